@@ -1,0 +1,3 @@
+"""Keeps PyTorch training runs alive."""
+
+__version__ = "0.1.0"

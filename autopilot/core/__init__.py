@@ -1,0 +1,1 @@
+"""Records, config, detectors and the engine: values in, values out."""

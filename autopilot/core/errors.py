@@ -1,0 +1,20 @@
+"""The errors that autopilot raises on purpose."""
+
+
+class AutopilotError(Exception):
+    """Bad usage or input. The message names the cause; commands print it and exit with 2."""
+
+
+class ConfigError(AutopilotError, ValueError):
+    """A config that cannot be read or cannot apply."""
+
+
+class TrainingStopped(Exception):  # not an AutopilotError: nothing was misused
+    """An update was attempted after a `stop`.
+
+    `gave_up` is false after an early stop and true when a fault could not be repaired.
+    """
+
+    def __init__(self, reason: str, gave_up: bool = False) -> None:
+        super().__init__(reason)
+        self.gave_up = gave_up

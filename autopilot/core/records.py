@@ -1,0 +1,131 @@
+"""The values that pass through autopilot. Each `Record` is one line of the journal."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["step", "eval", "oom", "hang", "no_updates", "failed", "aside"]
+Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
+Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
+
+# What autopilot measures itself. Any other name in `Observation.metrics` is the user's.
+MEASURED = (
+    "loss",
+    "val_loss",
+    "grad_norm",  # unscaled, before clipping
+    "lr",  # the rate really used (the largest, with several groups)
+    "scheduled_lr",  # the loop's own rate; present only while it differs from `lr`
+    "clip_norm",
+    "loss_scale",
+    "step_time",  # seconds
+    "throughput",  # rows a second where batch sizes are known
+    "host_memory",  # bytes, loader workers included; sampled, so absent from most steps
+    "device_memory",  # bytes
+    "dead_fraction",  # share of units that never fire, in the worst layer; sampled
+)
+
+
+@dataclass(slots=True)
+class Observation:
+    """Something seen. Everything that a decision depends on arrives in one of these.
+
+    Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
+    `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
+    not be carried out; `aside` holds metrics that are logged but not judged.
+
+    `facts` holds what is not charted, for example `overflow` (the GradScaler skipped the update).
+    """
+
+    kind: Kind
+    step: int
+    time: float  # seconds since the epoch; 0 where a history has no clock
+    metrics: dict[str, float]
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Finding:
+    """A detector's claim that something is wrong."""
+
+    detector: str
+    step: int
+    message: str  # one sentence, with the numbers
+    evidence: dict[str, Any] = field(default_factory=dict)  # what a policy's `if` can test
+    advice: list[str] = field(default_factory=list)  # likely causes and what to try
+    onset: int | None = None  # the step at which the trouble began, if before `step`
+
+
+@dataclass(slots=True)
+class Decision:
+    """What was done about a finding.
+
+    A live run may add `evidence["diagnosis"]`: a mapping with a one-sentence `summary`, a list
+    of `advice`, and details. It describes the fault and has no part in the decision.
+    """
+
+    id: int  # counts from 1; a resumed run goes on from its checkpoint's count
+    step: int
+    detector: str
+    actions: list[str]
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # the actions in words, with their numbers
+    time: float = 0.0
+    intervention: bool = True  # false where the actions only tell or record
+    dry_run: bool = False  # recorded, not carried out
+    restored_step: int | None = None  # the updates after it, up to `step`, were discarded
+    gave_up: bool = False  # a fatal fault outlasted its policies
+    outcome: Verdict | None = None  # filled in later, from an `Outcome`
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The verdict on an earlier intervention."""
+
+    decision: int  # its id
+    step: int
+    verdict: Verdict
+    message: str
+    restored_step: int | None = None  # set where a failed trial was undone
+    time: float = 0.0
+
+
+@dataclass(slots=True)
+class Start:
+    """Opens a run, and opens it again at each resume.
+
+    After a resume, the steps between the checkpoint (`step`) and the kill appear a second time.
+    The earlier records stay in the journal, and the later ones supersede them.
+    """
+
+    format: int
+    version: str
+    run_id: str
+    step: int
+    time: float
+    config: dict[str, Any]  # resolved, without credentials
+    setup: dict[str, Any]  # model, optimizer, parameters, device, world_size, total_steps, ...
+    engine: dict[str, Any] | None = None  # the state resumed from
+
+
+@dataclass(slots=True)
+class Note:
+    """Something worth keeping that no decision depends on."""
+
+    topic: Literal["warning", "checkpoint", "info"]
+    step: int
+    time: float
+    message: str
+
+
+@dataclass(slots=True)
+class End:
+    """Closes a run. A killed run has none."""
+
+    step: int
+    time: float
+    status: Status
+    message: str = ""
+
+
+Record = Observation | Decision | Outcome | Start | Note | End

@@ -1,0 +1,1 @@
+"""Drives the core from a recorded run."""
