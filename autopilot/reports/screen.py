@@ -1,0 +1,125 @@
+"""Writes to stderr, whatever it is: a terminal, a notebook, a log file, or shared with tqdm."""
+
+import io
+import os
+import sys
+import textwrap
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal, TextIO
+
+Tone = Literal["plain", "good", "warn", "bad"]
+
+_PREFIX = "autopilot:"
+_COLOURS = {"plain": "36", "good": "32", "warn": "1;33", "bad": "1;31"}
+_ERASE = "\x1b[K"  # from the cursor to the end of the line
+_NOTEBOOK_WIDTH = 110
+_PATIENCE = 2.0  # seconds; a watchdog must not wait for a thread that hangs while writing
+
+
+class Screen:
+    """Lasting messages, and below them one status line that is redrawn in place."""
+
+    def __init__(self, plain: bool = False) -> None:
+        self._plain = plain
+        self._shown = 0  # the length of the status line on screen
+        self._lock = threading.RLock()
+
+    def redraw_interval(self) -> float | None:
+        """Seconds between redraws of the status line, or None where there can be none."""
+        if self._plain or _active_tqdm():
+            return None
+        return 0.5 if _is_notebook(sys.stderr) else 0.1 if _is_terminal(sys.stderr) else None
+
+    def width(self) -> int:
+        try:
+            return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+        except (OSError, ValueError, AttributeError):
+            return _NOTEBOOK_WIDTH
+
+    def say(self, head: str, rows: Sequence[tuple[str, str]] = (), tone: Tone = "plain") -> None:
+        """A message and its labelled details. A log file gets whole lines, which grep needs."""
+        terminal = not self._plain and _is_terminal(sys.stderr)
+        column = max((len(label) + 2 for label, _ in rows if label), default=0)
+        parts = [(f"{_PREFIX} ", head, 2)]
+        parts += [(f"  {label:{column}}", text, column + 2) for label, text in rows]
+        lines = []
+        for lead, text, indent in parts:
+            if terminal:
+                lines += textwrap.wrap(
+                    lead + text,
+                    max(self.width(), indent + 20),
+                    subsequent_indent=" " * indent,
+                    break_long_words=False,
+                    break_on_hyphens=False,
+                )
+            else:
+                lines.append(lead + text)
+        message = "\n".join(lines) + "\n"
+        if terminal and not os.environ.get("NO_COLOR"):
+            message = f"\x1b[{_COLOURS[tone]}m{_PREFIX}\x1b[0m{message[len(_PREFIX) :]}"
+        self._write(message)
+
+    def status(self, line: str) -> None:
+        self._write("", line[: self.width()])
+
+    def clear(self) -> None:
+        if self._shown:
+            self._write("")
+
+    def _write(self, message: str, status: str = "") -> None:
+        if not self._lock.acquire(timeout=_PATIENCE):
+            return
+        try:
+            stream, shown = sys.stderr, self._shown
+            self._shown = len(status)
+            terminal = _is_terminal(stream)
+            if shown or status:
+                blank = _ERASE if terminal else " " * (shown - len(status))
+                message = f"\r{status}{blank}" if status else f"\r{blank}\r{message}"
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            message = message.encode(encoding, "backslashreplace").decode(encoding)
+            if not status and (tqdm := _active_tqdm()):
+                tqdm.write(message, file=stream, end="")
+            else:
+                stream.write(message)
+            stream.flush()
+            if status and terminal:
+                _yield_the_line(stream)
+        except Exception:  # a closed, broken or missing stderr must not end training
+            pass
+        finally:
+            self._lock.release()
+
+
+def _yield_the_line(stream: TextIO) -> None:
+    """Makes whatever is printed next replace the status line instead of running on from it.
+
+    The cursor goes back to the margin, and an erase code is left unflushed in the buffer of each
+    stream on the terminal, so that it arrives just ahead of that stream's next text. Unbuffered
+    streams (`python -u`) cannot hold it, and there the cursor stays at the end, as with tqdm.
+    """
+    buffers = [getattr(one, "buffer", None) for one in (sys.stdout, stream) if _is_terminal(one)]
+    holding = [buffer for buffer in buffers if isinstance(buffer, io.BufferedWriter)]
+    if len(holding) == len(buffers):
+        stream.write("\r")
+        stream.flush()
+        for buffer in holding:
+            buffer.write(_ERASE.encode())
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return stream.isatty() and os.environ.get("TERM") != "dumb" and not _is_notebook(stream)
+    return False
+
+
+def _is_notebook(stream: TextIO) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
+
+
+def _active_tqdm() -> Any:
+    """The tqdm class while one of its bars is open, else None."""
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    return tqdm if getattr(tqdm, "_instances", None) else None

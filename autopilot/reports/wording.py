@@ -1,0 +1,148 @@
+"""Numbers, names and decisions as people read them. Every view says things the same way."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autopilot.core.records import Decision, Finding, Outcome
+from autopilot.core.redact import redact
+from autopilot.reports.events import Tally
+
+# Control characters, direction overrides and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAX_TEXT = 2000
+_MAX_ITEMS = 8
+
+
+def clean(text: object) -> str:
+    """One line that no terminal acts on, without credentials."""
+    line = redact(re.sub(r"[\t\r\n]+", " ", str(text)[: 2 * _MAX_TEXT]))
+    line = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
+    return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    if value == 0 or 1e-3 <= abs(value) < 1000:
+        return f"{value:.4g}"
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
+def rate(value: float) -> str:
+    for scale, suffix in ((1e6, "M"), (1e3, "k")):
+        if value >= scale:
+            return f"{value / scale:.1f}{suffix}"
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return number(seconds)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour:02}h"
+    return f"{hour}h {minute:02}m" if hour else f"{minute}m {second:02}s"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span(first: int, last: int) -> str:
+    return f"step {first:,}" if first == last else f"steps {first:,}-{last:,}"
+
+
+def perplexity(loss: float) -> str:
+    return number(math.inf if loss > 700 else math.exp(loss))
+
+
+def metric(name: str, value: float) -> str:
+    """Accuracies between 0 and 1 read as percentages."""
+    return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else number(value)
+
+
+def value_of(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return number(value)
+    if isinstance(value, Mapping):
+        return " ".join(f"{clean(key)}={value_of(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        more = [f"and {len(value) - _MAX_ITEMS} more"] if len(value) > _MAX_ITEMS else []
+        return ", ".join([*map(value_of, value[:_MAX_ITEMS]), *more])
+    return clean(value)
+
+
+def pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Flattened, without what is empty."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from pairs(value, f"{prefix}{key}.")
+        elif value is not None and (text := value_of(value)):
+            yield clean(f"{prefix}{key}"), text
+
+
+def diagnosis(about: Decision | Finding) -> Mapping[str, Any]:
+    found = about.evidence.get("diagnosis")
+    return found if isinstance(found, Mapping) else {"summary": found}
+
+
+def cause(about: Decision | Finding) -> str:
+    return clean(diagnosis(about).get("summary") or "")
+
+
+def evidence(about: Decision | Finding) -> list[tuple[str, str]]:
+    return list(pairs({key: value for key, value in about.evidence.items() if key != "diagnosis"}))
+
+
+def advice(about: Decision | Finding) -> list[str]:
+    """The diagnosis speaks first, since it looked at the model."""
+    found = diagnosis(about).get("advice") or []
+    lines = [*(found if isinstance(found, list | tuple) else [found]), *about.advice]
+    return list(dict.fromkeys(map(clean, lines)))
+
+
+def done(decision: Decision) -> str:
+    return clean("; ".join(decision.changes) or ", ".join(decision.actions) or "nothing")
+
+
+def verdict(name: str) -> str:
+    return clean(name).replace("_", " ")
+
+
+def judged(outcome: Outcome) -> str:
+    text = f"{verdict(outcome.verdict)} at step {outcome.step:,}"
+    return f"{text}: {clean(outcome.message)}" if outcome.message else text
+
+
+def verdicts(tally: Tally) -> str:
+    if tally.count == 1:
+        return "".join(map(verdict, tally.outcomes))
+    return ", ".join(f"{times:,} {verdict(name)}" for name, times in tally.outcomes.items())
+
+
+def tallied(tally: Tally) -> str:
+    """For example `nan: skip_step, 12 times in steps 5-80 (12 recovered)`."""
+    where = span(tally.first_step, tally.last_step)
+    when = f" at {where}" if tally.count == 1 else f", {tally.count:,} times in {where}"
+    notes = "dry run" if tally.dry_run else verdicts(tally)
+    text = clean(f"{tally.detector}: {' + '.join(tally.actions) or 'no action'}") + when
+    return f"{text} ({notes})" if notes else text
