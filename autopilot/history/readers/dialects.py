@@ -1,0 +1,69 @@
+"""The habits of particular trainers, recognised by their columns."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from autopilot.history.readers import names
+from autopilot.history.readers.source import HistoryError, listing
+
+
+@dataclass
+class Dialect:
+    name: str
+    metrics: dict[str, str]  # the columns worth reading, each with its metric's name
+    sums: dict[str, list[str]] = field(default_factory=dict)  # roles that are sums of columns
+
+
+def recognise(format: str, columns: Collection[str], chosen: Mapping[str, list[str]]) -> Dialect:
+    lower = {column.lower() for column in columns}
+    metrics = {
+        column: column
+        for column in columns
+        # Lightning numbers validation batches on an axis of their own.
+        if not (
+            names.words(column) & names.HELD_OUT
+            and column.lower().endswith("_step")
+            and f"{column[:-5].lower()}_epoch" in lower
+        )
+    }
+    if format not in ("CSV", "TSV", "text table"):
+        return Dialect(format, metrics)
+    if any(" - " in column and not column.lower().startswith("loss - ") for column in columns):
+        return Dialect("W&B export", _one_run(columns, chosen))
+    if "train/box_loss" in lower:
+        sums = {
+            role: [column for column in columns if re.fullmatch(rf"(?i){side}/\w+_loss", column)]
+            for role, side in (("loss", "train"), ("val_loss", "val"))
+        }
+        return Dialect("Ultralytics results", metrics, sums)
+    if {"epoch", "train_loss", "eval_top1"} <= lower:
+        return Dialect("timm summary", metrics)
+    if {"epoch", "step"} <= lower and any(re.search(r"^lr-|_(step|epoch)$", c) for c in lower):
+        return Dialect("Lightning metrics", metrics)
+    return Dialect(format, metrics)
+
+
+def _one_run(columns: Collection[str], chosen: Mapping[str, list[str]]) -> dict[str, str]:
+    """A chart's export has 'RUN - METRIC' for each of its runs, and each one's envelope."""
+    split = {
+        column: column.rpartition(" - ")
+        for column in columns
+        if not column.upper().endswith(("__MIN", "__MAX"))
+    }
+    runs = dict.fromkeys(run for run, _, _ in split.values() if run)
+    named = {split[part][0] for parts in chosen.values() for part in parts if part in split} - {""}
+    if len(runs) > 1 and not named:
+        examples = [
+            c for c, (run, _, metric) in split.items() if run and names.rank(metric, "loss")
+        ]
+        example = examples[0] if examples else f"{next(iter(runs))} - NAME"
+        raise HistoryError(
+            f"it holds several runs, {listing(runs)}: choose one, as in --column 'loss={example}'"
+        )
+    kept = {"", *(named or runs)}
+    return {
+        column: metric
+        for column, (run, _, metric) in split.items()
+        if run in kept and not (run and metric == "_step")
+    }

@@ -1,0 +1,67 @@
+"""A recorded run as rows of metrics, one for each step."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from autopilot.history.readers.columns import choose
+from autopilot.history.readers.locate import locate
+from autopilot.history.readers.source import HistoryError
+from autopilot.history.readers.steps import Clock
+from autopilot.history.readers.survey import Survey
+
+
+class History:
+    format: str
+    columns: dict[str, str]  # by role, the column taken; "a + b" for a sum
+    notes: list[str]  # what the user should know; complete once `rows` has been read through
+
+    def __init__(self, source: str, columns: Mapping[str, str]) -> None:
+        self._source = source
+        self.notes = []
+        with _reading(source):
+            found = locate(source, self.notes)
+            survey = Survey(found)
+            self._plan = choose(found.format, survey, columns, self.notes)
+            self._clock = Clock(survey, self._plan, self.notes)
+        self.format = self._plan.format
+        self.columns = {role: " + ".join(parts) for role, parts in self._plan.roles.items()}
+        if self._clock.column:
+            self.columns = {"step": self._clock.column, **self.columns}
+
+    def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
+        """Strictly increasing steps, each with what was logged at it. Can be called again."""
+        names = self._plan.metrics
+        sums = {role: parts for role, parts in self._plan.roles.items() if len(parts) > 1}
+        with _reading(self._source):
+            for step, values in self._clock.rows():
+                metrics = {names[name]: value for name, value in values.items() if name in names}
+                for role, parts in sums.items():
+                    if all(part in values for part in parts):
+                        metrics[role] = sum(values[part] for part in parts)
+                if metrics:
+                    yield step, metrics
+
+
+def open_history(source: str, columns: Mapping[str, str] = {}) -> History:
+    """Reads a file, a folder, `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/ID`.
+
+    `columns` maps a role, or any other metric name, to the column that holds it. Faults in the
+    history are raised here, as `HistoryError`, before any row is handed out.
+    """
+    return History(str(source), columns)
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except HistoryError as error:
+        raise HistoryError(f"{source}: {error}") from None
+    except (EOFError, zlib.error) as error:
+        raise HistoryError(f"{source}: the gzip file is damaged or cut short ({error})") from None
+    except RecursionError:
+        raise HistoryError(f"{source}: it is nested too deeply to be a history") from None
+    except (OSError, sqlite3.OperationalError) as error:
+        raise HistoryError(f"{source}: cannot be read ({error})") from None

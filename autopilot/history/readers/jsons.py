@@ -1,0 +1,168 @@
+"""JSON Lines, and JSON documents that hold rows or columns."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from autopilot.history.readers import names, numbers, text
+from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, Tally, listing
+
+MAX_DOCUMENT = 1 << 27  # characters; a document is parsed whole
+_OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""")
+_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
+_SPACE = re.compile(r"\s*")
+# Unlike faster parsers, the standard one reads the NaN and Infinity that Python programs write.
+_DECODER = json.JSONDecoder(parse_int=float)
+
+
+def read_json(path: Path, notes: list[str]) -> Source | None:
+    """None where the file is not JSON."""
+    with text.open_text(path) as file:
+        head = _COMMENT.sub("", file.read(1 << 20))
+    lines = list(islice(filter(str.strip, head.splitlines()), 50))
+    whole = [line for line in lines if line.startswith("{") and _object(line) is not None]
+    opens = bool(lines and _OPENING.match(lines[0]))
+    if whole and len(lines) > 1 and (not opens or lines[0].startswith('{"')):
+        return Source("JSON Lines", _lines(path, notes))
+    return _document(path) if opens else None
+
+
+def _object(line: str) -> dict[str, Any] | None:
+    try:
+        value = _DECODER.decode(line)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _lines(path: Path, notes: list[str]) -> Iterator[Entry]:
+    broken = Tally("Left out lines that are cut short or are not JSON objects")
+    for number, line in enumerate(text.lines(path), 1):
+        if (row := _object(line)) is not None:
+            yield number, _flatten(row)
+        elif line.strip():
+            broken.add(number)
+    broken.report(notes)
+
+
+def _flatten(row: dict[str, Any], prefix: str = "") -> Cells:
+    cells: Cells = {}
+    for key, value in row.items():
+        name = prefix + key.strip()
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if value is None or isinstance(value, float):
+            cells[name] = value
+        elif isinstance(value, dict):
+            cells.update(_flatten(value, f"{name}/"))
+        elif isinstance(value, str) and (parsed := numbers.parse(value)) is not None:
+            cells[name] = parsed
+    return cells
+
+
+def _document(path: Path) -> Source:
+    data = _load(path)
+    found = dict(_tables(data))
+    if len(found) > 1:
+        found = {key: rows for key, rows in found.items() if _has_loss(rows)} or found
+    if not found and isinstance(data, dict):
+        found = {"": [data]}
+    if len(found) > 1 and not all(names.words(key) & _PHASES for key in found):
+        raise HistoryError(f"it holds several histories, {listing(found)}: save one to a file")
+    if list(found) == ["log_history"]:
+        return Source("Hugging Face trainer state", _trainer_log(found["log_history"]), "entry")
+    rows = (
+        {"phase": key, **row} if len(found) > 1 else row
+        for key, table in found.items()
+        for row in table
+    )
+    return Source("JSON", enumerate(map(_flatten, rows), 1), "entry")
+
+
+_PHASES = names.TRAINING | names.HELD_OUT
+
+
+def _load(path: Path) -> Any:
+    with text.open_text(path) as file:
+        content = file.read(MAX_DOCUMENT + 1)
+    if len(content) > MAX_DOCUMENT:
+        raise HistoryError(
+            f"a JSON document is limited to {MAX_DOCUMENT:,} characters; write it as JSON Lines "
+            "or CSV, which have no limit"
+        )
+    content = _COMMENT.sub("", content).rstrip("\0\x1a \t\n")
+    values, end = [], 0
+    try:
+        while space := _SPACE.match(content, end):
+            if space.end() == len(content):
+                break
+            value, end = _DECODER.raw_decode(content, space.end())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        near = content[error.pos : error.pos + 30]
+        cause = f"{error.msg} at {near!r}" if near else "the file is cut short"
+        raise HistoryError(
+            f"line {error.lineno}, column {error.colno}: not valid JSON ({cause})"
+        ) from None
+    return values[0] if len(values) == 1 else values
+
+
+def _has_loss(rows: list[dict[str, Any]]) -> bool:
+    return any("loss" in names.words(name) for row in rows for name in _flatten(row))
+
+
+def _tables(data: Any, key: str = "") -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Every list of rows in a document, and every mapping of columns, by its key."""
+    if isinstance(data, list):
+        if rows := [row for row in data if isinstance(row, dict)]:
+            yield key, rows
+    elif isinstance(data, dict):
+        columns = dict(_columns(data))
+        if any("loss" in names.words(name) for name in columns):
+            yield key, _zip(columns)
+            return
+        tables = [
+            table
+            for name, value in data.items()
+            for table in _tables(value, f"{key}/{name}" if key else name)
+        ]
+        yield from tables or ([(key, _zip(columns))] if columns and not key else [])
+
+
+def _columns(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    for key, value in data.items():
+        if isinstance(value, dict) and value and list(value) == list(map(str, range(len(value)))):
+            value = list(value.values())  # as pandas writes a column
+        if isinstance(value, dict):
+            yield from _columns(value, f"{prefix}{key}/")
+        elif isinstance(value, list) and value and not isinstance(value[0], dict | list):
+            yield prefix + key, value
+
+
+def _zip(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    known = {name: len(values) for name, values in columns.items() if names.is_known(name)}
+    if len(set(known.values())) > 1:
+        lengths = ", ".join(f"{name!r} has {length:,}" for name, length in known.items())
+        raise HistoryError(
+            f"the lists differ in length ({lengths}), so their values cannot be matched to steps: "
+            "put null where a value was not logged"
+        )
+    length = max(known.values() or map(len, columns.values()))
+    columns = {name: values for name, values in columns.items() if len(values) == length}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _trainer_log(rows: list[dict[str, Any]]) -> Iterator[Entry]:
+    for number, row in enumerate(rows, 1):
+        if "train_runtime" in row:
+            continue  # the closing summary: its `train_loss` is the mean of the whole run
+        cells = _flatten(row)
+        for name in ("loss", "eval_loss"):
+            # The Trainer omits what it did not log, so a null was a NaN before a strict writer.
+            if name in cells and cells[name] is None:
+                cells[name] = math.nan
+        yield number, cells

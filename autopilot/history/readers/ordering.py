@@ -1,0 +1,70 @@
+"""Sorts rows by step on disk, leaving out the stretches that a resume abandoned."""
+
+import marshal
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+
+from autopilot.history.readers.source import Tally
+
+Placed = tuple[float, int, dict[str, float]]  # a row's step, its place in the source, its numbers
+
+
+def in_order(rows: Iterator[Placed], judged: str, unit: str, notes: list[str]) -> Iterator[Placed]:
+    # An empty name makes a temporary database, which spills to disk.
+    with closing(sqlite3.connect("", check_same_thread=False)) as store:
+        store.execute(
+            "CREATE TABLE log (step REAL, arrival INTEGER, judged INTEGER, place INTEGER,"
+            " numbers BLOB, PRIMARY KEY (step, arrival)) WITHOUT ROWID"
+        )
+        _fill(store, rows, judged, unit, notes)
+        query = "SELECT step, place, numbers FROM log ORDER BY step, arrival"
+        for step, place, numbers in store.execute(query):
+            yield step, place, marshal.loads(numbers)
+
+
+def _fill(
+    store: sqlite3.Connection, rows: Iterator[Placed], judged: str, unit: str, notes: list[str]
+) -> None:
+    late = Tally("Sorted rows that were out of order", unit)
+    resumes = Tally("The run went back to an earlier step; its later rows replace the old", unit)
+    joins = Tally("Steps start again while the loss carries on, so they were counted on", unit)
+    first: tuple[float, float] | None = None  # the first step with a loss, and that loss
+    last_step = last_loss = offset = 0.0
+    last_arrival, stride = 0, 1.0
+    # A step seen before is a resume only if the steps after it come again too.
+    suspected: tuple[float, float, int, int] | None = None
+
+    for arrival, (step, place, values) in enumerate(rows):
+        loss = values.get(judged)
+        if loss is not None and first is None:
+            first = (step, loss)
+        elif loss is not None and first is not None:
+            if suspected and suspected[0] < step + offset <= suspected[1]:
+                landing, _, before, where = suspected
+                store.execute("DELETE FROM log WHERE step >= ? AND arrival <= ?", (landing, before))
+                store.execute(
+                    "DELETE FROM log WHERE step > ? AND arrival < ?", (step + offset, arrival)
+                )
+                resumes.add(where)
+            suspected = None
+            if step + offset > last_step:
+                stride = step + offset - last_step
+            elif step + offset < last_step:
+                query = "SELECT 1 FROM log WHERE step = ? AND judged"
+                if not store.execute(query, (step + offset,)).fetchone():
+                    late.add(place)
+                elif step == first[0] and abs(loss - last_loss) < abs(loss - first[1]):
+                    offset = last_step + (0 if step else stride)
+                    joins.add(place)
+                else:
+                    suspected = (step + offset, last_step, last_arrival, place)
+        step += offset
+        if loss is not None:
+            last_step, last_loss, last_arrival = step, loss, arrival
+        store.execute(
+            "INSERT INTO log VALUES (?, ?, ?, ?, ?)",
+            (step, arrival, loss is not None, place, marshal.dumps(values)),
+        )
+    for tally in (late, resumes, joins):
+        tally.report(notes)

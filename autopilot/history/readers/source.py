@@ -1,0 +1,45 @@
+"""What every format's reader hands on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from autopilot.core.errors import AutopilotError
+
+# A string is text that is no number; None is a JSON null. An empty cell has no entry.
+Cells = dict[str, float | str | None]
+Entry = tuple[int, Cells]  # its place in the source, counted in `Source.unit`, and its cells
+
+
+class HistoryError(AutopilotError):
+    """A history that cannot be read, or not without guessing."""
+
+
+@dataclass
+class Source:
+    format: str
+    entries: Iterable[Entry]  # in the order written; read once
+    unit: str = "line"
+
+
+class Tally:
+    """Counts one kind of oddity, so that a million of them make one note."""
+
+    def __init__(self, what: str, unit: str = "line") -> None:
+        self._what, self._unit = what, unit
+        self._count = self._first = 0
+
+    def add(self, place: int) -> None:
+        self._first = self._first or place
+        self._count += 1
+
+    def report(self, notes: list[str]) -> None:
+        more = f" and {self._count - 1:,} more" if self._count > 1 else ""
+        note = f"{self._what} ({self._unit} {self._first}{more})."
+        if self._count and note not in notes:
+            notes.append(note)
+
+
+def listing(names: Iterable[str], most: int = 30) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more

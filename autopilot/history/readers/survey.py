@@ -1,0 +1,94 @@
+"""Reads a source once: keeps its numbers on disk and learns what each column holds."""
+
+import marshal
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autopilot.history.readers import names
+from autopilot.history.readers.source import Cells, HistoryError, Source
+
+MAX_COLUMNS = 50_000
+_CHUNK_CELLS = 20_000
+_PHASE_COLUMNS = frozenset({"phase", "split", "mode", "stage", "set", "subset", "type", "event"})
+_METRIC_COLUMNS = frozenset({"key", "tag", "metric", "name", "metric_name", "variable"})
+_RUN_COLUMNS = frozenset({"run", "run_id", "run_name", "run id", "run_uuid"})
+
+Row = tuple[int, dict[str, float]]  # its place in the source, and its numbers
+
+
+@dataclass(slots=True)
+class Column:
+    count: int = 0  # of numbers
+    digest: int = 0  # equal for columns that hold the same series
+    nulls: int = 0
+    text: tuple[int, str] | None = None  # the first cell that is no number, and its place
+
+
+class Survey:
+    def __init__(self, source: Source) -> None:
+        self.unit = source.unit
+        self.columns: dict[str, Column] = {}
+        self.runs: dict[str, set[str]] = {}  # up to a few values of each run column
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._chunks: list[tuple[int, int]] = []
+        chunk: list[Row] = []
+        size = 0
+        for place, cells in source.entries:
+            if values := self._take(place, cells):
+                chunk.append((place, values))
+                if (size := size + len(values)) > _CHUNK_CELLS:
+                    self._store(chunk)
+                    chunk, size = [], 0
+        self._store(chunk)
+
+    def rows(self, backwards: bool = False) -> Iterator[Row]:
+        direction = -1 if backwards else 1
+        for start, length in self._chunks[::direction]:
+            self._file.seek(start)
+            yield from marshal.loads(self._file.read(length))[::direction]
+
+    def _store(self, chunk: list[Row]) -> None:
+        self._chunks.append((self._file.tell(), self._file.write(marshal.dumps(chunk))))
+
+    def _take(self, place: int, cells: Cells) -> dict[str, float]:
+        if str in map(type, cells.values()):
+            cells = self._widen(cells)
+        values = {}
+        for name, value in cells.items():
+            if (column := self.columns.get(name)) is None:
+                column = self.columns[name] = Column()
+                if len(self.columns) > MAX_COLUMNS:
+                    raise HistoryError(f"it is over the limit of {MAX_COLUMNS:,} columns")
+            if isinstance(value, float):
+                values[name] = value
+                column.count += 1
+                column.digest = hash((column.digest, value if value == value else 0))
+            elif value is None:
+                column.nulls += 1
+            elif column.text is None:
+                column.text = (place, value)
+        return values
+
+    def _widen(self, cells: Cells) -> Cells:
+        """Moves labels into names: `key=loss, value=2` is a loss, and `split=val` marks a row."""
+        for name, label in list(cells.items()):
+            if not isinstance(label, str):
+                continue
+            kind = name.lower()
+            if kind in _METRIC_COLUMNS:
+                cells = {label if k.lower() == "value" else k: v for k, v in cells.items()}
+            elif kind in _RUN_COLUMNS and len(runs := self.runs.setdefault(name, set())) < 5:
+                runs.add(label)
+        for name, label in cells.items():
+            marks_phase = isinstance(label, str) and name.lower() in _PHASE_COLUMNS
+            if marks_phase and (phase := names.words(str(label)) & names.HELD_OUT):
+                return {_in_phase(key, min(phase)): value for key, value in cells.items()}
+        return cells
+
+
+def _in_phase(name: str, phase: str) -> str:
+    shared = names.rank(name, "step") or names.rank(name, "epoch") or names.rank(name, "lr")
+    return name if shared or names.words(name) & names.HELD_OUT else f"{phase}_{name}"

@@ -1,0 +1,159 @@
+"""Delimited text: finds the separator, the header and the decimal mark."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from autopilot.history.readers import names, numbers, text
+from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, Tally
+
+SAMPLE_LINES = 1000  # the layout is worked out from these
+_FORMATS = {",": "CSV", ";": "CSV", "\t": "TSV", "|": "text table", " ": "text table"}
+
+
+class _Layout(NamedTuple):
+    fit: tuple[int, bool, int]  # known names, whether the rows fit under it, width
+    separator: str
+    line: int
+    header: list[str]
+
+
+def read_table(path: Path, notes: list[str]) -> Source:
+    sample = list(islice(text.lines(path), SAMPLE_LINES))
+    layouts = [layout for separator in ",;\t|" if (layout := _find_header(sample, separator))]
+    # Spaces come last, since they also occur inside names.
+    if not any(layout.fit[2] > 1 for layout in layouts) and (spaced := _find_header(sample, " ")):
+        layouts.append(spaced)
+    if not layouts:
+        raise HistoryError(
+            f"found no header with rows of numbers under it in the first {SAMPLE_LINES:,} lines "
+            f"(it begins {''.join(sample).strip()[:60]!r}); a table needs a line such as "
+            "'step,loss', then a row for each step"
+        )
+    layout = max(layouts, key=lambda layout: layout.fit)
+    return Source(_FORMATS[layout.separator], _entries(path, layout, sample, notes))
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
+    """Each row's line number, its cells, and whether its line was finished."""
+    finished = True
+
+    def prepared() -> Iterator[str]:
+        nonlocal finished
+        for line in lines:
+            finished = line.endswith("\n")
+            if line.startswith("#") and not line.startswith("#N"):  # but for #N/A and #NUM!
+                line = line[1:] if _is_header(line[1:].split(separator)) else ""
+            yield line.strip() if separator == " " else line
+
+    reader = csv.reader(prepared(), delimiter=separator, skipinitialspace=True)
+    start = 1
+    try:
+        for row in reader:
+            if reader.line_num > start and not _quotes_close(row, separator):
+                raise csv.Error("a quote is never closed")
+            yield start, row, finished
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise HistoryError(f"line {start}: {error}; check its quotes") from None
+
+
+def _quotes_close(row: list[str], separator: str) -> bool:
+    """An open quote swallows the rows after it, which then show as lines of numbers in a cell."""
+    swallowed = (line for cell in row for line in cell.splitlines()[1:])
+    return not any(_count_numbers(line.split(separator)) > 1 for line in swallowed)
+
+
+def _count_numbers(row: list[str]) -> int:
+    return sum(isinstance(numbers.parse(cell, "."), float) for cell in row)
+
+
+def _is_header(row: list[str]) -> bool:
+    return sum(map(names.is_known, row)) > 1 and not _count_numbers(row)
+
+
+def _width(row: list[str]) -> int:
+    return max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)
+
+
+def _find_header(sample: list[str], separator: str) -> _Layout | None:
+    """The first line that names a known column and has numbers under it; else the likeliest."""
+    found: list[_Layout] = []
+    above: list[_Layout] = []
+    try:
+        for line, row, _ in _split(sample, separator):
+            known, count = sum(map(names.is_known, row)), _count_numbers(row)
+            if not count or known > count:
+                if _width(row):
+                    above.append(_Layout((known, False, _width(row)), separator, line, row))
+            elif above:
+                best = max(above, key=lambda layout: layout.fit)
+                known, _, width = best.fit
+                found.append(best._replace(fit=(known, _width(row) <= width, width)))
+                if known and width > 1 and _width(row) <= width:
+                    return found[-1]
+                above = []
+    except HistoryError:
+        pass  # quotes need not pair up under the wrong separator
+    return max(found, key=lambda layout: layout.fit, default=None)
+
+
+def _column_names(header: list[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for place, cell in enumerate(header, 1):
+        name = " ".join(cell.split())
+        taken[f"{name} (column {place})".strip() if not name or name in taken else name] = None
+    return list(taken)
+
+
+def _decimal_marks(sample: list[str], layout: _Layout) -> dict[int, str | None]:
+    """By column: the mark that its own numbers prove, else the one that the table's do."""
+    proved: dict[int, set[str]] = {}
+    try:
+        for line, row, _ in _split(sample, layout.separator):
+            for place, cell in enumerate(row if line > layout.line else ()):
+                marks = proved.setdefault(place, set())
+                if mark := numbers.decimal_mark(cell):
+                    marks.add(mark)
+    except HistoryError:
+        pass  # reported when the rows are read
+    overall = set().union(*proved.values())
+    settled = {place: marks or overall for place, marks in proved.items()}
+    return {place: min(marks) if len(marks) == 1 else None for place, marks in settled.items()}
+
+
+def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -> Iterator[Entry]:
+    header = _column_names(layout.header)
+    width = _width(layout.header)
+    marks = _decimal_marks(sample, layout)
+    wordy = Tally("Left out rows that hold no number")
+    for line, row, finished in _split(text.lines(path), layout.separator):
+        if line <= layout.line:
+            continue
+        cells: Cells = {}
+        for place, (name, cell) in enumerate(zip(header, row, strict=False)):
+            if cell and (value := numbers.parse(cell, marks.get(place))) is not None:
+                cells[name] = value
+        if float not in map(type, cells.values()) and not _count_numbers(row):
+            if _is_header(row):  # a resumed run writes its header again, perhaps another one
+                header, width = _column_names(row), _width(row)
+            elif cells:
+                wordy.add(line)
+        elif len(row) > width and _width(row) > len(header):
+            raise HistoryError(
+                f"line {line} has {_width(row)} cells and the header has {len(header)}: "
+                f"{layout.separator.join(row)[:80]!r}. Name every column in the header, and put "
+                f"quotes around values that hold {layout.separator!r}"
+            )
+        elif len(row) < width and not finished:
+            notes.append(f"Left out line {line}, the last, which is cut short.")
+        elif len(row) < width and layout.separator == " ":
+            raise HistoryError(
+                f"line {line} has {len(row)} cells and the header has {width}, and spaces do not "
+                "show which are empty: separate the cells with commas or tabs"
+            )
+        else:
+            yield line, cells
+    wordy.report(notes)
