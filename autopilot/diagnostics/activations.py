@@ -1,0 +1,49 @@
+"""Statistics of each layer's output."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from autopilot.diagnostics.modules import ROOT, Hooks, named_modules
+from autopilot.diagnostics.tensors import Stats, measure, tensors_in, values
+
+MAX_CALLS = 4  # of one module: a recurrent cell has hundreds
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    layer: str
+    kind: str
+    shape: tuple[int, ...]
+    stats: Stats
+    saturated: float  # the share of a sigmoid's or tanh's outputs at which it is flat
+
+
+class ActivationWatch:
+    """Measures the first output of each innermost module. It reads from the device at once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.seen: list[Activation] = []
+        self._calls: dict[str, int] = {}
+        self._hooks = Hooks()
+        for name, module in named_modules(model).items():
+            if not module._modules or list(module.parameters(recurse=False)):
+                self._hooks.after(module, partial(self._measure, name or ROOT, module))
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def _measure(self, name: str, module: nn.Module, output: Any) -> None:
+        call = self._calls[name] = self._calls.get(name, 0) + 1
+        data = next((values(t) for _, t in tensors_in(output) if t.is_floating_point()), None)
+        if data is None or call > MAX_CALLS:
+            return
+        saturated = 0.0
+        if isinstance(module, nn.Sigmoid | nn.Tanh):
+            centred = data * 2 - 1 if isinstance(module, nn.Sigmoid) else data
+            saturated = float((centred.abs() > 0.99).float().mean())
+        layer = name if call == 1 else f"{name} #{call}"
+        kind = type(module).__name__
+        self.seen.append(Activation(layer, kind, tuple(data.shape), measure(data), saturated))

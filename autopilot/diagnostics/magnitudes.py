@@ -1,0 +1,266 @@
+"""Which layers are behind values that are too large or too small."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from autopilot.diagnostics.dead_units import MIN_ROWS
+from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, layer_of
+from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
+from autopilot.diagnostics.scene import Cause, Scene, listed
+
+SHOWN = 5
+LARGE_INPUT = 100.0
+LARGE_GAIN = 20.0  # a freshly initialised layer has a gain near 1
+SMALL_GAIN = 0.01
+AMPLIFIES = 100.0
+STARVED = 1e-4  # of the largest layer's typical gradient
+TINY = 1e-8
+
+
+@dataclass(slots=True)
+class Layer:
+    name: str
+    grad_norm: float = 0.0
+    weight_norm: float = 0.0
+    count: int = 0
+
+    @property
+    def grad_rms(self) -> float:
+        return self.grad_norm / math.sqrt(self.count or 1)
+
+
+def layers_of(scene: Scene) -> list[Layer]:
+    """The layers that have a gradient, in the model's order."""
+    layers: dict[str, Layer] = {}
+    for name, gradient in scene.gradients.items():
+        layer = layers.setdefault(layer_of(name), Layer(layer_of(name)))
+        layer.grad_norm = math.hypot(layer.grad_norm, gradient.norm)
+        layer.weight_norm = math.hypot(layer.weight_norm, scene.weights[name].norm)
+        layer.count += gradient.count
+    return list(layers.values())
+
+
+def _details(shown: list[Layer]) -> dict[str, Any]:
+    rows = [
+        {"name": x.name, "grad_norm": _short(x.grad_norm), "weight_norm": _short(x.weight_norm)}
+        for x in shown[:SHOWN]
+    ]
+    return {"layers": rows} if rows else {}
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _gains(scene: Scene) -> dict[str, float]:
+    """By how much each linear or convolutional layer scales a typical input."""
+    return {
+        name: scene.weights[key].rms * math.sqrt(math.prod(scene.parameters[key].shape[1:]))
+        for name, module in scene.modules.items()
+        if isinstance(module, (nn.Linear, *CONVOLUTIONS))
+        and (key := f"{name}.weight".lstrip(".")) in scene.weights
+        and scene.weights[key].count
+    }
+
+
+def _has_non_finite(scene: Scene) -> bool:
+    return any(s.non_finite for s in (*scene.weights.values(), *scene.gradients.values()))
+
+
+def explain_growth(scene: Scene) -> Cause:
+    """For an exploding gradient, and for a loss that spikes or diverges."""
+    if _has_non_finite(scene):
+        return explain_non_finite(scene)
+    layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
+    total = math.hypot(*(layer.grad_norm for layer in layers))
+    cause = _large_input(scene) or _large_weights(scene) or _amplifier(scene)
+    if not total:
+        return cause or overview(scene)
+    top = layers[0]
+    share = (top.grad_norm / total) ** 2
+    where = f"{scene.label(top.name)} holds {share:.0%} of the squared gradient norm"
+    if cause:
+        cause.summary = f"{cause.summary}; {where}."
+    else:
+        advice = [LOWER_RATE]
+        if isinstance(scene.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
+            advice.insert(0, "Gradients compound over time steps: shorten the sequences.")
+        elif share > 0.9 and len(layers) > 2:
+            advice.insert(0, f"Give {top.name} a lower rate, or normalise what it receives.")
+        if scene.batch is not None:
+            advice.append("The inputs look ordinary; check the batch for wrong labels.")
+        summary = f"{where}, with a norm of {top.grad_norm:.3g}."
+        cause = Cause(summary, advice, "gradient", top.name, settled=bool(scene.events))
+    cause.details |= _details(layers)
+    return cause
+
+
+def _large_input(scene: Scene) -> Cause | None:
+    peaks = {name: stats.peak for name, stats in scene.inputs.items()}
+    if scene.batch is None:
+        peaks = {e.worst: e.peak for e in scene.forward[:1] if e.place == "input"}
+    peaks = {name: peak for name, peak in peaks.items() if "mask" not in name}
+    name = max(peaks, key=peaks.__getitem__, default=None)
+    if name is None or peaks[name] < LARGE_INPUT:
+        return None
+    advice = [
+        f"If that is unusual for {name}, find the outlier in the data; if not, normalise it.",
+        "Setting clip_norm limits what one batch can do.",
+    ]
+    return Cause(f"The input {name} reaches {peaks[name]:.3g}", advice, "input", name)
+
+
+def _large_weights(scene: Scene) -> Cause | None:
+    gains = _gains(scene)
+    large = sorted((n for n in gains if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
+    if not large:
+        return None
+    name = large[0]
+    advice = [f"Check how {name or ROOT} is initialised, and add weight decay.", LOWER_RATE]
+    if len(large) > 1:
+        advice = [f"{len(large)} layers have grown like this. {LOWER_RATE}"]
+    summary = f"The weights of {scene.label(name)} scale its input by about {gains[name]:.3g}"
+    return Cause(summary, advice, "weight", name or ROOT)
+
+
+def _amplifier(scene: Scene) -> Cause | None:
+    """The first place at which values, or else gradients, outgrow all that came before."""
+    for events, source, what in (
+        (scene.forward, "module", "Activations"),
+        (scene.backward, "gradient", "Gradients"),
+    ):
+        unit = scene.grad_scale if source == "gradient" else 1.0
+        before = 0.0
+        for event in events:
+            peak = event.peak / unit
+            name = event.module
+            if event.place != "input" and before and peak > AMPLIFIES * max(before, 1.0):
+                place = "the loss" if name is None else scene.label(name)
+                summary = f"{what} jump from {before:.3g} to {peak:.3g} in {place}"
+                advice = f"Look in {place} for an exp, or a division or root near zero."
+                if name is None:
+                    return Cause(summary, [advice], "loss", "loss")
+                return Cause(summary, [advice], source, name or ROOT)
+            if event.place != "input" or not before:
+                before = max(before, peak)
+    return None
+
+
+def explain_vanishing(scene: Scene) -> Cause:
+    layers = layers_of(scene)
+    if not layers or _has_non_finite(scene):
+        return overview(scene)
+    best = max(layer.grad_rms for layer in layers)
+    starved = [layer for layer in layers if layer.grad_rms < max(best * STARVED, TINY)]
+    if len(starved) == len(layers):
+        where = f"No layer gets a useful gradient (at most {best:.2g} a weight)"
+    elif starved:
+        where = (
+            f"Almost no gradient reaches {listed([layer.name for layer in starved])} (at most "
+            f"{max(layer.grad_rms for layer in starved):.2g} a weight, against {best:.2g})"
+        )
+    else:
+        starved = [min(layers, key=lambda layer: layer.grad_rms)]
+        where = (
+            f"The gradient is smallest in {starved[0].name} ({starved[0].grad_rms:.2g} a weight)"
+        )
+    cause = _dead(scene) or _saturated(scene) or _small_weights(scene)
+    if cause:
+        cause.summary = f"{where}: {cause.summary}."
+    else:
+        advice = _vanishing_advice(scene, everywhere=len(starved) == len(layers))
+        cause = Cause(f"{where}.", advice, "gradient", starved[-1].name)
+    cause.details |= _details(sorted(starved, key=lambda layer: layer.grad_rms))
+    return cause
+
+
+def _vanishing_advice(scene: Scene, everywhere: bool) -> list[str]:
+    advice = []
+    if everywhere:
+        advice.append("Unless the loss is at its minimum, look in it for a clamp or a tiny factor.")
+    squashing = sum(isinstance(m, nn.Sigmoid | nn.Tanh) for m in scene.modules.values())
+    if squashing > 2:
+        advice.append(f"Each of {squashing} sigmoid or tanh layers shrinks it: use ReLU or GELU.")
+    if scene.grad_scale == 1 and any(event.dtype == "float16" for event in scene.backward):
+        advice.append("Small gradients round to zero in float16: use a GradScaler or bfloat16.")
+    return advice or ["Add residual connections or normalisation, and check the initialisation."]
+
+
+def _dead(scene: Scene, share: float = 0.9) -> Cause | None:
+    worst = max(scene.silences, key=lambda layer: layer.share, default=None)
+    if worst is None or worst.share < share or (worst.rows < MIN_ROWS and worst.share < 1):
+        return None
+    summary = f"{worst.dead} of {worst.units} units of {worst.layer} never fired on this batch"
+    advice = [
+        "A large update or a negative bias pushes units below zero for good: lower the rate.",
+        f"Use LeakyReLU for {worst.layer}, or normalise before it.",
+    ]
+    return Cause(summary, advice, "module", worst.layer)
+
+
+def _saturated(scene: Scene) -> Cause | None:
+    for seen in scene.activations:
+        if seen.saturated > 0.8:
+            summary = f"{seen.saturated:.0%} of the outputs of {seen.layer} ({seen.kind}) are flat"
+            advice = f"What enters {seen.layer} is too large: normalise it, or use smaller weights."
+            return Cause(summary, [advice], "module", seen.layer)
+    return None
+
+
+def _small_weights(scene: Scene) -> Cause | None:
+    for name, gain in reversed(_gains(scene).items()):
+        if gain < SMALL_GAIN:
+            summary = f"the weights of {scene.label(name)} scale what passes by about {gain:.2g}"
+            advice = f"Check how {name or ROOT} is initialised, and lower the weight decay."
+            return Cause(summary, [advice], "weight", name or ROOT)
+    return None
+
+
+def explain_dead_units(scene: Scene) -> Cause | None:
+    if cause := _dead(scene, share=0.25):
+        cause.summary += "."
+        return cause
+    # A unit that never fires passes no gradient to its row of the layer before it.
+    shares = {
+        name: float((module.weight.grad.flatten(1) == 0).all(1).float().mean())
+        for name, module in scene.modules.items()
+        if isinstance(module, (nn.Linear, *CONVOLUTIONS))
+        and module.weight.is_leaf
+        and module.weight.grad is not None
+        and not hasattr(module.weight, "to_local")
+    }
+    name = max(shares, key=shares.__getitem__, default=None)
+    if name is None or shares[name] < 0.25:
+        return None
+    summary = f"{shares[name]:.0%} of the units of {scene.label(name)} got no gradient this step."
+    advice = f"Lower the learning rate, or use LeakyReLU or normalisation after {name or ROOT}."
+    return Cause(summary, [advice], "gradient", name or ROOT)
+
+
+def overview(scene: Scene) -> Cause:
+    """A general look, for when no particular fault is in question."""
+    if _has_non_finite(scene):
+        return explain_non_finite(scene)
+    layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
+    if layers:
+        summary = (
+            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {layers[-1].name} to "
+            f"{layers[0].grad_norm:.3g} in {layers[0].name}"
+        )
+    else:
+        peak = max((stats.peak for stats in scene.weights.values()), default=0.0)
+        summary = f"The weights are finite, up to {peak:.3g}, and there are no gradients to read"
+    looks = (_large_input, _large_weights, _dead, _saturated, _small_weights)
+    cause = next(filter(None, (look(scene) for look in looks)), None)
+    if cause:
+        cause.summary = f"{summary}; {_uncapitalised(cause.summary)}."
+    cause = cause or Cause(f"{summary}.", [])
+    cause.details |= _details(layers)
+    return cause
+
+
+def _uncapitalised(text: str) -> str:
+    return text[:1].lower() + text[1:]

@@ -1,0 +1,296 @@
+"""Where NaN or infinity came from."""
+
+import math
+
+from torch import Tensor, nn
+
+from autopilot.diagnostics.modules import ROOT, layer_of, named_buffers
+from autopilot.diagnostics.scene import Cause, Scene, listed
+from autopilot.diagnostics.tensors import count_non_finite, tensors_in
+from autopilot.diagnostics.trace import Event, first_non_finite
+
+HUGE_WEIGHT = 1e4
+HUGE_INPUT = 1e6
+LOWER_RATE = "Lower the learning rate, lengthen the warm-up, or set clip_norm."
+CLEAN_DATA = (
+    "Find the sample in the data set and repair or drop it; look for missing values, and for a "
+    "log of zero or a division by a zero deviation in the preprocessing."
+)
+UNSAFE_MATH = "a log or square root of a value at or below zero, a division by zero or a large exp"
+_STEEP_AT = {  # by the start of the backward operation's name
+    ("Sqrt", "Rsqrt", "Pow", "Std"): "A root has an infinite slope at 0: add an epsilon inside it.",
+    ("Log", "Xlogy"): "A log has an infinite slope at 0: clamp its argument, or use log_softmax.",
+    ("Div", "Reciprocal"): "Add an epsilon to the divisor.",
+    ("Acos", "Asin", "Atanh"): "Clamp the argument to just inside -1 and 1.",
+    ("Exp",): "Clamp the argument of exp, or use logsumexp.",
+}
+
+
+def explain_non_finite(scene: Scene) -> Cause:
+    """The earliest cause that the evidence supports."""
+    for look in (_weights, _forward, _batch, _loss, _backward, _optimizer, _gradients, _buffers):
+        if cause := look(scene):
+            return cause
+    if scene.loss is not None:
+        return Cause(
+            "The weights are finite, and so were the loss and gradients when the batch ran again.",
+            [
+                "If the validation loss was the one at fault, check the validation data.",
+                "Otherwise the fault depends on something outside the batch: a random draw on "
+                "the device, state kept by the loss function, another rank, or the hardware.",
+            ],
+        )
+    return _huge_weights(scene) or Cause(
+        "The weights, buffers and gradients are finite, so the value arose in the data or in "
+        "computing the loss.",
+        ["Check the inputs and targets, and look for a mean over no elements."],
+        settled=False,
+    )
+
+
+def _bad_state(scene: Scene) -> dict[str, str]:
+    """For each parameter whose optimizer state is non-finite, the first such entry."""
+    state = scene.optimizer.state if scene.optimizer else {}
+    return {
+        name: key
+        for name, parameter in scene.parameters.items()
+        for key, value in reversed(state.get(parameter, {}).items())
+        if isinstance(value, Tensor) and count_non_finite(value)
+    }
+
+
+def _weights(scene: Scene) -> Cause | None:
+    names = [name for name, p in scene.parameters.items() if count_non_finite(p)]
+    if not names:
+        return None
+    details = {"parameters": names[:10]}
+    state = _bad_state(scene)
+    if both := [name for name in names if name in state]:
+        return Cause(
+            f"The optimizer's {state[both[0]]} for {both[0]} is non-finite and so is the weight: "
+            "an earlier update carried the damage from one to the other.",
+            _state_advice(scene, both[0]),
+            "optimizer_state",
+            both[0],
+            details,
+        )
+    first = scene.weights[names[0]]
+    if len(names) == 1 and first.peak < HUGE_WEIGHT:
+        advice = [
+            f"Only {names[0]} is affected: look for code that writes to it, such as its "
+            "initialisation, a loaded checkpoint or a constraint."
+        ]
+    else:
+        advice = [f"An earlier update was probably too large. {LOWER_RATE}"]
+    return Cause(
+        f"Weights were non-finite before this step, in {listed(names)} "
+        f"({first.non_finite} of {first.count} values in {names[0]}).",
+        _half_precision_advice(scene, names[0]) or advice,
+        "weight",
+        names[0],
+        details,
+    )
+
+
+def _half_precision_advice(scene: Scene, name: str) -> list[str]:
+    if str(scene.parameters[name].dtype) != "torch.float16":
+        return []
+    return [
+        f"{name} is stored in float16, where an optimizer's eps and squared gradients round to "
+        "zero. Keep the weights in float32 and use autocast."
+    ]
+
+
+def _state_advice(scene: Scene, name: str) -> list[str]:
+    return _half_precision_advice(scene, name) or [
+        "A very large gradient overflows the optimizer's averages: set clip_norm.",
+        "If the run was resumed, check the optimizer state in the checkpoint.",
+    ]
+
+
+def _optimizer(scene: Scene) -> Cause | None:
+    for name, key in _bad_state(scene).items():
+        summary = f"The optimizer's {key} for {name} is non-finite; the weights are still finite."
+        return Cause(summary, _state_advice(scene, name), "optimizer_state", name)
+    return None
+
+
+def _huge_weights(scene: Scene, effect: str = "the forward pass") -> Cause | None:
+    name = max(scene.weights, key=lambda name: scene.weights[name].peak, default=None)
+    if name is None or scene.weights[name].peak < HUGE_WEIGHT:
+        return None
+    return Cause(
+        f"The weights are finite but huge ({name} reaches {scene.weights[name].peak:.3g}), "
+        f"enough for {effect} to overflow.",
+        [f"The run probably diverged before this step. {LOWER_RATE}"],
+        "weight",
+        name,
+    )
+
+
+def _batch(scene: Scene) -> Cause | None:
+    for name, tensor in tensors_in(scene.batch):
+        if count := count_non_finite(tensor):
+            summary = f"The batch is at fault: {name} has {count} non-finite of {tensor.numel()}"
+            details = {}
+            if tensor.ndim and not (tensor.is_sparse or tensor.is_nested):
+                rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten()
+                details["rows"] = rows[:10].tolist()
+                summary += f" values, first in row {int(rows[0])}"
+            return Cause(f"{summary}.", [CLEAN_DATA], "input", name, details)
+    return None
+
+
+def _huge_input(scene: Scene) -> Cause | None:
+    peaks = {name: stats.peak for name, stats in scene.inputs.items() if "mask" not in name}
+    if not peaks and scene.forward and "mask" not in scene.forward[0].worst:
+        first = scene.forward[0]
+        peaks = {first.worst: first.peak} if first.place == "input" else {}
+    for name, peak in peaks.items():
+        if peak >= HUGE_INPUT:
+            summary = f"The batch is finite but huge: {name} reaches {peak:.3g} and overflows."
+            advice = "Normalise or clip it, and look for a placeholder for missing values."
+            return Cause(summary, [advice], "input", name)
+    return None
+
+
+def _forward(scene: Scene) -> Cause | None:
+    events = scene.forward
+    index = first_non_finite(events)
+    if index is None or not _forward_mattered(scene):
+        return None
+    event = events[index]
+    if event.place == "input" and event.caller is None:
+        summary = f"The model's input `{event.worst}` was already non-finite."
+        return _batch(scene) or Cause(summary, [CLEAN_DATA], "input", event.worst)
+    name = (event.caller if event.place == "input" else event.module) or ""
+    module = scene.modules[name]
+    if not (module.training and _keeps_statistics(module)) and (cause := _buffers(scene, name)):
+        return cause
+    if event.place == "input":
+        summary = (
+            f"Values first became non-finite in the forward method of {scene.label(name)}, "
+            f"just before it called {event.module}."
+        )
+    else:
+        summary = f"{scene.label(name)} was the first module whose output was non-finite."
+    cause = _huge_weights(scene, scene.label(name)) or _huge_input(scene)
+    before = events[index - 1].peak if index else 0.0
+    cause = cause or Cause(summary, _forward_advice(module, event, before), "module", name or ROOT)
+    cause.details |= {"module": name or ROOT, "dtype": event.dtype}
+    return cause
+
+
+def _forward_mattered(scene: Scene) -> bool:
+    """False where the model dealt with its non-finite values, by masking them for example."""
+    if scene.loss is not None and math.isfinite(scene.loss):
+        return False
+    return any(e.severity for e in scene.forward if e.place == "output" and e.caller is None)
+
+
+def _forward_advice(module: nn.Module, event: Event, before: float) -> list[str]:
+    advice = []
+    if event.dtype == "float16":
+        advice.append("float16 overflows above 65504: use bfloat16, or run it in float32.")
+    if before > 1e3:
+        advice.append(
+            f"The values before it reach {before:.3g}: normalise them, or lower the rate."
+        )
+    kind = type(module).__name__.lower()
+    if "attention" in kind or "softmax" in kind:
+        advice.append("A row that is masked entirely makes softmax NaN: check the masks.")
+    return advice or [f"Look there for {UNSAFE_MATH}."]
+
+
+def _loss(scene: Scene) -> Cause | None:
+    if scene.loss is None or math.isfinite(scene.loss):
+        return None
+    peak = scene.forward[-1].peak if scene.forward else 0.0
+    cause = _huge_weights(scene, "the loss") or _huge_input(scene)
+    return cause or Cause(
+        f"The batch and the model's output (up to {peak:.3g}) were finite, but the loss was "
+        f"{scene.loss}.",
+        [
+            f"Look in the loss function for {UNSAFE_MATH}; prefer losses that take logits.",
+            "A mean over no elements is NaN: check for a batch whose labels are all ignored.",
+        ],
+        "loss",
+        "loss",
+    )
+
+
+def _backward(scene: Scene) -> Cause | None:
+    events = [event for event in scene.backward if event.severity]
+    if not events or not any(stats.non_finite for stats in scene.gradients.values()):
+        return None
+    event = events[0]
+    operation = event.names[0]
+    advice = [text for starts, text in _STEEP_AT.items() if operation.startswith(starts)]
+    if event.dtype == "float16":
+        advice.append("float16 gradients overflow above 65504: lower the loss scale.")
+    if advice and "Backward" in operation:
+        advice.append("torch.where does not help: the branch not taken still has a gradient.")
+    details = {"operation": operation} if operation else {}
+    at = f", in {operation}" if operation else ""
+    if event.module is None:
+        advice = advice or [f"Check the targets, and look in the loss function for {UNSAFE_MATH}."]
+        summary = f"The model's output was finite, but the gradient of the loss was not{at}."
+        cause = Cause(summary, advice, "loss", "loss", details)
+    else:
+        summary = (
+            "The forward pass was finite; the gradient first became non-finite in "
+            f"{scene.label(event.module)}{at}."
+        )
+        advice = advice or [f"The gradient overflowed there. {LOWER_RATE}"]
+        cause = Cause(summary, advice, "gradient", event.module or ROOT, details)
+    return _huge_weights(scene, "the gradients") or _huge_input(scene) or cause
+
+
+def _gradients(scene: Scene) -> Cause | None:
+    """What the gradients alone tell, where the step was not watched."""
+    layers = list(dict.fromkeys(layer_of(name) for name in scene.gradients))
+    bad = list(dict.fromkeys(layer_of(n) for n, s in scene.gradients.items() if s.non_finite))
+    if not bad or scene.loss is not None:
+        return None
+    if cause := _huge_weights(scene):
+        return cause
+    details = {"non_finite_gradients": bad[-10:]}
+    if len(bad) < len(layers):
+        summary = (
+            f"The weights are finite; the last layer with a non-finite gradient is {bad[-1]}, "
+            "so the fault is in it or just after it."
+        )
+        advice = f"Look around {bad[-1]} for a root, log or division at zero."
+        return Cause(summary, [advice], "gradient", bad[-1], details, settled=False)
+    summary = (
+        "The weights are finite and every layer's gradient is non-finite, so the fault is in "
+        "the batch, the forward pass or the loss."
+    )
+    for name, buffer in named_buffers(scene.model).items():
+        if _keeps_statistics(scene.modules.get(layer_of(name))) and count_non_finite(buffer):
+            summary = (
+                f"The weights are finite, but non-finite values reached {layer_of(name)}, so "
+                "the fault is in the batch or in a layer before it."
+            )
+            break
+    advice = "Check the batch for missing values; that is the most common cause."
+    return Cause(summary, [advice], details=details, settled=False)
+
+
+def _keeps_statistics(module: nn.Module | None) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
+
+
+def _buffers(scene: Scene, within: str | None = None) -> Cause | None:
+    for name, buffer in named_buffers(scene.model).items():
+        owner = name.rpartition(".")[0]
+        if within in (None, owner) and count_non_finite(buffer):
+            advice = f"Look at the code that fills {name}."
+            if _keeps_statistics(scene.modules[owner]):
+                advice = (
+                    "An earlier batch spoiled these running statistics, which only evaluation "
+                    "uses. Find that batch, and roll back or call reset_running_stats()."
+                )
+            summary = f"The weights are finite, but the buffer {name} is not."
+            return Cause(summary, [advice], "buffer", name)
+    return None

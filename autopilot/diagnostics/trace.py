@@ -1,0 +1,167 @@
+"""The extremes of all that flows through a model, in the order in which it flowed."""
+
+import inspect
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from autopilot.diagnostics.modules import Hooks, named_modules
+from autopilot.diagnostics.tensors import dtype_name, tensors_in, values
+
+MAX_EVENTS = 20_000
+MAX_TENSORS = 8  # for each call: a model may return every layer's cache
+
+Place = Literal["input", "output", "gradient"]
+
+
+@dataclass(slots=True)
+class Event:
+    """Tensors that entered or left a module, or left one operation of the backward pass."""
+
+    place: Place
+    module: str | None  # None is outside the model, where the loss is computed
+    caller: str | None  # the module that called `module`
+    names: list[str]  # of the tensors, or of the operation
+    dtype: str
+    extremes: list[tuple[Any, Any]]  # on the device until `Trace.read`
+
+    @property
+    def peak(self) -> float:
+        ends = (abs(end) for pair in self.extremes for end in pair if math.isfinite(end))
+        return float(max(ends, default=0.0))
+
+    @property
+    def severity(self) -> int:
+        """0 if finite, 1 for -inf alone (masks do that on purpose), 2 for NaN or +inf."""
+        return max(_severity(*pair) for pair in self.extremes)
+
+    @property
+    def worst(self) -> str:
+        ranks = [(_severity(low, high), max(-low, high)) for low, high in self.extremes]
+        return self.names[ranks.index(max(ranks))]
+
+
+def _severity(low: float, high: float) -> int:
+    if math.isnan(high) or high == math.inf:
+        return 2
+    return int(low == -math.inf and high != 0)
+
+
+class Trace:
+    """Records events under hooks. It keeps two scalars a tensor and reads none until asked."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._previous = self._events
+        self._calls: list[str] = []
+        self._recording = False
+        self._hooks = Hooks()
+        for name, module in named_modules(model).items():
+            self._hooks.before(module, partial(self._enter, name, module))
+            self._hooks.after(module, partial(self._leave, name))
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def next_step(self) -> None:
+        self._previous, self._events = self._events, deque(maxlen=MAX_EVENTS)
+
+    def read(self) -> list[Event]:
+        """The latest step's events, with their extremes as floats."""
+        events = list(self._events or self._previous)
+        for event in events:
+            event.extremes = [(float(low), float(high)) for low, high in event.extremes]
+        return events
+
+    def follow_loss(self, loss: Tensor) -> None:
+        """Also records the backward operations between `loss` and the model."""
+        self._claim([loss], None)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        caller = self._calls[-1] if self._calls else None
+        self._calls.append(name)
+        if caller is None:
+            self._recording = torch.is_grad_enabled()  # validation is not our business
+        if self._recording:
+            given = zip(_argument_names(module, len(args), caller), args, strict=False)
+            found = [t for key, arg in (*given, *kwargs.items()) for t in tensors_in(arg, key)]
+            self._record("input", name, caller, found)
+            self._claim((tensor for _, tensor in found), caller)
+
+    def _leave(self, name: str, output: Any) -> None:
+        if self._calls and self._calls[-1] == name:
+            self._calls.pop()
+        if not self._recording:
+            return
+        caller = self._calls[-1] if self._calls else None
+        found = list(tensors_in(output, "output"))
+        self._record("output", name, caller, found)
+        self._claim((tensor for _, tensor in found), name)
+        if caller is None:
+            for _, tensor in found:
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda grad: self._backward(None, "", (grad,)))
+
+    def _claim(self, tensors: Iterable[Tensor], owner: str | None) -> None:
+        """Hooks the operations behind `tensors` that no module has claimed yet.
+
+        Unlike a module's backward hook, this allows in-place activations and names the operation.
+        """
+        pending: list[Node | None] = [tensor.grad_fn for tensor in tensors]
+        mark = id(self)
+        while pending:
+            node = pending.pop()
+            if node is None or hasattr(node, "variable") or mark in node.metadata:  # type: ignore[operator]
+                continue
+            node.metadata[mark] = True  # type: ignore[index]
+            node.register_hook(partial(self._backward, owner, node.name()))
+            pending.extend(following for following, _ in node.next_functions)
+
+    def _backward(self, owner: str | None, operation: str, grads: Any, *_: Any) -> None:
+        if self._hooks:
+            try:
+                self._record("gradient", owner, None, [(operation, grad) for grad in grads])
+            except Exception:  # an exotic tensor must not end training
+                return
+
+    def _record(
+        self, place: Place, module: str | None, caller: str | None, found: list[tuple[str, Any]]
+    ) -> None:
+        floats = ((n, values(t)) for n, t in found if t is not None and t.is_floating_point())
+        kept = list(islice(((n, t) for n, t in floats if t.numel()), MAX_TENSORS))
+        if kept:
+            extremes: list[tuple[Any, Any]] = [tensor.aminmax() for _, tensor in kept]
+            names = [name for name, _ in kept]
+            self._events.append(
+                Event(place, module, caller, names, dtype_name(kept[0][1]), extremes)
+            )
+
+
+def _argument_names(module: nn.Module, count: int, caller: str | None) -> list[str]:
+    names = []
+    if caller is None:  # only the model's own arguments are ever shown
+        declared = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return names + [f"args[{index}]" for index in range(len(names), count)]
+
+
+def first_non_finite(events: list[Event]) -> int | None:
+    """The index at which the non-finite values that mattered began."""
+    severities = [event.severity for event in events]
+    if 2 in severities:
+        index = severities.index(2)
+    elif severities and severities[-1]:
+        index = len(events) - 1
+    else:
+        return None
+    while index and severities[index - 1]:
+        index -= 1
+    return index
