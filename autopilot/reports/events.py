@@ -44,7 +44,7 @@ def kind(record: Told) -> Hashable:
     """Equal for records that repeat one another."""
     if isinstance(record, Decision):
         return record.detector, tuple(record.actions), record.dry_run, record.gave_up
-    return record.topic if isinstance(record, Note) else type(record)
+    return record.topic if isinstance(record, Note) else type(record).__name__
 
 
 class _Shelf:
@@ -99,37 +99,34 @@ class Events:
         kept = (event for shelf in list(self._shelves.values()) for event in shelf.kept())
         return sorted(kept, key=lambda event: event.order)
 
-    def omitted(self) -> int:
-        """How many decisions are counted in `tallies` but missing from `in_order`."""
-        shelves = list(self._shelves.values())
-        return sum(s.omitted.total() for s in shelves if isinstance(s.first[0].record, Decision))
+    def tally(self, group: list[Event]) -> Tally:
+        """Of a group from `collapse`. One of several also stands for those that were not kept."""
+        whole = len(group) > 1 and not group[0].superseded
+        return _tally(group, self._shelves[kind(group[0].record)].omitted if whole else Counter())
 
     def tallies(self) -> list[Tally]:
         found = []
         for shelf in list(self._shelves.values()):
-            if standing := [event for event in shelf.kept() if not event.superseded]:
-                found += tally(standing, shelf.omitted)
+            standing = [event for event in shelf.kept() if not event.superseded]
+            if standing and isinstance(standing[0].record, Decision):
+                found.append(_tally(standing, shelf.omitted))
         return found
 
 
-def tally(events: list[Event], omitted: Counter[Verdict | None] | None = None) -> list[Tally]:
-    """The tally of events of one kind, or nothing where they are not decisions."""
+def _tally(events: list[Event], omitted: Counter[Verdict | None]) -> Tally:
     first, last = events[0].record, events[-1].record
-    if not isinstance(first, Decision):
-        return []
-    verdicts = Counter(event.verdict for event in events) + (omitted or Counter())
-    return [
-        Tally(
-            first.detector,
-            list(first.actions),
-            first.intervention,
-            first.dry_run,
-            verdicts.total(),
-            first.step,
-            last.step,
-            {verdict: times for verdict, times in verdicts.items() if verdict},
-        )
-    ]
+    assert isinstance(first, Decision)
+    verdicts = Counter(event.verdict for event in events) + omitted
+    return Tally(
+        first.detector,
+        list(first.actions),
+        first.intervention,
+        first.dry_run,
+        verdicts.total(),
+        first.step,
+        last.step,
+        {verdict: times for verdict, times in verdicts.items() if verdict},
+    )
 
 
 def collapse(events: Iterable[Event], shown: int) -> list[list[Event]]:

@@ -1,45 +1,21 @@
 """Tells a run as it happens, on stderr."""
 
 import math
-import re
-from collections.abc import Hashable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Literal
 
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.reports import wording
 from autopilot.reports.digest import Digest
-from autopilot.reports.events import allowance, kind
 from autopilot.reports.health import Health
 from autopilot.reports.progress import Progress
+from autopilot.reports.repeats import Repeats
 from autopilot.reports.screen import Screen, Tone
 
-_FULL_REPEATS = 3
-_REPEAT_SECONDS = 60.0
 _HEALTH_BURST = 30  # validations that each get a line, however fast they come
 _HEALTH_SECONDS = 5.0
 _PLAIN_SECONDS = (5.0, 60.0)  # between progress lines in a log: at first, and at most
 _WATCH_STEPS = 200  # how long a decision with no outcome colours the health word
-_MAX_KINDS = 1000
-
-
-@dataclass(slots=True)
-class _Repeats:
-    count: int = 0
-    held: int = 0  # since the last one told
-    told_at: float = -math.inf
-
-    def due(self, allowed: int) -> bool:
-        """True for the first few, the 10th, the 100th and so on, and after a quiet minute."""
-        self.count += 1
-        now = monotonic()
-        round_number = str(self.count).rstrip("0") == "1"
-        if self.count <= allowed or round_number or now - self.told_at >= _REPEAT_SECONDS:
-            self.told_at = now
-            return True
-        self.held += 1
-        return False
 
 
 class Narrator:
@@ -63,8 +39,7 @@ class Narrator:
         self._plain_gap = _PLAIN_SECONDS[0]
         self._health_lines = 0
         self._next_health = 0.0
-        self._repeats: dict[Hashable, _Repeats] = {}
-        self._awaited: dict[int, Decision] = {}  # told, and not judged yet
+        self._repeats = Repeats()
         self._concern: Decision | None = None
 
     def banner(self, lines: list[str]) -> None:
@@ -126,34 +101,26 @@ class Narrator:
             return f"watching {wording.clean(self._concern.detector)}"
         return "healthy" if math.isfinite(seen.metrics.get("loss", 0.0)) else "not finite"
 
-    def _count(self, key: Hashable) -> _Repeats:
-        return self._repeats.setdefault(
-            key if key in self._repeats or len(self._repeats) < _MAX_KINDS else None, _Repeats()
-        )
-
     def _tell_decision(self, decision: Decision) -> None:
         self._concern = decision
-        repeats = self._count(kind(decision))
-        if not repeats.due(allowance(decision, _FULL_REPEATS)):
+        if not self._repeats.due(decision):
             return
+        seen, held = self._repeats.so_far(decision)
         rows = [("cause", cause)] if (cause := wording.cause(decision)) else []
         rows.append(("dry run" if decision.dry_run else "action", wording.done(decision)))
-        if repeats.count == 1:
+        if seen == 1:
             rows += [("advice", line) for line in wording.advice(decision)[:2]]
-        if repeats.held:
-            rows.append(("repeats", f"{repeats.count:,} so far, {repeats.held:,} just left out"))
-            repeats.held = 0
+        if held:
+            rows.append(("repeats", f"{seen:,} so far; {held:,} are only in the journal"))
         head = f"step {decision.step:,}: {decision.detector}: {decision.message}"
         self._screen.say(wording.clean(head), rows, "bad" if decision.gave_up else "warn")
-        self._awaited[decision.id] = decision
-        if len(self._awaited) > _MAX_KINDS:
-            del self._awaited[next(iter(self._awaited))]
 
     def _tell_outcome(self, outcome: Outcome) -> None:
         recovered = outcome.verdict == "recovered"
         if recovered and self._concern and self._concern.id == outcome.decision:
             self._concern = None
-        if decision := self._awaited.pop(outcome.decision, None):
+        event = self._digest.events.find(outcome.decision)
+        if event and isinstance(decision := event.record, Decision) and self._repeats.due(outcome):
             head = (
                 f"step {outcome.step:,}: {wording.verdict(outcome.verdict)} "
                 f"({decision.detector} at step {decision.step:,}): {outcome.message}"
@@ -163,10 +130,8 @@ class Narrator:
     def _tell_note(self, note: Note) -> None:
         if note.topic == "checkpoint":
             self._health.checkpoint_saved = True
-        elif note.topic == "warning":
-            message = wording.clean(note.message)
-            if self._count(re.sub(r"[\d.,]+", "", message)).due(_FULL_REPEATS):
-                self._screen.say(f"warning: {message}", tone="warn")
+        elif note.topic == "warning" and self._repeats.due(note):
+            self._screen.say(f"warning: {wording.clean(note.message)}", tone="warn")
 
     def _tell_health(self, seen: Observation) -> None:
         now = monotonic()

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, TextIO
 
+from autopilot.reports.wording import encodable
+
 Tone = Literal["plain", "good", "warn", "bad"]
 
 _PREFIX = "autopilot:"
@@ -78,8 +80,7 @@ class Screen:
             if shown or status:
                 blank = _ERASE if terminal else " " * (shown - len(status))
                 message = f"\r{status}{blank}" if status else f"\r{blank}\r{message}"
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            message = message.encode(encoding, "backslashreplace").decode(encoding)
+            message = encodable(message, getattr(stream, "encoding", None) or "utf-8")
             if not status and (tqdm := _active_tqdm()):
                 tqdm.write(message, file=stream, end="")
             else:

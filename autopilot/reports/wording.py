@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autopilot.core.records import Decision, Finding, Outcome
+from autopilot.core.records import Decision, Finding, Start
 from autopilot.core.redact import redact
-from autopilot.reports.events import Tally
+from autopilot.reports.events import Event, Tally
 
 # Control characters, direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,6 +22,10 @@ def clean(text: object) -> str:
     return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
 
 
+def encodable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def number(value: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else str(value)
@@ -34,7 +38,7 @@ def number(value: float) -> str:
 
 
 def rate(value: float) -> str:
-    for scale, suffix in ((1e6, "M"), (1e3, "k")):
+    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if value >= scale:
             return f"{value / scale:.1f}{suffix}"
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
@@ -128,9 +132,25 @@ def verdict(name: str) -> str:
     return clean(name).replace("_", " ")
 
 
-def judged(outcome: Outcome) -> str:
-    text = f"{verdict(outcome.verdict)} at step {outcome.step:,}"
-    return f"{text}: {clean(outcome.message)}" if outcome.message else text
+def outcome(event: Event) -> str:
+    """Empty until a decision has been judged."""
+    if not (judged := event.outcome):
+        return verdict(event.verdict or "")
+    text = f"{verdict(judged.verdict)} at step {judged.step:,}"
+    return f"{text}: {clean(judged.message)}" if judged.message else text
+
+
+def setup(start: Start) -> str:
+    """For example `GPT, 124.0M parameters, AdamW, cuda:0, 8 ranks`."""
+    parameters, ranks = start.setup.get("parameters"), start.setup.get("world_size")
+    parts = (
+        start.setup.get("model"),
+        f"{rate(parameters)} parameters" if isinstance(parameters, int) else None,
+        start.setup.get("optimizer"),
+        start.setup.get("device"),
+        f"{ranks} ranks" if isinstance(ranks, int) and ranks > 1 else None,
+    )
+    return ", ".join(value_of(part) for part in parts if part)
 
 
 def verdicts(tally: Tally) -> str:

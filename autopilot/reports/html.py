@@ -1,0 +1,201 @@
+"""The report: one page that needs nothing else."""
+
+import math
+import tempfile
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import orjson
+
+from autopilot.core.errors import AutopilotError
+from autopilot.core.records import MEASURED, Decision, Note, Start
+from autopilot.reports import wording
+from autopilot.reports.digest import Digest
+from autopilot.reports.events import Event, Tally, collapse
+from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
+from autopilot.reports.summary import Summary
+
+_FULL_REPEATS = 5
+_MAX_OWN_CHARTS = 8
+_MAX_FACTS = 60
+_CHARTS = (  # title, unit, and the metrics it draws
+    ("Loss", "", ("loss", "val_loss")),
+    ("Gradient norm", "", ("grad_norm", "clip_norm")),
+    ("Learning rate", "", ("lr", "scheduled_lr")),
+    ("Loss scale", "", ("loss_scale",)),
+    ("Memory", "bytes", ("host_memory", "device_memory")),
+)
+_MORE_CHARTS = (
+    ("Step time", "seconds", ("step_time",)),
+    ("Dead units", "", ("dead_fraction",)),
+)
+
+
+def write_report(digest: Digest, out: Path) -> None:
+    """Replaces `out` in one move, so that a reader never sees half a page."""
+    page, out = render(digest), Path(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if out.is_symlink() or (out.exists() and not out.is_file()):  # such as /dev/stdout
+            out.write_text(page, encoding="utf-8")
+            return
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".report-") as folder:
+            draft = Path(folder, out.name)
+            draft.write_text(page, encoding="utf-8")
+            draft.replace(out)
+    except OSError as error:
+        raise AutopilotError(f"cannot write the report to {out}: {error.strerror}") from None
+
+
+def render(digest: Digest) -> str:
+    summary, events = digest.summary(), digest.events.in_order()
+    decided = [event for event in events if isinstance(event.record, Decision)]
+    groups = collapse(decided, _FULL_REPEATS)
+    data = {
+        "steps": summary.steps,
+        "charts": _charts(digest.series()),
+        "discarded": list(digest.discarded),
+        "resumes": [e.record.step for e in events[1:] if isinstance(e.record, Start)],
+        "marks": [
+            _mark(event.record, card)
+            for card, group in enumerate(groups, 1)
+            for event in group
+            if isinstance(event.record, Decision) and not event.superseded
+        ],
+    }
+    start = digest.start
+    return _template().render(
+        run=wording.clean(start.run_id) if start else "",
+        setup=wording.setup(start) if start else "",
+        date=_date(start.time) if start else "",
+        version=wording.clean(start.version) if start else "",
+        headline=summary.headline(),
+        reason=wording.clean(summary.message),
+        verdict=_verdict(summary, decided),
+        figures=summary.figures(),
+        tallies=[wording.tallied(one) for one in summary.interventions + summary.alerts],
+        cards=[_card(group[0], digest.events.tally(group)) for group in groups],
+        notes=[
+            (f"{note.step:,}", note.topic, wording.clean(note.message))
+            for note in (event.record for event in events)
+            if isinstance(note, Note) and note.topic != "checkpoint"
+        ],
+        config=list(wording.pairs(start.config)) if start else [],
+        # With no "<" in it, nothing in the data can end its script element.
+        data=orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c"),
+        asset=_asset,
+    )
+
+
+def _verdict(summary: Summary, decided: list[Event]) -> dict[str, str]:
+    if summary.status in ("gave_up", "failed") or not math.isfinite(summary.final_loss or 0.0):
+        return {"tone": "bad", "word": "Needs attention"}
+    # What counts is how each detector's last intervention went.
+    last = {
+        decision.detector: event.verdict or ("ended" if "stop" in decision.actions else None)
+        for event in decided
+        if isinstance(decision := event.record, Decision)
+        and decision.intervention
+        and not (decision.dry_run or event.superseded)
+    }
+    if summary.alerts or not set(last.values()) <= {"recovered", "ended"}:
+        return {"tone": "warn", "word": "Worth a look"}
+    if summary.status in ("running", "interrupted"):
+        return {"tone": "warn", "word": "Unfinished"}
+    if "recovered" in last.values():
+        return {"tone": "good", "word": "Recovered"}
+    return {"tone": "good", "word": "Stopped by policy" if last else "No fault found"}
+
+
+def _charts(series: dict[str, Series]) -> list[dict[str, Any]]:
+    own = [name for name in series if name not in MEASURED][:_MAX_OWN_CHARTS]
+    layout = [*_CHARTS, *_MORE_CHARTS, *((wording.clean(name), "", (name,)) for name in own)]
+    return [
+        {
+            "title": title,
+            "unit": unit,
+            "more": index >= len(_CHARTS),
+            "series": [_curve(name, series[name].buckets()) for name in names if name in series],
+        }
+        for index, (title, unit, names) in enumerate(layout)
+        if any(name in series for name in names)
+    ]
+
+
+def _curve(name: str, buckets: Floats) -> dict[str, Any]:
+    """Non-finite values become nulls. Single precision is plenty, and halves the page."""
+
+    def single(values: Floats) -> Any:
+        limit = np.finfo(np.float32).max
+        return values.clip(-limit, limit).astype(np.float32)
+
+    curve = {
+        "name": wording.clean(name),
+        "step": middles(buckets),
+        "mean": single(means(buckets)),
+        "bad": middles(buckets)[buckets[BAD] > 0],
+    }
+    if (buckets[LAST] > buckets[FIRST]).any():
+        curve |= {"low": single(buckets[LOW]), "high": single(buckets[HIGH])}
+    return curve
+
+
+def _mark(decision: Decision, card: int) -> dict[str, Any]:
+    acted = decision.intervention and not decision.dry_run
+    label = wording.clean(decision.detector)
+    return {"step": decision.step, "card": card, "label": label, "acted": acted}
+
+
+def _card(event: Event, total: Tally) -> dict[str, Any]:
+    decision = event.record
+    assert isinstance(decision, Decision)
+    card: dict[str, Any] = {
+        "detector": wording.clean(decision.detector),
+        "where": wording.span(total.first_step, total.last_step),
+        "first": total.first_step if decision.restored_step is None else decision.restored_step,
+        "last": total.last_step,
+        "acted": decision.intervention and not decision.dry_run,
+        "dry_run": decision.dry_run,
+        "superseded": event.superseded,
+    }
+    if total.count > 1:
+        return card | {
+            "message": f"{total.count:,} more like the ones before.",
+            "action": wording.clean(", ".join(decision.actions)),
+            "outcome": wording.verdicts(total),
+        }
+    details = {
+        k: v for k, v in wording.diagnosis(decision).items() if k not in ("summary", "advice")
+    }
+    verdict = "gave_up" if decision.gave_up else event.verdict
+    return card | {
+        "message": wording.clean(decision.message),
+        "verdict": wording.verdict(verdict or ""),
+        "tone": {"recovered": "good", "worse": "bad", "gave_up": "bad"}.get(verdict or "", "warn"),
+        "action": wording.done(decision),
+        "outcome": wording.outcome(event),
+        "cause": wording.cause(decision),
+        "evidence": wording.evidence(decision)[:_MAX_FACTS],
+        "details": list(wording.pairs(details))[:_MAX_FACTS],
+        "advice": wording.advice(decision),
+    }
+
+
+def _date(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC" if moment else ""
+
+
+@cache
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(_asset("report.html.jinja"))

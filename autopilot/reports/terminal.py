@@ -1,0 +1,158 @@
+"""A recorded run in the terminal. Text from the run is never read as markup."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
+from autopilot.reports import wording
+from autopilot.reports.chart import print_chart
+from autopilot.reports.digest import Digest
+from autopilot.reports.events import Event, Tally, collapse
+
+__all__ = ["print_chart", "print_findings", "print_summary", "print_timeline"]
+
+_FULL_REPEATS = 3
+_MAX_EVIDENCE = 12
+_STEP_WIDTH = 5
+
+Rows = list[tuple[str, str]]
+
+
+def print_timeline(digest: Digest, console: Console) -> None:
+    """Every decision with its evidence and outcome, among the starts, warnings and ends."""
+    events = [event for event in digest.events.in_order() if is_notable(event)]
+    timeline = Timeline(console, digest.steps)
+    for group in collapse(events, _FULL_REPEATS):
+        if len(group) > 1:
+            timeline.repeats(digest.events.tally(group))
+        else:
+            timeline.print(group[0])
+    if not any(isinstance(event.record, Decision) for event in events):
+        timeline.remark("No decision was taken.")
+
+
+def print_findings(findings: list[Finding], console: Console) -> None:
+    """In step order; a detector that keeps firing is summed up after its first few."""
+    timeline = Timeline(console, max((finding.step for finding in findings), default=0))
+    ordered = sorted(findings, key=lambda finding: finding.step)
+    by_detector: dict[str, list[Finding]] = {}
+    for finding in ordered:
+        by_detector.setdefault(finding.detector, []).append(finding)
+    for finding in ordered:
+        alike = by_detector[finding.detector]
+        if any(finding is one for one in alike[:_FULL_REPEATS]):
+            began = [] if finding.onset is None else [("began", f"at step {finding.onset:,}")]
+            rows = began + _reasons(finding) + timeline.new_advice(finding)
+            timeline.entry(finding.step, finding.detector, finding.message, rows, "yellow")
+        elif finding is alike[_FULL_REPEATS]:
+            more = len(alike) - _FULL_REPEATS
+            text = f"{more:,} more in {wording.span(finding.step, alike[-1].step)}"
+            timeline.entry(finding.step, finding.detector, text, [], "yellow")
+    if not findings:
+        timeline.remark("No detector fired.")
+
+
+def print_summary(digest: Digest, console: Console) -> None:
+    summary = digest.summary()
+    console.print(_text(console, summary.headline(), "bold"))
+    _print_trimmed(console, _details(console, summary.rows()))
+
+
+def is_notable(event: Event) -> bool:
+    return not isinstance(event.record, Note) or event.record.topic != "checkpoint"
+
+
+class Timeline:
+    """Entries under a column of steps. Each piece of advice is given once."""
+
+    def __init__(self, console: Console, last_step: int, headed: bool = False) -> None:
+        self._console = console
+        self._step_width = max(_STEP_WIDTH, len(f"{last_step:,}"))
+        self._advised: set[str] = set()
+        self._headed = headed
+
+    def print(self, event: Event) -> None:
+        record = event.record
+        if isinstance(record, Decision):
+            self._decision(record, event)
+        elif isinstance(record, Start):
+            title = "resumed" if record.step else "started"
+            self.entry(record.step, title, wording.setup(record), [], "cyan")
+        elif isinstance(record, End):
+            colour = "red" if record.status in ("gave_up", "failed") else "cyan"
+            self.entry(record.step, wording.verdict(record.status), record.message, [], colour)
+        else:
+            colour = "yellow" if record.topic == "warning" else "cyan"
+            self.entry(record.step, record.topic, record.message, [], colour)
+
+    def repeats(self, tally: Tally) -> None:
+        text = f"{tally.count:,} more in {wording.span(tally.first_step, tally.last_step)}"
+        rows = [("dry run" if tally.dry_run else "action", ", ".join(tally.actions))]
+        rows.append(("outcome", wording.verdicts(tally)))
+        colour = "magenta" if tally.intervention else "yellow"
+        self.entry(tally.first_step, tally.detector, text, rows, colour)
+
+    def outcome(self, outcome: Outcome, decision: Decision) -> None:
+        text = f"{decision.detector} at step {decision.step:,}: {outcome.message}".rstrip(": ")
+        colour = "green" if outcome.verdict == "recovered" else "yellow"
+        self.entry(outcome.step, wording.verdict(outcome.verdict), text, [], colour)
+
+    def entry(self, step: int, title: str, text: str, rows: Rows, colour: str) -> None:
+        console = self._console
+        head = _text(console, title, f"bold {colour}")
+        head = Text.assemble(head, _text(console, f": {text}" if text else ""))
+        grid = Table.grid(padding=(0, 2, 0, 0))
+        grid.add_column(justify="right", min_width=self._step_width, no_wrap=True)
+        grid.add_column(overflow="fold")
+        if not self._headed:
+            self._headed = True
+            grid.add_row(Text("step", "dim"))
+        grid.add_row(Text(f"{step:,}", "bold"), head)
+        if rows:
+            grid.add_row("", _details(console, rows, len("evidence")))
+        _print_trimmed(console, grid)
+
+    def remark(self, text: str) -> None:
+        self._console.print(Text(text, "dim"))
+
+    def new_advice(self, about: Decision | Finding) -> Rows:
+        lines = [line for line in wording.advice(about) if line not in self._advised]
+        self._advised.update(lines)
+        return [("advice", line) for line in lines]
+
+    def _decision(self, decision: Decision, event: Event) -> None:
+        rows = _reasons(decision)
+        rows.append(("dry run" if decision.dry_run else "action", wording.done(decision)))
+        rows += [("outcome", wording.outcome(event)), *self.new_advice(decision)]
+        if event.superseded:
+            rows.append(("note", "a later resume went back to before this"))
+        colour = "red" if decision.gave_up else "magenta" if decision.intervention else "yellow"
+        self.entry(decision.step, decision.detector, decision.message, rows, colour)
+
+
+def _reasons(about: Decision | Finding) -> Rows:
+    evidence = [f"{key}={value}" for key, value in wording.evidence(about)[:_MAX_EVIDENCE]]
+    return [("evidence", "  ".join(evidence)), ("cause", wording.cause(about))]
+
+
+def _details(console: Console, rows: Rows, label_width: int = 0) -> Table:
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    grid.add_column(style="dim", min_width=label_width, overflow="fold")
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        if text:
+            grid.add_row(_text(console, label), _text(console, text))
+    return grid
+
+
+def _print_trimmed(console: Console, grid: Table) -> None:
+    """Without the padding that a table leaves at the end of its lines."""
+    for segments in console.render_lines(grid, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line)
+
+
+def _text(console: Console, text: str, style: str = "") -> Text:
+    return Text(wording.encodable(wording.clean(text), console.encoding), style)

@@ -1,0 +1,126 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autopilot.core.records import End, Observation, Outcome
+from autopilot.reports.digest import Digest
+from autopilot.reports.series import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
+from tests.reports.records import (
+    EPOCH,
+    decision,
+    digest_of,
+    evaluation,
+    hostile_run,
+    rescued_run,
+    start,
+    step,
+    steps,
+)
+
+
+def test_summary_of_a_rescued_run():
+    summary = digest_of(rescued_run()).summary()
+    assert (summary.steps, summary.status, summary.seconds) == (200, "finished", 200)
+    assert (summary.best_val_loss, summary.best_step) == (0.25, 150)
+    assert (summary.final_loss, summary.mean_step_time) == (0.05, 0.5)
+    assert summary.discarded_steps == 30
+    assert summary.warnings == ["the disk is nearly full"]
+    assert summary.metrics == {"accuracy": 0.875}
+    assert "nan: rollback + scale_lr at step 80 (recovered)" in str(summary)
+    assert "87.5%" in str(summary)
+    assert pickle.loads(pickle.dumps(summary)) == summary
+
+
+def test_summary_of_nothing():
+    assert str(Digest().summary()) == "Not ended after 0 steps, with no intervention"
+
+
+def test_summary_in_a_notebook_is_escaped():
+    page = digest_of(hostile_run()).summary()._repr_html_()
+    assert "&lt;img" in page and "<img" not in page and "hunter2" not in page
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 60_000), st.integers(1, 5000), st.integers(1, 1000), st.integers(0, 99))
+def test_thinning_keeps_extremes_mean_and_every_nan(length, block, stride, seed):
+    random = np.random.default_rng(seed)
+    values = random.standard_cauchy(length)
+    values[1:][random.random(length - 1) < 0.001] = math.nan
+    at = np.arange(length, dtype=float) * stride
+    series, block = Series(), max(block, length // 200)
+    for first in range(0, length, block):
+        series.extend(at[first : first + block], values[first : first + block])
+    buckets = series.buckets()
+    assert len(series) <= 8192
+    assert np.nanmax(buckets[HIGH]) == np.nanmax(values)
+    assert np.nanmin(buckets[LOW]) == np.nanmin(values)
+    assert buckets[BAD].sum() == np.isnan(values).sum()
+    assert series.mean() == pytest.approx(np.nanmean(values))
+    assert (buckets[FIRST, 1:] > buckets[LAST, :-1]).all()
+
+
+def test_steps_around_a_decision_are_not_thinned():
+    digest = digest_of([*steps(1, 9000), decision(1, 9000), *steps(9001, 40_000)])
+    buckets = digest.series()["loss"].buckets()
+    assert buckets[COUNT].max() > 1
+    assert set(range(8960, 9041)) <= set(buckets[FIRST, buckets[COUNT] == 1])
+
+
+def test_readings_that_share_a_step_stay_bounded():
+    asides = (Observation("aside", 5, 0, {"x": float(n)}) for n in range(20_000))
+    series = digest_of([decision(1, 5), *asides]).series()["x"]
+    assert len(series) <= 8192 and series.last == 19_999
+
+
+def test_names_with_a_counter_do_not_crowd_out_the_measured_ones():
+    digest = digest_of([*(step(n, **{f"a{n}": 1.0}) for n in range(1, 600)), evaluation(600, 1.0)])
+    assert len(digest.series()) == 101 and digest.best == (1.0, 600)
+
+
+def test_a_resume_supersedes_what_followed_its_checkpoint():
+    before = [start(), *steps(1, 50), evaluation(50, 0.5), decision(1, 50), *steps(51, 90)]
+    lost = [
+        Outcome(1, 90, "recurred", ""),
+        step(91, loss=1e9),
+        evaluation(91, 0.1),
+        decision(2, 91, actions=["rollback"], restored_step=70),
+        End(91, EPOCH + 91, "interrupted"),
+    ]
+    after = [start(60), *steps(61, 70), decision(2, 70), Outcome(2, 70, "recovered", "")]
+    digest = digest_of([*before, *lost, *after])
+    summary = digest.summary()
+    assert (summary.steps, summary.status, summary.resumes) == (70, "running", 1)
+    assert (summary.best_val_loss, summary.discarded_steps, summary.seconds) == (0.5, 0, 101)
+    assert [(one.count, one.outcomes) for one in summary.interventions] == [(2, {"recovered": 1})]
+    assert digest.series()["loss"].buckets()[FIRST].tolist() == list(range(1, 71))
+
+
+def test_discarded_stretches_merge_and_a_dry_run_discards_nothing():
+    digest = digest_of(
+        [
+            decision(1, 120, restored_step=100),
+            decision(2, 130, restored_step=80),
+            decision(3, 300, restored_step=10, dry_run=True),
+            Outcome(2, 400, "worse", "", restored_step=350),
+        ]
+    )
+    assert list(digest.discarded) == [(80, 130), (350, 400)]
+
+
+def test_a_flood_of_decisions_is_counted_but_not_kept():
+    digest = Digest()
+    digest.add(decision(1, 1, detector="stall"))
+    for number in range(2, 1002):
+        digest.add(decision(number, number))
+        digest.add(Outcome(number, number, "recovered", ""))
+    stall, nan = digest.summary().interventions
+    assert (stall.count, nan.count, nan.outcomes) == (1, 1000, {"recovered": 1000})
+    assert len(digest.events.in_order()) == 201
+
+
+def test_an_interrupted_update_is_not_a_step():
+    assert digest_of([*steps(1, 5), Observation("oom", 6, 0, {})]).steps == 5

@@ -1,0 +1,135 @@
+import html
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from autopilot.core.errors import AutopilotError
+from autopilot.core.records import End, Outcome
+from autopilot.reports.html import render, write_report
+from tests.reports.records import decision, digest_of, hostile_run, rescued_run, start, step, steps
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if not (path := next(found, None)):
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a run's report, and fails the test on any script error or request for more."""
+    page = browser.new_page(offline=True)
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda sent: sent.url.startswith("file:") or problems.append(sent.url))
+
+    def show(records, sandboxed=False):
+        out = tmp_path / "report.html"
+        write_report(digest_of(records), out)
+        if not sandboxed:
+            page.goto(out.as_uri())
+            return page
+        source = html.escape(out.read_text(encoding="utf-8"))
+        page.set_content(
+            f'<iframe sandbox="allow-scripts" width=1000 height=700 srcdoc="{source}">'
+        )
+        return page.frames[1]
+
+    yield show
+    page.close()
+    assert problems == []
+
+
+def ranges(page):
+    return page.evaluate("plots.map(plot => [plot.scales.x.min, plot.scales.x.max])")
+
+
+def test_verdict_charts_and_card_in_a_sandbox(show):
+    page = show(rescued_run(), sandboxed=True)
+    expect(page.locator("h1")).to_have_text(
+        "Recovered Finished after 200 steps, with 1 intervention"
+    )
+    expect(page.locator(".caption b")).to_have_text(["Loss", "Gradient norm", "Learning rate"])
+    for text in ("fc1.weight holds NaN", "streak", "rolled back to step 50", "the loss is back"):
+        expect(page.locator("#card-1")).to_contain_text(text)
+    page.get_by_text("More metrics").click()
+    expect(page.locator("#more .caption b")).to_have_text(["Step time", "accuracy"])
+    page.get_by_text("Show on charts").click()
+    assert ranges(page) == [[10, 120]] * 5
+
+
+def test_dragging_zooms_every_chart_and_a_double_click_undoes_it(show):
+    page = show(rescued_run())
+    box = page.locator(".u-over").first.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 50, steps=3)
+    page.mouse.up()
+    assert ranges(page) == [pytest.approx([50, 100], abs=1)] * 3
+    expect(page.locator(".caption").nth(2)).to_contain_text("lr 0.01 at ")
+    page.locator(".u-over").first.dblclick()
+    assert ranges(page) == [[0, 200]] * 3
+
+
+def test_the_discarded_stretch_is_shaded(show):
+    opacity = """step => {
+        const plot = plots[0];
+        const at = [plot.valToPos(step, "x", true), plot.valToPos(7, "y", true)];
+        return plot.ctx.getImageData(...at, 1, 1).data[3];
+    }"""
+    page = show(rescued_run())
+    assert [page.evaluate(opacity, at) > 0 for at in (43, 53, 77, 87)] == [False, True, True, False]
+
+
+def test_text_from_the_run_stays_text(show):
+    page = show(hostile_run())
+    page.get_by_text("More metrics").click()
+    expect(page.locator("#more .caption b")).to_contain_text("</script><img src=x")
+    expect(page.locator("#card-1 h3")).to_contain_text("</script><img src=x")
+    assert page.locator("img").count() == 0 and "hunter2" not in page.content()
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [[], [1.0], [float("nan")] * 3, [-1.0, -1.0], [0.0, 0.0], [1e-300, 1.0, 1e300], [1e-30, 1e38]],
+)
+def test_odd_curves_draw(show, losses):
+    page = show([step(n, loss=loss) for n, loss in enumerate(losses)])
+    assert page.locator("canvas").count() == bool(losses)
+
+
+def test_a_long_run_makes_a_small_page_that_keeps_its_spike(show, tmp_path):
+    page = show([*steps(1, 30_000), step(30_001, loss=500.0), *steps(30_002, 60_000)])
+    assert (tmp_path / "report.html").stat().st_size < 1_000_000
+    assert page.evaluate("plots[0].scales.y.max") >= 500
+
+
+@pytest.mark.parametrize(
+    ("events", "status", "word"),
+    [
+        ([], "finished", "No fault found"),
+        ([], "interrupted", "Unfinished"),
+        ([decision(1, 5), Outcome(1, 5, "recovered", "")], "finished", "Recovered"),
+        ([decision(1, 5), Outcome(1, 5, "worse", "")], "finished", "Worth a look"),
+        ([decision(1, 5, intervention=False)], "finished", "Worth a look"),
+        ([decision(1, 5, actions=["stop"])], "stopped", "Stopped by policy"),
+        ([decision(1, 5, gave_up=True)], "gave_up", "Needs attention"),
+        ([step(6, loss=float("nan"))], "finished", "Needs attention"),
+    ],
+)
+def test_verdict(events, status, word):
+    assert f">{word}</span>" in render(
+        digest_of([start(), *steps(1, 5), *events, End(6, 0, status)])
+    )
+
+
+def test_an_unwritable_path_is_named(tmp_path):
+    with pytest.raises(AutopilotError, match="cannot write the report to"):
+        write_report(digest_of([]), tmp_path)
