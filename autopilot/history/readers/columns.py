@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -32,6 +33,9 @@ def choose(format: str, survey: Survey, choices: Mapping[str, str], notes: list[
     for name in chosen.keys() - {*names.ROLES, *MEASURED, "epoch"}:
         for near in difflib.get_close_matches(name, names.ROLES, 1, 0.8):
             notes.append(f"{name!r} is not a role, so it names a metric. Did you mean {near!r}?")
+    uses = Counter(parts[0] for parts in chosen.values() if len(parts) == 1)
+    if twice := [column for column, count in uses.items() if count > 1]:
+        raise HistoryError(f"--column gives {listing(twice)} more than one name; give it one")
     dialect = recognise(format, survey.columns, chosen)
     for role in ("loss", "val_loss", "step", "epoch", "grad_norm", "lr", "loss_scale"):
         if role not in chosen:
@@ -103,7 +107,8 @@ def _best(
         if held.count == 1 and role == "val_loss" and not names.words(name) & names.VALIDATION:
             continue  # the final test
         ranks[column] = (held.count < 2, fit)  # a lone value is a summary where there is a series
-    best = [column for column, fit in ranks.items() if fit == min(ranks.values())]
+    top = min(ranks.values(), default=None)
+    best = sorted(column for column, fit in ranks.items() if fit == top)
     if len({survey.columns[column].digest for column in best}) < 2:
         return sorted(best, key=lambda column: free[column].lower() != role)[:1]
     exact = [column for column in best if free[column].lower() == role]

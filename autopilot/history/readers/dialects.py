@@ -29,11 +29,12 @@ def recognise(format: str, columns: Collection[str], chosen: Mapping[str, list[s
     }
     if format not in ("CSV", "TSV", "text table"):
         return Dialect(format, metrics)
-    if any(" - " in column and not column.lower().startswith("loss - ") for column in columns):
+    prefixes = [names.words(column.rpartition(" - ")[0]) for column in columns]
+    if any(prefix - names.TRAINING - names.HELD_OUT - {"loss"} for prefix in prefixes):
         return Dialect("W&B export", _one_run(columns, chosen))
-    if "train/box_loss" in lower:
+    if any(names.words(column) == {"train", "box", "loss"} for column in columns):
         sums = {
-            role: [column for column in columns if re.fullmatch(rf"(?i){side}/\w+_loss", column)]
+            role: sorted(column for column in columns if names.words(column) > {side, "loss"})
             for role, side in (("loss", "train"), ("val_loss", "val"))
         }
         return Dialect("Ultralytics results", metrics, sums)

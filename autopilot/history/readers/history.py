@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from autopilot.history.readers.columns import choose
 from autopilot.history.readers.locate import locate
+from autopilot.history.readers.names import ROLES
 from autopilot.history.readers.source import HistoryError
 from autopilot.history.readers.steps import Clock
 from autopilot.history.readers.survey import Survey
@@ -26,9 +27,9 @@ class History:
             self._plan = choose(found.format, survey, columns, self.notes)
             self._clock = Clock(survey, self._plan, self.notes)
         self.format = self._plan.format
-        self.columns = {role: " + ".join(parts) for role, parts in self._plan.roles.items()}
-        if self._clock.column:
-            self.columns = {"step": self._clock.column, **self.columns}
+        taken = {role: " + ".join(parts) for role, parts in self._plan.roles.items()}
+        taken["step"] = self._clock.column or ""
+        self.columns = {role: taken[role] for role in ROLES if taken.get(role)}
 
     def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
         """Strictly increasing steps, each with what was logged at it. Can be called again."""

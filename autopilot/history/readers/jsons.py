@@ -13,8 +13,9 @@ from autopilot.history.readers.source import Cells, Entry, HistoryError, Source,
 
 MAX_DOCUMENT = 1 << 27  # characters; a document is parsed whole
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""")
-_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
-_SPACE = re.compile(r"\s*")
+_COMMENT = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)
+_PHASES = names.TRAINING | names.HELD_OUT
+_VISIBLE = re.compile(r"\S")
 # Unlike faster parsers, the standard one reads the NaN and Infinity that Python programs write.
 _DECODER = json.JSONDecoder(parse_int=float)
 
@@ -83,9 +84,6 @@ def _document(path: Path) -> Source:
     return Source("JSON", enumerate(map(_flatten, rows), 1), "entry")
 
 
-_PHASES = names.TRAINING | names.HELD_OUT
-
-
 def _load(path: Path) -> Any:
     with text.open_text(path) as file:
         content = file.read(MAX_DOCUMENT + 1)
@@ -97,10 +95,8 @@ def _load(path: Path) -> Any:
     content = _COMMENT.sub("", content).rstrip("\0\x1a \t\n")
     values, end = [], 0
     try:
-        while space := _SPACE.match(content, end):
-            if space.end() == len(content):
-                break
-            value, end = _DECODER.raw_decode(content, space.end())
+        while following := _VISIBLE.search(content, end):
+            value, end = _DECODER.raw_decode(content, following.start())
             values.append(value)
     except json.JSONDecodeError as error:
         near = content[error.pos : error.pos + 30]

@@ -84,7 +84,7 @@ def _events(files: list[Path], notes: list[str]) -> Source:
 
 def _journal(path: Path) -> Iterator[Entry]:
     for number, record in enumerate(journal.read(path), 1):
-        if isinstance(record, Observation) and record.kind in ("step", "eval", "aside"):
+        if isinstance(record, Observation) and record.kind in ("step", "eval"):
             metrics = {**record.metrics, "step": record.step}
             yield number, {name: float(value) for name, value in metrics.items()}
 

@@ -43,11 +43,11 @@ def words(name: str) -> frozenset[str]:
 def rank(name: str, role: str) -> Rank | None:
     """How well a name fits a role (or "epoch"); lower is better, and None is not at all."""
     said = words(name) - _FILLER
-    if role == "step":
-        return _as_step(said)
     if role == "epoch":
         return (0,) if said & _EPOCH and said <= _EPOCH | _COUNTING else None
-    if role in ("loss", "val_loss"):
+    if role == "step":
+        fit = _as_step(said)
+    elif role in ("loss", "val_loss"):
         fit = _as_loss(said, held_out=role == "val_loss")
     else:
         fit = _as_gauge(said, role)

@@ -2,6 +2,9 @@
 
 import math
 import re
+import unicodedata
+
+MIXED = ".,"  # as a decimal mark: the table uses both
 
 _ABSENT = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "null", "none"}
@@ -13,7 +16,7 @@ _WRAPPED = re.compile(
       | (\d+)\ ?/\ ?\d+                                        # 10/500""",
     re.VERBOSE,
 )
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: one and a bit, or over a thousand
 _SPELLINGS = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?(e[+-]?\d+)?"),
@@ -24,9 +27,10 @@ _SPELLINGS = {
 def parse(text: str, mark: str | None = None) -> float | str | None:
     """The number; None for an empty cell; else the text itself.
 
-    `mark` is the decimal mark, and only settles forms such as 1,234. Without it, that is text.
+    `mark` is the decimal mark, and only settles forms such as 1,234 and 1.234. Without it, a
+    point is a decimal point and 1,234 is text. With `MIXED`, both are text.
     """
-    if mark != "," or "." not in text:
+    if mark in (".", None) or "." not in text:
         try:
             return float(text)
         except ValueError:
@@ -40,7 +44,7 @@ def parse(text: str, mark: str | None = None) -> float | str | None:
     bare = bare.removesuffix("%").rstrip()
     if not is_ambiguous(bare):
         mark = decimal_mark(bare)
-    elif mark is None and "," in bare:
+    elif mark == MIXED or (mark is None and "," in bare):
         return text.strip()
     if mark == ",":
         bare = bare.replace(".", "").replace(",", ".")
@@ -64,7 +68,7 @@ def is_ambiguous(text: str) -> bool:
 
 
 def _bare(text: str) -> str:
-    text = text.strip().lower().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", text).strip().lower().replace("\u2212", "-")
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[wrapped.lastindex or 0]
     return _GROUPING.sub("", text)

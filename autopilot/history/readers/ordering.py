@@ -4,10 +4,25 @@ import marshal
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from autopilot.history.readers.source import Tally
 
 Placed = tuple[float, int, dict[str, float]]  # a row's step, its place in the source, its numbers
+
+# Rows of the resumed step, such as its rate, may come just before its loss: those stay.
+_ABANDON = """DELETE FROM log WHERE step >= :step
+    AND (arrival <= :from_arrival OR (step > :step AND arrival < :arrival))"""
+
+
+class _Jump(NamedTuple):
+    """A move back from one row with a loss to the next."""
+
+    from_step: float
+    from_arrival: int
+    step: float
+    arrival: int
+    place: int
 
 
 def in_order(rows: Iterator[Placed], judged: str, unit: str, notes: list[str]) -> Iterator[Placed]:
@@ -33,20 +48,16 @@ def _fill(
     last_step = last_loss = offset = 0.0
     last_arrival, stride = 0, 1.0
     # A step seen before is a resume only if the steps after it come again too.
-    suspected: tuple[float, float, int, int] | None = None
+    suspected: _Jump | None = None
 
     for arrival, (step, place, values) in enumerate(rows):
         loss = values.get(judged)
         if loss is not None and first is None:
             first = (step, loss)
         elif loss is not None and first is not None:
-            if suspected and suspected[0] < step + offset <= suspected[1]:
-                landing, _, before, where = suspected
-                store.execute("DELETE FROM log WHERE step >= ? AND arrival <= ?", (landing, before))
-                store.execute(
-                    "DELETE FROM log WHERE step > ? AND arrival < ?", (step + offset, arrival)
-                )
-                resumes.add(where)
+            if suspected and suspected.step < step + offset <= suspected.from_step:
+                store.execute(_ABANDON, suspected._asdict())
+                resumes.add(suspected.place)
             suspected = None
             if step + offset > last_step:
                 stride = step + offset - last_step
@@ -58,7 +69,7 @@ def _fill(
                     offset = last_step + (0 if step else stride)
                     joins.add(place)
                 else:
-                    suspected = (step + offset, last_step, last_arrival, place)
+                    suspected = _Jump(last_step, last_arrival, step + offset, arrival, place)
         step += offset
         if loss is not None:
             last_step, last_loss, last_arrival = step, loss, arrival

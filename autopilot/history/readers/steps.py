@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from autopilot.history.readers import names
 from autopilot.history.readers.columns import Plan
 from autopilot.history.readers.ordering import Placed, in_order
 from autopilot.history.readers.source import HistoryError, Tally, listing
@@ -26,23 +27,28 @@ class Clock:
     def __init__(self, survey: Survey, plan: Plan, notes: list[str]) -> None:
         self._survey, self._notes = survey, notes
         self._judged, self._epoch = plan.judged, plan.epoch
-        self.column = plan.roles["step"][0] if "step" in plan.roles else plan.epoch
-        self._shape = shape = self._measure(backwards=False)
+        self._plan = plan
+        for column in (*plan.roles.get("step", ()), plan.epoch, None):
+            self.column = column
+            self._shape = shape = self._measure(backwards=False)
+            # A column that never moves is a setting, or a step that the trainer never gave.
+            if column and (shape.rises or shape.falls or not shape.ties):
+                break
         self._backwards = shape.falls > 2 * shape.rises
         if self._backwards:
             notes.append("The rows are newest first, and were read from the end.")
             self._shape = shape = self._measure(backwards=True)
-        epochs = self.column == plan.epoch
+        epochs = bool(self.column and names.rank(self.column, "epoch"))
         crowded = shape.ties > (shape.rises + shape.falls) / 4
         if crowded or shape.falls:
             self._require_one_run()
         self._counted = self.column is None or (crowded and (epochs or shape.fractional))
         self._renumbered = shape.fractional and not self._counted
         if self.column is None:
-            notes.append("There is no step column, so steps count the rows with a loss from 1.")
+            notes.append("No column gives the step, so the rows are counted from 1.")
         elif self._counted or self._renumbered:
             cause = "has fractions" if shape.fractional else "repeats"
-            notes.append(f"{self.column!r} {cause}, so steps count the rows with a loss from 1.")
+            notes.append(f"{self.column!r} {cause}, so the rows are counted from 1.")
         elif epochs:
             notes.append("Steps are epochs: a setting that counts steps counts epochs here.")
 
@@ -88,7 +94,7 @@ class Clock:
                         shape.lagging.add(name)
                     else:
                         shape.lagging.discard(name)
-        shape.lagging -= {self.column, self._epoch}
+        shape.lagging &= self._plan.metrics.keys() - {self.column, self._epoch}
         if shape.falls > shape.rises / 4:
             shape.lagging.clear()  # the order of the rows says nothing about time
         return shape
@@ -102,15 +108,19 @@ class Clock:
                 )
 
     def _count(self, rows: Iterator[Row]) -> Iterator[Placed]:
-        step = 0
+        """A step lasts until a loss that it already has comes again."""
+        losses = {parts[0] for role, parts in self._plan.roles.items() if role.endswith("loss")}
+        step, seen = 1, set[str]()
         for place, values in rows:
-            step += self._judged in values
+            if seen & values.keys():
+                step, seen = step + 1, set()
+            seen |= losses & values.keys()
             yield step, place, values
 
     def _place(self, rows: Iterator[Row]) -> Iterator[Placed]:
         """Follows a count that starts again each epoch, and rows that have no step of their own."""
         unit, lagging = self._survey.unit, self._shape.lagging
-        stepless = Tally("Left out rows that have a loss and no step", unit)
+        stepless = Tally("Left out rows that have no step", unit)
         moved = Tally(f"Moved {listing(sorted(lagging), 5)} from a slower count to steps", unit)
         restarts = Tally("Steps start again each epoch, and were counted on", unit)
         offsets: dict[float, float] = {}  # by epoch
@@ -118,14 +128,13 @@ class Clock:
         last: float | None = None  # the latest step with a loss
         for place, values in rows:
             step, judged = values.get(self.column or ""), self._judged in values
-            if step is None and judged:
+            if step is None and (judged or last is None):
                 stepless.add(place)
                 continue
-            if step is None or (not judged and last is not None and lagging & values.keys()):
+            if step is None or (not judged and lagging & values.keys()):
                 if step is not None:
                     moved.add(place)
-                if last is not None:
-                    yield last, place, values
+                yield last or 0, place, values
                 continue
             epoch = values.get(self._epoch or "", math.nan) // 1
             if epoch == epoch and self._epoch != self.column:
@@ -133,7 +142,7 @@ class Clock:
                     offset = offsets[epoch]
                 elif judged:
                     onward = offsets and epoch > next(reversed(offsets))
-                    if onward and last is not None and step + offset < last:
+                    if onward and last is not None and step + offset <= last:
                         offset = last + (0 if step else stride)
                         restarts.add(place)
                     offsets[epoch] = offset

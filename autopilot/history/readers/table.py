@@ -121,7 +121,10 @@ def _decimal_marks(sample: list[str], layout: _Layout) -> dict[int, str | None]:
         pass  # reported when the rows are read
     overall = set().union(*proved.values())
     settled = {place: marks or overall for place, marks in proved.items()}
-    return {place: min(marks) if len(marks) == 1 else None for place, marks in settled.items()}
+    return {
+        place: numbers.MIXED if len(marks) > 1 else min(marks, default=None)
+        for place, marks in settled.items()
+    }
 
 
 def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -> Iterator[Entry]:

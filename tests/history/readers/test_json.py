@@ -1,0 +1,70 @@
+import json
+import math
+
+import pytest
+
+from autopilot.history.readers import HistoryError, jsons
+
+RECORDS = [{"step": 1, "loss": 3}, {"step": 2, "loss": 2, "val_loss": 4}]
+COLUMNS = {"loss": [3, 2], "val_loss": [None, 4]}
+SAME = {
+    "lines": "\n".join(map(json.dumps, RECORDS)),
+    "nested": '{"step":1,"train":{"loss":3}}\n{"step":2,"train":{"loss":"2"},"val":{"loss":4}}',
+    "title": "Starting the run\n" + "\n".join(map(json.dumps, RECORDS)),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in RECORDS),
+    "list": json.dumps(RECORDS, indent=2),
+    "list, a row a line": "[\n" + ",\n".join(map(json.dumps, RECORDS)) + "\n]",
+    "wrapped list": json.dumps({"config": {"betas": [0.9, 0.99]}, "history": RECORDS}),
+    "columns": json.dumps(COLUMNS),
+    "wrapped columns": json.dumps({"history": COLUMNS, "seed": 1}),
+    "pandas": '{"loss": {"0": 3, "1": 2}, "val_loss": {"0": null, "1": 4}}',
+    "by phase": '{"train":[{"step":1,"loss":3},{"step":2,"loss":2}],"val":[{"step":2,"loss":4}]}',
+}
+
+
+@pytest.mark.parametrize("shape", SAME)
+def test_shapes(read, shape):
+    assert list(read(SAME[shape]).rows()) == [(1, {"loss": 3}), (2, {"loss": 2, "val_loss": 4})]
+
+
+def test_lines_with_non_finite_literals_and_a_torn_end(read, series):
+    history = read('{"step":1,"loss":Infinity}\n{"step":2,"loss":NaN}\n{"step":3,"lo')
+    assert repr(series(history)) == "{1: inf, 2: nan}"
+    assert "cut short" in history.notes[0] and "line 3" in history.notes[0]
+
+
+def test_a_null_loss_is_pointed_out(read, series):
+    history = read('{"step":1,"loss":2}\n{"step":2,"loss":null}\n')
+    assert series(history) == {1: 2} and "NaN as null" in history.notes[0]
+
+
+def test_in_a_trainer_state_a_null_loss_was_nan_and_the_summary_is_no_step(read):
+    log = [
+        {"step": 5, "loss": None, "grad_norm": None},
+        {"step": 7, "train_loss": 1.5, "train_runtime": 3.0},
+    ]
+    [(step, metrics)] = read(json.dumps({"log_history": log})).rows()
+    assert step == 5 and list(metrics) == ["loss"] and math.isnan(metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"loss": 1},\n{"loss"', "line 3, column 8: .*cut short"),
+        ('{"loss": [3, 2, 1], "val_loss": [2]}', "'loss' has 3, 'val_loss' has 1"),
+        ('{"a": [{"loss": 1}], "b": [{"loss": 2}]}', "several histories, 'a', 'b'"),
+        ('{"log_history": []}', "no logged values"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_unreadable_documents_name_the_cause(read, content, message):
+    with pytest.raises(HistoryError, match=message):
+        read(content)
+
+
+def test_the_size_limit_is_for_documents_only(read, series, monkeypatch):
+    monkeypatch.setattr(jsons, "MAX_DOCUMENT", 20)
+    assert series(SAME["lines"]) == {1: 3, 2: 2}
+    with pytest.raises(HistoryError, match="limited to 20 characters; write it as JSON Lines"):
+        read(SAME["list"])

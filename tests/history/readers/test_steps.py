@@ -1,0 +1,62 @@
+import math
+
+import pytest
+
+from autopilot.history.readers import HistoryError
+
+CASES = {
+    "newest first": ("step,loss 3,1 2,2 1,3", {1: 3, 2: 2, 3: 1}, "newest first"),
+    "one late row": ("step,loss 1,4 3,2 2,3 4,1", {1: 4, 2: 3, 3: 2, 4: 1}, "out of order"),
+    "repeated": ("step,loss 1,4 2,9 2,3 3,2", {1: 4, 2: 3, 3: 2}, "several losses"),
+    "resumed": ("step,loss 1,5 2,4 3,nan 4,nan 2,3 3,2", {1: 5, 2: 3, 3: 2}, "went back"),
+    "started afresh": ("step,loss 1,9 2,5 3,4 1,8 2,6", {1: 8, 2: 6}, "went back"),
+    "fitted twice": ("epoch,loss 0,9 1,5 0,4 1,3", {0: 9, 1: 5, 2: 4, 3: 3}, "carries on"),
+    "each epoch, from 0": (
+        "epoch,step,loss 0,0,4 0,10,3 1,0,2 1,10,1",
+        {0: 4, 10: 3, 20: 2, 30: 1},
+        "each epoch",
+    ),
+    "each epoch, resumed": (
+        "epoch,step,loss 1,1,6 1,2,5 2,1,9 2,2,9 3,1,9 2,1,4 2,2,3 3,1,2",
+        {1: 6, 2: 5, 3: 4, 4: 3, 5: 2},
+        "went back",
+    ),
+    "epochs": ("epoch,loss 0,2 1,1", {0: 2, 1: 1}, "Steps are epochs"),
+    "fractions": ("epoch,loss 0.5,3 1,2 1.5,1", {1: 3, 2: 2, 3: 1}, "has fractions"),
+    "rows within epochs": ("epoch,loss 0,4 0,3 1,2 1,1", {1: 4, 2: 3, 3: 2, 4: 1}, "repeats"),
+    "no steps": ("loss 3 2 1", {1: 3, 2: 2, 3: 1}, "counted from 1"),
+    "a step that never moves": ("step,loss 0,3 0,2", {1: 3, 2: 2}, "counted from 1"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_steps_are_put_in_order_and_the_user_is_told(read, series, case):
+    content, losses, note = CASES[case]
+    history = read(content.replace(" ", "\n"))
+    assert series(history) == losses
+    notes = list(history.notes)
+    assert any(note in text for text in notes)
+    assert series(history) == losses and history.notes == notes
+
+
+def test_a_repeat_does_not_hide_a_nan(series):
+    assert math.isnan(series("step,loss\n1,2\n2,nan\n2,1\n3,1\n")[2])
+
+
+def test_a_resume_drops_the_abandoned_validation_too(series):
+    content = "step,loss,val_loss\n1,5,\n2,4,\n3,9,\n3,,9\n2,3,\n3,2,\n4,1,\n4,,1\n"
+    assert series(content, "val_loss") == {4: 1}
+
+
+def test_validation_counted_in_epochs_joins_the_steps(series):
+    content = "step,loss,val_loss\n50,3,\n0,,4\n100,2,\n1,,3\n150,1,\n2,,2\n"
+    assert series(content, "val_loss") == {50: 4, 100: 3, 150: 2}
+
+
+def test_a_missing_loss_does_not_shift_counted_rows(series):
+    assert series("loss,val_loss\n3,4\n,3\n1,2\n", "val_loss") == {1: 4, 2: 3, 3: 2}
+
+
+def test_several_runs_in_one_table_are_refused(read):
+    with pytest.raises(HistoryError, match=r"several runs \('run' is 'a', 'b'\)"):
+        read("run,step,loss\na,1,3\na,2,2\nb,1,4\nb,2,3\n")
