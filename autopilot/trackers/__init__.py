@@ -1,1 +1,7 @@
-"""Views of the journal in MLflow and W&B."""
+"""MLflow and W&B as views of the journal. Neither is imported until it is used."""
+
+from autopilot.trackers.fetch import fetch_history, fetch_journal, is_tracker_run
+from autopilot.trackers.publisher import Publisher, start
+from autopilot.trackers.syncing import sync
+
+__all__ = ["Publisher", "fetch_history", "fetch_journal", "is_tracker_run", "start", "sync"]

@@ -1,0 +1,134 @@
+"""Reads runs back: `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/ID`."""
+
+import contextlib
+import math
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autopilot import journal
+from autopilot.core.errors import AutopilotError
+from autopilot.core.redact import redact
+from autopilot.trackers import mlflow_store
+from autopilot.trackers.channel import explain
+from autopilot.trackers.ledger import prefix
+
+# A trailing number picks one of several pilots that shared the run.
+_REFERENCE = re.compile(r"(mlflow:[\w-]+|wandb:[^/]+/[^/]+/[^/]+)(?:/([1-9]\d*))?")
+_SPELLED = ("NaN", "Infinity", "-Infinity")
+
+Rows = defaultdict[int, dict[str, float]]
+
+
+def is_tracker_run(run: str) -> bool:
+    return run.startswith(("mlflow:", "wandb:"))
+
+
+def fetch_journal(run: str, into: Path) -> Path:
+    """Downloads the journal attached to `run` into the folder `into`, and returns its path."""
+    tracker, run_id, slot = _parse(run)
+    name = prefix(slot) + journal.FILE_NAME
+    missing = AutopilotError(
+        f"{run} has no {name}: `autopilot sync` on its run folder uploads it, and "
+        "`autopilot scan` reads a run that did not use autopilot"
+    )
+    with _reading(run):
+        into.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=into) as folder:
+            if tracker == "mlflow":
+                with _mlflow(run_id) as (client, _):
+                    listed = client.list_artifacts(run_id, prefix(slot).rstrip("/"))
+                    if name not in [file.path for file in listed]:
+                        raise missing
+                    path = Path(client.download_artifacts(run_id, name, folder))
+            else:
+                files = [file for file in _wandb(run_id).files(names=[name]) if file.size]
+                if not files:
+                    raise missing
+                files[0].download(root=folder, replace=True).close()
+                path = Path(folder) / name
+            return path.replace(into / journal.FILE_NAME)
+
+
+def fetch_history(run: str) -> Iterator[dict[str, float]]:
+    """The metrics of any run as rows in step order, under the tracker's names and `step`.
+
+    Where a metric was logged twice at one step, the later value counts.
+    """
+    tracker, run_id, _ = _parse(run)
+    with _reading(run):
+        rows = _mlflow_rows(run_id) if tracker == "mlflow" else _wandb_rows(run_id)
+    return ({**rows.pop(step), "step": step} for step in sorted(rows))
+
+
+def _mlflow_rows(run_id: str) -> Rows:
+    rows: Rows = defaultdict(dict)
+    with _mlflow(run_id) as (client, run):
+        for name in run.data.metrics:
+            if name.startswith("system/"):  # their steps count samples, not updates
+                continue
+            for point in sorted(client.get_metric_history(run_id, name), key=lambda p: p.timestamp):
+                clamped = abs(point.value) == sys.float_info.max  # how MLflow stores an infinity
+                rows[point.step][name] = point.value * math.inf if clamped else point.value
+    return rows
+
+
+def _wandb_rows(path: str) -> Rows:
+    run = _wandb(path)
+    about = run.config.get("autopilot")
+    axis = "autopilot/step" if isinstance(about, dict) and about.get("owned") else "_step"
+    rows: Rows = defaultdict(dict)
+    for row in run.scan_history():
+        numbers = {
+            name: float(value)
+            for name, value in row.items()
+            if name[:1] != "_" and (type(value) in (int, float) or value in _SPELLED)
+        }
+        if numbers and row.get(axis) is not None:
+            rows[int(row[axis])].update(numbers)
+    return rows
+
+
+def _parse(run: str) -> tuple[str, str, int]:
+    match = _REFERENCE.fullmatch(run.strip())
+    if match is None:
+        raise AutopilotError(f"{redact(run)} is neither mlflow:RUN_ID nor wandb:ENTITY/PROJECT/ID")
+    tracker, _, run_id = match[1].partition(":")
+    return tracker, run_id, int(match[2] or 1)
+
+
+@contextlib.contextmanager
+def _reading(run: str) -> Iterator[None]:
+    try:
+        yield
+    except AutopilotError:
+        raise
+    except Exception as error:
+        raise AutopilotError(f"cannot read {run}: {explain(error)}") from None
+
+
+@contextlib.contextmanager
+def _mlflow(run_id: str) -> Iterator[tuple[Any, Any]]:
+    uri = mlflow_store.resolve(None)
+    hint = "set MLFLOW_TRACKING_URI to the store that holds the run"
+    if (file := mlflow_store.sqlite_file(uri)) and not file.exists():
+        raise AutopilotError(f"there is no MLflow store at {file}; {hint}")
+    with mlflow_store.quietly():
+        client = mlflow_store.connect(uri)
+        try:
+            run = client.get_run(run_id)
+        except Exception as error:
+            raise AutopilotError(
+                f"cannot read run {run_id} from {redact(uri)}: {explain(error)}; {hint}"
+            ) from None
+        yield client, run
+
+
+def _wandb(path: str) -> Any:
+    import wandb
+
+    return wandb.Api(timeout=60).run(path)

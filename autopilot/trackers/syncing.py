@@ -1,0 +1,107 @@
+"""Uploads what the trackers missed of a run that is no longer live."""
+
+import math
+import os
+from pathlib import Path
+
+from filelock import Timeout
+from pydantic import ValidationError
+
+from autopilot import journal
+from autopilot.core.config.trackers import MlflowSettings, Trackers, WandbSettings
+from autopilot.core.errors import AutopilotError
+from autopilot.core.records import Start
+from autopilot.core.redact import redact
+from autopilot.trackers import mlflow_store
+from autopilot.trackers.channel import Channel, explain
+from autopilot.trackers.ledger import Ledger, Place
+from autopilot.trackers.mlflow_sink import MlflowSink
+from autopilot.trackers.sink import Sink
+from autopilot.trackers.wandb_sink import WandbSink
+
+
+def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> list[str]:
+    """Brings the run's trackers up to date, and returns what to tell the user.
+
+    `uri` is an MLflow URI: the run's own with its credentials, or another store. `tracker` picks
+    `mlflow` or `wandb`, also for a run that did not use it. A run without any goes to MLflow.
+    """
+    if tracker not in (None, "mlflow", "wandb"):
+        raise AutopilotError(f"unknown tracker {tracker!r}; choose mlflow or wandb")
+    if uri and tracker == "wandb":
+        raise AutopilotError("a URI applies to MLflow only")
+    file = journal.find(run_dir).absolute()
+    if file.name != journal.FILE_NAME:
+        raise AutopilotError(f"{file} is not in a run folder: name it {journal.FILE_NAME}")
+    settings, ledger = _settings(file), Ledger(file.parent)
+    try:
+        ledger.lock.acquire(timeout=0)
+    except Timeout:
+        raise AutopilotError(f"{file.parent} is live and publishes itself") from None
+    except OSError as error:
+        raise AutopilotError(f"cannot write in {file.parent}: {error.strerror}") from None
+    try:
+        ledger.load()
+        used = sorted({place.tracker for place in ledger.places}) or ["mlflow"]
+        lines, failures = [], []
+        for name in [tracker] if tracker else ["mlflow"] if uri else used:
+            try:
+                if name == "mlflow":
+                    sink = _mlflow(settings.mlflow or MlflowSettings(), uri, ledger, file)
+                else:
+                    sink = _wandb(settings.wandb or WandbSettings(), ledger, file)
+                lines += _publish(sink, ledger, file)
+            except Exception as error:
+                failures.append(explain(error))
+        if failures:
+            raise AutopilotError("\n".join([*failures, *lines]))
+        return lines
+    finally:
+        ledger.lock.release()
+
+
+def _settings(file: Path) -> Trackers:
+    start = next(journal.read(file))
+    assert isinstance(start, Start)
+    try:
+        return Trackers.model_validate(start.config.get("tracker"))
+    except ValidationError:  # from another release; only names and tags depend on it
+        return Trackers()
+
+
+def _mlflow(settings: MlflowSettings, uri: str | None, ledger: Ledger, file: Path) -> Sink:
+    known, environment = ledger.latest("mlflow"), os.environ.get("MLFLOW_TRACKING_URI")
+    if uri is None and known:
+        undecided = known.run_id is None and settings.uri is None
+        fits = environment and (undecided or redact(environment) == known.address)
+        uri = environment if fits else known.address
+    uri = mlflow_store.resolve(uri)
+    if known is None or known.address != redact(uri):
+        known = ledger.use(Place(tracker="mlflow", address=redact(uri)))
+    return MlflowSink(settings, uri, known, file.parent.name)
+
+
+def _wandb(settings: WandbSettings, ledger: Ledger, file: Path) -> Sink:
+    place = ledger.latest("wandb")
+    if place is None or not (place.owned or place.complete == file.stat().st_size):
+        # Reopening the user's run would mean ending it too.
+        place = ledger.use(Place(tracker="wandb"))
+    return WandbSink(settings.model_copy(update={"alerts": False}), None, place, file.parent.name)
+
+
+def _publish(sink: Sink, ledger: Ledger, file: Path) -> list[str]:
+    place, lines = sink.place, list[str]()
+    if place.complete == file.stat().st_size:
+        result = "is up to date"
+    else:
+        channel = Channel(sink, file.parent, ledger, lines.append)
+        channel.close(math.inf)
+        channel.start()
+        if not channel.wait():
+            raise AutopilotError(f"cannot publish to {sink.destination}: {channel.problem}")
+        result = f"received {channel.sent:,} points and the journal"
+    project = f"{place.address}/" if place.tracker == "wandb" else ""
+    lines.append(f"{sink.destination} {result}: {place.tracker}:{project}{place.run_id}")
+    if sink.destination.endswith("offline)"):
+        lines.append("An offline run reaches W&B through `wandb sync`.")
+    return lines
