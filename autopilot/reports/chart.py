@@ -71,7 +71,9 @@ def print_chart(digest: Digest, console: Console) -> None:
         cells |= _cells(_line(loss, axes), "cyan", plain)
         legend.append(Text("⠒⠒ loss", "cyan"))
     if "val_loss" in curves:
-        val = merge(curves["val_loss"], axes.x(middles(curves["val_loss"])) // 2)
+        val = curves["val_loss"]
+        if val.shape[1] > width // 2:  # a solid row of points would hide the training loss
+            val = merge(val, axes.x(middles(val)) // 4)
         for x, y in zip(axes.x(middles(val)), axes.y(means(val)), strict=True):
             if np.isfinite(y):
                 cells[_HEIGHT - 1 - int(y) // 4, int(x) // 2] = "o", "bold yellow"

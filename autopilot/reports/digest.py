@@ -85,8 +85,10 @@ class Digest:
         return self._bests[-1] if self._bests else None
 
     def series(self) -> dict[str, Series]:
-        self._fold()
-        return {name: series for name, series in list(self._series.items()) if len(series)}
+        """As they stand now; later records do not reach them."""
+        with self._lock:
+            self._fold()
+            return {name: series.copy() for name, series in self._series.items() if len(series)}
 
     def summary(self) -> Summary:
         with self._lock:

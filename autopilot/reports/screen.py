@@ -87,19 +87,19 @@ class Screen:
                 stream.write(message)
             stream.flush()
             if status and terminal:
-                _yield_the_line(stream)
+                _yield_the_line(stream, self.width() + 1 - len(status))
         except Exception:  # a closed, broken or missing stderr must not end training
             pass
         finally:
             self._lock.release()
 
 
-def _yield_the_line(stream: TextIO) -> None:
+def _yield_the_line(stream: TextIO, room: int) -> None:
     """Makes whatever is printed next replace the status line instead of running on from it.
 
     The cursor goes back to the margin, and an erase code is left unflushed in the buffer of each
     stream on the terminal, so that it arrives just ahead of that stream's next text. Unbuffered
-    streams (`python -u`) cannot hold it, and there the cursor stays at the end, as with tqdm.
+    streams (`python -u`) cannot hold it: there the line is filled, and the next text wraps.
     """
     buffers = [getattr(one, "buffer", None) for one in (sys.stdout, stream) if _is_terminal(one)]
     holding = [buffer for buffer in buffers if isinstance(buffer, io.BufferedWriter)]
@@ -108,6 +108,9 @@ def _yield_the_line(stream: TextIO) -> None:
         stream.flush()
         for buffer in holding:
             buffer.write(_ERASE.encode())
+    elif os.name == "posix":  # these terminals wrap only when more text comes
+        stream.write(" " * room)
+        stream.flush()
 
 
 def _is_terminal(stream: TextIO) -> bool:

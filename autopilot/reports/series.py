@@ -60,6 +60,12 @@ class Series:
         self._blocks, self._size = [kept], kept.shape[1]
         self.last = float(means(kept)[-1]) if self._size else math.nan
 
+    def copy(self) -> "Series":
+        """Cheap, since no block is ever changed in place."""
+        twin = Series()
+        twin.last, twin._blocks, twin._size = self.last, [self.buckets()], self._size
+        return twin
+
     def __len__(self) -> int:
         return self._size
 

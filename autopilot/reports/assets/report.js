@@ -14,6 +14,7 @@ const LOG_RATIO = 100; // positive values that span more than this start on a lo
 const PIN_GAP = 20; // pixels
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const role = (curve, at) => (at === 0 && curve.name !== "val_loss" ? "first" : "second");
 const count = (value) => Math.round(value).toLocaleString("en-US");
 
 function element(tag, parent, properties = {}) {
@@ -108,9 +109,9 @@ function nearest(curve, step) {
 function reading(curve, index, unit) {
   const mean = curve.mean[index];
   if (mean == null) return "not finite";
-  if (!curve.low || curve.low[index] === curve.high[index]) return format(mean, unit);
+  if (!curve.low) return format(mean, unit);
   const [low, high] = [curve.low[index], curve.high[index]].map((value) => format(value, unit));
-  return `${format(mean, unit)} (${low} to ${high})`;
+  return low === high ? low : `${format(mean, unit)} (${low} to ${high})`;
 }
 
 // The caption shows the values under the cursor, and otherwise the last ones.
@@ -127,7 +128,7 @@ function showReadings(plot, chart, labels) {
 function layers(chart) {
   const [tables, series, bands] = [[], [{}], []];
   chart.series.forEach((curve, at) => {
-    const name = at === 0 && curve.name !== "val_loss" ? "first" : "second";
+    const name = role(curve, at);
     const sparse = curve.step.length === 1 || (curve.name === "val_loss" && curve.step.length <= 80);
     series.push({
       stroke: () => colour(name),
@@ -146,8 +147,10 @@ function layers(chart) {
   return { data: uPlot.join(tables), series, bands };
 }
 
-function valueScale(log) {
+function valueScale(log, unit) {
   if (!log) {
+    // From zero, or a few megabytes of drift would look like a leak.
+    if (unit === "bytes") return { range: (_, min, max) => [0, 1.2 * (max || 1)] };
     return { range: (_, min, max) => (min == null ? [0, 1] : uPlot.rangeNum(min, max, 0.1, true)) };
   }
   // uPlot's own log scale has ticks for a limited range only, and a ruined run can leave it.
@@ -194,13 +197,14 @@ function options(chart, log, width, labels) {
       drag: { setScale: false },
       bind: { dblclick: () => () => zoom(whole.min, whole.max) },
     },
-    scales: { x: { time: false, range: () => [view.min, view.max] }, y: valueScale(log) },
+    scales: { x: { time: false, range: () => [view.min, view.max] }, y: valueScale(log, chart.unit) },
     axes: [
       { ...axis, size: 24, space: 80, values: (_, ticks) => ticks.map((t) => (t % 1 ? "" : count(t))) },
       {
         ...axis,
         size: 68,
         space: 24,
+        ...(chart.unit === "bytes" && { incrs: Array.from({ length: 50 }, (_, power) => 2 ** power) }),
         values: (_, ticks) => ticks.map((tick) => format(tick, chart.unit)),
         ...(log && { splits: logTicks, filter: (_, ticks) => ticks }),
       },
@@ -226,7 +230,7 @@ function addChart(chart, parent) {
   element("b", caption, { textContent: chart.title });
   const labels = chart.series.map((curve, at) => {
     const label = element("span", caption);
-    label.style.color = `var(--${at === 0 && curve.name !== "val_loss" ? "first" : "second"})`;
+    label.style.color = `var(--${role(curve, at)})`;
     return label;
   });
   const values = chart.series.flatMap((c) => [...(c.low ?? c.mean), ...(c.high ?? [])]);
