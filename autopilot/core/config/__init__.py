@@ -1,0 +1,1 @@
+"""The config as validated values. `autopilot.loading` reads it from files."""

@@ -1,0 +1,142 @@
+"""The whole config."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from autopilot.core.config.policy import Policy, detector_name
+from autopilot.core.config.trackers import Trackers
+from autopilot.core.registry import DETECTORS
+from autopilot.core.settings import Settings, reject, unknown, validate_under
+
+
+class Snapshots(Settings):
+    """The states kept for rollback."""
+
+    every_steps: PositiveInt | None = None
+    """By default 25, and more where a snapshot would take over 0.5% of the time. Set it to make a
+    large model's rollbacks repeat exactly from run to run."""
+    keep: int = Field(4, ge=2)
+    """How many to hold."""
+    trust_after: NonNegativeInt = 10
+    """Healthy steps that must follow a snapshot before a rollback uses it."""
+    memory_mb: float | None = Field(None, ge=0)
+    """Host memory for snapshots and the best weights; the rest go to the run folder. By default a
+    quarter of what is free at `wrap`, shared among the machine's ranks."""
+
+
+class Checkpoints(Settings):
+    """The states written to the run folder for `resume`."""
+
+    every_steps: PositiveInt | None = None
+    """Write one at the first clean point after this many steps."""
+    every_minutes: PositiveFloat | None = 30.0
+    """Write one after this much time; null for never."""
+    keep: PositiveInt = 3
+    """How many to hold."""
+    on_sigterm: bool = True
+    """On SIGTERM, write one at the next clean point and exit."""
+
+
+def _tuning(value: Any) -> dict[str, Settings]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        reject("expected a mapping from detector names to their settings")
+    tuned = {}
+    for key, given in value.items():
+        try:
+            name = detector_name(key)
+        except ValueError:
+            reject(unknown("detector", key, DETECTORS), at=(str(key),))
+        tuned[name] = validate_under(str(key), DETECTORS[name].Settings, given or {})
+    return tuned
+
+
+def _dump_tuning(tuned: dict[str, Settings]) -> dict[str, Any]:
+    return {name: settings.model_dump(mode="json") for name, settings in tuned.items()}
+
+
+class Config(Settings):
+    """Everything that a policy file can say."""
+
+    tracker: Trackers = Field(default_factory=Trackers)
+    """`auto`, `mlflow`, `wandb`, `none`, a list, or a mapping with settings."""
+    clip_norm: float | Literal["auto"] | None = None
+    """Clip gradients to this norm; `auto` follows the run's own norms. Off by default."""
+    policies: tuple[Policy, ...] = ()
+    """Policies for a detector replace the default ones for that detector."""
+    defaults: bool = True
+    """Keep the default policies of the other detectors."""
+    detectors: Annotated[
+        dict[str, Settings], PlainValidator(_tuning), PlainSerializer(_dump_tuning)
+    ] = Field(default_factory=dict)
+    """Thresholds, by detector name."""
+    dry_run: bool = False
+    """Record what would be done, and do none of it. `clip_norm` itself still applies."""
+    renew_after: PositiveInt = 2000
+    """Healthy steps in a row after which every `limit` starts again."""
+    snapshots: Snapshots = Field(default_factory=Snapshots)
+    """The states kept for rollback."""
+    checkpoint: Checkpoints = Field(default_factory=Checkpoints)
+    """The states written to disk; `false` for none."""
+    progress: Literal["auto", "plain", "off"] = "auto"
+    """A live line on a terminal, occasional plain lines, or only decisions and warnings."""
+    perplexity: bool = False
+    """Show the exponential of the loss."""
+    report: bool = True
+    """Write report.html into the run folder at close."""
+    close_seconds: PositiveFloat = 20.0
+    """How long `close` waits for trackers."""
+
+    @field_validator("clip_norm", mode="plain")
+    @classmethod
+    def _clip(cls, value: Any) -> Any:
+        word = value.strip().lower() if isinstance(value, str) else value
+        if word is None or word is False or word in ("off", "none"):
+            return None
+        if word == "auto":
+            return word
+        try:
+            if word is not True and 0 < float(word) < float("inf"):
+                return float(word)
+        except (TypeError, ValueError):
+            pass
+        reject(f"expected a number above 0, auto or null, not {value!r}")
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return () if value is None else [value] if isinstance(value, dict | Policy) else value
+
+    @field_validator("progress", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {True: "auto", False: "off"}[value] if isinstance(value, bool) else value
+
+    @field_validator("snapshots", "checkpoint", mode="before")
+    @classmethod
+    def _section(cls, value: Any, info: Any) -> Any:
+        if value is False and info.field_name == "checkpoint":
+            return {"every_minutes": None, "on_sigterm": False}
+        return {} if value is None or value is True else value
+
+    def settings_for(self, detector: str) -> Any:
+        return self.detectors.get(detector) or DETECTORS[detector].Settings()
+
+    def uses(self, action: str) -> bool:
+        return any(step.name == action for policy in self.policies for step in policy.do)
+
+    def guards(self, detector: str) -> bool:
+        return any(detector in policy.when for policy in self.policies)
+
+    def dump(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)

@@ -1,0 +1,27 @@
+"""The built-in detectors. Importing a module registers those in it."""
+
+from autopilot.core.detectors import (
+    divergence,
+    gradients,
+    liveness,
+    loss_spike,
+    nan,
+    oscillation,
+    overfitting,
+    resources,
+    scale_collapse,
+    stall,
+)
+
+__all__ = [
+    "divergence",
+    "gradients",
+    "liveness",
+    "loss_spike",
+    "nan",
+    "oscillation",
+    "overfitting",
+    "resources",
+    "scale_collapse",
+    "stall",
+]

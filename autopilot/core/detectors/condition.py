@@ -1,0 +1,46 @@
+import math
+from collections.abc import Mapping
+
+from autopilot.core.config.conditions import Condition
+from autopilot.core.detectors.base import Detector
+from autopilot.core.records import Finding, Observation
+
+_DERIVED = {"perplexity": "loss", "val_perplexity": "val_loss"}
+
+
+def read_metric(metrics: Mapping[str, float], name: str) -> float | None:
+    if name in metrics:
+        return metrics[name]
+    loss = metrics.get(_DERIVED.get(name, name))
+    return None if loss is None else math.exp(min(loss, 700.0))
+
+
+class ConditionDetector(Detector):
+    """Stands behind `when: {metric: ...}`."""
+
+    name = "condition"
+    sees = ("step", "eval")
+    evidence = ("value",)
+    rewinds = False
+    priority = 200
+    settings: Condition  # type: ignore[assignment]
+
+    def reset(self) -> None:
+        self.streak = 0
+
+    def watches(self) -> tuple[str, ...]:
+        return (self.settings.metric,)
+
+    def check(self, seen: Observation) -> Finding | None:
+        rule, schedule = self.settings, self.run.schedule
+        value = read_metric(seen.metrics, rule.metric)
+        if value is None:
+            return None
+        early = seen.step <= rule.after_step or (
+            rule.after_warmup and (schedule.warming_up or schedule.values < 2)
+        )
+        self.streak = self.streak + 1 if not early and rule.holds(value) else 0
+        if self.streak < rule.patience:
+            return None
+        message = f"{rule.metric} is {value:.4g}, and the rule is {rule.describe(rule.metric)}"
+        return Finding(rule.label, seen.step, message, {"value": value})

@@ -1,0 +1,114 @@
+import math
+
+from pydantic import PositiveFloat, PositiveInt
+
+from autopilot.core.detectors.base import Detector
+from autopilot.core.records import Finding, Observation
+from autopilot.core.registry import register
+
+_BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by then
+
+
+@register
+class Nan(Detector):
+    """The loss, the gradients or the model's state are NaN or infinite.
+
+    A GradScaler's overflow is routine and is not reported until the loss scale has fallen below
+    `overflow_floor`. `damaged` says that the weights, the optimizer or a `state` object are hit;
+    `lasting` is true then, and at the step where a streak reaches `patience`.
+
+    Fooled by: a trainer that logs something else in place of NaN, and, in a history with no loss
+    scale, a few non-finite gradient norms, which are taken for overflows.
+    """
+
+    class Settings(Detector.Settings):
+        patience: PositiveInt = 5
+        """Bad steps in a row after which the weights are suspected although they are finite."""
+        overflow_floor: PositiveFloat = 1e-3
+        """The loss scale below which an overflow counts as a fault."""
+
+    name = "nan"
+    sees = ("step", "eval")
+    evidence = ("what", "damaged", "streak", "lasting")
+    fatal = True
+    rewinds = False
+    priority = 0
+    settings: Settings
+
+    def reset(self) -> None:
+        self.streak = 0
+        self.onset = 0
+        self.overflows = 0
+        self.overflowing_since = 0
+
+    def check(self, seen: Observation) -> Finding | None:
+        get = seen.metrics.get
+        if seen.kind == "eval":
+            # With intact weights, a NaN here is the validation code's and no cure applies.
+            hit = seen.facts.get("damaged", not math.isfinite(get("val_loss", 0.0)))
+            return self._report(seen, "validation loss", 1) if hit else None
+        what = None
+        if not math.isfinite(get("loss", 0.0)):
+            what = "loss"
+        elif math.isfinite(get("grad_norm", 0.0)):
+            self.overflows = 0
+        elif not self._routine_overflow(seen):
+            what = "gradient"
+        if what is None and seen.facts and (seen.facts.get("damaged") or "buffer" in seen.facts):
+            what = "state"
+        if what is None:
+            self.streak = 0
+            return None
+        if not self.streak:
+            self.onset = seen.step
+        self.streak += 1
+        return self._report(seen, what, self.streak)
+
+    def _routine_overflow(self, seen: Observation) -> bool:
+        if not seen.facts.get("overflow"):
+            return False
+        if "loss_scale" in seen.metrics:
+            return seen.metrics["loss_scale"] >= self.settings.overflow_floor
+        if not self.overflows:
+            self.overflowing_since = seen.step
+        self.overflows += 1
+        return self.overflows < 3 or seen.step - self.overflowing_since < _BLIND_OVERFLOW_STEPS
+
+    def _report(self, seen: Observation, what: str, streak: int) -> Finding:
+        damaged = seen.facts.get("damaged")
+        if what == "state":
+            message = f"{damaged or seen.facts['buffer']} is not finite"
+        else:
+            message = f"the {what} is not finite"
+            if streak > 1:
+                message += f" for the {_ordinal(streak)} time in a row"
+            if damaged:
+                message += f", and neither is {damaged}"
+            elif "damaged" in seen.facts:
+                message += "; the weights are intact"
+        if damaged:
+            advice = (
+                "The state was already ruined: lower the rate, set clip_norm or warm up longer."
+            )
+        elif streak > 1:
+            advice = "Look for a stretch of bad data, or for activations too large for their type."
+        elif what == "gradient":
+            advice = "Look for sqrt, norm, pow or a masked division at zero in the backward pass."
+        else:
+            advice = "Look in this batch for NaN, a fully masked target, or a log or division at 0."
+        return self.found(
+            seen,
+            message,
+            advice,
+            onset=self.onset if streak > 1 else None,
+            what=what,
+            damaged=bool(damaged),
+            streak=streak,
+            lasting=bool(damaged) or streak == self.settings.patience,
+            **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
+        )
+
+
+def _ordinal(number: int) -> str:
+    suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10)
+    return f"{number}{suffix or 'th'}"

@@ -1,0 +1,62 @@
+import math
+
+from pydantic import Field, PositiveFloat
+
+from autopilot.core.detectors.base import Detector
+from autopilot.core.records import Finding, Observation
+from autopilot.core.registry import register
+
+
+@register
+class Oscillation(Detector):
+    """The loss swings without falling, for `blocks` blocks of 20 values in a row.
+
+    It swings when it saws up and down from step to step (autocorrelation below -0.6, by more than
+    5% of its level), or when its spread is `ratio` times the calmest block's and a tenth of the
+    run's gain. Plain batch noise does neither.
+
+    Fooled by: a loop that alternates between two tasks or batch sizes.
+    """
+
+    class Settings(Detector.Settings):
+        blocks: int = Field(4, ge=2, le=10)
+        """Blocks in a row that must swing."""
+        ratio: PositiveFloat = 5.0
+        """How many times the calmest block's spread is a swing."""
+
+    name = "oscillation"
+    sees = ("block",)
+    evidence = ("level", "spread")
+    wants_progress = True
+    settings: Settings
+
+    def reset(self) -> None:
+        self.calmest = math.inf
+        self.streak = 0
+
+    def check(self, seen: Observation) -> Finding | None:
+        trend = self.run.trend
+        block = trend.blocks[-1]
+        saws = block.zigzag < -0.6 and block.spread > 0.05 * abs(block.mean)
+        wide = block.spread > self.settings.ratio * self.calmest and block.loss > trend.best
+        if trend.learned and block.mean > 0.5 * trend.opening:
+            wide = wide and block.spread > 0.25 * abs(block.mean)
+        self.calmest = min(self.calmest, block.spread)
+        swings = (saws or wide) and block.spread > 0.1 * trend.gain
+        self.streak = self.streak + 1 if swings else 0
+        if self.streak < self.settings.blocks:
+            return None
+        self.streak = 0
+        first = trend.blocks[-self.settings.blocks :][0]
+        if first.mean - block.mean > block.spread / 2:
+            return None
+        return self.found(
+            seen,
+            f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling",
+            "It overshoots at every step: halve the rate."
+            if saws
+            else "Lower the rate or the momentum, or raise the batch size.",
+            onset=first.first_step,
+            level=block.mean,
+            spread=block.spread,
+        )

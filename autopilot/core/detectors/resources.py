@@ -1,0 +1,174 @@
+import math
+from itertools import pairwise
+
+from pydantic import Field, PositiveFloat
+
+from autopilot.core.detectors.base import Detector
+from autopilot.core.records import Finding, Observation
+from autopilot.core.registry import register
+
+_WINDOWS = (2, 32, 512)  # samples to a window: for fast, slow and very slow leaks
+_FLOORS = 7
+_MB = 2**20
+
+
+@register
+class Oom(Detector):
+    """An allocation failed. `phase` is `batch` in the forward or backward pass of `pilot.step`,
+    and `update` inside the optimizer; `can_split` says whether a smaller micro-batch can help.
+    Where it cannot, or no policy acts, the error is raised with the cause.
+
+    Fooled by: the system's own out-of-memory killer, which ends the process without an error.
+    """
+
+    name = "oom"
+    sees = ("oom",)
+    evidence = ("rows", "phase", "can_split")
+    fatal = True
+    rewinds = False
+
+    def check(self, seen: Observation) -> Finding | None:
+        facts = seen.facts
+        rows, phase = facts.get("rows"), facts.get("phase", "batch")
+        where = "in the optimizer's update" if phase == "update" else "in a batch"
+        if phase == "batch" and rows:
+            where = f"with {rows} row{'s' if rows > 1 else ''} in one pass"
+        obstacle = facts.get("obstacle")
+        return self.found(
+            seen,
+            f"out of memory {where}",
+            obstacle or "Use smaller batches with accumulation, or activation checkpointing.",
+            rows=rows,
+            phase=phase,
+            can_split=not obstacle,
+            error=facts.get("error", ""),
+        )
+
+
+@register
+class MemoryGrowth(Detector):
+    """The floor of host memory (loader workers included) or device memory rose in six windows in
+    a row, by `min_megabytes` in all, and at that pace runs out within `hours`. Windows of three
+    lengths are watched. It is reported again when the time left has halved.
+
+    Fooled by: a cache that fills during the first epoch and then stops growing.
+    """
+
+    class Settings(Detector.Settings):
+        min_megabytes: PositiveFloat = 64.0
+        """The least growth worth a report."""
+        hours: PositiveFloat = 48.0
+        """Report only if memory would run out within this time."""
+
+    name = "memory_growth"
+    sees = ("sample",)
+    evidence = ("where", "seconds_left", "bytes_per_step")
+    rewinds = False
+    settings: Settings
+
+    def reset(self) -> None:
+        self.open: dict[str, list[float]] = {}  # samples so far, and their least
+        self.floors: dict[str, list[list[float]]] = {}  # step, time, bytes
+        self.told: dict[str, float] = {}
+
+    def check(self, seen: Observation) -> Finding | None:
+        finding = None
+        for where in ("host", "device"):
+            used = seen.metrics.get(f"{where}_memory")
+            if used is None:
+                continue
+            for window in _WINDOWS:
+                key = f"{where}/{window}"
+                count, least = self.open.get(key, (0, used))
+                self.open[key] = [count + 1, min(least, used)]
+                if count + 1 == window:
+                    floor = [seen.step, seen.time, self.open.pop(key)[1]]
+                    self.floors[key] = [*self.floors.get(key, [])[1 - _FLOORS :], floor]
+                    finding = finding or self._judge(seen, where, self.floors[key])
+        return finding
+
+    def _judge(self, seen: Observation, where: str, floors: list[list[float]]) -> Finding | None:
+        steps, seconds, grown = (new - old for old, new in zip(floors[0], floors[-1], strict=True))
+        if len(floors) < _FLOORS or grown < self.settings.min_megabytes * _MB or steps <= 0:
+            return None
+        # Steady, so that one large allocation among small ones is not taken for a leak.
+        if any(new[2] - old[2] < grown / 30 for old, new in pairwise(floors)):
+            return None
+        left = seen.facts.get(f"{where}_free", math.inf) * seconds / grown
+        if not left < min(3600 * self.settings.hours, self.told.get(where, math.inf) / 2):
+            return None
+        self.told[where] = left
+        return self.found(
+            seen,
+            f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
+            f"about {_duration(left)}",
+            "Look for tensors kept from step to step, such as `total += loss` without `.item()`.",
+            "Loader workers copy Python lists as they read them: hold the data in arrays."
+            if where == "host" and seen.facts.get("workers")
+            else "",
+            onset=int(floors[0][0]),
+            where=where,
+            seconds_left=left,
+            bytes_per_step=grown / steps,
+        )
+
+
+@register
+class Slowdown(Detector):
+    """The median step took `ratio` times as long as usual for three blocks of 20 in a row, and
+    `min_seconds` were lost. The new pace then counts as usual.
+
+    Fooled by: sequences or images that grow by design, and other jobs on the machine.
+    """
+
+    class Settings(Detector.Settings):
+        ratio: float = Field(2.0, gt=1)
+        """How many times the usual step time is slow."""
+        min_seconds: PositiveFloat = 2.0
+        """The least lost time worth a report."""
+
+    name = "slowdown"
+    sees = ("block",)
+    evidence = ("usual", "ratio")
+    rewinds = False
+    settings: Settings
+
+    def reset(self) -> None:
+        self.usual = math.nan
+        self.streak = self.onset = 0
+        self.lost = 0.0
+
+    def check(self, seen: Observation) -> Finding | None:
+        block = self.run.trend.blocks[-1]
+        pace, usual = block.step_time, self.usual
+        if not pace > self.settings.ratio * usual > 0:
+            # Up slowly, so that a creeping slowdown still comes to stand out.
+            self.usual = usual + (pace - usual) * (0.002 if pace > usual else 0.2)
+            if self.usual != self.usual:
+                self.usual = pace
+            self.streak, self.lost = 0, 0.0
+            return None
+        if not self.streak:
+            self.onset = block.first_step
+        self.streak += 1
+        self.lost += (pace - usual) * (block.last_step - block.first_step + 1)
+        if self.streak < 3 or self.lost < self.settings.min_seconds:
+            return None
+        self.usual, self.streak, self.lost = pace, 0, 0.0
+        return self.found(
+            seen,
+            f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
+            f"{_duration(usual)}",
+            "Look for a starved loader, swapping, throttling or another job on the device.",
+            onset=self.onset,
+            step_time=pace,
+            usual=usual,
+            ratio=pace / usual,
+        )
+
+
+def _duration(seconds: float) -> str:
+    for size, unit in ((3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1000:.3g} ms"

@@ -1,0 +1,171 @@
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from autopilot.core.detectors.base import Detector
+from autopilot.core.records import Finding, Observation
+from autopilot.core.registry import register
+from autopilot.core.trend import BLOCK, Block
+
+_UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
+_BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
+
+
+@register
+class Stall(Detector):
+    """The loss is not falling, and not because the run has converged. `kind` says why:
+
+    - `clip_bound`: every gradient is clipped at least `clip_ratio`-fold, the optimizer is one that
+      feels it (not Adam or its like), and the run has learned little and is learning slowly.
+    - `frozen`: the rate or the gradient is zero, or the loss has never changed.
+    - `never_learned`: after `patience` values the loss has not fallen by more than its noise.
+    - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
+
+    Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
+    """
+
+    class Settings(Detector.Settings):
+        patience: PositiveInt = 200
+        """Loss values without learning before a report, and between reports."""
+        clip_ratio: float = Field(10.0, gt=1)
+        """How many times the clip norm the gradients must be for clipping to be blamed."""
+        plateau_steps: PositiveInt | None = None
+        """Also report a run that has learned, after this many steps without a new best."""
+        min_progress: PositiveFloat = 0.01
+        """The share of the loss by which a new best must improve to end a plateau."""
+
+    name = "stall"
+    sees = ("block",)
+    evidence = ("kind", "level", "clipped_by")
+    wants_progress = True
+    settings: Settings
+
+    def reset(self) -> None:
+        self.values = 0  # since the last report
+        self.told = self.clip_bound = False
+        self.mark: float | None = None
+        self.mark_step = 0
+
+    def check(self, seen: Observation) -> Finding | None:
+        trend = self.run.trend
+        self.values += BLOCK
+        if len(trend.blocks) < 2:
+            return None
+        before, now = trend.blocks[-2:]
+        if self._held_by_clip(before, now):
+            self.clip_bound = True
+            ratio = now.grad_norm / now.clip_norm
+            return self._report(
+                seen,
+                "clip_bound",
+                f"the loss is stuck near {now.loss:.4g} and every gradient is clipped about "
+                f"{ratio:,.0f}-fold",
+                f"Set clip_norm near the usual gradient norm, {now.grad_norm:.2g}, or to auto.",
+                clipped_by=ratio,
+                grad_norm=now.grad_norm,
+            )
+        due = self.values >= self.settings.patience
+        if (due or not self.told) and (cause := self._frozen(before, now)):
+            advice = "Check the schedule, and that the loss depends on the trained parameters."
+            return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
+        if due and not trend.learned and now.loss == now.loss:
+            return self._report(
+                seen,
+                "never_learned",
+                f"the loss is still {now.mean:.4g}; it began at {trend.opening:.4g}",
+                "The rate is still warming up: shorten the warm-up."
+                if self.run.schedule.warming_up
+                else "Try a rate ten times higher and ten times lower.",
+                "Run autopilot.preflight, and check that inputs and labels belong together.",
+            )
+        return self._plateau(seen, now)
+
+    def _held_by_clip(self, before: Block, now: Block) -> bool:
+        trend = self.run.trend
+        ratio = now.least_grad_norm / now.clip_norm
+        if self.clip_bound:  # once blamed, it must be loosened properly
+            return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
+        limit = _BELOW_EPSILON if trend.setup.get("adaptive") else self.settings.clip_ratio
+        if not ratio >= limit or trend.gain > 0.25 * abs(trend.start):
+            return False
+        patient = self.values >= 5 * BLOCK and not self.run.schedule.warming_up
+        slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)
+        return slow and (patient or now.grad_norm / now.clip_norm >= _UNMISTAKABLE * limit)
+
+    def _frozen(self, before: Block, now: Block) -> str | None:
+        if before.lr == now.lr == 0:
+            return "the learning rate is 0"
+        if self.run.trend.learned:
+            return None
+        if before.grad_norm == now.grad_norm == 0:
+            return "the gradient is 0"
+        if before.spread == now.spread == 0 and before.loss == now.loss:
+            return f"the loss is {now.loss:.4g} at every step"
+        return None
+
+    def _plateau(self, seen: Observation, now: Block) -> Finding | None:
+        settings = self.settings
+        if settings.plateau_steps is None:
+            return None
+        if self.mark is None or now.mean < self.mark - settings.min_progress * abs(self.mark):
+            self.mark, self.mark_step = now.mean, seen.step
+        if seen.step - self.mark_step < settings.plateau_steps:
+            return None
+        message = f"the loss has not improved on {self.mark:.4g} since step {self.mark_step}"
+        self.mark_step = seen.step
+        return self._report(seen, "plateau", message, "Lower the rate, or stop: it may be done.")
+
+    def _report(
+        self, seen: Observation, kind: str, message: str, *advice: str, **more: float
+    ) -> Finding:
+        self.values, self.told = 0, True
+        level = self.run.trend.blocks[-1].mean
+        finding = self.found(seen, message, *advice, kind=kind, level=level)
+        finding.evidence.update(more)
+        return finding
+
+
+@register
+class SlowConvergence(Detector):
+    """The run learns, but too slowly. Reported once. `kind` is `warmup` when the rate is still
+    rising past `warmup_share` of the planned steps, or is still rising when the other rule fires;
+    it is `slow` when, after `after_steps`, the loss has fallen by less than `min_gain`.
+
+    Fooled by: fine-tuning, where a few percent is all there is to gain, and a loss with a large
+    constant part.
+    """
+
+    class Settings(Detector.Settings):
+        after_steps: PositiveInt = 1000
+        """The step at which progress is judged."""
+        min_gain: PositiveFloat = 0.05
+        """The share of the starting loss that should be gone by then."""
+        warmup_share: float = Field(0.6, gt=0, le=1)
+        """The share of `total_steps` that a warm-up may take."""
+
+    name = "slow_convergence"
+    sees = ("block",)
+    evidence = ("kind", "gain")
+    wants_progress = True
+    rewinds = False
+    settings: Settings
+
+    def reset(self) -> None:
+        self.told = False
+
+    def check(self, seen: Observation) -> Finding | None:
+        trend, settings = self.run.trend, self.settings
+        if self.told or not abs(trend.start) > 0:
+            return None
+        gain = trend.gain / abs(trend.start)
+        planned = trend.setup.get("total_steps")
+        warming = self.run.schedule.warming_up
+        slow = seen.step >= settings.after_steps and gain < settings.min_gain
+        if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
+            kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
+            message = f"the rate is still warming up, and the loss has fallen by {gain:.1%}"
+        elif slow and trend.learned:
+            kind, advice = "slow", "Try a rate three to ten times higher."
+            message = f"the loss has fallen by only {gain:.1%} in {seen.step} steps"
+        else:
+            return None
+        self.told = True
+        return self.found(seen, message, advice, kind=kind, gain=gain)

@@ -1,0 +1,46 @@
+"""Which snapshots to keep, which to trust, and which one a rollback goes to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_HORIZON = 8  # the second oldest is kept until it is this many intervals old
+
+
+@dataclass(slots=True)
+class Entry:
+    step: int  # the state after this many attempted updates
+    trusted_at: int  # the count of healthy steps from which it is trusted
+    memory: dict[str, Any]  # what the detectors knew then
+
+
+class Ledger:
+    """Damage starts before it is seen, so a snapshot is trusted only after healthy steps."""
+
+    def __init__(self, keep: int, trust_after: int) -> None:
+        self._keep = keep
+        self._trust_after = trust_after
+        self.entries: list[Entry] = []
+
+    @property
+    def steps(self) -> list[int]:
+        return [entry.step for entry in self.entries]
+
+    def add(self, step: int, healthy: int, memory: dict[str, Any]) -> None:
+        entries = self.entries
+        if entries and (entries[-1].step == step or entries[-1].trusted_at > healthy):
+            return  # one candidate at a time, or new ones could push out every trusted one
+        entries.append(Entry(step, healthy + self._trust_after if entries else 0, memory))
+        if len(entries) > self._keep:
+            # Two recent ones for a sudden fault, and the rest further apart for a slow one.
+            interval = step - entries[-2].step
+            aged = len(entries) < 4 or step - entries[1].step >= _HORIZON * interval
+            del entries[0 if aged else -3]
+
+    def target(self, onset: int, healthy: int, further: bool) -> Entry | None:
+        """The newest trusted snapshot from before `onset`, or the one before that."""
+        good = [e for e in self.entries if e.step < onset and e.trusted_at <= healthy]
+        good = good or self.entries[:1]
+        return good[max(0, len(good) - 1 - further)] if good else None
+
+    def forget_after(self, step: int) -> None:
+        self.entries = [entry for entry in self.entries if entry.step <= step]

@@ -1,0 +1,58 @@
+"""Judges an intervention by the loss that follows it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from autopilot.core.records import Verdict
+from autopilot.core.trend import median, moments
+
+WATCH_STEPS = 50
+_SAMPLE = 50  # the most losses that a verdict looks at
+
+
+@dataclass(slots=True)
+class Watch:
+    """An intervention that awaits its verdict."""
+
+    decision: int
+    detector: str
+    step: int
+    until: int
+    wants_progress: bool
+    before: float  # the loss when it acted
+    normal: float  # the loss of the healthy run before that
+    noise: float
+    gain: float
+    rolled_back: bool
+    undo: dict[str, Any] | None = None  # in a trial, the engine as it was
+    losses: list[float] = field(default_factory=list)
+    steps: int = 0
+
+    def add(self, loss: float) -> None:
+        self.steps += 1
+        if math.isfinite(loss):
+            self.losses.append(loss)
+            del self.losses[: -2 * _SAMPLE]
+
+    def verdict(self) -> tuple[Verdict, str]:
+        late = self.losses[len(self.losses) // 2 :]
+        if not late or not math.isfinite(self.before):
+            return "recovered", f"it did not return in {self.steps} steps"
+        if self.wants_progress:
+            after, spread, _ = moments(late)
+            chance = 2 * min(spread, self.noise) * math.sqrt(1 / len(late) + 1 / 20)
+            change = f"the loss went from {self.before:.4g} to {after:.4g} in {self.steps} steps"
+            if self.before - after > max(chance, 0.02 * abs(self.before)):
+                return "recovered", change
+            worse = after - self.before > max(2 * chance, 0.1 * abs(self.before))
+            return "worse" if worse else "no_effect", change
+        after = median(late)
+        margin = max(2 * self.noise, 0.1 * abs(self.normal), 0.1 * self.gain)
+        words = f"the loss is {after:.4g} after {self.steps} steps; it was {self.normal:.4g} before"
+        if not after > self.normal + margin:
+            return "recovered", words
+        if after > self.before + margin:
+            return "worse", words
+        # Halfway back counts: a rollback has to learn the discarded steps again.
+        return "recovered" if after < (self.normal + self.before) / 2 else "no_effect", words

@@ -1,0 +1,76 @@
+"""The detectors that a config puts to work, each with its ladder."""
+
+from collections import defaultdict
+from typing import Any
+
+from autopilot.core.config.conditions import MetricTest
+from autopilot.core.config.model import Config
+from autopilot.core.config.policy import Policy, trigger_name
+from autopilot.core.detectors.base import Context, Detector
+from autopilot.core.detectors.condition import ConditionDetector
+from autopilot.core.ladder import Ladder
+from autopilot.core.memory import Remembers
+from autopilot.core.registry import DETECTORS
+from autopilot.core.schedule import Schedule
+from autopilot.core.trend import Trend
+
+
+class Panel:
+    def __init__(self, config: Config, setup: dict[str, Any]) -> None:
+        self.trend = Trend(setup)
+        self.schedule = Schedule()
+        context = Context(self.trend, self.schedule)
+        self.detectors: dict[str, Detector] = {}
+        policies: dict[str, list[Policy]] = defaultdict(list)
+        for policy in config.policies:
+            for trigger in policy.when:
+                name = trigger_name(trigger)
+                policies[name].append(policy)
+                if isinstance(trigger, str):
+                    self.detectors[name] = DETECTORS[name](config.settings_for(name), context)
+                else:
+                    self.detectors[name] = ConditionDetector(trigger, context)
+        self.ladders = {
+            name: Ladder(policies[name], isinstance(detector, ConditionDetector))
+            for name, detector in self.detectors.items()
+        }
+        self.seeing: dict[str, list[Detector]] = {"step": [], "block": [], "sample": []}
+        for detector in sorted(self.detectors.values(), key=lambda detector: detector.priority):
+            for kind in detector.sees:
+                self.seeing.setdefault(kind, []).append(detector)
+
+        # The user's metrics that a decision can depend on.
+        watched = {config.settings_for("overfitting").monitor}
+        for detector in self.detectors.values():
+            watched.update(detector.watches())
+        for policy in config.policies:
+            watched.update(guard.metric for guard in policy.if_ if isinstance(guard, MetricTest))
+        self.watched = sorted(watched)
+
+        self._rewinding: dict[str, Remembers] = {"trend": self.trend}
+        self._all: dict[str, Remembers] = {"trend": self.trend, "schedule": self.schedule}
+        for name, detector in self.detectors.items():
+            self._all[f"detector:{name}"] = detector
+            # The count is in the key so that a ladder edited before a resume starts afresh.
+            self._all[f"ladder:{name}:{len(policies[name])}"] = self.ladders[name]
+            if detector.rewinds:
+                self._rewinding[f"detector:{name}"] = detector
+
+    def suspicious(self) -> bool:
+        for detector in self.seeing["step"]:  # noqa: SIM110 (a generator costs more, at each step)
+            if detector.suspicious:
+                return True
+        return False
+
+    def suspects(self, name: str) -> bool:
+        return name in self.detectors and self.detectors[name].suspicious
+
+    def remember(self, everything: bool = False) -> dict[str, dict[str, Any]]:
+        """What goes back with the weights, or all that must survive a restart."""
+        parts = self._all if everything else self._rewinding
+        return {name: part.remember() for name, part in parts.items()}
+
+    def recall(self, memory: dict[str, dict[str, Any]]) -> None:
+        for name, state in memory.items():
+            if name in self._all:
+                self._all[name].recall(state)

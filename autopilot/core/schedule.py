@@ -1,0 +1,52 @@
+"""What the loop's own learning rate is doing. It keeps the loop's clock through rollbacks."""
+
+from autopilot.core.memory import Remembers
+
+_JUMP = 3.0  # a change by this factor in one step is not a warm-up or a decay
+_JUMP_MEMORY = 200  # steps for which a jump is suspected of a fault
+_RESTART_GRACE = 50
+
+
+class Schedule(Remembers):
+    def __init__(self) -> None:
+        self.rate = 0.0
+        self.step = 0
+        self.values = 0
+        self.peak = 0.0
+        self.peak_step = 0
+        self.trough = 0.0
+        self.jump = 1.0  # how far the rate leapt past its peak, until it drops back
+        self.jump_step = 0
+        self.restart_until = 0
+
+    def add(self, step: int, rate: float) -> None:
+        previous, stride = self.rate, step - self.step
+        self.rate, self.step = rate, step
+        self.values += 1
+        if rate > self.peak:
+            if stride == 1 and self.values > 3 and rate >= _JUMP * self.peak > 0.0:
+                self.jump, self.jump_step = self.jump * rate / previous if previous else 1.0, step
+            elif self.jump == 1.0 and rate < 1.01 * self.peak and rate > 2 * self.trough:
+                self.restart_until = step + _RESTART_GRACE
+            self.peak = self.trough = rate
+            self.peak_step = step
+        elif rate < previous:
+            self.trough = rate
+            if self.jump > 1.0 and rate * _JUMP <= previous:
+                self.peak /= self.jump  # a surge proves nothing about the rates that are safe
+                self.jump = 1.0
+        elif rate > previous and rate > 2 * self.trough:
+            self.restart_until = step + _RESTART_GRACE
+
+    @property
+    def recent_jump(self) -> float:
+        return self.jump if self.step - self.jump_step <= _JUMP_MEMORY else 1.0
+
+    @property
+    def restarting(self) -> bool:
+        """The rate is climbing back to a height it has had: the loss is meant to rise."""
+        return self.step < self.restart_until
+
+    @property
+    def warming_up(self) -> bool:
+        return self.values > 1 and self.peak_step == self.step

@@ -1,0 +1,147 @@
+"""The shape of the run so far, worked out once for all detectors."""
+
+import math
+from typing import Any, NamedTuple
+
+from autopilot.core.memory import Remembers
+from autopilot.core.records import Observation
+
+BLOCK = 20  # values to a block
+_BLOCKS_KEPT = 10
+_LONGEST = 2000  # steps to a block, where losses are scarce
+
+
+class Block(NamedTuple):
+    """`BLOCK` consecutive steps. What the run does not report is NaN, which fails every test."""
+
+    first_step: int
+    last_step: int
+    loss: float  # the median, like `grad_norm` and `step_time`
+    mean: float
+    spread: float  # the loss's standard deviation
+    zigzag: float  # its lag-one autocorrelation: 0 for noise, -1 for a saw
+    grad_norm: float
+    least_grad_norm: float
+    step_time: float
+    lr: float
+    clip_norm: float
+
+
+class Trend(Remembers):
+    """Goes back with the weights at a rollback, so it only describes updates that were kept."""
+
+    constants = ("setup",)
+
+    def __init__(self, setup: dict[str, Any]) -> None:
+        self.setup = setup  # as in the journal's `Start`
+        self.first = math.nan  # the first loss
+        self.start = math.nan  # the loss before any learning: `first`, or a higher level since
+        self.count = 0  # losses seen
+        self.signed = False  # a loss was zero or less, so ratios mean nothing
+        self.learned = False  # the loss has fallen by more than its noise
+        self.opening = math.nan  # the first block's mean
+        self.best = math.nan  # the lowest median of a block
+        self.best_step = 0
+        self.blocks: tuple[Block, ...] = ()
+        self.first_step = 0
+        self.steps = 0  # in the open block
+        self.losses: list[float] = []
+        self.grad_norms: list[float] = []
+        self.step_times: list[float] = []
+
+    @property
+    def gain(self) -> float:
+        """How far the loss has come down, at its best."""
+        return self.start - self.best if self.best < self.start else 0.0
+
+    def add(self, seen: Observation) -> bool:
+        """True where the step completed a block."""
+        metrics = seen.metrics
+        loss = metrics.get("loss", math.nan)
+        if loss - loss == 0.0:  # finite
+            self.losses.append(loss)
+            self.count += 1
+            if loss <= 0.0:
+                self.signed = True
+            if self.start != self.start:
+                self.first = self.start = loss
+        norm = metrics.get("grad_norm", math.nan)
+        if norm < math.inf:
+            self.grad_norms.append(norm)
+        if "step_time" in metrics:
+            self.step_times.append(metrics["step_time"])
+        if not self.steps:
+            self.first_step = seen.step
+        self.steps += 1
+        # A loss that is reported only now and then still gets whole blocks.
+        if self.steps < BLOCK or (
+            self.count and len(self.losses) < BLOCK and self.steps < _LONGEST
+        ):
+            return False
+        self._close_block(seen)
+        return True
+
+    def accept(self, loss: float) -> None:
+        """Takes a higher loss as the new normal."""
+        if loss > self.start and math.isfinite(loss):
+            self.start = loss
+        self.best = math.nan
+        self.blocks, self.losses = (), []
+
+    def _close_block(self, seen: Observation) -> None:
+        mean, spread, zigzag = moments(self.losses)
+        block = Block(
+            self.first_step,
+            seen.step,
+            median(self.losses),
+            mean,
+            spread,
+            zigzag,
+            median(self.grad_norms),
+            min(self.grad_norms, default=math.nan),
+            median(self.step_times),
+            seen.metrics.get("lr", math.nan),
+            seen.metrics.get("clip_norm", math.nan),
+        )
+        self.blocks = (*self.blocks[1 - _BLOCKS_KEPT :], block)
+        self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
+        if mean != mean:
+            return
+        if self.opening != self.opening:
+            self.opening = mean
+            self.start = max(self.start, block.loss)  # one batch can be lucky
+        if not block.loss >= self.best:
+            self.best, self.best_step = block.loss, seen.step
+        # The first value has a whole spread of noise; two blocks' means have a third of it.
+        self.learned = self.learned or (
+            self.start - mean > max(4 * spread, 0.02 * abs(self.start))
+            or self.opening - mean > max(1.2 * spread, 0.02 * abs(self.opening))
+        )
+
+    def recall(self, state: dict[str, Any]) -> None:
+        first = self.first
+        super().recall(state)
+        self.blocks = tuple(Block(*block) for block in self.blocks)
+        if self.start != self.start:  # back at step 0, the loss of the first weights is still known
+            self.first = self.start = first
+
+
+def median(values: list[float]) -> float:
+    return sorted(values)[len(values) // 2] if values else math.nan
+
+
+def moments(values: list[float]) -> tuple[float, float, float]:
+    """Mean, standard deviation and lag-one autocorrelation."""
+    if not values:
+        return math.nan, math.nan, math.nan
+    # Added in a loop: `sum` rounds differently from Python 3.12 on, and replays must agree.
+    total = squares = lagged = previous = 0.0
+    for value in values:
+        total += value
+    mean = total / len(values)
+    for value in values:
+        value -= mean
+        squares += value * value
+        lagged += value * previous
+        previous = value
+    return mean, math.sqrt(squares / len(values)), lagged / squares if squares else 0.0

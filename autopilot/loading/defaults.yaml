@@ -1,0 +1,56 @@
+# The policies in force unless a config replaces them. A detector's policies form a ladder:
+# the first whose `if` holds and whose `limit` is not spent acts.
+policies:
+  # A bad batch costs one update, as long as the weights are intact.
+  - when: nan
+    if: {streak: {at_least: 100}}
+    do: [rollback, stop]
+  - when: [nan, gradient_explosion]
+    if: {lasting: false}
+    do: skip_step
+  - when: loss_spike
+    if: {lasting: false}
+    do: alert
+    cooldown: 2000
+
+  # Damage costs a rollback. These are trials: if older weights fare no better, the cause is in
+  # the data, and the rollback and the cut are undone.
+  - when: &damage [nan, gradient_explosion, divergence, loss_spike]
+    if: {lr_jump: {at_least: 3}}
+    do: [rollback, undo_lr_jump]
+    limit: 5
+    trial: true
+  - when: divergence
+    if: {learned: false}
+    do: [rollback, scale_lr: 0.1]
+    limit: 4
+    trial: true
+  - when: *damage
+    if: {relapses: 0}
+    do: [rollback, scale_lr: {factor: 0.5, give_back: 100}]
+    trial: true
+  - when: *damage
+    do: [rollback, scale_lr: 0.3]
+    limit: 6
+    trial: true
+
+  - when: stall
+    if: {kind: clip_bound}
+    do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
+    limit: 4
+  - when: overfitting
+    do: [restore_best, stop]
+  - when: oom
+    if: {can_split: true}
+    do: halve_batch
+  - when: scale_collapse
+    do: reset_scaler
+    limit: 3
+
+  # No cure is safe for every run, so these only tell.
+  - when: [stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
+    do: alert
+    cooldown: 2000
+    limit: 1
+  - when: [slow_convergence, memory_growth, slowdown, no_updates, hang, oom]
+    do: alert
