@@ -1,1 +1,11 @@
 """Looks inside a model without changing it."""
+
+from autopilot.diagnostics.inspection import (
+    activation_stats,
+    batch_summary,
+    dead_neurons,
+    gradient_stats,
+    memory_report,
+)
+
+__all__ = ["activation_stats", "batch_summary", "dead_neurons", "gradient_stats", "memory_report"]

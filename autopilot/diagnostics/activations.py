@@ -33,7 +33,7 @@ class ActivationWatch:
                 self._hooks.after(module, partial(self._measure, name or ROOT, module))
 
     def close(self) -> None:
-        self._hooks.remove()
+        self._hooks.close()
 
     def _measure(self, name: str, module: nn.Module, output: Any) -> None:
         call = self._calls[name] = self._calls.get(name, 0) + 1

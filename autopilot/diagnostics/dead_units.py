@@ -58,7 +58,7 @@ class UnitWatch:
                 self._hooks.after(module, partial(self._note_feeder, name, axis))
 
     def close(self) -> None:
-        self._hooks.remove()
+        self._hooks.close()
 
     def read(self) -> list[Silence]:
         names = [name for name, _, _ in self._tallies]

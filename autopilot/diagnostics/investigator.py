@@ -1,5 +1,6 @@
 """Finds the cause of a fault at the moment it is seen."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,8 @@ class Investigator:
         if loss_fn is None and detector in _WORTH_WATCHING:
             self._follow_up(cause, step, watched=bool(scene.events))
         named = {"source": cause.source, "where": cause.where} if cause.source else {}
-        found = {"summary": cause.summary, "advice": cause.advice, **named, **cause.details}
+        summary = re.sub(r"^layer ", "Layer ", cause.summary)
+        found = {"summary": summary, "advice": cause.advice, **named, **cause.details}
         return dict(to_plain(found | notes))
 
     def expire(self, step: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from autopilot.diagnostics.dead_units import MIN_ROWS
-from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, layer_of
+from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, layer_of, spoken
 from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
 from autopilot.diagnostics.scene import Cause, Scene, listed
 
@@ -89,7 +89,9 @@ def explain_growth(scene: Scene) -> Cause:
         if isinstance(scene.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
             advice.insert(0, "Gradients compound over time steps: shorten the sequences.")
         elif share > 0.9 and len(layers) > 2:
-            advice.insert(0, f"Give {top.name} a lower rate, or normalise what it receives.")
+            advice.insert(
+                0, f"Give {spoken(top.name)} a lower rate, or normalise what it receives."
+            )
         if scene.batch is not None:
             advice.append("The inputs look ordinary; check the batch for wrong labels.")
         summary = f"{where}, with a norm of {top.grad_norm:.3g}."
@@ -119,7 +121,7 @@ def _large_weights(scene: Scene) -> Cause | None:
     if not large:
         return None
     name = large[0]
-    advice = [f"Check how {name or ROOT} is initialised, and add weight decay.", LOWER_RATE]
+    advice = [f"Check how {spoken(name)} is initialised, and add weight decay.", LOWER_RATE]
     if len(large) > 1:
         advice = [f"{len(large)} layers have grown like this. {LOWER_RATE}"]
     summary = f"The weights of {scene.label(name)} scale its input by about {gains[name]:.3g}"
@@ -159,14 +161,13 @@ def explain_vanishing(scene: Scene) -> Cause:
         where = f"No layer gets a useful gradient (at most {best:.2g} a weight)"
     elif starved:
         where = (
-            f"Almost no gradient reaches {listed([layer.name for layer in starved])} (at most "
+            f"Almost no gradient reaches {listed([spoken(x.name) for x in starved])} (at most "
             f"{max(layer.grad_rms for layer in starved):.2g} a weight, against {best:.2g})"
         )
     else:
         starved = [min(layers, key=lambda layer: layer.grad_rms)]
-        where = (
-            f"The gradient is smallest in {starved[0].name} ({starved[0].grad_rms:.2g} a weight)"
-        )
+        name, size = spoken(starved[0].name), starved[0].grad_rms
+        where = f"The gradient is smallest in {name} ({size:.2g} a weight)"
     cause = _dead(scene) or _saturated(scene) or _small_weights(scene)
     if cause:
         cause.summary = f"{where}: {cause.summary}."
@@ -193,10 +194,12 @@ def _dead(scene: Scene, share: float = 0.9) -> Cause | None:
     worst = max(scene.silences, key=lambda layer: layer.share, default=None)
     if worst is None or worst.share < share or (worst.rows < MIN_ROWS and worst.share < 1):
         return None
-    summary = f"{worst.dead} of {worst.units} units of {worst.layer} never fired on this batch"
+    summary = (
+        f"{worst.dead} of {worst.units} units of {spoken(worst.layer)} never fired on this batch"
+    )
     advice = [
         "A large update or a negative bias pushes units below zero for good: lower the rate.",
-        f"Use LeakyReLU for {worst.layer}, or normalise before it.",
+        f"Use LeakyReLU for {spoken(worst.layer)}, or normalise before it.",
     ]
     return Cause(summary, advice, "module", worst.layer)
 
@@ -204,8 +207,9 @@ def _dead(scene: Scene, share: float = 0.9) -> Cause | None:
 def _saturated(scene: Scene) -> Cause | None:
     for seen in scene.activations:
         if seen.saturated > 0.8:
-            summary = f"{seen.saturated:.0%} of the outputs of {seen.layer} ({seen.kind}) are flat"
-            advice = f"What enters {seen.layer} is too large: normalise it, or use smaller weights."
+            name = spoken(seen.layer)
+            summary = f"{name} ({seen.kind}) is saturated in {seen.saturated:.0%} of its outputs"
+            advice = f"What enters {name} is too large: normalise it, or use smaller weights."
             return Cause(summary, [advice], "module", seen.layer)
     return None
 
@@ -214,7 +218,7 @@ def _small_weights(scene: Scene) -> Cause | None:
     for name, gain in reversed(_gains(scene).items()):
         if gain < SMALL_GAIN:
             summary = f"the weights of {scene.label(name)} scale what passes by about {gain:.2g}"
-            advice = f"Check how {name or ROOT} is initialised, and lower the weight decay."
+            advice = f"Check how {spoken(name)} is initialised, and lower the weight decay."
             return Cause(summary, [advice], "weight", name or ROOT)
     return None
 
@@ -236,7 +240,7 @@ def explain_dead_units(scene: Scene) -> Cause | None:
     if name is None or shares[name] < 0.25:
         return None
     summary = f"{shares[name]:.0%} of the units of {scene.label(name)} got no gradient this step."
-    advice = f"Lower the learning rate, or use LeakyReLU or normalisation after {name or ROOT}."
+    advice = f"Lower the learning rate, or use LeakyReLU or normalisation after {spoken(name)}."
     return Cause(summary, [advice], "gradient", name or ROOT)
 
 
@@ -247,8 +251,8 @@ def overview(scene: Scene) -> Cause:
     layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
     if layers:
         summary = (
-            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {layers[-1].name} to "
-            f"{layers[0].grad_norm:.3g} in {layers[0].name}"
+            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {spoken(layers[-1].name)} to "
+            f"{layers[0].grad_norm:.3g} in {spoken(layers[0].name)}"
         )
     else:
         peak = max((stats.peak for stats in scene.weights.values()), default=0.0)

@@ -63,7 +63,12 @@ def layer_of(parameter: str) -> str:
 
 
 def label(name: str, module: nn.Module) -> str:
-    return f"{name or ROOT} ({type(module).__name__})"
+    return f"{spoken(name)} ({type(module).__name__})"
+
+
+def spoken(name: str) -> str:
+    """A module's name within a sentence, where a Sequential's bare `3` would read as a count."""
+    return f"layer {name}" if name.isdigit() else name or ROOT
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -104,7 +109,7 @@ class Hooks:
             hook = _Look(lambda _args, output: look(output))
             self._keep(module.register_forward_hook(hook, always_call=True))
 
-    def remove(self) -> None:
+    def close(self) -> None:
         for handle in self._handles:
             handle.remove()
             for table in _tables(handle):

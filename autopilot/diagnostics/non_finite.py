@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from autopilot.diagnostics.modules import ROOT, layer_of, named_buffers
+from autopilot.diagnostics.modules import ROOT, layer_of, named_buffers, spoken
 from autopilot.diagnostics.scene import Cause, Scene, listed
 from autopilot.diagnostics.tensors import count_non_finite, tensors_in
 from autopilot.diagnostics.trace import Event, first_non_finite
@@ -68,7 +68,7 @@ def _weights(scene: Scene) -> Cause | None:
     if both := [name for name in names if name in state]:
         return Cause(
             f"The optimizer's {state[both[0]]} for {both[0]} is non-finite and so is the weight: "
-            "an earlier update carried the damage from one to the other.",
+            "the state, or a gradient that fed it, spoiled an earlier update.",
             _state_advice(scene, both[0]),
             "optimizer_state",
             both[0],
@@ -170,7 +170,7 @@ def _forward(scene: Scene) -> Cause | None:
     if event.place == "input":
         summary = (
             f"Values first became non-finite in the forward method of {scene.label(name)}, "
-            f"just before it called {event.module}."
+            f"just before it called {spoken(event.module or '')}."
         )
     else:
         summary = f"{scene.label(name)} was the first module whose output was non-finite."
@@ -257,10 +257,10 @@ def _gradients(scene: Scene) -> Cause | None:
     details = {"non_finite_gradients": bad[-10:]}
     if len(bad) < len(layers):
         summary = (
-            f"The weights are finite; the last layer with a non-finite gradient is {bad[-1]}, "
-            "so the fault is in it or just after it."
+            f"The weights are finite; the last layer with a non-finite gradient is "
+            f"{spoken(bad[-1])}, so the fault is in it or just after it."
         )
-        advice = f"Look around {bad[-1]} for a root, log or division at zero."
+        advice = f"Look around {spoken(bad[-1])} for a root, log or division at zero."
         return Cause(summary, [advice], "gradient", bad[-1], details, settled=False)
     summary = (
         "The weights are finite and every layer's gradient is non-finite, so the fault is in "
@@ -269,8 +269,8 @@ def _gradients(scene: Scene) -> Cause | None:
     for name, buffer in named_buffers(scene.model).items():
         if _keeps_statistics(scene.modules.get(layer_of(name))) and count_non_finite(buffer):
             summary = (
-                f"The weights are finite, but non-finite values reached {layer_of(name)}, so "
-                "the fault is in the batch or in a layer before it."
+                f"The weights are finite, but non-finite values reached {spoken(layer_of(name))}, "
+                "so the fault is in the batch or in a layer before it."
             )
             break
     advice = "Check the batch for missing values; that is the most common cause."

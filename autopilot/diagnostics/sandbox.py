@@ -34,11 +34,10 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     """
     if is_sharded(model):
         raise NeedsOtherRanks("the model is sharded, so one rank cannot run it alone")
-    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
-        raise AutopilotError("the model has lazy modules; run one batch through it first")
+    refuse_lazy(model)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
-        _keep_generators(model, undo)
+        keep_generators(model, undo)
         _keep_model(model, list(weights), undo)
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -52,7 +51,13 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
         yield
 
 
-def _keep_generators(model: nn.Module, undo: ExitStack) -> None:
+def refuse_lazy(model: nn.Module) -> None:
+    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
+        raise AutopilotError("the model has lazy modules; run one batch through it first")
+
+
+def keep_generators(model: nn.Module, undo: ExitStack) -> None:
+    """Has `undo` put every random generator back."""
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -69,7 +74,8 @@ def _keep_model(model: nn.Module, weights: list[Tensor], undo: ExitStack) -> Non
     changing = [*model.buffers(), *weights]
     for module in model.modules():
         for table in (vars(module), module._buffers):
-            undo.callback(_refill, table, dict(table))
+            if isinstance(table, dict):  # TorchScript keeps its own kind
+                undo.callback(_refill, table, dict(table))
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             changing.append(module.weight)  # renormalised in place by the forward pass
     for tensor in changing:

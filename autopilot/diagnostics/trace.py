@@ -69,7 +69,7 @@ class Trace:
             self._hooks.after(module, partial(self._leave, name))
 
     def close(self) -> None:
-        self._hooks.remove()
+        self._hooks.close()
 
     def next_step(self) -> None:
         self._previous, self._events = self._events, deque(maxlen=MAX_EVENTS)
@@ -89,7 +89,7 @@ class Trace:
         caller = self._calls[-1] if self._calls else None
         self._calls.append(name)
         if caller is None:
-            self._recording = torch.is_grad_enabled()  # validation is not our business
+            self._recording = module.training or torch.is_grad_enabled()  # not validation
         if self._recording:
             given = zip(_argument_names(module, len(args), caller), args, strict=False)
             found = [t for key, arg in (*given, *kwargs.items()) for t in tensors_in(arg, key)]

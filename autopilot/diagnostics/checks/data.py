@@ -1,0 +1,78 @@
+"""Checks of the batch."""
+
+import re
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from autopilot.diagnostics.checks.report import Check
+from autopilot.diagnostics.magnitudes import LARGE_INPUT
+from autopilot.diagnostics.scene import Scene, listed
+from autopilot.diagnostics.tensors import count_non_finite, dtype_name, measure, tensors_in
+
+
+def check_data(scene: Scene, tolerated: bool) -> list[Check]:
+    """`tolerated` says that the loss and gradients came out finite, so any NaN is masked."""
+    tensors = dict(tensors_in(scene.batch))
+    if not tensors:
+        return [Check("data", "skipped", "The batch holds no tensors.")]
+    found = [c for name, t in tensors.items() for c in _check_tensor(name, t, tolerated)]
+    described = listed([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
+    return found[:8] or [Check("data", "ok", f"{described}.")]
+
+
+def _describe(tensor: Tensor) -> str:
+    shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
+    return f"{shape} {dtype_name(tensor)} on {tensor.device}"
+
+
+def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]:
+    stats = measure(tensor)
+    if count := count_non_finite(tensor):
+        message = f"{name} has NaN or infinity in {count} of {stats.count} values."
+        fix = "Repair or drop those samples, and check the preprocessing."
+        yield Check("data", "warning" if tolerated else "failed", message, fix)
+    elif not tensor.numel():
+        yield Check("data", "warning", f"{name} is empty.", "Check the collate function.")
+    elif not tensor.is_floating_point() or "mask" in name:
+        return
+    elif stats.peak > LARGE_INPUT:
+        message = f"{name} runs from {stats.low:.3g} to {stats.high:.3g}."
+        yield Check("data", "warning", message, "Scale it to about zero mean and unit spread.")
+    elif stats.low == stats.high and stats.count > 8:
+        message = f"Every value of {name} is {stats.low:.3g}."
+        yield Check("data", "warning", message, "Check that it is loaded and scaled properly.")
+
+
+def fix_for(error: Exception, scene: Scene, module: nn.Module | None) -> str:
+    """The part of the batch that the error of a forward pass points to, and what to do."""
+    text = str(error)
+    tensors = {name: t for name, t in tensors_in(scene.batch) if not t.is_nested}
+    weights = list(scene.parameters.values())
+    devices = {weight.device for weight in weights}
+    strays = [name for name, t in tensors.items() if t.device not in devices]
+    if strays and weights and re.search("device|Input type", text):
+        return f"Move {listed(strays)} to {weights[0].device}, where the model is."
+    ranges = {n: measure(t) for n, t in tensors.items() if not t.is_floating_point()}
+    if target := re.search(r"Target (-?\d+) is out of bounds", text):
+        names = [n for n, s in ranges.items() if s.low <= int(target[1]) <= s.high]
+        return (
+            f"{listed(names[-1:]) or 'The target'} holds the class {target[1]}: number the "
+            "classes from 0, and give the model one output for each."
+        )
+    if isinstance(module, nn.Embedding) and isinstance(error, IndexError):
+        size = module.num_embeddings
+        names = [n for n, s in ranges.items() if s.low < 0 or s.high >= size]
+        return (
+            f"{listed(names[:1]) or 'An index'} goes outside the {size} rows of that embedding: "
+            "enlarge it, or correct the ids."
+        )
+    if re.search(r"(?i)\bdtype|scalar type|input type|\b(long|double)\b", text):
+        dtypes = {weight.dtype for weight in weights}
+        odd = [n for n, t in tensors.items() if t.is_floating_point() and t.dtype not in dtypes]
+        if odd and weights:
+            return f"Convert {listed(odd)} to {dtype_name(weights[0])}, like the weights."
+        kinds = listed([f"{name} is {dtype_name(t)}" for name, t in tensors.items()], limit=4)
+        return f"{kinds}. Features must be floats; class labels and ids must be int64."
+    shapes = listed([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
+    return f"Check that the batch is what the code expects{shapes and ': '}{shapes}."

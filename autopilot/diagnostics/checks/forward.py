@@ -1,0 +1,148 @@
+"""Checks of one forward and backward pass."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopilot.core.redact import redact
+from autopilot.diagnostics.checks.data import fix_for
+from autopilot.diagnostics.checks.report import Check
+from autopilot.diagnostics.modules import Hooks
+from autopilot.diagnostics.non_finite import explain_non_finite
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, fresh, graph_of, sandbox
+from autopilot.diagnostics.scene import Scene
+
+_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
+_APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
+
+
+def check_pass(scene: Scene, loss_fn: LossFn) -> Iterator[Check]:
+    """Sets `scene.loss` and the gradients if the pass can be made at all."""
+    raised: list[str] = []
+    with (
+        sandbox(scene.model),
+        closing(_Calls(scene, raised)),
+        warnings.catch_warnings(record=True) as warned,
+    ):
+        warnings.simplefilter("always")
+        try:
+            loss = loss_fn(fresh(scene.batch))
+        except NeedsOtherRanks:
+            raise
+        except Exception as error:
+            place = scene.label(raised[0]) if raised else "loss_fn"
+            fix = fix_for(error, scene, scene.modules[raised[0]] if raised else None)
+            yield Check("forward", "failed", f"{place} raised {describe(error)}", fix)
+            return
+    yield Check("forward", "ok", "The forward pass runs.")
+    if unusable := _unusable(loss):
+        yield unusable
+        return
+    doubts = [*_misuse(loss, [str(warning.message) for warning in warned]), *_implausible(loss)]
+    del loss
+    try:
+        scene.rerun(loss_fn)
+    except NeedsOtherRanks:
+        raise
+    except Exception as error:
+        fix = "Look for an in-place change to a tensor, or one kept from an earlier pass."
+        yield Check("gradients", "failed", f"The backward pass raised {describe(error)}", fix)
+        return
+    finite_loss = scene.loss is not None and math.isfinite(scene.loss)
+    if finite_loss:
+        yield from doubts or [Check("loss", "ok", f"The loss is {scene.loss:.4g}.")]
+    if not is_finite(scene):
+        cause = explain_non_finite(scene)
+        name, lead = ("gradients", "") if finite_loss else ("loss", f"The loss is {scene.loss}. ")
+        yield Check(name, "failed", lead + cause.summary, " ".join(cause.advice))
+
+
+def is_finite(scene: Scene) -> bool:
+    if scene.loss is None or not math.isfinite(scene.loss):
+        return False
+    return not any(stats.non_finite for stats in scene.rerun_gradients.values())
+
+
+def describe(error: Exception) -> str:
+    return redact(f"{type(error).__name__}: {error}").split("\n")[0][:300].rstrip(".") + "."
+
+
+class _Calls(Hooks):
+    """Lists the modules that an exception passes through, innermost first."""
+
+    def __init__(self, scene: Scene, raised: list[str]) -> None:
+        super().__init__()
+        self._raised = raised
+        for name, module in scene.modules.items():
+            self.after(module, partial(self._left, name))
+
+    def _left(self, name: str, output: Any) -> None:
+        if output is None:
+            self._raised.append(name)
+        else:
+            self._raised.clear()
+
+
+def _unusable(loss: Any) -> Check | None:
+    if not isinstance(loss, Tensor):
+        message = f"loss_fn returned a {type(loss).__name__}, not a tensor."
+        return Check("loss", "failed", message, "Return the loss tensor itself, without .item().")
+    if loss.numel() != 1:
+        message = f"The loss has shape {tuple(loss.shape)}, not a single value."
+        return Check("loss", "failed", message, "Return its mean.")
+    if not loss.requires_grad:
+        fix = "Look for detach(), no_grad(), argmax, a new tensor, or a wholly frozen model."
+        return Check("loss", "failed", "The loss is not connected to any trainable weight.", fix)
+    return None
+
+
+def _operation(node: Any) -> str:
+    return str(node.name()).partition("Backward")[0] if node is not None else ""
+
+
+def _misuse(loss: Tensor, warned: list[str]) -> Iterator[Check]:
+    for text in warned:
+        if text.startswith("Using a target size"):
+            message = f"{text.partition('. ')[0]}, so every row is compared with every other."
+            yield Check("loss", "failed", message, "Give the output and target the same shape.")
+            break
+    for node in graph_of(loss):
+        if twice := _APPLIED_TWICE.get(_operation(node)):
+            source = node.next_functions[0][0]
+            while source is not None and _operation(source).endswith(_RESHAPES):
+                source = source.next_functions[0][0]
+            if _operation(source) == twice:
+                name = twice.lower()
+                message = f"The output goes through {name}, and the loss applies {name} again."
+                yield Check("loss", "failed", message, f"Remove the model's last {name}.")
+                return
+
+
+def _implausible(loss: Tensor) -> Iterator[Check]:
+    node: Any = loss.grad_fn
+    if not _operation(node).startswith("NllLoss"):
+        return
+    scores = node._saved_self.detach()
+    classes = scores.shape[1 if scores.ndim > 1 else 0]
+    value, chance = float(loss.detach()), math.log(classes)
+    if float(scores.max()) > 0:
+        message = f"The loss is {value:.4g}: nll_loss is given scores, not log-probabilities."
+        yield Check("loss", "failed", message, "Use cross_entropy, or apply log_softmax first.")
+    elif classes == 1:
+        message = "Cross-entropy over a single class is always 0."
+        yield Check("loss", "failed", message, "Use binary_cross_entropy_with_logits.")
+    elif value > 3 * chance:
+        message = f"The loss is {value:.4g}; guessing among {classes} classes gives {chance:.3g}."
+        fix = "Return a mean, not a sum; scale the inputs, or start the last layer smaller."
+        yield Check("loss", "warning", message, fix)
+
+
+def check_mode(model: nn.Module) -> Iterator[Check]:
+    if not model.training:
+        message = "The model is in evaluation mode; it was checked in training mode."
+        yield Check("forward", "warning", message, "Call model.train() before the loop.")

@@ -1,0 +1,160 @@
+"""Checks that train on the batch for a moment, and put the weights back."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from statistics import fmean
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autopilot.diagnostics.checks.forward import describe
+from autopilot.diagnostics.checks.report import Check, counted
+from autopilot.diagnostics.checks.settings import rates_of
+from autopilot.diagnostics.sandbox import LossFn, fresh, gradients, sandbox
+from autopilot.diagnostics.scene import Scene, listed
+from autopilot.diagnostics.tensors import values
+from autopilot.diagnostics.twin import sharing_parameters, twin
+
+FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
+FIT_STEPS = 50
+MIN_FIT_STEPS = 4  # a layer behind one that starts at zero, as in LoRA, gets its gradient late
+RATE_STEPS = 8
+_ADAPTIVE = (torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.RMSprop)
+
+
+class Trial:
+    """Short bursts of training on one batch."""
+
+    def __init__(self, scene: Scene, loss_fn: LossFn) -> None:
+        self._scene = scene
+        self._loss_fn = loss_fn
+        self.trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}
+        self.reached = set(scene.rerun_gradients)
+        self.moved = {name for name, stats in scene.rerun_gradients.items() if stats.peak}
+
+    def fit(self, rate: float, goal: float) -> list[float]:
+        """The losses under a fresh Adam, so that a poor rate is not blamed on the model."""
+        weights = list(self.trainable.values())
+        half = any(weight.dtype == torch.float16 for weight in weights)
+        adam = torch.optim.Adam(weights, rate, eps=1e-3 if half else 1e-8)
+        losses = []
+        with sandbox(self._scene.model, weights):
+            for loss in islice(self._train(adam, None, dense=True), FIT_STEPS):
+                losses.append(loss)
+                if loss <= goal and len(losses) >= MIN_FIT_STEPS:
+                    break
+        return losses
+
+    def rehearse(self, optimizer: Optimizer, clip_norm: float | None) -> list[float]:
+        with sandbox(self._scene.model, self.trainable.values()):
+            return list(islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS))
+
+    def _train(self, optimizer: Optimizer, clip_norm: float | None, dense: bool) -> Iterator[float]:
+        def closure() -> float:
+            torch.clear_autocast_cache()  # it would serve the weights from before the update
+            loss = self._loss_fn(fresh(self._scene.batch))
+            found = gradients(loss, list(self.trainable.values()))
+            present = [values(gradient) for gradient in found if gradient is not None]
+            norm = float(torch.nn.utils.get_total_norm(present)) if clip_norm else 0.0
+            factor = clip_norm / norm if clip_norm and norm > clip_norm else 1.0
+            for (name, weight), gradient in zip(self.trainable.items(), found, strict=True):
+                weight.grad = None
+                if gradient is not None:
+                    self._note(name, gradient)
+                    weight.grad = (gradient.to_dense() if dense else gradient) * factor
+            return float(loss.detach())
+
+        argument = inspect.signature(optimizer.step).parameters.get("closure")
+        needs_closure = argument is not None and argument.default is argument.empty
+        loss = 0.0
+        while math.isfinite(loss):
+            loss = float(optimizer.step(closure)) if needs_closure else closure()
+            yield loss
+            if not needs_closure:
+                optimizer.step()
+
+    def _note(self, name: str, gradient: Tensor) -> None:
+        self.reached.add(name)
+        if name not in self.moved and bool(values(gradient).nan_to_num().any()):
+            self.moved.add(name)
+
+
+def check_overfit(trial: Trial, first: float) -> Check:
+    goal = first - abs(first) / 2
+    best, steady = first, False
+    for rate in FIT_RATES:
+        losses = trial.fit(rate, goal)
+        if losses[-1] <= goal or abs(losses[-1]) < 1e-4:
+            message = f"The loss went from {first:.3g} to {losses[-1]:.3g} in {len(losses)} steps."
+            return Check("overfit", "ok", message)
+        if math.isfinite(losses[-1]):
+            best = min(best, fmean(losses[-10:]))
+            steady |= rate == max(FIT_RATES) and all(b < a for a, b in pairwise(losses))
+    message = (
+        f"On this one batch, {FIT_STEPS} steps of Adam at each of {len(FIT_RATES)} rates took "
+        f"the loss from {first:.3g} no lower than {best:.3g}."
+    )
+    if steady or best < first - abs(first) * 0.05:
+        fix = "None if the model is small or the loss has a floor; else try a smaller batch."
+        return Check("overfit", "warning", message, fix)
+    fix = "Check that the targets belong to the inputs, and that the output depends on the input."
+    return Check("overfit", "failed", message, fix)
+
+
+def check_gradients(trial: Trial) -> Iterator[Check]:
+    """Call it after the trials: a gradient in any of their steps counts."""
+    unreached = [name for name in trial.trainable if name not in trial.reached]
+    zero = [name for name in trial.trainable if name in trial.reached - trial.moved]
+    if unreached:
+        fix = "Use them in the loss, with no detach() or no_grad() on the way, or freeze them."
+        yield Check("gradients", "failed", f"No gradient reaches {listed(unreached, 6)}.", fix)
+    if zero:
+        fix = "Look after them for dead ReLUs, weights that all start at zero, round() or sign()."
+        yield Check("gradients", "failed", f"The gradient stays zero for {listed(zero, 6)}.", fix)
+    if not unreached and not zero:
+        count = counted(len(trial.trainable), "parameter")
+        yield Check("gradients", "ok", f"Finite and non-zero for all {count}.")
+
+
+def check_rate(
+    trial: Trial | None, optimizer: Optimizer, peaks: list[float], clip_norm: float | None
+) -> Check:
+    """Judges each group's highest scheduled rate, by its size and by trying it."""
+    rate = max(peaks)
+    subject = f"The learning rate of {rate:g}"
+    if not rate > 0:
+        return Check("rate", "failed", f"{subject} changes nothing.", "Set a positive rate.")
+    high = isinstance(optimizer, _ADAPTIVE) and rate > 0.05
+    losses = []
+    try:
+        if trial is not None:
+            copied = twin(optimizer, sharing_parameters(optimizer))
+            for group, peak in zip(copied.param_groups, peaks, strict=True):
+                group["lr"] = peak
+            losses = trial.rehearse(copied, clip_norm)
+    except Exception as error:
+        message = f"A trial of {type(optimizer).__name__} raised {describe(error)}"
+        if "does not support" in str(error):
+            return Check("rate", "failed", message, "Use an optimizer that suits these weights.")
+        return Check("rate", "skipped", message)
+    if losses:
+        worst = max(losses) if high else min(losses[-3:])
+        worst = worst if math.isfinite(losses[-1]) else losses[-1]
+        if not worst <= 10 * max(abs(losses[0]), 1.0):
+            message = f"{subject} takes the loss from {losses[0]:.3g} to {worst:.3g} on this batch."
+            if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
+                return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
+            return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
+    kind = type(optimizer).__name__
+    if high or rate < 1e-7:
+        message = f"{subject} is very {'high' if high else 'low'} for {kind}."
+        usual = "1e-5 to 1e-2" if isinstance(optimizer, _ADAPTIVE) else "1e-4 to 1"
+        return Check("rate", "warning", message, f"{usual} is usual.")
+    if 0 in peaks:
+        message = f"The learning rate of group {peaks.index(0)} is 0."
+        return Check("rate", "warning", message, "Raise it, or freeze those parameters.")
+    tried = f" was stable for {len(losses)} steps" if losses else ""
+    return Check("rate", "ok", f"{kind} at {rate:g}{tried}.")

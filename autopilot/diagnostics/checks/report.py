@@ -1,0 +1,68 @@
+"""What preflight found."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+from autopilot.diagnostics.table import WIDTH, printable
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+_MARKS: dict[Status, str] = {"ok": "ok", "warning": "warn", "failed": "FAIL", "skipped": "skip"}
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    status: Status
+    message: str
+    fix: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class PreflightReport:
+    """A failure is a mistake. A warning is a matter of taste, and leaves `ok` true."""
+
+    checks: list[Check]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "failed"]
+
+    @property
+    def warnings(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "warning"]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        counts = {
+            "failure": len(self.failures),
+            "warning": len(self.warnings),
+            "skipped check": sum(check.status == "skipped" for check in self.checks),
+        }
+        tally = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+        lines = [f"Preflight {'passed' if self.ok else 'failed'}{tally and ': '}{tally}", ""]
+        for check in self.checks:
+            head = f"{_MARKS[check.status]:<5} {check.name:<13}"
+            lines += _wrap(check.message, head)
+            lines += _wrap(check.fix and f"Fix: {check.fix}", " " * len(head))
+        return "\n".join(lines)
+
+
+def _wrap(text: str, head: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=head,
+        subsequent_indent=" " * len(head),
+        break_on_hyphens=False,
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,184 @@
+"""A look at a model from a notebook. Nothing here changes it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autopilot.core.errors import AutopilotError
+from autopilot.diagnostics import modules
+from autopilot.diagnostics.activations import ActivationWatch
+from autopilot.diagnostics.dead_units import UnitWatch
+from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
+from autopilot.diagnostics.table import Table
+from autopilot.diagnostics.tensors import Stats, dtype_name, measure, tensors_in, values
+from autopilot.diagnostics.twin import parameters_of, twin
+
+
+def gradient_stats(
+    model: nn.Module, optimizer: Optimizer | None = None, *, grad_scale: float = 1.0
+) -> Table:
+    """Each trainable parameter's gradient. Call it between `backward` and `zero_grad`.
+
+    `update_ratio` is the norm of the update that `optimizer` would make now, over the norm of
+    the weight; it is found by stepping a copy. `grad_scale` is a loss scale not yet removed.
+    """
+    trainable = {n: p for n, p in modules.named_parameters(model).items() if p.requires_grad}
+    if all(parameter.grad is None for parameter in trainable.values()):
+        raise AutopilotError("there are no gradients; call this between backward and zero_grad")
+    ratios = _update_ratios(model, optimizer, grad_scale) if optimizer else {}
+    return Table(
+        [
+            {"parameter": name}
+            | _columns(Stats() if p.grad is None else measure(p.grad, grad_scale))
+            | ({"update_ratio": ratios.get(id(p))} if optimizer else {})
+            for name, p in trainable.items()
+        ]
+    )
+
+
+def _update_ratios(model: nn.Module, optimizer: Optimizer, grad_scale: float) -> dict[int, float]:
+    if modules.is_sharded(model) or isinstance(optimizer, torch.optim.LBFGS):
+        return {}
+    trial = twin(optimizer, {})
+    pairs = list(zip(parameters_of(optimizer), parameters_of(trial), strict=True))
+    for real, copied in pairs:
+        copied.grad = None if real.grad is None else real.grad.detach() / grad_scale
+    with sandbox(model):  # an optimizer may draw random numbers
+        trial.step()
+    return {
+        id(real): measure(copied.detach() - real.detach()).norm / norm
+        for real, copied in pairs
+        if (norm := measure(real).norm) and not measure(copied).non_finite
+    }
+
+
+def _columns(stats: Stats) -> dict[str, Any]:
+    numbers = {"mean": stats.mean, "std": stats.std, "min": stats.low, "max": stats.high}
+    known = stats.count > stats.non_finite
+    return (numbers if known else dict.fromkeys(numbers)) | {"non_finite": stats.non_finite}
+
+
+def activation_stats(model: nn.Module, forward: LossFn, batch: Any) -> Table:
+    """Each layer's output during `forward(batch)`, where `forward` is the model or a loss."""
+    with sandbox(model), closing(ActivationWatch(model)) as watch:
+        forward(fresh(batch))
+    return Table(
+        [
+            {"layer": seen.layer}
+            | _columns(seen.stats)
+            | {"zeros": seen.stats.zeros / max(seen.stats.count, 1)}
+            for seen in watch.seen
+        ],
+        empty="No layer of this model was called.",
+    )
+
+
+def dead_neurons(
+    model: nn.Module, forward: LossFn | None = None, *batches: Any, threshold: float = 1e-3
+) -> Table:
+    """Dead units in each layer.
+
+    Given `forward` and batches: the units of each activation module that never fired.
+    Given the model alone: the units of each linear or convolutional layer whose incoming weights
+    have a norm of at most `threshold` times the layer's largest.
+    """
+    named = modules.named_modules(model)
+    if forward is None:
+        with sandbox(model) if _computes_weights(model) else contextlib.nullcontext():
+            counts = list(_weak_units(named, threshold))
+        empty = "The model has no linear or convolutional layer."
+    elif not batches:
+        raise AutopilotError("dead_neurons needs at least one batch to go with `forward`")
+    else:
+        with sandbox(model), closing(UnitWatch(named)) as watch:
+            for batch in batches:
+                forward(fresh(batch))
+        counts = [(layer.layer, layer.units, layer.dead) for layer in watch.read()]
+        empty = "No ReLU, GELU, SiLU or similar module was called."
+    rows = [{"layer": n, "units": u, "dead": dead, "share": dead / u} for n, u, dead in counts]
+    return Table(rows, empty)
+
+
+def _computes_weights(model: nn.Module) -> bool:
+    """Reading a parametrized weight runs code, which for spectral norm moves buffers."""
+    return any(map(nn.utils.parametrize.is_parametrized, model.modules()))
+
+
+def _weak_units(named: dict[str, nn.Module], threshold: float) -> Iterator[tuple[str, int, int]]:
+    for name, module in named.items():
+        if isinstance(module, (nn.Linear, *modules.CONVOLUTIONS)):
+            if nn.parameter.is_lazy(module.weight):
+                continue
+            weight = values(module.weight)
+            if weight.ndim > 1 and weight.numel():
+                norms = weight.flatten(1).float().norm(dim=1)
+                largest = norms.nan_to_num(0.0, 0.0).max()
+                yield name or modules.ROOT, len(norms), int((norms <= threshold * largest).sum())
+
+
+def batch_summary(batch: Any) -> Table:
+    """Each tensor in a batch, however it is nested."""
+    rows = []
+    for name, tensor in tensors_in(batch):
+        shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+        kind = f"{tensor.device} {dtype_name(tensor)}"
+        row = {"tensor": name, "shape": shape, "type": kind} | _columns(measure(tensor))
+        del row["std"]
+        rows.append(row)
+    return Table(rows, empty="The batch holds no tensors.")
+
+
+def memory_report(model: nn.Module | None = None, optimizer: Optimizer | None = None) -> Table:
+    """Memory in MiB: this process, its workers, the host, each device, and what the model holds."""
+    process = psutil.Process()
+    workers = 0
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # it may have just ended
+            workers += child.memory_info().rss
+    host = psutil.virtual_memory()
+    sizes = {
+        "this process": process.memory_info().rss,
+        "child processes": workers,
+        "host available": host.available,
+        "host total": host.total,
+    } | _device_memory()
+    held: dict[str, list[Tensor]] = {}
+    if model is not None:
+        parameters = list(modules.named_parameters(model).values())
+        held["parameters"] = parameters
+        held["gradients"] = [p.grad for p in parameters if p.grad is not None]
+        held["buffers"] = list(modules.named_buffers(model).values())
+    if optimizer is not None:
+        held["optimizer state"] = [t for _, t in tensors_in(list(optimizer.state.values()))]
+    for what, tensors in held.items():
+        for tensor in tensors:
+            key = f"{what} on {tensor.device}"
+            sizes[key] = sizes.get(key, 0) + values(tensor).numel() * tensor.element_size()
+    return Table([{"what": what, "MiB": size / 2**20} for what, size in sizes.items()])
+
+
+def _device_memory() -> dict[str, int]:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        return {}
+    backend = torch.get_device_module(device)
+    if device.type == "mps":
+        return {
+            "mps allocated": backend.current_allocated_memory(),
+            "mps reserved": backend.driver_allocated_memory(),
+        }
+    sizes = {}
+    for index in range(backend.device_count()):
+        if reserved := backend.memory_reserved(index):  # else unused by this process
+            name = f"{device.type}:{index}"
+            sizes[f"{name} allocated"] = backend.memory_allocated(index)
+            sizes[f"{name} peak"] = backend.max_memory_allocated(index)
+            sizes[f"{name} reserved"] = reserved
+            sizes[f"{name} total"] = backend.get_device_properties(index).total_memory
+    return sizes

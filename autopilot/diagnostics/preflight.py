@@ -1,0 +1,94 @@
+"""A checklist to run on one batch before a long run."""
+
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+
+from autopilot.core.errors import AutopilotError
+from autopilot.diagnostics.checks import data, forward, learning, settings
+from autopilot.diagnostics.checks.report import Check, PreflightReport
+from autopilot.diagnostics.sandbox import (
+    LossFn,
+    NeedsOtherRanks,
+    keep_generators,
+    refuse_lazy,
+    sandbox,
+)
+from autopilot.diagnostics.scene import Scene
+
+__all__ = ["PreflightReport", "preflight"]
+
+_ORDER = (
+    *("data", "forward", "loss", "parameters", "gradients"),
+    *("rate", "weight decay", "clipping", "schedule", "overfit"),
+)
+
+
+class _Clipping(Protocol):
+    @property
+    def clip_norm(self) -> float | None: ...
+
+
+def preflight(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss_fn: LossFn,
+    batch: Any,
+    *,
+    scheduler: Any = None,
+    config: _Clipping | None = None,
+    total_steps: int | None = None,
+) -> PreflightReport:
+    """Looks for the mistakes that waste a run. `loss_fn(batch)` returns a mean loss.
+
+    The model, optimizer, scheduler, batch and random generators are left as they were.
+    """
+    _check_arguments(model, optimizer, loss_fn, total_steps)
+    refuse_lazy(model)
+    clip_norm = config.clip_norm if config is not None else None
+    scene = Scene(model, optimizer, batch)
+    with ExitStack() as undo:
+        keep_generators(model, undo)
+        schedule, peaks = settings.preview_schedule(optimizer, scheduler, total_steps)
+    checks = [schedule, *settings.check_parameters(scene, optimizer), *forward.check_mode(model)]
+    why_skipped = "Needs a finite loss and gradients."
+    try:
+        with sandbox(model):
+            if not model.training:
+                model.train()
+            checks += forward.check_pass(scene, loss_fn)
+            trial = learning.Trial(scene, loss_fn) if forward.is_finite(scene) else None
+            if trial is not None:
+                checks += _check_learning(trial, scene.loss or 0.0)
+            checks.append(learning.check_rate(trial, optimizer, peaks, clip_norm))
+    except NeedsOtherRanks as reason:
+        why_skipped = f"Not run: {reason}."
+        checks.append(learning.check_rate(None, optimizer, peaks, clip_norm))
+    checks += data.check_data(scene, tolerated=forward.is_finite(scene))
+    checks += settings.check_weight_decay(scene, optimizer, peaks)
+    checks.append(settings.check_clipping(scene, clip_norm))
+    done = {check.name for check in checks}
+    checks += [Check(name, "skipped", why_skipped) for name in _ORDER if name not in done]
+    return PreflightReport(sorted(checks, key=lambda check: _ORDER.index(check.name)))
+
+
+def _check_learning(trial: learning.Trial, first_loss: float) -> list[Check]:
+    try:
+        overfit = learning.check_overfit(trial, first_loss)
+    except Exception as error:  # Adam's state may not fit in memory, for one
+        overfit = Check("overfit", "skipped", f"The trial raised {forward.describe(error)}")
+    return [overfit, *learning.check_gradients(trial)]
+
+
+def _check_arguments(model: Any, optimizer: Any, loss_fn: Any, total_steps: Any) -> None:
+    for name, value, fits, wanted in (
+        ("model", model, isinstance(model, nn.Module), "a torch.nn.Module"),
+        ("optimizer", optimizer, isinstance(optimizer, Optimizer), "a torch.optim.Optimizer"),
+        ("loss_fn", loss_fn, callable(loss_fn), "a function from a batch to its loss"),
+    ):
+        if not fits:
+            raise AutopilotError(f"{name} must be {wanted}, not {type(value).__name__}")
+    if total_steps is not None and not (isinstance(total_steps, int) and total_steps > 0):
+        raise AutopilotError(f"total_steps must be a positive integer, not {total_steps!r}")

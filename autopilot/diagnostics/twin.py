@@ -1,0 +1,34 @@
+"""Copies of an optimizer and scheduler, to try things on."""
+
+import copy
+from collections import OrderedDict
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def sharing_parameters(optimizer: Optimizer) -> dict[int, Any]:
+    """A memo under which a twin has its own state but updates the real parameters."""
+    return {id(parameter): parameter for parameter in parameters_of(optimizer)}
+
+
+def twin(original: T, memo: dict[int, Any]) -> T:
+    """A deep copy without hooks or patched methods, which would report back to the original.
+
+    `copy.deepcopy` would keep a scheduler's patches and drop most of an optimizer's attributes.
+    """
+    kind = type(original)
+    made = memo[id(original)] = object.__new__(kind)
+    for key, value in vars(original).items():
+        if key.endswith("_hooks"):
+            vars(made)[key] = OrderedDict()
+        elif not callable(getattr(kind, key, None)):
+            vars(made)[key] = copy.deepcopy(value, memo)
+    return made
