@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autopilot.core.records import MEASURED
-from autopilot.history.readers import names, numbers
+from autopilot.history.readers import names
 from autopilot.history.readers.dialects import Dialect, recognise
 from autopilot.history.readers.source import HistoryError, listing
 from autopilot.history.readers.survey import Survey
@@ -51,6 +51,8 @@ def choose(format: str, survey: Survey, choices: Mapping[str, str], notes: list[
     for name, parts in chosen.items():
         for part in parts:
             _require_numbers(name, part, survey, notes)
+    if unclear := [c for c, held in survey.columns.items() if held.ambiguous]:
+        notes.append(f"Left out values like 1,234 in {listing(unclear)}: they read two ways.")
     roles = {role: chosen[role] for role in names.ROLES if role in chosen}
     epoch = chosen.get("epoch", [None])[0]
     return Plan(dialect.name, roles, epoch, _metric_names(dialect, chosen))
@@ -100,9 +102,10 @@ def _best(
         held = survey.columns[column]
         if (fit := names.rank(name, role)) is None:
             continue
-        if not held.count and not (held.text and name.lower() == role != "epoch"):
+        if not (held.count or held.ambiguous or (held.text and name.lower() == role != "epoch")):
             continue
-        if role == "step" and judged and 0 < held.count < survey.columns[judged[0]].count / 2:
+        sparse = judged and held.count < survey.columns[judged[0]].count / 2
+        if role == "step" and sparse and not held.text:
             continue  # it counts something else, such as validation batches
         if held.count == 1 and role == "val_loss" and not names.words(name) & names.VALIDATION:
             continue  # the final test
@@ -133,12 +136,14 @@ def _require_numbers(name: str, column: str, survey: Survey, notes: list[str]) -
     if held.text is None or name == "epoch":
         return
     place, value = held.text
-    if name == "step" and held.count and place >= next(survey.rows(backwards=True))[0] - 5:
-        return  # a footer such as "mean"; rows without a step are left out
+    if name == "step" and held.count and not held.ambiguous:
+        last = next(at for at, values in survey.rows(backwards=True) if column in values)
+        if place > last:
+            return  # a footer such as "mean"; rows without a step are left out
     problem = (
         "could have a decimal comma or a thousands separator; write the decimals with a point "
         "and no thousands separators"
-        if numbers.is_ambiguous(value)
+        if held.ambiguous
         else f"is not a number; correct or empty it, or take another column with --column "
         f"{name}=NAME"
     )

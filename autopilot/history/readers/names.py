@@ -51,7 +51,8 @@ def rank(name: str, role: str) -> Rank | None:
         fit = _as_loss(said, held_out=role == "val_loss")
     else:
         fit = _as_gauge(said, role)
-    return fit and (not name.startswith(OWN_PREFIX), *fit)
+    own = name.rpartition("/")[0] + "/" == OWN_PREFIX
+    return fit and (not own, *fit)
 
 
 def is_known(name: str) -> bool:

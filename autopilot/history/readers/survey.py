@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autopilot.history.readers import names
+from autopilot.history.readers import names, numbers
 from autopilot.history.readers.source import Cells, HistoryError, Source
 
 MAX_COLUMNS = 50_000
@@ -24,6 +24,10 @@ class Column:
     digest: int = 0  # equal for columns that hold the same series
     nulls: int = 0
     text: tuple[int, str] | None = None  # the first cell that is no number, and its place
+
+    @property
+    def ambiguous(self) -> bool:
+        return self.text is not None and numbers.is_ambiguous(self.text[1])
 
 
 class Survey:

@@ -28,7 +28,10 @@ def table(header):
         ("step,lm loss,lm loss validation,gnorm", "step,lm loss,lm loss validation,gnorm"),
         ("step,test_loss,valid_loss,grad_norm/layer1", "step,valid_loss"),
         ("Step,Train - Loss,Val - Loss", "Step,Train - Loss,Val - Loss"),
-        ("step,loss,autopilot/loss,autopilot/lr", "step,autopilot/loss,autopilot/lr"),
+        (
+            "step,loss,autopilot/loss,autopilot/2/lr,autopilot/lr",
+            "step,autopilot/loss,autopilot/lr",
+        ),
     ],
 )
 def test_columns_are_found_by_name(read, header, taken):

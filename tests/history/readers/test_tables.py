@@ -48,6 +48,8 @@ def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
         ("step,loss\n1,2.5\n2,#DIV/0!\n", "line 3: '#DIV/0!' in column 'loss' is not a number"),
         ("step;loss\n1;2,125\n2;1,875\n", "line 2: '2,125' .* decimal comma or a thousands"),
         ("step;loss;lr\n1.000;2,5;0.1\n2.000;1,5;0.1\n", "line 2: '1.000' .* thousands"),
+        ("step;loss;lr\n5;2,5;0.1\n1.000;2,5;0.1\n2.000;1,5;0.1\n", "line 3: '1.000'"),
+        ("step,loss\n1,3\ntwo,2\n3,1\n", "line 3: 'two' in column 'step'"),
         ("step,loss\n1,2,5\n2,2,4\n", "line 2 has 3 cells and the header has 2"),
         ('step,loss,note\n1,2.5,a\n2,2.4,"b\n3,2.3,c\n', "line 3: a quote is never closed"),
         ("step loss val_loss\n1 2 3\n2 3\n", "line 3 has 2 cells"),
