@@ -130,6 +130,7 @@ class Channel:
         feed = self._feed or self._open()
         self._send(feed, final)
         story, problems = feed.story, []
+        story.live = not final
 
         def attempt(task: Callable[..., None], *args: Any) -> None:
             """A store that refuses files, say, still gets the metrics and the final status."""

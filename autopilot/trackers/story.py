@@ -28,6 +28,7 @@ class Story:
         self.start: Start | None = None  # the first
         self.end: End | None = None
         self.counts: Counter[str] = Counter({TOTAL: 0})  # by counter name
+        self.live = True  # false once nothing more will be published
         self.revision = 0  # rises with each change
         self._by_detector: Counter[str] = Counter()
         self._entries: deque[_Entry] = deque(maxlen=_KEPT_DECISIONS)
@@ -68,7 +69,7 @@ class Story:
 
     @property
     def status(self) -> str:
-        return self.end.status if self.end else "running"
+        return self.end.status if self.end else "running" if self.live else "unknown"
 
     def headline(self) -> str:
         total = self.counts[TOTAL]
@@ -78,7 +79,7 @@ class Story:
         if others := self.counts.total() - 2 * total:
             text += f", {_counted(others, 'finding')} only reported"
         if self.end is None:
-            return f"{text} so far".capitalize() if not total else f"{text} so far"
+            return text[0].upper() + text[1:] + (" so far" if self.live else "")
         ending = _ENDINGS.get(self.end.status, self.end.status.capitalize())
         return f"{ending} at step {self.end.step:,} with {text}"
 

@@ -1,0 +1,86 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autopilot.core.records import Decision, Observation
+from autopilot.trackers.feed import Feed
+from autopilot.trackers.ledger import Place
+from autopilot.trackers.story import Story, plain
+from autopilot.trackers.thinning import Stretch
+from tests.trackers.support import EPOCH, Run
+
+
+def batches(run, thin=True):
+    feed = Feed(run.journal, Place(tracker="mlflow"), thin)
+    found = [feed.read(final=True)]
+    while found[-1].more:
+        found.append(feed.read(final=True))
+    return found
+
+
+def series(run, name, thin=True):
+    return [(p.step, p.value) for b in batches(run, thin) for p in b.points if p.name == name]
+
+
+def test_a_long_fast_run_keeps_its_spikes_and_validation_in_few_points():
+    run = Run().train(20_000).train(1, loss=99.0).train(7).train(1, loss=-5.0)
+    for _ in range(50):
+        run.train(3).writer.write(Observation("eval", run.step, EPOCH, {"val_loss": 1.0}))
+    run.train(10_000).end()
+    loss = series(run, "loss")
+    assert {(1, 1), (20_001, 99), (20_009, -5), (run.step, 1 / run.step)} <= set(loss)
+    assert len(loss) < 500 and loss == sorted(loss)
+    assert len(series(run, "val_loss")) == 50
+
+
+def test_slow_steps_are_all_kept():
+    run = Run()
+    for step in range(1, 501):
+        run.writer.write(Observation("step", step, EPOCH + step, {"loss": 1.0}))
+    assert len(series(run.end(), "loss")) == 500
+
+
+def test_a_backlog_comes_in_bounded_batches():
+    run = Run().train(3000).end()
+    assert [step for step, _ in series(run, "loss", thin=False)] == list(range(1, 3001))
+    assert max(len(batch.points) for batch in batches(run, thin=False)) < 1000
+
+
+def test_counters_rise_at_the_step_of_each_intervention():
+    run = Run().train(300).decide("oom").decide("oom").train(1).decide(dry_run=True)
+    run.train(99).decide("slowdown", intervention=False).train(100).decide().end()
+    stairs = series(run, "interventions")
+    assert {(299, 0), (300, 2), (499, 2), (500, 3)} <= set(stairs)
+    assert all(value == 2 * (step >= 300) + (step >= 500) for step, value in stairs)
+    assert series(run, "decisions/slowdown")[:2] == [(399, 0), (400, 1)]
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=30))
+def test_thinning_keeps_the_extremes_and_the_first_fault(values):
+    stretch = Stretch(thin=True)
+    for step, value in enumerate(values):
+        stretch.add(Observation("step", step, 0.0, {"loss": value}))
+    steps = [point.step for point in stretch.take()]
+    finite = [value for value in values if math.isfinite(value)]
+    faults = [step for step, value in enumerate(values) if not math.isfinite(value)]
+    assert len(steps) <= 3 and set(faults[:1]) <= set(steps)
+    assert not finite or {min(finite), max(finite)} <= {values[step] for step in steps}
+
+
+def test_a_flood_of_decisions_is_counted_but_not_held():
+    story = Story()
+    for number in range(1, 2001):
+        story.add(Decision(number, number, "nan", ["skip_step"], "Long. " * 100))
+    text = story.markdown({}, 3500)
+    assert len(text) <= 3500 and "2000 interventions" in text and "Step 2,000" in text
+    assert text.endswith("earlier decisions") and len(story.table()) == 500
+
+
+def test_the_users_words_stay_text_in_markdown():
+    from markdown_it import MarkdownIt
+
+    text = "<b>x</b> ![a](http://127.0.0.1/a) **b** _c_ `d` ~~e~~ &lt; --> val_loss"
+    (inline,) = [t for t in MarkdownIt().parse(plain(f"{text}\n\n# f")) if t.type == "inline"]
+    assert [(part.type, part.content) for part in inline.children] == [("text", f"{text} # f")]
+    assert "val_loss" in plain(text)

@@ -1,0 +1,188 @@
+import json
+import math
+from pathlib import Path
+
+import mlflow
+import pytest
+
+from autopilot import trackers
+from autopilot.core.errors import AutopilotError
+from autopilot.core.records import Outcome
+from tests.trackers.support import Run, curve, until
+
+DESCRIPTION = "mlflow.note.content"
+
+
+def test_a_run_shows_what_was_done_when_and_why(client):
+    settings = {"experiment": "digits", "run_name": "first", "tags": {"seed": 3}}
+    run = Run(tracker={"mlflow": settings}).train(99).train(1, loss=math.inf)
+    run.decide(evidence={"count": 1, "diagnosis": {"summary": "The input held NaN."}})
+    run.train(100).writer.write(Outcome(1, 200, "recovered", "Fine again."))
+    (run.dir / "report.html").write_text("<p>report</p>")
+    run.end()
+
+    found = client.get_run(run.id)
+    assert run.publisher.destinations == ["MLflow at sqlite:///mlflow.db"]
+    assert (found.info.status, found.info.run_name) == ("FINISHED", "first")
+    assert client.get_experiment(found.info.experiment_id).name == "digits"
+    assert (found.data.tags["seed"], found.data.params) == ("3", {"autopilot.model": "Linear"})
+    loss = dict(curve(client, run.id, "autopilot/loss"))
+    assert (loss[1], loss[200]) == (1, 1 / 200) and math.isnan(loss[100])
+    stairs = dict(curve(client, run.id, "autopilot/interventions"))
+    assert (stairs[99], stairs[100], stairs[200]) == (0, 1, 1)
+    description = found.data.tags[DESCRIPTION]
+    assert "Finished at step 200 with 1 intervention (nan: 1)" in description
+    assert "The input held NaN. Skipped the update. *Outcome: recovered.*" in description
+    assert "/artifacts/autopilot/report.html)" in description
+    files = Path(client.download_artifacts(run.id, "autopilot"))
+    assert (files / "decisions.jsonl").read_bytes() == run.journal.read_bytes()
+    assert (files / "report.html").read_text() == "<p>report</p>"
+    (row,) = json.loads((files / "interventions.json").read_text())["data"]
+    assert row[:4] == [100, "nan", "skipped the update", "recovered"]
+    assert run.warnings == [] and mlflow.active_run() is None
+
+
+def test_a_decision_shows_while_training_goes_on(client):
+    run = Run(tracker="auto").train(10).decide()
+    until(lambda: run.id and "Step 10" in client.get_run(run.id).data.tags.get(DESCRIPTION, ""))
+    assert client.get_run(run.id).info.status == "RUNNING"
+    with pytest.raises(AutopilotError, match="is live"):
+        trackers.sync(run.dir)
+    run.end("gave_up")
+    assert client.get_run(run.id).info.status == "FAILED"
+
+
+def test_two_pilots_share_the_users_run_and_leave_it_open(client, users_run, tmp_path):
+    mlflow.log_metric("loss", 7, step=1)
+    first = Run("first", "auto").train(5).decide()
+    until(lambda: first.place["offset"])
+    second = Run("second", "mlflow").train(5, loss=9.0).decide("stall")
+    first.end(), second.end()
+
+    found = client.get_run(users_run)
+    assert found.info.status == "RUNNING"
+    metrics = found.data.metrics
+    assert (metrics["loss"], metrics["autopilot/loss"], metrics["autopilot/2/loss"]) == (7, 0.2, 9)
+    description = found.data.tags[DESCRIPTION]
+    assert description.startswith("My *notes*.")
+    assert description.count("(nan: 1)") == description.count("(stall: 1)") == 1
+    copy = trackers.fetch_journal(f"mlflow:{users_run}/2", tmp_path / "copy")
+    assert copy.read_bytes() == second.journal.read_bytes()
+
+
+def test_a_run_can_be_handed_over_or_declined(client, users_run):
+    other = client.create_run(client.get_run(users_run).info.experiment_id).info.run_id
+    handed = Run("handed", "auto", mlflow_run=(client.tracking_uri, other)).train(3).end()
+    apart = Run("apart", {"mlflow": {"join": False}}).train(3).end()
+    assert handed.id == other and client.get_run(other).info.status == "RUNNING"
+    assert client.get_run(apart.id).data.metrics["autopilot/lr"] == 0.1
+    assert client.get_run(users_run).data.metrics == {}
+
+
+def test_a_resumed_run_goes_on_without_going_back(client, monkeypatch):
+    first = Run(tracker="mlflow").train(15).decide().train(5).end(None)
+    run_id = first.id
+    assert client.get_run(run_id).info.status == "KILLED"
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    Run(first.dir, "mlflow", resume_at=10).train(5).decide().train(15).decide("stall").end()
+
+    found = client.get_run(run_id)
+    assert found.info.status == "FINISHED" and not any(Path().iterdir())
+    assert [step for step, _ in curve(client, run_id, "autopilot/loss")] == list(range(1, 31))
+    assert found.data.metrics["autopilot/interventions"] == 2
+
+
+def test_two_pilots_create_one_store_where_they_started(tmp_path, monkeypatch):
+    runs = [Run(name, "auto").train(3) for name in "ab"]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert [run.end().warnings for run in runs] == [[], []]
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    assert [client.get_run(run.id).info.run_name for run in runs] == ["a", "b"]
+    assert not any(Path().iterdir())
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "a",
+        "b",
+        "elsewhere",
+        "mlflow.db",
+        "mlruns",
+    ]
+
+
+def test_any_metric_name_arrives(client):
+    names = ["acc@1", "acc#1", "/a//b/../", "", "x" * 300, "interventions", "größe", "a:b"]
+    run = Run(tracker="mlflow").train(1, **{name: 10.0 + i for i, name in enumerate(names)}).end()
+    metrics = client.get_run(run.id).data.metrics
+    assert sorted(value for value in metrics.values() if value >= 10) == list(range(10, 18))
+    assert metrics["autopilot/größe"] == 16 and run.warnings == []
+
+
+def test_a_refused_metric_costs_no_other(client, monkeypatch):
+    monkeypatch.setattr("mlflow.utils.validation.MAX_ENTITY_KEY_LENGTH", 40)
+    run = Run(tracker="mlflow").train(3, **{"x" * 50: 1.0}).end()
+    assert len(curve(client, run.id, "autopilot/loss")) == 3
+    assert len(run.warnings) == 1 and "refuses the metrics xxx" in run.warnings[0]
+
+
+def test_a_deleted_run_warns_once(client):
+    run = Run(tracker="mlflow").train(3).decide()
+    until(lambda: run.place["offset"])
+    client.delete_run(run.id)
+    run.train(3).decide().end()
+    assert len(run.warnings) == 1 and "deleted" in run.warnings[0]
+
+
+def test_sync_publishes_an_untracked_run_once(client):
+    run = Run().train(300).decide().end()
+    assert not (run.dir / "trackers.json").exists()
+    assert "received" in trackers.sync(run.dir)[0]
+    sent = curve(client, run.id, "autopilot/loss")
+    assert sent[-1] == (300, 1 / 300)
+    assert "up to date" in trackers.sync(run.dir)[0]
+
+    run_id = run.id
+    (run.dir / "trackers.json").write_text("{")
+    with pytest.raises(AutopilotError, match="damaged; delete it"):
+        trackers.sync(run.dir)
+    (run.dir / "trackers.json").unlink()
+    trackers.sync(run.dir)
+    assert run.id == run_id and curve(client, run_id, "autopilot/loss") == sent
+
+
+@pytest.mark.parametrize(("version", "accepted"), [(1, True), (2, False)])
+def test_the_ledger_is_versioned(client, version, accepted):
+    run = Run().train(1).end()
+    place = {"tracker": "mlflow", "address": client.tracking_uri, "run_id": "abc"}
+    place["complete"] = run.journal.stat().st_size
+    (run.dir / "trackers.json").write_text(json.dumps({"format": version, "places": [place]}))
+    if accepted:
+        assert trackers.sync(run.dir)[0].endswith("is up to date: mlflow:abc")
+    else:
+        with pytest.raises(AutopilotError, match="newer release"):
+            trackers.sync(run.dir)
+
+
+def test_history_of_a_run_that_never_used_autopilot(client, users_run, tmp_path):
+    for step, value, stamp in [(2, 0.5, 1), (1, 1.0, 2), (2, 0.4, 3), (3, -math.inf, 4)]:
+        client.log_metric(users_run, "train/loss", value, stamp, step)
+    client.log_metric(users_run, "val", 2.0, step=2)
+    assert list(trackers.fetch_history(f"mlflow:{users_run}")) == [
+        {"step": 1, "train/loss": 1.0},
+        {"step": 2, "train/loss": 0.4, "val": 2.0},
+        {"step": 3, "train/loss": -math.inf},
+    ]
+    with pytest.raises(AutopilotError, match="has no autopilot/decisions"):
+        trackers.fetch_journal(f"mlflow:{users_run}", tmp_path)
+    with pytest.raises(AutopilotError, match="not found"):
+        trackers.fetch_history("mlflow:abc")
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [("mlflow:abc", "no MLflow store"), ("mlflow:", "neither"), ("wandb:a", "nei")],
+)
+def test_reading_creates_nothing(run, cause):
+    with pytest.raises(AutopilotError, match=cause):
+        trackers.fetch_history(run)
+    assert not any(Path().iterdir())
