@@ -76,7 +76,7 @@ def explain_growth(scene: Scene) -> Cause:
         return explain_non_finite(scene)
     layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
     total = math.hypot(*(layer.grad_norm for layer in layers))
-    cause = _large_input(scene) or _large_weights(scene) or _amplifier(scene)
+    cause = _large_weights(scene) or _large_input(scene) or _amplifier(scene)
     if not total:
         return cause or overview(scene)
     top = layers[0]
@@ -257,7 +257,7 @@ def overview(scene: Scene) -> Cause:
     else:
         peak = max((stats.peak for stats in scene.weights.values()), default=0.0)
         summary = f"The weights are finite, up to {peak:.3g}, and there are no gradients to read"
-    looks = (_large_input, _large_weights, _dead, _saturated, _small_weights)
+    looks = (_large_weights, _large_input, _dead, _saturated)
     cause = next(filter(None, (look(scene) for look in looks)), None)
     if cause:
         cause.summary = f"{summary}; {_uncapitalised(cause.summary)}."

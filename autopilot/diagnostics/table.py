@@ -29,7 +29,7 @@ class Table:
         if not self.rows:
             return self.empty
         columns = [self._column(key) for key in self.rows[0]]
-        room = max(WIDTH - sum(len(column[0]) + 2 for column in columns[1:]), 12)
+        room = max(WIDTH - sum(len(column[0]) + 2 for column in columns[1:]), 9)
         width = min(len(columns[0][0]), room)
         lines = []
         for name, *cells in zip(*columns, strict=True):

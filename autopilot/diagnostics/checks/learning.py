@@ -32,6 +32,7 @@ class Trial:
         self._scene = scene
         self._loss_fn = loss_fn
         self.trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}
+        self.partly_frozen = len(self.trainable) < len(scene.parameters)
         self.reached = set(scene.rerun_gradients)
         self.moved = {name for name, stats in scene.rerun_gradients.items() if stats.peak}
 
@@ -97,7 +98,8 @@ def check_overfit(trial: Trial, first: float) -> Check:
         f"On this one batch, {FIT_STEPS} steps of Adam at each of {len(FIT_RATES)} rates took "
         f"the loss from {first:.3g} no lower than {best:.3g}."
     )
-    if steady or best < first - abs(first) * 0.05:
+    enough = 0.01 if trial.partly_frozen else 0.05  # an adapter alone cannot do much
+    if steady or best < first - abs(first) * enough:
         fix = "None if the model is small or the loss has a floor; else try a smaller batch."
         return Check("overfit", "warning", message, fix)
     fix = "Check that the targets belong to the inputs, and that the output depends on the input."
