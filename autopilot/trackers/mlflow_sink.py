@@ -30,6 +30,7 @@ _TABLE = "interventions.json"
 _DESCRIPTION = "mlflow.note.content"
 _TABLES = "mlflow.loggedArtifacts"
 _TAG_LENGTH = 8000
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # else the UI assumes GenAI
 _STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "gave_up": "FAILED", "failed": "FAILED"}
 
 # Pilots that share a run read and rewrite the same tags.
@@ -124,7 +125,7 @@ class MlflowSink:
             # MLflow would put the files under whatever the working directory is by now.
             location = (file.parent / "mlruns" / legal(name)).as_uri() if file else None
             try:
-                return str(self._client.create_experiment(name, location))
+                return str(self._client.create_experiment(name, location, _TRAINING))
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
@@ -134,8 +135,8 @@ class MlflowSink:
 
     def _find_run(self, experiment: str, start: Start, retry: Retry) -> str:
         """Searches first, because a request that seemed to fail may have created the run."""
-        tags = {"autopilot.owner": start.run_id}
-        query = f"tags.`autopilot.owner` = '{start.run_id}'"
+        tags = {"autopilot.run_id": start.run_id, "autopilot.owned": "true"}
+        query = " and ".join(f"tags.`{name}` = '{value}'" for name, value in tags.items())
         if found := retry(self._client.search_runs, [experiment], query, max_results=1):
             return str(found[0].info.run_id)
         with contextlib.suppress(KeyError, OSError):
