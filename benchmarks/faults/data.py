@@ -1,0 +1,113 @@
+"""Real data that needs no download, and the ways in which each kind goes bad."""
+
+from abc import ABC, abstractmethod
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_diabetes, load_digits
+from torch import Generator, Tensor, nn
+
+Batch = tuple[Tensor, ...]
+Rows = int | slice
+
+
+def take(batch: Batch, rows: Tensor | slice) -> Batch:
+    return tuple(column[rows].clone() for column in batch)
+
+
+class Data(ABC):
+    train: Batch
+    validation: Batch
+
+    def split(self, columns: Batch, train: int, validation: int) -> None:
+        order = torch.randperm(len(columns[0]), generator=Generator().manual_seed(0))
+        self.train = take(columns, order[:train])
+        self.validation = take(columns, order[train : train + validation])
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def make_outlier(self, batch: Batch) -> None:
+        """Make the batch finite, but unlike any other."""
+
+    @abstractmethod
+    def scarce(self, random: Generator) -> Batch:
+        """A training set that a model can learn by heart."""
+
+    def spoil(self, batch: Batch, rows: Rows) -> None:
+        """Make the rows' loss NaN. By default, with a missing value among the inputs."""
+        batch[0].flatten(1)[rows, 3] = torch.nan
+
+    def sample(self, rows: int, random: Generator) -> Batch:
+        return take(self.train, torch.randperm(len(self.train[0]), generator=random)[:rows])
+
+
+class Digits(Data):
+    def __init__(self) -> None:
+        digits = load_digits()
+        images = torch.tensor(digits.images, dtype=torch.float32) / 16
+        self.split((images, torch.tensor(digits.target)), train=1440, validation=357)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    def make_outlier(self, batch: Batch) -> None:
+        """16-bit pixels that were never normalised, with the labels out of line."""
+        batch[0].mul_(65535)
+        batch[1].copy_(batch[1].roll(1))
+
+    def scarce(self, random: Generator) -> Batch:
+        """160 images, 40% of them labelled at random."""
+        images, labels = self.sample(160, random)
+        labels[:64] = torch.randint(10, (64,), generator=random)
+        return images, labels
+
+
+class Text(Data):
+    """Python's reference manual, as windows of characters with a loss mask."""
+
+    context = 16
+    vocabulary = 128
+
+    def __init__(self) -> None:
+        text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+        characters = torch.tensor(list(text.encode("ascii", "ignore")))
+        windows = characters.unfold(0, self.context + 1, self.context + 1)
+        columns = windows[:, :-1], windows[:, 1:], torch.ones(len(windows), self.context)
+        self.split(columns, train=1600, validation=128)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        inputs, targets, mask = batch
+        losses = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="none")
+        return ((losses.view_as(mask) * mask).sum(1) / mask.sum(1)).mean()
+
+    def spoil(self, batch: Batch, rows: Rows) -> None:
+        """An empty document: its mean over no tokens is 0/0."""
+        batch[2][rows] = 0
+
+    def make_outlier(self, batch: Batch) -> None:
+        """A file of zero bytes."""
+        batch[0].zero_()
+        batch[1].zero_()
+
+    def scarce(self, random: Generator) -> Batch:
+        return self.sample(96, random)
+
+
+class Diabetes(Data):
+    def __init__(self) -> None:
+        raw = (torch.tensor(part, dtype=torch.float32) for part in load_diabetes(return_X_y=True))
+        standardised = tuple((part - part.mean(0)) / part.std(0) for part in raw)
+        self.split(standardised, train=320, validation=122)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.mse_loss(model(batch[0]).squeeze(1), batch[1])
+
+    def make_outlier(self, batch: Batch) -> None:
+        """Targets in the wrong unit."""
+        batch[1].mul_(1000)
+
+    def scarce(self, random: Generator) -> Batch:
+        return self.sample(32, random)

@@ -1,0 +1,220 @@
+"""What goes wrong. A fault follows the loop's own clock, so no rollback makes it strike twice."""
+
+import random
+import sys
+import zlib
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from benchmarks.faults.data import Batch, take
+from benchmarks.faults.jobs import JOBS, Job
+
+
+class Fault:
+    """A healthy run. Each fault overrides the points at which it differs."""
+
+    window = (0.15, 0.75)  # where in the run it may begin
+    duration = 1  # in steps
+    clip_norm: float | None = None  # the user's own setting
+
+    def __init__(self, job: str, seed: int) -> None:
+        self.job, self.seed = JOBS[job], seed
+        self.data = self.job.data()
+        key = zlib.crc32(f"{job} {type(self).__name__} {seed}".encode())
+        self.choices = random.Random(key)
+        self.noise = torch.Generator().manual_seed(key)
+        self.start = max(1, round(self.choices.uniform(*self.window) * self.job.steps))
+        self.step = 0  # the loop keeps this current
+
+    @staticmethod
+    def applies_to(job: Job) -> bool:
+        return True
+
+    @property
+    def active(self) -> bool:
+        return self.start <= self.step < self.start + self.duration
+
+    def training_set(self) -> Batch:
+        return self.data.train
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        """Called before each step while the fault is active."""
+
+    def rate_factor(self) -> float:
+        return 1.0
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.data.loss(model, batch)
+
+    def put_nan_in_one_of(self, tensors: list[Tensor]) -> None:
+        values = self.choices.choice(tensors).detach().view(-1)
+        values[self.choices.randrange(len(values))] = torch.nan
+
+
+class DroppedUpdate(Fault):
+    """No fault but a control: the loop leaves out one batch."""
+
+
+class NanBatch(Fault):
+    """One batch has a NaN loss."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        self.data.spoil(batch, slice(None))
+
+
+class NanFirstStep(NanBatch):
+    """The very first batch has a NaN loss."""
+
+    window = (0.0, 0.0)
+
+
+class BadShard(NanBatch):
+    """20 batches in a row have a NaN loss."""
+
+    duration = 20
+
+
+class BadRow(Fault):
+    """One row of the training set has a NaN loss, in every epoch."""
+
+    window = (0.0, 0.0)
+
+    def training_set(self) -> Batch:
+        rows = take(self.data.train, slice(None))
+        self.data.spoil(rows, self.choices.randrange(len(rows[0])))
+        return rows
+
+
+class NanWeight(Fault):
+    """One number in one parameter turns NaN."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        self.put_nan_in_one_of(list(model.parameters()))
+
+
+class NanOptimizerState(Fault):
+    """One number in one of the optimizer's moments turns NaN."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        states = optimizer.state.values()
+        self.put_nan_in_one_of([v for state in states for k, v in state.items() if k != "step"])
+
+
+class RuinedWeights(Fault):
+    """Noise of standard deviation 2 is added to every weight."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        for weight in model.parameters():
+            weight.detach().add_(torch.randn(weight.shape, generator=self.noise), alpha=2)
+
+
+class RateSurge(Fault):
+    """The schedule gives 1000 times the rate for 5 steps."""
+
+    duration = 5
+    factor = 1000.0
+
+    def rate_factor(self) -> float:
+        return self.factor if self.active else 1.0
+
+
+class RateTooHigh(RateSurge):
+    """100 times the rate to the end: from the first step for every third seed, else mid-run."""
+
+    duration = sys.maxsize
+    factor = 100.0
+
+    def __init__(self, job: str, seed: int) -> None:
+        super().__init__(job, seed)
+        if seed % 3 == 0:
+            self.start = 1
+
+
+class OutlierBatch(Fault):
+    """One batch is finite but absurd: raw pixels, zero bytes, targets in the wrong unit."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        self.data.make_outlier(batch)
+
+
+class TightClip(Fault):
+    """The user clips the gradient norm at 1e-4."""
+
+    window = (0.0, 0.0)
+    clip_norm = 1e-4
+
+
+class ScaleCollapse(Fault):
+    """Backward overflows for 45 steps under a normal loss, which leaves a useless loss scale."""
+
+    window = (0.02, 0.12)  # it only halts learning, so it must come while there is some to do
+    duration = 45
+
+    @staticmethod
+    def applies_to(job: Job) -> bool:
+        return job.fp16
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        loss = super().loss(model, batch)
+        if self.active and loss.requires_grad:
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+
+class Overfitting(Fault):
+    """The same number of steps on a training set small enough to learn by heart."""
+
+    window = (0.0, 0.0)
+
+    def training_set(self) -> Batch:
+        return self.data.scarce(self.noise)
+
+
+class OutOfMemory(Fault):
+    """From some step on, a full batch needs half as much memory again as is free."""
+
+    duration = sys.maxsize
+    free = 2**28
+
+    @staticmethod
+    def applies_to(job: Job) -> bool:
+        return sys.platform == "linux"  # elsewhere RLIMIT_AS is missing or not enforced
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        if self.active:
+            self.allocate(int(1.5 * self.free * len(batch[0]) / self.job.batch_size))
+        return super().loss(model, batch)
+
+    def allocate(self, size: int) -> None:
+        """Ask the real allocator under a real limit. Pages that stay untouched cost no time."""
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        used = psutil.Process().memory_info().vms
+        resource.setrlimit(resource.RLIMIT_AS, (used + self.free, hard))
+        try:
+            torch.empty(size, dtype=torch.uint8)
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+FAULTS: dict[str, type[Fault]] = {
+    "nan_batch": NanBatch,
+    "nan_first_step": NanFirstStep,
+    "bad_shard": BadShard,
+    "bad_row": BadRow,
+    "nan_weight": NanWeight,
+    "nan_optimizer_state": NanOptimizerState,
+    "ruined_weights": RuinedWeights,
+    "rate_surge": RateSurge,
+    "rate_too_high": RateTooHigh,
+    "outlier_batch": OutlierBatch,
+    "tight_clip": TightClip,
+    "scale_collapse": ScaleCollapse,
+    "overfitting": Overfitting,
+    "oom": OutOfMemory,
+}
+CONTROLS: dict[str, type[Fault]] = {"none": Fault, "dropped_update": DroppedUpdate}

@@ -1,0 +1,97 @@
+"""The one training loop that every job, fault and arm goes through."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim.lr_scheduler import LambdaLR
+
+from benchmarks.faults.data import Batch, take
+from benchmarks.faults.faults import DroppedUpdate, Fault
+from benchmarks.faults.peers import Arm
+
+VALIDATE_EVERY = 25
+
+
+@dataclass
+class Result:
+    curve: list[float]  # validation loss before training, then every VALIDATE_EVERY steps
+    final: float  # validation loss of the model that the user is left with; NaN after a crash
+    weights: str  # a hash of that model's weights and buffers
+    fault_step: int
+    steps: int
+    crash: str | None
+    interventions: list[str]
+    alerts: list[str]
+    cpu_seconds: float
+
+
+def epochs(rows: Batch, batch_size: int, seed: int) -> Iterator[Batch]:
+    random = torch.Generator().manual_seed(seed)
+    while True:
+        for indices in torch.randperm(len(rows[0]), generator=random).split(batch_size):
+            yield take(rows, indices)
+
+
+def fingerprint(model: nn.Module) -> str:
+    tensors = model.state_dict().values()
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
+def train(fault: Fault, make_arm: type[Arm]) -> Result:
+    began = time.process_time()
+    job, data = fault.job, fault.data
+    torch.manual_seed(fault.seed)
+    model = job.model()
+    optimizer = job.optimizer(model.parameters())
+    fault.step = 1
+    scheduler = LambdaLR(optimizer, lambda updates: job.schedule(updates) * fault.rate_factor())
+    arm = make_arm(
+        model, optimizer, scheduler, GradScaler("cpu", enabled=job.fp16), fault.clip_norm
+    )
+    batches = islice(epochs(fault.training_set(), job.batch_size, fault.seed), job.steps)
+
+    def loss_fn(batch: Batch) -> Tensor:
+        with torch.autocast("cpu", torch.float16, enabled=job.fp16):
+            return fault.loss(model, batch)
+
+    @torch.no_grad()
+    def validate() -> float:
+        loss = data.loss(model.eval(), data.validation).item()
+        model.train()
+        return loss
+
+    curve, crash = [validate()], None
+    arm.open()
+    try:
+        for step, batch in enumerate(arm.batches(batches), start=1):
+            if fault.active:
+                fault.strike(model, optimizer, batch)
+            if not (fault.active and isinstance(fault, DroppedUpdate)):
+                arm.update(step, loss_fn, batch)
+            fault.step += 1
+            scheduler.step()
+            if step % VALIDATE_EVERY == 0:
+                curve.append(validate())
+                arm.validated(curve[-1])
+    except Exception as error:  # whatever it is, the user's process would have died of it
+        crash = f"{type(error).__name__}: {error}"
+    finally:
+        arm.close()
+    return Result(
+        curve=curve,
+        final=math.nan if crash else validate(),
+        weights=fingerprint(model),
+        fault_step=fault.start,
+        steps=fault.step - 1,
+        crash=crash,
+        interventions=arm.interventions,
+        alerts=arm.alerts,
+        cpu_seconds=time.process_time() - began,
+    )
