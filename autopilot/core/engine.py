@@ -67,6 +67,12 @@ class Engine:
     def in_trial(self) -> bool:
         return any(watch.undo for watch in self._watches)
 
+    def lr_factor(self, rate: float) -> float:
+        """What to multiply by in the coming update, for which the loop has set `rate`."""
+        if self.controls.undone_jump > 1 and self.panel.schedule.ends_jump(rate):
+            return self.controls.lr_factor * self.controls.undone_jump
+        return self.controls.lr_factor
+
     def observe(self, seen: Observation) -> list[Ruling]:
         standing, panel = self.standing, self.panel
         rulings: list[Ruling] = []
@@ -328,6 +334,17 @@ class Engine:
         failed = [watch for watch in self._watches if watch.decision == seen.facts["decision"]]
         words = seen.facts["error"]
         return [self._close(watch, seen, "no_effect", words, undo=False) for watch in failed]
+
+    def rebase(self, snapshots: list[int], trial_kept: bool, best_kept: bool) -> None:
+        """After a resume: forgets the states that did not come through it."""
+        known = {entry.step: entry for entry in self.ledger.entries}
+        self.ledger.entries = [
+            known.get(step) or Entry(step, 0, self.panel.remember()) for step in snapshots
+        ]
+        for watch in self._watches if not trial_kept else ():
+            watch.undo = None
+        if not best_kept:
+            self.standing.best_step, self.standing.best_value = None, math.nan
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, apart from non-finite numbers."""

@@ -129,3 +129,18 @@ class End:
 
 
 Record = Observation | Decision | Outcome | Start | Note | End
+
+
+def keep_decisions(decisions: list[Decision], record: Record) -> list[Decision]:
+    """Brings `decisions` up to date with a record, and returns those that it supersedes."""
+    if isinstance(record, Decision):
+        decisions.append(record)
+    elif isinstance(record, Outcome):
+        if judged := next((d for d in reversed(decisions) if d.id == record.decision), None):
+            judged.outcome = record.verdict
+    elif isinstance(record, Start):  # what came after its checkpoint is done again
+        kept = record.engine["standing"]["decisions"] if record.engine else 0
+        dropped = [decision for decision in decisions if decision.id > kept]
+        decisions[:] = [decision for decision in decisions if decision.id <= kept]
+        return dropped
+    return []

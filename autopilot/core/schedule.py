@@ -20,7 +20,7 @@ class Schedule(Remembers):
         self.restart_until = 0
 
     def add(self, step: int, rate: float) -> None:
-        previous, stride = self.rate, step - self.step
+        previous, stride, dropped = self.rate, step - self.step, self.ends_jump(rate)
         self.rate, self.step = rate, step
         self.values += 1
         if rate > self.peak:
@@ -32,11 +32,14 @@ class Schedule(Remembers):
             self.peak_step = step
         elif rate < previous:
             self.trough = rate
-            if self.jump > 1.0 and rate * _JUMP <= previous:
+            if dropped:
                 self.peak /= self.jump  # a surge proves nothing about the rates that are safe
                 self.jump = 1.0
         elif rate > previous and rate > 2 * self.trough:
             self.restart_until = step + _RESTART_GRACE
+
+    def ends_jump(self, rate: float) -> bool:
+        return self.jump > 1.0 and rate * _JUMP <= self.rate
 
     @property
     def recent_jump(self) -> float:

@@ -1,6 +1,6 @@
 """Streams a journal, whole or as it grows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from autopilot.core.records import Record, Start
@@ -28,7 +28,8 @@ class Tail:
         self.path = path
         self.offset = offset  # the byte after the last record yielded
 
-    def records(self) -> Iterator[Record]:
+    def records(self, on_damage: Callable[[str], None] | None = None) -> Iterator[Record]:
+        """A line that is not a record raises, unless `on_damage` is there to be told of it."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
@@ -38,7 +39,9 @@ class Tail:
                     record = decode(line)
                 except ValueError as error:
                     if line.strip():
-                        raise self._damaged(error) from None
+                        if on_damage is None:
+                            raise self._damaged(error) from None
+                        on_damage(str(self._damaged(error)))
                     self.offset += len(line)
                     continue
                 self.offset += len(line)

@@ -14,6 +14,7 @@ from pydantic import (
 
 from autopilot.core.config.policy import Policy, detector_name
 from autopilot.core.config.trackers import Trackers
+from autopilot.core.redact import redact
 from autopilot.core.registry import DETECTORS
 from autopilot.core.settings import Settings, reject, unknown, validate_under
 
@@ -110,7 +111,7 @@ class Config(Settings):
                 return float(word)
         except (TypeError, ValueError):
             pass
-        reject(f"expected a number above 0, auto or null, not {value!r}")
+        raise ValueError(f"expected a number above 0, auto or null, not {value!r}")
 
     @field_validator("policies", mode="before")
     @classmethod
@@ -139,4 +140,9 @@ class Config(Settings):
         return any(detector in policy.when for policy in self.policies)
 
     def dump(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True)
+        """JSON-able, and without credentials."""
+        data = self.model_dump(mode="json", by_alias=True)
+        mlflow = data["tracker"]["mlflow"]
+        if mlflow and mlflow["uri"]:
+            mlflow["uri"] = redact(mlflow["uri"])
+        return data

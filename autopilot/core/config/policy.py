@@ -159,9 +159,6 @@ class Policy(Settings):
             reject("a policy that ends the run cannot be undone, so it is no trial", ("trial",))
         return self
 
-    def describe(self) -> str:
-        return ", ".join(action.name for action in self.do)
-
 
 def trigger_name(trigger: str | Condition) -> str:
     return trigger if isinstance(trigger, str) else trigger.label

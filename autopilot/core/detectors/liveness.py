@@ -15,12 +15,13 @@ class Hang(Detector):
     """Nothing has moved for too long: no batch, update, metric or forward pass.
 
     The timeout is `seconds`, or else `factor` times the longest pause so far and at least
-    `min_seconds`. Compiling, saving and stretches inside `pilot.long_phase()` do not count. Every
+    `min_seconds`. Compiling, saving and stretches inside `pilot.long_phase()` do not count, and a
+    model in eval mode gets five times as long. Every
     thread's stack is saved in the run folder, and `where` names what the loop is waiting for:
     `data`, `forward`, `backward`, `update`, `collective`, `between_epochs` or `loop`.
 
     Fooled by: a long first pause that does not call the model (declare it), and native code that
-    hangs while holding the interpreter lock, for which only the stacks can be saved.
+    hangs while holding the interpreter lock, which stops the watchdog too.
     """
 
     class Settings(Detector.Settings):

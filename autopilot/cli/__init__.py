@@ -1,0 +1,157 @@
+"""The `autopilot` command. Each command imports what it needs only when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import autopilot
+from autopilot.core.errors import AutopilotError
+
+app = typer.Typer(
+    help="Keeps PyTorch training runs alive, and explains what it did.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[
+    str,
+    typer.Argument(metavar="RUN", help="A run folder, mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        metavar="MODULE",
+        help="A module or .py file that registers your own detectors and actions.",
+    ),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(autopilot.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def replay(
+    run: Run,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show what these policies would decide.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Watch a live run.")] = False,
+    as_json: Json = False,
+    imports: Imports = None,
+) -> None:
+    """Explain a run's decisions, and verify them."""
+    from autopilot.cli import runs, support
+
+    support.import_all(imports)
+    raise typer.Exit(0 if runs.replay(run, config, follow, as_json) else 1)
+
+
+@app.command()
+def scan(
+    history: Annotated[
+        str,
+        typer.Argument(
+            metavar="HISTORY",
+            help="A CSV, JSON or TensorBoard file or folder, mlflow:RUN_ID or wandb:E/P/ID.",
+        ),
+    ],
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use these policies.")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=NAME", help="Choose a column, as in loss=train/ce."),
+    ] = None,
+    as_json: Json = False,
+    imports: Imports = None,
+) -> None:
+    """Try the detectors and policies on any past run."""
+    from autopilot.cli import scanning, support
+
+    support.import_all(imports)
+    scanning.scan(history, config, column or [], as_json)
+
+
+@app.command()
+def report(
+    run: Run,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The page to write.")
+    ] = Path("report.html"),
+) -> None:
+    """Write a run as one self-contained HTML page."""
+    from autopilot.cli import runs
+
+    runs.report(run, output)
+
+
+@app.command()
+def sync(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    uri: Annotated[
+        str | None, typer.Option(help="MLflow's URI, where it needs credentials or has moved.")
+    ] = None,
+) -> None:
+    """Upload what the trackers are missing."""
+    from autopilot import trackers
+
+    print(*trackers.sync(run, uri=uri), sep="\n")
+
+
+@app.command()
+def validate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")],
+    as_json: Json = False,
+    imports: Imports = None,
+) -> None:
+    """Check a policy file, and list the policies in force."""
+    from autopilot.cli import configs, support
+
+    support.import_all(imports)
+    configs.validate(file, as_json)
+
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")] = Path(
+        "policies.yaml"
+    ),
+    force: Annotated[bool, typer.Option("--force", help="Replace it if it exists.")] = False,
+) -> None:
+    """Write a commented policy file to start from."""
+    from autopilot.cli import configs
+
+    configs.init(file, force)
+
+
+@app.command()
+def schema(imports: Imports = None) -> None:
+    """Print the JSON Schema of a policy file."""
+    from autopilot.cli import configs, support
+
+    support.import_all(imports)
+    configs.schema()
+
+
+def main() -> None:
+    try:
+        app(prog_name="autopilot")
+    except (AutopilotError, OSError) as error:
+        print(f"autopilot: error: {error}", file=sys.stderr)
+        sys.exit(2)

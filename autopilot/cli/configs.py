@@ -1,0 +1,86 @@
+"""`init`, `validate` and `schema`."""
+
+from pathlib import Path
+
+from autopilot.cli import support
+from autopilot.core.config.conditions import MetricTest
+from autopilot.core.config.policy import Policy, trigger_name
+from autopilot.core.config.schema import json_schema
+from autopilot.core.errors import AutopilotError
+from autopilot.loading import DEFAULTS_FILE, load_config
+
+_HEAD = """\
+# Use it with autopilot.wrap(model, optimizer, config="{name}").
+# `autopilot validate {name}` checks it, and `autopilot schema` describes every key.
+
+tracker: auto          # or mlflow, wandb, none
+# clip_norm: 1.0       # or auto; off by default
+# dry_run: true        # record what would be done, and do none of it
+# checkpoint: {{every_steps: 1000}}
+# detectors:
+#   overfitting: {{monitor: val_accuracy, mode: max}}
+
+# Policies for a detector replace its default ones; the other detectors keep theirs.
+policies:
+  - when: overfitting
+    do: [restore_best, stop]
+# - when: {{metric: loss, above: 0.6, after_step: 5000}}
+#   do: stop
+
+"""
+
+
+def init(file: Path, force: bool) -> None:
+    if file.exists() and not force:
+        raise AutopilotError(f"{file} exists; choose another name, or replace it with --force")
+    defaults = "".join(
+        f"# {line}".rstrip() + "\n" for line in DEFAULTS_FILE.read_text().splitlines()
+    )
+    file.write_text(
+        _HEAD.format(name=file) + "# The defaults, to copy from:\n#\n" + defaults, "utf-8"
+    )
+    print(f"wrote {file}")
+
+
+def validate(file: Path, as_json: bool) -> None:
+    config = load_config(file)
+    if as_json:
+        support.print_json({"valid": True, "config": config.dump()})
+        return
+    print(f"{file} is valid. The policies in force, each detector's in the order they are tried:")
+    ladders: dict[str, list[Policy]] = {}
+    for policy in config.policies:
+        for trigger in policy.when:
+            ladders.setdefault(trigger_name(trigger), []).append(policy)
+    for name, policies in ladders.items():
+        print(f"\n{name}", *(f"  {_in_words(policy)}" for policy in policies), sep="\n")
+
+
+def schema() -> None:
+    support.print_json(json_schema())
+
+
+def _in_words(policy: Policy) -> str:
+    tests = []
+    for guard in policy.if_:
+        pairs = [(guard.metric, guard)] if isinstance(guard, MetricTest) else guard.items()
+        tests += [test.describe(subject) for subject, test in pairs]
+    actions = [
+        " ".join(
+            [
+                action.name,
+                *(f"{k}={v}" for k, v in action.model_dump(exclude_defaults=True).items()),
+            ]
+        )
+        for action in policy.do
+    ]
+    terms = {
+        "limit": policy.limit,
+        "cooldown": policy.cooldown,
+        "trial": policy.trial and policy.trial.steps,
+    }
+    extras = ", ".join(f"{name} {value}" for name, value in terms.items() if value)
+    guard_words = f"if {' and '.join(tests)}: " if tests else ""
+    return (
+        guard_words + ", ".join(actions).replace("factor=", "") + (f" ({extras})" if extras else "")
+    )

@@ -1,0 +1,126 @@
+"""`replay` and `report`."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+import autopilot
+from autopilot import journal
+from autopilot.cli import support
+from autopilot.core.errors import AutopilotError
+from autopilot.history.replay import Replay
+from autopilot.history.replay import replay as replay_records
+from autopilot.history.what_if import WhatIf, what_if
+from autopilot.loading import load_config
+from autopilot.reports import wording
+from autopilot.reports.chart import print_chart
+from autopilot.reports.digest import Digest
+from autopilot.reports.terminal import print_summary, print_timeline
+
+_NO_PREDICTION = (
+    "From there on the run would have gone differently, so the recorded curve no longer predicts "
+    "anything: later decisions are only what these policies make of a run that they did not steer."
+)
+
+
+@contextlib.contextmanager
+def _journal_of(run: str) -> Iterator[Path]:
+    if not run.startswith(("mlflow:", "wandb:")):
+        yield journal.find(run)
+        return
+    from autopilot import trackers
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield trackers.fetch_journal(run, Path(folder))
+
+
+def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
+    other = load_config(config, strict=False) if config else None
+    console = support.console()
+    if follow and (as_json or other or not Path(run).exists()):
+        raise AutopilotError("--follow takes a run folder, and neither --json nor --config")
+    with _journal_of(run) as path:
+        if follow:
+            from autopilot.reports.follow import follow as follow_journal
+
+            follow_journal(path, console)
+        result = replay_records(journal.read(path))
+        imagined = what_if(journal.read(path), other, result.decisions) if other else None
+    if as_json:
+        _print_json(result, imagined)
+        return result.verified
+    if not follow:
+        digest = imagined.digest if imagined else result.digest
+        print_chart(digest, console)
+        print_timeline(digest, console)
+    if imagined:
+        _print_parting(imagined, console)
+    elif not follow:
+        print_summary(result.digest, console)
+    _print_verdict(result, console)
+    return result.verified
+
+
+def report(run: str, output: Path) -> None:
+    from autopilot.reports.html import write_report
+
+    digest = Digest()
+    with _journal_of(run) as path:
+        if output.exists() and output.samefile(path):
+            raise AutopilotError(f"{output} is the journal itself; choose another file")
+        for record in journal.read(path):
+            digest.add(record)
+    write_report(digest, output)
+    print(f"wrote {output}")
+
+
+def _print_json(result: Replay, imagined: WhatIf | None) -> None:
+    end = result.digest.end
+    data = {
+        "verified": result.verified,
+        "steps": result.digest.steps,
+        "status": end.status if end else None,
+        "decisions": imagined.decisions if imagined else result.decisions,
+        "superseded": result.superseded,
+        "difference": result.difference,
+        "problem": result.problem,
+    }
+    if imagined:
+        data |= {"recorded": result.decisions, "parting": imagined.parting}
+        data["caveat"] = _NO_PREDICTION if imagined.parting else None
+    support.print_json(data)
+
+
+def _print_parting(imagined: WhatIf, console: Console) -> None:
+    parting = imagined.parting
+    if parting is None:
+        console.print("\nThese policies would have made the same interventions.")
+        return
+    console.print(f"\nThe first intervention that differs is at step {parting.step}.", style="bold")
+    console.print(wording.clean(f"recorded: {parting.recorded}"))
+    console.print(wording.clean(f"these policies: {parting.derived}"))
+    console.print(_NO_PREDICTION, style="yellow")
+
+
+def _print_verdict(result: Replay, console: Console) -> None:
+    count = len(result.decisions) + len(result.superseded)
+    if result.verified:
+        decisions = f"the same {count:,} decision{'s' * (count != 1)}" if count else "no decision"
+        console.print(f"\nVerified: the recorded observations lead to {decisions}.", style="green")
+        return
+    if difference := result.difference:
+        console.print(
+            f"\nNot verified: the first difference is at step {difference.step}.", style="red"
+        )
+        console.print(wording.clean(f"recorded: {difference.recorded}"))
+        console.print(wording.clean(f"derived: {difference.derived}"))
+    else:
+        console.print()
+        console.print(wording.clean(f"Not verified: {result.problem}"), style="red")
+    if others := sorted(result.versions - {autopilot.__version__}):
+        console.print(
+            wording.clean(f"It was recorded by version {others[0]}, whose rules may differ.")
+        )

@@ -1,0 +1,38 @@
+"""What the commands share."""
+
+import importlib
+import json
+import runpy
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from autopilot.core.errors import AutopilotError
+from autopilot.core.plain import to_plain
+
+
+def import_all(modules: list[str] | None) -> None:
+    """Only what is named on the command line is run, never anything that a journal names."""
+    for module in modules or ():
+        sys.path.append(str(Path.cwd()))
+        try:
+            if module.endswith(".py"):
+                runpy.run_path(module, run_name=Path(module).stem)
+            else:
+                importlib.import_module(module)
+        except ImportError as error:
+            raise AutopilotError(f"--import {module}: {error}") from None
+
+
+def print_json(data: dict[str, Any]) -> None:
+    def expand(value: Any) -> Any:
+        return to_plain(asdict(value)) if hasattr(value, "__dataclass_fields__") else str(value)
+
+    print(json.dumps(to_plain(data), indent=2, default=expand, allow_nan=False))
+
+
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)

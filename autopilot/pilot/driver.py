@@ -1,0 +1,267 @@
+"""The cycle of one update: observe, decide, record, act."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from autopilot.core.config.model import Config
+from autopilot.core.engine import Engine, Ruling
+from autopilot.core.errors import TrainingStopped
+from autopilot.core.records import Decision, Kind, Observation
+from autopilot.pilot.causes import Causes
+from autopilot.pilot.idle import IdleCount
+from autopilot.pilot.recorder import Recorder
+from autopilot.training.gauge import MEMORY_EVERY, Gauge
+from autopilot.training.knobs import Knobs
+from autopilot.training.live import LiveRun
+from autopilot.training.parts import Parts
+from autopilot.training.ranks import Ranks, Reading
+from autopilot.training.watchdog import Pulse
+
+_RETRY_SNAPSHOT_STEPS = 5
+
+
+class Driver:
+    def __init__(
+        self,
+        parts: Parts,
+        ranks: Ranks,
+        config: Config,
+        recorder: Recorder,
+        live: LiveRun,
+        engine: Engine,
+        steps: int,
+    ) -> None:
+        self.parts, self.ranks, self.config = parts, ranks, config
+        self.recorder, self.live, self.engine = recorder, live, engine
+        self.steps = steps
+        self.knobs = Knobs(parts)
+        self.gauge = Gauge(parts, live.learned, self.knobs, recorder.warn)
+        self.causes = Causes(parts, ranks, config, recorder)
+        self.pulse = Pulse()
+        self.shortage: dict[str, Any] | None = None  # some rank's, in the update just judged
+        self.skipped_shortage = False
+        self.owner: object = None
+        self.idle = IdleCount(config, self._report_idle)
+        self.wishes: dict[str, float] = {}  # what this rank asks of all, sent along with a step
+        self.agreed: dict[str, float] = {}
+        self.before_judging: Callable[[], None] | None = None
+        self._lock = threading.RLock()  # the watchdog consults the engine too
+        self._first_step = steps + 1
+        self._factors = (1.0, 1.0)
+        self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
+        self._one_norm = ranks.size == 1 or not parts.sharded
+        ranks.share(engine.panel.watched, parts.sharded)
+        self._hold_to_controls()
+
+    def refuse_if_stopped(self) -> None:
+        standing = self.engine.standing
+        if standing.stop_reason is not None:
+            self.live.learned.buffers.restore()  # the loop has run another forward pass
+            self.parts.optimizer.zero_grad(set_to_none=True)
+            raise TrainingStopped(standing.stop_reason, standing.gave_up)
+
+    def judge(self, scale: Tensor | None, scaled: bool) -> bool:
+        """Whether to apply the update whose gradients are now in place."""
+        self.refuse_if_stopped()
+        if self.before_judging is not None:
+            self.before_judging()
+        live, pulse, step = self.live, self.pulse, self.steps + 1
+        pulse.beats += 1
+        self.idle.updated()
+        if step == self._first_step:
+            pulse.thread = threading.get_ident()
+            live.before_first_update(self.steps)
+        offer = live.learned.view() if step >= live.pace.due_at and live.rolls_back else None
+        try:
+            reading = self.gauge.read(step, scale, scaled, offer)
+            if dead := self.causes.sample(step):
+                reading.numbers["dead_fraction"] = dead[0]
+            if offer is not None:
+                pace = live.pace.interval(self._usual_step_time(reading))
+                reading.numbers["_snapshot_interval"] = pace
+            agreed = self._agree(reading)
+            if agreed is None:
+                return False
+            interval = int(agreed.numbers.pop("_snapshot_interval", 0))
+            seen = self._observation(step, agreed, scale is not None, offer is not None)
+            if dead:
+                seen.facts["dead_layer"] = dead[1]
+            if "unfrozen" in seen.facts:
+                live.follow_unfreezing()
+                offer = offer and live.learned.view()
+            self.steps = step
+            apply = not self.submit(seen)
+            if offer is not None:
+                self._settle_snapshot(step, offer, interval)
+            self.causes.end_step(step)
+            if not apply:
+                live.learned.buffers.restore()
+                return False
+            if "clip_norm" in seen.metrics:
+                gauge, metrics = self.gauge, seen.metrics
+                exact = gauge.exact and self._one_norm
+                gauge.gradients.clip(metrics["clip_norm"], metrics["grad_norm"], gauge.scale, exact)
+            live.learned.buffers.keep()
+            return True
+        finally:
+            self.gauge.gradients.release()
+
+    def entering_update(self) -> None:
+        if self._factors != (1.0, 1.0):
+            self.knobs.multiply(*self._factors)
+
+    def left_update(self) -> None:
+        self.knobs.give_back()
+
+    def validate(self, metrics: dict[str, Any]) -> None:
+        """Judged at once by a single process, and with the next update by several."""
+        self.gauge.validation.add(metrics)
+        self.gauge.restart_clock()
+        if self.ranks.size == 1:
+            self.live.learned.buffers.keep()
+            self._validated(self.gauge.validation.take())
+
+    def report_shortage(self, facts: dict[str, Any], alone: bool = False) -> None:
+        """Takes the place of `judge` on a rank that ran out of memory."""
+        if self.ranks.size > 1 and not alone:
+            self._agree(Reading({}, {"oom": facts}, self.gauge.validation.take()))
+        else:
+            self.shortage = facts | ({"rank": self.ranks.rank} if self.ranks.size > 1 else {})
+            self.skipped_shortage = self.interrupt("oom", self.shortage)
+
+    def _report_idle(self, batches: int) -> None:
+        self.interrupt("no_updates", {"batches": batches})
+
+    def interrupt(self, kind: Kind, facts: dict[str, Any]) -> bool:
+        return self.submit(Observation(kind, self.steps + 1, time.time(), {}, facts))
+
+    def submit(self, seen: Observation) -> bool:
+        """Records, decides and acts. True where the update in hand is to be withheld."""
+        with self._lock:
+            if seen.kind == "step":
+                self.recorder.write_step(seen)
+            else:
+                self.recorder.write(seen)
+            best = self.engine.standing.best_value
+            rulings = self.engine.observe(seen)
+        if self._keeps_best and self.engine.standing.best_value is not best:
+            self.live.keep_best()
+        if not rulings:
+            return False
+        for ruling in rulings:
+            self._carry_out(ruling)
+        if seen.kind != "hang":  # from the watchdog's thread, which must not touch the model
+            self.live.store.retain(self.engine.ledger.steps)
+            if not self.engine.in_trial:
+                self.live.store.drop("trial")
+            self._hold_to_controls()
+            if self.live.exit_code is not None:
+                raise SystemExit(self.live.exit_code)
+        return any(ruling.withhold for ruling in rulings)
+
+    def _carry_out(self, ruling: Ruling) -> None:
+        record, live = ruling.record, self.live
+        if isinstance(record, Decision) and record.detector not in ("hang", "no_updates", "oom"):
+            self.causes.explain(record, self.gauge.scale)
+        self.recorder.write(record)
+        if ruling.trial:
+            live.snapshot("trial")
+        if not isinstance(record, Decision):
+            if record.restored_step is not None:
+                with self.recorder.guarded("undoing a trial"):
+                    live.undo_trial()
+            return
+        for action in ruling.actions:
+            try:
+                action.apply(live, record)
+            except Exception as error:
+                problem = f"{action.name} failed ({type(error).__name__}: {error})"
+                self.recorder.warn(problem)
+                self.interrupt("failed", {"decision": record.id, "error": problem})
+
+    def _agree(self, mine: Reading) -> Reading | None:
+        """All ranks' reading of the step, or None where the update cannot go ahead."""
+        self.shortage = None
+        if self.ranks.size == 1:
+            return mine
+        mine.numbers.update(self.wishes)
+        self.pulse.phase = "collective"
+        merged = self.ranks.merge(mine)
+        self.pulse.phase = "loop"
+        for wish in ("_checkpoint", "_terminate"):
+            if wish in merged.numbers:
+                self.agreed[wish] = merged.numbers.pop(wish)
+        if mine.numbers:
+            aside = Observation("aside", self.steps + 1, time.time(), mine.numbers)
+            self.recorder.write(aside)
+        if mine.validation:
+            self.recorder.write(Observation("aside", self.steps, time.time(), mine.validation))
+        stale = bool(merged.validation) and self._validated(merged.validation)
+        if "oom" in merged.facts and self.engine.standing.stop_reason is None:
+            self.shortage = merged.facts.pop("oom") | merged.facts
+            self.skipped_shortage = self.interrupt("oom", self.shortage)
+        if stale or self.shortage:  # the gradients are of weights that have been replaced
+            self.live.learned.buffers.restore()
+            return None
+        return merged
+
+    def _validated(self, metrics: dict[str, float]) -> bool:
+        facts = {}
+        if not math.isfinite(sum(metrics.values())):
+            damage = self.ranks.gather(self.live.learned.damage())
+            facts["damaged"] = next(filter(None, damage), False)
+            if not facts["damaged"]:
+                self.recorder.warn("a validation metric is not finite, though the weights are")
+        return self.submit(Observation("eval", self.steps, time.time(), metrics, facts))
+
+    def _observation(self, step: int, reading: Reading, scaler: bool, offered: bool) -> Observation:
+        metrics, facts, controls = reading.numbers, reading.facts, self.engine.controls
+        rows = metrics.pop("_rows", None)
+        if rows and metrics["step_time"]:
+            metrics["throughput"] = rows / metrics["step_time"]
+        if metrics.pop("_unfrozen", None):
+            facts["unfrozen"] = True
+        if step % MEMORY_EVERY == 1 or "dead_fraction" in metrics:
+            facts["sampled"] = True
+            for name in ("_host_free", "_device_free", "_workers"):
+                if name in metrics:
+                    facts[name[1:]] = metrics.pop(name)
+        if scaler and not math.isfinite(metrics["grad_norm"]):
+            facts["overflow"] = True
+        if offered and not facts.get("damaged"):
+            facts["snapshot"] = True
+        rate = metrics["lr"]
+        if rate != rate:  # an optimizer that has no rate
+            del metrics["lr"]
+        clip_norm = controls.clip_norm
+        if self.config.dry_run:
+            clip_norm = controls.clip_base
+        else:
+            self._factors = (self.engine.lr_factor(rate), controls.weight_decay_scale)
+            if self._factors[0] != 1 and rate == rate:
+                metrics["scheduled_lr"], metrics["lr"] = rate, rate * self._factors[0]
+        if clip_norm is not None:
+            metrics["clip_norm"] = clip_norm
+        return Observation("step", step, time.time(), metrics, facts)
+
+    def _usual_step_time(self, reading: Reading) -> float:
+        blocks = self.engine.panel.trend.blocks
+        return blocks[-1].step_time if blocks else reading.numbers["step_time"]
+
+    def _settle_snapshot(self, step: int, offer: dict[str, Any], interval: int) -> None:
+        live, kept = self.live, self.engine.ledger.steps
+        if kept and kept[-1] == step - 1 and kept[-1] not in live.store:
+            live.store.retain(kept)
+            live.snapshot(step - 1, offer)
+            live.pace.due_at = step + interval
+        else:
+            live.pace.due_at = step + min(interval, max(_RETRY_SNAPSHOT_STEPS, interval // 5))
+
+    def _hold_to_controls(self) -> None:
+        if not self.config.dry_run:
+            self.knobs.set_dropout(self.engine.controls)

@@ -1,0 +1,117 @@
+"""The one background thread: flushes the journal, watches for hangs, and closes what is left."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from typing import TYPE_CHECKING
+
+import psutil
+
+from autopilot.core.config.model import Config
+from autopilot.training import folder
+from autopilot.training.memory import workers
+from autopilot.training.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from autopilot.pilot.flight import Flight
+
+_FLUSH_SECONDS = 1.0
+_SIGTERM_SECONDS = 25.0  # for a clean point to come, besides two of the run's own steps
+_RESTART_SECONDS = 5.0
+
+
+class Lookout:
+    """Holds the run weakly, so that a model that is dropped without `close` is still freed."""
+
+    def __init__(self, flight: "Flight", config: Config) -> None:
+        self._flight = weakref.ref(flight)
+        self._recorder, self._store = flight.recorder, flight.driver.live.store
+        self._sigterm = flight.continuity.sigterm
+        self._seconds = config.close_seconds
+        self._pid = os.getpid()
+        self._stopped = threading.Event()
+        self._watchdog = None
+        self._period = _FLUSH_SECONDS
+        if config.guards("hang"):
+            ranks, settings = flight.ranks, config.settings_for("hang")
+            pulse = flight.driver.pulse
+            self._watchdog = Watchdog(settings, pulse, flight.run_dir, ranks.rank, ranks.size)
+            self._period = min(_FLUSH_SECONDS, self._watchdog.timeout / 10)
+        self._thread = threading.Thread(target=self._run, name="autopilot-lookout", daemon=True)
+        self._thread.start()
+        atexit.register(self._at_exit)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        atexit.unregister(self._at_exit)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_RESTART_SECONDS)
+        if self._watchdog is not None:
+            self._watchdog.disarm()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(self._period):
+            with self._recorder.guarded("the watchdog"):
+                self._look()
+
+    def _look(self) -> None:
+        self._recorder.flush()
+        flight = self._flight()
+        if flight is None:
+            self._close_abandoned()
+            return
+        driver = flight.driver
+        if self._sigterm.received_at is not None:
+            step_time = driver.engine.standing.latest.get("step_time", 0.0)
+            if time.monotonic() > self._sigterm.received_at + _SIGTERM_SECONDS + 2 * step_time:
+                self._sigterm.insist()
+        planned = driver.engine.panel.trend.setup.get("total_steps")
+        over = driver.engine.standing.stop_reason is not None or driver.steps == planned
+        if self._watchdog is None or over:
+            return
+        facts = self._watchdog.poll(driver.parts.model, driver.steps + 1)
+        if facts is not None and not self._stopped.is_set():
+            driver.interrupt("hang", facts)
+            if driver.live.exit_code is not None:
+                self._exit(flight, driver.live.exit_code)
+
+    def _exit(self, flight: "Flight", code: int) -> None:
+        """The main thread is stuck, so nothing that it would run at exit can be relied on."""
+        try:
+            flight.continuity.wait(60)
+            if flight.ranks.rank:  # the first exit has the others killed: let rank 0 write
+                time.sleep(
+                    _RESTART_SECONDS + (self._watchdog.timeout / 10 if self._watchdog else 0)
+                )
+            self._recorder.close("interrupted", "exited to be restarted", _RESTART_SECONDS)
+            for worker in workers():
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
+            sys.stdout.flush()
+        finally:
+            os._exit(code)
+
+    def _close_abandoned(self) -> None:
+        self._stopped.set()
+        self._sigterm.remove()
+        self._store.close()
+        if self._watchdog is not None:
+            self._watchdog.disarm()
+        self._recorder.close("finished", "", self._seconds)
+        folder.release(self._recorder.run_dir)
+        atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if flight := self._flight():
+            # In a shell, the last error is only the last one shown, and ended nothing.
+            flight.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        elif self._stopped.is_set():
+            self._thread.join(self._seconds)
+        else:
+            self._close_abandoned()

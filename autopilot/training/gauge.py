@@ -1,0 +1,99 @@
+"""Measures a step, with one read from the device."""
+
+import math
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from autopilot.training.gradients import Gradients
+from autopilot.training.inbox import Inbox
+from autopilot.training.knobs import Knobs
+from autopilot.training.learned import Learned, Tree
+from autopilot.training.memory import MemoryGauge
+from autopilot.training.parts import Parts
+from autopilot.training.ranks import Reading
+
+MEMORY_EVERY = 20  # steps
+_SAME_NORMS = 8
+
+
+class Gauge:
+    def __init__(
+        self, parts: Parts, learned: Learned, knobs: Knobs, warn: Callable[[str], None]
+    ) -> None:
+        self.inbox = Inbox()
+        self.validation = Inbox()  # waits here for the other ranks
+        self.gradients = Gradients(parts)
+        self.rows = 0
+        self.scale = 1.0  # still on the gradients
+        self.exact = True  # the norm that is reported is the one on the device
+        self._learned = learned
+        self._knobs = knobs
+        self._warn = warn
+        self._memory = MemoryGauge(parts.device)
+        self._clock = time.perf_counter()
+        self._last_norm = 0.0
+        self._same_norms = 0
+
+    def restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def read(self, step: int, scale: Tensor | None, scaled: bool, offer: Tree | None) -> Reading:
+        """`offer` is a state that is to become a snapshot, if it is finite."""
+        had_gradients = self.gradients.most > 0
+        device: dict[str, Tensor | float] = {
+            "grad_norm": self.gradients.measure(),
+            "lr": self._knobs.scheduled_rate(),
+        }
+        if scale is not None:
+            device["loss_scale"] = scale.reshape(())
+        if offer is not None:
+            device["_probe"] = self._learned.probe(offer)
+        numbers = self.inbox.take(device)
+        reading = Reading(numbers)
+        self.scale = numbers["loss_scale"] if scaled else 1.0
+        self.exact = True
+        if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
+            self._look_closer(reading, overflowed=scale is not None)
+        if not math.isfinite(numbers.pop("_probe", 0.0)) and (damage := self._learned.damage()):
+            reading.facts["damaged"] = damage
+        if self.scale != 1:
+            numbers["grad_norm"] = numbers["grad_norm"] / self.scale if self.scale else math.nan
+        if self.gradients.grew and had_gradients:
+            numbers["_unfrozen"] = 1.0
+        if step % MEMORY_EVERY == 1:
+            numbers.update(self._memory.sample())
+        if self.rows:
+            numbers["_rows"], self.rows = self.rows, 0
+        now = time.perf_counter()
+        numbers["step_time"], self._clock = now - self._clock, now
+        if self.validation:
+            reading.validation = self.validation.take()
+        if self._same_norms < _SAME_NORMS:
+            self._notice_clipping(numbers["grad_norm"])
+        return reading
+
+    def _look_closer(self, reading: Reading, overflowed: bool) -> None:
+        numbers = reading.numbers
+        if numbers["grad_norm"] == math.inf:
+            numbers["grad_norm"], self.exact = self.gradients.exact_norm(math.inf), False
+        if math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
+            return
+        reading.facts["damaged"] = self._learned.damage() or False
+        # With no loss to go by, this is all that tells a bad batch from a routine overflow.
+        if overflowed and (buffer := self._learned.damaged_buffer()):
+            reading.facts["buffer"] = buffer
+
+    def _notice_clipping(self, norm: float) -> None:
+        last, self._last_norm = self._last_norm, norm
+        if not (0 < norm < math.inf and abs(norm - last) < 1e-4 * norm):
+            return
+        if abs(float(f"{norm:.2g}") - norm) < 1e-4 * norm:
+            self._same_norms += 1
+        if self._same_norms == _SAME_NORMS:
+            self._warn(
+                f"the gradient norm keeps being {norm:.2g}, so the loop seems to clip before "
+                "optimizer.step(). That hides explosions and leaves scale_clip_norm nothing to do: "
+                f"remove the clip from the loop and set `clip_norm: {norm:.2g}`"
+            )

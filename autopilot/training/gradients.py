@@ -1,0 +1,110 @@
+"""One walk over the gradients, shared by judging and clipping."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from autopilot.training.parts import Parts, is_sharded, local
+
+_ORDINARY = (torch.float32, torch.float64, torch.bfloat16)
+
+
+class Gradients:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._size = -1
+        self._parameters: list[Tensor] = []
+        self._uniform = False
+        self._grads: list[Tensor] = []
+        self._norm: Tensor | None = None
+        self.most = 0  # the most parameters that have had a gradient at once
+        self.grew = False  # more have one now than ever before
+
+    def measure(self) -> Tensor:
+        """The norm, on the device: the same bits as `clip_grad_norm_(model.parameters())` finds."""
+        size = sum([len(group["params"]) for group in self._parts.optimizer.param_groups])
+        if size != self._size:
+            self._list_parameters(size)
+        grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
+        self.grew = len(grads) > self.most
+        if self.grew:
+            self.most = len(grads)
+            self._uniform = _uniform(self._parameters)
+        if not grads:
+            self._norm = torch.zeros((), device=self._parts.device)
+        elif self._uniform and not any(grad.is_sparse for grad in grads):
+            self._norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        else:
+            self._norm = total_norm([_values(grad) for grad in grads], _replicas(grads))
+        return self._norm
+
+    def exact_norm(self, measured: float) -> float:
+        """Finite gradients can have a norm that overflows; this tells them from infinite ones."""
+        values = [_values(grad) for grad in self._grads if grad.numel()]
+        if not all(bool(torch.isfinite(value).all()) for value in values):
+            return measured
+        largest = max(float(value.abs().max()) for value in values if value.numel())
+        squares = sum(float(((value / largest).float().abs() ** 2).sum()) for value in values)
+        return largest * math.sqrt(squares)
+
+    def clip(self, limit: float, norm: float, scale: float, exact: bool) -> None:
+        """`norm` is unscaled. Where it is `exact`ly what was measured, torch's rounding is kept."""
+        if norm + 1e-6 < limit * (1 - 1e-6) or not math.isfinite(norm):
+            return
+        assert self._norm is not None
+        total = self._norm if scale == 1 else self._norm / scale
+        factor = (limit / (total + 1e-6)).clamp(max=1.0) if exact else min(1.0, limit / norm)
+        if self._uniform and not any(grad.is_sparse for grad in self._grads):
+            torch._foreach_mul_(self._grads, factor)
+            return
+        for grad in self._grads:
+            local(grad).mul_(factor.to(grad.device) if isinstance(factor, Tensor) else factor)
+
+    def release(self) -> None:
+        """Lets go of them, so that `zero_grad` frees their memory as it would without us."""
+        self._grads = []
+
+    def _list_parameters(self, size: int) -> None:
+        held = {id(p) for p in self._parts.optimized()}
+        self._parameters = [p for p in self._parts.named_parameters().values() if id(p) in held]
+        self._size = size
+        self._uniform = _uniform(self._parameters)
+
+
+def total_norm(tensors: list[Tensor], replicas: list[int] | None = None) -> Tensor:
+    """Over any mix of devices and types. What several ranks hold counts for its share."""
+    groups: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype, replicas[index] if replicas else 1].append(tensor)
+    norms = []
+    for (_, dtype, copies), group in groups.items():
+        wide = torch.float32 if dtype == torch.float16 else None  # its norm overflows easily
+        each = torch.stack(torch._foreach_norm(group, 2, dtype=wide)).to(tensors[0].device)
+        norms.append(each if copies == 1 else each / math.sqrt(copies))
+    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
+    return norm
+
+
+def _uniform(parameters: list[Tensor]) -> bool:
+    kinds = {(p.device, p.dtype, is_sharded(p)) for p in parameters if p.requires_grad}
+    return len(kinds) == 1 and all(dtype in _ORDINARY and not cut for _, dtype, cut in kinds)
+
+
+def _values(grad: Tensor) -> Tensor:
+    return grad.coalesce().values() if grad.is_sparse else local(grad)
+
+
+def _replicas(grads: list[Tensor]) -> list[int] | None:
+    """With sharding, the ranks' squared norms are added, so each element must count once."""
+    if not any(map(is_sharded, grads)):
+        return None
+    world = torch.distributed.get_world_size()
+    return [world // _shards(grad) for grad in grads]
+
+
+def _shards(grad: Tensor) -> int:
+    placements = enumerate(getattr(grad, "placements", ()))
+    mesh = getattr(grad, "device_mesh", None)
+    return math.prod(mesh.size(i) for i, p in placements if mesh and not p.is_replicate())

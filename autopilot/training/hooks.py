@@ -1,0 +1,171 @@
+"""Gets a word in before each update, however the loop asks for it."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
+
+from autopilot.core.errors import AutopilotError
+
+
+class Listener(Protocol):
+    def judge(self, scale: Tensor | None, scaled: bool) -> bool:
+        """Whether to apply the update. `scaled` gradients still carry the loss `scale`."""
+
+    def entering_update(self) -> None: ...
+    def left_update(self) -> None: ...
+
+
+def refuse_if_wrapped(optimizer: Optimizer) -> None:
+    hooks = optimizer._optimizer_step_pre_hooks.values()
+    if any(isinstance(getattr(hook, "__self__", None), UpdateHooks) for hook in hooks):
+        raise AutopilotError("this optimizer is already wrapped; close its pilot first")
+
+
+class UpdateHooks:
+    def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, listener: Listener) -> None:
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._listener = listener
+        self._verdict: bool | None = None  # reached before `optimizer.step` was called
+        self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
+        # On an overflow the scaler never calls an ordinary optimizer, so it is hooked too.
+        if scaler is not None:
+            _ScalerStep.on(scaler).guards[id(optimizer)] = self._scaler_step
+
+    @property
+    def mid_update(self) -> bool:
+        return self._inside is not None
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._scaler is not None:
+            _ScalerStep.on(self._scaler).release(id(self._optimizer))
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Cleans up after an update that raised."""
+        self._inside = None
+        self._listener.left_update()
+
+    def update(self, verdict: bool) -> None:
+        """Carries out an update that has been judged already."""
+        self._verdict = verdict
+        try:
+            if self._scaler is None:
+                self._optimizer.step()
+            else:
+                self._scaler.step(self._optimizer)
+                self._scaler.update()
+        finally:
+            self._verdict = None
+
+    def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scaler, optimizer = self._scaler, self._optimizer
+        assert scaler is not None
+        state = scaler._per_optimizer_states[id(optimizer)]
+        if scaler._scale is None or state["stage"] is OptState.STEPPED:
+            return step(optimizer, *args, **kwargs)  # a misuse, which torch explains
+        if self._verdict is None:
+            self._verdict = self._listener.judge(scaler._scale, state["stage"] is OptState.READY)
+        try:
+            if self._verdict:
+                return step(optimizer, *args, **kwargs)
+            # A withheld update says nothing about the scale: a run of bad batches must not ruin it.
+            state["found_inf_per_device"] = {scaler._scale.device: scaler._scale.new_zeros(())}
+            state["stage"] = OptState.STEPPED
+            return optimizer.step(*args, **kwargs)
+        finally:
+            self._verdict = None
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        caller = sys._getframe(1)
+        if self._inside is not None:
+            if _is_within(caller, self._inside):  # a subclass calls its parent's hooked `step`
+                return None
+            self.abandon()
+        replaced = None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if callable(closure):  # as Lightning passes: the gradients do not exist until it has run
+            replaced = _with_closure_run(closure, args, kwargs)
+        verdict = self._verdict
+        if verdict is None:
+            scale = getattr(
+                optimizer, "grad_scale", None
+            )  # fused, under a scaler we were not given
+            verdict = self._listener.judge(scale, scale is not None)
+        if not verdict:
+            optimizer.zero_grad(set_to_none=True)  # then nothing moves, not even by weight decay
+        self._inside = caller
+        self._listener.entering_update()
+        return replaced
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._inside is sys._getframe(1):
+            self._inside = None
+            self._listener.left_update()
+
+
+def _is_within(frame: FrameType | None, outer: FrameType) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _with_closure_run(
+    closure: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    with torch.enable_grad():
+        results = [closure()]
+
+    def stand_in() -> Any:
+        return results.pop() if results else closure()
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": stand_in}
+    return (args[0], stand_in, *args[2:]), kwargs
+
+
+class _ScalerStep:
+    """Stands in for `scaler.step`. One scaler may serve several optimizers, each with a pilot."""
+
+    def __init__(self, scaler: GradScaler) -> None:
+        self._scaler = scaler
+        self._shadowed = vars(scaler).get("step")
+        self._step = scaler.step
+        self.guards: dict[int, Callable[..., Any]] = {}
+
+    @classmethod
+    def on(cls, scaler: GradScaler) -> "_ScalerStep":
+        if not isinstance(vars(scaler).get("step"), cls):
+            vars(scaler)["step"] = cls(scaler)
+        hook: _ScalerStep = vars(scaler)["step"]
+        return hook
+
+    def __call__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        guard = self.guards.get(id(optimizer))
+        if guard is None:
+            return self._step(optimizer, *args, **kwargs)
+        return guard(self._step, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._scaler, "step")  # a copy of the scaler is an unhooked one
+
+    def release(self, optimizer_id: int) -> None:
+        self.guards.pop(optimizer_id, None)
+        if not self.guards:
+            del vars(self._scaler)["step"]
+            if self._shadowed:
+                vars(self._scaler)["step"] = self._shadowed

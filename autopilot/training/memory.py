@@ -1,0 +1,64 @@
+"""How much memory the run uses, and how much is left."""
+
+import contextlib
+import multiprocessing.process
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+_FREE_SECONDS = 2.0  # what is free takes longer to find out, and changes slowly
+
+
+def host_free() -> float:
+    """The machine's available memory, or what is left of a container's limit if that is less."""
+    free = float(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
+    return max(free, 0.0)
+
+
+def workers() -> list[psutil.Process]:
+    """Loader workers, and any other children that `multiprocessing` started."""
+    # `active_children` would also reap them, behind the back of the loader that waits for them.
+    children: set[Any] = set(vars(multiprocessing.process)["_children"])
+    found = []
+    for child in children:
+        with contextlib.suppress(psutil.Error, ValueError):
+            found.append(psutil.Process(child.pid))
+    return found
+
+
+class MemoryGauge:
+    def __init__(self, device: torch.device) -> None:
+        self._process = psutil.Process()
+        self._device = device
+        self._free: dict[str, float] = {}
+        self._free_until = 0.0
+
+    def sample(self) -> dict[str, float]:
+        """Names with an underscore are facts rather than metrics."""
+        numbers = {}
+        with contextlib.suppress(psutil.Error, OSError, RuntimeError):
+            used = self._process.memory_info().rss
+            for worker in workers():
+                with contextlib.suppress(psutil.Error):
+                    used += worker.memory_info().rss
+                    numbers["_workers"] = numbers.get("_workers", 0.0) + 1
+            numbers["host_memory"] = float(used)
+            device = self._device
+            backend = getattr(torch, device.type, None)
+            if backend is not None and hasattr(backend, "memory_allocated"):
+                numbers["device_memory"] = float(backend.memory_allocated(device))
+            if time.monotonic() > self._free_until:
+                self._free_until = time.monotonic() + _FREE_SECONDS
+                self._free = {"_host_free": host_free()}
+                if backend is not None and "device_memory" in numbers:
+                    total = backend.get_device_properties(device).total_memory
+                    self._free["_device_free"] = total - numbers["device_memory"]
+        return numbers | self._free

@@ -1,0 +1,73 @@
+"""Reads what a thread is doing from its stack."""
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+# Long and silent, but working; or waiting for a person.
+_BUSY = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/_inductor/codecache")
+_BUSY += ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/bdb.py")
+_BUSY += ("autopilot/training/checkpoints/", "autopilot/training/storing.py", "/pydevd")
+# The innermost match names the wait.
+_PLACES = (
+    ("torch/distributed/distributed_c10d.py", "collective"),
+    ("torch/utils/data/", "data"),
+    ("torchdata/", "data"),
+    ("torch/autograd/", "backward"),
+    ("torch/optim/", "update"),
+)
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """Innermost first."""
+    frame = sys._current_frames().get(thread)
+    return [frame for frame, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _files(frames: list[FrameType]) -> list[str]:
+    return [frame.f_code.co_filename.replace("\\", "/") for frame in frames]
+
+
+def is_excused(frames: list[FrameType]) -> bool:
+    """Compiling, saving, debugging, or not running the user's code at all."""
+    files = _files(frames)
+    if any(part in file for file in files for part in _BUSY):
+        return True
+    in_shell = any("/IPython/" in file or "/ipykernel/" in file for file in files)
+    return not frames or (in_shell and all(f.f_code.co_name != "run_code" for f in frames))
+
+
+def forward_mark(frames: list[FrameType]) -> tuple[int, ...] | None:
+    """Differs from one forward pass to the next, and is None outside one."""
+    calls = [frame for frame in frames if frame.f_code.co_name == "_call_impl"]
+    return tuple(hash((id(f), f.f_lasti)) for f in frames) if calls else None
+
+
+def place(frames: list[FrameType]) -> str | None:
+    for file, frame in zip(_files(frames), frames, strict=True):
+        for part, name in _PLACES:
+            if part in file:
+                return name
+        if "torch/nn/parallel/" in file and frame.f_code.co_name != "forward":
+            return "collective"
+        if frame.f_code.co_name == "_call_impl":
+            return "forward"
+    return None
+
+
+def user_line(frames: list[FrameType]) -> str:
+    """The innermost line that is not a library's."""
+    library = ("site-packages", "dist-packages", "/lib/python", "<frozen", "/autopilot/pilot/")
+    for file, frame in zip(_files(frames), frames, strict=True):
+        if not any(part in file for part in library) and "/autopilot/training/" not in file:
+            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
+    return ""
+
+
+def dump_all() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "\n".join(
+        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    )

@@ -1,0 +1,157 @@
+"""Notices, from another thread, that the loop has stopped moving."""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from autopilot.training import stacks
+from autopilot.training.memory import host_free, workers
+
+_EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
+
+
+class Pulse:
+    """Written by the training thread, as cheaply as possible."""
+
+    __slots__ = ("beats", "long_phases", "phase", "thread")
+
+    def __init__(self) -> None:
+        self.beats = 0
+        self.phase = "loop"
+        self.long_phases = 0
+        self.thread = threading.get_ident()
+
+
+class Watchdog:
+    def __init__(self, settings: Any, pulse: Pulse, run_dir: Path, rank: int, ranks: int) -> None:
+        self._settings = settings
+        self._pulse = pulse
+        self._folder = run_dir / "hangs"
+        self._alive_file = run_dir / ".alive"
+        self._rank, self._ranks = rank, ranks
+        self._beats = 0
+        self._moved_at = self._beat_at = self._polled_at = time.monotonic()
+        self._longest_pause = 0.0
+        self._reported = False
+        self._forward_mark: tuple[int, ...] | None = None
+        self._others_mark = ""
+        self._tripwire: Any = None
+        self._tripped = False
+
+    @property
+    def timeout(self) -> float:
+        settings = self._settings
+        learned = max(settings.min_seconds, settings.factor * self._longest_pause)
+        return float(settings.seconds or learned)
+
+    def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
+        """The facts of a hang, once for each."""
+        now, pulse = time.monotonic(), self._pulse
+        asleep, self._polled_at = now - self._polled_at > 30, now  # the whole process was suspended
+        if pulse.beats != self._beats or not pulse.beats:
+            if self._beats and not self._reported:
+                self._longest_pause = max(self._longest_pause, now - self._moved_at)
+            self._beats, self._moved_at, self._beat_at, self._reported = (
+                pulse.beats,
+                now,
+                now,
+                False,
+            )
+            self.disarm()
+            return None
+        if now - self._beat_at < self.timeout / 4:
+            return None
+        frames = stacks.frames_of(pulse.thread)
+        if asleep or self._is_working(frames):
+            self._moved_at = now
+            self._tell_other_ranks(now)
+        elif self._other_ranks_are_working():
+            self._moved_at = now
+        waited = now - self._moved_at
+        if not model.training and waited < _EVAL_PATIENCE * self.timeout:
+            self._tell_other_ranks(now)
+        elif waited >= self.timeout and not self._reported:
+            self._reported = True
+            return self._gather(self._describe(frames, waited, step), step)
+        return None
+
+    def disarm(self) -> None:
+        if self._tripwire is not None:
+            self._tripwire.remove()
+            self._tripwire = None
+
+    def _is_working(self, frames: list[Any]) -> bool:
+        tripped, self._tripped = self._tripped, False
+        # Validation shows in forward passes. The hook exists only during a long silence, and never
+        # beside compiled code, which it could recompile.
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if self._tripwire is None and not (dynamo and dynamo.counters.get("frames")):
+            self._tripwire = register_module_forward_pre_hook(self._trip)
+        mark = stacks.forward_mark(frames)
+        moved = mark is not None and self._forward_mark not in (None, mark)
+        self._forward_mark = mark or self._forward_mark
+        return tripped or moved or self._pulse.long_phases > 0 or stacks.is_excused(frames)
+
+    def _trip(self, module: nn.Module, args: Any) -> None:
+        self._tripped = True
+
+    def _tell_other_ranks(self, now: float) -> None:
+        """They wait in a collective while this one validates or saves, and cannot be asked."""
+        if self._ranks > 1:
+            self._others_mark = f"{self._rank} {now}"
+            with contextlib.suppress(OSError):
+                self._alive_file.write_text(self._others_mark)
+
+    def _other_ranks_are_working(self) -> bool:
+        before = self._others_mark
+        with contextlib.suppress(OSError):
+            self._others_mark = self._alive_file.read_text() if self._ranks > 1 else before
+        return self._others_mark != before
+
+    def _describe(self, frames: list[Any], waited: float, step: int) -> dict[str, Any]:
+        states = []
+        for worker in workers():
+            with contextlib.suppress(psutil.Error):
+                states.append(f"{worker.status()}, {worker.memory_info().rss >> 20} MB")
+        phase = self._pulse.phase
+        facts = {
+            "where": phase if phase == "data" else stacks.place(frames) or phase,
+            "line": stacks.user_line(frames),
+            "seconds": waited,
+            "host_memory": psutil.Process().memory_info().rss,
+            "host_free": host_free(),
+            "workers": states,
+        }
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path = self._folder / f"step-{step}-rank-{self._rank}.txt"
+            path.write_text(stacks.dump_all(), errors="replace")
+            facts["stacks"] = f"{self._folder.name}/{path.name}"
+        return facts
+
+    def _gather(self, facts: dict[str, Any], step: int) -> dict[str, Any]:
+        """Of all ranks' accounts, that of one that is not merely waiting for the others."""
+        if self._ranks == 1:
+            return facts
+        began = time.time()
+        accounts = {self._rank: facts}
+        with contextlib.suppress(OSError):
+            (self._folder / f"rank-{self._rank}.json").write_text(json.dumps(facts))
+        while len(accounts) < self._ranks and time.time() < began + max(3.0, self.timeout / 10):
+            time.sleep(0.1)
+            for rank in set(range(self._ranks)) - set(accounts):
+                path = self._folder / f"rank-{rank}.json"
+                with contextlib.suppress(OSError, ValueError):
+                    if path.stat().st_mtime > began - facts["seconds"]:
+                        accounts[rank] = json.loads(path.read_text())
+        waiting = ("collective", "backward")
+        rank = min(accounts, key=lambda rank: (accounts[rank]["where"] in waiting, rank))
+        return accounts[rank] | ({} if accounts[rank]["where"] in waiting else {"rank": rank})
