@@ -18,6 +18,7 @@ _MAX_WIDTH = 120
 _GUTTER = 9  # for the value labels
 _LOG_RATIO = 30  # positive values that span more than this get a log scale
 _HEADROOM = 3  # spikes may stretch the scale by this factor; beyond it they are cut off
+_NOISE = 3  # a spike stands this many times higher above the line than is usual
 _HUGE = 1e300
 _BLANK = "\u2800"  # braille without dots
 _TO_ASCII = str.maketrans("┤│└─┬▲░⠒", "+|+-+^=-")
@@ -41,7 +42,7 @@ class _Axes:
 
     def y(self, values: Floats) -> Floats:
         """In braille dots, four to a row."""
-        scaled = np.log10(values) if self.log else values.clip(-_HUGE, _HUGE)
+        scaled = np.log10(values.clip(10**self.low)) if self.log else values.clip(-_HUGE, _HUGE)
         share = (scaled.clip(self.low, self.high) - self.low) / (self.high - self.low)
         return np.asarray(np.rint(share * (4 * _HEIGHT - 1)))
 
@@ -54,7 +55,7 @@ class _Axes:
 
 
 def print_chart(digest: Digest, console: Console) -> None:
-    """Where steps share a column, the line is their mean and a dim bar reaches their extremes."""
+    """Where steps share a column, the line is their mean and a dim bar reaches any spike."""
     series = digest.series()
     curves = {name: series[name].buckets() for name in ("loss", "val_loss") if name in series}
     if not any(np.isfinite(buckets[LOW]).any() for buckets in curves.values()):
@@ -67,7 +68,7 @@ def print_chart(digest: Digest, console: Console) -> None:
     legend = []
     if "loss" in curves:
         loss = merge(curves["loss"], axes.x(middles(curves["loss"])))
-        cells |= _cells(_extremes(loss, axes), "dim cyan", plain)
+        cells |= _cells(_spikes(loss, axes), "dim cyan", plain)
         cells |= _cells(_line(loss, axes), "cyan", plain)
         legend.append(Text("⠒⠒ loss", "cyan"))
     if "val_loss" in curves:
@@ -101,7 +102,9 @@ def _fit(curves: list[Floats], steps: int, width: int) -> tuple[_Axes, float | N
     curves = [curve[:, np.isfinite(curve[LOW])] for curve in curves]
     every = np.concatenate(curves, axis=1)
     peak = float(every[HIGH].max())
-    low, top = (float(np.clip(value, -_HUGE, _HUGE)) for value in (every[LOW].min(), peak))
+    drawn = [merge(one, middles(one) * 2 * width // max(steps, 1)) for one in curves if one.size]
+    floor = min(means(one).min() for one in drawn)
+    low, top = (float(np.clip(value, -_HUGE, _HUGE)) for value in (floor, peak))
     highs = [curve[HIGH].clip(-_HUGE, _HUGE) for curve in curves if curve.size]
     usual = float(max(max(one[0], np.quantile(one, 0.95)) for one in highs))
     high = min(top, low + _HEADROOM * (usual - low)) if usual > low else top
@@ -128,11 +131,13 @@ def _line(buckets: Floats, axes: _Axes) -> Canvas:
     return canvas
 
 
-def _extremes(buckets: Floats, axes: _Axes) -> Canvas:
+def _spikes(buckets: Floats, axes: _Axes) -> Canvas:
     canvas = _canvas(axes)
-    bars = axes.x(middles(buckets)), axes.y(buckets[LOW]), axes.y(buckets[HIGH])
-    for x, low, high in zip(*bars, strict=True):
-        if high - low >= 4:  # less than a row would only blur the line
+    line, peaks = axes.y(means(buckets)), axes.y(buckets[HIGH])
+    heights = np.nan_to_num(peaks - line)
+    noise = max(4.0, _NOISE * float(np.median(heights)))  # a row at least
+    for x, low, high, height in zip(axes.x(middles(buckets)), line, peaks, heights, strict=True):
+        if height >= noise:
             canvas.line(x, low, x, high)
     return canvas
 
@@ -178,11 +183,11 @@ def _marks(digest: Digest, curves: list[Floats], axes: _Axes) -> tuple[Text, lis
     acted = [(d.step, d.step) for d in decisions if d.intervention]
     told = [(d.step, d.step) for d in decisions if not d.intervention]
     bad = [(step, step) for curve in curves for step in middles(curve)[curve[BAD] > 0]]
-    real = digest.start is not None and not all(d.dry_run for d in decisions)
+    real = digest.start is not None and not any(d.dry_run for d in decisions)
     row: list[str | tuple[str, str]] = [" "] * axes.width
     keys = []
     for mark, name, style, stretches in (
-        ("░", "discarded", "magenta", digest.discarded),
+        ("░", "discarded", "magenta", digest.discarded if real else ()),
         ("x", "not finite", "red", bad),
         ("!", "alert", "bold yellow", told),
         ("▲", "intervention" if real else "would intervene", "bold magenta", acted),

@@ -79,6 +79,10 @@ class Digest:
         return self._earlier_seconds + max(0.0, last.time - self.start.time)
 
     @property
+    def wants_perplexity(self) -> bool:
+        return bool(self.start and self.start.config.get("perplexity"))
+
+    @property
     def best(self) -> tuple[float, int] | None:
         """The lowest validation loss and its step."""
         self._fold()

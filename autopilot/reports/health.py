@@ -22,7 +22,10 @@ class Health:
     def line(self, seen: Observation) -> str:
         series = self._digest.series()
         now = {name: series[name].last for name in series if name.endswith("_memory")}
-        if "loss" in series and (loss := series["loss"].mean(after=self._step)) is not None:
+        # Steps that were rolled back say nothing about the model as it is now.
+        discarded = self._digest.discarded
+        since = max(self._step, discarded[-1][1]) if discarded else self._step
+        if "loss" in series and (loss := series["loss"].mean(after=since)) is not None:
             now["loss"] = loss
         if "val_loss" in seen.metrics:
             now["val_loss"] = seen.metrics["val_loss"]

@@ -70,14 +70,14 @@ def render(digest: Digest) -> str:
     }
     start = digest.start
     return _template().render(
-        run=wording.clean(start.run_id) if start else "",
+        run=f"run {wording.clean(start.run_id)[:8]}" if start else "",
         setup=wording.setup(start) if start else "",
         date=_date(start.time) if start else "",
         version=wording.clean(start.version) if start else "",
         headline=summary.headline(),
         reason=wording.clean(summary.message),
         verdict=_verdict(summary, decided),
-        figures=summary.figures(),
+        figures=summary.figures(digest.wants_perplexity),
         tallies=[wording.tallied(one) for one in summary.interventions + summary.alerts],
         cards=[_card(group[0], digest.events.tally(group)) for group in groups],
         notes=[

@@ -56,7 +56,7 @@ def print_findings(findings: list[Finding], console: Console) -> None:
 def print_summary(digest: Digest, console: Console) -> None:
     summary = digest.summary()
     console.print(_text(console, summary.headline(), "bold"))
-    _print_trimmed(console, _details(console, summary.rows()))
+    _print_trimmed(console, _details(console, summary.rows(digest.wants_perplexity)))
 
 
 def is_notable(event: Event) -> bool:

@@ -87,6 +87,12 @@ def test_health_line_tells_trends_memory_and_checkpoints(capsys):
     ]
 
 
+def test_health_line_ignores_steps_that_were_rolled_back(capsys):
+    ruin = [step(2, loss=900.0), decision(1, 2, restored_step=1)]
+    narrate([step(1, loss=2.0), evaluation(1, 2.0), *ruin, step(3, loss=1.0), evaluation(3, 1.0)])
+    assert "step 3: loss fell to 1," in capsys.readouterr().err
+
+
 def test_progress_shows_language_metrics_and_fits_its_width():
     seen = step(10, loss=1.0, lr=3e-4, tokens=4096.0, token_accuracy=0.5, step_time=0.5)
     progress = Progress(perplexity=True)

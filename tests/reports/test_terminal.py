@@ -68,7 +68,7 @@ def test_chart_marks_the_intervention_where_it_happened():
     marks = lines[-3][10:]
     assert marks.index("░") == 50 * 69 // 200 and marks.index("▲") == 80 * 69 // 200
     assert sum(line.count("o") for line in lines[1:14]) == 3
-    assert lines[1].split()[0] == "10" and lines[13].split()[0] == "0.05"
+    assert lines[1].split()[0] == "10" and float(lines[13].split()[0]) == pytest.approx(0.05, 0.01)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "latin-1", "cp1252"])

@@ -11,10 +11,12 @@ const whole = {
 let view = whole;
 
 const LOG_RATIO = 100; // positive values that span more than this start on a log scale
-const PIN_GAP = 20; // pixels
+const PIN_GAP = 36; // pixels
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const role = (curve, at) => (at === 0 && curve.name !== "val_loss" ? "first" : "second");
+// The scheduled rate is recorded only while it differs, so its gaps must stay open.
+const isPatchy = (curve) => curve.name === "scheduled_lr";
 const count = (value) => Math.round(value).toLocaleString("en-US");
 
 function element(tag, parent, properties = {}) {
@@ -82,16 +84,20 @@ function drawNonFinite(plot, chart) {
 // Numbered buttons above the first chart, each leading to its card.
 function placePins(plot) {
   for (const pin of plot.over.querySelectorAll(".pin")) pin.remove();
-  let taken = -Infinity;
+  const clusters = [];
   for (const mark of run.marks.filter((one) => inView(one.step)).sort((a, b) => a.step - b.step)) {
     const left = plot.valToPos(mark.step, "x");
-    if (left - taken < PIN_GAP) continue;
-    taken = left;
+    if (!clusters.length || left - clusters.at(-1).left >= PIN_GAP) clusters.push({ left, marks: [] });
+    clusters.at(-1).marks.push(mark);
+  }
+  for (const { left, marks } of clusters) {
+    const cards = marks.map((mark) => mark.card);
+    const [first, last] = [Math.min(...cards), Math.max(...cards)];
     element("button", plot.over, {
-      className: `pin number ${mark.acted ? "acted" : "told"}`,
-      textContent: mark.card,
-      title: `${mark.label} at step ${count(mark.step)}`,
-      onclick: () => document.getElementById(`card-${mark.card}`).scrollIntoView(),
+      className: `pin number ${marks.some((mark) => mark.acted) ? "acted" : "told"}`,
+      textContent: first === last ? first : `${first}–${last}`,
+      title: marks.slice(0, 10).map((mark) => `${mark.label} at step ${count(mark.step)}`).join("\n"),
+      onclick: () => document.getElementById(`card-${first}`).scrollIntoView(),
     }).style.left = `${left}px`;
   }
 }
@@ -118,7 +124,12 @@ function reading(curve, index, unit) {
 function showReadings(plot, chart, labels) {
   const hovering = plot.cursor.left >= 0;
   chart.series.forEach((curve, at) => {
-    const index = nearest(curve, hovering ? plot.posToVal(plot.cursor.left, "x") : view.max);
+    const step = hovering ? plot.posToVal(plot.cursor.left, "x") : view.max;
+    const index = nearest(curve, step);
+    if (isPatchy(curve) && Math.abs(curve.step[index] - step) > (view.max - view.min) / 100 + 1) {
+      labels[at].textContent = curve.name;
+      return;
+    }
     const where = hovering ? ` at ${count(curve.step[index])}` : "";
     labels[at].textContent = `${curve.name} ${reading(curve, index, chart.unit)}${where}`;
   });
@@ -134,8 +145,7 @@ function layers(chart) {
       stroke: () => colour(name),
       width: curve.step.length > 600 ? 1 : 1.6,
       points: { show: sparse, size: 5, fill: () => colour(name) },
-      // The scheduled rate is recorded only while it differs, so its gaps must stay open.
-      ...(curve.name === "scheduled_lr" && { paths: () => null, points: { show: true, size: 2 } }),
+      ...(isPatchy(curve) && { paths: () => null, points: { show: true, size: 2 } }),
     });
     tables.push(curve.low ? [curve.step, curve.mean, curve.high, curve.low] : [curve.step, curve.mean]);
     if (curve.low) {
