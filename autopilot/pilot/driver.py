@@ -126,6 +126,17 @@ class Driver:
             self.live.learned.buffers.keep()
             self._validated(self.gauge.validation.take())
 
+    def validate_together(self, metrics: dict[str, Any]) -> None:
+        """Judged at once by any number of ranks, all of which must call it, as in a trainer."""
+        inbox = self.gauge.validation
+        inbox.add(metrics)
+        for reported in self.ranks.gather(inbox.take()):
+            inbox.add(reported)
+        self.gauge.restart_clock()
+        if inbox:
+            self.live.learned.buffers.keep()
+            self._validated(inbox.take())
+
     def report_shortage(self, facts: dict[str, Any], alone: bool = False) -> None:
         """Takes the place of `judge` on a rank that ran out of memory."""
         if self.ranks.size > 1 and not alone:

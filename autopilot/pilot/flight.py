@@ -21,6 +21,7 @@ from autopilot.pilot.driver import Driver
 from autopilot.pilot.lookout import Lookout
 from autopilot.pilot.recorder import Recorder
 from autopilot.training import folder
+from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
 from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
@@ -68,14 +69,18 @@ class Flight:
         setup = parts.describe() | {"world_size": ranks.size, "total_steps": total_steps}
         setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.first_snapshot(step)))
         engine = Engine(config, setup)
+        self._best = BestWeights(parts, ranks, live, config.checkpoint.keep)
         if saved:
             engine.load_state_dict(saved["engine"])
-            held = [step] * setup["snapshot"] if config.dry_run else live.store.steps
+            if plan.saved and config.uses("restore_best") and not config.dry_run:
+                self._recover_best(live, engine, plan.saved)
+            held = [step] if config.dry_run and setup["snapshot"] else live.store.steps
             engine.rebase(held, "trial" in live.store, "best" in live.store or config.dry_run)
+        self._run_id = earlier.run_id if earlier else uuid.uuid4().hex
         start = Start(
             journal.FORMAT,
             autopilot.__version__,
-            earlier.run_id if earlier else uuid.uuid4().hex,
+            self._run_id,
             step,
             time.time(),
             config.dump(),
@@ -98,7 +103,24 @@ class Flight:
     def state_dict(self) -> dict[str, Any]:
         """What a trainer's checkpoint must carry. JSON-able, apart from non-finite numbers."""
         self.recorder.flush()
-        return {"step": self.driver.steps, "engine": self.driver.engine.state_dict()}
+        step, engine = self.driver.steps, self.driver.engine
+        with self.recorder.guarded("saving the best weights"):
+            self._best.save(self.run_dir, engine.standing, step)
+        where = {"run_id": self._run_id, "run_dir": str(self.run_dir)}
+        return {"step": step, "engine": engine.state_dict(), **where}
+
+    def _recover_best(self, live: LiveRun, engine: Engine, saved: dict[str, Any]) -> None:
+        step = engine.standing.best_step
+        if step is None:
+            return
+        with self.recorder.guarded("loading the best weights"):
+            self._best.load([self.run_dir, Path(saved["run_dir"])], engine.standing, saved["step"])
+        if not all(self.ranks.gather("best" in live.store)):
+            live.store.drop("best")
+            self.recorder.warn(
+                f"the best weights, from step {step}, are not in {saved['run_dir']}; restore_best "
+                "can go back only to the best validation from here on"
+            )
 
     def close(self, error: BaseException | None = None) -> None:
         if self._closing or os.getpid() != self._pid:

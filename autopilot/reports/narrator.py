@@ -58,6 +58,10 @@ class Narrator:
         self._progress.end(self._step())
         self._screen.clear()
 
+    def leave_progress(self) -> None:
+        """Draws no progress from here on: a trainer has a bar of its own."""
+        self._next_draw = math.inf
+
     def tick(self, observation: Observation) -> None:
         if monotonic() >= self._next_draw:
             self._draw(observation)

@@ -69,6 +69,8 @@ class Gradients:
     def _list_parameters(self, size: int) -> None:
         held = {id(p) for p in self._parts.optimized()}
         self._parameters = [p for p in self._parts.named_parameters().values() if id(p) in held]
+        if self._parts.norm_by_group:
+            self._parameters = list(self._parts.optimized())
         self._size = size
         self._uniform = _uniform(self._parameters)
 

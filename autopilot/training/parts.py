@@ -26,6 +26,7 @@ class Parts:
     scheduler: Any
     scaler: GradScaler | None
     state: dict[str, Any]
+    norm_by_group: bool = False  # sum the gradient norm in the optimizer's order, as Lightning does
 
     @classmethod
     def of(

@@ -78,7 +78,7 @@ class Passes:
         rows = count_rows(batch) if most else None
         pieces = [(batch, rows, 1.0)]
         if rows and most and rows > most and not self._collective:
-            pieces = self._pieces(batch, rows, most, weight)
+            pieces = self.pieces(batch, rows, most, weight)
         whole = pieces[0][0] is batch
         reduction = self._reduction
         size = rows
@@ -102,9 +102,9 @@ class Passes:
         free_memory()
         stranded = self._collective or bool(reduction and not reduction.rescue(places, whole))
         size = min(size, most) if size and most else count_rows(batch)
-        return Shortage(kind, text, size, "batch", _obstacle(size, stranded), stranded)
+        return Shortage(kind, text, size, "batch", obstacle_to_halving(size, stranded), stranded)
 
-    def _pieces(
+    def pieces(
         self, batch: Any, rows: int, most: int, weight: Weight
     ) -> list[tuple[Any, int | None, float]]:
         pieces = split(batch, rows, most, least=2 if self.has_batch_norm and most > 1 else 1)
@@ -137,7 +137,7 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _obstacle(rows: int | None, stranded: bool) -> str | None:
+def obstacle_to_halving(rows: int | None, stranded: bool = False) -> str | None:
     if stranded:
         return (
             "The other ranks wait inside a collective that cannot be retried (sharded weights, "
