@@ -1,5 +1,6 @@
 """Reads the journal into batches of what a tracker has not been sent yet."""
 
+import contextlib
 import re
 import zlib
 from collections import Counter
@@ -38,7 +39,7 @@ class Feed:
         self._tail = Tail(journal, place.offset)
         self._stretch = Stretch(thin)
         self._batch = Batch(offset=place.offset, newest=dict(place.newest))
-        self._counted_to = 0
+        self._decided_at = 0
 
     def _recall(self, journal: Path, offset: int) -> None:
         with journal.open("rb") as file:
@@ -46,17 +47,22 @@ class Feed:
                 if (offset := offset - len(line)) < 0:
                     return
                 if not line.startswith((b'{"type":"observation"', b"\n")):
-                    self.story.add(decode(line))
+                    with contextlib.suppress(ValueError):
+                        self.story.add(decode(line))
 
     def read(self, final: bool) -> Batch:
         """With `final`, nothing is held back for later."""
         batch, count = self._batch, 0
-        for count, record in enumerate(self._tail.records(), 1):
+        for count, record in enumerate(self._tail.records(on_damage=_pass_over), 1):
             if type(record) is Observation:
+                decided_at = 0
                 if record.step > self.step:
                     self.step, self._time = record.step, record.time
-                    self._count_late_decisions()
-                if self._stretch.add(record):
+                    decided_at, self._decided_at = self._decided_at, 0
+                if decided_at:  # a step's counts are known only once the next has begun
+                    self._count(decided_at, self.story.counts)
+                # The step after a decision is drawn too, so that a cut shows as an edge.
+                if self._stretch.add(record) or decided_at:
                     self._close_stretch()
             else:
                 self._tell(record)
@@ -78,15 +84,9 @@ class Feed:
             if record.step > self.step:
                 self.step, self._time = record.step, record.time
             self._count(self.step - 1, before)  # the foot of the stair
-            self._counted_to = self.step
+            self._decided_at = self.step
         if news and not isinstance(record, Start):
             self._close_stretch(keep_last=True)
-
-    def _count_late_decisions(self) -> None:
-        """A step's counts are known only once the next has begun."""
-        if self._counted_to:
-            self._count(self._counted_to, self.story.counts)
-            self._counted_to = 0
 
     def _close_stretch(self, keep_last: bool = False) -> None:
         for point in self._stretch.take(keep_last):
@@ -104,6 +104,10 @@ class Feed:
         if point.step > self._batch.newest.get(point.name, -1):
             self._batch.newest[point.name] = point.step
             self._batch.points.append(point)
+
+
+def _pass_over(damage: str) -> None:
+    """A damaged line must not hold back the rest. Resume and replay report it."""
 
 
 def _metric_name(name: str) -> str:

@@ -136,10 +136,10 @@ def plain(text: str) -> str:
 
 def _bullet(entry: _Entry) -> str:
     decision = entry.decision
-    parts = [decision.message, cause(decision), action(decision)]
-    text = " ".join(_sentence(part[:400]) for part in parts if part)
-    outcome = f" *Outcome: {entry.outcome}.*" if entry.outcome else ""
-    return f"- **Step {decision.step:,}, {plain(decision.detector)}.** {plain(text)}{outcome}"
+    title = f"Step {decision.step:,}, {decision.detector}: {action(decision)[:400]}"
+    outcome = f" *({entry.outcome})*" if entry.outcome else ""
+    why = " ".join(_sentence(part[:400]) for part in (decision.message, cause(decision)) if part)
+    return f"- **{plain(title)}**{outcome}. {plain(why)}"
 
 
 def _sentence(text: str) -> str:

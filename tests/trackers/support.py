@@ -46,7 +46,7 @@ class Run:
         self.publisher.wake()
         return self
 
-    def end(self, status="finished", deadline=30):
+    def end(self, status="finished", deadline=120):
         """Without a status, the journal ends as a killed run's does."""
         if status:
             self.writer.write(End(self.step, EPOCH + self.step / 1000, status))

@@ -84,3 +84,18 @@ def test_the_users_words_stay_text_in_markdown():
     (inline,) = [t for t in MarkdownIt().parse(plain(f"{text}\n\n# f")) if t.type == "inline"]
     assert [(part.type, part.content) for part in inline.children] == [("text", f"{text} # f")]
     assert "val_loss" in plain(text)
+
+
+def test_a_cut_is_drawn_as_an_edge():
+    run = Run().train(1000).decide().train(100, lr=0.05).end()
+    assert {(1000, 0.1), (1001, 0.05)} <= set(series(run, "lr"))
+
+
+def test_a_damaged_line_holds_nothing_back():
+    run = Run().train(3).end(None)
+    with run.journal.open("ab") as file:
+        file.write(b"damaged\n")
+    run = Run(resume_at=3).train(3).end()
+    assert len(series(run, "loss")) == 6
+    recalled = Place(tracker="mlflow", offset=run.journal.stat().st_size)
+    assert Feed(run.journal, recalled, thin=True).story.status == "finished"

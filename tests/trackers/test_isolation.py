@@ -37,7 +37,7 @@ assert (found.info.status, found.data.metrics["autopilot/loss"]) == ("FINISHED",
 """
 
 
-def test_publishing_leaves_generators_globals_and_forked_children_alone():
+def test_publishing_leaves_generators_globals_and_forked_children_alone(client):
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", FRESH_PROCESS]
     done = subprocess.run(command, env=os.environ | root, capture_output=True, timeout=120)

@@ -32,7 +32,7 @@ def test_a_run_shows_what_was_done_when_and_why(client):
     assert (stairs[99], stairs[100], stairs[200]) == (0, 1, 1)
     description = found.data.tags[DESCRIPTION]
     assert "Finished at step 200 with 1 intervention (nan: 1)" in description
-    assert "The input held NaN. Skipped the update. *Outcome: recovered.*" in description
+    assert "skipped the update** *(recovered)*. The loss is NaN. The input held NaN." in description
     assert "/artifacts/autopilot/report.html)" in description
     files = Path(client.download_artifacts(run.id, "autopilot"))
     assert (files / "decisions.jsonl").read_bytes() == run.journal.read_bytes()

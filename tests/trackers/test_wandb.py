@@ -122,3 +122,11 @@ def test_history_of_a_run_that_never_used_autopilot(monkeypatch, tmp_path):
     assert rows == [{"step": 10, "loss": 1}, {"step": 20, "loss": math.inf}]
     with pytest.raises(AutopilotError, match="has no autopilot/decisions"):
         trackers.fetch_journal("wandb:e/p/id", tmp_path)
+
+
+def test_a_disabled_wandb_stays_silent():
+    own = Run("own", {"wandb": {"mode": "disabled"}}).train(3).decide().end()
+    with wandb.init(mode="disabled"):
+        joined = Run("joined", "auto").train(3).decide().end()
+    assert own.warnings == joined.warnings == []
+    assert not list(Path().rglob("*.wandb"))
