@@ -24,10 +24,6 @@ _SPELLED = ("NaN", "Infinity", "-Infinity")
 Rows = defaultdict[int, dict[str, float]]
 
 
-def is_tracker_run(run: str) -> bool:
-    return run.startswith(("mlflow:", "wandb:"))
-
-
 def fetch_journal(run: str, into: Path) -> Path:
     """Downloads the journal attached to `run` into the folder `into`, and returns its path."""
     tracker, run_id, slot = _parse(run)
