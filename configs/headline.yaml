@@ -1,0 +1,26 @@
+# The four headline remedies. Detectors that are not named here keep their default policies.
+
+tracker: mlflow # MLflow's local store, ./mlflow.db, unless MLFLOW_TRACKING_URI is set
+
+# Clip here instead of in your loop, so that autopilot sees the true norms and can loosen the clip.
+clip_norm: 1.0
+
+policies:
+  # A NaN or Inf: go back to the last good snapshot and halve the learning rate for good.
+  # This is done for every bad batch. The default policy is milder: it skips such a batch.
+  - when: nan
+    do: [rollback, scale_lr: 0.5]
+
+  # The loss does not fall: double the clip norm, and again for as long as the stall lasts.
+  - when: stall
+    do: [scale_clip_norm: 2]
+
+  # Validation loss keeps getting worse: put the best weights back and end the run.
+  # Needs pilot.observe(val_loss=...).
+  - when: overfitting
+    do: [restore_best, stop]
+
+  # Out of memory: retry the same batch in halves and accumulate, so no sample is lost.
+  # Needs pilot.step(loss_fn, batch).
+  - when: oom
+    do: [halve_batch]
