@@ -1,0 +1,174 @@
+"""What the trainers' callbacks share: one fit under a pilot, from its folder to its last record."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from autopilot import journal
+from autopilot.core.config.model import Checkpoints, Config
+from autopilot.core.errors import AutopilotError, TrainingStopped
+from autopilot.core.records import MEASURED
+from autopilot.loading import ConfigSource, load_config
+from autopilot.pilot.accumulating import Accumulator
+from autopilot.pilot.flight import Flight, Plan
+from autopilot.pilot.pilot import Pilot
+from autopilot.training.parts import Parts
+from autopilot.training.passes import is_out_of_memory
+from autopilot.training.splitting import count_rows
+
+RunDir = str | os.PathLike[str] | None
+
+_VALIDATION_LOSS = re.compile(r"((val|valid|validation|eval|dev)[_/.-])?loss(/dataloader_idx_0)?")
+
+
+class Fit:
+    """`plan.run_dir` is the user's wish, and `clip_norm` the trainer's own setting."""
+
+    def __init__(
+        self, parts: Parts, config: ConfigSource, plan: Plan, clip_norm: float | None
+    ) -> None:
+        loaded = _leaving_checkpoints_to_the_trainer(load_config(config, parts.lacks(), clip_norm))
+        wished = None if plan.run_dir is None else Path(plan.run_dir).expanduser().resolve()
+        plan.run_dir, plan.resume = _folder(wished, plan.saved)
+        if plan.saved and plan.saved["engine"]["standing"]["gave_up"]:  # a resume tries again
+            plan.saved["engine"]["standing"].update(stop_reason=None, gave_up=False)
+        self._flight = flight = Flight(parts, loaded, plan)
+        self._driver = flight.driver
+        self._advice = plan.oom_advice
+        self._lent = contextlib.ExitStack()
+        self._monitor = loaded.settings_for("overfitting").monitor
+        self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
+        self.pilot = Pilot(flight)
+        self.accumulator = Accumulator(flight.driver, plan.oom_advice)
+        self.watched = frozenset(flight.driver.engine.panel.watched)
+        if loaded.progress == "auto":
+            flight.recorder.narrator.leave_progress()
+        if wished and not plan.resume and wished != flight.run_dir:
+            flight.recorder.warn(f"{wished} holds another run, so this one is in {flight.run_dir}")
+
+    @property
+    def open(self) -> bool:
+        return not self._flight.closed
+
+    def borrow(self, owner: object, name: str, value: object) -> None:
+        """Sets an attribute of one of the trainer's objects until the fit ends."""
+        self._lent.enter_context(swapped(owner, name, value))
+
+    def trained_on(self, batch: Any, loss: Tensor | None) -> None:
+        """`loss` is the batch's own, not divided for accumulation."""
+        self._driver.gauge.rows += count_rows(batch) or 0
+        if loss is not None:
+            self.pilot.observe(loss=loss)
+
+    def measured(self, metrics: Mapping[str, Any]) -> None:
+        """Training metrics, which go with the next update."""
+        self._driver.gauge.inbox.add(metrics)
+
+    def alive(self) -> None:
+        self._driver.pulse.beats += 1
+
+    def validated(self, metrics: Mapping[str, Any]) -> None:
+        """Every rank calls it at the end of a validation."""
+        if not self.open or self.pilot.should_stop:
+            return
+        named = {
+            f"val_{name}" if name in MEASURED and name != "val_loss" else name: value
+            for name, value in metrics.items()
+            if _is_number(value)
+        }
+        if losses := [name for name in metrics if _VALIDATION_LOSS.fullmatch(name)]:
+            named.setdefault("val_loss", metrics[losses[0]])
+        elif self._wants_val_loss and self._driver.steps:
+            self._flight.recorder.warn(
+                "a validation has no val_loss, so overfitting goes unseen there; log one, or set "
+                f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
+            )
+        self.alive()
+        self._driver.validate_together(named)
+
+    def must_stop(self) -> bool:
+        """True after an early stop. Giving up raises, so that it cannot pass for success."""
+        standing = self._driver.engine.standing
+        if standing.gave_up:
+            raise TrainingStopped(standing.stop_reason or "", gave_up=True)
+        return standing.stop_reason is not None
+
+    def state(self) -> str:
+        """For the trainer's checkpoint. As text it survives any format and any key order."""
+        return json.dumps(self._flight.state_dict())
+
+    def close(self, error: BaseException | None = None) -> None:
+        if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
+            error.add_note(f"autopilot: out of memory. {self._advice}")
+        self._lent.close()
+        self._flight.close(error)
+
+
+def plan_for(
+    run_dir: RunDir, state: str | None, steps_left: float, oom_advice: str, **tracker_runs: Any
+) -> Plan:
+    """`state` is `Fit.state()` from the checkpoint that the trainer has resumed, if it has."""
+    saved = json.loads(state) if state else None
+    known = 0 < steps_left < float("inf")
+    total = int(steps_left) + (saved["step"] if saved else 0) if known else None
+    return Plan(
+        run_dir, total_steps=total, saved=saved, tracker_runs=tracker_runs, oom_advice=oom_advice
+    )
+
+
+@contextlib.contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of an instance for a while. It may shadow a method."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(own)
+
+
+def unserved(what: str, why: str) -> AutopilotError:
+    return AutopilotError(f"AutopilotCallback cannot serve {what}: {why}")
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def _leaving_checkpoints_to_the_trainer(config: Config) -> Config:
+    """Of the `checkpoint` settings, only those that the user has spelled out are in force."""
+    given = config.checkpoint.model_dump(exclude_unset=True)
+    if "checkpoint" in config.model_fields_set and not given:  # `checkpoint: true`
+        return config
+    settings = Checkpoints.model_validate({"every_minutes": None, "on_sigterm": False} | given)
+    return config.model_copy(update={"checkpoint": settings})
+
+
+def _folder(wished: Path | None, saved: dict[str, Any] | None) -> tuple[Path | None, bool]:
+    """The run folder, and whether its journal goes on. Another run's is never written to."""
+    if saved:
+        before = Path(saved["run_dir"])
+        allowed = wished is None or wished in before.parents
+        for folder in (wished, before if allowed else None):
+            if folder and _run_id(folder) == saved["run_id"]:
+                return folder, True
+    if wished is None:
+        return None, False
+    folders = chain([wished], (wished / f"fit-{number}" for number in count(2)))
+    return next(f for f in folders if not (f / journal.FILE_NAME).exists()), False
+
+
+def _run_id(folder: Path) -> str | None:
+    with contextlib.suppress(OSError, AutopilotError):
+        return getattr(next(journal.read(folder)), "run_id", None)
+    return None
