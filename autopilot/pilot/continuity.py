@@ -1,11 +1,12 @@
 """When to write a checkpoint, and how to go on from one."""
 
+import contextlib
 import math
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from autopilot.core.config.model import Config
-from autopilot.core.engine import Engine
+from autopilot.core.errors import TrainingStopped
 from autopilot.pilot.driver import Driver
 from autopilot.pilot.recorder import Recorder
 from autopilot.training.checkpoints.shelf import Shelf
@@ -14,19 +15,21 @@ from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
 from autopilot.training.position import Position
 from autopilot.training.ranks import Ranks
-from autopilot.training.sigterm import Sigterm
+from autopilot.training.sigterm import Sigterm, Terminated
 
 _PATIENCE_STEPS = 50  # how long a due checkpoint waits for a suspicion to clear
+_HURRIED_SECONDS = 8.0  # how long ranks wait for each other after a SIGTERM
 
 
 class Continuity:
     def __init__(
         self, parts: Parts, ranks: Ranks, config: Config, recorder: Recorder, live: LiveRun
     ) -> None:
-        self.position = Position(parts)
+        self.position = Position(parts, recorder.warn)
         self.sigterm = Sigterm(enabled=False)
-        self._ranks, self._live, self._recorder = ranks, live, recorder
+        self._parts, self._ranks, self._live, self._recorder = parts, ranks, live, recorder
         self._settings = config.checkpoint
+        self._close_seconds = config.close_seconds
         self._shelf = Shelf(recorder.run_dir, config.checkpoint.keep)
         self._writer = CheckpointWriter(
             parts,
@@ -38,85 +41,130 @@ class Continuity:
             lambda step, path: recorder.note("checkpoint", f"saved {path.name}", step),
         )
         self._in_use = bool(config.checkpoint.every_steps)
+        self._written = 0  # the step of the latest checkpoint
+        self._over = False  # the last checkpoint has been seen to
+        self._validation: dict[str, float] = {}  # was waiting for the other ranks
+        self._due_step = self._due_time = math.inf
         self._reschedule(0)
 
     def resume(self) -> dict[str, Any] | None:
         """Loads the newest good checkpoint into the live objects, and returns its manifest."""
         self._in_use = self._settings.every_steps is not None or self._settings.on_sigterm
         found = self._ranks.on_first(lambda: self._shelf.newest_good(self._recorder.warn))
-        manifest = None
+        path = manifest = None
         if found is not None:
             path, manifest = found
             self._writer.contents.check_layout(path, manifest["layout"])
-            self.position.resume(self._writer.contents.load(path, manifest, self._live.store))
+            loop = self._writer.contents.load(path, manifest, self._live.store)
+            self.position.resume(loop["position"])
+            self._validation = loop["validation"]
             self._live.pace.due_at = manifest["snapshot_due_at"]
+            self._written = manifest["step"]
             self._reschedule(manifest["step"])
-        if self._ranks.rank == 0:
-            self._shelf.clear_drafts()
-            self._shelf.set_aside_after(manifest["step"] if manifest else -1)
-        self._ranks.gather(None)  # no rank writes before the folder is tidy
+        self._ranks.on_first(lambda: self._shelf.tidy(path))  # before any rank writes
         return manifest
 
-    def catch_sigterm(self) -> None:
+    def attach(self, driver: Driver) -> None:
         self.sigterm = Sigterm(self._settings.on_sigterm)
+        driver.wishes = self._wishes
+        driver.gauge.validation.add(self._validation)
 
     def clean_point(self, driver: Driver) -> None:
-        """Writes a checkpoint if one is due, and exits after a SIGTERM."""
-        late = time.monotonic() >= self._due_time
-        terminate = self.sigterm.received_at is not None
-        if self._ranks.size > 1:  # clocks and signals differ between ranks
-            driver.wishes = {"_checkpoint": float(late), "_terminate": float(terminate)}
-            late = bool(driver.agreed.pop("_checkpoint", 0.0))
-            terminate = bool(driver.agreed.pop("_terminate", 0.0))
-        if late:
+        """Writes a checkpoint if one is due, and exits after a SIGTERM or a `restart`."""
+        # Clocks and signals differ between ranks, so several go by what the last step agreed.
+        wishes = self._wishes() if self._ranks.size == 1 else driver.agreed
+        if wishes.get("_terminate"):
+            self._leave(driver, Terminated())
+        urge = wishes.pop("_checkpoint", 0)
+        if urge:
             self._due_step = min(self._due_step, driver.steps)
-        if terminate:
-            self.write(driver.steps, driver.engine)
-            raise Terminated
-        if self._live.checkpoint_wanted or driver.steps >= self._due_step:
-            doubtful = driver.engine.panel.suspicious() and not self._live.checkpoint_wanted
-            if not doubtful or driver.steps >= self._due_step + _PATIENCE_STEPS:
-                self.write(driver.steps, driver.engine)
-                driver.wishes = {}
-
-    def write(self, step: int, engine: Engine) -> None:
-        self._live.checkpoint_wanted = False
-        self._in_use = True
-        self._reschedule(step)
-        if engine.standing.gave_up:  # a resume should try again, not stop at once
+        if driver.steps < self._due_step:
             return
-        self._recorder.flush()
-        manifest = {
-            "step": step,
-            "engine": engine.state_dict(),
-            "snapshot_due_at": self._live.pace.due_at,
-        }
-        with self._recorder.guarded("a checkpoint"):
-            self._writer.write(manifest, self.position.state(), engine.standing.best_step)
+        if urge > 1 and self._live.exit_code is not None:
+            self._leave(driver, SystemExit(self._live.exit_code))
+        overdue = driver.steps >= self._due_step + _PATIENCE_STEPS
+        if urge > 1 or overdue or not driver.engine.panel.suspicious():
+            self._write(driver)
 
-    def write_before_batch(self, step: int, engine: Engine) -> None:
-        """For a batch that could not be trained on: the resumed run gets it again."""
-        self.position.fetched = max(self.position.fetched - 1, 0)
-        self.write(step, engine)
-        self.wait()
+    def fetch_failed(self, driver: Driver) -> None:
+        """A SIGTERM to the whole job ends the loader's workers, and the loader then raises."""
+        if self.sigterm.received_at is not None:
+            with contextlib.nullcontext() if self._meet(driver) else self._ranks.alone():
+                self._leave(driver, Terminated())
 
-    def write_last(self, step: int, engine: Engine, wanted: bool) -> None:
-        """At close, by a single process: several ranks may not all be closing now."""
-        wanted = wanted or self._in_use or self._live.checkpoint_wanted
-        if wanted and step and self._ranks.size == 1:
-            self.write(step, engine)
+    def write_before_failing(self, driver: Driver, together: bool) -> str:
+        """For a batch that cannot be trained on. Returns where a restart would begin, in words."""
+        self._over = True
+        if self._settings.on_sigterm or self._in_use:
+            with contextlib.nullcontext() if together else self._ranks.alone():
+                self._write_now(driver, again=True)
+        listed = self._shelf.listed()
+        return f" With resume=True the run goes on from {listed[-1]}." if listed else ""
+
+    def finish(self, driver: Driver, error: BaseException | None, consistent: bool) -> None:
+        """At close: judges a validation that is still waiting, and writes the last checkpoint."""
+        if self._over or not consistent or not isinstance(error, TrainingStopped | None):
+            return
+        ranks = self._ranks
+        together = self._meet(driver)
+        if not together and (ranks.rank or self._parts.sharded):
+            if self._in_use:
+                self._recorder.warn(
+                    "the ranks did not close together, so there is no last checkpoint: close the "
+                    "pilot on all of them, before destroy_process_group"
+                )
+            return
+        with contextlib.nullcontext() if together else ranks.alone():
+            with contextlib.suppress(SystemExit):  # a `restart`, with nothing left to restart
+                driver.validate_together({})
+            if any(ranks.gather(self._in_use or any(self._wishes().values()))):
+                self._write_now(driver)
 
     def wait(self, seconds: float | None = None) -> None:
         self._writer.wait(seconds)
 
+    def _wishes(self) -> dict[str, float]:
+        late = time.monotonic() >= self._due_time
+        return {
+            "_checkpoint": 2.0 if self._live.checkpoint_wanted else float(late),
+            "_terminate": float(self.sigterm.received_at is not None),
+        }
+
+    def _meet(self, driver: Driver) -> bool:
+        hurried = self.sigterm.received_at is not None
+        return self._ranks.meet(driver.steps, _HURRIED_SECONDS if hurried else self._close_seconds)
+
+    def _leave(self, driver: Driver, exit_: SystemExit) -> NoReturn:
+        self._over = True
+        self._write_now(driver)
+        raise exit_
+
+    def _write_now(self, driver: Driver, again: bool = False) -> None:
+        self.wait()
+        solo = self._ranks.is_alone
+        # One rank holds only its own shards, and its checkpoint is no match for one by all.
+        if driver.steps and not (solo and (self._parts.sharded or self._written == driver.steps)):
+            self._write(driver, last=True, again=again)
+
+    def _write(self, driver: Driver, last: bool = False, again: bool = False) -> None:
+        step, state = driver.steps, driver.engine.state_dict()
+        self._live.checkpoint_wanted = False
+        self._in_use = True
+        self._reschedule(step)
+        if again:  # with a smaller batch, or on a larger device
+            state["standing"].update(stop_reason=None, gave_up=False)
+        if state["standing"]["gave_up"]:  # a resume should try again, not stop at once
+            return
+        self._written = step
+        self._recorder.flush()
+        manifest = {"step": step, "engine": state, "snapshot_due_at": self._live.pace.due_at}
+        waiting = driver.gauge.validation.take()
+        driver.gauge.validation.add(waiting)
+        with self._recorder.guarded("a checkpoint"):
+            loop = {"position": self.position.state(step), "validation": waiting}
+            self._writer.write(manifest, loop, last)
+
     def _reschedule(self, step: int) -> None:
         steps, minutes = self._settings.every_steps, self._settings.every_minutes
-        self._due_step: float = (step // steps + 1) * steps if steps else math.inf
+        self._due_step = (step // steps + 1) * steps if steps else math.inf
         self._due_time = time.monotonic() + 60 * minutes if minutes else math.inf
-
-
-class Terminated(SystemExit):
-    """The exit after a SIGTERM, with the status that a shell gives such a process."""
-
-    def __init__(self) -> None:
-        super().__init__(143)

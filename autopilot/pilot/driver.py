@@ -20,6 +20,7 @@ from autopilot.training.knobs import Knobs
 from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
 from autopilot.training.ranks import Ranks, Reading
+from autopilot.training.replicas import Replicas
 from autopilot.training.watchdog import Pulse
 
 _RETRY_SNAPSHOT_STEPS = 5
@@ -47,10 +48,12 @@ class Driver:
         self.skipped_shortage = False
         self.owner: object = None
         self.idle = IdleCount(config, self._report_idle)
-        self.wishes: dict[str, float] = {}  # what this rank asks of all, sent along with a step
+        self.replicas = Replicas(parts, recorder.warn)
+        self.wishes: Callable[[], dict[str, float]] = dict  # asked of all ranks, with each step
+        self._apart = False  # this rank's engine has seen something that the others' may not have
         self.agreed: dict[str, float] = {}
         self.before_judging: Callable[[], None] | None = None
-        self._lock = threading.RLock()  # the watchdog consults the engine too
+        self.lock = threading.RLock()  # the watchdog consults the engine too
         self._first_step = steps + 1
         self._factors = (1.0, 1.0)
         self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
@@ -84,6 +87,7 @@ class Driver:
             if offer is not None:
                 pace = live.pace.interval(self._usual_step_time(reading))
                 reading.numbers["_snapshot_interval"] = pace
+                self.replicas.sign(reading)
             agreed = self._agree(reading)
             if agreed is None:
                 return False
@@ -149,11 +153,12 @@ class Driver:
         self.interrupt("no_updates", {"batches": batches})
 
     def interrupt(self, kind: Kind, facts: dict[str, Any]) -> bool:
+        self._apart = self._apart or kind != "oom"
         return self.submit(Observation(kind, self.steps + 1, time.time(), {}, facts))
 
     def submit(self, seen: Observation) -> bool:
         """Records, decides and acts. True where the update in hand is to be withheld."""
-        with self._lock:
+        with self.lock:
             if seen.kind == "step":
                 self.recorder.write_step(seen)
             else:
@@ -171,7 +176,9 @@ class Driver:
             if not self.engine.in_trial:
                 self.live.store.drop("trial")
             self._hold_to_controls()
-            if self.live.exit_code is not None:
+            # With a checkpoint asked for too, the exit waits for the clean point.
+            deferred = self.live.checkpoint_wanted and seen.kind in ("step", "eval")
+            if self.live.exit_code is not None and not deferred:
                 raise SystemExit(self.live.exit_code)
         return any(ruling.withhold for ruling in rulings)
 
@@ -200,9 +207,13 @@ class Driver:
         self.shortage = None
         if self.ranks.size == 1:
             return mine
-        mine.numbers.update(self.wishes)
+        mine.numbers.update(self.wishes())
+        if self._apart:
+            mine.facts["apart"] = True
         self.pulse.phase = "collective"
         merged = self.ranks.merge(mine)
+        if merged.facts.pop("apart", False):
+            self._follow_first_rank()
         self.pulse.phase = "loop"
         for wish in ("_checkpoint", "_terminate"):
             if wish in merged.numbers:
@@ -219,7 +230,19 @@ class Driver:
         if stale or self.shortage:  # the gradients are of weights that have been replaced
             self.live.learned.buffers.restore()
             return None
+        self.replicas.compare(merged)
         return merged
+
+    def _follow_first_rank(self) -> None:
+        """Each rank meets a hang on its own, or not at all. The journal's account then holds."""
+        with self.lock:
+            self._apart = False
+            mine = self.engine.state_dict(), list(self.recorder.decisions)
+        state, decisions = self.ranks.on_first(lambda: mine)
+        if self.ranks.rank:
+            with self.lock:
+                self.engine.load_state_dict(state)
+                self.recorder.decisions[:] = decisions
 
     def _validated(self, metrics: dict[str, float]) -> bool:
         facts = {}

@@ -1,7 +1,6 @@
 """One wrapped run, from its start record to its end record."""
 
 import contextlib
-import json
 import os
 import time
 import uuid
@@ -16,7 +15,7 @@ from autopilot.core.config.policy import trigger_name
 from autopilot.core.engine import Engine
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Observation, Start, Status
-from autopilot.pilot.continuity import Continuity, Terminated
+from autopilot.pilot.continuity import Continuity
 from autopilot.pilot.driver import Driver
 from autopilot.pilot.lookout import Lookout
 from autopilot.pilot.recorder import Recorder
@@ -27,6 +26,7 @@ from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
 from autopilot.training.passes import Shortage, is_out_of_memory
 from autopilot.training.ranks import Ranks
+from autopilot.training.sigterm import Terminated
 
 _OWN_LOOP = "Only pilot.step can split a batch and retry it: use that, or lower the batch size."
 
@@ -93,7 +93,7 @@ class Flight:
         self.driver = Driver(parts, ranks, config, recorder, live, engine, step)
         self.hooks = UpdateHooks(parts.optimizer, parts.scaler, self.driver)
         self.driver.owner = self  # the optimizer's hooks keep all this alive, and nothing else does
-        self.continuity.catch_sigterm()
+        self.continuity.attach(self.driver)
         self.lookout = Lookout(self, config)
 
     @property
@@ -131,12 +131,13 @@ class Flight:
         self.hooks.remove()
         self.lookout.stop()
         driver.causes.close()
+        if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
+            self.ranks.leave_word(f"{type(error).__name__}: {error}"[:1000])
+        with recorder.guarded("the last checkpoint"):
+            continuity.finish(driver, error, consistent)
         signalled = continuity.sigterm.received_at is not None
         with recorder.guarded("closing"), contextlib.suppress(SystemExit):
             self._record_the_rest(error)
-            clean = error is None or isinstance(error, TrainingStopped)
-            if consistent and (clean or signalled) and not isinstance(error, Terminated):
-                continuity.write_last(driver.steps, driver.engine, wanted=signalled)
         continuity.wait()
         for ruling in driver.engine.finish(driver.steps, time.time()):
             recorder.write(ruling.record)
@@ -145,7 +146,8 @@ class Flight:
         recorder.close(*self._ending(error, signalled), self._config.close_seconds)
         folder.release(self.run_dir)
         continuity.sigterm.remove()
-        continuity.sigterm.run_previous_handler()
+        if continuity.sigterm.pass_on() and error is None:
+            raise Terminated
 
     def _record_the_rest(self, error: BaseException | None) -> None:
         driver = self.driver
@@ -165,6 +167,8 @@ class Flight:
         standing = self.driver.engine.standing
         if standing.stop_reason is not None:
             return "gave_up" if standing.gave_up else "stopped", standing.stop_reason
+        if cause := self.ranks.word():
+            return "failed", cause
         if signalled or isinstance(error, Terminated):
             return "interrupted", "SIGTERM"
         if self.driver.live.exit_code is not None:
@@ -172,20 +176,7 @@ class Flight:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return "finished", ""
         words = f"{type(error).__name__}: {error}"[:1000]
-        if self.ranks.size > 1:
-            words = self._cause_among_ranks(words)
         return "failed" if isinstance(error, Exception) else "interrupted", words
-
-    def _cause_among_ranks(self, words: str) -> str:
-        """Rank 0 sees only a broken connection when another rank fails, so that one leaves word."""
-        path = self.run_dir / ".failure"
-        with contextlib.suppress(OSError, ValueError):
-            if self.ranks.rank == 0:
-                time_left, cause = json.loads(path.read_text())
-                return str(cause) if time.time() - time_left < 60 else words
-            if not path.exists() or time.time() - path.stat().st_mtime > 60:
-                path.write_text(json.dumps([time.time(), f"on rank {self.ranks.rank}: {words}"]))
-        return words
 
 
 def _banner(config: Config, run_dir: Path, destinations: list[str], step: int) -> list[str]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from autopilot.core.config.model import Config
-from autopilot.training import folder
+from autopilot.training import folder, stacks
 from autopilot.training.memory import workers
 from autopilot.training.watchdog import Watchdog
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _FLUSH_SECONDS = 1.0
 _SIGTERM_SECONDS = 25.0  # for a clean point to come, besides two of the run's own steps
+_EVAL_PATIENCE = 5  # times that, while the model is in eval mode
 _RESTART_SECONDS = 5.0
 
 
@@ -66,27 +67,34 @@ class Lookout:
             return
         driver = flight.driver
         if self._sigterm.received_at is not None:
-            step_time = driver.engine.standing.latest.get("step_time", 0.0)
-            if time.monotonic() > self._sigterm.received_at + _SIGTERM_SECONDS + 2 * step_time:
-                self._sigterm.insist()
+            self._limit_the_wait(flight, time.monotonic() - self._sigterm.received_at)
+        if flight.ranks.rank == 0 and (cause := flight.ranks.word()):
+            self._recorder.warn(cause)  # this rank may never get to its end
         planned = driver.engine.panel.trend.setup.get("total_steps")
         over = driver.engine.standing.stop_reason is not None or driver.steps == planned
         if self._watchdog is None or over:
             return
         facts = self._watchdog.poll(driver.parts.model, driver.steps + 1)
         if facts is not None and not self._stopped.is_set():
-            driver.interrupt("hang", facts)
+            with driver.lock:  # the loop may wake, and its next step must follow the decision
+                driver.interrupt("hang", facts)
             if driver.live.exit_code is not None:
                 self._exit(flight, driver.live.exit_code)
+
+    def _limit_the_wait(self, flight: "Flight", waited: float) -> None:
+        driver = flight.driver
+        limit = _SIGTERM_SECONDS * (1 if driver.parts.model.training else _EVAL_PATIENCE)
+        limit += 2 * driver.engine.standing.latest.get("step_time", 0.0)
+        if waited > limit and not stacks.is_saving(stacks.frames_of(driver.pulse.thread)):
+            self._recorder.warn("no clean point came after SIGTERM, so there is no new checkpoint")
+            self._sigterm.insist()
 
     def _exit(self, flight: "Flight", code: int) -> None:
         """The main thread is stuck, so nothing that it would run at exit can be relied on."""
         try:
             flight.continuity.wait(60)
             if flight.ranks.rank:  # the first exit has the others killed: let rank 0 write
-                time.sleep(
-                    _RESTART_SECONDS + (self._watchdog.timeout / 10 if self._watchdog else 0)
-                )
+                time.sleep(_RESTART_SECONDS)
             self._recorder.close("interrupted", "exited to be restarted", _RESTART_SECONDS)
             for worker in workers():
                 with contextlib.suppress(psutil.Error):
@@ -110,7 +118,8 @@ class Lookout:
             return
         if flight := self._flight():
             # In a shell, the last error is only the last one shown, and ended nothing.
-            flight.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+            with contextlib.suppress(SystemExit):
+                flight.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
         elif self._stopped.is_set():
             self._thread.join(self._seconds)
         else:

@@ -129,7 +129,7 @@ class Pilot:
         trained, steps = position.mid_pass, driver.steps
         pulse.phase = "data"
         pulse.beats += 1
-        iterator = position.open(iterable)
+        iterator = position.open(iterable, steps, pulse.beat)
         while not self.should_stop:
             if driver.steps != steps and not self._flight.closed:  # no accumulation is under way
                 trained, steps = True, driver.steps
@@ -141,11 +141,14 @@ class Pilot:
                 if trained or driver.parts.model.training:
                     position.close()
                 break
+            except Exception:
+                continuity.fetch_failed(driver)
+                raise
             finally:
                 pulse.phase = "between_epochs"
             pulse.phase = "loop"
             pulse.beats += 1
-            position.fetched += 1
+            position.advance(driver.steps)
             if driver.parts.model.training:
                 driver.gauge.rows += count_rows(batch) or 0
                 driver.idle.count()

@@ -33,7 +33,8 @@ class Stepper:
         while True:
             most = None if driver.config.dry_run else controls.micro_batch
             parts.optimizer.zero_grad(set_to_none=True)
-            driver.causes.attempt = (loss_fn, batch, torch.default_generator.get_state())
+            rerun = None if most else loss_fn  # a batch that had to be split would not fit whole
+            driver.causes.attempt = (rerun, batch, torch.default_generator.get_state())
             try:
                 result = self._passes.run(loss_fn, batch, most, weight)
                 if isinstance(result, Shortage):
@@ -84,12 +85,10 @@ class Stepper:
     def _give_up(self, kind: type[Exception]) -> NoReturn:
         driver = self._driver
         facts = driver.shortage or {}
-        together = self._flight.ranks.size == 1 or "stranded" not in facts
-        if together and driver.steps and driver.config.checkpoint.on_sigterm:
-            self._flight.continuity.write_before_batch(driver.steps, driver.engine)
+        onward = self._flight.continuity.write_before_failing(driver, "stranded" not in facts)
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
         why = facts.get("obstacle", "No policy halves the batch.")
-        raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}")
+        raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")
 
     def _mind_batch_norm(self) -> None:
         if self._passes.has_batch_norm:

@@ -46,6 +46,12 @@ class Reduction:
 
     def rescue(self, places: set[CodeType], synchronous: bool) -> bool:
         """Pays what a failed pass owes. `places` is the code on the failure's traceback."""
+        try:
+            return self._pay(places, synchronous)
+        except (RuntimeError, MemoryError):  # not even the gradients fit
+            return False
+
+    def _pay(self, places: set[CodeType], synchronous: bool) -> bool:
         ddp: Any = self._ddp
         if ddp.static_graph:
             return False

@@ -67,7 +67,7 @@ class Passes:
     def __init__(self, parts: Parts, ranks: int) -> None:
         self._parts = parts
         self._reduction = Reduction(parts.ddp) if parts.ddp else None
-        self._collective = ranks > 1 and parts.sharded
+        self._collective = ranks > 1 and (parts.sharded or not parts.ddp or _syncs(parts.model))
         batch_norm = nn.modules.batchnorm._BatchNorm
         self.has_batch_norm = any(isinstance(m, batch_norm) for m in parts.model.modules())
 
@@ -131,6 +131,10 @@ class Passes:
         return detached
 
 
+def _syncs(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+
+
 def free_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
@@ -141,7 +145,8 @@ def obstacle_to_halving(rows: int | None, stranded: bool = False) -> str | None:
     if stranded:
         return (
             "The other ranks wait inside a collective that cannot be retried (sharded weights, "
-            "find_unused_parameters or static_graph): restart with a smaller batch."
+            "SyncBatchNorm, find_unused_parameters, static_graph, or a DDP wrapper that was not "
+            "given to wrap): restart with a smaller batch."
         )
     if rows is None:
         return (

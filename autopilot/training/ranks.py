@@ -1,8 +1,11 @@
 """Gives every rank the same observation, for one small collective a step."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,6 +25,7 @@ class Reading:
     numbers: dict[str, float]
     facts: dict[str, Any] = field(default_factory=dict)  # only when something is wrong
     validation: dict[str, float] = field(default_factory=dict)  # since the last update
+    replicas: list[float] = field(default_factory=list)  # each rank's `_replica`, where given
 
 
 def _mean(values: list[float]) -> float:
@@ -52,6 +56,7 @@ _COMBINE: dict[str, Combine] = {
     "_checkpoint": max,
     "_terminate": max,
     "_unfrozen": max,
+    "_replica": max,
 }
 
 
@@ -67,6 +72,56 @@ class Ranks:
         self._group = dist.new_group(backend="gloo") if many else None
         self._combine = dict(_COMBINE)
         self._validated: list[str] = []
+        self.is_alone = False
+        # What must work while other ranks are stuck or gone goes through the rendezvous store.
+        self._store: Any = None
+        if many:
+            store = dist.distributed_c10d._get_default_store()
+            prefix = f"autopilot/{self.gather(uuid.uuid4().hex)[0]}"
+            self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0 or self.is_alone
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For when the others cannot be reached: this rank acts as if it were the only one."""
+        self.is_alone = True
+        try:
+            yield
+        finally:
+            self.is_alone = False
+
+    def meet(self, step: int, seconds: float) -> bool:
+        """Whether all ranks call this at `step` in time. All get the same answer, once a run."""
+        if self.size == 1:
+            return True
+        store, deadline = self._store, time.monotonic() + seconds
+        with contextlib.suppress(RuntimeError):  # the store's host has exited
+            if not dist.is_initialized():
+                store.compare_set("met", "", "no")
+            elif store.add(f"arrived-{step}", 1) == self.size:
+                store.compare_set("met", "", "yes")
+            while not store.check(["met"]) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return bool(store.compare_set("met", "", "no") == b"yes")
+        return False
+
+    def leave_word(self, cause: str) -> None:
+        """The others see only a broken connection when a rank fails, so it says why first."""
+        if self.size > 1:
+            with contextlib.suppress(RuntimeError):
+                words = f"rank {self.rank} raised {cause}".encode(errors="replace")
+                self._store.compare_set("word", "", words)
+                self._store.compare_set("met", "", "no")
+
+    def word(self) -> str | None:
+        """What the first rank to fail has said."""
+        with contextlib.suppress(RuntimeError):
+            if self.size > 1 and self._store.check(["word"]):
+                return str(self._store.get("word").decode())
+        return None
 
     def share(self, metrics: list[str], sharded: bool) -> None:
         """Sets which of the user's metrics travel. The others stay on the rank that saw them."""
@@ -75,15 +130,23 @@ class Ranks:
         self._combine["grad_norm"] = _hypot if sharded else _worst
 
     def gather(self, value: Result) -> list[Result]:
-        if self.size == 1:
+        if self.size == 1 or self.is_alone:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def to_first(self, value: Result) -> list[Result]:
+        """A gather for large values: only rank 0 gets them."""
+        if self.size == 1 or self.is_alone:
+            return [value]
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on rank 0, and gives every rank its result or its error."""
-        if self.size == 1:
+        if self.size == 1 or self.is_alone:
             return work()
         answer: tuple[Any, str | None] = (None, None)
         if self.rank == 0:
@@ -115,6 +178,9 @@ class Ranks:
                 by_rank[name] = given
             elif given:
                 merged.validation[name] = _mean(list(given.values()))
+        merged.numbers.pop("_replica", None)
+        if len(by_rank.get("_replica", ())) == self.size:
+            merged.replicas = list(by_rank["_replica"].values())
         suspects = _outliers(by_rank.get("loss", {})) or _outliers(by_rank.get("grad_norm", {}))
         if any(r[0] for r in rows):
             reports = self.gather(mine.facts)

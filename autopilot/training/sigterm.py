@@ -7,37 +7,53 @@ import time
 from types import FrameType
 from typing import Any
 
+_ECHO_SECONDS = 5.0  # Slurm signals every process, and torchrun then signals its workers once more
+
+
+class Terminated(SystemExit):
+    """The exit after a SIGTERM, with the status that a shell gives such a process."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
 
 class Sigterm:
     def __init__(self, enabled: bool) -> None:
         self.received_at: float | None = None
         self._pid = os.getpid()
         self._previous: Any = signal.getsignal(signal.SIGTERM)
-        main = threading.current_thread() is threading.main_thread()
-        self._active = enabled and main and self._previous not in (signal.SIG_IGN, None)
+        self._on_child: Any = None
+        self._active = enabled and _on_main_thread()
+        self._active = self._active and self._previous not in (signal.SIG_IGN, None)
         self._passed_on = False
         if self._active:
             signal.signal(signal.SIGTERM, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._active and self.received_at is None and os.getpid() == self._pid:
-            self.received_at = time.monotonic()
-        elif not (self._active and self._echo()):
-            self._passed_on = True
-            self._deliver(frame)
-
-    def _echo(self) -> bool:
-        """Slurm signals every process, and torchrun then signals its workers once more."""
-        return os.getpid() == self._pid and time.monotonic() - (self.received_at or 0.0) < 5
+        if self._active and not self._passed_on and os.getpid() == self._pid:
+            if self.received_at is None:
+                self.received_at = time.monotonic()
+                self._overlook_dying_workers()
+            if time.monotonic() < self.received_at + _ECHO_SECONDS:
+                return
+        self._passed_on = True
+        if callable(self._previous):
+            self._previous(signal.SIGTERM, frame)
+        else:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def remove(self) -> None:
         self._active = False
-        if threading.current_thread() is threading.main_thread():
-            # Handlers of other pilots may lie above or below; a removed one only passes it on.
-            handler = signal.getsignal(signal.SIGTERM)
-            while isinstance(handler, Sigterm) and not handler._active:
-                handler = handler._previous
-                signal.signal(signal.SIGTERM, handler)
+        if not _on_main_thread():
+            return
+        if self._on_child is not None:
+            signal.signal(signal.SIGCHLD, self._on_child)
+        # Handlers of other pilots may lie above or below; a removed one only passes it on.
+        handler = signal.getsignal(signal.SIGTERM)
+        while isinstance(handler, Sigterm) and not handler._active:
+            handler = handler._previous
+            signal.signal(signal.SIGTERM, handler)
 
     def insist(self) -> None:
         """From another thread, when no clean point has come: the signal takes its usual course."""
@@ -45,14 +61,21 @@ class Sigterm:
             self._passed_on = True
             os.kill(self._pid, signal.SIGTERM)
 
-    def run_previous_handler(self) -> None:
-        if self.received_at is not None and not self._passed_on and callable(self._previous):
-            self._passed_on = True
-            self._previous(signal.SIGTERM, None)
-
-    def _deliver(self, frame: FrameType | None) -> None:
+    def pass_on(self) -> bool:
+        """Runs the handler that a held signal was meant for. True where there was none."""
+        if self.received_at is None or self._passed_on:
+            return False
+        self._passed_on = True
         if callable(self._previous):
-            self._previous(signal.SIGTERM, frame)
-        else:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.kill(os.getpid(), signal.SIGTERM)
+            self._previous(signal.SIGTERM, None)
+        return not callable(self._previous)
+
+    def _overlook_dying_workers(self) -> None:
+        """The signal reaches loader workers too, and torch's SIGCHLD handler would then raise."""
+        handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+        if getattr(handler, "__module__", "").startswith("torch"):
+            self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

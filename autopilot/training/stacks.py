@@ -6,9 +6,10 @@ import traceback
 from types import FrameType
 
 # Long and silent, but working; or waiting for a person.
-_BUSY = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/_inductor/codecache")
-_BUSY += ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/bdb.py")
-_BUSY += ("autopilot/training/checkpoints/", "autopilot/training/storing.py", "/pydevd")
+_SAVING: tuple[str, ...] = ("torch/serialization.py", "torch/distributed/checkpoint/")
+_SAVING += ("safetensors/", "autopilot/training/checkpoints/", "autopilot/training/storing.py")
+_BUSY: tuple[str, ...] = ("torch/_dynamo/convert_frame", "torch/_inductor/compile")
+_BUSY += ("torch/_inductor/codecache", "/bdb.py", "/pydevd")
 # The innermost match names the wait.
 _PLACES = (
     ("torch/distributed/distributed_c10d.py", "collective"),
@@ -29,10 +30,16 @@ def _files(frames: list[FrameType]) -> list[str]:
     return [frame.f_code.co_filename.replace("\\", "/") for frame in frames]
 
 
+def is_saving(frames: list[FrameType]) -> bool:
+    return any(part in file for file in _files(frames) for part in _SAVING)
+
+
 def is_excused(frames: list[FrameType]) -> bool:
     """Compiling, saving, debugging, or not running the user's code at all."""
     files = _files(frames)
-    if any(part in file for file in files for part in _BUSY):
+    if place(frames) == "collective":  # whatever it is for, the rank that it waits for must speak
+        return False
+    if is_saving(frames) or any(part in file for file in files for part in _BUSY):
         return True
     in_shell = any("/IPython/" in file or "/ipykernel/" in file for file in files)
     return not frames or (in_shell and all(f.f_code.co_name != "run_code" for f in frames))

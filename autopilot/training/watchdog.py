@@ -16,6 +16,7 @@ from autopilot.training import stacks
 from autopilot.training.memory import host_free, workers
 
 _EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
+_ACCOUNT_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
 
 
 class Pulse:
@@ -29,6 +30,9 @@ class Pulse:
         self.long_phases = 0
         self.thread = threading.get_ident()
 
+    def beat(self) -> None:
+        self.beats += 1
+
 
 class Watchdog:
     def __init__(self, settings: Any, pulse: Pulse, run_dir: Path, rank: int, ranks: int) -> None:
@@ -37,8 +41,9 @@ class Watchdog:
         self._folder = run_dir / "hangs"
         self._alive_file = run_dir / ".alive"
         self._rank, self._ranks = rank, ranks
-        self._beats = 0
+        self._beats = self._step = 0
         self._moved_at = self._beat_at = self._polled_at = time.monotonic()
+        self._stepped_at = self._heard_at = self._moved_at
         self._longest_pause = 0.0
         self._reported = False
         self._forward_mark: tuple[int, ...] | None = None
@@ -55,33 +60,30 @@ class Watchdog:
     def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
         """The facts of a hang, once for each."""
         now, pulse = time.monotonic(), self._pulse
-        asleep, self._polled_at = now - self._polled_at > 30, now  # the whole process was suspended
+        asleep, self._polled_at = now - self._polled_at > 30, now  # the process was suspended
+        if step != self._step:
+            self._step, self._stepped_at = step, now
         if pulse.beats != self._beats or not pulse.beats:
             if self._beats and not self._reported:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
-            self._beats, self._moved_at, self._beat_at, self._reported = (
-                pulse.beats,
-                now,
-                now,
-                False,
-            )
+            self._beats, self._reported = pulse.beats, False
+            self._moved_at = self._beat_at = now
             self.disarm()
-            return None
-        if now - self._beat_at < self.timeout / 4:
-            return None
-        frames = stacks.frames_of(pulse.thread)
-        if asleep or self._is_working(frames):
+        silent = now - self._beat_at >= self.timeout / 4
+        if asleep or (silent and self._is_working(stacks.frames_of(pulse.thread))):
             self._moved_at = now
-            self._tell_other_ranks(now)
-        elif self._other_ranks_are_working():
-            self._moved_at = now
+        if now - self._stepped_at < self.timeout / 4:
+            return None
         waited = now - self._moved_at
-        if not model.training and waited < _EVAL_PATIENCE * self.timeout:
+        if not waited or (not model.training and waited < _EVAL_PATIENCE * self.timeout):
             self._tell_other_ranks(now)
-        elif waited >= self.timeout and not self._reported:
-            self._reported = True
-            return self._gather(self._describe(frames, waited, step), step)
-        return None
+            return None
+        if self._other_ranks_are_working():
+            self._heard_at = now
+        if self._reported or min(waited, now - self._heard_at) < self.timeout:
+            return None
+        self._reported = True
+        return self._gather(self._describe(stacks.frames_of(pulse.thread), waited, step), step)
 
     def disarm(self) -> None:
         if self._tripwire is not None:
@@ -145,7 +147,7 @@ class Watchdog:
         accounts = {self._rank: facts}
         with contextlib.suppress(OSError):
             (self._folder / f"rank-{self._rank}.json").write_text(json.dumps(facts))
-        while len(accounts) < self._ranks and time.time() < began + max(3.0, self.timeout / 10):
+        while len(accounts) < self._ranks and time.time() < began + _ACCOUNT_SECONDS:
             time.sleep(0.1)
             for rank in set(range(self._ranks)) - set(accounts):
                 path = self._folder / f"rank-{rank}.json"

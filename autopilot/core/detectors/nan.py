@@ -76,7 +76,9 @@ class Nan(Detector):
 
     def _report(self, seen: Observation, what: str, streak: int) -> Finding:
         damaged = seen.facts.get("damaged")
-        if what == "state":
+        if seen.facts.get("parted"):
+            message = f"{damaged} no longer equals the others"
+        elif what == "state":
             message = f"{damaged or seen.facts['buffer']} is not finite"
         else:
             message = f"the {what} is not finite"

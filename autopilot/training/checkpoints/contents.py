@@ -1,7 +1,7 @@
 """What a checkpoint holds, taken from the live run and put back into it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,14 @@ from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
 from autopilot.training import generators
-from autopilot.training.checkpoints.shelf import BEST
+from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING
 from autopilot.training.learned import Learned, Tree, follows_data, placed_like
 from autopilot.training.parts import Parts, plain_name
 from autopilot.training.ranks import Ranks
 from autopilot.training.snapshots import Store
 from autopilot.training.storing import load_file, pack
+from autopilot.training.trees import host_copy
 
-MODEL = "model.pt"
-TRAINING = "training.pt"
 _SNAPSHOT_BYTES = 64 << 20  # up to here they go along, so that a resume rolls back the same way
 
 
@@ -83,32 +82,36 @@ class Contents:
         gathered = ((name, whole(live[name], shard)) for name, shard in weights.items())
         return {name: tensor for name, tensor in gathered if self._ranks.rank == 0}
 
-    def training(self, store: Store, position: dict[str, Any]) -> Tree:
+    def training(self, store: Store, loop: dict[str, Any]) -> Tree:
         """Everything but the weights. A collective, since each rank has generators and data."""
-        parts = self._parts
-        own = {
-            "generators": generators.capture(parts.device),
-            "objects": self._objects(of_data=True),
-            "position": position,
-        }
-        if parts.sharded:
-            from autopilot.training.checkpoints.sharded import plain_optimizer_state
-
-            optimizer = plain_optimizer_state(parts)
-            own["objects"] |= self._objects(of_data=False)
-        else:
-            optimizer = parts.optimizer.state_dict()
-        return {
-            "optimizer": optimizer,
+        parts, ranks = self._parts, self._ranks
+        common: Tree = {
             "scheduler": parts.scheduler.state_dict() if parts.scheduler else None,
             "scaler": parts.scaler.state_dict() if parts.scaler else None,
             "objects": {} if parts.sharded else self._objects(of_data=False),
-            "ranks": self._ranks.gather(own),
-            "snapshots": {} if parts.sharded else store.small(_SNAPSHOT_BYTES),
+            "snapshots": {},
         }
+        drawn = generators.capture(parts.device)
+        own = {**loop, "objects": self._objects(of_data=True)}
+        generators.restore(drawn, parts.device)  # asking torchdata's loader can draw a seed
+        if parts.sharded:
+            from autopilot.training.checkpoints.sharded import plain_optimizer_state
+
+            common["optimizer"] = plain_optimizer_state(parts)
+            own["objects"] |= self._objects(of_data=False)
+        else:
+            common["optimizer"] = parts.optimizer.state_dict()
+        if ranks.size == 1 or ranks.is_alone or (parts.ddp and parts.ddp.broadcast_buffers):
+            common["snapshots"] = store.small(_SNAPSHOT_BYTES)
+        else:  # each rank has shards or buffers of its own
+            own["buffers"] = self._learned.buffers.settled()
+            snapshots = store.small(_SNAPSHOT_BYTES // ranks.size)
+            if len(set(ranks.gather(frozenset(snapshots)))) == 1:
+                own["snapshots"] = snapshots
+        return common | {"ranks": ranks.to_first(host_copy(own) if ranks.size > 1 else own)}
 
     def load(self, path: Path, manifest: dict[str, Any], store: Store) -> dict[str, Any]:
-        """Returns this rank's position in its data."""
+        """Returns the `loop` that this rank gave to `training`."""
         parts = self._parts
         training = copy.deepcopy(load_file(path / TRAINING))  # off the file, which may be pruned
         if manifest["sharded"]:
@@ -126,24 +129,34 @@ class Contents:
             parts.scheduler.load_state_dict(training["scheduler"])
         if parts.scaler and training["scaler"]:
             parts.scaler.load_state_dict(training["scaler"])
+        own = self._own_part(training["ranks"], manifest["world_size"])
+        self._learned.buffers.load(own.get("buffers", {}))
         self._learned.buffers.refresh()
         self._learned.refresh()
-        own = {"objects": {}, "position": {"epoch": training["ranks"][0]["position"]["epoch"]}}
-        if len(training["ranks"]) == self._ranks.size:
-            own = training["ranks"][self._ranks.rank]
-        else:
-            self._warn(
-                f"the checkpoint is of {len(training['ranks'])} ranks and there are now "
-                f"{self._ranks.size}, so generators and positions in the data start afresh"
-            )
         self._load_objects(training["objects"] | own["objects"])
-        for key, tree in training["snapshots"].items():
+        same_form = manifest["sharded"] == parts.sharded
+        for key, tree in own.get("snapshots", training["snapshots"]).items() if same_form else ():
             store.put(key, tree)
         if BEST in manifest["files"]:
             store.put("best", self._as_snapshot(load_file(path / BEST)))
-        if "generators" in own:
-            generators.restore(own["generators"], parts.device)  # type: ignore[arg-type]
-        return {**own["position"], "generators": own.get("generators")}
+        position = own["position"]
+        if position["generators"]:
+            generators.restore(position["generators"], parts.device)
+        loaded = [item for name, item in parts.state.items() if name in own["objects"]]
+        position["keeps_its_place"] = any(
+            follows_data(item) and isinstance(item, Iterable) for item in loaded
+        )
+        return {"position": position, "validation": own["validation"]}
+
+    def _own_part(self, stored: list[Tree], world_size: int) -> Tree:
+        if len(stored) == world_size == self._ranks.size:
+            return stored[self._ranks.rank]
+        why = f"is of {world_size} ranks and there are now {self._ranks.size}"
+        if world_size == self._ranks.size:
+            why = "was written by one rank on its own"
+        self._warn(f"the checkpoint {why}, so the random generators start afresh")
+        position = stored[0]["position"] | {"opening": None, "generators": None}
+        return {"objects": {}, "position": position, "validation": stored[0]["validation"]}
 
     def _as_snapshot(self, weights: dict[str, Tensor]) -> Tree:
         live = self._learned.weights()
@@ -158,11 +171,12 @@ class Contents:
         states = {}
         for name, item in self._parts.state.items():
             if follows_data(item) == of_data:
-                state = item.get_state() if isinstance(item, torch.Generator) else item.state_dict()
+                read = item.get_state if isinstance(item, torch.Generator) else item.state_dict
                 try:
+                    state = read()
                     pack(state)
                     states[name] = state
-                except AutopilotError as error:
+                except Exception as error:  # one rank that raised would leave the others waiting
                     self._warn(f"state['{name}'] is left out of checkpoints: {error}")
         return states
 

@@ -1,13 +1,15 @@
 """Sharded weights and optimizer state, through torch.distributed.checkpoint."""
 
 import pickle
-from concurrent.futures import Future
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -23,16 +25,26 @@ _METADATA_CLASSES = {
 }
 
 
-def start_saving(parts: Parts, weights: dict[str, Any], draft: Path, group: Any) -> Future[Any]:
-    """Copies the shards to the host, and writes them in the background."""
+def start_saving(
+    parts: Parts, weights: dict[str, Any], draft: Path, group: Any, background: bool
+) -> Callable[[], None]:
+    """The shards are on disk once the function that this returns has been called."""
     tensors = {f"model/{name}": t for name, t in weights.items() if isinstance(t, Tensor)}
     for name, parameter in parts.named_parameters().items():
         for key, value in parts.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
-    saving: Any = dcp.async_save(tensors, checkpoint_id=draft / FOLDER, process_group=group)
-    future: Future[Any] = saving
-    return future
+    where = {"checkpoint_id": draft / FOLDER, "process_group": group}
+    saving: Any = state_dict_saver.async_save(tensors, **where) if background else None
+
+    def finish() -> None:
+        try:
+            saving.result() if background else state_dict_saver.save(tensors, **where)
+        except CheckpointException as error:  # not an Exception
+            cause = next(iter(error.failures.values()))[0]
+            raise OSError(str(cause.__context__ or cause)) from None
+
+    return finish
 
 
 def plain_optimizer_state(parts: Parts) -> dict[str, Any]:
@@ -50,8 +62,7 @@ def plain_optimizer_state(parts: Parts) -> dict[str, Any]:
 
 def load(parts: Parts, path: Path, plain: dict[str, Any]) -> None:
     """Into a model that is sharded over any number of ranks, or not at all."""
-    reader = _Reader(path / FOLDER)
-    stored = reader.read_metadata().state_dict_metadata
+    stored = read_index(path).state_dict_metadata
     live = parts.model.state_dict()
     tensors = {f"model/{plain_name(name)}": t for name, t in live.items() if isinstance(t, Tensor)}
     named = parts.named_parameters()
@@ -66,7 +77,7 @@ def load(parts: Parts, path: Path, plain: dict[str, Any]) -> None:
                 if about.size == parameter.shape
                 else torch.empty(about.size, dtype=dtype)
             )
-    dcp.load(tensors, storage_reader=reader)
+    state_dict_loader.load(tensors, storage_reader=_Reader(path / FOLDER))
     parts.optimizer.load_state_dict({"state": state, "param_groups": plain["param_groups"]})
 
 
@@ -90,13 +101,18 @@ def shard_of(like: Any, full: Tensor) -> Tensor:
     return local(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None))
 
 
-class _Reader(dcp.FileSystemReader):
+def read_index(path: Path) -> Metadata:
     """DCP's index is a pickle. This reads it with nothing but DCP's own records allowed."""
+    with (path / FOLDER / ".metadata").open("rb") as file:
+        index: Metadata = _MetadataUnpickler(file).load()
+    if not all(isinstance(v, TensorStorageMetadata) for v in index.state_dict_metadata.values()):
+        raise pickle.UnpicklingError("DCP would unpickle the entries that are not tensors")
+    return index
 
+
+class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            metadata: Metadata = _MetadataUnpickler(file).load()
-        return metadata
+        return read_index(Path(self.path).parent)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

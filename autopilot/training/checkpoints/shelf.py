@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import pickle
+import re
 import shutil
 import zlib
 from collections.abc import Callable
@@ -11,31 +13,36 @@ from typing import Any
 
 from autopilot.core.errors import AutopilotError
 from autopilot.core.plain import from_plain, to_plain
+from autopilot.training.storing import load_file
 
 FORMAT = 1
+MODEL = "model.pt"
+TRAINING = "training.pt"
 BEST = "best.pt"
 _MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 
 class Shelf:
     def __init__(self, run_dir: Path, keep: int) -> None:
-        self.run_dir = run_dir
+        self._run_dir = run_dir
         self._folder = run_dir / "checkpoints"
         self._keep = keep
 
     def listed(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self._folder.glob("step-*") if path.name[5:].isdigit()]
-        return sorted(found, key=lambda path: int(path.name[5:]))
+        names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*")))
+        return [self._folder / m[0] for m in sorted(names, key=lambda m: (int(m[1]), not m[2]))]
 
-    def draft(self, step: int) -> Path:
-        path = self._folder / f"partial-{step:09d}"
-        path.mkdir(parents=True, exist_ok=True)
+    def draft(self, step: int, alone: bool) -> Path | None:
+        """Of several ranks that each want to write a step `alone`, the first gets a folder."""
+        path = self._folder / f"partial-{step:09d}{'-alone' * alone}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            path.mkdir(exist_ok=not alone)
+        except FileExistsError:
+            return None
         return path
-
-    def clear_drafts(self) -> None:
-        for path in self._folder.glob("partial-*"):
-            shutil.rmtree(path, ignore_errors=True)
 
     def commit(self, draft: Path, manifest: dict[str, Any]) -> Path:
         files = {
@@ -43,68 +50,90 @@ class Shelf:
             for path in sorted(draft.rglob("*"))
             if path.is_file()
         }
-        body = to_plain({**manifest, "files": files})
+        stored = {"format": FORMAT, "checkpoint": to_plain({**manifest, "files": files})}
         with (draft / _MANIFEST).open("w") as file:
-            json.dump({"format": FORMAT, "crc32": _crc(body), "checkpoint": body}, file)
+            json.dump({"crc32": _crc(stored), **stored}, file)
             file.flush()
             os.fsync(file.fileno())
         final = self._folder / f"step-{manifest['step']:09d}"
+        replaced = final.with_name(f"{final.name}-replaced")  # stays usable until `final` is back
         if final.exists():
-            self._discard(final)
+            self._discard(replaced)
+            final.rename(replaced)
+        _sync_folder(draft)
         draft.rename(final)
         _sync_folder(self._folder)
-        if BEST in files:
-            link(final / BEST, self.run_dir / f"{BEST}.partial")
-            (self.run_dir / f"{BEST}.partial").replace(self.run_dir / BEST)
-            (self.run_dir / f"{BEST}.partial").unlink(missing_ok=True)  # if they were one file
+        self._discard(replaced)
         for old in self.listed()[: -self._keep]:
             self._discard(old)
+        if BEST in files:
+            self._publish_best(final / BEST)
         return final
 
     def newest_good(self, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
-        for path in reversed(self.listed()):
+        listed = self.listed()
+        for path in reversed(listed):
             try:
                 return path, _verified(path)
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                warn(f"the checkpoint {path.name} is damaged ({error}), so it is passed over")
+            except AutopilotError:
+                raise
+            except pickle.UnpicklingError:
+                problem = "it holds pickled objects that are not allowed to load"
+            except Exception as error:
+                problem = str(error).partition("\n")[0]
+            warn(f"the checkpoint {path.name} is damaged ({problem}), so it is passed over")
+        if listed:
+            warn("no checkpoint can be used, so the run starts from the beginning")
         return None
 
-    def set_aside_after(self, step: int) -> None:
-        """Checkpoints newer than the one resumed from are damaged. They are kept, renamed."""
-        for path in self.listed():
-            if int(path.name[5:]) > step:
-                with contextlib.suppress(OSError):
-                    shutil.rmtree(path.with_name(f"damaged-{path.name}"), ignore_errors=True)
-                    path.rename(path.with_name(f"damaged-{path.name}"))
+    def tidy(self, resumed: Path | None) -> None:
+        """Clears drafts. Checkpoints after the `resumed` one are damaged, and are kept renamed."""
+        for path in self._folder.glob("partial-*"):
+            shutil.rmtree(path, ignore_errors=True)
+        listed = self.listed()
+        for path in listed[listed.index(resumed) + 1 if resumed else 0 :]:
+            aside = path.with_name(f"damaged-{path.name}")
+            with contextlib.suppress(OSError):
+                shutil.rmtree(aside, ignore_errors=True)
+                path.rename(aside)
+
+    def _publish_best(self, source: Path) -> None:
+        # A copy and not a link: whoever overwrites it must not ruin the checkpoint.
+        partial = self._folder / f"partial-{BEST}"
+        try:
+            shutil.copyfile(source, partial)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(self._run_dir / BEST)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _discard(self, path: Path) -> None:
         doomed = path.with_name(f"partial-old-{path.name}")  # so that half of one is never listed
-        path.rename(doomed)
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
-
-
-def link(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _verified(path: Path) -> dict[str, Any]:
     stored = json.loads((path / _MANIFEST).read_text())
+    if not isinstance(stored, dict) or stored.pop("crc32", None) != _crc(stored):
+        raise ValueError(f"{_MANIFEST} fails its checksum")
     if stored["format"] > FORMAT:
         raise AutopilotError(
             f"{path} has format {stored['format']} and this release reads up to {FORMAT}: "
             "upgrade torch-autopilot"
         )
-    body = stored["checkpoint"]
-    if _crc(body) != stored["crc32"]:
-        raise ValueError(f"{_MANIFEST} fails its checksum")
-    for name, fingerprint in body["files"].items():
+    manifest: dict[str, Any] = from_plain(stored["checkpoint"])
+    for name, fingerprint in manifest["files"].items():
         if _fingerprint(path / name) != fingerprint:
             raise ValueError(f"{name} fails its checksum")
-    manifest: dict[str, Any] = from_plain(body)
+        if name in (MODEL, TRAINING, BEST):
+            load_file(path / name)  # mapped, so this reads little
+    if manifest["sharded"]:
+        from autopilot.training.checkpoints.sharded import read_index
+
+        read_index(path)
     return manifest
 
 

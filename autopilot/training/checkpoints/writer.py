@@ -3,20 +3,21 @@
 import shutil
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from autopilot.training.checkpoints.contents import MODEL, TRAINING, Contents
-from autopilot.training.checkpoints.shelf import BEST, Shelf, link
+from autopilot.training.checkpoints.contents import Contents
+from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING, Shelf
 from autopilot.training.learned import Learned
 from autopilot.training.parts import Parts, size_of
 from autopilot.training.ranks import Ranks
 from autopilot.training.snapshots import Store
 from autopilot.training.storing import save_file
 from autopilot.training.trees import host_copy, tensors_in
+
+_ALWAYS_COPIED_BYTES = 1 << 28
 
 
 class CheckpointWriter:
@@ -41,79 +42,79 @@ class CheckpointWriter:
         self._warn = warn
         self._saved = saved
         self._thread: threading.Thread | None = None
-        self._best: tuple[int | None, Path | None] = (None, None)  # the step, and its file
         self._group = dist.new_group(backend="gloo") if parts.sharded and ranks.size > 1 else None
 
-    def write(
-        self, manifest: dict[str, Any], position: dict[str, Any], best_step: int | None
-    ) -> None:
-        """Every rank calls it at the same clean point."""
+    def write(self, manifest: dict[str, Any], loop: dict[str, Any], last: bool) -> None:
+        """Every rank calls it at the same clean point. The `last` is on disk when they return."""
         self.wait()
-        contents, step = self.contents, manifest["step"]
-        if any(self._ranks.gather(self._learned.damage())):
+        ranks = self._ranks
+        states = ranks.gather((self._learned.damage(), "best" in self._store))
+        if any(damage for damage, _ in states):
             self._warn("a checkpoint was left out because the state is not finite")
             return
-        manifest = {**manifest, "layout": contents.layout(), "sharded": self._parts.sharded}
-        weights = contents.state_dict({"buffers": self._learned.buffers.settled()})
-        files = {TRAINING: contents.training(self._store, position)}
-        unchanged = self._ranks.on_first(lambda: self._best[0] == best_step)
-        if all(self._ranks.gather("best" in self._store)) and not unchanged:
-            files[BEST] = contents.best(self._store)
-        shards = None
         try:
-            if self._parts.sharded:
-                from autopilot.training.checkpoints.sharded import start_saving
-
-                draft = self._ranks.on_first(lambda: self._shelf.draft(step))
-                shards = start_saving(self._parts, weights, draft, self._group)
-            else:
-                files[MODEL] = weights
-            if self._ranks.rank != 0:
-                files = {}
-            # Too large to copy within the budget, it is written from where it is.
-            background = size_of(tensors_in(files)) <= max(self._store.budget, 1 << 28)
-            files = host_copy(files) if background else files
+            self._start(manifest, loop, all(best for _, best in states), last)
         except Exception as error:
             self._failed(error)
-            return
-        job = (files, manifest, shards, best_step)
-        self._thread = threading.Thread(target=self._finish, args=job, name="autopilot-checkpoint")
-        self._thread.start()
-        if not background:
-            self.wait()
+        if last:  # the first rank to exit has the others killed
+            ranks.gather(None)
 
     def wait(self, seconds: float | None = None) -> None:
         if self._thread is not None:
             self._thread.join(seconds)
 
+    def _start(
+        self, manifest: dict[str, Any], loop: dict[str, Any], with_best: bool, last: bool
+    ) -> None:
+        contents, parts, ranks = self.contents, self._parts, self._ranks
+        manifest = manifest | {
+            "layout": contents.layout(),
+            "sharded": parts.sharded,
+            "world_size": ranks.size,
+        }
+        weights = contents.state_dict({"buffers": self._learned.buffers.settled()})
+        files = {TRAINING: contents.training(self._store, loop)}
+        if with_best:
+            files[BEST] = contents.best(self._store)
+        draft = ranks.on_first(lambda: self._shelf.draft(manifest["step"], ranks.is_alone))
+        if draft is None:  # another rank that is on its own is writing this step
+            return
+        await_shards = None
+        if parts.sharded:
+            from autopilot.training.checkpoints.sharded import start_saving
+
+            await_shards = start_saving(parts, weights, draft, self._group, background=not last)
+        else:
+            files[MODEL] = weights
+        if not ranks.leads:
+            files = {}
+        # Too large to copy within the budget, it is written from where it is.
+        if last or size_of(tensors_in(files)) > max(self._store.budget, _ALWAYS_COPIED_BYTES):
+            self._finish(draft, files, manifest, await_shards)
+            return
+        job = (draft, host_copy(files), manifest, await_shards)
+        self._thread = threading.Thread(target=self._finish, args=job, name="autopilot-checkpoint")
+        self._thread.start()
+
     def _finish(
         self,
+        draft: Path,
         files: dict[str, Any],
         manifest: dict[str, Any],
-        shards: Future[Any] | None,
-        best_step: int | None,
+        await_shards: Callable[[], object] | None,
     ) -> None:
-        draft = None
         try:
-            if shards is not None:
-                shards.result()
-            if self._ranks.rank != 0:
-                return
-            draft = self._shelf.draft(manifest["step"])
+            if await_shards is not None:
+                await_shards()
             for name, tree in files.items():
                 save_file(tree, draft / name)
-            if BEST not in files and self._best[1] is not None:
-                link(self._best[1], draft / BEST)
-            path = self._shelf.commit(draft, manifest)
-            if (path / BEST).exists():
-                self._best = (best_step, path / BEST)
-            self._saved(manifest["step"], path)
-        except BaseException as error:  # DCP's own error is not an Exception
-            self._best = (None, None)
-            if draft is not None:
+            if files:
+                self._saved(manifest["step"], self._shelf.commit(draft, manifest))
+        except Exception as error:
+            if files:
                 shutil.rmtree(draft, ignore_errors=True)
             self._failed(error)
 
-    def _failed(self, error: BaseException) -> None:
+    def _failed(self, error: Exception) -> None:
         cause = getattr(error, "strerror", None) or str(error).strip().rpartition("\n")[2]
         self._warn(f"a checkpoint could not be written ({cause}); training goes on without it")
