@@ -117,10 +117,10 @@ def stability(cases: list[Case], scores: Scores) -> list[str]:
 def story(case: Case, scores: Scores) -> list[str]:
     """One case's validation curve and everything that was decided in it."""
     result = scores.results[case]
+    fault = "no fault" if case.fault == "none" else f"{case.fault} from step {result.fault_step}"
     events = sorted(result.interventions + result.alerts, key=lambda e: int(e.split()[1][:-1]))
     return [
-        f"#### {case.job}, seed {case.seed}, {case.arm}: "
-        f"{case.fault} from step {result.fault_step}\n",
+        f"#### {case.job}, seed {case.seed}, {case.arm}: {fault}\n",
         f"- kept {scores.kept(case):.1%}: ended at {result.final:.4g} after {result.steps} steps, "
         f"against a target of {scores.target(case):.4g}",
         "- validation: " + " ".join(f"{loss:.3g}" for loss in result.curve),
