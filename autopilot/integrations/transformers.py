@@ -163,8 +163,11 @@ def _items(trainer: Any, part: Any) -> Any:
     labels = part.get("shift_labels", part.get("labels"))
     if not isinstance(labels, Tensor):
         return count_rows(part)
-    shifts = getattr(trainer, "_loss_shifts_labels", False) and "shift_labels" not in part
-    return (labels[..., 1:] if shifts and labels.ndim > 1 else labels).ne(-100).sum()
+    model = trainer.model
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if generates and not model.config.is_encoder_decoder and "shift_labels" not in part:
+        labels = labels[..., 1:]  # a causal model predicts all but the first
+    return labels.ne(-100).sum()
 
 
 def _norm_without_clipping(trainer: Any, parts: Parts, model: Any) -> Tensor | None:

@@ -48,6 +48,10 @@ class Net(nn.Module):
         return {"loss": F.cross_entropy(self.last(hidden), labels)}
 
 
+def nothing(*_):
+    pass
+
+
 @dataclass
 class Job:
     steps: int = 12
@@ -61,8 +65,8 @@ class Job:
     validate_every: int | None = None  # steps
     save_every: int | None = None
     resume_from: int | None = None
-    after_step: Callable = lambda net, step: None
-    prepare: Callable = lambda net: None
+    after_step: Callable = nothing
+    prepare: Callable = nothing
     ranks: int = 1
     settings: dict = field(default_factory=dict)  # the framework's own
 

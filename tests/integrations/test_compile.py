@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.utils import counters
+
+import autopilot
+from tests.integrations import kit
+from tests.integrations.kit import QUIET, Job
+
+# Dead units are sampled through hooks, which must stay out of compiled code.
+CONFIG = QUIET | {"detectors": {"dead_neurons": {"every_steps": 10}}}
+
+
+class Counting:
+    def __init__(self):
+        torch._dynamo.reset()
+        counters.clear()
+        self.graphs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        return aot_eager(graph, inputs)
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code_is_left():
+    yield
+    torch._dynamo.reset()
+    counters.clear()
+
+
+def train(job, config=None, hand_over=False):
+    backend, net = Counting(), job.build()
+    model = torch.compile(net, backend=backend, fullgraph=True)
+    optimizer, scheduler = job.optimize(net)
+    pilot = config and autopilot.wrap(model, optimizer, scheduler, config=config)
+    batches = list(torch.utils.data.DataLoader(job.data, kit.ROWS))
+    for step in range(1, job.steps + 1):
+        batch = batches[step % len(batches)]
+        if hand_over:
+            pilot.step(lambda batch: model(**batch)["loss"], batch)
+        else:
+            optimizer.zero_grad()
+            loss = model(**batch)["loss"]
+            loss.backward()
+            if pilot:
+                pilot.observe(loss=loss)
+            optimizer.step()
+        scheduler.step()
+        job.after_step(net, step)
+        if pilot and job.validate_every and step % job.validate_every == 0:
+            pilot.observe(val_loss=kit.validation_loss(net))
+            if pilot.should_stop:
+                break
+    if pilot:
+        pilot.close()
+    assert (backend.graphs, dict(counters["graph_break"])) == (1, {})
+    return net, pilot
+
+
+def test_a_healthy_run_has_one_graph_and_the_same_bits():
+    plain, _ = train(Job(30))
+    net, pilot = train(Job(30), CONFIG)
+    assert torch.equal(kit.weights(net), kit.weights(plain))
+    assert (pilot.decisions, kit.warnings(pilot)) == ([], "")
+
+
+@pytest.mark.parametrize("hand_over", [False, True])
+def test_a_rollback_compiles_nothing_and_the_cut_holds(hand_over):
+    net, pilot = train(Job(60, after_step=kit.ruin_at(40)), CONFIG, hand_over)
+    assert kit.decided(pilot) == [(41, "nan", ["rollback", "scale_lr"])]
+    assert kit.series(pilot, "lr")[-1] == pytest.approx(0.5 * 0.01 * (1 - 59 / 1000))
+    assert kit.validation_loss(net) < 0.2
+    assert kit.replays(pilot)
+
+
+def test_overfitting_stops_with_the_best_weights():
+    net, pilot = train(kit.overfitting(), CONFIG)
+    assert pilot.should_stop
+    assert kit.validation_loss(net) == min(kit.series(pilot, "val_loss", "eval"))
+
+
+def test_under_a_framework_a_rollback_compiles_nothing(framework):
+    backend = Counting()
+    job = Job(30, after_step=kit.ruin_at(15))
+    job.prepare = lambda net: net.compile(backend=backend, fullgraph=True)
+    callback = framework.Callback(CONFIG)
+    net = framework.train(job, callback)
+    assert [d.restored_step for d in callback.pilot.decisions] == [0]
+    assert kit.weights(net).isfinite().all()
+    assert backend.graphs == 1
