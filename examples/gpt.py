@@ -17,7 +17,9 @@ args = parser.parse_args()
 
 CONTEXT, WIDTH, HEADS, LAYERS = 32, 64, 4, 2
 MICRO_BATCH, ACCUMULATION = 8, 2
-PEAK_LR, WARM_UP, EVALUATE_EVERY = 5e-3, args.steps // 10, 50
+PEAK_LR, EVALUATE_EVERY = 5e-3, 50
+STEPS: int = args.steps
+WARM_UP = STEPS // 10
 
 text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
 training, validation = text.split(len(text) * 9 // 10)
@@ -52,7 +54,7 @@ def sample(text: Tensor, rows: int) -> Tensor:
 def learning_rate(step: int) -> float:
     if step <= WARM_UP:
         return PEAK_LR * step / WARM_UP
-    progress = (step - WARM_UP) / (args.steps - WARM_UP)
+    progress = (step - WARM_UP) / (STEPS - WARM_UP)
     return PEAK_LR * (0.55 + 0.45 * math.cos(math.pi * progress))  # down to a tenth
 
 
@@ -68,8 +70,8 @@ held_out = sample(validation, 128)
 model = GPT()
 optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
 
-with autopilot.wrap(model, optimizer, config=args.config, total_steps=args.steps) as pilot:
-    for step in range(1, args.steps + 1):
+with autopilot.wrap(model, optimizer, config=args.config, total_steps=STEPS) as pilot:
+    for step in range(1, STEPS + 1):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step)  # a cut by autopilot holds all the same
         optimizer.zero_grad()
