@@ -107,11 +107,14 @@ def sync(
     uri: Annotated[
         str | None, typer.Option(help="MLflow's URI, where it needs credentials or has moved.")
     ] = None,
+    tracker: Annotated[
+        str | None, typer.Option(help="mlflow or wandb. By default, those that the run used.")
+    ] = None,
 ) -> None:
     """Upload what the trackers are missing."""
     from autopilot import trackers
 
-    print(*trackers.sync(run, uri=uri), sep="\n")
+    print(*trackers.sync(run, uri, tracker), sep="\n")
 
 
 @app.command()

@@ -1,51 +1,24 @@
 """Observations in, decisions out. Live runs, replays, scans and all ranks run this same code."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from autopilot.core.actions.base import Action, Turn
 from autopilot.core.actions.course import Rollback, SkipStep, Stop
 from autopilot.core.config.model import Config
-from autopilot.core.config.policy import Policy
+from autopilot.core.config.policy import Policy, Trial
 from autopilot.core.controls import Controls
 from autopilot.core.detectors.base import Detector
 from autopilot.core.ledger import Entry, Ledger
-from autopilot.core.memory import Remembers, storable
-from autopilot.core.outcomes import WATCH_STEPS, Watch
+from autopilot.core.memory import storable
+from autopilot.core.outcomes import Watch
 from autopilot.core.panel import Panel
 from autopilot.core.records import Decision, Finding, Observation, Outcome, Verdict
-from autopilot.core.trend import moments
-
-_RELAPSE_STEPS = 300  # long enough for a cut rate to have been given back
-
-
-@dataclass(slots=True)
-class Ruling:
-    """A decision or an outcome, with what a live run has to do about it."""
-
-    record: Decision | Outcome
-    actions: tuple[Action, ...] = ()
-    withhold: bool = False  # do not apply the update in hand
-    trial: bool = False  # keep the present state first; an `Outcome.restored_step` asks for it
-
-
-class Standing(Remembers):
-    """Where the run stands. A rollback does not change it."""
-
-    def __init__(self) -> None:
-        self.decisions = 0
-        self.healthy = 0  # steps without a fault or a suspicion
-        self.last_fault = 0  # `healthy` at the latest intervention
-        self.rollbacks = 0  # in the present series
-        self.rollback_step = 0
-        self.rollback_healthy = 0
-        self.best_step: int | None = None
-        self.best_value = math.nan
-        self.stop_reason: str | None = None
-        self.gave_up = False
-        self.muted: list[str] = []  # detectors that would have ended a dry run
-        self.latest: dict[str, float] = {}  # the metrics that guards read
+from autopilot.core.review import Review
+from autopilot.core.ruling import Ruling
+from autopilot.core.standing import Standing
 
 
 class Engine:
@@ -57,15 +30,11 @@ class Engine:
         self.controls = Controls(config.clip_norm)
         self.standing = Standing()
         self.ledger = Ledger(config.snapshots.keep, config.snapshots.trust_after)
+        self.review = Review(self.panel, self._undo)
         self.findings: list[Finding] = []  # of the latest observation
-        self._watches: list[Watch] = []
         self._monitor = config.settings_for("overfitting")
         if setup.get("snapshot"):
             self.ledger.add(0, 0, self.panel.remember())
-
-    @property
-    def in_trial(self) -> bool:
-        return any(watch.undo for watch in self._watches)
 
     def lr_factor(self, rate: float) -> float:
         """What to multiply by in the coming update, for which the loop has set `rate`."""
@@ -74,73 +43,72 @@ class Engine:
         return self.controls.lr_factor
 
     def observe(self, seen: Observation) -> list[Ruling]:
-        standing, panel = self.standing, self.panel
+        standing = self.standing
         rulings: list[Ruling] = []
         if self.findings:
             self.findings = []
         if standing.stop_reason is not None or seen.kind == "aside":
             return rulings
-        if seen.kind == "failed":
-            return self._action_failed(seen)
         standing.latest.update(seen.metrics)
-        if seen.kind != "step":
-            if seen.kind == "eval":
-                self._note_best(seen)
-            self._consult(panel.seeing.get(seen.kind, ()), seen, rulings)
+        if seen.kind == "step":
+            self._observe_step(seen, rulings)
             return rulings
-
-        rate = seen.metrics.get("scheduled_lr", seen.metrics.get("lr"))
-        if rate is not None:
-            panel.schedule.add(seen.step, rate)
-            self.controls.undone_jump = min(self.controls.undone_jump, panel.schedule.jump)
-        memory = panel.remember() if seen.facts and seen.facts.get("snapshot") else None
-        withheld = self._consult(panel.seeing["step"], seen, rulings)
-        if not withheld and panel.trend.add(seen):
-            withheld = self._consult(panel.seeing["block"], seen, rulings)
-        if not withheld and seen.facts and "sampled" in seen.facts:
-            withheld = self._consult(panel.seeing["sample"], seen, rulings)
-        if self._watches:
-            self._follow_watches(seen, withheld, rulings)
-        if not withheld and not panel.suspicious():
-            self._count_healthy(seen)
-            if memory is not None and not rulings:
-                self.ledger.add(seen.step - 1, standing.healthy, memory)
+        if seen.kind == "failed":
+            return self.review.action_failed(seen)
+        if seen.kind == "eval" and not seen.facts.get("damaged"):
+            value = seen.metrics.get(self._monitor.monitor, math.nan)
+            standing.note_validation(seen.step, value, self._monitor.sign)
+        self._consult(self.panel.seeing.get(seen.kind, ()), seen, rulings)
         return rulings
 
     def finish(self, step: int, time: float) -> list[Ruling]:
-        """Verdicts on what the end of the run cut short, where there is something to go on."""
-        last = Observation("aside", step, time, {})
-        judged = [watch for watch in self._watches if watch.steps]
-        return [self._close(watch, last, *watch.verdict(), undo=False) for watch in judged]
+        return self.review.finish(Observation("aside", step, time, {}))
 
-    def _count_healthy(self, seen: Observation) -> None:
-        standing, controls = self.standing, self.controls
+    def _observe_step(self, seen: Observation, rulings: list[Ruling]) -> None:
+        standing, panel, controls, facts = self.standing, self.panel, self.controls, seen.facts
+        panel.schedule.add(seen)
+        if controls.undone_jump > panel.schedule.jump:
+            controls.undone_jump = panel.schedule.jump
+        memory = panel.remember() if facts and facts.get("snapshot") else None
+        withheld = self._consult(panel.seeing["step"], seen, rulings)
+        if not withheld and panel.trend.add(seen):
+            withheld = self._consult(panel.seeing["block"], seen, rulings)
+        if not withheld and facts and "sampled" in facts:
+            withheld = self._consult(panel.seeing["sample"], seen, rulings)
+        if self.review.watches:
+            rulings += self.review.follow(seen, withheld)
+        if withheld or panel.suspicious():
+            return
         standing.healthy += 1
         if controls.loans:
             controls.repay()
         if controls.auto_clip:
             controls.follow(seen.metrics.get("grad_norm", math.nan))
         if standing.healthy - standing.last_fault == self.config.renew_after:
-            for ladder in self.panel.ladders.values():
+            for ladder in panel.ladders.values():
                 ladder.renew()
+        if memory is not None and not rulings:
+            self.ledger.add(seen.step - 1, standing.healthy, memory)
 
-    def _note_best(self, seen: Observation) -> None:
-        value = seen.metrics.get(self._monitor.monitor, math.nan)
-        sign, standing = self._monitor.sign, self.standing
-        usable = math.isfinite(value) and not seen.facts.get("damaged")
-        if usable and not sign * value >= sign * standing.best_value:
-            standing.best_step, standing.best_value = seen.step, value
-
-    def _consult(self, detectors: Any, seen: Observation, rulings: list[Ruling]) -> bool:
+    def _consult(
+        self, detectors: Sequence[Detector], seen: Observation, rulings: list[Ruling]
+    ) -> bool:
         """True where the update in hand is withheld."""
         answered = False
         for detector in detectors:
-            finding = detector.check(seen)
+            try:
+                finding = detector.check(seen)
+            except Exception as error:  # a faulty detector must not end the run
+                self.panel.dismiss(detector, error)
+                continue
             if finding is None:
                 continue
             if "rank" in seen.facts:
                 finding.evidence["rank"] = seen.facts["rank"]
                 finding.message += f" (on rank {seen.facts['rank']})"
+            if finding.detector in self.standing.muted:
+                answered = True
+                continue
             self.findings.append(finding)
             if not answered and self._answer(detector, finding, seen, rulings):
                 if not self.config.dry_run:
@@ -151,35 +119,30 @@ class Engine:
     def _answer(
         self, detector: Detector, finding: Finding, seen: Observation, rulings: list[Ruling]
     ) -> bool:
-        standing = self.standing
-        if finding.detector in standing.muted:
-            return True
-        for watch in self._watches[:]:
-            if watch.undo and self._settles_trial(watch, detector, finding, seen, rulings):
-                return bool(rulings) and rulings[-1].withhold
-        if seen.step - standing.rollback_step > _RELAPSE_STEPS:
-            standing.rollbacks = 0
+        settled = self.review.claims(detector, finding, seen)
+        if settled is not None:
+            rulings += settled
+            return bool(settled)
         circumstances = {
             "step": seen.step,
             "learned": self.panel.trend.learned,
-            "relapses": standing.rollbacks,
+            "relapses": self.standing.relapses(seen.step),
             "lr_jump": self.panel.schedule.recent_jump / self.controls.undone_jump,
         }
         choice = self.panel.ladders[finding.detector].climb(
-            seen.step, circumstances | finding.evidence, standing.latest
+            seen.step, circumstances | finding.evidence, self.standing.latest
         )
-        actions: tuple[Action, ...] = ()
         if isinstance(choice, Policy):
-            actions = choice.do
-        elif detector.fatal and choice == "spent":
+            return self._decide(detector, finding, seen, choice.do, choice.trial, rulings)
+        actions: tuple[Action, ...]
+        if detector.fatal and choice == "spent":
             finding.message += ", and its policies are spent"
             actions = (Stop(),) if seen.kind == "oom" else (Rollback(), Stop())
         elif finding.detector == "nan" and seen.kind == "step":
             actions = (SkipStep(),)  # whatever the ladder is waiting for, NaN is never applied
-        if not actions:
+        else:
             return False
-        trial = choice.trial.steps if isinstance(choice, Policy) and choice.trial else None
-        return self._decide(detector, finding, seen, actions, trial, rulings)
+        return self._decide(detector, finding, seen, actions, None, rulings)
 
     def _decide(
         self,
@@ -187,10 +150,10 @@ class Engine:
         finding: Finding,
         seen: Observation,
         actions: tuple[Action, ...],
-        trial_steps: int | None,
+        trial: Trial | None,
         rulings: list[Ruling],
     ) -> bool:
-        standing, dry_run = self.standing, self.config.dry_run
+        standing = self.standing
         standing.decisions += 1
         decision = Decision(
             standing.decisions,
@@ -202,50 +165,46 @@ class Engine:
             finding.advice,
             time=seen.time,
             intervention=any(action.intervenes for action in actions),
-            dry_run=dry_run,
+            dry_run=self.config.dry_run,
         )
-        watch = self._watch(decision, detector, seen, trial_steps)
-        best = None if standing.best_step is None else (standing.best_step, standing.best_value)
+        steps = trial.steps if trial else None
+        watch = Watch.begin(decision, seen, self.panel.trend, detector.wants_progress, steps)
+        if trial and not seen.facts.get("damaged"):  # there is no going back to that
+            watch.undo = self._before_trial(seen)
+        schedule = self.panel.schedule
         turn = Turn(
-            decision, seen, self.controls, self.panel.schedule, best, lambda: self._rewind(finding)
+            decision, seen, self.controls, schedule, standing.best, lambda: self._rewind(finding)
         )
+        turn.withhold = finding.detector == "nan"
         decision.changes = [action.plan(turn) for action in actions]
-        turn.withhold = turn.withhold or finding.detector == "nan"
-        watch.rolled_back = decision.restored_step is not None
-        if turn.stop:
-            decision.gave_up = decision.gave_up or detector.fatal
-        if dry_run:
+        decision.gave_up = turn.stop and (decision.gave_up or detector.fatal)
+        if decision.dry_run:
             standing.muted += [finding.detector] * turn.stop
             rulings.append(Ruling(decision))
             return turn.withhold
+        watch.rolled_back = decision.restored_step is not None
         if decision.intervention:
             standing.last_fault = standing.healthy
-            for old in self._watches[:]:
-                if old.detector == watch.detector or (old.rolled_back and watch.rolled_back):
-                    rulings.append(self._close(old, seen, "recurred", finding.message, undo=False))
-            if turn.stop or watch.undo:  # one trial at a time
-                for old in self._watches:
-                    old.undo = None
+            rulings += self.review.make_way(watch, seen, finding.message)
         rulings.append(Ruling(decision, actions, turn.withhold, trial=bool(watch.undo)))
         if turn.stop:
-            standing.stop_reason = f"{finding.detector} at step {seen.step}: {finding.message}"
-            standing.gave_up = decision.gave_up
-            rulings += self.finish(seen.step, seen.time)
-            verdict: Verdict = "recovered" if watch.rolled_back else "no_effect"
-            verdict = "no_effect" if decision.gave_up else verdict
-            words = " and ".join(decision.changes)
-            rulings.append(Ruling(Outcome(decision.id, seen.step, verdict, words, time=seen.time)))
+            rulings += self._stop(decision, seen)
         elif decision.intervention:
-            self._watches.append(watch)
+            self.review.watches.append(watch)
         return turn.withhold
 
+    def _stop(self, decision: Decision, seen: Observation) -> list[Ruling]:
+        self.standing.stop_reason = f"{decision.detector} at step {seen.step}: {decision.message}"
+        self.standing.gave_up = decision.gave_up
+        saved = decision.restored_step is not None and not decision.gave_up
+        verdict: Verdict = "recovered" if saved else "no_effect"
+        words = " and ".join(decision.changes)
+        outcome = Outcome(decision.id, seen.step, verdict, words, time=seen.time)
+        return [*self.review.finish(seen), Ruling(outcome)]
+
     def _rewind(self, finding: Finding) -> int | None:
-        standing = self.standing
-        # With no healthy step since the last rollback, its target is not what is wrong.
-        returned = standing.rollbacks > 0 and standing.healthy > standing.rollback_healthy
-        standing.rollbacks += 1
-        standing.rollback_step, standing.rollback_healthy = finding.step, standing.healthy
-        entry = self.ledger.target(finding.onset or finding.step, standing.healthy, returned)
+        further = self.standing.note_rollback(finding.step)
+        entry = self.ledger.target(finding.onset or finding.step, self.standing.healthy, further)
         if entry is None:
             return None
         if not self.config.dry_run:
@@ -253,87 +212,20 @@ class Engine:
             self.panel.recall(entry.memory)
         return entry.step
 
-    def _watch(
-        self, decision: Decision, detector: Detector, seen: Observation, trial_steps: int | None
-    ) -> Watch:
-        trend = self.panel.trend
-        recent, noise, _ = moments(trend.losses)
-        if trend.blocks:
-            recent, noise = trend.blocks[-1].mean, trend.blocks[-1].spread
-        normal = decision.evidence.get("level", recent)
-        loss = seen.metrics.get("loss", math.nan)
-        watch = Watch(
-            decision.id,
-            decision.detector,
-            seen.step,
-            seen.step + (trial_steps or WATCH_STEPS),
-            detector.wants_progress,
-            before=recent if detector.wants_progress or not math.isfinite(loss) else loss,
-            normal=normal if isinstance(normal, float) else recent,
-            noise=noise if noise == noise else 0.0,
-            gain=trend.gain,
-            rolled_back=False,
-        )
-        if trial_steps and not seen.facts.get("damaged"):  # there is no going back to that
-            watch.undo = {
-                "step": seen.step - (seen.kind != "eval"),
-                "panel": self.panel.remember(),
-                "controls": self.controls.remember(),
-                "rollbacks": self.standing.rollbacks,
-            }
-        return watch
+    def _before_trial(self, seen: Observation) -> dict[str, Any]:
+        return {
+            "step": seen.step - (seen.kind != "eval"),
+            "panel": self.panel.remember(),
+            "controls": self.controls.remember(),
+            "rollbacks": self.standing.relapses(seen.step),
+        }
 
-    def _settles_trial(
-        self,
-        watch: Watch,
-        detector: Detector,
-        finding: Finding,
-        seen: Observation,
-        rulings: list[Ruling],
-    ) -> bool:
-        """True where a finding during a trial is the trial's business and not the ladder's."""
-        if not watch.wants_progress:
-            if watch.steps or watch.detector != finding.detector or not watch.rolled_back:
-                return False
-            rulings.append(self._close(watch, seen, "no_effect", _OLDER_WEIGHTS_TOO))
-            return True
-        if finding.evidence.get("lasting"):
-            rulings.append(self._close(watch, seen, "worse", finding.message))
-            return True
-        return detector.wants_progress
-
-    def _follow_watches(self, seen: Observation, withheld: bool, rulings: list[Ruling]) -> None:
-        for watch in self._watches[:]:
-            if watch.step == seen.step and watch.detector != "oom":
-                continue
-            first = not watch.steps
-            watch.add(math.nan if withheld else seen.metrics.get("loss", math.nan))
-            if first and watch.undo and watch.rolled_back and self.panel.suspects(watch.detector):
-                rulings.append(self._close(watch, seen, "no_effect", _OLDER_WEIGHTS_TOO))
-            elif seen.step >= watch.until:
-                rulings.append(self._close(watch, seen, *watch.verdict()))
-
-    def _close(
-        self, watch: Watch, seen: Observation, verdict: Verdict, words: str, undo: bool = True
-    ) -> Ruling:
-        self._watches.remove(watch)
-        outcome = Outcome(watch.decision, seen.step, verdict, words, time=seen.time)
-        if not (undo and watch.undo and verdict in ("no_effect", "worse")):
-            return Ruling(outcome)
-        outcome.restored_step = watch.undo["step"]
-        outcome.message += "; the intervention was undone"
-        self.ledger.forget_after(watch.undo["step"])
-        self.panel.recall(watch.undo["panel"])
-        micro_batch = self.controls.micro_batch  # memory has not grown back
-        self.controls.recall(watch.undo["controls"])
-        self.controls.micro_batch = micro_batch
-        self.standing.rollbacks = watch.undo["rollbacks"]
-        return Ruling(outcome, withhold=True)
-
-    def _action_failed(self, seen: Observation) -> list[Ruling]:
-        failed = [watch for watch in self._watches if watch.decision == seen.facts["decision"]]
-        words = seen.facts["error"]
-        return [self._close(watch, seen, "no_effect", words, undo=False) for watch in failed]
+    def _undo(self, before: dict[str, Any]) -> None:
+        self.ledger.forget_after(before["step"])
+        self.panel.recall(before["panel"])
+        # Memory has not grown back meanwhile.
+        self.controls.recall(before["controls"] | {"micro_batch": self.controls.micro_batch})
+        self.standing.rollbacks = before["rollbacks"]
 
     def rebase(self, snapshots: list[int], trial_kept: bool, best_kept: bool) -> None:
         """After a resume: forgets the states that did not come through it."""
@@ -341,14 +233,14 @@ class Engine:
         self.ledger.entries = [
             known.get(step) or Entry(step, 0, self.panel.remember()) for step in snapshots
         ]
-        for watch in self._watches if not trial_kept else ():
-            watch.undo = None
+        if not trial_kept and (trial := self.review.trial):
+            trial.undo = None
         if not best_kept:
             self.standing.best_step, self.standing.best_value = None, math.nan
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, apart from non-finite numbers."""
-        watches = [asdict(watch) for watch in self._watches]
+        watches = [asdict(watch) for watch in self.review.watches]
         for watch in watches:
             if watch["undo"]:
                 watch["undo"]["panel"] = _storable_parts(watch["undo"]["panel"])
@@ -373,12 +265,9 @@ class Engine:
                 del controls[name]
         self.controls.recall(controls)
         self.ledger.entries = [Entry(*entry) for entry in state["ledger"]]
-        self._watches = [
+        self.review.watches = [
             Watch(**{**watch, "losses": list(watch["losses"])}) for watch in state["watches"]
         ]
-
-
-_OLDER_WEIGHTS_TOO = "older weights did no better, so the cause is in the data or the loss"
 
 
 def _storable_parts(parts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

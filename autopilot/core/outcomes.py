@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from autopilot.core.records import Verdict
-from autopilot.core.trend import median, moments
+from autopilot.core.records import Decision, Observation, Verdict
+from autopilot.core.trend import Trend, median, moments
 
-WATCH_STEPS = 50
+_WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
 
 
@@ -24,10 +24,39 @@ class Watch:
     normal: float  # the loss of the healthy run before that
     noise: float
     gain: float
-    rolled_back: bool
+    rolled_back: bool = False
     undo: dict[str, Any] | None = None  # in a trial, the engine as it was
     losses: list[float] = field(default_factory=list)
     steps: int = 0
+
+    @classmethod
+    def begin(
+        cls,
+        decision: Decision,
+        seen: Observation,
+        trend: Trend,
+        wants_progress: bool,
+        steps: int | None,
+    ) -> "Watch":
+        recent, noise, _ = moments(trend.losses)
+        if trend.blocks:  # small gains need a steadier level to be measured from
+            recent = moments(
+                [block.mean for block in trend.blocks[-3 if wants_progress else -1 :]]
+            )[0]
+            noise = trend.blocks[-1].spread
+        level = decision.evidence.get("level")
+        loss = seen.metrics.get("loss", math.nan)
+        return cls(
+            decision.id,
+            decision.detector,
+            seen.step,
+            seen.step + (steps or _WATCH_STEPS),
+            wants_progress,
+            before=recent if wants_progress or not math.isfinite(loss) else loss,
+            normal=level if isinstance(level, float) else recent,
+            noise=noise if math.isfinite(noise) else 0.0,
+            gain=trend.gain,
+        )
 
     def add(self, loss: float) -> None:
         self.steps += 1
@@ -41,9 +70,9 @@ class Watch:
             return "recovered", f"it did not return in {self.steps} steps"
         if self.wants_progress:
             after, spread, _ = moments(late)
-            chance = 2 * min(spread, self.noise) * math.sqrt(1 / len(late) + 1 / 20)
+            chance = 2 * min(spread, self.noise) * math.sqrt(1 / len(late) + 1 / 60)
             change = f"the loss went from {self.before:.4g} to {after:.4g} in {self.steps} steps"
-            if self.before - after > max(chance, 0.02 * abs(self.before)):
+            if self.before - after > max(chance, 0.01 * abs(self.before)):
                 return "recovered", change
             worse = after - self.before > max(2 * chance, 0.1 * abs(self.before))
             return "worse" if worse else "no_effect", change

@@ -19,6 +19,7 @@ class Panel:
     def __init__(self, config: Config, setup: dict[str, Any]) -> None:
         self.trend = Trend(setup)
         self.schedule = Schedule()
+        self.failures: list[str] = []
         context = Context(self.trend, self.schedule)
         self.detectors: dict[str, Detector] = {}
         policies: dict[str, list[Policy]] = defaultdict(list)
@@ -55,6 +56,13 @@ class Panel:
             self._all[f"ladder:{name}:{len(policies[name])}"] = self.ladders[name]
             if detector.rewinds:
                 self._rewinding[f"detector:{name}"] = detector
+
+    def dismiss(self, detector: Detector, error: Exception) -> None:
+        for kind, detectors in self.seeing.items():
+            self.seeing[kind] = [other for other in detectors if other is not detector]
+        self.failures.append(
+            f"the detector {detector.name} failed ({type(error).__name__}: {error}) and is now off"
+        )
 
     def suspicious(self) -> bool:
         for detector in self.seeing["step"]:  # noqa: SIM110 (a generator costs more, at each step)

@@ -1,6 +1,7 @@
 """What the loop's own learning rate is doing. It keeps the loop's clock through rollbacks."""
 
 from autopilot.core.memory import Remembers
+from autopilot.core.records import Observation
 
 _JUMP = 3.0  # a change by this factor in one step is not a warm-up or a decay
 _JUMP_MEMORY = 200  # steps for which a jump is suspected of a fault
@@ -14,20 +15,25 @@ class Schedule(Remembers):
         self.values = 0
         self.peak = 0.0
         self.peak_step = 0
+        self.rise = -1  # steps over which the peak has been rising
         self.trough = 0.0
         self.jump = 1.0  # how far the rate leapt past its peak, until it drops back
         self.jump_step = 0
         self.restart_until = 0
 
-    def add(self, step: int, rate: float) -> None:
+    def add(self, seen: Observation) -> None:
+        step, rate = seen.step, seen.metrics.get("scheduled_lr", seen.metrics.get("lr", -1.0))
+        if not 0.0 <= rate < 1e30:
+            return
         previous, stride, dropped = self.rate, step - self.step, self.ends_jump(rate)
         self.rate, self.step = rate, step
         self.values += 1
         if rate > self.peak:
             if stride == 1 and self.values > 3 and rate >= _JUMP * self.peak > 0.0:
-                self.jump, self.jump_step = self.jump * rate / previous if previous else 1.0, step
+                self.jump, self.jump_step = min(self.jump * rate / self.peak, 1e30), step
             elif self.jump == 1.0 and rate < 1.01 * self.peak and rate > 2 * self.trough:
                 self.restart_until = step + _RESTART_GRACE
+            self.rise = self.rise + step - self.peak_step if self.values > 1 else -1
             self.peak = self.trough = rate
             self.peak_step = step
         elif rate < previous:
@@ -52,4 +58,5 @@ class Schedule(Remembers):
 
     @property
     def warming_up(self) -> bool:
-        return self.values > 1 and self.peak_step == self.step
+        """Some warm-ups rise once an epoch, and some logs round the rate."""
+        return 0 < self.peak == self.rate and self.step - self.peak_step <= 0.1 * self.rise

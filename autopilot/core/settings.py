@@ -1,7 +1,7 @@
 """The base of everything that a config can set."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -16,18 +16,23 @@ class Settings(BaseModel):
         extra="forbid",
         allow_inf_nan=False,
         populate_by_name=True,
+        hide_input_in_errors=True,  # a URI can hold a password
         use_attribute_docstrings=True,
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            keys = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in data:
-                if key not in keys and key not in cls.model_fields:
-                    reject(unknown("key", key, keys), at=(str(key),))
-        return data
+    def _strictly(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+        given = data if isinstance(data, dict) else {}
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in keys and key not in cls.model_fields:
+                reject(unknown("key", key, keys), at=(str(key),))
+        settings = validate(data)
+        for key, value in given.items():
+            if isinstance(value, bool) and type(getattr(settings, key, None)) in (int, float):
+                reject(f"expected a number, not {str(value).lower()}", at=(key,))
+        return settings
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from autopilot.core.records import Observation
 
 BLOCK = 20  # values to a block
 _BLOCKS_KEPT = 10
+_LEARNED = 0.05  # a smaller share of the loss goes by fitting the prior alone
 _LONGEST = 2000  # steps to a block, where losses are scarce
 
 
@@ -38,11 +39,13 @@ class Trend(Remembers):
         self.start = math.nan  # the loss before any learning: `first`, or a higher level since
         self.count = 0  # losses seen
         self.signed = False  # a loss was zero or less, so ratios mean nothing
-        self.learned = False  # the loss has fallen by more than its noise
+        self.learned = False  # the loss has fallen by 5%, and by more than its noise
         self.opening = math.nan  # the first block's mean
+        self.opening_spread = math.nan
         self.best = math.nan  # the lowest median of a block
         self.best_step = 0
         self.blocks: tuple[Block, ...] = ()
+        self.shifts = 0  # times that a higher loss was accepted
         self.first_step = 0
         self.steps = 0  # in the open block
         self.losses: list[float] = []
@@ -85,6 +88,7 @@ class Trend(Remembers):
         """Takes a higher loss as the new normal."""
         if loss > self.start and math.isfinite(loss):
             self.start = loss
+        self.shifts += 1
         self.best = math.nan
         self.blocks, self.losses = (), []
 
@@ -101,22 +105,32 @@ class Trend(Remembers):
             min(self.grad_norms, default=math.nan),
             median(self.step_times),
             seen.metrics.get("lr", math.nan),
-            seen.metrics.get("clip_norm", math.nan),
+            seen.metrics.get("clip_norm") or math.nan,
         )
         self.blocks = (*self.blocks[1 - _BLOCKS_KEPT :], block)
         self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
         if mean != mean:
             return
         if self.opening != self.opening:
-            self.opening = mean
+            self.opening, self.opening_spread = mean, spread
             self.start = max(self.start, block.loss)  # one batch can be lucky
         if not block.loss >= self.best:
             self.best, self.best_step = block.loss, seen.step
-        # The first value has a whole spread of noise; two blocks' means have a third of it.
-        self.learned = self.learned or (
-            self.start - mean > max(4 * spread, 0.02 * abs(self.start))
-            or self.opening - mean > max(1.2 * spread, 0.02 * abs(self.opening))
-        )
+        if not self.learned:
+            fall, error = self.fall()
+            # The first value has a whole spread of noise, but shows a fall within the first block.
+            self.learned = fall > max(3 * error, _LEARNED * abs(self.opening)) or (
+                self.start - mean
+                > max(4 * spread, 2 * self.opening_spread, _LEARNED * abs(self.start))
+            )
+
+    def fall(self) -> tuple[float, float]:
+        """From the first block to the last few, and its standard error."""
+        recent = self.blocks[-5:]
+        level = moments([block.mean for block in recent])[0]
+        spread = moments([block.spread for block in recent])[0]
+        variance = self.opening_spread * self.opening_spread + spread * spread / max(len(recent), 1)
+        return self.opening - level, math.sqrt(variance / BLOCK)
 
     def recall(self, state: dict[str, Any]) -> None:
         first = self.first

@@ -28,16 +28,15 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
     engine = Engine(config.model_copy(update={"dry_run": True}), {})
     monitor = config.settings_for("overfitting").monitor
     result = Scan()
-    last_found: dict[tuple[str, Any], int] = {}
+    last_found: dict[str, int] = {}
     for result.rows, (step, metrics) in enumerate(rows, start=1):
         for seen in _observations(step, metrics, monitor):
             result.digest.add(seen)
             rulings = engine.observe(seen)
             for finding in engine.findings:
-                episode = (finding.detector, finding.evidence.get("lasting"))
-                if last_found.get(episode, -2) < result.rows - 2:
+                if last_found.get(finding.detector, -2) < result.rows - 2:
                     _list(result, result.findings, finding)
-                last_found[episode] = result.rows
+                last_found[finding.detector] = result.rows
             for ruling in rulings:
                 if isinstance(ruling.record, Decision):
                     _list(result, result.decisions, ruling.record)

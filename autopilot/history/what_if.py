@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
-from autopilot.core.records import Decision, Observation, Record, Start, keep_decisions
+from autopilot.core.records import Decision, Observation, Record, Start
 from autopilot.history.replay import Difference, describe
 from autopilot.reports.digest import Digest
 
@@ -33,11 +33,10 @@ def what_if(records: Iterable[Record], config: Config, recorded: list[Decision])
             result.digest.add(record)
             for ruling in engine.observe(record):
                 if isinstance(ruling.record, Decision):  # outcomes would judge another run's curve
-                    keep_decisions(result.decisions, ruling.record)
+                    ruling.record.dry_run = True
+                    result.decisions.append(ruling.record)
                     result.digest.add(ruling.record)
     result.parting = _first_difference(recorded, result.decisions)
-    for decision in result.decisions:
-        decision.dry_run = True
     return result
 
 

@@ -45,7 +45,7 @@ def load_config(
     for number, policy in enumerate(config.policies if strict else ()):
         for index, action in enumerate(policy.do):
             # Without a scaler, scale_collapse never fires, so one file can serve every precision.
-            harmless = policy.when == ("scale_collapse",) or getattr(action, "at_least", 0)
+            harmless = policy.when == ("scale_collapse",) or bool(getattr(action, "at_least", 0))
             if action.needs in lacking and not harmless:
                 problem = f"{action.name} cannot apply: {_LACKING[action.needs]}"
                 raise ConfigError(_located(("policies", number, "do", index), problem, file))

@@ -16,7 +16,7 @@ policies:
   # Damage costs a rollback. These are trials: if older weights fare no better, the cause is in
   # the data, and the rollback and the cut are undone.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lr_jump: {at_least: 3}}
+    if: {lr_jump: {at_least: 3}, learned: true}
     do: [rollback, undo_lr_jump]
     limit: 5
     trial: true
@@ -38,6 +38,13 @@ policies:
     if: {kind: clip_bound}
     do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
     limit: 4
+  # A run that needed a cut and still does not learn may need a deeper one.
+  - when: [stall, oscillation]
+    if: {relapses: {at_least: 1}, learned: false}
+    do: [scale_lr: 0.3]
+    limit: 2
+    trial: 100
+
   - when: overfitting
     do: [restore_best, stop]
   - when: oom

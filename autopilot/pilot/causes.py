@@ -47,8 +47,7 @@ class Causes:
                 diagnosis = self._investigator.explain(
                     decision.detector,
                     decision.step,
-                    # One rank cannot run alone: the pass may hold collectives.
-                    loss_fn=loss_fn if self._ranks.size == 1 else None,
+                    loss_fn=loss_fn,
                     batch=batch,
                     grad_scale=grad_scale,
                     rng_state=generator,

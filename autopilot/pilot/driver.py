@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from autopilot.core.config.model import Config
-from autopilot.core.engine import Engine, Ruling
+from autopilot.core.engine import Engine
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Decision, Kind, Observation
+from autopilot.core.ruling import Ruling
 from autopilot.pilot.causes import Causes
 from autopilot.pilot.idle import IdleCount
 from autopilot.pilot.recorder import Recorder
@@ -167,13 +168,15 @@ class Driver:
             rulings = self.engine.observe(seen)
         if self._keeps_best and self.engine.standing.best_value is not best:
             self.live.keep_best()
+        while self.engine.panel.failures:
+            self.recorder.warn(self.engine.panel.failures.pop())
         if not rulings:
             return False
         for ruling in rulings:
             self._carry_out(ruling)
         if seen.kind != "hang":  # from the watchdog's thread, which must not touch the model
             self.live.store.retain(self.engine.ledger.steps)
-            if not self.engine.in_trial:
+            if self.engine.review.trial is None:
                 self.live.store.drop("trial")
             self._hold_to_controls()
             # With a checkpoint asked for too, the exit waits for the clean point.

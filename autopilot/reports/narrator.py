@@ -111,7 +111,7 @@ class Narrator:
             return
         seen, held = self._repeats.so_far(decision)
         rows = [("cause", cause)] if (cause := wording.cause(decision)) else []
-        rows.append(("dry run" if decision.dry_run else "action", wording.done(decision)))
+        rows.append(("would have" if decision.dry_run else "action", wording.done(decision)))
         if seen == 1:
             rows += [("advice", line) for line in wording.advice(decision)[:2]]
         if held:

@@ -123,7 +123,7 @@ class Timeline:
 
     def _decision(self, decision: Decision, event: Event) -> None:
         rows = _reasons(decision)
-        rows.append(("dry run" if decision.dry_run else "action", wording.done(decision)))
+        rows.append(("would have" if decision.dry_run else "action", wording.done(decision)))
         rows += [("outcome", wording.outcome(event)), *self.new_advice(decision)]
         if event.superseded:
             rows.append(("note", "a later resume went back to before this"))

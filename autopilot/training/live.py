@@ -51,8 +51,7 @@ class LiveRun:
         if self._copies:
             self.pace.start()
             schedule = {"schedule": self.learned.schedule()} if self._with_schedule else {}
-            self.store.put(key, (view or self.learned.view()) | schedule)
-            self.pace.stop(times=1.5)  # the check that it is finite reads it all once more
+            self.pace.stop(self.store.put(key, (view or self.learned.view()) | schedule))
 
     def first_snapshot(self, step: int) -> bool:
         """False where the state is not finite, so that there is nothing to go back to."""

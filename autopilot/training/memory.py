@@ -43,7 +43,7 @@ class MemoryGauge:
 
     def sample(self) -> dict[str, float]:
         """Names with an underscore are facts rather than metrics."""
-        numbers = {}
+        numbers: dict[str, float] = {}
         with contextlib.suppress(psutil.Error, OSError, RuntimeError):
             used = self._process.memory_info().rss
             for worker in workers():

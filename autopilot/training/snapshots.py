@@ -18,9 +18,7 @@ Key = int | str  # a step, "best" or "trial"
 
 _USUAL_INTERVAL = 25
 _TIME_SHARE = 0.005
-_NEGLIGIBLE_SECONDS = (
-    0.005  # cheaper snapshots keep the usual interval, so that runs repeat exactly
-)
+_SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that runs repeat exactly
 
 
 class Store:
@@ -44,14 +42,15 @@ class Store:
     def bytes_in_memory(self) -> int:
         return sum(self._sizes.values())
 
-    def put(self, key: Key, tree: Tree) -> None:
+    def put(self, key: Key, tree: Tree) -> int:
+        """Returns its size in bytes."""
         self.drop(key)
         size = size_of(tensors_in(tree))
         spare, self._spare = self._spare, None
         try:
             if self.bytes_in_memory + size <= self.budget:
                 self._held[key], self._sizes[key] = host_copy(tree, spare), size
-                return
+                return size
             del spare
             self._folder.mkdir(parents=True, exist_ok=True)
             path = self._folder / f"{key}.pt"
@@ -59,6 +58,7 @@ class Store:
             self._held[key] = path
         except Exception as error:  # no room for a snapshot must not end the run
             self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
+        return size
 
     def get(self, key: Key) -> Tree:
         held = self._held[key]
@@ -111,13 +111,13 @@ class Pace:
     def start(self) -> None:
         self._began = time.perf_counter()
 
-    def stop(self, times: float) -> None:
-        """`times` allows for the part of the work that was not timed."""
-        cost = times * (time.perf_counter() - self._began)
+    def stop(self, size: int) -> None:
+        # Half as much again for the check that the state is finite, which reads it once more.
+        cost = 1.5 * (time.perf_counter() - self._began) if size > _SMALL_BYTES else 0.0
         self._costs = [*self._costs[-2:], cost] if self._costs[-1] else [cost]
 
     def interval(self, step_seconds: float) -> int:
         cost = min(self._costs)  # the least, since a busy machine only ever adds
-        if self._fixed or cost < _NEGLIGIBLE_SECONDS or not step_seconds > 0:
+        if self._fixed or not step_seconds > 0:
             return self._fixed or _USUAL_INTERVAL
         return max(_USUAL_INTERVAL, math.ceil(cost / (_TIME_SHARE * step_seconds)))

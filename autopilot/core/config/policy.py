@@ -22,7 +22,7 @@ from autopilot.core.settings import Settings, reject, unknown, validate_under
 # What a guard can test besides the detector's own evidence and the measured metrics.
 CIRCUMSTANCES = {
     "step": "the step",
-    "learned": "whether the loss has fallen by more than its noise so far",
+    "learned": "whether the loss has clearly fallen so far",
     "relapses": "rollbacks in a row before this fault, each within 300 steps of the next",
     "lr_jump": "how far the loop's rate leapt above its peak in the last 200 steps, else 1",
 }

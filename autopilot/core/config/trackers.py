@@ -4,20 +4,17 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, model_validator
+from pydantic import ConfigDict, Field, GetJsonSchemaHandler, model_validator
+
+from autopilot.core.settings import Settings
 
 _NAMES = ("auto", "mlflow", "wandb", "none")
 _TRACKERS = ("mlflow", "wandb")
 
 
-class _Settings(BaseModel):
-    # Inputs stay out of error messages because a URI can hold a password.
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True
-    )
+class _TrackerSettings(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
-
-class _TrackerSettings(_Settings):
     join: bool = Field(
         default=True,
         description="Log into the run that is already open, if there is one. "
@@ -75,7 +72,7 @@ class WandbSettings(_TrackerSettings):
     )
 
 
-class Trackers(_Settings):
+class Trackers(Settings):
     """Where the run is published: a name, a list, or a mapping from names to settings."""
 
     auto: bool = Field(

@@ -23,7 +23,7 @@ class ConditionDetector(Detector):
     evidence = ("value",)
     rewinds = False
     priority = 200
-    settings: Condition  # type: ignore[assignment]
+    settings: Condition
 
     def reset(self) -> None:
         self.streak = 0

@@ -50,7 +50,7 @@ class Divergence(Detector):
     def check(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
         loss = seen.metrics.get("loss", math.nan)
-        if self.settings.ratio * trend.start < loss < math.inf and not trend.signed:
+        if 0 < self.settings.ratio * trend.start < loss < math.inf and not trend.signed:
             return self._worse_than_start(seen, loss)
         if self.score and loss == loss:
             self.score, self.suspicious = 0.0, self.high_blocks > 0

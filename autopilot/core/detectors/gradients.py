@@ -177,7 +177,7 @@ class DeadNeurons(Detector):
         return self.found(
             seen,
             f"{share:.0%} of the units in {layer} never fire",
-            "Lower the rate or use a leaky activation such as GELU or LeakyReLU.",
+            "Units die when one large update pushes them below zero: set clip_norm.",
             share=share,
             layer=layer,
         )

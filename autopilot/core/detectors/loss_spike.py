@@ -8,6 +8,7 @@ from autopilot.core.registry import register
 
 _MEMORY = 30  # values in the running level
 _BASELINE = 10  # values before anything is judged
+_LEAP = 15.0
 _SD = 1.25  # standard deviations to a mean deviation
 
 
@@ -19,7 +20,8 @@ class LossSpike(Detector):
     of the level and 5% of what the run has gained. High values that go on for `patience` values
     are `lasting`, if they undo `share` of the gain or go on for `long_steps`. A single value is
     reported (not `lasting`) only when it is `sigmas` deviations high, undoes `share` of the gain
-    and is twice any earlier blip. Rises after a warm restart of the schedule are expected.
+    and is twice any earlier blip. Rises after a warm restart of the schedule are expected, while
+    after a leap in the rate any rise beyond the noise counts.
 
     Fooled by: data sorted by difficulty and a loss that gains a term. The default policy then finds
     that older weights do no better, undoes its rollback and accepts the new level.
@@ -44,6 +46,7 @@ class LossSpike(Detector):
 
     def reset(self) -> None:
         self.count = 0
+        self.shifts = self.run.trend.shifts
         self.level = self.deviation = self.blip = 0.0
         self.previous = math.nan
         self._calm()
@@ -58,6 +61,8 @@ class LossSpike(Detector):
         loss = seen.metrics.get("loss", math.nan)
         if loss - loss != 0.0:
             return None
+        if self.shifts != self.run.trend.shifts:
+            self.reset()
         previous, self.previous = self.previous, loss
         height = loss - self.level
         noise = _SD * self.deviation
@@ -85,8 +90,12 @@ class LossSpike(Detector):
     def _gain(self) -> float:
         return max(self.run.trend.start - self.level, 0.0)
 
+    def _rate_leapt(self) -> bool:
+        """By more than a stepped warm-up does, from a rate at which the run was learning."""
+        return self.run.schedule.recent_jump > _LEAP and self.run.trend.learned
+
     def _matters(self, height: float) -> bool:
-        return (
+        return self._rate_leapt() or (
             height > 0.2 * abs(self.level)
             and height > 0.05 * self._gain()
             and not self.run.schedule.restarting
@@ -105,7 +114,7 @@ class LossSpike(Detector):
         mean_height = self.total / self.values
         steps = seen.step - self.onset + 1
         if self.highs >= settings.patience and (
-            min(mean_height, height) > serious or steps >= settings.long_steps
+            min(mean_height, height) > serious or steps >= settings.long_steps or self._rate_leapt()
         ):
             finding = self.found(
                 seen,
@@ -119,7 +128,7 @@ class LossSpike(Detector):
                 lasting=True,
             )
             # A rollback recalls the old level; without one, a single report is enough.
-            self.reset()
+            self._calm()
             self.run.trend.accept(seen.metrics["loss"])
             return finding
         if self.told or height <= max(settings.sigmas * noise, serious, 2 * self.blip):
@@ -148,4 +157,4 @@ def blame_rate(detector: Detector) -> str:
         return f"It came during warm-up: keep the peak rate below {schedule.rate:.3g}."
     if not detector.run.trend.learned:
         return "It came before anything was learned: lower the rate or add a warm-up."
-    return "The rate may be too high for this stage: lower it or set clip_norm."
+    return "The rate may be too high for this stage: lower it, or clip more tightly."

@@ -89,9 +89,7 @@ class Nan(Detector):
             elif "damaged" in seen.facts:
                 message += "; the weights are intact"
         if damaged:
-            advice = (
-                "The state was already ruined: lower the rate, set clip_norm or warm up longer."
-            )
+            advice = "The state was already ruined: lower the rate, clip or warm up longer."
         elif streak > 1:
             advice = "Look for a stretch of bad data, or for activations too large for their type."
         elif what == "gradient":

@@ -12,17 +12,17 @@ class Oscillation(Detector):
     """The loss swings without falling, for `blocks` blocks of 20 values in a row.
 
     It swings when it saws up and down from step to step (autocorrelation below -0.6, by more than
-    5% of its level), or when its spread is `ratio` times the calmest block's and a tenth of the
-    run's gain. Plain batch noise does neither.
+    5% of its level), or when its spread is `ratio` times what it was some blocks ago and its level
+    has risen. Either way the spread must be a tenth of the run's gain. Batch noise does neither.
 
     Fooled by: a loop that alternates between two tasks or batch sizes.
     """
 
     class Settings(Detector.Settings):
-        blocks: int = Field(4, ge=2, le=10)
+        blocks: int = Field(4, ge=2, le=7)
         """Blocks in a row that must swing."""
         ratio: PositiveFloat = 5.0
-        """How many times the calmest block's spread is a swing."""
+        """How many times the earlier spread is a swing."""
 
     name = "oscillation"
     sees = ("block",)
@@ -31,17 +31,14 @@ class Oscillation(Detector):
     settings: Settings
 
     def reset(self) -> None:
-        self.calmest = math.inf
         self.streak = 0
 
     def check(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
         block = trend.blocks[-1]
         saws = block.zigzag < -0.6 and block.spread > 0.05 * abs(block.mean)
-        wide = block.spread > self.settings.ratio * self.calmest and block.loss > trend.best
-        if trend.learned and block.mean > 0.5 * trend.opening:
-            wide = wide and block.spread > 0.25 * abs(block.mean)
-        self.calmest = min(self.calmest, block.spread)
+        calm = max((earlier.spread for earlier in trend.blocks[:3]), default=math.inf)
+        wide = block.spread > self.settings.ratio * calm and block.loss > trend.best + calm
         swings = (saws or wide) and block.spread > 0.1 * trend.gain
         self.streak = self.streak + 1 if swings else 0
         if self.streak < self.settings.blocks:

@@ -6,11 +6,29 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from autopilot.core.detectors.base import Detector
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.trend import median
+from autopilot.core.trend import median, moments
 
-_HIGHER_IS_BETTER = ("acc", "f1", "auc", "bleu", "rouge", "iou", "map", "dice", "top", "score")
-_HIGHER_IS_BETTER += ("precision", "recall", "r2", "reward", "psnr", "ssim")
-_NOISE_VALUES = 20
+_HIGHER_IS_BETTER = (
+    "acc",
+    "f1",
+    "auc",
+    "bleu",
+    "rouge",
+    "iou",
+    "map",
+    "dice",
+    "top",
+    "score",
+    "precision",
+    "recall",
+    "r2",
+    "reward",
+    "psnr",
+    "ssim",
+)
+_NOISE_VALUES = 30
+_REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
+_SIGMAS = 5  # the best of many noisy values is itself two or three deviations low
 
 
 @register
@@ -18,9 +36,10 @@ class Overfitting(Detector):
     """The monitored metric has been clearly worse than its best for `patience` validations in a
     row, while the training loss has not risen with it.
 
-    Clearly means by `tolerance` of the best, by 3% of what the run has gained, and by three times
-    the metric's usual wobble. A gap between training and validation loss is no sign by itself, so
-    that rule is off unless `gap` is set.
+    Clearly means by `tolerance` of the best, by 3% of what the run has gained, and by five
+    standard deviations of the metric's own noise. It waits twice as long where the training loss
+    has not fallen either. A gap between training and validation loss is no sign by itself, so that
+    rule is off unless `gap` is set.
 
     Fooled by: double descent, and a validation loss that rises from overconfidence while accuracy
     still improves: monitor the metric that you care about.
@@ -33,6 +52,8 @@ class Overfitting(Detector):
         """Whether lower or higher is better; `auto` goes by the metric's name."""
         patience: PositiveInt = 3
         """Validations in a row that must be clearly worse."""
+        patience_share: float = Field(0.1, ge=0)
+        """And at least this share of the validations up to the best: overfitting takes its time."""
         tolerance: float | None = Field(None, ge=0)
         """The share of the best that is clearly worse: 0.05 for `min`, 0.02 for `max`."""
         gap: PositiveFloat | None = None
@@ -55,9 +76,9 @@ class Overfitting(Detector):
     def reset(self) -> None:
         self.first = self.previous = self.loss_at_best = math.nan
         self.best = math.inf
-        self.best_step = self.streak = 0
-        self.setbacks: list[float] = []  # rises that were later made good
-        self.pending: list[float] = []
+        self.best_step = self.streak = self.values = self.values_to_best = 0
+        self.change = 0.0
+        self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
 
     def watches(self) -> tuple[str, ...]:
         return (self.settings.monitor,)
@@ -70,23 +91,26 @@ class Overfitting(Detector):
         loss = median(trend.losses[-10:])
         if len(trend.losses) < 5 and trend.blocks:
             loss = trend.blocks[-1].loss
-        if value > self.previous:
-            self.pending = [*self.pending[1 - _NOISE_VALUES :], value - self.previous]
-        self.previous = value
+        change = value - self.previous
+        turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
+        self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
+        self.previous, self.change = value, change
         if self.first != self.first:
             self.first = value
+        self.values += 1
         if value < self.best:
+            self.values_to_best = self.values
             self.best, self.best_step, self.loss_at_best = value, seen.step, loss
         rise = value - self.best
         clear = rise > self._margin()
-        if not clear and rise <= self._margin() / 3:
-            self.setbacks, self.pending = (self.setbacks + self.pending)[-_NOISE_VALUES:], []
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, self._loss_noise())
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         self.streak = self.streak + 1 if wide or (clear and not unstable) else 0
-        if self.streak < settings.patience:
+        patience = max(settings.patience, settings.patience_share * self.values_to_best)
+        doubtful = not wide and loss > self.loss_at_best - 0.05 * abs(self.loss_at_best)
+        if self.streak < (2 * patience if doubtful else patience):
             return None
         self.streak = 0
         value, best = settings.sign * value, settings.sign * self.best
@@ -118,8 +142,9 @@ class Overfitting(Detector):
         start = self.first
         if settings.monitor == "val_loss":  # the first validation comes after most of the gain
             start = max(start, min(self.run.trend.start, 100 * abs(start)))
-        wobble = median(self.setbacks) if self.setbacks else 0.0
-        return max(tolerance * abs(self.best), 0.03 * (start - self.best), 3 * wobble)
+        # Without the largest, which may be the very turn that is looked for.
+        wobble = moments([0.0, *sorted(self.reversals)[:-1]])[0] / _REVERSAL_PER_SD
+        return max(tolerance * abs(self.best), 0.03 * (start - self.best), _SIGMAS * wobble)
 
     def _loss_noise(self) -> float:
         blocks = self.run.trend.blocks

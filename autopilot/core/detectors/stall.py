@@ -9,6 +9,10 @@ _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is rep
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
 
 
+def _fell(earlier: Block, later: Block) -> bool:
+    return earlier.mean - later.mean > max(later.spread, 0.02 * abs(earlier.mean))
+
+
 @register
 class Stall(Detector):
     """The loss is not falling, and not because the run has converged. `kind` says why:
@@ -16,7 +20,8 @@ class Stall(Detector):
     - `clip_bound`: every gradient is clipped at least `clip_ratio`-fold, the optimizer is one that
       feels it (not Adam or its like), and the run has learned little and is learning slowly.
     - `frozen`: the rate or the gradient is zero, or the loss has never changed.
-    - `never_learned`: after `patience` values the loss has not fallen by more than its noise.
+    - `never_learned`: after `patience` values and any warm-up, the loss is flat and has not
+      fallen by 5%.
     - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
 
     Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
@@ -43,6 +48,7 @@ class Stall(Detector):
         self.told = self.clip_bound = False
         self.mark: float | None = None
         self.mark_step = 0
+        self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
@@ -50,6 +56,8 @@ class Stall(Detector):
         if len(trend.blocks) < 2:
             return None
         before, now = trend.blocks[-2:]
+        if now.lr != 0:
+            self.moving_until = now.last_step
         if self._held_by_clip(before, now):
             self.clip_bound = True
             ratio = now.grad_norm / now.clip_norm
@@ -66,14 +74,14 @@ class Stall(Detector):
         if (due or not self.told) and (cause := self._frozen(before, now)):
             advice = "Check the schedule, and that the loss depends on the trained parameters."
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
-        if due and not trend.learned and now.loss == now.loss:
+        waiting = trend.learned or self.run.schedule.warming_up or _fell(trend.blocks[0], now)
+        fall, error = trend.fall()
+        if due and not waiting and fall < max(error, 0.05 * abs(trend.opening)):
             return self._report(
                 seen,
                 "never_learned",
                 f"the loss is still {now.mean:.4g}; it began at {trend.opening:.4g}",
-                "The rate is still warming up: shorten the warm-up."
-                if self.run.schedule.warming_up
-                else "Try a rate ten times higher and ten times lower.",
+                "Try a rate ten times higher and ten times lower.",
                 "Run autopilot.preflight, and check that inputs and labels belong together.",
             )
         return self._plateau(seen, now)
@@ -84,14 +92,16 @@ class Stall(Detector):
         if self.clip_bound:  # once blamed, it must be loosened properly
             return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
         limit = _BELOW_EPSILON if trend.setup.get("adaptive") else self.settings.clip_ratio
-        if not ratio >= limit or trend.gain > 0.25 * abs(trend.start):
+        if not ratio >= limit or (trend.learned and trend.gain > 0.25 * abs(trend.start)):
             return False
         patient = self.values >= 5 * BLOCK and not self.run.schedule.warming_up
         slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)
         return slow and (patient or now.grad_norm / now.clip_norm >= _UNMISTAKABLE * limit)
 
     def _frozen(self, before: Block, now: Block) -> str | None:
-        if before.lr == now.lr == 0:
+        # Logs round small rates to zero, at the start of a schedule and at its end.
+        falling = before.mean - now.mean > now.spread
+        if before.lr == now.lr == 0 and not falling and self.moving_until < 0.9 * now.last_step:
             return "the learning rate is 0"
         if self.run.trend.learned:
             return None
@@ -156,13 +166,14 @@ class SlowConvergence(Detector):
         if self.told or not abs(trend.start) > 0:
             return None
         gain = trend.gain / abs(trend.start)
+        fall, error = trend.fall()
         planned = trend.setup.get("total_steps")
         warming = self.run.schedule.warming_up
         slow = seen.step >= settings.after_steps and gain < settings.min_gain
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
             kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
             message = f"the rate is still warming up, and the loss has fallen by {gain:.1%}"
-        elif slow and trend.learned:
+        elif slow and fall > 3 * error:
             kind, advice = "slow", "Try a rate three to ten times higher."
             message = f"the loss has fallen by only {gain:.1%} in {seen.step} steps"
         else:

@@ -1,0 +1,90 @@
+"""Follows each intervention to its verdict, and undoes the trials that fail."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from autopilot.core.detectors.base import Detector
+from autopilot.core.outcomes import Watch
+from autopilot.core.panel import Panel
+from autopilot.core.records import Finding, Observation, Outcome, Verdict
+from autopilot.core.ruling import Ruling
+
+_OLDER_WEIGHTS_TOO = "older weights did no better, so the cause is in the data or the loss"
+
+
+class Review:
+    """`undo` takes the engine back to what a trial's `Watch.undo` holds."""
+
+    def __init__(self, panel: Panel, undo: Callable[[dict[str, Any]], None]) -> None:
+        self.watches: list[Watch] = []
+        self._panel = panel
+        self._undo = undo
+
+    @property
+    def trial(self) -> Watch | None:
+        return next((watch for watch in self.watches if watch.undo), None)
+
+    def make_way(self, new: Watch, seen: Observation, message: str) -> list[Ruling]:
+        """Closes the interventions that `new` shows not to have held."""
+        failed = [
+            old
+            for old in self.watches
+            if old.detector == new.detector or (old.rolled_back and new.rolled_back)
+        ]
+        rulings = [self._close(old, seen, "recurred", message) for old in failed]
+        if new.undo and (earlier := self.trial):  # only one state is kept to go back to
+            earlier.undo = None
+        return rulings
+
+    def claims(
+        self, detector: Detector, finding: Finding, seen: Observation
+    ) -> list[Ruling] | None:
+        """What follows from a finding that is a trial's business, or None if it is the ladder's."""
+        trial = self.trial
+        if trial is None:
+            return None
+        if not trial.wants_progress:
+            at_once = not trial.steps and trial.rolled_back and trial.detector == finding.detector
+            return (
+                [self._end_trial(trial, seen, "no_effect", _OLDER_WEIGHTS_TOO)] if at_once else None
+            )
+        if finding.evidence.get("lasting"):
+            return [self._end_trial(trial, seen, "worse", finding.message)]
+        return [] if detector.wants_progress else None
+
+    def follow(self, seen: Observation, withheld: bool) -> list[Ruling]:
+        rulings = []
+        for watch in self.watches[:]:
+            if watch.step == seen.step and watch.detector != "oom":  # that one retries its step
+                continue
+            first = not watch.steps
+            watch.add(math.nan if withheld else seen.metrics.get("loss", math.nan))
+            if first and watch.undo and watch.rolled_back and self._panel.suspects(watch.detector):
+                rulings.append(self._end_trial(watch, seen, "no_effect", _OLDER_WEIGHTS_TOO))
+            elif seen.step >= watch.until:
+                close = self._end_trial if watch.undo else self._close
+                rulings.append(close(watch, seen, *watch.verdict()))
+        return rulings
+
+    def action_failed(self, seen: Observation) -> list[Ruling]:
+        failed = [watch for watch in self.watches if watch.decision == seen.facts["decision"]]
+        return [self._close(watch, seen, "no_effect", seen.facts["error"]) for watch in failed]
+
+    def finish(self, seen: Observation) -> list[Ruling]:
+        """Verdicts on what the end of the run cut short, where there is something to go on."""
+        judged = [watch for watch in self.watches if watch.steps]
+        return [self._close(watch, seen, *watch.verdict()) for watch in judged]
+
+    def _close(self, watch: Watch, seen: Observation, verdict: Verdict, words: str) -> Ruling:
+        self.watches.remove(watch)
+        return Ruling(Outcome(watch.decision, seen.step, verdict, words, time=seen.time))
+
+    def _end_trial(self, watch: Watch, seen: Observation, verdict: Verdict, words: str) -> Ruling:
+        if verdict == "recovered" or watch.undo is None:
+            return self._close(watch, seen, verdict, words)
+        self.watches.remove(watch)
+        self._undo(watch.undo)
+        words += "; the intervention was undone"
+        outcome = Outcome(watch.decision, seen.step, verdict, words, watch.undo["step"], seen.time)
+        return Ruling(outcome, withhold=True)

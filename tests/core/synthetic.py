@@ -1,0 +1,46 @@
+"""Drives the engine with made-up curves, as a live run would."""
+
+import math
+import random
+
+from autopilot.core.engine import Engine
+from autopilot.core.records import Decision, Observation
+from autopilot.loading import load_config
+
+SETUP = {"snapshot": True}
+
+
+def engine_for(setup=None, **config):
+    return Engine(load_config(config), SETUP | (setup or {}))
+
+
+def curve(seed=0, noise=0.03):
+    """A loss that falls from 3 to 1, as a function of the step."""
+    rng = random.Random(seed)
+    return lambda step: (1 + 2 * math.exp(-step / 80)) * (1 + noise * rng.gauss(0, 1))
+
+
+def step_of(step, metrics, **facts):
+    snapshot = {"snapshot": True} if step % 25 == 1 else {}
+    return Observation("step", step, float(step), metrics, snapshot | facts)
+
+
+def feed(engine, observations):
+    rulings = [ruling for seen in observations for ruling in engine.observe(seen)]
+    return [ruling.record for ruling in rulings if isinstance(ruling.record, Decision)]
+
+
+def findings(name, metrics_at, steps=600, settings=None, setup=None, facts_at=None):
+    """What one detector finds, with nothing done about it."""
+    engine = engine_for(
+        setup,
+        defaults=False,
+        policies={"when": name, "do": "alert"},
+        detectors={name: settings or {}},
+    )
+    facts_at = facts_at or (lambda step: {})
+    return feed(engine, (step_of(s, metrics_at(s), **facts_at(s)) for s in range(1, steps + 1)))
+
+
+def evals(values, name="val_loss"):
+    return [Observation("eval", 10 * i, 0.0, {name: v}) for i, v in enumerate(values, start=1)]

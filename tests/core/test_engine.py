@@ -1,0 +1,161 @@
+import json
+import math
+import random
+from dataclasses import asdict
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autopilot.core.plain import from_plain, to_plain
+from autopilot.core.records import Decision, Observation, Outcome
+from tests.core.synthetic import curve, engine_for, feed, step_of
+
+
+def nans(bad, steps=None):
+    healthy = curve()
+    for step in range(1, (steps or max(bad)) + 1):
+        yield step_of(step, {"loss": math.nan if step in bad else healthy(step), "lr": 0.1})
+
+
+def acts(decisions):
+    return [(decision.step, *decision.actions) for decision in decisions]
+
+
+def test_the_ladder_honours_guards_limits_and_cooldowns():
+    engine = engine_for(
+        policies=[
+            {"when": "nan", "if": {"step": {"below": 5}}, "do": "alert"},
+            {"when": "nan", "do": "rollback", "limit": 2, "cooldown": 10},
+            {"when": "nan", "do": {"scale_lr": 0.5}, "limit": 1},
+        ]
+    )
+    assert acts(feed(engine, nans({2, 20, 25, 30, 50, 60, 70}))) == [
+        (2, "alert"),
+        (20, "rollback"),
+        (25, "skip_step"),  # while the rung cools, NaN is still not applied
+        (30, "rollback"),
+        (50, "scale_lr"),
+        (60, "rollback", "stop"),
+    ]
+    assert engine.standing.gave_up
+
+
+def test_a_guard_reads_the_latest_value_of_any_metric():
+    guard = {"metric": "accuracy", "at_least": 0.9}
+    engine = engine_for(policies=[{"when": "nan", "if": guard, "do": "stop"}])
+    good = Observation("eval", 1, 0.0, {"accuracy": 0.95})
+    first, second = nans({1, 2})
+    assert acts(feed(engine, [first, good, second])) == [(1, "skip_step"), (2, "stop")]
+
+
+def test_limits_renew_after_a_long_healthy_stretch():
+    policy = {"when": "nan", "do": "skip_step", "limit": 1}
+    engine = engine_for(policies=policy, renew_after=100)
+    decisions = feed(engine, nans({10, 150, 300, 350}))
+    assert [d.actions[-1] for d in decisions] == ["skip_step"] * 3 + ["stop"]
+
+
+def test_policies_replace_only_their_own_detectors_defaults():
+    policies = engine_for(policies={"when": "nan", "do": "stop"}).config.policies
+    assert [len(p.do) for p in policies if "nan" in p.when] == [1]
+    assert any("divergence" in policy.when for policy in policies)
+    assert len(engine_for(defaults=False).config.policies) == 0
+
+
+def test_scaling_stops_at_its_bounds():
+    cuts = [
+        {"scale_lr": {"factor": 0.1, "min": 0.004}},
+        {"scale_clip_norm": {"factor": 3, "max": 5}},
+    ]
+    engine = engine_for(clip_norm=1, policies={"when": "nan", "do": cuts})
+    feed(engine, nans({1, 2, 3, 4}))
+    assert math.isclose(engine.controls.lr_factor, 0.04) and engine.controls.clip_norm == 5
+
+
+def test_each_verdict_is_reached():
+    def verdict(after):
+        healthy = curve()
+        rule = {"metric": "alarm", "above": 0}
+        engine = engine_for(defaults=False, policies={"when": rule, "do": "skip_step"})
+        for step in range(1, 460):
+            loss = healthy(step) if step < 400 else 2.0 if step == 400 else after or 1.0
+            alarm = step == 400 or (step == 410 and after is None)
+            for ruling in engine.observe(step_of(step, {"loss": loss, "alarm": float(alarm)})):
+                if isinstance(ruling.record, Outcome):
+                    return ruling.record.verdict
+        return None
+
+    verdicts = [verdict(after) for after in (1.0, None, 2.0, 5.0)]
+    assert verdicts == ["recovered", "recurred", "no_effect", "worse"]
+
+
+def test_a_loss_that_changes_for_good_is_accepted_after_one_undone_rollback():
+    healthy, engine = curve(), engine_for()
+    run = (step_of(s, {"loss": healthy(s) + 20 * (s >= 400), "lr": 0.1}) for s in range(1, 3000))
+    assert sum(decision.intervention for decision in feed(engine, run)) == 1
+    assert engine.controls.lr_factor == 1 and engine.standing.stop_reason is None
+
+
+def wild_run(seed, steps=400):
+    """A curve with every kind of trouble, and values that no arithmetic should trip over."""
+    rng, healthy = random.Random(seed), curve(seed)
+    odd = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e308, -1e308, 5e-324, 1e6]
+    rate, level, trouble = 0.1, 1.0, rng.choice([0.002, 0.02, 0.3])
+    for step in range(1, steps):
+        if rng.random() < 0.01:
+            rate, level = rng.choice([0.0, 0.01, 0.1, 10.0]), rng.choice([1.0, 1.0, 2.0, 100.0])
+        metrics = {"loss": level * healthy(step), "grad_norm": level, "lr": rate, "clip_norm": 0.01}
+        metrics |= {"loss_scale": 1024.0, "step_time": 0.1, "host_memory": 1e7 * step}
+        for name in list(metrics):
+            if rng.random() < trouble:
+                metrics[name] = rng.choice(odd)
+            elif rng.random() < trouble:
+                del metrics[name]
+        facts = {"damaged": "a weight"} if rng.random() < 0.003 else {"sampled": True}
+        yield step_of(step, metrics, **facts)
+        if step % 15 == 0:
+            value = rng.choice(odd) if rng.random() < trouble else healthy(step)
+            yield Observation("eval", step, 0.0, {"val_loss": value}, {"damaged": False})
+
+
+def records(engine, observations):
+    return [to_plain(asdict(r.record)) for seen in observations for r in engine.observe(seen)]
+
+
+configs = st.fixed_dictionaries(
+    {"clip_norm": st.sampled_from([None, 1.0, "auto"]), "dry_run": st.booleans()}
+)
+
+
+@given(seed=st.integers(0, 10**6), cut=st.integers(0, 400), config=configs)
+def test_an_engine_restored_from_json_decides_as_the_original(seed, cut, config):
+    run = list(wild_run(seed))
+    original, restored = engine_for(**config), engine_for(**config)
+    records(original, run[:cut])
+    stored = json.dumps(to_plain(original.state_dict()), allow_nan=False)
+    restored.load_state_dict(from_plain(json.loads(stored)))
+    assert records(restored, run[cut:]) == records(original, run[cut:])
+
+
+@given(seed=st.integers(0, 10**6))
+def test_whatever_comes_no_nan_is_applied_and_rollbacks_go_to_held_snapshots(seed):
+    engine = engine_for(clip_norm=1.0)
+    for seen in wild_run(seed):
+        held, stopped = engine.ledger.steps, engine.standing.stop_reason
+        rulings = engine.observe(seen)
+        assert not engine.panel.failures
+        assert not (stopped and rulings) and len(engine.ledger.steps) <= 4
+        if not stopped and not math.isfinite(seen.metrics.get("loss", 0.0)):
+            assert any(ruling.withhold for ruling in rulings)
+        for record in (ruling.record for ruling in rulings):
+            if isinstance(record, Decision) and "rollback" in record.actions:
+                assert record.restored_step in held and record.restored_step < seen.step
+
+
+def test_the_state_does_not_grow_with_the_run():
+    engine, healthy, sizes = engine_for(), curve(), []
+    for step in range(1, 20_001):
+        engine.observe(step_of(step, {"loss": healthy(step), "grad_norm": 1.0, "lr": 0.1}))
+        if step in (2000, 20_000):
+            sizes.append(len(json.dumps(engine.state_dict())))
+    assert sizes[1] < 1.1 * sizes[0]

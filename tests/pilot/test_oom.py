@@ -1,0 +1,198 @@
+"""Out of memory: the batch is split and tried again."""
+
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests import toy
+
+
+def allocate_too_much():
+    torch.empty(1 << 60, dtype=torch.uint8)  # a real failure of the real allocator
+
+
+def fits_in(most, loss_fn, where="forward"):
+    def limited(part):
+        loss = loss_fn(part)
+        rows = len(part["x"] if isinstance(part, dict) else part[0])
+        if rows > most and where == "forward":
+            allocate_too_much()
+        return loss
+
+    return limited
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_update_equals_the_full_batchs(where, scaled):
+    def run(most):
+        model = toy.network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def fail_late(module, args, output):  # the last layer has its gradients by then
+            if where == "backward" and len(output) > most:
+                output.register_hook(lambda grad: allocate_too_much())
+
+        model[0].register_forward_hook(fail_late)
+        scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+        loss_fn = fits_in(most, toy.loss_of(model), where)
+        with toy.wrap(model, optimizer, scaler=scaler, clip_norm=0.5) as pilot:
+            losses = [pilot.step(loss_fn, toy.batch(rows, rows)) for rows in (32, 31, 5, 32)]
+        return pilot, toy.weights(model), losses
+
+    (_, *whole), (pilot, *parts) = run(32), run(9)
+    torch.testing.assert_close(parts, whole)
+    assert toy.acts(pilot) == [(1, "oom", ["halve_batch"])] * 2
+    assert pilot.steps == 4 and toy.verified(pilot)
+
+
+def test_a_mean_over_tokens_is_weighted_by_tokens():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(5, (8, 6), generator=generator)
+    labels[:2] = -100  # a whole part with nothing to learn from
+    labels[2:5, 1:] = -100
+    data = {"x": torch.randn(8, 6, 4, generator=generator), "labels": labels, "name": "tokens"}
+
+    def run(most, weight):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 5)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        loss_fn = fits_in(most, lambda b: F.cross_entropy(model(b["x"]).mT, b["labels"]))
+        with toy.wrap(model, optimizer) as pilot:
+            return pilot.step(loss_fn, data, weight=weight), toy.weights(model)
+
+    tokens = lambda part: (part["labels"] != -100).sum()  # noqa: E731
+    torch.testing.assert_close(run(2, tokens), run(8, None))
+    assert not torch.allclose(run(4, None)[1]["weight"], run(8, None)[1]["weight"], atol=1e-3)
+
+
+def test_the_failed_pass_leaves_no_tensor_and_no_statistics_behind():
+    model = toy.network(batch_norm=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    earlier = []
+
+    def loss_fn(part):
+        assert all(tensor() is None for tensor in earlier)
+        hidden = model(part[0])
+        if len(hidden) > 3:
+            earlier.append(weakref.ref(hidden))
+            allocate_too_much()
+        return F.cross_entropy(hidden, part[1])
+
+    with toy.wrap(model, optimizer) as pilot:
+        pilot.step(loss_fn, toy.batch(0, rows=7))
+    assert model[1].num_batches_tracked == 3  # 7 rows as 2, 2 and 3: BatchNorm rejects a single one
+    assert "BatchNorm" in toy.warnings(pilot)[0]
+
+
+def test_at_one_row_it_says_so_and_raises():
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    before = toy.weights(model)
+    with (
+        pytest.raises(RuntimeError, match="already of size 1"),
+        toy.wrap(model, optimizer) as pilot,
+    ):
+        pilot.step(fits_in(0, toy.loss_of(model)), toy.batch(0, rows=4))
+    assert [d.actions for d in pilot.decisions] == [["halve_batch"], ["halve_batch"], ["alert"]]
+    assert toy.same(before, model.state_dict()) and pilot.summary().status == "failed"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"defaults": False},
+        {"dry_run": True},
+        {"policies": {"when": "oom", "do": "halve_batch", "limit": 1}},
+        {"policies": {"when": "oom", "do": "halve_batch"}},
+    ],
+)
+def test_it_raises_when_the_policies_cannot_or_may_not_help(config):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer, **config) as pilot, pytest.raises(RuntimeError, match="alloc"):
+        pilot.step(fits_in(0, toy.loss_of(model)), toy.batch(0))
+    assert toy.verified(pilot)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 8 GB)"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("shapes cannot be multiplied"),
+        ValueError("out of memory"),
+    ],
+)
+def test_other_devices_messages_count_and_other_errors_pass_untouched(error):
+    model = toy.network()
+
+    def loss_fn(part):
+        if len(part[0]) > 16:
+            raise error
+        return toy.loss_of(model)(part)
+
+    with toy.wrap(model, torch.optim.SGD(model.parameters(), 0.1)) as pilot:
+        if "shapes" in str(error) or isinstance(error, ValueError):
+            with pytest.raises(type(error)) as raised:
+                pilot.step(loss_fn, toy.batch(0))
+            assert raised.value is error and pilot.decisions == []
+        else:
+            assert pilot.step(loss_fn, toy.batch(0)).isfinite() and len(pilot.decisions) == 1
+
+
+def test_a_failure_inside_the_update_leaves_no_half_updated_model():
+    class Greedy(torch.optim.SGD):
+        def step(self, closure=None):
+            self.param_groups[0]["params"][0].data.add_(1.0)
+            allocate_too_much()
+
+    model = toy.network()
+    before = toy.weights(model)
+    with (
+        toy.wrap(model, Greedy(model.parameters(), 0.1)) as pilot,
+        pytest.raises(RuntimeError, match="smaller batch cannot cure"),
+    ):
+        pilot.step(toy.loss_of(model), toy.batch(0))
+    assert toy.same(before, model.state_dict())
+    assert [d.evidence["phase"] for d in pilot.decisions] == ["update"] and toy.verified(pilot)
+
+
+def test_in_the_users_own_loop_it_is_recorded_with_advice():
+    model = toy.network()
+    with pytest.raises(RuntimeError), toy.wrap(model, torch.optim.SGD(model.parameters())) as pilot:
+        allocate_too_much()
+    assert "pilot.step" in pilot.decisions[0].advice[0] and toy.verified(pilot)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS is only enforced on Linux")
+def test_a_real_memory_limit():
+    script = """
+        import resource, psutil, torch, autopilot
+        from torch import nn
+        def build():
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(4, 8192), nn.Tanh(), nn.Linear(8192, 1))
+            return model, torch.optim.SGD(model.parameters(), 1e-3)
+        x = torch.randn(4096, 4)  # 128 MB for each activation
+        whole, optimizer = build()
+        whole(x).square().mean().backward()
+        optimizer.step()
+        model, optimizer = build()
+        pilot = autopilot.wrap(model, optimizer, config={"tracker": "none", "report": False})
+        limit = psutil.Process().memory_info().vms + (200 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+        pilot.step(lambda part: model(part).square().mean(), x)
+        assert pilot.decisions and "allocate" in pilot.decisions[0].evidence["error"]
+        torch.testing.assert_close(model.state_dict(), whole.state_dict())
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

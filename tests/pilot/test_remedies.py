@@ -1,0 +1,223 @@
+"""Stalls, overfitting, trials and the other actions, on real models."""
+
+import pytest
+import torch
+from torch import nn
+
+import autopilot
+from tests import toy
+
+
+def sgd(model, lr=0.1, **more):
+    return torch.optim.SGD(model.parameters(), lr, **more)
+
+
+@pytest.mark.parametrize("policies", [[], [{"when": "stall", "do": [{"scale_clip_norm": 2}]}]])
+def test_a_clip_that_holds_the_run_back_is_raised(policies):
+    losses = []
+    for config in ({"defaults": False}, {"policies": policies}):
+        model = toy.network()
+        optimizer = sgd(model)
+        with toy.wrap(model, optimizer, clip_norm=1e-4, **config) as pilot:
+            toy.train(pilot, model, optimizer, 500)
+        losses.append(toy.val_loss(model))
+    assert losses[0] > 1.0 and losses[1] < 0.45
+    assert {(d.detector, *d.actions) for d in pilot.decisions} == {("stall", "scale_clip_norm")}
+    assert max(toy.logged(pilot, "clip_norm").values()) < 2 and toy.verified(pilot)
+
+
+def test_a_tight_clip_that_adam_does_not_feel_is_left_alone():
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer, clip_norm=1e-3) as pilot:
+        toy.train(pilot, model, optimizer, 400)
+    assert pilot.decisions == [] and toy.val_loss(model) < 0.4
+
+
+def test_a_loop_that_clips_first_is_told_to_move_the_clip():
+    model = toy.network()
+    optimizer = sgd(model)
+    with toy.wrap(model, optimizer) as pilot:
+        for step in range(15):
+            toy.loss_of(model)(toy.batch(step)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+    (warning,) = toy.warnings(pilot)
+    assert "`clip_norm: 0.05`" in warning
+
+
+def test_the_automatic_clip_follows_the_run_and_blunts_an_outlier():
+    model = toy.network()
+    optimizer = sgd(model)
+    with toy.wrap(model, optimizer, clip_norm="auto", defaults=False) as pilot:
+        toy.train(pilot, model, optimizer, 100)
+        before = model[4].weight.detach().clone()
+        pilot.step(lambda data: 1e4 * toy.loss_of(model)(data), toy.batch(0))
+    clips, norms = toy.logged(pilot, "clip_norm"), toy.logged(pilot, "grad_norm")
+    assert [step for step in clips if norms[step] > clips[step]] == [101]
+    assert (model[4].weight - before).norm() <= 0.1 * clips[101] < 0.2
+
+
+@pytest.mark.parametrize("monitor", ["val_loss", "fit"])
+def test_overfitting_stops_on_the_best_weights(monitor):
+    model = toy.network(batch_norm=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    x, y = toy.batch(0, rows=48)
+    y[:10] = (y[:10] + 1) % 3
+    seen = []
+    tuning = {"overfitting": {"monitor": monitor, "mode": "max" if monitor == "fit" else "min"}}
+    with toy.wrap(model, optimizer, detectors=tuning) as pilot:
+        for _ in range(100):  # ignores should_stop, and `with` swallows what that raises
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss = toy.loss_of(model)((x, y))
+                pilot.observe(loss=loss)
+                loss.backward()
+                optimizer.step()
+            seen.append((toy.val_loss(model), toy.weights(model)))
+            pilot.observe(**{monitor: seen[-1][0] * (-1 if monitor == "fit" else 1)})
+    best, weights = min(seen, key=lambda entry: entry[0])
+    assert len(seen) < 30 and seen[-1][0] > 1.1 * best and toy.same(weights, model.state_dict())
+    assert toy.acts(pilot) == [(3 * len(seen), "overfitting", ["restore_best", "stop"])]
+    assert pilot.summary().status == "stopped" and toy.verified(pilot)
+
+
+def test_a_condition_stops_the_run_and_batches_ends_early():
+    model = toy.network()
+    optimizer = sgd(model, 1e-5)
+    rule = {"when": {"metric": "loss", "above": 0.6, "after_step": 20}, "do": "stop"}
+    with toy.wrap(model, optimizer, policies=[rule]) as pilot:
+        for _ in range(3):
+            for data in pilot.batches(map(toy.batch, range(15))):
+                pilot.step(toy.loss_of(model), data)
+    assert toy.acts(pilot) == [(21, "loss > 0.6 after step 20", ["stop"])] and pilot.steps == 21
+
+
+@pytest.mark.parametrize("fault", ["ruined", "surge", "stays high", "outlier"])
+def test_finite_faults_are_rescued_by_the_defaults(fault):
+    def run(wrapped, faulty):
+        model = toy.network()
+        optimizer = sgd(model, momentum=0.9, lr=0.05)
+
+        def plant(step, x, y):
+            if fault == "ruined" and step == 200:
+                model[0].weight.data.normal_(0, 30)
+            if fault in ("surge", "stays high"):
+                high = step >= 200 and (fault != "surge" or step < 208)
+                optimizer.param_groups[0]["lr"] = 50 if high else 0.05
+            if fault == "outlier":
+                scale[0] = 1e4 if step == 200 else 1
+
+        scale = [1]
+        model[4].weight.register_hook(lambda grad: grad * scale[0])
+        pilot = toy.wrap(model, optimizer) if wrapped else None
+        toy.train(pilot, model, optimizer, 300, before=plant if faulty else None)
+        if pilot:
+            pilot.close()
+            assert toy.verified(pilot)
+        return toy.val_loss(model)
+
+    clean = run(False, False)
+    assert run(True, True) < clean + 0.03 < run(False, True) - 0.1
+
+
+TRIAL = {"when": "stall", "do": [{"scale_lr": 10}], "trial": 90, "limit": 3}
+
+
+def test_a_trial_that_helps_is_kept():
+    model = toy.network()
+    optimizer = sgd(model, 2e-4)
+    with toy.wrap(model, optimizer, policies=[TRIAL]) as pilot:
+        toy.train(pilot, model, optimizer, 300)
+    assert pilot.decisions[0].outcome == "recovered" and toy.verified(pilot)
+    assert toy.logged(pilot, "lr")[300] == pytest.approx(2e-3)
+
+
+@pytest.mark.parametrize("factor", [10, 1e6], ids=["useless", "ruinous"])
+def test_a_trial_that_does_not_help_is_undone_with_its_state(factor):
+    model = toy.network()
+    optimizer = sgd(model, 1e-3, momentum=0.9)
+    states = {}
+    with toy.wrap(
+        model, optimizer, policies=[{**TRIAL, "do": {"scale_lr": factor}, "limit": 1}]
+    ) as pilot:
+        for step in range(1, 351):
+            noise = lambda step, x, y: (x, toy.batch(-step)[1])  # noqa: E731
+            toy.train(pilot, model, optimizer, 1, before=noise, first=step)
+            states[step] = toy.weights(model)
+    (trial,) = [d for d in pilot.decisions if d.detector == "stall"]
+    assert trial.outcome == ("no_effect" if factor == 10 else "worse")
+    assert any(toy.same(states[trial.step - 1], states[step]) for step in range(trial.step, 351))
+    assert toy.logged(pilot, "lr")[350] == 1e-3 and toy.verified(pilot)
+
+
+def test_dropout_and_weight_decay_are_scaled_for_the_run_only():
+    model = toy.network(dropout=0.2)
+    optimizer = sgd(model, weight_decay=0.1)
+    rule = {"metric": "lr", "above": 0}
+    policy = {"when": rule, "do": [{"scale_dropout": 2}, {"scale_weight_decay": 3}], "limit": 1}
+    with toy.wrap(model, optimizer, policies=policy) as pilot:
+        toy.train(pilot, model, optimizer, 1)
+        before = model[0].weight.detach().clone()
+        optimizer.zero_grad(set_to_none=False)
+        optimizer.step()
+        assert model[3].p == 0.4
+    torch.testing.assert_close(model[0].weight.data, before * (1 - 0.1 * 0.3))
+    assert model[3].p == 0.2 and optimizer.param_groups[0]["weight_decay"] == 0.1
+
+
+def test_weights_unfrozen_mid_run_are_rolled_back_too():
+    model = toy.network()
+    model[0].requires_grad_(False)
+    initial = model[0].weight.detach().clone()
+    optimizer = sgd(model)
+
+    def plant(step, x, y):
+        model[0].requires_grad_(step > 40)
+        toy.poison(model, 50)(step, x, y)
+
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 50, before=plant)
+    assert pilot.decisions[0].restored_step == 25 and torch.equal(model[0].weight, initial)
+
+
+@autopilot.register
+class TooGood(autopilot.Detector):
+    class Settings(autopilot.Detector.Settings):
+        below: float = 0.0
+
+    name = "too_good"
+
+    def check(self, seen):
+        if seen.metrics["loss"] < self.settings.below:
+            return self.found(seen, "the loss is suspiciously low", "Look for a leak.")
+        return None
+
+
+@autopilot.register
+class ZeroBias(autopilot.Action):
+    name = "zero_bias"
+    layer: int
+
+    def apply(self, run, decision):
+        run.model[self.layer].bias.data.zero_()
+
+
+@pytest.mark.parametrize("layer", [4, 99])
+def test_a_users_detector_and_action_work_from_yaml(layer, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "tracker: none\ndetectors: {too_good: {below: 0.7}}\n"
+        f"policies: [{{when: too_good, do: [skip_step, zero_bias: {layer}], limit: 1}}]\n"
+    )
+    model = toy.network()
+    optimizer = sgd(model)
+    with autopilot.wrap(model, optimizer, config="mine.yaml") as pilot:
+        while not pilot.decisions:
+            toy.train(pilot, model, optimizer, 1, first=pilot.steps + 1)
+    assert pilot.decisions[0].actions == ["skip_step", "zero_bias"] and toy.verified(pilot)
+    if layer == 4:
+        assert not model[4].bias.any()
+    else:  # it fails, and training goes on
+        assert "zero_bias failed (IndexError" in toy.warnings(pilot)[0]
+        assert pilot.decisions[0].outcome == "no_effect"
