@@ -2,13 +2,15 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
 from autopilot.core.records import Observation, Record
 from autopilot.journal.codec import encode
 
-_FLUSH_BYTES = 1 << 16
+_MOST_WAITING = 256
+_SEARCH_BYTES = 1 << 16
 _HELD_BYTES = 1 << 25  # what is kept in memory while the disk refuses writes
 
 
@@ -24,25 +26,26 @@ class Writer:
         self._on_error = on_error
         _drop_torn_line(path)
         self._file = path.open("ab", buffering=0)
+        self._waiting: deque[Record] = deque()
         self._pending = bytearray()
         self._lock = threading.RLock()
         self._failing = False
 
     def write(self, record: Record) -> None:
-        line = encode(record)
-        routine = type(record) is Observation and record.kind in ("step", "aside")
-        with self._lock:
-            if routine and len(self._pending) > _HELD_BYTES:
-                return
-            self._pending += line
-            if not routine or (len(self._pending) > _FLUSH_BYTES and not self._failing):
-                self.flush()
+        # Encoding many steps at once costs a fraction of encoding each as it comes.
+        self._waiting.append(record)
+        if len(self._waiting) >= _MOST_WAITING or not _is_routine(record):
+            self.flush()
 
     def flush(self, durable: bool = False) -> None:
         """Hands the buffer to the system; `durable` also waits for the disk."""
         with self._lock:
             if self._file.closed:
                 return
+            while self._waiting:
+                record = self._waiting.popleft()
+                if len(self._pending) < _HELD_BYTES or not _is_routine(record):
+                    self._pending += encode(record)
             try:
                 while self._pending:
                     del self._pending[: self._file.write(self._pending)]
@@ -60,6 +63,10 @@ class Writer:
             self._file.close()
 
 
+def _is_routine(record: Record) -> bool:
+    return type(record) is Observation and record.kind in ("step", "aside")
+
+
 def _drop_torn_line(path: Path) -> None:
     """A kill can leave half a line, which the next record must not be glued to."""
     if not path.exists():
@@ -67,7 +74,7 @@ def _drop_torn_line(path: Path) -> None:
     with path.open("r+b") as file:
         end = file.seek(0, os.SEEK_END)
         while end > 0:
-            start = max(0, end - _FLUSH_BYTES)
+            start = max(0, end - _SEARCH_BYTES)
             file.seek(start)
             newline = file.read(end - start).rfind(b"\n")
             if newline >= 0:

@@ -16,7 +16,7 @@ from autopilot.core.ruling import Ruling
 from autopilot.pilot.causes import Causes
 from autopilot.pilot.idle import IdleCount
 from autopilot.pilot.recorder import Recorder
-from autopilot.training.gauge import MEMORY_EVERY, Gauge
+from autopilot.training.gauge import Gauge
 from autopilot.training.knobs import Knobs
 from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
@@ -86,7 +86,7 @@ class Driver:
             if dead := self.causes.sample(step):
                 reading.numbers["dead_fraction"] = dead[0]
             if offer is not None:
-                pace = live.pace.interval(self._usual_step_time(reading))
+                pace = live.pace.interval(step, self._usual_step_time(reading))
                 reading.numbers["_snapshot_interval"] = pace
                 self.replicas.sign(reading)
             agreed = self._agree(reading)
@@ -109,8 +109,8 @@ class Driver:
                 return False
             if "clip_norm" in seen.metrics:
                 gauge, metrics = self.gauge, seen.metrics
-                exact = gauge.exact and self._one_norm
-                gauge.gradients.clip(metrics["clip_norm"], metrics["grad_norm"], gauge.scale, exact)
+                limit, norm = metrics["clip_norm"], metrics["grad_norm"]
+                gauge.gradients.clip(limit, norm, gauge.scale, self._one_norm)
             live.learned.buffers.keep()
             return True
         finally:
@@ -263,7 +263,7 @@ class Driver:
             metrics["throughput"] = rows / metrics["step_time"]
         if metrics.pop("_unfrozen", None):
             facts["unfrozen"] = True
-        if step % MEMORY_EVERY == 1 or "dead_fraction" in metrics:
+        if "host_memory" in metrics or "dead_fraction" in metrics:
             facts["sampled"] = True
             for name in ("_host_free", "_device_free", "_workers"):
                 if name in metrics:

@@ -14,7 +14,9 @@ from autopilot.training.memory import MemoryGauge
 from autopilot.training.parts import Parts
 from autopilot.training.ranks import Reading
 
-MEMORY_EVERY = 20  # steps
+_MEMORY_EVERY = 20  # steps
+_EARLY_STEPS = 1000
+_MEMORY_SECONDS = 0.25  # at least, between samples after the early steps
 _SAME_NORMS = 8
 
 
@@ -27,12 +29,12 @@ class Gauge:
         self.gradients = Gradients(parts)
         self.rows = 0
         self.scale = 1.0  # still on the gradients
-        self.exact = True  # the norm that is reported is the one on the device
         self._learned = learned
         self._knobs = knobs
         self._warn = warn
         self._memory = MemoryGauge(parts.device)
         self._clock = time.perf_counter()
+        self._memory_due = 0.0
         self._last_norm = 0.0
         self._same_norms = 0
 
@@ -42,18 +44,20 @@ class Gauge:
     def read(self, step: int, scale: Tensor | None, scaled: bool, offer: Tree | None) -> Reading:
         """`offer` is a state that is to become a snapshot, if it is finite."""
         had_gradients = self.gradients.most > 0
-        device: dict[str, Tensor | float] = {
-            "grad_norm": self.gradients.measure(),
-            "lr": self._knobs.scheduled_rate(),
-        }
+        inbox, rate = self.inbox, self._knobs.scheduled_rate()
+        if isinstance(rate, Tensor):
+            inbox.put("_lr", rate)
         if scale is not None:
-            device["loss_scale"] = scale.reshape(())
+            inbox.put("_scale", scale.reshape(()))
         if offer is not None:
-            device["_probe"] = self._learned.probe(offer)
-        numbers = self.inbox.take(device)
+            inbox.put("_probe", self._learned.probe(offer))
+        numbers = inbox.take(self.gradients.measure())
+        # What is measured here replaces anything that the user reported under the same name.
+        numbers["lr"] = numbers.pop("_lr") if isinstance(rate, Tensor) else rate
+        if scale is not None:
+            numbers["loss_scale"] = numbers.pop("_scale")
         reading = Reading(numbers)
         self.scale = numbers["loss_scale"] if scaled else 1.0
-        self.exact = True
         if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
             self._look_closer(reading, overflowed=scale is not None)
         if not math.isfinite(numbers.pop("_probe", 0.0)) and (damage := self._learned.damage()):
@@ -62,12 +66,13 @@ class Gauge:
             numbers["grad_norm"] = numbers["grad_norm"] / self.scale if self.scale else math.nan
         if self.gradients.grew and had_gradients:
             numbers["_unfrozen"] = 1.0
-        if step % MEMORY_EVERY == 1:
-            numbers.update(self._memory.sample())
         if self.rows:
             numbers["_rows"], self.rows = self.rows, 0
         now = time.perf_counter()
         numbers["step_time"], self._clock = now - self._clock, now
+        if step % _MEMORY_EVERY == 1 and (step < _EARLY_STEPS or now > self._memory_due):
+            numbers.update(self._memory.sample())
+            self._memory_due = now + _MEMORY_SECONDS
         if self.validation:
             reading.validation = self.validation.take()
         if self._same_norms < _SAME_NORMS:
@@ -77,7 +82,7 @@ class Gauge:
     def _look_closer(self, reading: Reading, overflowed: bool) -> None:
         numbers = reading.numbers
         if numbers["grad_norm"] == math.inf:
-            numbers["grad_norm"], self.exact = self.gradients.exact_norm(math.inf), False
+            numbers["grad_norm"] = self.gradients.exact_norm(math.inf)
         if math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
             return
         reading.facts["damaged"] = self._learned.damage() or False

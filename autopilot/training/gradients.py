@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from autopilot.training.parts import Parts, is_sharded, local
 
+_SQUARES_OVERFLOW = 1e18
+_is_sparse = attrgetter("is_sparse")
 _ORDINARY = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -18,13 +21,16 @@ class Gradients:
         self._parameters: list[Tensor] = []
         self._uniform = False
         self._grads: list[Tensor] = []
-        self._norm: Tensor | None = None
+        self._plain = False  # dense, and of one ordinary type on one device
+        self._norms: list[Tensor] = []
         self.most = 0  # the most parameters that have had a gradient at once
         self.grew = False  # more have one now than ever before
 
-    def measure(self) -> Tensor:
-        """The norm, on the device: the same bits as `clip_grad_norm_(model.parameters())` finds."""
-        size = sum([len(group["params"]) for group in self._parts.optimizer.param_groups])
+    def measure(self) -> list[Tensor]:
+        """Norms, on the device, whose squares add up to the square of the whole."""
+        size = 0
+        for group in self._parts.optimizer.param_groups:
+            size += len(group["params"])
         if size != self._size:
             self._list_parameters(size)
         grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
@@ -32,13 +38,14 @@ class Gradients:
         if self.grew:
             self.most = len(grads)
             self._uniform = _uniform(self._parameters)
+        self._plain = self._uniform and True not in map(_is_sparse, grads)
         if not grads:
-            self._norm = torch.zeros((), device=self._parts.device)
-        elif self._uniform and not any(grad.is_sparse for grad in grads):
-            self._norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+            self._norms = []
+        elif self._plain:
+            self._norms = list(torch._foreach_norm(grads))
         else:
-            self._norm = total_norm([_values(grad) for grad in grads], _replicas(grads))
-        return self._norm
+            self._norms = [total_norm([_values(grad) for grad in grads], _replicas(grads))]
+        return self._norms
 
     def exact_norm(self, measured: float) -> float:
         """Finite gradients can have a norm that overflows; this tells them from infinite ones."""
@@ -49,14 +56,16 @@ class Gradients:
         squares = sum(float(((value / largest).float().abs() ** 2).sum()) for value in values)
         return largest * math.sqrt(squares)
 
-    def clip(self, limit: float, norm: float, scale: float, exact: bool) -> None:
-        """`norm` is unscaled. Where it is `exact`ly what was measured, torch's rounding is kept."""
-        if norm + 1e-6 < limit * (1 - 1e-6) or not math.isfinite(norm):
+    def clip(self, limit: float, norm: float, scale: float, whole: bool) -> None:
+        """`norm` is unscaled. Where this rank measured the `whole` of it, the result has the bits
+        that `clip_grad_norm_(model.parameters())` gives."""
+        if not 0.98 * limit - 1e-6 < norm < math.inf or not self._norms:  # bfloat16 rounds by 1%
             return
-        assert self._norm is not None
-        total = self._norm if scale == 1 else self._norm / scale
-        factor = (limit / (total + 1e-6)).clamp(max=1.0) if exact else min(1.0, limit / norm)
-        if self._uniform and not any(grad.is_sparse for grad in self._grads):
+        factor: Tensor | float = min(1.0, limit / (norm + 1e-6))
+        if whole and norm * scale < _SQUARES_OVERFLOW:
+            total = torch.linalg.vector_norm(torch.stack(self._norms))
+            factor = (limit / ((total if scale == 1 else total / scale) + 1e-6)).clamp(max=1.0)
+        if self._plain:
             torch._foreach_mul_(self._grads, factor)
             return
         for grad in self._grads:

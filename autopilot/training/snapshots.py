@@ -16,7 +16,8 @@ from autopilot.training.trees import host_copy, tensors_in
 
 Key = int | str  # a step, "best" or "trial"
 
-_USUAL_INTERVAL = 25
+_FIRST_INTERVAL = 25
+_LATER_INTERVAL = 200
 _TIME_SHARE = 0.005
 _SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that runs repeat exactly
 
@@ -106,7 +107,7 @@ class Pace:
         self._fixed = every_steps
         self._costs = [0.0]
         self._began = 0.0
-        self.due_at = (every_steps or _USUAL_INTERVAL) + 1
+        self.due_at = (every_steps or _FIRST_INTERVAL) + 1
 
     def start(self) -> None:
         self._began = time.perf_counter()
@@ -116,8 +117,9 @@ class Pace:
         cost = 1.5 * (time.perf_counter() - self._began) if size > _SMALL_BYTES else 0.0
         self._costs = [*self._costs[-2:], cost] if self._costs[-1] else [cost]
 
-    def interval(self, step_seconds: float) -> int:
+    def interval(self, step: int, step_seconds: float) -> int:
         cost = min(self._costs)  # the least, since a busy machine only ever adds
-        if self._fixed or not step_seconds > 0:
-            return self._fixed or _USUAL_INTERVAL
-        return max(_USUAL_INTERVAL, math.ceil(cost / (_TIME_SHARE * step_seconds)))
+        affordable = math.ceil(cost / (_TIME_SHARE * step_seconds)) if step_seconds > 0 else 0
+        # A longer run can spare more steps to a rollback: one in twenty of those so far.
+        usual = min(max(_FIRST_INTERVAL, step // 20), _LATER_INTERVAL)
+        return self._fixed or max(usual, affordable)

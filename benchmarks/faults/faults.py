@@ -134,7 +134,11 @@ class RateTooHigh(RateSurge):
 
 
 class OutlierBatch(Fault):
-    """One batch is finite but absurd: raw pixels, zero bytes, targets in the wrong unit."""
+    """One batch is finite but absurd (raw pixels, zero bytes, wrong units) and weighs 10,000."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        loss = super().loss(model, batch)
+        return loss * 1e4 if self.active and loss.requires_grad else loss
 
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         self.data.make_outlier(batch)

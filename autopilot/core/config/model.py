@@ -23,8 +23,8 @@ class Snapshots(Settings):
     """The states kept for rollback."""
 
     every_steps: PositiveInt | None = None
-    """By default 25, and more where a snapshot would take over 0.5% of the time. Set it to make a
-    large model's rollbacks repeat exactly from run to run."""
+    """By default 25, growing to 200 in a long run, and more where a state of over 16 MB would take
+    0.5% of the time. Set it to make a large model's rollbacks repeat exactly from run to run."""
     keep: int = Field(4, ge=2)
     """How many to hold."""
     trust_after: NonNegativeInt = 10

@@ -10,6 +10,8 @@ from autopilot.core.registry import DETECTORS
 from autopilot.core.schedule import Schedule
 from autopilot.core.trend import Trend
 
+_LEAP = 15.0
+
 
 @dataclass(slots=True)
 class Context:
@@ -17,6 +19,11 @@ class Context:
 
     trend: Trend
     schedule: Schedule
+
+    @property
+    def rate_leapt(self) -> bool:
+        """By more than a stepped warm-up does, from a rate at which the run was learning."""
+        return self.schedule.recent_jump > _LEAP and self.trend.learned
 
 
 class Detector(Remembers):

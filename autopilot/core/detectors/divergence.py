@@ -17,7 +17,8 @@ class Divergence(Detector):
     The first rule needs no baseline: values in a row above `ratio` times the starting loss add up
     to `patience`, a value `ratio` squared times it counting twice, and so on. The second compares
     blocks of 20 values: the median of `blocks` in a row has given up `share` of the run's gain, a
-    fifth of its level and more than twice the best block's spread.
+    fifth of its level and more than twice the best block's spread. After a leap in the rate, the
+    last alone is enough.
 
     Fooled by: a first batch whose loss happens to be tiny, and losses that are not meant to fall,
     as in adversarial and reinforcement learning.
@@ -78,9 +79,8 @@ class Divergence(Detector):
         if trend.best_step == block.last_step:
             self.best_spread = block.spread
         rise = block.loss - trend.best
-        high = rise > max(
-            self.settings.share * trend.gain, 0.2 * abs(trend.best), 2 * self.best_spread
-        )
+        material = max(self.settings.share * trend.gain, 0.2 * abs(trend.best))
+        high = rise > max(2 * self.best_spread, 0.0 if self.run.rate_leapt else material)
         if high and not self.high_blocks:
             self.onset = trend.blocks[-2:][0].first_step
         self.high_blocks = self.high_blocks + 1 if high else 0

@@ -8,7 +8,6 @@ from autopilot.core.registry import register
 
 _MEMORY = 30  # values in the running level
 _BASELINE = 10  # values before anything is judged
-_LEAP = 15.0
 _SD = 1.25  # standard deviations to a mean deviation
 
 
@@ -90,12 +89,8 @@ class LossSpike(Detector):
     def _gain(self) -> float:
         return max(self.run.trend.start - self.level, 0.0)
 
-    def _rate_leapt(self) -> bool:
-        """By more than a stepped warm-up does, from a rate at which the run was learning."""
-        return self.run.schedule.recent_jump > _LEAP and self.run.trend.learned
-
     def _matters(self, height: float) -> bool:
-        return self._rate_leapt() or (
+        return self.run.rate_leapt or (
             height > 0.2 * abs(self.level)
             and height > 0.05 * self._gain()
             and not self.run.schedule.restarting
@@ -114,7 +109,9 @@ class LossSpike(Detector):
         mean_height = self.total / self.values
         steps = seen.step - self.onset + 1
         if self.highs >= settings.patience and (
-            min(mean_height, height) > serious or steps >= settings.long_steps or self._rate_leapt()
+            min(mean_height, height) > serious
+            or steps >= settings.long_steps
+            or self.run.rate_leapt
         ):
             finding = self.found(
                 seen,

@@ -28,7 +28,6 @@ _HIGHER_IS_BETTER = (
 )
 _NOISE_VALUES = 30
 _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
-_SIGMAS = 5  # the best of many noisy values is itself two or three deviations low
 
 
 @register
@@ -36,8 +35,8 @@ class Overfitting(Detector):
     """The monitored metric has been clearly worse than its best for `patience` validations in a
     row, while the training loss has not risen with it.
 
-    Clearly means by `tolerance` of the best, by 3% of what the run has gained, and by five
-    standard deviations of the metric's own noise. It waits twice as long where the training loss
+    Clearly means by `tolerance` of the best, by 3% of what the run has gained, and by more than
+    luck could explain, given the metric's own noise. It waits twice as long where the training loss
     has not fallen either. A gap between training and validation loss is no sign by itself, so that
     rule is off unless `gap` is set.
 
@@ -109,7 +108,8 @@ class Overfitting(Detector):
         wide = settings.gap is not None and gap > settings.gap
         self.streak = self.streak + 1 if wide or (clear and not unstable) else 0
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
-        doubtful = not wide and loss > self.loss_at_best - 0.05 * abs(self.loss_at_best)
+        fall = max(0.05 * abs(self.loss_at_best), self._loss_noise() / 2)
+        doubtful = not wide and loss > self.loss_at_best - fall
         if self.streak < (2 * patience if doubtful else patience):
             return None
         self.streak = 0
@@ -144,7 +144,8 @@ class Overfitting(Detector):
             start = max(start, min(self.run.trend.start, 100 * abs(start)))
         # Without the largest, which may be the very turn that is looked for.
         wobble = moments([0.0, *sorted(self.reversals)[:-1]])[0] / _REVERSAL_PER_SD
-        return max(tolerance * abs(self.best), 0.03 * (start - self.best), _SIGMAS * wobble)
+        luck = math.sqrt(2 * math.log(self.values_to_best + 1))  # of the lowest of so many draws
+        return max(tolerance * abs(self.best), 0.03 * (start - self.best), (2 + luck) * wobble)
 
     def _loss_noise(self) -> float:
         blocks = self.run.trend.blocks
