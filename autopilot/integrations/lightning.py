@@ -16,14 +16,16 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from autopilot.core.records import MEASURED
-from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations._fit import Fit, RunDir, plan_for, reshard, unserved
 from autopilot.loading import ConfigSource
 from autopilot.pilot.pilot import Pilot
 from autopilot.training.parts import Parts
 from autopilot.training.passes import Weight
+from autopilot.training.sigterm import Terminated
 
 __all__ = ["AutopilotCallback"]
 
@@ -75,6 +77,7 @@ class AutopilotCallback(Callback):
             raise unserved(f"{len(trainer.optimizers)} optimizers", why)
         scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
+        reshard(pl_module)  # after the sanity check
         parts = Parts.of(trainer.model, trainer.optimizers[0], scheduler, scaler)
         parts.norm_by_group = True
         automatic = pl_module.automatic_optimization
@@ -115,7 +118,8 @@ class AutopilotCallback(Callback):
         self._close(trainer, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(trainer, exception)
+        signalled = isinstance(exception, SIGTERMException)  # an exit with status 0
+        self._close(trainer, Terminated() if signalled else exception)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": self._fit.state()} if self._fit else {}

@@ -1,4 +1,5 @@
 import pickle
+import signal
 
 import pytest
 import torch
@@ -115,6 +116,15 @@ def test_manual_optimization_is_told_what_to_change_when_memory_runs_out(lightni
     with pytest.raises(torch.OutOfMemoryError, match="lower the DataLoader's batch_size"):
         lightning.train(job, callback, module=Manual)
     assert kit.decided(callback.pilot) == [(1, "oom", ["alert"])]
+
+
+def test_lightnings_exit_on_sigterm_is_not_recorded_as_a_finish(lightning):
+    callback = AutopilotCallback(QUIET)
+    job = Job(after_step=lambda net, step: step == 4 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        lightning.train(job, callback)
+    end = kit.ending(callback.pilot)
+    assert (end.step, end.status, end.message) == (4, "interrupted", "SIGTERM")
 
 
 def test_several_optimizers_are_refused(lightning):

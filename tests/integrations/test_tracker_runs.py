@@ -5,6 +5,7 @@ import mlflow
 import pytest
 import wandb
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+from transformers.integrations import MLflowCallback
 
 from tests.integrations import kit
 from tests.integrations.kit import Job
@@ -71,3 +72,12 @@ def test_the_trainers_wandb_run_is_joined_and_left_open(trainer):
     assert len(list(Path("wandb").glob("offline-run-*"))) == 1
     assert not Path("mlflow.db").exists()
     assert kit.warnings(callback.pilot) == ""
+
+
+def test_a_tracker_callback_listed_later_is_joined_too(client):
+    callback = kit.Transformers.Callback(CONFIG)
+    before = len(client.search_runs(["0"]))
+    kit.Transformers().train(Job(3), callback, MLflowCallback())
+    newest, *others = client.search_runs(["0"])
+    assert len(others) == before
+    assert {"epoch", "autopilot/loss"} <= newest.data.metrics.keys()

@@ -42,3 +42,10 @@ def test_two_ranks_act_as_one(folder, name):
         result = replay(journal.read(folder / name / scenario))
         assert result.verified
     assert kit.decided(result) == [(1, "oom", ["alert"])]
+
+
+def test_lightning_with_sharded_weights(folder):
+    found = json.loads((folder / "Lightning/rank-0.json").read_text())["sharded"]
+    assert [actions[0] for *_, actions in found["decisions"]] == ["rollback", "restore_best"]
+    losses = kit.series(SimpleNamespace(run_dir=folder / "Lightning/sharded"), "val_loss", "eval")
+    assert found["val_loss"] == pytest.approx(min(losses), rel=1e-5)

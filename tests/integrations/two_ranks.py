@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
@@ -15,6 +17,23 @@ from tests.integrations.kit import QUIET, Job
 
 def fail(*_):
     raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+class Sharded(kit.Module):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def sharded(trainer):
+    def ruin(net, step):
+        if step == 2:
+            net.last.weight.data.to_local().fill_(torch.nan)
+
+    settings = {"strategy": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}
+    job = kit.overfitting(ranks=2, clip=1.0, after_step=ruin, settings=settings)
+    callback = trainer.Callback(QUIET, "sharded")
+    net = trainer.train(job, callback, module=Sharded)
+    return {"decisions": kit.decided(callback.pilot), "val_loss": kit.validation_loss(net)}
 
 
 def scenarios(trainer, rank):
@@ -34,6 +53,8 @@ def scenarios(trainer, rank):
     run("healthy", healthy)
     run("damaged", Job(12, ranks=2, after_step=kit.ruin_at(5 if rank else -1)))
     run("overfitting", kit.overfitting(ranks=2))
+    if isinstance(trainer, kit.Lightning):
+        found["sharded"] = sharded(trainer)
     try:
         run("oom", Job(ranks=2, prepare=lambda net: net.last.register_forward_hook(fail)))
     except torch.OutOfMemoryError as error:
