@@ -66,6 +66,7 @@ class Continuity:
 
     def attach(self, driver: Driver) -> None:
         self.sigterm = Sigterm(self._settings.on_sigterm)
+        self._ranks.prepare_for_restart()
         driver.wishes = self._wishes
         driver.gauge.validation.add(self._validation)
 

@@ -145,6 +145,7 @@ class Flight:
         driver.live.store.close()
         recorder.close(*self._ending(error, signalled), self._config.close_seconds)
         folder.release(self.run_dir)
+        self.ranks.close()
         continuity.sigterm.remove()
         if continuity.sigterm.pass_on() and error is None:
             raise Terminated

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from autopilot.core.errors import AutopilotError
 
 Result = TypeVar("Result")
 Combine = Callable[[list[float]], float]
+
+_GLOO_ADDRESS = re.compile(r"(^|/)cpu//\d+/\d+$")
 
 
 @dataclass(slots=True)
@@ -73,12 +76,22 @@ class Ranks:
         self._combine = dict(_COMBINE)
         self._validated: list[str] = []
         self.is_alone = False
+        self.background_group: Any = None
         # What must work while other ranks are stuck or gone goes through the rendezvous store.
         self._store: Any = None
         if many:
-            store = dist.distributed_c10d._get_default_store()
+            store = dist.distributed_c10d._get_default_store().clone()  # the loop's may be blocked
             prefix = f"autopilot/{self.gather(uuid.uuid4().hex)[0]}"
             self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+    def open_background_group(self) -> None:
+        """For collectives on another thread."""
+        self.background_group = dist.new_group(backend="gloo") if self.size > 1 else None
+
+    def close(self) -> None:
+        """Lets go of the connections, so that `destroy_process_group` ends them."""
+        self._group = self.background_group = self._store = None
+        self.is_alone = True
 
     @property
     def leads(self) -> bool:
@@ -108,9 +121,27 @@ class Ranks:
             return bool(store.compare_set("met", "", "no") == b"yes")
         return False
 
+    def prepare_for_restart(self) -> None:
+        """Takes gloo's addresses out of torchrun's store, once every group has connected.
+
+        The store outlives a restart, and ranks that then read the old addresses fail to connect.
+        """
+        restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        if self.size == 1 or not restarts or os.environ.get("TORCH_GLOO_LAZY_INIT"):
+            return
+
+        def forget() -> None:
+            store = dist.distributed_c10d._get_default_store()
+            with contextlib.suppress(AttributeError, RuntimeError):  # not every store lists keys
+                for key in filter(_GLOO_ADDRESS.search, store.list_keys()):
+                    store.delete_key(key)
+
+        self.gather(None)
+        self.on_first(forget)
+
     def leave_word(self, cause: str) -> None:
         """The others see only a broken connection when a rank fails, so it says why first."""
-        if self.size > 1:
+        if self._store is not None:
             with contextlib.suppress(RuntimeError):
                 words = f"rank {self.rank} raised {cause}".encode(errors="replace")
                 self._store.compare_set("word", "", words)
@@ -119,7 +150,7 @@ class Ranks:
     def word(self) -> str | None:
         """What the first rank to fail has said."""
         with contextlib.suppress(RuntimeError):
-            if self.size > 1 and self._store.check(["word"]):
+            if self._store is not None and self._store.check(["word"]):
                 return str(self._store.get("word").decode())
         return None
 

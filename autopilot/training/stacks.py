@@ -46,8 +46,8 @@ def is_excused(frames: list[FrameType]) -> bool:
 
 
 def forward_mark(frames: list[FrameType]) -> tuple[int, ...] | None:
-    """Differs from one forward pass to the next, and is None outside one."""
-    calls = [frame for frame in frames if frame.f_code.co_name == "_call_impl"]
+    """Changes while forward passes or imports make progress, and is None outside them."""
+    calls = [f for f in frames if f.f_code.co_name in ("_call_impl", "_find_and_load")]
     return tuple(hash((id(f), f.f_lasti)) for f in frames) if calls else None
 
 

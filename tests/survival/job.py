@@ -1,6 +1,9 @@
 """A run that uses everything that a resume has to restore."""
 
+import contextlib
+import functools
 import random
+import tempfile
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import autopilot
 from tests import toy
+from tests.survival.launch import verified
 
 STEPS = 48  # four epochs
 CONFIG = toy.QUIET | {
@@ -93,16 +97,10 @@ def train(run_dir, loop="epochs", data="plain", steps=STEPS, resume=True, after=
                 optimizer.zero_grad()
                 updated()
 
-    with autopilot.wrap(
-        model,
-        optimizer,
-        scheduler,
-        scaler=scaler,
-        state=state,
-        config=CONFIG | config,
-        run_dir=run_dir,
-        resume=resume,
-    ) as pilot:
+    options = {"config": CONFIG | config, "run_dir": run_dir, "resume": resume}
+    pilot = autopilot.wrap(model, optimizer, scheduler, scaler=scaler, state=state, **options)
+    with contextlib.ExitStack() as stack, pilot:
+        stack.callback(setattr, loader, "_iterator", None)  # ends its workers
         if loop == "range":
             for index in pilot.batches(range(pilot.steps, steps)):
                 update(toy.batch(index, 16))
@@ -129,6 +127,13 @@ def train(run_dir, loop="epochs", data="plain", steps=STEPS, resume=True, after=
         "rate": scheduler.get_last_lr(),
         "draws": [random.random(), np.random.rand(), torch.rand(1)],
     }
+
+
+@functools.cache
+def undisturbed(loop="epochs", data="plain"):
+    """What the run learns, and its decisions."""
+    with tempfile.TemporaryDirectory() as folder:
+        return train(folder, loop, data, resume=False, checkpoint=False), verified(folder)
 
 
 def crash(run_dir, step, **options):

@@ -1,5 +1,6 @@
 """Real processes, forked from a server that has imported torch once."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,7 @@ DEADLINE = 120  # only a deadlock takes this long
 def _enter(folder, target, args, kwargs):
     os.setpgid(0, 0)  # so that a signal can go to it and its loader workers, as torchrun's does
     os.chdir(folder)
+    gc.freeze()  # each retry after running out of memory collects garbage
     target(*args, **kwargs)
 
 

@@ -1,10 +1,8 @@
-import json
 import os
 import resource
 import shutil
 import signal
 import threading
-import zlib
 from pathlib import Path
 
 import pytest
@@ -17,6 +15,7 @@ from autopilot.training.checkpoints import writer
 from benchmarks import soak
 from tests import toy
 from tests.survival import job, launch
+from tests.survival.damage import Pickled, sign
 from tests.survival.launch import assert_same_bits, checkpoints, records, verified, warnings
 
 NEWEST = Path("run/checkpoints/step-000000044")
@@ -26,37 +25,20 @@ NEWEST = Path("run/checkpoints/step-000000044")
 def kept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kept")
     job.crash(folder / "run", 46)
-    return folder / "run", job.train(folder / "whole")
+    return folder / "run"
 
 
 @pytest.fixture
 def expected(kept):
     """Puts a run that failed at step 46 into ./run."""
-    shutil.copytree(kept[0], "run")
-    return kept[1]
+    shutil.copytree(kept, "run")
+    return job.undisturbed()[0]
 
 
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-
-
-def sign(folder, **changes):
-    """Makes the checksums fit again."""
-    stored = json.loads((folder / "manifest.json").read_text())
-    del stored["crc32"]
-    for name in stored["checkpoint"]["files"]:
-        data = (folder / name).read_bytes()
-        stored["checkpoint"]["files"][name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
-    stored |= changes
-    stored["crc32"] = zlib.crc32(json.dumps(stored, sort_keys=True).encode())
-    (folder / "manifest.json").write_text(json.dumps(stored))
-
-
-class Pickled:
-    def __reduce__(self):
-        return os.mkdir, ("code-ran",)
 
 
 def plant_code(folder):
@@ -150,7 +132,7 @@ def test_weights_load_strictly_into_the_plain_model():
     with wrap(torch.compile(model), checkpoint={"every_steps": 1, "keep": 2}) as pilot:
         for index in pilot.batches(range(6)):
             pilot.step(toy.loss_of(model), toy.batch(index))
-            pilot.observe(val_loss=1.0 + abs(index - 1))
+            pilot.observe(val_loss=1.0 + 1e-4 * abs(index - 1))
             if index == 1:
                 best = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     assert checkpoints("run") == [5, 6]
@@ -172,11 +154,10 @@ def test_a_checkpoint_by_time_is_written_while_training_goes_on(monkeypatch):
     model = toy.network()
     with wrap(model, resume=False, checkpoint={"every_minutes": 1e-9, "keep": 9}) as pilot:
         for index in pilot.batches(range(2)):
+            pilot.step(toy.loss_of(model), toy.batch(index))
             if not index:
-                pilot.step(toy.loss_of(model), toy.batch(index))
                 first = {name: tensor.clone() for name, tensor in model.state_dict().items()}
             else:
-                pilot.step(toy.loss_of(model), toy.batch(index))
                 assert checkpoints("run") == []
                 go_on.set()
     assert_same_bits(torch.load("run/checkpoints/step-000000001/model.pt"), first)

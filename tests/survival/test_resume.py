@@ -1,6 +1,3 @@
-import functools
-import tempfile
-
 import pytest
 import torch
 
@@ -8,13 +5,8 @@ import autopilot
 from autopilot.core.records import Start
 from tests import toy
 from tests.survival import job
+from tests.survival.job import undisturbed
 from tests.survival.launch import assert_same_bits, checkpoints, records, verified, warnings
-
-
-@functools.cache
-def undisturbed(loop, data):
-    with tempfile.TemporaryDirectory() as folder:
-        return job.train(folder, loop, data, resume=False, checkpoint=False), verified(folder)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +63,7 @@ def test_snapshots_over_the_memory_budget_roll_back_from_disk(tmp_path):
         after=lambda _: on_disk.extend(tmp_path.glob("run/snapshots/*/*.pt")),
     )
     assert on_disk
-    assert_same_bits(found, undisturbed("epochs", "plain")[0])
+    assert_same_bits(found, undisturbed()[0])
 
 
 def small(resume=True, **config):

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from autopilot.training.checkpoints.contents import Contents
 from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING, Shelf
 from autopilot.training.learned import Learned
@@ -42,7 +40,8 @@ class CheckpointWriter:
         self._warn = warn
         self._saved = saved
         self._thread: threading.Thread | None = None
-        self._group = dist.new_group(backend="gloo") if parts.sharded and ranks.size > 1 else None
+        if parts.sharded:
+            ranks.open_background_group()
 
     def write(self, manifest: dict[str, Any], loop: dict[str, Any], last: bool) -> None:
         """Every rank calls it at the same clean point. The `last` is on disk when they return."""
@@ -83,7 +82,7 @@ class CheckpointWriter:
         if parts.sharded:
             from autopilot.training.checkpoints.sharded import start_saving
 
-            await_shards = start_saving(parts, weights, draft, self._group, background=not last)
+            await_shards = start_saving(parts, weights, draft, ranks.background_group, not last)
         else:
             files[MODEL] = weights
         if not ranks.leads:

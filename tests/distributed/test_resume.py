@@ -1,0 +1,138 @@
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import autopilot
+from autopilot.core.records import End, Start
+from tests import toy
+from tests.distributed import cluster
+from tests.distributed.cluster import Job
+from tests.survival import launch
+from tests.survival.damage import Pickled, sign
+from tests.survival.job import CrashError
+from tests.survival.launch import assert_same_bits, checkpoints, records
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed.py"
+
+
+def fly(kind, run_dir, crash_at=None, signal_at=None, **ddp):
+    job = Job(kind, dropout=0.2, **ddp)
+
+    def before(step, x, y):
+        if step == crash_at:
+            raise CrashError
+        if step == signal_at and job.rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if step == 9 and job.rank == 0:  # still waiting for the other ranks at the checkpoint
+            job.pilot.observe(val_loss=1.0)
+        if step == 12 and job.rank == 1:
+            autopilot.training.parts.local(job.plain[0].weight.data).fill_(torch.nan)
+
+    with job.wrap(run_dir, resume=True, checkpoint={"every_steps": 4}):
+        job.train(15, before)
+    assert [d.restored_step for d in job.assert_agreement()] == [5]
+    return job.learned() | {"buffers": list(job.plain.buffers())}
+
+
+def same_bits(kind):
+    for name, ddp in {"usual": {}, "own-buffers": {"broadcast_buffers": False}}.items():
+        expected = fly(kind, f"{name}-whole", **ddp)
+        with pytest.raises(CrashError):
+            fly(kind, name, crash_at=10, **ddp)
+        dist.barrier()
+        with pytest.raises(SystemExit) as exit_:
+            fly(kind, name, signal_at=13, **ddp)
+        assert exit_.value.code == 143
+        assert checkpoints(name)[-1] == 13  # on disk before any rank leaves
+        dist.barrier()
+        assert_same_bits(fly(kind, name, **ddp), expected)
+        assert checkpoints(name)[-1] == 15
+        if kind == "fsdp":
+            break
+    if dist.get_rank() == 0:
+        torch.save(expected, "expected.pt")
+
+
+def other_size(kind, run_dir):
+    job = Job(kind, dropout=0.2)
+    with job.wrap(run_dir, resume=True) as pilot:
+        assert pilot.steps == 15
+        expected = torch.load("expected.pt")
+        assert_same_bits(job.learned(), {part: expected[part] for part in ("weights", "optimizer")})
+        job.train(17)
+    job.assert_agreement()
+
+
+@pytest.mark.parametrize(("kind", "run_dir"), [("ddp", "own-buffers"), ("fsdp", "usual")])
+def test_ranks_resume_with_the_same_bits_and_at_another_world_size(kind, run_dir):
+    assert cluster.run(2, same_bits, kind) == [0, 0]
+    assert cluster.run(3, other_size, kind, run_dir) == [0, 0, 0]
+    assert "of 2 ranks and there are now 3" in launch.warnings(run_dir)
+    assert [start.step for start in records(run_dir, Start)] == [0, 8, 13, 15]
+    model = toy.network(batch_norm=True)
+    model.load_state_dict(torch.load(f"{run_dir}/best.pt", weights_only=True), strict=True)
+    if kind == "fsdp":
+        newest = Path(run_dir, "checkpoints/step-000000017")
+        (newest / "sharded/.metadata").write_bytes(pickle.dumps(Pickled()))
+        sign(newest)
+    else:
+        Path(run_dir, "checkpoints/step-000000017/model.pt").unlink()
+    optimizer = torch.optim.Adam(model.parameters())
+    with autopilot.wrap(model, optimizer, config=toy.QUIET, run_dir=run_dir, resume=True) as pilot:
+        assert pilot.steps == 15
+    assert not Path("code-ran").exists()
+    assert_same_bits(dict(model.named_parameters()), torch.load("expected.pt")["weights"])
+
+
+def full_disk_on_one_rank():
+    def before(step, x, y):
+        unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        limit = 512 if job.rank == 1 and step < 6 else unlimited
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited))
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    job = Job("fsdp")
+    with job.wrap("run", checkpoint={"every_steps": 2, "keep": 9}):
+        job.train(8, before)
+
+
+def test_shards_that_one_rank_cannot_write_cost_only_that_checkpoint():
+    assert cluster.run(2, full_disk_on_one_rank) == [0, 0]
+    assert 2 not in checkpoints("run") and 8 in checkpoints("run")
+    assert "File too large" in launch.warnings("run")
+
+
+def close_late():
+    job = Job("ddp")
+    pilot = job.wrap("run", checkpoint={"every_steps": 100})
+    job.train(3)
+    dist.destroy_process_group()
+    pilot.close()
+
+
+def test_rank_0_writes_the_last_checkpoint_once_the_group_is_gone():
+    assert cluster.run(2, close_late) == [0, 0]
+    assert checkpoints("run") == [3]
+
+
+def test_a_hung_loader_under_torchrun_is_restarted_and_finishes():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun += ["--max-restarts=1"]
+    script = [EXAMPLE, "--run-dir=run", "--tracker=none", "--hang-seconds=3", "--hang"]
+    done = subprocess.run([*torchrun, *script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    (hang,) = launch.decided("run", "hang")
+    assert (hang.actions, hang.evidence["where"], hang.evidence["rank"]) == (["restart"], "data", 1)
+    assert [end.status for end in records("run", End)] == ["interrupted", "finished"]
+    assert records("run", Start)[1].step > 0
+    assert launch.ending("run").step == 96
+    launch.verified("run")

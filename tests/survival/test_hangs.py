@@ -1,0 +1,157 @@
+import io
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import autopilot
+from autopilot.core.detectors.liveness import Hang
+from autopilot.training import watchdog
+from tests import toy
+from tests.survival import launch
+from tests.survival.launch import decided, ending, verified
+
+SECONDS = 1.0
+PLACES = ("data", "forward", "backward", "between_epochs")
+
+
+def wrap(model, run_dir="run", **config):
+    config = toy.QUIET | {"detectors": {"hang": {"seconds": SECONDS}}} | config
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return autopilot.wrap(model, optimizer, config=config, run_dir=run_dir)
+
+
+def stay_until_it_is_recorded(place):
+    while not any(d.evidence["where"] == place for d in decided(place, "hang")):
+        time.sleep(0.5)
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, stall):
+        self.stall = stall
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 3:
+            self.stall("data")
+        return toy.batch(index)
+
+
+def hang_in(place):
+    def stall(here):
+        if here == place and (here == "data" or pilot.steps >= 2):
+            stay_until_it_is_recorded(place)
+
+    model = toy.network()
+    model[2].register_forward_hook(lambda *_: stall("forward"))
+    model[0].weight.register_hook(lambda _: stall("backward"))
+    loader = DataLoader(Rows(stall), None, num_workers=1, multiprocessing_context="fork")
+    with wrap(model, place) as pilot:
+        for _ in range(2):
+            for batch in pilot.batches(loader):
+                pilot.step(toy.loss_of(model), batch)
+            stall("between_epochs")
+
+
+def test_a_hang_is_recorded_while_the_loop_is_stuck_and_says_where():
+    assert launch.finish(*(launch.start(hang_in, place) for place in PLACES)) == [0] * 4
+    for place in PLACES:
+        facts = next(d.evidence for d in decided(place, "hang") if d.evidence["where"] == place)
+        assert facts["host_memory"] > 0 and facts["host_free"] > 0
+        assert "test_hangs.py" in facts["line"]
+        stacks = Path(place, facts["stacks"]).read_text()
+        assert "Thread MainThread" in stacks and "Thread autopilot-lookout" in stacks
+        assert place != "data" or facts["workers"][0].endswith(" MB")
+        assert (ending(place).status, ending(place).step) == ("finished", 8)
+        verified(place)
+
+
+class SlowFile(io.BytesIO):
+    def write(self, data):
+        if not self.tell():
+            time.sleep(3 * SECONDS)
+        return super().write(data)
+
+
+def validate(model, seconds):
+    until = time.monotonic() + seconds
+    with torch.no_grad():
+        while time.monotonic() < until:
+            model(toy.batch(0)[0])
+            time.sleep(0.02)
+
+
+def slow_compiler(graph, inputs):
+    time.sleep(3 * SECONDS)
+    return graph
+
+
+def pause_for(reason):
+    model = toy.network()
+    with wrap(model, reason) as pilot:
+        pilot.step(toy.loss_of(model), toy.batch(0))
+        if reason == "validation":
+            validate(model, 3 * SECONDS)
+        elif reason == "scoring":
+            model.eval()
+            time.sleep(2 * SECONDS)
+        elif reason == "compilation":
+            torch.compile(model, backend=slow_compiler)(toy.batch(0)[0])
+        elif reason == "saving":
+            torch.save(model.state_dict(), SlowFile())
+        else:
+            with pilot.long_phase():
+                time.sleep(3 * SECONDS)
+        pilot.step(toy.loss_of(model), toy.batch(1))
+
+
+def test_long_work_raises_no_alarm():
+    reasons = ("validation", "scoring", "compilation", "saving", "long_phase")
+    assert launch.finish(*(launch.start(pause_for, reason) for reason in reasons)) == [0] * 5
+    assert {reason: decided(reason, "hang") for reason in reasons} == {r: [] for r in reasons}
+
+
+def test_the_timeout_is_learned_from_the_longest_pause(monkeypatch, tmp_path):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    pulse, model = watchdog.Pulse(), toy.network()
+    dog = watchdog.Watchdog(Hang.Settings(), pulse, tmp_path, rank=0, ranks=1)
+
+    def first_alarm(seconds):
+        pulse.beat()
+        for second in range(0, seconds, 10):
+            clock.now += 10
+            if dog.poll(model, 1):
+                return second
+        return None
+
+    assert first_alarm(5000) == 300
+    assert first_alarm(100) is None  # the hang itself has taught it nothing
+    assert first_alarm(5000) == 1000
+    dog.disarm()
+
+
+@pytest.mark.parametrize("style", ["batches", "observe"])
+def test_no_updates(style):
+    model = toy.network()
+    with wrap(model, detectors={"no_updates": {"batches": 20}}) as pilot:
+        for index in pilot.batches(range(50)) if style == "batches" else range(50):
+            pilot.observe(loss=toy.loss_of(model)(toy.batch(index)))
+    assert verified("run") == [(1, "no_updates", ["alert"])]
+
+
+def test_accumulation_and_validation_are_not_no_updates():
+    model = toy.network()
+    with wrap(model, detectors={"no_updates": {"batches": 20}}) as pilot:
+        model.eval()
+        assert len(list(pilot.batches(range(50)))) == 50
+        model.train()
+        for index in pilot.batches(range(100)):
+            if index in (15, 99):
+                pilot.step(toy.loss_of(model), toy.batch(index))
+    assert verified("run") == []
