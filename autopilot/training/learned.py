@@ -185,7 +185,9 @@ def _finite(tensor: Tensor) -> bool:
 def _in_words(path: tuple[Any, ...]) -> str:
     section, name, *rest = path
     if section == "optimizer":
-        return f"the optimizer's {rest[0]} for {name}"
+        return f"the optimizer's {rest[0]} for '{name}'"
     if section == "objects":
         return f"state['{name}']"
-    return {"weights": f"the weight {name}", "buffers": f"the buffer {name}"}.get(section, section)
+    return {"weights": f"the parameter '{name}'", "buffers": f"the buffer '{name}'"}.get(
+        section, section
+    )

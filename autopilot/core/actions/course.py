@@ -100,7 +100,7 @@ class HalveBatch(Action):
 
     def plan(self, turn: Turn) -> str:
         facts = turn.seen.facts
-        rows = facts.get("rows") or turn.controls.micro_batch
+        rows = facts.get("rows")
         if not rows or rows == 1 or facts.get("obstacle"):
             return "could not halve the batch"
         turn.controls.micro_batch = half = (rows + 1) // 2

@@ -13,10 +13,15 @@ class Comparison(Settings):
     """Holds when every bound that is given holds. A missing or NaN value never passes."""
 
     above: float | None = None
+    """Greater than this."""
     at_least: float | None = None
+    """This or more."""
     below: float | None = None
+    """Less than this."""
     at_most: float | None = None
+    """This or less."""
     equals: bool | float | str | None = None
+    """Exactly this."""
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:

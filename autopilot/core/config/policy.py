@@ -153,8 +153,8 @@ class Policy(Settings):
                 if trigger == "hang" and not action.while_stuck:
                     usable = ", ".join(name for name, a in ACTIONS.items() if a.while_stuck)
                     reject(f"{action.name} cannot run during a hang; use {usable}", ("do", index))
-            if "halve_batch" in names and trigger not in ("oom", "memory_growth"):
-                reject("halve_batch answers oom or memory_growth", at=("do",))
+            if "halve_batch" in names and trigger != "oom":
+                reject("halve_batch answers only oom", at=("do",))
         if self.trial and {"stop", "restart"} & set(names):
             reject("a policy that ends the run cannot be undone, so it is no trial", ("trial",))
         return self

@@ -1,0 +1,116 @@
+"""Memory and replay over a million steps, the cost of a snapshot, and start-up time.
+
+python -m benchmarks.scale [long|snapshot|startup]...
+"""
+
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+import autopilot
+
+MARKS = (100_000, 300_000, 1_000_000)
+COMMAND = [sys.executable, "-m", "autopilot"]
+# Run in a process of its own, which reports its peak memory and the time of the replay alone.
+REPLAY = """
+import sys, time, pathlib
+from autopilot import journal
+from autopilot.history.replay import replay
+began = time.perf_counter()
+result = replay(journal.read(sys.argv[1]))
+assert result.verified
+peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+print(result.digest.steps, time.perf_counter() - began, int(peak) / 1024)
+"""
+
+
+def long(folder: Path) -> None:
+    """A real, tiny regression, with a validation every 1,000 steps and a NaN every 50,000."""
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    inputs = torch.randn(997, 16, 4)
+    targets = inputs.sum(-1, keepdim=True) + 0.5 * torch.randn(997, 16, 1)
+    config = {"tracker": {"mlflow": {"uri": f"sqlite:///{folder}/mlflow.db"}}, "progress": "off"}
+    resident = {}
+    with autopilot.wrap(model, optimizer, config=config, run_dir=folder / "run") as pilot:
+        for step in range(1, MARKS[-1] + 1):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(inputs[step % 997]), targets[step % 997])
+            pilot.observe(loss=loss * torch.nan if step % 50_000 == 7 else loss)
+            loss.backward()
+            optimizer.step()
+            if step % 1000 == 0:
+                pilot.observe(val_loss=nn.functional.mse_loss(model(inputs), targets))
+            if step in MARKS:
+                resident[step] = psutil.Process().memory_info().rss / 2**20
+    print(
+        "| Steps | Training process, MB | Journal, MB | Replay, s | Steps a second | Replay, MB |"
+    )
+    print("|--:|--:|--:|--:|--:|--:|")
+    for mark in MARKS:
+        part = folder / "part.jsonl"
+        with (folder / "run" / "decisions.jsonl").open() as whole, part.open("w") as out:
+            out.writelines(
+                itertools.takewhile(lambda line: f'"step":{mark + 1},' not in line, whole)
+            )  # noqa: B023
+        output = subprocess.check_output([sys.executable, "-c", REPLAY, str(part)])
+        steps, seconds, peak = map(float, output.split())
+        print(
+            f"| {steps:,.0f} | {resident[mark]:.0f} | {part.stat().st_size / 2**20:.0f} "
+            f"| {seconds:.1f} | {steps / seconds:,.0f} | {peak:.0f} |"
+        )
+
+
+def milliseconds(work: Callable[[], object], repeats: int = 7) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times)
+
+
+def snapshot(folder: Path) -> None:
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(2, 1024)).sum().backward()
+    optimizer.step()
+    state = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
+    sources = [tensor.detach() for tensor in state]
+    copies = [tensor.clone() for tensor in sources]
+    print(f"State: {sum(t.nbytes for t in sources) / 2**20:.0f} MB.\n\n| What | ms |\n|---|--:|")
+    print(f"| Plain copy | {milliseconds(lambda: torch._foreach_copy_(copies, sources)):.0f} |")
+    for where, megabytes in (("memory", None), ("disk", 0)):
+        config = {"tracker": "none", "progress": "off", "snapshots": {"memory_mb": megabytes}}
+        with autopilot.wrap(model, optimizer, config=config, run_dir=folder / where) as pilot:
+            live = pilot._driver.live
+            if where == "memory":
+                print(f"| Check that it is finite | {milliseconds(live.learned.damage):.0f} |")
+            print(f"| Snapshot to {where} | {milliseconds(lambda: live.snapshot(0)):.0f} |")  # noqa: B023
+            print(f"| Rollback from {where} | {milliseconds(lambda: live.restore(0, False)):.0f} |")  # noqa: B023
+
+
+def startup(folder: Path) -> None:
+    took = milliseconds(
+        lambda: subprocess.run([*COMMAND, "--help"], capture_output=True, check=True)
+    )
+    print(f"`autopilot --help`: {took / 1000:.2f} s")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    parts = {part.__name__: part for part in (startup, snapshot, long)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
+        print()

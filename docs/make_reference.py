@@ -1,0 +1,61 @@
+"""Prints docs/reference.md from the classes themselves. `make docs` writes it."""
+
+import inspect
+
+from pydantic import BaseModel
+
+from autopilot.core.config.conditions import Condition
+from autopilot.core.config.model import Checkpoints, Config, Snapshots
+from autopilot.core.config.policy import CIRCUMSTANCES, Policy
+from autopilot.core.registry import ACTIONS, DETECTORS
+
+
+def table(model: type[BaseModel]) -> str:
+    rows = []
+    for name, field in model.model_fields.items():
+        default = field.default
+        if field.is_required():
+            shown = "required"
+        elif field.default_factory or default == ():
+            shown = ""
+        elif default is None or isinstance(default, bool):
+            shown = {None: "`null`", True: "`true`", False: "`false`"}[default]
+        else:
+            shown = f"`{default:g}`" if isinstance(default, float) else f"`{default}`"
+        meaning = " ".join((field.description or "").split())
+        rows.append(f"| `{field.alias or name}` | {shown} | {meaning} |")
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) if rows else ""
+
+
+def built_in(registered: dict[str, type]) -> list[tuple[str, type]]:
+    return sorted((n, c) for n, c in registered.items() if c.__module__.startswith("autopilot."))
+
+
+def reference() -> str:
+    parts = [
+        "# Reference",
+        "Generated from the code by `make docs`. [Policies](policies.md) shows how it fits together.",
+        *("## Config", table(Config)),
+        *("### `snapshots`", table(Snapshots)),
+        *("### `checkpoint`", table(Checkpoints)),
+        *("### A policy", table(Policy)),
+        "Besides a detector's evidence and the measured metrics, `if` can test:",
+        "\n".join(f"- `{name}`: {meaning}" for name, meaning in CIRCUMSTANCES.items()),
+        *("### A condition", table(Condition)),
+        "## Detectors",
+        "Settings go under `detectors: {NAME: {...}}`. A block is 20 consecutive values, and the "
+        "run's gain is how far its loss has come down from the start.",
+    ]
+    for name, detector in built_in(DETECTORS):
+        evidence = "Evidence: " + ", ".join(f"`{key}`" for key in detector.evidence) + "."
+        fatal = " Fatal: when its ladder is spent, the run stops." * detector.fatal
+        parts += [f"### `{name}`", inspect.getdoc(detector), evidence + fatal]
+        parts.append(table(detector.Settings))
+    parts += ["## Actions", "`name: value` sets an action's first key; `name: {...}` sets any."]
+    for name, action in built_in(ACTIONS):
+        parts += [f"### `{name}`", inspect.getdoc(action), table(action)]
+    return "\n\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    print(reference())
