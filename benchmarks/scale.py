@@ -3,7 +3,6 @@
 python -m benchmarks.scale [long|snapshot|startup]...
 """
 
-import itertools
 import statistics
 import subprocess
 import sys
@@ -60,9 +59,10 @@ def long(folder: Path) -> None:
     for mark in MARKS:
         part = folder / "part.jsonl"
         with (folder / "run" / "decisions.jsonl").open() as whole, part.open("w") as out:
-            out.writelines(
-                itertools.takewhile(lambda line: f'"step":{mark + 1},' not in line, whole)
-            )  # noqa: B023
+            for line in whole:
+                if f'"step":{mark + 1},' in line:
+                    break
+                out.write(line)
         output = subprocess.check_output([sys.executable, "-c", REPLAY, str(part)])
         steps, seconds, peak = map(float, output.split())
         print(

@@ -34,7 +34,7 @@ def built_in(registered: dict[str, type]) -> list[tuple[str, type]]:
 def reference() -> str:
     parts = [
         "# Reference",
-        "Generated from the code by `make docs`. [Policies](policies.md) shows how it fits together.",
+        "Generated from the code by `make docs`. [Policies](policies.md) shows how to use it.",
         *("## Config", table(Config)),
         *("### `snapshots`", table(Snapshots)),
         *("### `checkpoint`", table(Checkpoints)),

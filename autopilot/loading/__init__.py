@@ -58,6 +58,9 @@ def _validate(data: Any, file: YamlFile | None) -> Config:
         raise ConfigError(
             f"{where}: expected keys such as `policies:` at the top, not a {type(data).__name__}"
         )
+    if file and isinstance(data, Mapping):
+        unset = file.blank_keys() & set(Config.model_fields)
+        data = {key: value for key, value in data.items() if key not in unset}
     try:
         return data if isinstance(data, Config) else Config.model_validate(dict(data or {}))
     except ValidationError as error:

@@ -32,9 +32,16 @@ class YamlFile:
             problem = ", ".join(filter(None, (error.context, error.problem)))
             if "\\t" in problem:
                 problem = "a tab is used to indent; YAML needs spaces"
+            elif "'`'" in problem:
+                problem = "remove the Markdown fence (```) around it"
             raise self._error(mark.line if mark else 0, f"not valid YAML: {problem}") from None
         except (YAMLError, ValueError, TypeError) as error:
             raise ConfigError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+    def blank_keys(self) -> set[str]:
+        """The top-level keys with nothing after them, which is not the same as `null`."""
+        pairs = self._root.value if isinstance(self._root, MappingNode) else ()
+        return {key.value for key, value in pairs if value.value == "" and not value.style}
 
     def line_of(self, location: Sequence[str | int]) -> int:
         """The line, from 1, of the deepest part of `location` that is written in the file."""

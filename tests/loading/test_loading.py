@@ -40,6 +40,7 @@ def load(content):
         TEXT.replace("[alert]", "alert"),
         TEXT.replace("[rollback, scale_lr: 0.5]", "\n      - rollback:\n      - scale_lr: 0.5"),
         TEXT.replace("0.5]", "{factor: 0.5}]"),
+        f"{TEXT}tracker:\ndetectors:\n",
         f"---\n{TEXT}...\n",
     ],
 )
@@ -74,6 +75,8 @@ def test_yaml_dicts_and_objects_agree_and_resolving_twice_changes_nothing():
         ("scale_lr: 0.5", "scale_lr", "line 5: .*needs its factor"),
         ("scale_lr: 0.5", "scale_lr:0.5", "line 5: .*space after the colon"),
         ("0.5]", "{factor: 2, min: 2, max: 1}]", r"line 5: .*min \(2\) is above max"),
+        ("[alert]", "", "line 7: .*an action is missing"),
+        ("# Règles", "```yaml", "line 1: .*Markdown fence"),
         ("[alert]", "[]", "line 7: .*empty"),
         ("    do: [alert]\n", "", r"line 6: policies\[1\].do: this key is required"),
         ("[alert]", "[alert]\n    do: stop", "line 8: the key 'do' is repeated from line 7"),

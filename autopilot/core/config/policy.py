@@ -45,6 +45,8 @@ def _trigger(value: Any) -> str | Condition:
 def _action(value: Any) -> Action:
     if isinstance(value, Action):
         return value
+    if value is None:
+        reject("an action is missing here")
     if isinstance(value, dict) and len(value) != 1:
         reject("write one action to an item, as in [rollback, scale_lr: 0.5]")
     written, given = next(iter(value.items())) if isinstance(value, dict) else (value, None)
