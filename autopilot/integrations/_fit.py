@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from autopilot import journal
 from autopilot.core.config.model import Checkpoints, Config
@@ -91,7 +91,6 @@ class Fit:
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
         self.alive()
-        reshard(self._driver.parts.model)
         self._driver.validate_together(named)
 
     def must_stop(self) -> bool:
@@ -134,13 +133,6 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         vars(owner).pop(name, None)
         vars(owner).update(own)
-
-
-def reshard(model: nn.Module) -> None:
-    """A pass with no backward leaves FSDP's gathered copies in the place of the real weights."""
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            cast(Any, module).reshard()
 
 
 def unserved(what: str, why: str) -> AutopilotError:

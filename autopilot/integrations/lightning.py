@@ -20,7 +20,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from autopilot.core.records import MEASURED
-from autopilot.integrations._fit import Fit, RunDir, plan_for, reshard, unserved
+from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
 from autopilot.loading import ConfigSource
 from autopilot.pilot.pilot import Pilot
 from autopilot.training.parts import Parts
@@ -77,7 +77,6 @@ class AutopilotCallback(Callback):
             raise unserved(f"{len(trainer.optimizers)} optimizers", why)
         scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        reshard(pl_module)  # after the sanity check
         parts = Parts.of(trainer.model, trainer.optimizers[0], scheduler, scaler)
         parts.norm_by_group = True
         automatic = pl_module.automatic_optimization

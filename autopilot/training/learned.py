@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from autopilot.training.buffers import Buffers
 from autopilot.training.gradients import total_norm
-from autopilot.training.parts import Parts, is_sharded, local, size_of
+from autopilot.training.parts import Parts, is_sharded, local, reshard, size_of
 from autopilot.training.trees import leaves, tensors_in
 
 Tree = dict[str, Any]
@@ -103,6 +103,7 @@ class Learned:
     @torch.no_grad()
     def load(self, saved: Tree) -> None:
         """Copies in place, so that compiled graphs, DDP's buckets and `saved` all stay valid."""
+        reshard(self._parts.model)
         for name, value in saved["weights"].items():
             if name in self._changing:
                 local(self._changing[name]).copy_(value)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,7 @@ class Parts:
             raise AutopilotError('state must map names to objects, as in {"ema": ema}')
         scaler = scaler if scaler and scaler.is_enabled() else None
         parts = cls(plain, model, ddp, optimizer, scheduler, scaler, dict(state or {}))
+        reshard(plain)
         parts._check()
         return parts
 
@@ -127,6 +128,13 @@ class Parts:
             "device": str(self.device),
             "torch": str(torch.__version__),
         }
+
+
+def reshard(model: nn.Module) -> None:
+    """A pass with no backward leaves FSDP's gathered copies in the place of the real weights."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            cast(Any, module).reshard()
 
 
 def plain_name(name: str) -> str:

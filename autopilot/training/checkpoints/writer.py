@@ -9,7 +9,7 @@ from typing import Any
 from autopilot.training.checkpoints.contents import Contents
 from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING, Shelf
 from autopilot.training.learned import Learned
-from autopilot.training.parts import Parts, size_of
+from autopilot.training.parts import Parts, reshard, size_of
 from autopilot.training.ranks import Ranks
 from autopilot.training.snapshots import Store
 from autopilot.training.storing import save_file
@@ -47,6 +47,7 @@ class CheckpointWriter:
         """Every rank calls it at the same clean point. The `last` is on disk when they return."""
         self.wait()
         ranks = self._ranks
+        reshard(self._parts.model)
         states = ranks.gather((self._learned.damage(), "best" in self._store))
         if any(damage for damage, _ in states):
             self._warn("a checkpoint was left out because the state is not finite")
