@@ -32,6 +32,24 @@ class Reduction:
         parameters = self._trained()
         if ddp.find_unused_parameters:
             parameters = [p for p in parameters if p.grad is not None] or parameters
+        self._pass_over(parameters)
+
+    def bucket_order(self) -> list[int]:
+        """The order of the gradients in DDP's buckets, once it has learned it from a pass."""
+        buckets = self._ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+        return [int(index) for index in buckets.replace(",", " ").split()]
+
+    def teach(self, order: list[int]) -> None:
+        """Gives a new DDP the buckets of an old one: how three or more ranks' sum rounds depends
+        on a gradient's place in them."""
+        parameters = self._trained()
+        if sorted(order) == list(range(len(parameters))) and not self._ddp.static_graph:
+            # Autograd runs the latest operation first.
+            self._pass_over([parameters[index] for index in reversed(order)])
+            self._ddp.zero_grad(set_to_none=True)
+
+    def _pass_over(self, parameters: list[Tensor]) -> None:
+        ddp = self._ddp
         members = vars(ddp.module)
         shadowed = {name: members.get(name) for name in ("_call_impl", "_compiled_call_impl")}
         members.update(_call_impl=lambda *_: _zero(parameters), _compiled_call_impl=None)

@@ -80,7 +80,8 @@ class Ranks:
         # What must work while other ranks are stuck or gone goes through the rendezvous store.
         self._store: Any = None
         if many:
-            store = dist.distributed_c10d._get_default_store().clone()  # the loop's may be blocked
+            shared: Any = dist.distributed_c10d._get_default_store()
+            store = shared.clone()  # a connection that the loop cannot block
             prefix = f"autopilot/{self.gather(uuid.uuid4().hex)[0]}"
             self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
 

@@ -71,11 +71,13 @@ def other_size(kind, run_dir):
     job.assert_agreement()
 
 
-@pytest.mark.parametrize(("kind", "run_dir"), [("ddp", "own-buffers"), ("fsdp", "usual")])
-def test_ranks_resume_with_the_same_bits_and_at_another_world_size(kind, run_dir):
-    assert cluster.run(2, same_bits, kind) == [0, 0]
-    assert cluster.run(3, other_size, kind, run_dir) == [0, 0, 0]
-    assert "of 2 ranks and there are now 3" in launch.warnings(run_dir)
+@pytest.mark.parametrize(
+    ("kind", "run_dir", "size", "then"), [("ddp", "own-buffers", 3, 2), ("fsdp", "usual", 2, 3)]
+)
+def test_ranks_resume_with_the_same_bits_and_at_another_world_size(kind, run_dir, size, then):
+    assert cluster.run(size, same_bits, kind) == [0] * size
+    assert cluster.run(then, other_size, kind, run_dir) == [0] * then
+    assert f"of {size} ranks and there are now {then}" in launch.warnings(run_dir)
     assert [start.step for start in records(run_dir, Start)] == [0, 8, 13, 15]
     model = toy.network(batch_norm=True)
     model.load_state_dict(torch.load(f"{run_dir}/best.pt", weights_only=True), strict=True)

@@ -1,8 +1,10 @@
 import io
+import os
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -69,6 +71,32 @@ def test_a_hang_is_recorded_while_the_loop_is_stuck_and_says_where():
         assert place != "data" or facts["workers"][0].endswith(" MB")
         assert (ending(place).status, ending(place).step) == ("finished", 8)
         verified(place)
+
+
+def hang_for_good():
+    def stall(_):
+        Path("worker").write_text(str(os.getpid()))
+        time.sleep(2 * launch.DEADLINE)
+
+    model = toy.network()
+    loader = DataLoader(Rows(stall), None, num_workers=1, multiprocessing_context="fork")
+    with wrap(model, policies=[{"when": "hang", "do": "restart"}]) as pilot:
+        for batch in pilot.batches(loader):
+            pilot.step(toy.loss_of(model), batch)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_restart_exits_and_leaves_no_worker_behind():
+    assert launch.run(hang_for_good) == 75
+    assert verified("run") == [(4, "hang", ["restart"])]
+    assert ending("run").message == "exited to be restarted"
+    launch.wait_until(lambda: is_gone(int(Path("worker").read_text())))
 
 
 class SlowFile(io.BytesIO):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autopilot.core.engine import Standing
+from autopilot.core.standing import Standing
 from autopilot.training.live import LiveRun
 from autopilot.training.parts import Parts
 from autopilot.training.ranks import Ranks

@@ -11,6 +11,7 @@ from torch import Tensor
 from autopilot.core.errors import AutopilotError
 from autopilot.training import generators
 from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING
+from autopilot.training.ddp import Reduction
 from autopilot.training.learned import Learned, Tree, follows_data, placed_like
 from autopilot.training.parts import Parts, plain_name
 from autopilot.training.ranks import Ranks
@@ -29,6 +30,7 @@ class Contents:
         self._ranks = ranks
         self._learned = learned
         self._warn = warn
+        self._taught: list[int] = []
 
     def layout(self) -> dict[str, Any]:
         """What must match for a checkpoint to be this run's."""
@@ -90,6 +92,7 @@ class Contents:
             "scaler": parts.scaler.state_dict() if parts.scaler else None,
             "objects": {} if parts.sharded else self._objects(of_data=False),
             "snapshots": {},
+            "bucket_order": self._bucket_order(),
         }
         drawn = generators.capture(parts.device)
         own = {**loop, "objects": self._objects(of_data=True)}
@@ -129,6 +132,9 @@ class Contents:
             parts.scheduler.load_state_dict(training["scheduler"])
         if parts.scaler and training["scaler"]:
             parts.scaler.load_state_dict(training["scaler"])
+        if parts.ddp and self._ranks.size > 2:
+            self._taught = training["bucket_order"]
+            Reduction(parts.ddp).teach(self._taught)
         own = self._own_part(training["ranks"], manifest["world_size"])
         self._learned.buffers.load(own.get("buffers", {}))
         self._learned.buffers.refresh()
@@ -147,6 +153,10 @@ class Contents:
             follows_data(item) and isinstance(item, Iterable) for item in loaded
         )
         return {"position": position, "validation": own["validation"]}
+
+    def _bucket_order(self) -> list[int]:
+        ddp = self._parts.ddp
+        return (Reduction(ddp).bucket_order() if ddp else []) or self._taught
 
     def _own_part(self, stored: list[Tree], world_size: int) -> Tree:
         if len(stored) == world_size == self._ranks.size:
