@@ -135,17 +135,23 @@ def soak(root: Path, kills: int, steps: int = 400, seed: int = 0) -> Result:
             return
         receiver.poll(None)
         time.sleep(chance.uniform(0, seconds / 8))
-        while result.kills % 5 in (0, 2) and process.is_alive() and not drafts(folder):
+        while result.kills % 5 in (0, 2) and process.is_alive():  # inside a checkpoint write
             time.sleep(0.0005)
+            if drafts(folder):
+                os.kill(process.pid, signal.SIGSTOP)
+                time.sleep(0.02)
+                if drafts(folder):
+                    return
+                os.kill(process.pid, signal.SIGCONT)
 
     while result.kills < kills:
         folder, told, code = root / f"run-{result.runs}", [], None
         while code != 0:
-            stale = drafts(folder)
+            tidied = result.kills % 5 != 4  # so a draft that is found is this attempt's
             code, news = attempt(folder, steps, before_kill if result.kills < kills else None)
             told += news
             result.kills += code != 0
-            result.inside_a_write += code != 0 and drafts(folder) and not stale
+            result.inside_a_write += code != 0 and tidied and drafts(folder)
             path = folder / journal.FILE_NAME
             if code and path.exists() and chance.random() < 0.3:
                 with path.open("ab") as file:  # a kill seldom tears a line by itself
