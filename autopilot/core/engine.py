@@ -67,10 +67,12 @@ class Engine:
     def _observe_step(self, seen: Observation, rulings: list[Ruling]) -> None:
         standing, panel, controls, facts = self.standing, self.panel, self.controls, seen.facts
         panel.schedule.add(seen)
-        if controls.undone_jump > panel.schedule.jump:
-            controls.undone_jump = panel.schedule.jump
+        if controls.undone_jump != panel.schedule.jump:  # that jump is over
+            controls.undone_jump = 1.0
         memory = panel.remember() if facts and facts.get("snapshot") else None
         withheld = self._consult(panel.seeing["step"], seen, rulings)
+        if not withheld and self.review.watches and (trial := self.review.doubted()):
+            withheld = self._wait_out(trial, seen, rulings)
         if not withheld and panel.trend.add(seen):
             withheld = self._consult(panel.seeing["block"], seen, rulings)
         if not withheld and facts and "sampled" in facts:
@@ -176,7 +178,9 @@ class Engine:
             decision, seen, self.controls, schedule, standing.best, lambda: self._rewind(finding)
         )
         turn.withhold = finding.detector == "nan"
-        decision.changes = [action.plan(turn) for action in actions]
+        for action in actions:
+            if not decision.gave_up:  # with nothing to go back to, the rest would be moot
+                decision.changes.append(action.plan(turn))
         decision.gave_up = turn.stop and (decision.gave_up or detector.fatal)
         if decision.dry_run:
             standing.muted += [finding.detector] * turn.stop
@@ -192,6 +196,18 @@ class Engine:
         elif decision.intervention:
             self.review.watches.append(watch)
         return turn.withhold
+
+    def _wait_out(self, trial: Watch, seen: Observation, rulings: list[Ruling]) -> bool:
+        """Good weights do badly on this batch too. Bad data ends; a changed loss does not."""
+        if seen.step >= trial.until or not self.panel.trend.blocks:
+            rulings.append(self.review.give_in(trial, seen))
+            return True
+        self.panel.recall(self.ledger.entries[-1].memory)
+        message = "the restored weights do as badly on this batch"
+        advice = ["Look at the data from here on, and at whether the loss has changed."]
+        finding = Finding(trial.detector, seen.step, message, {"level": trial.normal}, advice)
+        detector = self.panel.detectors[trial.detector]
+        return self._decide(detector, finding, seen, (SkipStep(),), None, rulings)
 
     def _stop(self, decision: Decision, seen: Observation) -> list[Ruling]:
         self.standing.stop_reason = f"{decision.detector} at step {seen.step}: {decision.message}"

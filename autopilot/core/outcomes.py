@@ -58,6 +58,11 @@ class Watch:
             gain=trend.gain,
         )
 
+    @property
+    def waiting(self) -> bool:
+        """It is a rollback on trial, and no update has been applied since."""
+        return self.rolled_back and self.undo is not None and not self.steps
+
     def add(self, loss: float) -> None:
         self.steps += 1
         if math.isfinite(loss):

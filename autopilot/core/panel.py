@@ -70,9 +70,6 @@ class Panel:
                 return True
         return False
 
-    def suspects(self, name: str) -> bool:
-        return name in self.detectors and self.detectors[name].suspicious
-
     def remember(self, everything: bool = False) -> dict[str, dict[str, Any]]:
         """What goes back with the weights, or all that must survive a restart."""
         parts = self._all if everything else self._rewinding

@@ -30,7 +30,8 @@ class Review:
         failed = [
             old
             for old in self.watches
-            if old.detector == new.detector or (old.rolled_back and new.rolled_back)
+            if (old.detector == new.detector and not old.waiting)
+            or (old.rolled_back and new.rolled_back)
         ]
         rulings = [self._close(old, seen, "recurred", message) for old in failed]
         if new.undo and (earlier := self.trial):  # only one state is kept to go back to
@@ -45,24 +46,34 @@ class Review:
         if trial is None:
             return None
         if not trial.wants_progress:
-            at_once = not trial.steps and trial.rolled_back and trial.detector == finding.detector
-            return (
-                [self._end_trial(trial, seen, "no_effect", _OLDER_WEIGHTS_TOO)] if at_once else None
-            )
+            if trial.waiting and detector.suspicious:  # see `doubted`
+                return []
+            # A detector that is never just suspicious goes on to skip the updates itself.
+            same = trial.waiting and trial.detector == finding.detector
+            return [self.give_in(trial, seen)] if same else None
         if finding.evidence.get("lasting"):
             return [self._end_trial(trial, seen, "worse", finding.message)]
         return [] if detector.wants_progress else None
+
+    def doubted(self) -> Watch | None:
+        """The rollback on trial, if the weights that it restored are under suspicion too."""
+        trial = self.trial
+        return trial if trial and trial.waiting and self._panel.suspicious() else None
+
+    def give_in(self, trial: Watch, seen: Observation) -> Ruling:
+        return self._end_trial(trial, seen, "no_effect", _OLDER_WEIGHTS_TOO)
 
     def follow(self, seen: Observation, withheld: bool) -> list[Ruling]:
         rulings = []
         for watch in self.watches[:]:
             if watch.step == seen.step and watch.detector != "oom":  # that one retries its step
                 continue
-            first = not watch.steps
+            if watch.waiting:
+                if withheld:
+                    continue
+                watch.until += seen.step - watch.step - 1
             watch.add(math.nan if withheld else seen.metrics.get("loss", math.nan))
-            if first and watch.undo and watch.rolled_back and self._panel.suspects(watch.detector):
-                rulings.append(self._end_trial(watch, seen, "no_effect", _OLDER_WEIGHTS_TOO))
-            elif seen.step >= watch.until:
+            if seen.step >= watch.until:
                 close = self._end_trial if watch.undo else self._close
                 rulings.append(close(watch, seen, *watch.verdict()))
         return rulings

@@ -4,6 +4,8 @@ from autopilot.core.memory import Remembers
 from autopilot.core.records import Observation
 
 _JUMP = 3.0  # a change by this factor in one step is not a warm-up or a decay
+_STAIR = 1.2
+_ONE_LEAP_STEPS = 5
 _JUMP_MEMORY = 200  # steps for which a jump is suspected of a fault
 _RESTART_GRACE = 50
 
@@ -18,6 +20,7 @@ class Schedule(Remembers):
         self.rise = -1  # steps over which the peak has been rising
         self.trough = 0.0
         self.jump = 1.0  # how far the rate leapt past its peak, until it drops back
+        self.last_jump = 1.0
         self.jump_step = 0
         self.restart_until = 0
 
@@ -29,8 +32,8 @@ class Schedule(Remembers):
         self.rate, self.step = rate, step
         self.values += 1
         if rate > self.peak:
-            if stride == 1 and self.values > 3 and rate >= _JUMP * self.peak > 0.0:
-                self.jump, self.jump_step = min(self.jump * rate / self.peak, 1e30), step
+            if stride == 1 and self.values > 3 and rate >= _STAIR * self.peak > 0.0:
+                self._note_step_up(rate / self.peak)
             elif self.jump == 1.0 and rate < 1.01 * self.peak and rate > 2 * self.trough:
                 self.restart_until = step + _RESTART_GRACE
             self.rise = self.rise + step - self.peak_step if self.values > 1 else -1
@@ -44,12 +47,19 @@ class Schedule(Remembers):
         elif rate > previous and rate > 2 * self.trough:
             self.restart_until = step + _RESTART_GRACE
 
+    def _note_step_up(self, ratio: float) -> None:
+        """A leap that comes well after another is a warm-up's next stair, and supersedes it."""
+        if self.step - self.jump_step <= _ONE_LEAP_STEPS:
+            ratio = min(ratio * self.jump, 1e30)
+        self.jump = self.last_jump = ratio if ratio >= _JUMP else 1.0
+        self.jump_step = self.step
+
     def ends_jump(self, rate: float) -> bool:
         return self.jump > 1.0 and rate * _JUMP <= self.rate
 
     @property
     def recent_jump(self) -> float:
-        return self.jump if self.step - self.jump_step <= _JUMP_MEMORY else 1.0
+        return self.last_jump if self.step - self.jump_step <= _JUMP_MEMORY else 1.0
 
     @property
     def restarting(self) -> bool:

@@ -1,11 +1,12 @@
 """A checklist to run on one batch before a long run."""
 
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics.checks import data, forward, learning, settings
 from autopilot.diagnostics.checks.report import Check, PreflightReport
@@ -26,11 +27,6 @@ _ORDER = (
 )
 
 
-class _Clipping(Protocol):
-    @property
-    def clip_norm(self) -> float | None: ...
-
-
 def preflight(
     model: nn.Module,
     optimizer: Optimizer,
@@ -38,7 +34,7 @@ def preflight(
     batch: Any,
     *,
     scheduler: Any = None,
-    config: _Clipping | None = None,
+    config: Config | None = None,
     total_steps: int | None = None,
 ) -> PreflightReport:
     """Looks for the mistakes that waste a run. `loss_fn(batch)` returns a mean loss.
@@ -48,6 +44,7 @@ def preflight(
     _check_arguments(model, optimizer, loss_fn, total_steps)
     refuse_lazy(model)
     clip_norm = config.clip_norm if config is not None else None
+    fixed_clip = None if clip_norm == "auto" else clip_norm  # the automatic one needs a history
     scene = Scene(model, optimizer, batch)
     with ExitStack() as undo:
         keep_generators(model, undo)
@@ -62,10 +59,10 @@ def preflight(
             trial = learning.Trial(scene, loss_fn) if forward.is_finite(scene) else None
             if trial is not None:
                 checks += _check_learning(trial, scene.loss or 0.0)
-            checks.append(learning.check_rate(trial, optimizer, peaks, clip_norm))
+            checks.append(learning.check_rate(trial, optimizer, peaks, fixed_clip))
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
-        checks.append(learning.check_rate(None, optimizer, peaks, clip_norm))
+        checks.append(learning.check_rate(None, optimizer, peaks, fixed_clip))
     checks += data.check_data(scene, tolerated=forward.is_finite(scene))
     checks += settings.check_weight_decay(scene, optimizer, peaks)
     checks.append(settings.check_clipping(scene, clip_norm))

@@ -8,15 +8,15 @@ policies:
   - when: [nan, gradient_explosion]
     if: {lasting: false}
     do: skip_step
-  - when: loss_spike
+  - when: [loss_spike, divergence]
     if: {lasting: false}
     do: alert
     cooldown: 2000
 
-  # Damage costs a rollback. These are trials: if older weights fare no better, the cause is in
-  # the data, and the rollback and the cut are undone.
+  # Damage costs a rollback. These are trials: while older weights fare no better, the cause is
+  # in the data and updates are skipped. If that goes on, the rollback and the cut are undone.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lr_jump: {at_least: 3}, learned: true}
+    if: {lr_jump: {at_least: 3}, learned: true, relapses: {at_least: 1}}
     do: [rollback, undo_lr_jump]
     limit: 5
     trial: true

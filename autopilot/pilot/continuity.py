@@ -67,13 +67,13 @@ class Continuity:
     def attach(self, driver: Driver) -> None:
         self.sigterm = Sigterm(self._settings.on_sigterm)
         self._ranks.prepare_for_restart()
-        driver.wishes = self._wishes
+        driver.accord.wishes = self._wishes
         driver.gauge.validation.add(self._validation)
 
     def clean_point(self, driver: Driver) -> None:
         """Writes a checkpoint if one is due, and exits after a SIGTERM or a `restart`."""
         # Clocks and signals differ between ranks, so several go by what the last step agreed.
-        wishes = self._wishes() if self._ranks.size == 1 else driver.agreed
+        wishes = self._wishes() if self._ranks.size == 1 else driver.accord.agreed
         if wishes.get("_terminate"):
             self._leave(driver, Terminated())
         urge = wishes.pop("_checkpoint", 0)

@@ -13,8 +13,10 @@ from autopilot.core.engine import Engine
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Decision, Kind, Observation
 from autopilot.core.ruling import Ruling
+from autopilot.pilot.accord import Accord
 from autopilot.pilot.causes import Causes
 from autopilot.pilot.idle import IdleCount
+from autopilot.pilot.observing import add_controls, step_observation
 from autopilot.pilot.recorder import Recorder
 from autopilot.training.gauge import Gauge
 from autopilot.training.knobs import Knobs
@@ -47,14 +49,12 @@ class Driver:
         self.pulse = Pulse()
         self.shortage: dict[str, Any] | None = None  # some rank's, in the update just judged
         self.skipped_shortage = False
-        self.owner: object = None
+        self.owner: object = None  # the hooks hold this driver, and so keep the whole run alive
         self.idle = IdleCount(config, self._report_idle)
         self.replicas = Replicas(parts, recorder.warn)
-        self.wishes: Callable[[], dict[str, float]] = dict  # asked of all ranks, with each step
-        self._apart = False  # this rank's engine has seen something that the others' may not have
-        self.agreed: dict[str, float] = {}
         self.before_judging: Callable[[], None] | None = None
         self.lock = threading.RLock()  # the watchdog consults the engine too
+        self.accord = Accord(ranks, engine, recorder, self.pulse, self.lock)
         self._first_step = steps + 1
         self._factors = (1.0, 1.0)
         self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
@@ -93,7 +93,8 @@ class Driver:
             if agreed is None:
                 return False
             interval = int(agreed.numbers.pop("_snapshot_interval", 0))
-            seen = self._observation(step, agreed, scale is not None, offer is not None)
+            seen = step_observation(step, agreed, scale is not None, offer is not None)
+            self._factors = add_controls(seen, self.engine)
             if dead:
                 seen.facts["dead_layer"] = dead[1]
             if "unfrozen" in seen.facts:
@@ -128,8 +129,7 @@ class Driver:
         self.gauge.validation.add(metrics)
         self.gauge.restart_clock()
         if self.ranks.size == 1:
-            self.live.learned.buffers.keep()
-            self._validated(self.gauge.validation.take())
+            self._validated(self.gauge.validation.take(), at_once=True)
 
     def validate_together(self, metrics: dict[str, Any]) -> None:
         """Judged at once by any number of ranks, all of which must call it, as in a trainer."""
@@ -139,8 +139,7 @@ class Driver:
             inbox.add(reported)
         self.gauge.restart_clock()
         if inbox:
-            self.live.learned.buffers.keep()
-            self._validated(inbox.take())
+            self._validated(inbox.take(), at_once=True)
 
     def report_shortage(self, facts: dict[str, Any], alone: bool = False) -> None:
         """Takes the place of `judge` on a rank that ran out of memory."""
@@ -154,7 +153,7 @@ class Driver:
         self.interrupt("no_updates", {"batches": batches})
 
     def interrupt(self, kind: Kind, facts: dict[str, Any]) -> bool:
-        self._apart = self._apart or kind != "oom"
+        self.accord.apart = self.accord.apart or kind != "oom"
         return self.submit(Observation(kind, self.steps + 1, time.time(), {}, facts))
 
     def submit(self, seen: Observation) -> bool:
@@ -210,22 +209,7 @@ class Driver:
         self.shortage = None
         if self.ranks.size == 1:
             return mine
-        mine.numbers.update(self.wishes())
-        if self._apart:
-            mine.facts["apart"] = True
-        self.pulse.phase = "collective"
-        merged = self.ranks.merge(mine)
-        if merged.facts.pop("apart", False):
-            self._follow_first_rank()
-        self.pulse.phase = "loop"
-        for wish in ("_checkpoint", "_terminate"):
-            if wish in merged.numbers:
-                self.agreed[wish] = merged.numbers.pop(wish)
-        if mine.numbers:
-            aside = Observation("aside", self.steps + 1, time.time(), mine.numbers)
-            self.recorder.write(aside)
-        if mine.validation:
-            self.recorder.write(Observation("aside", self.steps, time.time(), mine.validation))
+        merged = self.accord.merge(mine, self.steps)
         stale = bool(merged.validation) and self._validated(merged.validation)
         if "oom" in merged.facts and self.engine.standing.stop_reason is None:
             self.shortage = merged.facts.pop("oom") | merged.facts
@@ -236,18 +220,10 @@ class Driver:
         self.replicas.compare(merged)
         return merged
 
-    def _follow_first_rank(self) -> None:
-        """Each rank meets a hang on its own, or not at all. The journal's account then holds."""
-        with self.lock:
-            self._apart = False
-            mine = self.engine.state_dict(), list(self.recorder.decisions)
-        state, decisions = self.ranks.on_first(lambda: mine)
-        if self.ranks.rank:
-            with self.lock:
-                self.engine.load_state_dict(state)
-                self.recorder.decisions[:] = decisions
-
-    def _validated(self, metrics: dict[str, float]) -> bool:
+    def _validated(self, metrics: dict[str, float], at_once: bool = False) -> bool:
+        # The buffers as they were validated, unless a batch yet to be judged has passed through.
+        if at_once and not self.gauge.inbox.holds("loss"):
+            self.live.learned.buffers.keep()
         facts = {}
         if not math.isfinite(sum(metrics.values())):
             damage = self.ranks.gather(self.live.learned.damage())
@@ -255,36 +231,6 @@ class Driver:
             if not facts["damaged"]:
                 self.recorder.warn("a validation metric is not finite, though the weights are")
         return self.submit(Observation("eval", self.steps, time.time(), metrics, facts))
-
-    def _observation(self, step: int, reading: Reading, scaler: bool, offered: bool) -> Observation:
-        metrics, facts, controls = reading.numbers, reading.facts, self.engine.controls
-        rows = metrics.pop("_rows", None)
-        if rows and metrics["step_time"]:
-            metrics["throughput"] = rows / metrics["step_time"]
-        if metrics.pop("_unfrozen", None):
-            facts["unfrozen"] = True
-        if "host_memory" in metrics or "dead_fraction" in metrics:
-            facts["sampled"] = True
-            for name in ("_host_free", "_device_free", "_workers"):
-                if name in metrics:
-                    facts[name[1:]] = metrics.pop(name)
-        if scaler and not math.isfinite(metrics["grad_norm"]):
-            facts["overflow"] = True
-        if offered and not facts.get("damaged"):
-            facts["snapshot"] = True
-        rate = metrics["lr"]
-        if rate != rate:  # an optimizer that has no rate
-            del metrics["lr"]
-        clip_norm = controls.clip_norm
-        if self.config.dry_run:
-            clip_norm = controls.clip_base
-        else:
-            self._factors = (self.engine.lr_factor(rate), controls.weight_decay_scale)
-            if self._factors[0] != 1 and rate == rate:
-                metrics["scheduled_lr"], metrics["lr"] = rate, rate * self._factors[0]
-        if clip_norm is not None:
-            metrics["clip_norm"] = clip_norm
-        return Observation("step", step, time.time(), metrics, facts)
 
     def _usual_step_time(self, reading: Reading) -> float:
         blocks = self.engine.panel.trend.blocks

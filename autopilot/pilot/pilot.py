@@ -31,6 +31,8 @@ class Pilot:
         self._driver = driver = flight.driver
         self._stepper = Stepper(flight)
         self._watched = frozenset(driver.engine.panel.watched)
+        monitor = driver.config.settings_for("overfitting").monitor
+        self._monitored = sorted({"val_loss", monitor} - {"loss"})
         self._passes = 0  # open calls to `batches`
         driver.before_judging = self._clean_point_without_batches
 
@@ -73,7 +75,7 @@ class Pilot:
             return
         validation = {}
         if len(metrics) > 1:
-            validation = {n: metrics.pop(n) for n in list(metrics) if _VALIDATION.match(n)}
+            validation = {n: metrics.pop(n) for n in self._monitored if n in metrics}
         driver.gauge.inbox.add(metrics)
         if not self._passes:
             driver.idle.count()

@@ -118,9 +118,10 @@ def evidence(about: Decision | Finding) -> list[tuple[str, str]]:
 
 
 def advice(about: Decision | Finding) -> list[str]:
-    """The diagnosis speaks first, since it looked at the model."""
+    """The diagnosis looked at the model, so it speaks first, and alone if it found the source."""
     found = diagnosis(about).get("advice") or []
-    lines = [*(found if isinstance(found, list | tuple) else [found]), *about.advice]
+    lines = [*(found if isinstance(found, list | tuple) else [found])]
+    lines += [] if lines and diagnosis(about).get("source") else about.advice
     return list(dict.fromkeys(map(clean, lines)))
 
 

@@ -43,7 +43,6 @@ class Gauge:
 
     def read(self, step: int, scale: Tensor | None, scaled: bool, offer: Tree | None) -> Reading:
         """`offer` is a state that is to become a snapshot, if it is finite."""
-        had_gradients = self.gradients.most > 0
         inbox, rate = self.inbox, self._knobs.scheduled_rate()
         if isinstance(rate, Tensor):
             inbox.put("_lr", rate)
@@ -58,13 +57,14 @@ class Gauge:
             numbers["loss_scale"] = numbers.pop("_scale")
         reading = Reading(numbers)
         self.scale = numbers["loss_scale"] if scaled else 1.0
+        sound = math.isfinite(numbers.pop("_probe", 0.0))
         if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
             self._look_closer(reading, overflowed=scale is not None)
-        if not math.isfinite(numbers.pop("_probe", 0.0)) and (damage := self._learned.damage()):
+        if not (sound or reading.facts) and (damage := self._learned.damage(healthy=True)):
             reading.facts["damaged"] = damage
         if self.scale != 1:
             numbers["grad_norm"] = numbers["grad_norm"] / self.scale if self.scale else math.nan
-        if self.gradients.grew and had_gradients:
+        if self.gradients.grew:
             numbers["_unfrozen"] = 1.0
         if self.rows:
             numbers["_rows"], self.rows = self.rows, 0

@@ -23,8 +23,9 @@ class Gradients:
         self._grads: list[Tensor] = []
         self._plain = False  # dense, and of one ordinary type on one device
         self._norms: list[Tensor] = []
-        self.most = 0  # the most parameters that have had a gradient at once
-        self.grew = False  # more have one now than ever before
+        self._active: set[int] = set()  # the parameters that have ever had a gradient
+        self._idle: list[Tensor] = []
+        self.grew = False  # one has just had its first, and the run had begun without it
 
     def measure(self) -> list[Tensor]:
         """Norms, on the device, whose squares add up to the square of the whole."""
@@ -34,10 +35,11 @@ class Gradients:
         if size != self._size:
             self._list_parameters(size)
         grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
-        self.grew = len(grads) > self.most
-        if self.grew:
-            self.most = len(grads)
-            self._uniform = _uniform(self._parameters)
+        self.grew = False
+        if self._idle and len(idle := [p for p in self._idle if p.grad is None]) < len(self._idle):
+            self.grew = bool(self._active)
+            self._active.update(id(p) for p in self._idle if p.grad is not None)
+            self._idle, self._uniform = idle, _uniform(self._parameters)
         self._plain = self._uniform and True not in map(_is_sparse, grads)
         if not grads:
             self._norms = []
@@ -80,6 +82,7 @@ class Gradients:
         self._parameters = [p for p in self._parts.named_parameters().values() if id(p) in held]
         if self._parts.norm_by_group:
             self._parameters = list(self._parts.optimized())
+        self._idle = [p for p in self._parameters if id(p) not in self._active]
         self._size = size
         self._uniform = _uniform(self._parameters)
 

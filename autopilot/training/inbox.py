@@ -25,6 +25,9 @@ class Inbox:
     def __bool__(self) -> bool:
         return bool(self._names or self._numbers)
 
+    def holds(self, name: str) -> bool:
+        return name in self._names or name in dict(self._numbers)
+
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
             self.put(name, _scalar(name, value))

@@ -31,11 +31,12 @@ class Learned:
         self._objects = {k: item for k, item in parts.state.items() if not follows_data(item)}
         self._mine: dict[str, Tensor] = {}
         self.refresh()
-        # Masks and observers hold infinities by design.
+        # Masks, forbidden classes and observers hold infinities by design.
         self._exempt = {
             path
             for path, tensor in leaves(self.view())
-            if path[0] in ("buffers", "objects") and not _finite(tensor)
+            if path[0] != "optimizer" and not _finite(tensor)
+            if path[0] != "weights" or not local(tensor).isnan().any()
         }
 
     def refresh(self) -> dict[str, Tensor]:
@@ -87,13 +88,20 @@ class Learned:
         with torch.no_grad():
             return total_norm([local(t) for t in tensors if _checkable(t)])
 
-    def damage(self, view: Tree | None = None) -> str | None:
-        """The first part of the state that is not finite, in words."""
+    def damage(self, view: Tree | None = None, healthy: bool = False) -> str | None:
+        """The first part of the state that is not finite, in words.
+
+        Minus infinity in a weight or buffer of a `healthy` step is a mask that was built late.
+        """
         view = view or self.view()
-        if bool(self.probe(view).isfinite()):
+        if bool(self.probe(view).isfinite()) and not self._exempt:
             return None
         for path, tensor in leaves(view):
-            if path not in self._exempt and not _finite(tensor):
+            if _finite(tensor):
+                continue
+            if healthy and path[0] in ("weights", "buffers") and (local(tensor) < torch.inf).all():
+                self._exempt.add(path)
+            if path not in self._exempt or (path[0] == "weights" and local(tensor).isnan().any()):
                 return _in_words(path)
         return None
 

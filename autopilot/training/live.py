@@ -64,10 +64,12 @@ class LiveRun:
     def before_first_update(self, step: int) -> None:
         """Weights that were loaded after `wrap` must not be rolled back to what they replaced."""
         versions, self._versions = self._versions, None
-        if versions not in (None, self._weight_versions()) and not self.learned.damage():
-            self.learned.refresh()
-            if not self.learned.damaged_buffer():
-                self.learned.buffers.refresh()
+        if versions is None:
+            return
+        self.learned.refresh()
+        if versions != self._weight_versions() and not self.learned.damaged_buffer():
+            self.learned.buffers.refresh()
+        if not self.learned.damage():  # whatever the versions say: `.data` changes none
             self.snapshot(step)
 
     def follow_unfreezing(self) -> None:

@@ -27,6 +27,7 @@ class Replicas:
             and not any(getattr(module, "max_norm", None) for module in parts.model.modules())
         )
         self._agreed = self._norm() if self._alike else math.nan
+        self._alike = math.isfinite(self._agreed)  # a mask among the weights hides the rest
         self._parted = False
 
     def sign(self, reading: Reading) -> None:

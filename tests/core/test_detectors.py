@@ -220,3 +220,32 @@ def test_perplexity_after_warm_up():
     engine = engine_for(defaults=False, policies={"when": rule, "do": "alert"})
     run = (step_of(step, {"loss": 5.0, "lr": min(step, 100)}) for step in range(1, 250))
     assert [d.step for d in feed(engine, run)] == [110, 210]
+
+
+@pytest.mark.parametrize(("size", "count"), [(300.0, 2), (1e6, 12)], ids=["meant", "absurd"])
+def test_large_gradients_that_keep_coming_are_accepted_unless_absurd(size, count):
+    metrics = lambda step: {"grad_norm": 1.0 if step % 50 else size}  # noqa: E731
+    assert len(findings("gradient_explosion", metrics)) == count
+
+
+@pytest.mark.parametrize("growing", [None, "lr", "grad_norm"])
+def test_a_slow_climb_is_damage_only_if_the_rate_or_the_gradients_grew_with_it(growing):
+    healthy = curve()
+
+    def metrics(step):
+        late = max(0, step - 400) / 200
+        driver = {growing: 1 + 10 * late} if growing else {}
+        return {"loss": healthy(step) + late, "lr": 1.0, "grad_norm": 1.0} | driver
+
+    assert findings("divergence", metrics)[0].evidence["lasting"] == bool(growing)
+
+
+@pytest.mark.parametrize(
+    ("name", "sign"),
+    [("val_mcc", -1), ("eval/top1", -1), ("mAP", -1), ("val_heatmap_mse", 1), ("top5_error", 1)],
+)
+def test_names_are_read_as_whole_words_and_an_unknown_one_needs_a_mode(name, sign):
+    tuned = lambda name: engine_for(detectors={"overfitting": {"monitor": name}})  # noqa: E731
+    assert tuned(name).config.settings_for("overfitting").sign == sign
+    with pytest.raises(ValueError, match="Set mode"):
+        tuned("val_goodness")

@@ -92,7 +92,8 @@ def test_each_verdict_is_reached():
 def test_a_loss_that_changes_for_good_is_accepted_after_one_undone_rollback():
     healthy, engine = curve(), engine_for()
     run = (step_of(s, {"loss": healthy(s) + 20 * (s >= 400), "lr": 0.1}) for s in range(1, 3000))
-    assert sum(decision.intervention for decision in feed(engine, run)) == 1
+    actions = [decision.actions[0] for decision in feed(engine, run) if decision.intervention]
+    assert actions == ["rollback"] + ["skip_step"] * 49
     assert engine.controls.lr_factor == 1 and engine.standing.stop_reason is None
 
 
@@ -159,3 +160,29 @@ def test_the_state_does_not_grow_with_the_run():
         if step in (2000, 20_000):
             sizes.append(len(json.dumps(engine.state_dict())))
     assert sizes[1] < 1.1 * sizes[0]
+
+
+def test_bad_data_that_outlasts_a_rollback_is_waited_out_on_the_restored_weights():
+    healthy, engine = curve(), engine_for()
+    run = (step_of(s, {"loss": healthy(s) + (400 <= s < 430), "lr": 0.1}) for s in range(1, 900))
+    rulings = [ruling for seen in run for ruling in engine.observe(seen)]
+    decisions = [r.record for r in rulings if isinstance(r.record, Decision) and r.withhold]
+    assert acts(decisions) == [
+        (407, "rollback", "scale_lr"),
+        *((s, "skip_step") for s in range(408, 430)),
+    ]
+    assert not any(r.record.restored_step for r in rulings if isinstance(r.record, Outcome))
+
+
+def test_a_leap_in_the_rate_is_cancelled_only_if_the_fault_returns_and_until_the_next_stair():
+    def factors(bad):
+        healthy, engine, seen = curve(), engine_for(), {}
+        for step in range(1, 700):
+            metrics = {"loss": healthy(step), "lr": 1e-4 if step < 200 else 0.1 * (step // 200)}
+            engine.observe(step_of(step, metrics, **({"damaged": "w"} if step in bad else {})))
+            seen[step] = engine.controls.lr_factor
+        return seen[220], seen[699]
+
+    assert factors({205}) == (0.5, 1.0)
+    cancelled, later = factors({205, 210})
+    assert math.isclose(cancelled, 0.5 / 1000) and later == 1.0

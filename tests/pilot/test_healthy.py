@@ -217,14 +217,15 @@ def test_a_healthy_step_reads_the_device_once_and_walks_the_gradients_once(style
     optimizer = torch.optim.SGD(model.parameters(), 0.1)  # Adam reads its own step counters
     reads = []
     with toy.wrap(model, optimizer, clip_norm=0.05) as pilot:
+        toy.train(pilot, model, optimizer, 1)  # the first takes stock of the state
         for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
             original = getattr(torch.Tensor, name)
             monkeypatch.setattr(
                 torch.Tensor, name, lambda *a, _f=original, **k: reads.append(_f) or _f(*a, **k)
             )
-        for step in range(1, 61):  # with two snapshots
+        for step in range(2, 61):  # with two snapshots
             pilot.observe(**{f"metric_{index}": torch.rand(()) for index in range(5)})
             with Operations(model) as operations:
                 toy.train(pilot, model, optimizer, 1, style=style, first=step)
-            assert (len(reads), operations.walks) == (step, 1)
+            assert (len(reads), operations.walks) == (step - 1, 1)
         monkeypatch.undo()

@@ -64,10 +64,10 @@ def test_a_loss_is_one_number(setup):
 
 
 def test_a_metric_that_the_config_names_and_never_comes_is_pointed_out(setup):
-    with toy.wrap(*setup, detectors={"overfitting": {"monitor": "val_acuracy"}}) as pilot:
+    with toy.wrap(*setup, detectors={"overfitting": {"monitor": "val_acc"}}) as pilot:
         toy.train(pilot, *setup, 2)
         pilot.observe(val_accuracy=0.5)
-    assert "'val_acuracy', which never came" in toy.warnings(pilot)[0]
+    assert "'val_acc', which never came" in toy.warnings(pilot)[0]
 
 
 def test_a_fault_in_the_display_does_not_end_training(setup, monkeypatch):

@@ -37,7 +37,7 @@ class Rollback(Action):
         if turn.decision.dry_run:
             return "rolled back"
         turn.stop = turn.decision.gave_up = True
-        return "found no good state to roll back to"
+        return "found no good state to roll back to, and stopped the run"
 
     def apply(self, run: Run, decision: Decision) -> None:
         if decision.restored_step is not None:

@@ -61,13 +61,18 @@ class ScaleLr(_Scale):
 
 @register
 class UndoLrJump(Action):
-    """Cancels a sudden rise in the loop's own rate (`lr_jump`), until the loop drops it again."""
+    """Cancels a sudden rise in the loop's own rate (`lr_jump`), until the loop drops it
+    again or takes another step up."""
 
     name = "undo_lr_jump"
 
     def plan(self, turn: Turn) -> str:
         jump = turn.controls.undone_jump = turn.schedule.jump
-        return f"cancelled the {jump:.3g}-fold jump in the rate" if jump > 1 else "found no jump"
+        return (
+            f"cancelled the {jump:.3g}-fold jump in the rate"
+            if jump > 1
+            else "found the rate back at its level"
+        )
 
 
 @register

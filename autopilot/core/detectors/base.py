@@ -10,7 +10,7 @@ from autopilot.core.registry import DETECTORS
 from autopilot.core.schedule import Schedule
 from autopilot.core.trend import Trend
 
-_LEAP = 15.0
+_LEAP = 15.0  # more than a stair of most warm-ups
 
 
 @dataclass(slots=True)
@@ -21,9 +21,9 @@ class Context:
     schedule: Schedule
 
     @property
-    def rate_leapt(self) -> bool:
-        """By more than a stepped warm-up does, from a rate at which the run was learning."""
-        return self.schedule.recent_jump > _LEAP and self.trend.learned
+    def leniency(self) -> float:
+        """Scales how large a rise must be: less after the rate of a learning run has leapt."""
+        return 0.4 if self.schedule.recent_jump > _LEAP and self.trend.learned else 1.0
 
 
 class Detector(Remembers):

@@ -17,8 +17,9 @@ class Divergence(Detector):
     The first rule needs no baseline: values in a row above `ratio` times the starting loss add up
     to `patience`, a value `ratio` squared times it counting twice, and so on. The second compares
     blocks of 20 values: the median of `blocks` in a row has given up `share` of the run's gain, a
-    fifth of its level and more than twice the best block's spread. After a leap in the rate, the
-    last alone is enough.
+    fifth of its level and more than twice the best block's spread. Such a climb is `lasting` only
+    if it came within two blocks, or the rate has risen or the gradient norm tripled with it; else
+    the task may just have become harder.
 
     Fooled by: a first batch whose loss happens to be tiny, and losses that are not meant to fall,
     as in adversarial and reinforcement learning.
@@ -45,7 +46,9 @@ class Divergence(Detector):
         self.onset = 0
         self.judged_block = 0
         self.high_blocks = 0
+        self.sudden = False
         self.best_spread = 0.0
+        self.best_rate = self.best_norm = math.nan
         self.suspicious = False
 
     def check(self, seen: Observation) -> Finding | None:
@@ -68,7 +71,7 @@ class Divergence(Detector):
         if self.score < self.settings.patience:
             return None
         message = f"the loss is {loss:.4g}, {loss / start:.3g} times the {start:.4g} it started at"
-        return self._report(seen, message, start, self.onset)
+        return self._report(seen, message, start, lasting=True)
 
     def _climb(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
@@ -77,12 +80,17 @@ class Divergence(Detector):
         if self.run.schedule.restarting:
             trend.best, trend.best_step = block.loss, block.last_step
         if trend.best_step == block.last_step:
-            self.best_spread = block.spread
+            self.best_spread, self.best_rate, self.best_norm = (
+                block.spread,
+                block.lr,
+                block.grad_norm,
+            )
         rise = block.loss - trend.best
         material = max(self.settings.share * trend.gain, 0.2 * abs(trend.best))
-        high = rise > max(2 * self.best_spread, 0.0 if self.run.rate_leapt else material)
+        high = rise > max(2 * self.best_spread, self.run.leniency * material)
         if high and not self.high_blocks:
             self.onset = trend.blocks[-2:][0].first_step
+            self.sudden = trend.blocks[-3:][0].loss - trend.best < rise / 3
         self.high_blocks = self.high_blocks + 1 if high else 0
         self.suspicious = high
         if self.high_blocks < self.settings.blocks:
@@ -91,12 +99,17 @@ class Divergence(Detector):
             f"the loss has climbed from {trend.best:.4g} at step {trend.best_step} "
             f"to {block.loss:.4g}"
         )
-        return self._report(seen, message, trend.best, self.onset)
+        driven = block.lr > 1.2 * self.best_rate or block.grad_norm > 3 * self.best_norm
+        driven = driven or self.sudden or self.run.schedule.recent_jump > 1
+        return self._report(seen, message, trend.best, lasting=driven and not trend.signed)
 
-    def _report(self, seen: Observation, message: str, level: float, onset: int) -> Finding:
-        finding = self.found(
-            seen, message, blame_rate(self), onset=onset, level=level, lasting=True
+    def _report(self, seen: Observation, message: str, level: float, lasting: bool) -> Finding:
+        advice = (
+            blame_rate(self)
+            if lasting
+            else "Unless the task is meant to get harder, lower the rate."
         )
+        finding = self.found(seen, message, advice, onset=self.onset, level=level, lasting=lasting)
         # A rollback recalls the old level; without one, a single report is enough.
         self.reset()
         self.run.trend.accept(seen.metrics.get("loss", math.nan))

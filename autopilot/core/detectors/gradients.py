@@ -10,6 +10,8 @@ from autopilot.core.registry import register
 _BASELINE = 10
 _WINDOW = 200  # the recent peak covers one to two of these
 _GIVES_IN_AFTER = 50
+_HABIT_STEPS = 2000
+_NEVER_MEANT = 1000.0  # times the peak
 
 
 @register
@@ -18,10 +20,12 @@ class GradientExplosion(Detector):
     largest ever.
 
     At `patience` in a row it is `lasting` if the loss rose too. If the loss did not, the larger
-    norms are accepted as normal; after 50 they are in any case.
+    norms are accepted as normal; after 50 they are in any case. So are single ones that come a
+    third time within 2,000 steps, as a rare class's or a periodic loss's do, unless they are a
+    thousandfold.
 
-    Fooled by: a change in the loss's weighting, which costs a few skipped updates; growth too
-    gradual for any one step to stand out; a loop that clips before autopilot sees the gradients.
+    Fooled by: the first two of those, and a change in the loss's weighting; growth too gradual for
+    any one step to stand out; a loop that clips before autopilot sees the gradients.
     """
 
     class Settings(Detector.Settings):
@@ -40,6 +44,7 @@ class GradientExplosion(Detector):
     def reset(self) -> None:
         self.count = self.streak = self.onset = 0
         self.peak = self.earlier_peak = self.record = 0.0
+        self.onsets: list[int] = []  # of the last two episodes
 
     def check(self, seen: Observation) -> Finding | None:
         norm = seen.metrics.get("grad_norm", math.nan)
@@ -52,7 +57,7 @@ class GradientExplosion(Detector):
             peak = max(self.peak, self.earlier_peak)
             usual = self.count < _BASELINE or not peak or norm < 2 * self.record
             sudden = not usual and norm > self.settings.ratio * peak
-            if (sudden and not self._gives_in(seen)) or (above and norm > above):
+            if (sudden and not self._gives_in(seen, norm / peak)) or (above and norm > above):
                 return self._report(seen, norm, peak)
             self.peak, self.record = max(self.peak, norm), max(self.record, norm)
         self.streak = 0
@@ -69,14 +74,18 @@ class GradientExplosion(Detector):
         block = trend.blocks[-1]
         return not loss <= block.mean + max(3 * block.spread, 0.2 * abs(block.mean))
 
-    def _gives_in(self, seen: Observation) -> bool:
+    def _gives_in(self, seen: Observation, ratio: float) -> bool:
+        if not self.streak:
+            habit = len(self.onsets) == 2 and seen.step - self.onsets[0] <= _HABIT_STEPS
+            return habit and ratio < _NEVER_MEANT
         return self.streak >= _GIVES_IN_AFTER or (
-            self.streak >= self.settings.patience - 1 > 0 and not self._loss_rose(seen)
+            self.streak >= self.settings.patience - 1 and not self._loss_rose(seen)
         )
 
     def _report(self, seen: Observation, norm: float, peak: float) -> Finding:
         if not self.streak:
             self.onset = seen.step
+            self.onsets = [*self.onsets[-1:], seen.step]
         self.streak += 1
         if self.settings.above and norm > self.settings.above:
             message = f"the gradient norm is {norm:.4g}, above {self.settings.above:g}"
@@ -148,7 +157,8 @@ class DeadNeurons(Detector):
     """In some layer, `share` of the units did not fire once over a few sampled steps.
 
     Fooled by: activations called as functions rather than modules, and compiled models, neither
-    of which can be sampled; layers that are sparse by design.
+    of which can be sampled; layers that are sparse by design. Its hooks are on for the eight steps
+    before each sample, during which `torch.jit.script(model)` fails.
     """
 
     class Settings(Detector.Settings):

@@ -20,7 +20,7 @@ class LossSpike(Detector):
     are `lasting`, if they undo `share` of the gain or go on for `long_steps`. A single value is
     reported (not `lasting`) only when it is `sigmas` deviations high, undoes `share` of the gain
     and is twice any earlier blip. Rises after a warm restart of the schedule are expected, while
-    after a leap in the rate any rise beyond the noise counts.
+    after a leap in the rate a smaller rise counts.
 
     Fooled by: data sorted by difficulty and a loss that gains a term. The default policy then finds
     that older weights do no better, undoes its rollback and accepts the new level.
@@ -90,11 +90,8 @@ class LossSpike(Detector):
         return max(self.run.trend.start - self.level, 0.0)
 
     def _matters(self, height: float) -> bool:
-        return self.run.rate_leapt or (
-            height > 0.2 * abs(self.level)
-            and height > 0.05 * self._gain()
-            and not self.run.schedule.restarting
-        )
+        floor = self.run.leniency * max(0.2 * abs(self.level), 0.05 * self._gain())
+        return height > floor and not self.run.schedule.restarting
 
     def _high(self, seen: Observation, height: float, noise: float) -> Finding | None:
         settings = self.settings
@@ -105,13 +102,11 @@ class LossSpike(Detector):
         self.total += height
         self.top = max(self.top, height)
         self.suspicious = True
-        serious = settings.share * self._gain()
+        serious = self.run.leniency * settings.share * self._gain()
         mean_height = self.total / self.values
         steps = seen.step - self.onset + 1
         if self.highs >= settings.patience and (
-            min(mean_height, height) > serious
-            or steps >= settings.long_steps
-            or self.run.rate_leapt
+            min(mean_height, height) > serious or steps >= settings.long_steps
         ):
             finding = self.found(
                 seen,

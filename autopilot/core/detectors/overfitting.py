@@ -1,30 +1,18 @@
 import math
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from autopilot.core.detectors.base import Detector
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
 from autopilot.core.trend import median, moments
 
+_LOWER_IS_BETTER = "loss|err(or)?|nll|ppl|perplexity|mse|rmse|mae|mape|wer|cer|fid|brier|bp[bc]"
 _HIGHER_IS_BETTER = (
-    "acc",
-    "f1",
-    "auc",
-    "bleu",
-    "rouge",
-    "iou",
-    "map",
-    "dice",
-    "top",
-    "score",
-    "precision",
-    "recall",
-    "r2",
-    "reward",
-    "psnr",
-    "ssim",
+    "acc(uracy)?|f1|auc|auroc|ap|map|bleu|rouge[a-z]*|m?iou|dice|top|precision|recall|r2|reward"
+    "|psnr|ssim|mcc|ndcg|mrr|pearson|spearman|kappa"
 )
 _NOISE_VALUES = 30
 _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
@@ -48,7 +36,7 @@ class Overfitting(Detector):
         monitor: str = "val_loss"
         """The metric that picks the best weights."""
         mode: Literal["auto", "min", "max"] = "auto"
-        """Whether lower or higher is better; `auto` goes by the metric's name."""
+        """Whether lower or higher is better; `auto` knows the usual metrics' names."""
         patience: PositiveInt = 3
         """Validations in a row that must be clearly worse."""
         patience_share: float = Field(0.1, ge=0)
@@ -58,14 +46,23 @@ class Overfitting(Detector):
         gap: PositiveFloat | None = None
         """Also report a validation loss this far above the training loss."""
 
+        @model_validator(mode="after")
+        def _has_a_direction(self) -> Self:
+            if not self.sign:
+                raise ValueError(
+                    f"is a lower or a higher {self.monitor} better? Set mode to min or max"
+                )
+            return self
+
         @property
         def sign(self) -> float:
             """Multiplies the metric so that lower is better."""
-            name = self.monitor.lower()
-            guess = any(word in name for word in _HIGHER_IS_BETTER) and not any(
-                word in name for word in ("loss", "err", "mape")
-            )
-            return -1.0 if self.mode == "max" or (self.mode == "auto" and guess) else 1.0
+            if self.mode != "auto":
+                return 1.0 if self.mode == "min" else -1.0
+            for words, sign in ((_LOWER_IS_BETTER, 1.0), (_HIGHER_IS_BETTER, -1.0)):
+                if re.search(f"(?<![a-z])({words})(?![a-z])", self.monitor.lower()):
+                    return sign
+            return 0.0
 
     name = "overfitting"
     sees = ("eval",)

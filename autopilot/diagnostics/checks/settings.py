@@ -69,12 +69,14 @@ def check_weight_decay(scene: Scene, optimizer: Optimizer, peaks: list[float]) -
     return found or [Check("weight decay", "ok", message)]
 
 
-def check_clipping(scene: Scene, clip_norm: float | None) -> Check:
+def check_clipping(scene: Scene, clip_norm: float | str | None) -> Check:
     norm = math.hypot(*(stats.norm for stats in scene.rerun_gradients.values()))
     seen = f"; this batch's gradient norm is {norm:.3g}" if norm else ""
     if clip_norm is None:
         fix = "Set clip_norm in the config; 1.0 is usual."
         return Check("clipping", "warning", f"clip_norm is not set{seen}.", fix)
+    if isinstance(clip_norm, str):
+        return Check("clipping", "ok", f"clip_norm is {clip_norm}{seen}.")
     if norm > 100 * clip_norm:
         fix = "Raise it, unless the norm falls quickly: so tight a clip can stall training."
         return Check("clipping", "warning", f"clip_norm is {clip_norm:g}{seen}.", fix)
