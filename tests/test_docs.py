@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autopilot import journal
+from autopilot.core.records import Outcome
 from autopilot.history.replay import replay
 from autopilot.loading import load_config
 
@@ -29,6 +30,8 @@ def test_the_readmes_first_loop_is_rescued_as_it_says():
     pilot.close()
     assert names["loss"] < 0.01 and replay(journal.read(pilot.run_dir)).verified
     assert "; ".join(pilot.decisions[0].changes) in PAGES[0].read_text()
+    (outcome,) = (r for r in journal.read(pilot.run_dir) if isinstance(r, Outcome))
+    assert f"step {outcome.step}: {outcome.verdict}" in PAGES[0].read_text()
     assert Path("mlflow.db").exists() and (pilot.run_dir / "report.html").exists()
 
 

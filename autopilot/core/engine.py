@@ -125,11 +125,13 @@ class Engine:
         if settled is not None:
             rulings += settled
             return bool(settled)
+        relapses = self.standing.relapses(seen.step)
+        jump = self.panel.schedule.jump_behind(finding.onset or seen.step, relapses > 0)
         circumstances = {
             "step": seen.step,
             "learned": self.panel.trend.learned,
-            "relapses": self.standing.relapses(seen.step),
-            "lr_jump": self.panel.schedule.recent_jump / self.controls.undone_jump,
+            "relapses": relapses,
+            "lr_jump": jump / self.controls.undone_jump,
         }
         choice = self.panel.ladders[finding.detector].climb(
             seen.step, circumstances | finding.evidence, self.standing.latest
@@ -186,7 +188,8 @@ class Engine:
             standing.muted += [finding.detector] * turn.stop
             rulings.append(Ruling(decision))
             return turn.withhold
-        watch.rolled_back = decision.restored_step is not None
+        if decision.restored_step is not None:
+            watch.rolled_back, watch.discarded = True, seen.step - decision.restored_step
         if decision.intervention:
             standing.last_fault = standing.healthy
             rulings += self.review.make_way(watch, seen, finding.message)
@@ -219,8 +222,11 @@ class Engine:
         return [*self.review.finish(seen), Ruling(outcome)]
 
     def _rewind(self, finding: Finding) -> int | None:
-        further = self.standing.note_rollback(finding.step)
-        entry = self.ledger.target(finding.onset or finding.step, self.standing.healthy, further)
+        # Trouble cannot be older than the last rollback, whatever a detector's window spans.
+        onset = max(finding.onset or finding.step, self.standing.rollback_step)
+        # A leap in the rate explains a relapse without putting the last target in doubt.
+        further = self.standing.note_rollback(finding.step) and self.panel.schedule.recent_jump == 1
+        entry = self.ledger.target(onset, self.standing.healthy, further)
         if entry is None:
             return None
         if not self.config.dry_run:

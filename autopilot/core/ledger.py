@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-_HORIZON = 8  # the second oldest is kept until it is this many intervals old
+_HORIZON = 8  # the oldest is kept until it is this many intervals old
 
 
 @dataclass(slots=True)
@@ -31,10 +31,9 @@ class Ledger:
             return  # one candidate at a time, or new ones could push out every trusted one
         entries.append(Entry(step, healthy + self._trust_after if entries else 0, memory))
         if len(entries) > self._keep:
-            # Two recent ones for a sudden fault, and the rest further apart for a slow one.
-            interval = step - entries[-2].step
-            aged = len(entries) < 4 or step - entries[1].step >= _HORIZON * interval
-            del entries[0 if aged else -3]
+            # Recent ones for a sudden fault, and one from further back for a slow one.
+            aged = step - entries[0].step > _HORIZON * (step - entries[-2].step)
+            del entries[0 if aged or len(entries) < 4 else 1]
 
     def target(self, onset: int, healthy: int, further: bool) -> Entry | None:
         """The newest trusted snapshot from before `onset`, or the one before that."""

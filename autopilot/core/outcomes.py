@@ -25,6 +25,7 @@ class Watch:
     noise: float
     gain: float
     rolled_back: bool = False
+    discarded: int = 0  # steps that must be learned again before a verdict is fair
     undo: dict[str, Any] | None = None  # in a trial, the engine as it was
     losses: list[float] = field(default_factory=list)
     steps: int = 0
@@ -88,5 +89,4 @@ class Watch:
             return "recovered", words
         if after > self.before + margin:
             return "worse", words
-        # Halfway back counts: a rollback has to learn the discarded steps again.
         return "recovered" if after < (self.normal + self.before) / 2 else "no_effect", words

@@ -73,7 +73,7 @@ class Review:
                     continue
                 watch.until += seen.step - watch.step - 1
             watch.add(math.nan if withheld else seen.metrics.get("loss", math.nan))
-            if seen.step >= watch.until:
+            if seen.step >= watch.until + watch.discarded:
                 close = self._end_trial if watch.undo else self._close
                 rulings.append(close(watch, seen, *watch.verdict()))
         return rulings

@@ -6,6 +6,7 @@ from autopilot.core.records import Observation
 _JUMP = 3.0  # a change by this factor in one step is not a warm-up or a decay
 _STAIR = 1.2
 _ONE_LEAP_STEPS = 5
+_BLAME_STEPS = 10
 _JUMP_MEMORY = 200  # steps for which a jump is suspected of a fault
 _RESTART_GRACE = 50
 
@@ -53,6 +54,10 @@ class Schedule(Remembers):
             ratio = min(ratio * self.jump, 1e30)
         self.jump = self.last_jump = ratio if ratio >= _JUMP else 1.0
         self.jump_step = self.step
+
+    def jump_behind(self, onset: int, relapse: bool) -> float:
+        """The jump that a fault can be blamed on: it began with it, or has now come twice."""
+        return self.recent_jump if relapse or onset - self.jump_step <= _BLAME_STEPS else 1.0
 
     def ends_jump(self, rate: float) -> bool:
         return self.jump > 1.0 and rate * _JUMP <= self.rate

@@ -16,7 +16,7 @@ policies:
   # Damage costs a rollback. These are trials: while older weights fare no better, the cause is
   # in the data and updates are skipped. If that goes on, the rollback and the cut are undone.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lr_jump: {at_least: 3}, learned: true, relapses: {at_least: 1}}
+    if: {lr_jump: {at_least: 3}, learned: true}
     do: [rollback, undo_lr_jump]
     limit: 5
     trial: true

@@ -174,15 +174,31 @@ def test_bad_data_that_outlasts_a_rollback_is_waited_out_on_the_restored_weights
     assert not any(r.record.restored_step for r in rulings if isinstance(r.record, Outcome))
 
 
-def test_a_leap_in_the_rate_is_cancelled_only_if_the_fault_returns_and_until_the_next_stair():
+def test_a_leap_in_the_rate_is_cancelled_only_if_it_is_to_blame_and_until_the_next_stair():
     def factors(bad):
         healthy, engine, seen = curve(), engine_for(), {}
         for step in range(1, 700):
             metrics = {"loss": healthy(step), "lr": 1e-4 if step < 200 else 0.1 * (step // 200)}
             engine.observe(step_of(step, metrics, **({"damaged": "w"} if step in bad else {})))
             seen[step] = engine.controls.lr_factor
-        return seen[220], seen[699]
+        return seen[250], seen[699]
 
-    assert factors({205}) == (0.5, 1.0)
-    cancelled, later = factors({205, 210})
-    assert math.isclose(cancelled, 0.5 / 1000) and later == 1.0
+    assert factors({230}) == (0.5, 1.0)
+    assert factors({205}) == (1 / 1000, 1.0)
+    assert factors({230, 235}) == (0.5 / 1000, 1.0)
+
+
+def test_a_slow_relapse_goes_one_snapshot_further_back_and_no_more():
+    healthy, engine = curve(), engine_for()
+
+    def loss(step):
+        return healthy(step) + (5 if 410 <= step < 412 else 0.6 * (step > 414))
+
+    run = [
+        step_of(s, {"loss": loss(s)}, **({"damaged": "w"} if s == 412 else {}))
+        for s in range(1, 470)
+    ]
+    feed(engine, run[:411])
+    held = engine.ledger.steps
+    targets = [d.restored_step for d in feed(engine, run[411:]) if "rollback" in d.actions]
+    assert targets == [held[-2], held[-3]]

@@ -24,7 +24,7 @@ CIRCUMSTANCES = {
     "step": "the step",
     "learned": "whether the loss has clearly fallen so far",
     "relapses": "rollbacks in a row before this fault, each within 300 steps of the next",
-    "lr_jump": "how far the loop's rate leapt above its peak in the last 200 steps, else 1",
+    "lr_jump": "how far the loop's rate leapt above its peak as the fault began or relapsed",
 }
 
 

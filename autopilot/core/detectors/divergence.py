@@ -87,7 +87,7 @@ class Divergence(Detector):
             )
         rise = block.loss - trend.best
         material = max(self.settings.share * trend.gain, 0.2 * abs(trend.best))
-        high = rise > max(2 * self.best_spread, self.run.leniency * material)
+        high = rise > self.run.leniency * max(2 * self.best_spread, material)
         if high and not self.high_blocks:
             self.onset = trend.blocks[-2:][0].first_step
             self.sudden = trend.blocks[-3:][0].loss - trend.best < rise / 3
