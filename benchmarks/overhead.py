@@ -57,9 +57,9 @@ def language_model(pretrained: bool) -> tuple[nn.Module, Loss]:
 
 # The model, steps in a turn, rounds, and steps of warm-up.
 JOBS = {
-    "1ms": (perceptron, 1000, 20, 3000),
-    "100ms": (lambda: language_model(False), 10, 30, 10),
-    "1s": (lambda: language_model(True), 2, 30, 2),
+    "1ms": (perceptron, 50, 300, 1000),
+    "100ms": (lambda: language_model(False), 2, 100, 10),
+    "1s": (lambda: language_model(True), 1, 30, 2),
 }
 
 

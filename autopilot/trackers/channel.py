@@ -18,6 +18,8 @@ from autopilot.trackers.ledger import Ledger
 from autopilot.trackers.sink import REPORT, Sink, T
 
 POLL_SECONDS = 3.0
+_SLOWEST_POLL_SECONDS = 20.0
+_CPU_SHARE = 0.003  # rounds are spaced so as to take this much, since they hold the interpreter
 _PAUSE_SECONDS = 0.5  # the least time between rounds, however often it is woken
 _BACKOFF_SECONDS = 0.25
 _REFUSED_SECONDS = 60.0  # the wait after a failure that is not transient
@@ -108,6 +110,7 @@ class Channel:
         while True:
             final = self._closing.is_set()
             self._woken.clear()
+            began = time.thread_time() if self._feed else None  # the first round has one-off costs
             try:
                 self._round(final)
             except _Abandoned:
@@ -122,8 +125,10 @@ class Channel:
                 continue
             if final:
                 return
+            cost = 0.0 if began is None else time.thread_time() - began
+            rest = max(POLL_SECONDS, min(cost / _CPU_SHARE, _SLOWEST_POLL_SECONDS))
             if not self._closing.wait(_PAUSE_SECONDS):
-                self._woken.wait(POLL_SECONDS - _PAUSE_SECONDS)
+                self._woken.wait(rest - _PAUSE_SECONDS)
 
     def _round(self, final: bool) -> None:
         size = self._journal.stat().st_size

@@ -20,7 +20,7 @@ class Point(NamedTuple):
 class Stretch:
     """Consecutive observations, drawn as the lowest and the highest value of each metric.
 
-    A stretch spans a twenty-fifth of the steps so far, or a second of a slow run, so the number
+    A stretch spans a sixteenth of the steps so far, or a second of a slow run, so the number
     of points grows with the logarithm of a run's length. Points keep their true step and time,
     which makes sending one twice harmless.
     """
@@ -39,7 +39,7 @@ class Stretch:
         self._rows.append(row)
         count, seconds = len(self._rows), row.time - self._opened
         return (
-            count >= row.step // 25
+            count >= row.step // 16
             or (seconds >= 1 and (count >= row.step // 2000 or seconds >= _MAX_SECONDS))
             or count >= _MAX_ROWS
             or not self._thin

@@ -9,6 +9,7 @@ from autopilot.trackers import channel, mlflow_store
 @pytest.fixture(autouse=True)
 def brisk_and_isolated(monkeypatch):
     monkeypatch.setattr(channel, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(channel, "_SLOWEST_POLL_SECONDS", 0.05)
     monkeypatch.setattr(channel, "_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(channel, "_BACKOFF_SECONDS", 0.01)
     for name in ("TRACKING_URI", "RUN_ID", "EXPERIMENT_ID", "EXPERIMENT_NAME"):
