@@ -23,8 +23,7 @@ from autopilot.core.records import (
 from autopilot.core.redact import redact
 from autopilot.reports.digest import Digest
 from autopilot.reports.narrator import Narrator
-
-REPORT = "report.html"
+from autopilot.trackers.sink import REPORT
 
 
 class Recorder:

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 import tempfile
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,14 +63,23 @@ def fetch_history(run: str) -> Iterator[dict[str, float]]:
 
 
 def _mlflow_rows(run_id: str) -> Rows:
-    rows: Rows = defaultdict(dict)
     with _mlflow(run_id) as (client, run):
-        for name in run.data.metrics:
-            if name.startswith("system/"):  # their steps count samples, not updates
-                continue
-            for point in sorted(client.get_metric_history(run_id, name), key=lambda p: p.timestamp):
-                clamped = abs(point.value) == sys.float_info.max  # how MLflow stores an infinity
-                rows[point.step][name] = point.value * math.inf if clamped else point.value
+        histories = [
+            sorted(client.get_metric_history(run_id, name), key=lambda point: point.timestamp)
+            for name in run.data.metrics
+            if not name.startswith("system/")  # their steps count samples, not updates
+        ]
+    stepless = not any(point.step for history in histories for point in history)
+    clock = [point.timestamp for point in max(histories, key=len, default=[])]
+    rows: Rows = defaultdict(dict)
+    for history in histories:
+        for index, point in enumerate(history):
+            step = point.step
+            if stepless:  # logged without `step=`, so the most frequent metric counts them
+                in_step = len(history) == len(clock)
+                step = index if in_step else max(bisect_right(clock, point.timestamp) - 1, 0)
+            clamped = abs(point.value) == sys.float_info.max  # how MLflow stores an infinity
+            rows[step][point.key] = point.value * math.inf if clamped else point.value
     return rows
 
 

@@ -178,6 +178,17 @@ def test_history_of_a_run_that_never_used_autopilot(client, users_run, tmp_path)
         trackers.fetch_history("mlflow:abc")
 
 
+def test_metrics_logged_without_a_step_keep_their_order(client, users_run):
+    for stamp, value in enumerate([3.0, 2.0, 1.0]):
+        client.log_metric(users_run, "loss", value, 10 * stamp + 10)
+    client.log_metric(users_run, "val", 2.5, 25)
+    assert list(trackers.fetch_history(f"mlflow:{users_run}")) == [
+        {"step": 0, "loss": 3.0},
+        {"step": 1, "loss": 2.0, "val": 2.5},
+        {"step": 2, "loss": 1.0},
+    ]
+
+
 @pytest.mark.parametrize(
     ("run", "cause"),
     [("mlflow:abc", "no MLflow store"), ("mlflow:", "neither"), ("wandb:a", "nei")],
