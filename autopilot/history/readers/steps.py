@@ -71,6 +71,7 @@ class Clock:
         previous = -math.inf
         last: tuple[float, float] | None = None  # the latest step with a loss, and that loss
         first_seen: dict[str, float] = {}
+        counts: dict[str, float] = {}
         for place, values in self._survey.rows(backwards):
             if (step := values.get(self.column)) is None:
                 continue
@@ -90,7 +91,12 @@ class Clock:
                 last = (step, loss)
             elif last:
                 for name in values:
-                    if first_seen.setdefault(name, last[0]) < last[0] and step < last[0] / 2:
+                    # One that goes back is no count of its own, but a sign of shuffled rows.
+                    counts[name] = step if step >= counts.get(name, step) else math.inf
+                    if (
+                        first_seen.setdefault(name, last[0]) < last[0]
+                        and counts[name] < last[0] / 2
+                    ):
                         shape.lagging.add(name)
                     else:
                         shape.lagging.discard(name)

@@ -5,7 +5,7 @@ import json
 from itertools import pairwise
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from autopilot.history.readers import HistoryError, open_history
@@ -46,13 +46,16 @@ def test_a_run_reads_the_same_however_it_is_saved(run, data):
     records = [{"step": step, **row} for step, row in sorted(run.items())]
     if pick(False, True):
         records = [{"step": r["step"], k: v} for r in records for k, v in r.items() if k != "step"]
-    records = pick(records, records[::-1], data.draw(st.permutations(records)))
+    shuffled = data.draw(st.permutations(records))
+    records = pick(records, records[::-1], shuffled)
     content = pick(
         pick("", "My run\n\n") + as_table(records, pick(*",;\t|"), pick(*".,")),
         "\n".join(map(json.dumps, records)),
         json.dumps(records, indent=pick(None, 1)),
     ).encode(pick("utf-8", "utf-8-sig", "utf-16"))
     rows = rows_of(pick(content, gzip.compress(content, mtime=0)))
+    # By chance, a shuffle can look just like validation that is counted in epochs. That is noted.
+    assume(records is not shuffled or "slower count" not in str(open_history("history").notes))
     assert comparable(rows) == comparable(sorted(run.items()))
 
 
@@ -82,3 +85,8 @@ def test_any_table_gives_rising_steps_or_a_clear_error(header, lines):
     else:
         assert rows and all(type(step) is int for step, _ in rows)
         assert all(before[0] < after[0] for before, after in pairwise(rows))
+
+
+def test_shuffled_validation_is_not_taken_for_a_slower_count():
+    rows = rows_of(b"step,loss,val_loss\n0,1,\n3,,3\n4,1,\n1,,1\n9,1,\n2,,2\n")
+    assert {step: row["val_loss"] for step, row in rows if "val_loss" in row} == {1: 1, 2: 2, 3: 3}
