@@ -200,6 +200,8 @@ FALL = [2.0, 1.4, 1.1, 1.0]
         ([*FALL, 1.1, 1.2, 1.3], True),
         ([*FALL, 1.03, 1.03, 1.04, 1.04], False),
         ([*FALL, 1.5, 1.4, 0.99, 0.98], False),
+        ([*FALL, 1.1, 0.98, 1.08, 0.92, 1.07, 0.99, 1.1, *[1.02] * 40], False),
+        ([*FALL, 0.85, 1.0, 1.01, 1.01, 1.01], False),
         ([*FALL, math.nan, 1.0, 1.0], False),
         ([1 + 0.1 * random.Random(seed).gauss(0, 1) for seed in range(500)], False),
     ],

@@ -15,6 +15,7 @@ _HIGHER_IS_BETTER = (
     "|psnr|ssim|mcc|ndcg|mrr|pearson|spearman|kappa"
 )
 _NOISE_VALUES = 30
+_NEARBY = 5
 _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
 
 
@@ -23,7 +24,7 @@ class Overfitting(Detector):
     """The monitored metric has been clearly worse than its best for `patience` validations in a
     row, while the training loss has not risen with it.
 
-    Clearly means by `tolerance` of the best, by 3% of what the run has gained, and by more than
+    Clearly means by `tolerance` of the best, by 5% of what the run has gained, and by more than
     luck could explain, given the metric's own noise. It waits twice as long where the training loss
     has not fallen either. A gap between training and validation loss is no sign by itself, so that
     rule is off unless `gap` is set.
@@ -73,7 +74,8 @@ class Overfitting(Detector):
         self.first = self.previous = self.loss_at_best = math.nan
         self.best = math.inf
         self.best_step = self.streak = self.values = self.values_to_best = 0
-        self.change = 0.0
+        self.change = self.wobble_at_best = 0.0
+        self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
 
     def watches(self) -> tuple[str, ...]:
@@ -97,6 +99,10 @@ class Overfitting(Detector):
         if value < self.best:
             self.values_to_best = self.values
             self.best, self.best_step, self.loss_at_best = value, seen.step, loss
+        if self.values - self.values_to_best == 1:
+            self.dip = turned
+        if self.values - self.values_to_best <= _NEARBY:
+            self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
         rise = value - self.best
         clear = rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
@@ -107,7 +113,8 @@ class Overfitting(Detector):
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
         fall = max(0.05 * abs(self.loss_at_best), self._loss_noise() / 2)
         doubtful = not wide and loss > self.loss_at_best - fall
-        if self.streak < (2 * patience if doubtful else patience):
+        lucky_best = not wide and rise - self.dip < self._margin() / 2
+        if lucky_best or self.streak < (2 * patience if doubtful else patience):
             return None
         self.streak = 0
         value, best = settings.sign * value, settings.sign * self.best
@@ -139,11 +146,16 @@ class Overfitting(Detector):
         start = self.first
         if settings.monitor == "val_loss":  # the first validation comes after most of the gain
             start = max(start, min(self.run.trend.start, 100 * abs(start)))
-        # Without the largest, which may be the very turn that is looked for.
-        wobble = moments([0.0, *sorted(self.reversals)[:-1]])[0] / _REVERSAL_PER_SD
         luck = math.sqrt(2 * math.log(self.values_to_best + 1))  # of the lowest of so many draws
-        return max(tolerance * abs(self.best), 0.03 * (start - self.best), (2 + luck) * wobble)
+        # Noise dies down with the rate, and the best may owe its place to a noisier time.
+        chance = max((2 + luck) * _wobble(self.reversals), (1 + luck) * self.wobble_at_best)
+        return max(tolerance * abs(self.best), 0.05 * (start - self.best), chance)
 
     def _loss_noise(self) -> float:
         blocks = self.run.trend.blocks
         return min((block.spread for block in blocks), default=0.0)
+
+
+def _wobble(reversals: list[float]) -> float:
+    """The noise's standard deviation. The largest reversal may be the very turn that is sought."""
+    return moments([0.0, *sorted(reversals)[:-1]])[0] / _REVERSAL_PER_SD
