@@ -224,8 +224,9 @@ class Engine:
     def _rewind(self, finding: Finding) -> int | None:
         # Trouble cannot be older than the last rollback, whatever a detector's window spans.
         onset = max(finding.onset or finding.step, self.standing.rollback_step)
-        # A leap in the rate explains a relapse without putting the last target in doubt.
-        further = self.standing.note_rollback(finding.step) and self.panel.schedule.recent_jump == 1
+        further = self.standing.note_rollback(finding.step)
+        if self.panel.schedule.jump_behind(onset, further) > 1:  # then it began with that leap
+            onset, further = self.panel.schedule.jump_step, False
         entry = self.ledger.target(onset, self.standing.healthy, further)
         if entry is None:
             return None

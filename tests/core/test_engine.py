@@ -183,6 +183,15 @@ def test_a_leap_in_the_rate_is_cancelled_only_if_it_is_to_blame_and_until_the_ne
             seen[step] = engine.controls.lr_factor
         return seen[250], seen[699]
 
+    def target(bad):
+        healthy = curve()
+        run = (
+            step_of(s, {"loss": healthy(s), "lr": 1e-4 if s < 210 else 0.1}, damaged=s in bad)
+            for s in range(1, max(bad) + 1)
+        )
+        return feed(engine_for(), run)[-1].restored_step
+
+    assert (target({270}), target({245, 270})) == (250, 200)
     assert factors({230}) == (0.5, 1.0)
     assert factors({205}) == (1 / 1000, 1.0)
     assert factors({230, 235}) == (0.5 / 1000, 1.0)
