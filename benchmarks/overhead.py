@@ -161,7 +161,9 @@ def measure(job: str, names: list[str], rounds: int | None) -> None:
         time.sleep(3)  # for what is still queued
         behind = {name: arm.background_seconds() - before[name] for name, arm in arms.items()}
     bare = arms["bare"].turns
-    print(f"\nBare step: {1000 * sum(bare) / len(bare) / turn:.3g} ms, {len(bare) * turn} steps.\n")
+    print(
+        f"\nBare step: {1000 * sum(bare) / len(bare) / turn:,.2f} ms, {len(bare) * turn} steps.\n"
+    )
     print("| Arm | Ratio | Of which in the background | Standard error |\n|---|--:|--:|--:|")
     for name, arm in list(arms.items())[1:]:
         share = behind[name] / sum(bare)
