@@ -22,3 +22,12 @@ settings.load_profile("seeded")
 def in_scratch_folder(tmp_path, monkeypatch):
     """Default run folders and tracker stores land in the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_a_leftover_wandb_run():
+    """W&B keeps its run in the process, where the next test's pilot would join it."""
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
+        wandb.run = None

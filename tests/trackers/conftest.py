@@ -1,5 +1,4 @@
 import shutil
-import sys
 
 import pytest
 
@@ -14,9 +13,6 @@ def brisk_and_isolated(monkeypatch):
     monkeypatch.setattr(channel, "_BACKOFF_SECONDS", 0.01)
     for name in ("TRACKING_URI", "RUN_ID", "EXPERIMENT_ID", "EXPERIMENT_NAME"):
         monkeypatch.delenv(f"MLFLOW_{name}", raising=False)
-    yield
-    if "wandb" in sys.modules:
-        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture(scope="session")
