@@ -11,6 +11,7 @@ import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 _FREE_SECONDS = 2.0  # what is free takes longer to find out, and changes slowly
+_SHARED_TIME_SHARE = 0.002  # finding shared pages walks a worker's page table
 
 
 def host_free() -> float:
@@ -34,9 +35,36 @@ def workers() -> list[psutil.Process]:
     return found
 
 
+class _WorkerMemory:
+    """What the workers hold of their own.
+
+    A forked worker's resident size includes its parent's pages, and does not grow as it copies
+    them, which is how a dataset of Python objects leaks.
+    """
+
+    def __init__(self) -> None:
+        self._shared: dict[int, int] = {}  # bytes, by process
+        self._shared_until = 0.0
+
+    def total(self, found: list[psutil.Process]) -> float:
+        if (began := time.monotonic()) >= self._shared_until:
+            self._shared = {}
+            for worker in found:
+                with contextlib.suppress(psutil.Error):
+                    info = worker.memory_full_info()
+                    self._shared[worker.pid] = info.rss - info.uss
+            self._shared_until = began + (time.monotonic() - began) / _SHARED_TIME_SHARE
+        total, as_forked = 0.0, max(self._shared.values(), default=0)
+        for worker in found:
+            with contextlib.suppress(psutil.Error):
+                total += max(worker.memory_info().rss - self._shared.get(worker.pid, as_forked), 0)
+        return total
+
+
 class MemoryGauge:
     def __init__(self, device: torch.device) -> None:
         self._process = psutil.Process()
+        self._workers = _WorkerMemory()
         self._device = device
         self._free: dict[str, float] = {}
         self._free_until = 0.0
@@ -45,12 +73,10 @@ class MemoryGauge:
         """Names with an underscore are facts rather than metrics."""
         numbers: dict[str, float] = {}
         with contextlib.suppress(psutil.Error, OSError, RuntimeError):
-            used = self._process.memory_info().rss
-            for worker in workers():
-                with contextlib.suppress(psutil.Error):
-                    used += worker.memory_info().rss
-                    numbers["_workers"] = numbers.get("_workers", 0.0) + 1
-            numbers["host_memory"] = float(used)
+            numbers["host_memory"] = float(self._process.memory_info().rss)
+            if found := workers():
+                numbers["host_memory"] += self._workers.total(found)
+                numbers["_workers"] = float(len(found))
             device = self._device
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "memory_allocated"):

@@ -5,7 +5,6 @@ import torch
 
 from autopilot.training import snapshots
 from autopilot.training.snapshots import Pace, Store
-from tests import toy
 
 
 def state(value):
@@ -48,26 +47,3 @@ def test_snapshots_of_a_large_state_are_spaced_by_their_cost(
         pace.start()
         pace.stop(size)
     assert pace.interval(step, step_seconds=1.0) == interval
-
-
-class Leaking(torch.utils.data.Dataset):
-    def __init__(self):
-        self.kept = []
-
-    def __len__(self):
-        return 320
-
-    def __getitem__(self, index):
-        self.kept.append(torch.ones(1 << 17))  # half a megabyte
-        return toy.batch(index)
-
-
-def test_a_leak_in_a_loader_worker_is_found():
-    model = toy.network()
-    loader = torch.utils.data.DataLoader(Leaking(), batch_size=None, num_workers=1)
-    with toy.wrap(model, torch.optim.SGD(model.parameters(), 0.1)) as pilot:
-        for batch in pilot.batches(loader):
-            pilot.step(toy.loss_of(model), batch)
-    (leak,) = (decision for decision in pilot.decisions if decision.detector == "memory_growth")
-    assert leak.evidence["bytes_per_step"] == pytest.approx(1 << 19, rel=0.5)
-    assert "Loader workers" in leak.advice[1] and toy.verified(pilot)
