@@ -187,7 +187,7 @@ def _marks(digest: Digest, curves: list[Floats], axes: _Axes) -> tuple[Text, lis
     row: list[str | tuple[str, str]] = [" "] * axes.width
     keys = []
     for mark, name, style, stretches in (
-        ("░", "discarded", "magenta", digest.discarded if real else ()),
+        ("░", "discarded", "magenta", digest.discarded),
         ("x", "not finite", "red", bad),
         ("!", "alert", "bold yellow", told),
         ("▲", "intervention" if real else "would intervene", "bold magenta", acted),

@@ -9,6 +9,7 @@ import numpy as np
 
 from autopilot.core.records import MEASURED, Decision, End, Observation, Outcome, Record, Start
 from autopilot.reports.events import Events
+from autopilot.reports.lineage import Lineage
 from autopilot.reports.series import Series
 from autopilot.reports.summary import Summary, summarise
 
@@ -26,8 +27,7 @@ class Digest:
         self.end: End | None = None
         self.events = Events()
         self.resumes = 0
-        # Stretches (restored step, last step): the updates after the first were thrown away.
-        self.discarded: deque[tuple[int, int]] = deque(maxlen=10_000)
+        self._lineage = Lineage()
         self._latest: Observation | None = None
         self._step = 0
         self._earlier_seconds = 0.0
@@ -46,9 +46,10 @@ class Digest:
                 self._fold()
             return
         with self._lock:
+            if isinstance(record, Decision | Outcome):
+                self._lineage.add(record)
             if isinstance(record, Outcome):
                 self.events.judge(record)
-                self._discard(record.restored_step, record.step)
                 return
             if isinstance(record, Start):
                 self._restart(record)
@@ -56,8 +57,6 @@ class Digest:
                 self.end = record
             elif isinstance(record, Decision):
                 self._keep_close_up(record.step)
-                if not record.dry_run:
-                    self._discard(record.restored_step, record.step)
             self.events.add(record)
 
     @property
@@ -77,6 +76,12 @@ class Digest:
         if not (self.start and self.start.time and last):
             return self._earlier_seconds
         return self._earlier_seconds + max(0.0, last.time - self.start.time)
+
+    @property
+    def discarded(self) -> list[tuple[int, int]]:
+        """Stretches (restored step, last step): the updates after the first were thrown away."""
+        with self._lock:
+            return self._lineage.discarded()
 
     @property
     def wants_perplexity(self) -> bool:
@@ -133,22 +138,16 @@ class Digest:
         if not covered and len(self._close_ups) < _CLOSE_UPS:
             self._close_ups.append((step - _CLOSE_UP_STEPS, step + _CLOSE_UP_STEPS))
 
-    def _discard(self, restored: int | None, step: int) -> None:
-        if restored is None or restored >= step:
-            return
-        while self.discarded and self.discarded[-1][1] >= restored:
-            restored = min(restored, self.discarded.pop()[0])
-        self.discarded.append((restored, step))
-
     def _restart(self, start: Start) -> None:
         self._fold()
         self._earlier_seconds = self.seconds
         self.resumes += self.start is not None or start.step > 0
         self.start, self.end, self._latest, self._step = start, None, None, start.step
-        self.events.supersede_after(start.step)
+        # A step does not tell: a validation is judged before or after the checkpoint of its step.
+        decisions = start.engine["standing"]["decisions"] if start.engine else 0
+        self.events.resume(start.step, decisions)
+        self._lineage.resume(start.step, decisions)
         for series in self._series.values():
             series.drop_after(start.step)
         while self._bests and self._bests[-1][1] > start.step:
             self._bests.pop()
-        while self.discarded and self.discarded[-1][1] > start.step:
-            self.discarded.pop()

@@ -1,11 +1,16 @@
-"""What happened in a run besides its steps, in bounded memory."""
+"""What happened in a run besides its steps, in bounded memory.
+
+An episode is one fault and what was done about it: an intervention, with those just before it
+that the fault outlasted at once, such as two skipped updates and then a rollback.
+"""
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from autopilot.core.records import Decision, End, Note, Outcome, Start, Verdict
+from autopilot.reports.tally import Tally, add_up, cure
 
 _KEPT = 100  # of each kind, this many of the first and as many of the latest
 
@@ -18,26 +23,32 @@ class Event:
     order: int
     outcome: Outcome | None = None
     superseded: bool = False  # a resume went back to before it
+    opener: "Event | None" = None  # the first of its episode, where that is another
+    after: dict[str, int] = field(default_factory=dict)  # the cures that its episode tried before
+    continued_by: int | None = None  # the id of the next decision in its episode
 
     @property
     def verdict(self) -> Verdict | None:
-        if self.outcome:
-            return self.outcome.verdict
-        return self.record.outcome if isinstance(self.record, Decision) else None
+        return self.outcome.verdict if self.outcome else None
 
+    @property
+    def decision(self) -> Decision:
+        assert isinstance(self.record, Decision)
+        return self.record
 
-@dataclass(slots=True)
-class Tally:
-    """All the decisions of one kind: the same detector and the same actions."""
+    def tally(self) -> Tally:
+        d = self.decision
+        outcomes: dict[str, int] = {self.verdict: 1} if self.verdict else {}
+        return Tally(
+            d.detector, list(d.actions), d.intervention, d.dry_run, 1, d.step, d.step, outcomes
+        )
 
-    detector: str
-    actions: list[str]
-    intervention: bool
-    dry_run: bool
-    count: int
-    first_step: int
-    last_step: int
-    outcomes: dict[str, int]  # by verdict; decisions not judged yet are absent
+    def episode(self) -> Tally | None:
+        """The episode that it ends, if it ends one."""
+        if self.continued_by is not None:
+            return None
+        began = (self.opener or self).record.step
+        return replace(self.tally(), first_step=began, after=self.after)
 
 
 def kind(record: Told) -> Hashable:
@@ -47,36 +58,69 @@ def kind(record: Told) -> Hashable:
     return record.topic if isinstance(record, Note) else type(record).__name__
 
 
+def persisted(decision: Decision, outcome: Outcome) -> bool:
+    """Whether the fault was there again at once, and so never went away."""
+    return outcome.verdict == "recurred" and outcome.step <= decision.step + 1
+
+
+def is_news(decision: Decision, outcome: Outcome) -> bool:
+    """False for an outcome that only repeats its own decision or the next one."""
+    return "stop" not in decision.actions and not persisted(decision, outcome)
+
+
 class _Shelf:
-    """The events of one kind. Those that fall out of the middle are only counted."""
+    """The events of one kind. Decisions that fall out of the middle are only counted."""
 
     def __init__(self) -> None:
         self.first: list[Event] = []
         self.latest: deque[Event] = deque()
-        self.omitted: Counter[Verdict | None] = Counter()
+        self.omitted: Tally | None = None
+        self.omitted_episodes: Tally | None = None
 
     def add(self, event: Event) -> None:
         (self.first if len(self.first) < _KEPT else self.latest).append(event)
-        if len(self.latest) > _KEPT and not (dropped := self.latest.popleft()).superseded:
-            self.omitted[dropped.verdict] += 1
+        if len(self.latest) <= _KEPT:
+            return
+        dropped = self.latest.popleft()
+        if isinstance(dropped.record, Decision) and not dropped.superseded:
+            self.omitted = add_up([self.omitted, dropped.tally()])
+            self.omitted_episodes = add_up([self.omitted_episodes, dropped.episode()])
 
     def kept(self) -> list[Event]:
         return [*self.first, *self.latest]
+
+    def standing(self) -> list[Event]:
+        return [e for e in self.kept() if isinstance(e.record, Decision) and not e.superseded]
 
 
 class Events:
     def __init__(self) -> None:
         self._shelves: dict[Hashable, _Shelf] = {}
         self._order = count()
+        self._outlasted: Event | None = None  # the next decision goes on with its episode
 
     def add(self, record: Told) -> None:
+        event = Event(record, next(self._order))
+        before = self._outlasted
+        if not isinstance(record, Note):  # other threads write those at any moment
+            self._outlasted = None
+        if before and isinstance(record, Decision):
+            before.continued_by = record.id
+            event.opener = before.opener or before
+            tried = cure(before.decision.actions)
+            event.after = before.after | {tried: before.after.get(tried, 0) + 1}
         if (key := kind(record)) not in self._shelves:
             self._shelves[key] = _Shelf()
-        self._shelves[key].add(Event(record, next(self._order)))
+        self._shelves[key].add(event)
 
     def judge(self, outcome: Outcome) -> None:
-        if event := self.find(outcome.decision):
+        if (event := self.find(outcome.decision)) is None:
+            return
+        # The journal's word for a stop that restored nothing; but it did what it was meant to.
+        if not ("stop" in event.decision.actions and outcome.verdict == "no_effect"):
             event.outcome = outcome
+        if persisted(event.decision, outcome):
+            self._outlasted = event
 
     def find(self, decision: int) -> Event | None:
         for shelf in list(self._shelves.values()):
@@ -88,45 +132,43 @@ class Events:
                         break
         return None
 
-    def supersede_after(self, step: int) -> None:
+    def resume(self, step: int, decisions: int) -> None:
+        """Supersedes what followed a checkpoint, taken after so many steps and decisions."""
         for event in self.in_order():
-            if event.record.step > step:
+            if not isinstance(event.record, Decision) or event.superseded:
+                continue
+            if event.record.id > decisions:
                 event.superseded = True
-            elif event.outcome and event.outcome.step > step:
+            elif (event.continued_by or 0) > decisions:
+                event.continued_by = event.outcome = None
+            elif event.outcome and event.outcome.step > step and not event.continued_by:
                 event.outcome = None
 
     def in_order(self) -> list[Event]:
         kept = (event for shelf in list(self._shelves.values()) for event in shelf.kept())
         return sorted(kept, key=lambda event: event.order)
 
-    def tally(self, group: list[Event]) -> Tally:
+    def tally(self, group: list[Event], episodes: bool = False) -> Tally:
         """Of a group from `collapse`. One of several also stands for those that were not kept."""
-        whole = len(group) > 1 and not group[0].superseded
-        return _tally(group, self._shelves[kind(group[0].record)].omitted if whole else Counter())
+        parts = [event.episode() if episodes else event.tally() for event in group]
+        if len(group) > 1 and not group[0].superseded:
+            shelf = self._shelves[kind(group[0].record)]
+            parts.append(shelf.omitted_episodes if episodes else shelf.omitted)
+        total = add_up(parts)
+        assert total is not None
+        return total
 
     def tallies(self) -> list[Tally]:
-        found = []
-        for shelf in list(self._shelves.values()):
-            standing = [event for event in shelf.kept() if not event.superseded]
-            if standing and isinstance(standing[0].record, Decision):
-                found.append(_tally(standing, shelf.omitted))
-        return found
+        """The decisions of each kind."""
+        shelves = list(self._shelves.values())
+        totals = (add_up([*map(Event.tally, s.standing()), s.omitted]) for s in shelves)
+        return [total for total in totals if total]
 
-
-def _tally(events: list[Event], omitted: Counter[Verdict | None]) -> Tally:
-    first, last = events[0].record, events[-1].record
-    assert isinstance(first, Decision)
-    verdicts = Counter(event.verdict for event in events) + omitted
-    return Tally(
-        first.detector,
-        list(first.actions),
-        first.intervention,
-        first.dry_run,
-        verdicts.total(),
-        first.step,
-        last.step,
-        {verdict: times for verdict, times in verdicts.items() if verdict},
-    )
+    def episodes(self) -> list[Tally]:
+        """The episodes, by the kind of decision that ended them."""
+        shelves = list(self._shelves.values())
+        totals = (add_up([*map(Event.episode, s.standing()), s.omitted_episodes]) for s in shelves)
+        return sorted(filter(None, totals), key=lambda total: total.first_step)
 
 
 def collapse(events: Iterable[Event], shown: int) -> list[list[Event]]:

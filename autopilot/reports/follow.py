@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from autopilot.core.records import Decision, Observation, Outcome, Record
+from autopilot.core.records import Observation, Outcome, Record
 from autopilot.journal import JournalError, Tail
 from autopilot.reports import wording
 from autopilot.reports.digest import Digest
-from autopilot.reports.events import Event
+from autopilot.reports.events import Event, is_news
 from autopilot.reports.repeats import Repeats
 from autopilot.reports.terminal import (
     Timeline,
@@ -69,8 +69,8 @@ class _Teller:
     def tell(self, record: Record) -> None:
         if isinstance(record, Outcome):
             event = self._digest.events.find(record.decision)
-            if event and isinstance(event.record, Decision) and self._repeats.due(record):
-                self._timeline.outcome(record, event.record)
+            if event and is_news(event.decision, record) and self._repeats.due(record):
+                self._timeline.outcome(record, event.decision)
         elif not isinstance(record, Observation):
             event = Event(record, order=0)
             if is_notable(event) and self._repeats.due(record):

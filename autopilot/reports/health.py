@@ -16,15 +16,15 @@ class Health:
         self.checkpoint_saved = False
         self._digest = digest
         self._perplexity = perplexity
-        self._step = -1
+        self._step = 0
         self._before: dict[str, float] = {}
 
     def line(self, seen: Observation) -> str:
         series = self._digest.series()
         now = {name: series[name].last for name in series if name.endswith("_memory")}
-        # Steps that were rolled back say nothing about the model as it is now.
-        discarded = self._digest.discarded
-        since = max(self._step, discarded[-1][1]) if discarded else self._step
+        # Steps before a rollback or a resume say little about the model as it is now.
+        start, discarded = self._digest.start, self._digest.discarded
+        since = max(self._step, start.step if start else 0, discarded[-1][1] if discarded else 0)
         if "loss" in series and (loss := series["loss"].mean(after=since)) is not None:
             now["loss"] = loss
         if "val_loss" in seen.metrics:

@@ -15,14 +15,13 @@ import orjson
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import MEASURED, Decision, Note, Start
 from autopilot.reports import wording
+from autopilot.reports.cards import lay_out
 from autopilot.reports.digest import Digest
-from autopilot.reports.events import Event, Tally, collapse
+from autopilot.reports.events import Event
 from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
 from autopilot.reports.summary import Summary
 
-_FULL_REPEATS = 5
 _MAX_OWN_CHARTS = 8
-_MAX_FACTS = 60
 _CHARTS = (  # title, unit, and the metrics it draws
     ("Loss", "", ("loss", "val_loss")),
     ("Gradient norm", "", ("grad_norm", "clip_norm")),
@@ -55,18 +54,13 @@ def write_report(digest: Digest, out: Path) -> None:
 def render(digest: Digest) -> str:
     summary, events = digest.summary(), digest.events.in_order()
     decided = [event for event in events if isinstance(event.record, Decision)]
-    groups = collapse(decided, _FULL_REPEATS)
+    cards, marks = lay_out(digest.events)
     data = {
         "steps": summary.steps,
         "charts": _charts(digest.series()),
-        "discarded": list(digest.discarded),
+        "discarded": digest.discarded,
         "resumes": [e.record.step for e in events[1:] if isinstance(e.record, Start)],
-        "marks": [
-            _mark(event.record, card)
-            for card, group in enumerate(groups, 1)
-            for event in group
-            if isinstance(event.record, Decision) and not event.superseded
-        ],
+        "marks": marks,
     }
     start = digest.start
     return _template().render(
@@ -78,8 +72,9 @@ def render(digest: Digest) -> str:
         reason=wording.clean(summary.message),
         verdict=_verdict(summary, decided),
         figures=summary.figures(digest.wants_perplexity),
-        tallies=[wording.tallied(one) for one in summary.interventions + summary.alerts],
-        cards=[_card(group[0], digest.events.tally(group)) for group in groups],
+        resumed=bool(data["resumes"]),
+        tallies=[wording.tallied(one) for one in summary.episodes + summary.alerts],
+        cards=cards,
         notes=[
             (f"{note.step:,}", note.topic, wording.clean(note.message))
             for note in (event.record for event in events)
@@ -143,47 +138,6 @@ def _curve(name: str, buckets: Floats) -> dict[str, Any]:
     if (buckets[LAST] > buckets[FIRST]).any():
         curve |= {"low": single(buckets[LOW]), "high": single(buckets[HIGH])}
     return curve
-
-
-def _mark(decision: Decision, card: int) -> dict[str, Any]:
-    acted = decision.intervention and not decision.dry_run
-    label = wording.clean(decision.detector)
-    return {"step": decision.step, "card": card, "label": label, "acted": acted}
-
-
-def _card(event: Event, total: Tally) -> dict[str, Any]:
-    decision = event.record
-    assert isinstance(decision, Decision)
-    card: dict[str, Any] = {
-        "detector": wording.clean(decision.detector),
-        "where": wording.span(total.first_step, total.last_step),
-        "first": total.first_step if decision.restored_step is None else decision.restored_step,
-        "last": total.last_step,
-        "acted": decision.intervention and not decision.dry_run,
-        "dry_run": decision.dry_run,
-        "superseded": event.superseded,
-    }
-    if total.count > 1:
-        return card | {
-            "message": f"{total.count:,} more like the ones before.",
-            "action": wording.clean(", ".join(decision.actions)),
-            "outcome": wording.verdicts(total),
-        }
-    details = {
-        k: v for k, v in wording.diagnosis(decision).items() if k not in ("summary", "advice")
-    }
-    verdict = "gave_up" if decision.gave_up else event.verdict
-    return card | {
-        "message": wording.clean(decision.message),
-        "verdict": wording.verdict(verdict or ""),
-        "tone": {"recovered": "good", "worse": "bad", "gave_up": "bad"}.get(verdict or "", "warn"),
-        "action": wording.done(decision),
-        "outcome": wording.outcome(event),
-        "cause": wording.cause(decision),
-        "evidence": wording.evidence(decision)[:_MAX_FACTS],
-        "details": list(wording.pairs(details))[:_MAX_FACTS],
-        "advice": wording.advice(decision),
-    }
 
 
 def _date(moment: float) -> str:

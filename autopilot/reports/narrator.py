@@ -7,6 +7,7 @@ from typing import Literal
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.reports import wording
 from autopilot.reports.digest import Digest
+from autopilot.reports.events import is_news
 from autopilot.reports.health import Health
 from autopilot.reports.progress import Progress
 from autopilot.reports.repeats import Repeats
@@ -40,6 +41,7 @@ class Narrator:
         self._health_lines = 0
         self._next_health = 0.0
         self._repeats = Repeats()
+        self._advised: set[str] = set()
         self._concern: Decision | None = None
 
     def banner(self, lines: list[str]) -> None:
@@ -113,7 +115,9 @@ class Narrator:
         rows = [("cause", cause)] if (cause := wording.cause(decision)) else []
         rows.append(("would have" if decision.dry_run else "action", wording.done(decision)))
         if seen == 1:
-            rows += [("advice", line) for line in wording.advice(decision)[:2]]
+            advice = [line for line in wording.advice(decision)[:2] if line not in self._advised]
+            self._advised.update(advice)
+            rows += [("advice", line) for line in advice]
         if held:
             rows.append(("repeats", f"{seen:,} so far; {held:,} are only in the journal"))
         head = f"step {decision.step:,}: {decision.detector}: {decision.message}"
@@ -124,7 +128,7 @@ class Narrator:
         if recovered and self._concern and self._concern.id == outcome.decision:
             self._concern = None
         event = self._digest.events.find(outcome.decision)
-        if event and isinstance(decision := event.record, Decision) and self._repeats.due(outcome):
+        if event and is_news(decision := event.decision, outcome) and self._repeats.due(outcome):
             head = (
                 f"step {outcome.step:,}: {wording.verdict(outcome.verdict)} "
                 f"({decision.detector} at step {decision.step:,}): {outcome.message}"

@@ -53,6 +53,12 @@ class Series:
         count = float(recent[COUNT].sum())
         return sum(recent[TOTAL].tolist()) / count if count else None
 
+    def at(self, step: int) -> float | None:
+        """The reading of that step, or the mean of the bucket that holds it."""
+        buckets = self.buckets()
+        holding = buckets[:, (buckets[FIRST] <= step) & (buckets[LAST] >= step)]
+        return float(means(holding)[-1]) if holding.size else None
+
     def drop_after(self, step: int) -> None:
         buckets = self.buckets()
         kept = buckets[:, buckets[FIRST] <= step]

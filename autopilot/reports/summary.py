@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 from autopilot.core.records import MEASURED, Note, Status
 from autopilot.reports import wording
-from autopilot.reports.events import Tally
+from autopilot.reports.series import LAST, Series
+from autopilot.reports.tally import Tally
 
 if TYPE_CHECKING:
     from autopilot.reports.digest import Digest
@@ -36,25 +37,30 @@ class Summary:
     mean_step_time: float | None = None  # seconds
     tokens_per_second: float | None = None  # where a `tokens` metric counts each step's tokens
     discarded_steps: int = 0
+    restored_step: int | None = None  # whose weights the model has, where its last were discarded
     resumes: int = 0
     interventions: list[Tally] = field(default_factory=list)  # by kind, with their outcomes
+    episodes: list[Tally] = field(default_factory=list)  # the same, counting each fault once
     alerts: list[Tally] = field(default_factory=list)  # decisions that changed nothing
     warnings: list[str] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # the last value of the user's own
+    metrics: dict[str, float] = field(default_factory=dict)  # the user's own, of the model as it is
+    metric_steps: dict[str, int] = field(default_factory=dict)  # the step that each is from
 
     def headline(self) -> str:
         ending = f"{_ENDINGS.get(self.status, 'Ended after')} {wording.plural(self.steps, 'step')}"
         count = sum(tally.count for tally in self.interventions)
         if not count:
             return f"{ending}, with no intervention"
-        return f"{ending}, with {wording.plural(count, 'intervention')}"
+        episodes = sum(tally.count for tally in self.episodes)
+        grouped = f" in {wording.plural(episodes, 'episode')}" if 0 < episodes < count else ""
+        return f"{ending}, with {wording.plural(count, 'intervention')}{grouped}"
 
     def figures(self, perplexity: bool = False) -> list[tuple[str, str, str]]:
         """(label, value, remark) for each number that is known."""
-        rows = []
+        rows, restored = [], self.restored_step is not None
         for label, loss, where in (
             ("best val loss", self.best_val_loss, [f"at step {self.best_step or 0:,}"]),
-            ("final loss", self.final_loss, []),
+            ("final loss", self.final_loss, ["before the restore"] if restored else []),
         ):
             if loss is not None:
                 also = [f"perplexity {wording.perplexity(loss)}"] if perplexity else []
@@ -67,9 +73,12 @@ class Summary:
             resumed = wording.plural(self.resumes, "resume") if self.resumes else ""
             rows.append(("run time", wording.duration(self.seconds), resumed))
         if self.discarded_steps:
-            rows.append(("discarded", wording.plural(self.discarded_steps, "step"), ""))
-        own = [item for item in self.metrics.items() if item[0] != "tokens"][:_MAX_LINES]
-        return rows + [(wording.clean(name), wording.metric(name, last), "") for name, last in own]
+            kept = f"the weights are those of step {self.restored_step:,}" if restored else ""
+            rows.append(("discarded", wording.plural(self.discarded_steps, "step"), kept))
+        for name in [name for name in self.metrics if name != "tokens"][:_MAX_LINES]:
+            when = f"at step {self.metric_steps[name]:,}" if restored else ""
+            rows.append((wording.clean(name), wording.metric(name, self.metrics[name]), when))
+        return rows
 
     def rows(self, perplexity: bool = False) -> list[tuple[str, str]]:
         """(label, text); a label is empty where the one above goes on."""
@@ -80,7 +89,7 @@ class Summary:
         if len(self.warnings) > _MAX_LINES:
             warnings.append("and more, in the journal")
         for label, lines in (
-            ("interventions", map(wording.tallied, self.interventions)),
+            ("interventions", map(wording.tallied, self.episodes)),
             ("alerts", map(wording.tallied, self.alerts)),
             ("warnings", warnings),
         ):
@@ -108,6 +117,9 @@ def summarise(digest: "Digest") -> Summary:
     best_val_loss, best_step = digest.best or (None, None)
     notes = (event.record for event in digest.events.in_order())
     warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
+    discarded = digest.discarded
+    restored = discarded[-1][0] if discarded and discarded[-1][1] >= digest.steps else None
+    own = {name: _reading(one, restored) for name, one in series.items() if name not in MEASURED}
     return Summary(
         steps=digest.steps,
         status=digest.end.status if digest.end else "running",
@@ -118,10 +130,23 @@ def summarise(digest: "Digest") -> Summary:
         final_loss=series["loss"].last if "loss" in series else None,
         mean_step_time=step_time,
         tokens_per_second=tokens / step_time if tokens and step_time else None,
-        discarded_steps=sum(last - restored for restored, last in digest.discarded),
+        discarded_steps=sum(last - first for first, last in discarded),
+        restored_step=restored,
         resumes=digest.resumes,
         interventions=[t for t in tallies if t.intervention and not t.dry_run],
+        episodes=[t for t in digest.events.episodes() if t.intervention and not t.dry_run],
         alerts=[t for t in tallies if t.dry_run or not t.intervention],
         warnings=list(dict.fromkeys(warnings)),
-        metrics={name: one.last for name, one in series.items() if name not in MEASURED},
+        metrics={name: value for name, (_, value) in own.items()},
+        metric_steps={name: step for name, (step, _) in own.items()},
     )
+
+
+def _reading(series: Series, restored: int | None) -> tuple[int, float]:
+    """The step and value that describe the restored model, or else the last."""
+    if restored is not None:
+        # What is observed between two updates, unless as validation, goes with the second.
+        for step in (restored, restored + 1):
+            if (value := series.at(step)) is not None:
+                return step, value
+    return int(series.buckets()[LAST].max()), series.last

@@ -8,7 +8,8 @@ from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
 from autopilot.reports.digest import Digest
-from autopilot.reports.events import Event, Tally, collapse
+from autopilot.reports.events import Event, collapse
+from autopilot.reports.tally import Tally
 
 __all__ = ["print_chart", "print_findings", "print_summary", "print_timeline"]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from autopilot.core.records import Decision, Finding, Start
 from autopilot.core.redact import redact
-from autopilot.reports.events import Event, Tally
+from autopilot.reports.events import Event, persisted
+from autopilot.reports.tally import Tally, cure
 
 # Control characters, direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -136,7 +137,11 @@ def verdict(name: str) -> str:
 def outcome(event: Event) -> str:
     """Empty until a decision has been judged."""
     if not (judged := event.outcome):
-        return verdict(event.verdict or "")
+        return ""
+    if persisted(event.decision, judged):
+        return "the fault persisted"
+    if "stop" in event.decision.actions:  # its message only repeats the action
+        return verdict(judged.verdict)
     text = f"{verdict(judged.verdict)} at step {judged.step:,}"
     return f"{text}: {clean(judged.message)}" if judged.message else text
 
@@ -161,9 +166,19 @@ def verdicts(tally: Tally) -> str:
 
 
 def tallied(tally: Tally) -> str:
-    """For example `nan: skip_step, 12 times in steps 5-80 (12 recovered)`."""
+    """For example `nan: rollback after 2 x skip_step, steps 78-80 (recovered)`."""
+    tried, last = dict(tally.after), cure(tally.actions)
+    times = tally.count + tried.pop(last, 0)
+    text = f"{tally.detector}: {last}"
+    if tried:
+        text += " after " + " and ".join(f"{n:,} x {name}" for name, n in tried.items())
     where = span(tally.first_step, tally.last_step)
-    when = f" at {where}" if tally.count == 1 else f", {tally.count:,} times in {where}"
-    notes = "dry run" if tally.dry_run else verdicts(tally)
-    text = clean(f"{tally.detector}: {' + '.join(tally.actions) or 'no action'}") + when
-    return f"{text} ({notes})" if notes else text
+    if times > 1:
+        when = f", {times:,} times in {where}"
+    else:
+        when = f" at {where}" if tally.first_step == tally.last_step else f", {where}"
+    notes = ["dry run" if tally.dry_run else verdicts(tally)]
+    if 1 < tally.count < times:
+        notes.insert(0, plural(tally.count, "episode"))
+    remark = ": ".join(filter(None, notes))
+    return clean(text) + when + (f" ({remark})" if remark else "")

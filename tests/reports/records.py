@@ -7,8 +7,9 @@ EPOCH = 1_700_000_000.0
 HOSTILE = "[bold red]x[/nope] \x1b[2J</script><img src=x onerror=alert(1)>"
 
 
-def start(step=0, **setup):
-    return Start(1, "0.1.0", "run", step, EPOCH + step, {"clip_norm": 1.0}, setup)
+def start(step=0, decisions=0, **setup):
+    engine = {"standing": {"decisions": decisions}} if step else None
+    return Start(1, "0.1.0", "run", step, EPOCH + step, {"clip_norm": 1.0}, setup, engine)
 
 
 def step(number, **metrics):
@@ -59,6 +60,18 @@ def rescued_run():
         evaluation(200, 0.3),
         End(200, EPOCH + 200, "finished"),
     ]
+
+
+def streak(first_id, first_step, skips, rollback=True):
+    """A fault on step after step, which is skipped and in the end rolled back or over."""
+    records = []
+    for n in range(skips + rollback):
+        number, at = first_id + n, first_step + n
+        if n:
+            records.append(Outcome(number - 1, at, "recurred", "loss is NaN"))
+        back = {"actions": ["rollback"], "restored_step": first_step - 5} if n == skips else {}
+        records.append(decision(number, at, message=f"NaN number {number}", **back))
+    return [*records, Outcome(number, at + 50, "recovered", "fine")]
 
 
 def hostile_run():

@@ -19,6 +19,7 @@ from tests.reports.records import (
     start,
     step,
     steps,
+    streak,
 )
 
 
@@ -90,7 +91,12 @@ def test_a_resume_supersedes_what_followed_its_checkpoint():
         decision(2, 91, actions=["rollback"], restored_step=70),
         End(91, EPOCH + 91, "interrupted"),
     ]
-    after = [start(60), *steps(61, 70), decision(2, 70), Outcome(2, 70, "recovered", "")]
+    after = [
+        start(60, decisions=1),
+        *steps(61, 70),
+        decision(2, 70),
+        Outcome(2, 70, "recovered", ""),
+    ]
     digest = digest_of([*before, *lost, *after])
     summary = digest.summary()
     assert (summary.steps, summary.status, summary.resumes) == (70, "running", 1)
@@ -99,16 +105,80 @@ def test_a_resume_supersedes_what_followed_its_checkpoint():
     assert digest.series()["loss"].buckets()[FIRST].tolist() == list(range(1, 71))
 
 
-def test_discarded_stretches_merge_and_a_dry_run_discards_nothing():
-    digest = digest_of(
-        [
-            decision(1, 120, restored_step=100),
-            decision(2, 130, restored_step=80),
-            decision(3, 300, restored_step=10, dry_run=True),
-            Outcome(2, 400, "worse", "", restored_step=350),
-        ]
-    )
-    assert list(digest.discarded) == [(80, 130), (350, 400)]
+def test_a_decision_on_the_step_of_a_checkpoint_counts_once():
+    cut = decision(1, 40, actions=["rollback"], restored_step=30)
+    summary = digest_of([start(), cut, start(40), cut]).summary()
+    assert (summary.interventions[0].count, summary.discarded_steps) == (1, 10)
+
+
+def undo(number, at, restored):
+    return Outcome(number, at, "no_effect", "", restored_step=restored)
+
+
+@pytest.mark.parametrize(
+    ("later", "discarded"),
+    [
+        ([decision(2, 130, restored_step=80)], [(80, 130)]),
+        ([decision(2, 130, restored_step=120)], [(100, 130)]),
+        ([decision(2, 130, restored_step=125)], [(100, 120), (125, 130)]),
+        ([decision(2, 130, restored_step=10, dry_run=True)], [(100, 120)]),
+        ([decision(2, 130, actions=["restore_best"], restored_step=110)], [(110, 130)]),
+        ([undo(1, 170, 119)], [(119, 170)]),
+        ([undo(1, 170, 120)], [(120, 170)]),
+        ([decision(2, 130, restored_step=80), undo(2, 140, 129)], [(100, 120), (129, 140)]),
+        ([decision(2, 130, restored_step=80), start(125, decisions=1)], [(100, 120)]),
+        ([undo(1, 170, 119), start(125, decisions=1)], [(100, 120)]),
+    ],
+)
+def test_only_steps_that_the_model_lost_are_discarded(later, discarded):
+    assert digest_of([decision(1, 120, restored_step=100), *later]).discarded == discarded
+
+
+def test_after_restore_best_the_metrics_are_the_restored_models():
+    records = [start(), *steps(1, 40), evaluation(40, 0.5, accuracy=0.9), step(41, f1=0.8)]
+    records += [*steps(42, 80), evaluation(80, 2.0, accuracy=0.3, recall=0.2)]
+    records += [decision(1, 80, "overfitting", ["restore_best", "stop"], restored_step=40)]
+    summary = digest_of([*records, Observation("aside", 80, 0, {"f1": 0.1})]).summary()
+    assert summary.metrics == {"accuracy": 0.9, "f1": 0.8, "recall": 0.2}
+    assert {
+        ("final loss", "0.125 (before the restore)"),
+        ("discarded", "40 steps (the weights are those of step 40)"),
+        ("accuracy", "90.0% (at step 40)"),
+        ("recall", "0.2 (at step 80)"),
+    } <= set(summary.rows())
+    trained_on = digest_of([*records, step(81, loss=1.0)]).summary()
+    assert trained_on.restored_step is None and trained_on.metrics["accuracy"] == 0.3
+
+
+def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
+    later = [decision(4, 300), Outcome(4, 320, "recurred", ""), *streak(5, 320, 3, rollback=False)]
+    summary = digest_of([*streak(1, 100, 2), *later, End(400, 0, "finished")]).summary()
+    assert str(summary).splitlines() == [
+        "Finished after 400 steps, with 7 interventions in 3 episodes",
+        "  discarded      7 steps",
+        "  interventions  nan: rollback after 2 x skip_step, steps 100-102 (recovered)",
+        "                 nan: skip_step, 4 times in steps 300-322 (2 episodes: 1 recurred, "
+        "1 recovered)",
+    ]
+    assert [(one.count, one.outcomes) for one in summary.interventions] == [
+        (6, {"recurred": 5, "recovered": 1}),
+        (1, {"recovered": 1}),
+    ]
+
+
+def test_a_resume_inside_an_episode_counts_each_decision_once():
+    whole = streak(1, 100, 2)
+    resumed = digest_of([*whole, start(100, decisions=1), *whole[1:]]).summary()
+    assert resumed.episodes == digest_of(whole).summary().episodes
+    (cut_short,) = digest_of([*whole, start(100, decisions=1)]).summary().episodes
+    assert (cut_short.actions, cut_short.outcomes) == (["skip_step"], {})
+
+
+def test_episodes_that_are_not_kept_are_still_counted():
+    records = [record for n in range(500) for record in streak(3 * n + 1, 100 * n + 10, 2)]
+    (total,) = digest_of(records).summary().episodes
+    assert (total.count, total.after) == (500, {"skip_step": 1000})
+    assert (total.first_step, total.last_step, total.outcomes) == (10, 49_912, {"recovered": 500})
 
 
 def test_a_flood_of_decisions_is_counted_but_not_kept():

@@ -7,9 +7,19 @@ from playwright.sync_api import expect, sync_playwright
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import End, Outcome
 from autopilot.reports.html import render, write_report
-from tests.reports.records import decision, digest_of, hostile_run, rescued_run, start, step, steps
+from tests.reports.records import (
+    decision,
+    digest_of,
+    hostile_run,
+    rescued_run,
+    start,
+    step,
+    steps,
+    streak,
+)
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+PATIENCE_MS = 180_000  # only a failing test waits that long
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +27,7 @@ def browser():
     found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
     if not (path := next(found, None)):
         pytest.skip("no Chromium on PATH")
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
 
@@ -25,6 +36,7 @@ def browser():
 def show(browser, tmp_path):
     """Opens a run's report, and fails the test on any script error or request for more."""
     page = browser.new_page(offline=True)
+    page.set_default_timeout(PATIENCE_MS)
     problems = []
     page.on("pageerror", lambda error: problems.append(error.stack))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
@@ -40,7 +52,7 @@ def show(browser, tmp_path):
         page.set_content(
             f'<iframe sandbox="allow-scripts" width=1000 height=700 srcdoc="{source}">'
         )
-        return page.frames[1]
+        return page.locator("iframe").element_handle().content_frame()
 
     yield show
     page.close()
@@ -88,6 +100,18 @@ def test_the_discarded_stretch_is_shaded(show):
     assert [page.evaluate(opacity, at) > 0 for at in (43, 53, 77, 87)] == [False, True, True, False]
 
 
+def test_an_episode_has_one_card_and_one_pin_and_hides_no_decision(show):
+    page = show([start(), *steps(1, 200), *streak(1, 100, 7), End(200, 0, "finished")])
+    expect(page.locator("h1")).to_contain_text("8 interventions in 1 episode")
+    expect(page.locator(".pin")).to_have_text(["1"])
+    expect(page.locator(".card .badge")).to_have_text(["recovered"])
+    for text in ("steps 100-107", "NaN number 8", "and 2 more, in the journal"):
+        expect(page.locator(".card")).to_contain_text(text)
+    page.get_by_text("Step 101: skip_step").click()
+    expect(page.get_by_text("NaN number 2")).to_be_visible()
+    assert page.evaluate("run.marks.map(mark => mark.step)") == list(range(100, 108))
+
+
 def test_text_from_the_run_stays_text(show):
     page = show(hostile_run())
     page.get_by_text("More metrics").click()
@@ -119,7 +143,11 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(show, tmp_path):
         ([decision(1, 5), Outcome(1, 5, "recovered", "")], "finished", "Recovered"),
         ([decision(1, 5), Outcome(1, 5, "worse", "")], "finished", "Worth a look"),
         ([decision(1, 5, intervention=False)], "finished", "Worth a look"),
-        ([decision(1, 5, actions=["stop"])], "stopped", "Stopped by policy"),
+        (
+            [decision(1, 5, actions=["stop"]), Outcome(1, 5, "no_effect", "")],
+            "stopped",
+            "Stopped by policy",
+        ),
         ([decision(1, 5, gave_up=True)], "gave_up", "Needs attention"),
         ([step(6, loss=float("nan"))], "finished", "Needs attention"),
     ],

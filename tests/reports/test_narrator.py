@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 import pytest
 from tqdm import tqdm
@@ -13,7 +14,16 @@ from autopilot.core.records import End, Note, Observation, Outcome
 from autopilot.reports.digest import Digest
 from autopilot.reports.narrator import Narrator
 from autopilot.reports.progress import Progress
-from tests.reports.records import decision, evaluation, hostile_run, rescued_run, start, step, steps
+from tests.reports.records import (
+    decision,
+    evaluation,
+    hostile_run,
+    rescued_run,
+    start,
+    step,
+    steps,
+    streak,
+)
 
 
 class Terminal(io.StringIO):
@@ -22,8 +32,12 @@ class Terminal(io.StringIO):
 
 
 @pytest.fixture(autouse=True)
-def ordinary_terminal(monkeypatch):
+def ordinary_terminal_and_still_clock(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(tqdm, "_instances", WeakSet())  # trainers leave bars open in the process
+    monkeypatch.setattr(tqdm, "monitor_interval", 0)
+    for module in ("narrator", "repeats"):
+        monkeypatch.setattr(f"autopilot.reports.{module}.monotonic", lambda: 0.0)
 
 
 def narrate(records, mode="auto", perplexity=False):
@@ -66,12 +80,29 @@ def test_off_keeps_only_interventions_and_warnings(capsys):
 def test_repeats_do_not_flood_or_hide_other_news(capsys):
     records = []
     for n in range(1, 501):
-        records += [decision(n, n), Outcome(n, n, "recurred", ""), evaluation(n, 1.0)]
+        records += [decision(n, n), Outcome(n, n + 2, "recurred", ""), evaluation(n, 1.0)]
         records.append(Note("warning", n, 0, f"{n} metrics are waiting"))
     narrate([*records, decision(501, 501, "stall"), End(501, 0, "finished")])
     err = capsys.readouterr().err
     assert len(err.splitlines()) < 90
     assert "step 501: stall" in err and "500 times in steps 1-500 (500 recurred)" in err
+
+
+def test_outcomes_that_only_repeat_a_decision_are_not_printed(capsys):
+    stop = [decision(4, 200, actions=["stop"]), Outcome(4, 200, "no_effect", "stopped the run")]
+    narrate([*streak(1, 100, 2), *stop], "off")
+    assert [line for line in capsys.readouterr().err.splitlines() if line[0] != " "] == [
+        "autopilot: step 100: nan: NaN number 1",
+        "autopilot: step 101: nan: NaN number 2",
+        "autopilot: step 102: nan: NaN number 3",
+        "autopilot: step 152: recovered (nan at step 102): fine",
+        "autopilot: step 200: nan: loss is NaN",
+    ]
+
+
+def test_advice_is_given_once(capsys):
+    narrate([decision(n, n, actions=[f"cure {n}"], advice=["look at the data"]) for n in (1, 2)])
+    assert capsys.readouterr().err.count("look at the data") == 1
 
 
 def test_health_line_tells_trends_memory_and_checkpoints(capsys):
@@ -91,6 +122,11 @@ def test_health_line_ignores_steps_that_were_rolled_back(capsys):
     ruin = [step(2, loss=900.0), decision(1, 2, restored_step=1)]
     narrate([step(1, loss=2.0), evaluation(1, 2.0), *ruin, step(3, loss=1.0), evaluation(3, 1.0)])
     assert "step 3: loss fell to 1," in capsys.readouterr().err
+
+
+def test_health_line_after_a_resume_ignores_the_steps_before_it(capsys):
+    narrate([start(), step(1, loss=900.0), start(1), step(2, loss=1.0), evaluation(2, 1.0)])
+    assert "step 2: loss 1, val 1" in capsys.readouterr().err
 
 
 def test_progress_shows_language_metrics_and_fits_its_width():

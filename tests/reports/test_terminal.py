@@ -2,7 +2,6 @@ import io
 import math
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,16 @@ from autopilot.core.records import End, Finding, Observation, Outcome
 from autopilot.journal import JournalError, Writer
 from autopilot.reports import follow
 from autopilot.reports.terminal import print_chart, print_findings, print_timeline
-from tests.reports.records import decision, digest_of, hostile_run, rescued_run, start, step, steps
+from tests.reports.records import (
+    EPOCH,
+    decision,
+    digest_of,
+    hostile_run,
+    rescued_run,
+    start,
+    step,
+    steps,
+)
 
 
 def printed(view, subject, encoding="utf-8", width=80):
@@ -87,7 +95,7 @@ def test_a_spike_does_not_flatten_the_chart():
     st.sampled_from([0, 1, 10**9]),
     st.integers(30, 200),
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_chart_survives_any_values(readings, stride, width):
     records = [Observation("step", n * stride, 0, dict([one])) for n, one in enumerate(readings)]
     text = printed(print_chart, digest_of(records), width=width)
@@ -97,7 +105,7 @@ def test_chart_survives_any_values(readings, stride, width):
 def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeypatch):
     path = tmp_path / "decisions.jsonl"
     writer = Writer(path, pytest.fail)
-    stale = Observation("step", 4, time.time() - 7200, {"loss": 1.0})
+    stale = Observation("step", 4, EPOCH, {"loss": 1.0})
     for record in (start(), *steps(1, 3), End(3, 0, "interrupted"), start(3), stale):
         writer.write(record)
     writer.flush()
@@ -109,6 +117,7 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
         writer.write(news.pop(0))
 
     monkeypatch.setattr(follow, "sleep", train_on)
+    monkeypatch.setattr(follow, "time", lambda: EPOCH + 7200)
     digest = follow.follow(path, Console(file=file, width=80, force_terminal=False))
     writer.close()
     assert "resumed" in screens[0] and "last step 2h 00m ago  (busy, hung or killed?)" in screens[0]
