@@ -154,7 +154,7 @@ class Channel:
             attempt(self.sink.describe, story, self._retry if final else _once)
             self._described = -1 if problems else story.revision
         if final:
-            self.sink.finish(story, self._retry, self._deadline - time.monotonic())
+            self.sink.finish(story, self._retry)
             if not problems:
                 self.sink.place.complete = size
                 self._save()
@@ -175,8 +175,8 @@ class Channel:
         place, more = self.sink.place, True
         while more:
             batch = self._batch = self._batch or feed.read(final)
-            if refused := self.sink.log(batch, self._retry):
-                self._complain_of(refused)
+            if refused := self.sink.log(batch, self._retry):  # each name is refused only once
+                self._warn(f"{self.sink.destination} refuses the metrics {', '.join(refused)}")
             self._batch, more = None, batch.more
             self.sent += len(batch.points)
             if (batch.offset, batch.newest) != (place.offset, place.newest):
@@ -184,11 +184,6 @@ class Channel:
                 self._save()
             if more:  # a backlog must not starve training of the interpreter
                 self._closing.wait(_PAUSE_SECONDS)
-
-    def _complain_of(self, refused: list[str]) -> None:
-        if not self._warned:
-            self._warned = True
-            self._warn(f"{self.sink.destination} refuses the metrics {', '.join(refused)}")
 
     def _attach_so_far(self, revision: int) -> None:
         """So that a run that is killed can still be replayed from the tracker."""
@@ -253,7 +248,7 @@ def explain(error: BaseException | None) -> str:
     cause = error
     while cause is not None:
         if isinstance(cause, ConnectionError | TimeoutError):
-            return cause.strerror or str(cause)
+            return redact(cause.strerror or str(cause)) or type(cause).__name__
         cause = cause.__cause__ or cause.__context__
     text = " ".join(redact(str(error)).split()).rstrip(".")
     return text[:300] or type(error).__name__

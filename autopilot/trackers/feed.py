@@ -17,6 +17,8 @@ from autopilot.trackers.thinning import Point, Stretch
 
 _BATCH_POINTS = 900
 _BATCH_RECORDS = 10_000
+# Taken by autopilot's own counters and summaries.
+_RESERVED = re.compile(f"{TOTAL}|step|status|headline|report|intervention_table|decisions/.*")
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Feed:
         return batch
 
     def _tell(self, record: Record) -> None:
+        self._time = self._time or record.time  # a run may end without a step
         before = self.story.counts.copy()
         news = self.story.add(record)
         if isinstance(record, Decision) and news:
@@ -111,7 +114,7 @@ def _pass_over(damage: str) -> None:
 
 
 def _metric_name(name: str) -> str:
-    return f"{name}_" if name in (TOTAL, "step", "status", "headline") else legal(name)
+    return legal(f"{name}_" if _RESERVED.fullmatch(name) else name)
 
 
 @lru_cache(maxsize=4096)

@@ -56,10 +56,22 @@ def fetch_history(run: str) -> Iterator[dict[str, float]]:
 
     Where a metric was logged twice at one step, the later value counts.
     """
-    tracker, run_id, _ = _parse(run)
+    tracker, run_id, slot = _parse(run)
     with _reading(run):
         rows = _mlflow_rows(run_id) if tracker == "mlflow" else _wandb_rows(run_id)
+    if slot > 1:
+        rows = _of_pilot(rows, slot)
     return ({**rows.pop(step), "step": step} for step in sorted(rows))
+
+
+def _of_pilot(rows: Rows, slot: int) -> Rows:
+    """That pilot's metrics alone, under the names that a first pilot's have."""
+    own: Rows = defaultdict(dict)
+    for step, row in rows.items():
+        for name, value in row.items():
+            if name.startswith(prefix(slot)):
+                own[step][prefix(1) + name.removeprefix(prefix(slot))] = value
+    return own
 
 
 def _mlflow_rows(run_id: str) -> Rows:

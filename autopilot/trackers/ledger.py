@@ -27,6 +27,10 @@ class Place(BaseModel):
     newest: dict[str, int] = {}  # the last step sent of each metric
     complete: int = 0  # the journal's size when it was last published in full
 
+    def forget_run(self) -> None:
+        """For a run that the tracker no longer has: its successor needs everything."""
+        self.run_id, self.offset, self.newest, self.complete = None, 0, {}, 0
+
     @property
     def prefix(self) -> str:
         """What the names of this pilot's metrics and files start with."""

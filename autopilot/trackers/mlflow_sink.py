@@ -56,7 +56,7 @@ class MlflowSink:
         self._uri = uri
         self._name = settings.run_name or name
         self._experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-        self._experiment_id = None if settings.experiment else _active_experiment_id()
+        self._experiment_id = None if settings.experiment else _active_experiment_id(uri)
         self._refused: set[str] = set()
         self._attached: set[str] = set()
         self._client: MlflowClient
@@ -88,9 +88,11 @@ class MlflowSink:
         from mlflow.entities import Param, RunTag
 
         client = self._client = retry(mlflow_store.connect, self._uri)
+        if self.place.owned and self.place.run_id and retry(self._is_gone):
+            self.place.forget_run()
         if self.place.run_id is None:
-            experiment = self._experiment_id or retry(self._find_experiment, retry)
-            self.place.run_id = retry(self._find_run, experiment, start, retry)
+            experiment = self._experiment_id or retry(self._find_experiment)
+            self.place.run_id = retry(self._find_run, experiment, start)
         with _tag_locks[self._run]:
             run = retry(client.get_run, self._run)
             self._experiment_id = run.info.experiment_id
@@ -116,11 +118,21 @@ class MlflowSink:
         if self.place.owned and run.info.status != "RUNNING":
             retry(client.update_run, self._run, status="RUNNING")
 
-    def _find_experiment(self, retry: Retry) -> str:
+    def _is_gone(self) -> bool:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return bool(self._client.get_run(self._run).info.lifecycle_stage == "deleted")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return True
+
+    def _find_experiment(self) -> str:
         from mlflow.exceptions import MlflowException
 
         name = self._experiment or "autopilot"
-        if (found := retry(self._client.get_experiment_by_name, name)) is None:
+        if (found := self._client.get_experiment_by_name(name)) is None:
             file = mlflow_store.sqlite_file(self._uri)
             # MLflow would put the files under whatever the working directory is by now.
             location = (file.parent / "mlruns" / legal(name)).as_uri() if file else None
@@ -129,15 +141,15 @@ class MlflowSink:
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            found = retry(self._client.get_experiment_by_name, name)
+            found = self._client.get_experiment_by_name(name)
             assert found is not None
         return str(found.experiment_id)
 
-    def _find_run(self, experiment: str, start: Start, retry: Retry) -> str:
+    def _find_run(self, experiment: str, start: Start) -> str:
         """Searches first, because a request that seemed to fail may have created the run."""
         tags = {"autopilot.run_id": start.run_id, "autopilot.owned": "true"}
         query = " and ".join(f"tags.`{name}` = '{value}'" for name, value in tags.items())
-        if found := retry(self._client.search_runs, [experiment], query, max_results=1):
+        if found := self._client.search_runs([experiment], query, max_results=1):
             return str(found[0].info.run_id)
         with contextlib.suppress(KeyError, OSError):
             tags["mlflow.user"] = getpass.getuser()
@@ -226,14 +238,16 @@ class MlflowSink:
         self._attached.add(file.name)
 
     @quietly()
-    def finish(self, story: Story, retry: Retry, seconds: float) -> None:
+    def finish(self, story: Story, retry: Retry) -> None:
         if self.place.owned:
             ended = int(story.end.time * 1000) if story.end else None
             status = _STATUS.get(story.status, "KILLED")
             retry(self._client.set_terminated, self._run, status, ended)
 
 
-def _active_experiment_id() -> str | None:
+def _active_experiment_id(uri: str) -> str | None:
     from mlflow.tracking import fluent
 
+    if not mlflow_store.same(uri, mlflow_store.resolve(None)):  # an id holds in one store only
+        return None
     return getattr(fluent, "_active_experiment_id", None) or os.environ.get("MLFLOW_EXPERIMENT_ID")

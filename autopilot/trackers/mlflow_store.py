@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from autopilot.core.redact import redact
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
@@ -68,10 +70,19 @@ def resolve(uri: str | None) -> str:
     uri = uri or mlflow.get_tracking_uri()
     if (file := sqlite_file(uri)) is not None:
         query = uri.partition("?")[2]
-        return f"{_SQLITE}{file.as_posix()}{'?' if query else ''}{query}"
+        return f"{_uri_of(file)}{'?' if query else ''}{query}"
     if ":" not in uri and not uri.startswith("databricks"):
         return str(Path(uri).expanduser().absolute())
     return uri
+
+
+def same(uri: str, other: str) -> bool:
+    """Whether two resolved URIs name one store, with whatever credentials."""
+    return redact(uri).rstrip("/") == redact(other).rstrip("/")
+
+
+def _uri_of(file: Path) -> str:
+    return _SQLITE + file.as_posix().replace("%", "%25").replace("?", "%3F")
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -99,7 +110,7 @@ def _create(file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder) / "mlflow.db"
-        MlflowClient(f"{_SQLITE}{built.as_posix()}")
+        MlflowClient(_uri_of(built))
         draft = file.with_name(f".{file.name}.{Path(folder).name}")
         shutil.copyfile(built, draft)
         try:

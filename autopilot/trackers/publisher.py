@@ -106,12 +106,14 @@ class Publisher:
         import mlflow
 
         known = self._ledger.latest("mlflow")
+        if known and not (known.owned or settings.join):
+            known = None
         uri = mlflow_store.resolve(settings.uri or (run[0] if run else None))
-        if run and mlflow_store.resolve(run[0]) == uri:
+        if run and mlflow_store.same(mlflow_store.resolve(run[0]), uri):
             place = self._ledger.use(
                 Place(tracker="mlflow", address=redact(uri), run_id=run[1], owned=False)
             )
-        elif known and (known.owned or settings.join) and known.address == redact(uri):
+        elif known and mlflow_store.same(known.address, uri):
             place = known
         elif known and not settings.uri and not mlflow.is_tracking_uri_set():
             place, uri = known, known.address  # resumed from another working directory

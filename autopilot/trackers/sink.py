@@ -51,7 +51,7 @@ class Sink(Protocol):
 
     def attach(self, file: Path, retry: Retry) -> None: ...
 
-    def finish(self, story: Story, retry: Retry, seconds: float) -> None:
+    def finish(self, story: Story, retry: Retry) -> None:
         """Ends the run if it is autopilot's own."""
 
 

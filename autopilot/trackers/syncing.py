@@ -73,10 +73,10 @@ def _mlflow(settings: MlflowSettings, uri: str | None, ledger: Ledger, file: Pat
     known, environment = ledger.latest("mlflow"), os.environ.get("MLFLOW_TRACKING_URI")
     if uri is None and known:
         undecided = known.run_id is None and settings.uri is None
-        fits = environment and (undecided or redact(environment) == known.address)
+        fits = environment and (undecided or mlflow_store.same(environment, known.address))
         uri = environment if fits else known.address
     uri = mlflow_store.resolve(uri)
-    if known is None or known.address != redact(uri):
+    if known is None or not mlflow_store.same(known.address, uri):
         known = ledger.use(Place(tracker="mlflow", address=redact(uri)))
     return MlflowSink(settings, uri, known, file.parent.name)
 

@@ -30,6 +30,7 @@ class Stretch:
         self._rows: list[Observation] = []
         self._evals: list[Observation] = []
         self._opened = 0.0
+        self._last: dict[str, Point] = {}  # each metric's newest value, where that was left out
 
     def add(self, row: Observation) -> bool:
         """True once the stretch is full."""
@@ -46,9 +47,10 @@ class Stretch:
         )
 
     def take(self, keep_last: bool = False) -> list[Point]:
-        """Empties the stretch. Validation is never thinned."""
+        """Empties the stretch. With `keep_last`, each metric's newest value is among the points."""
         rows, evals = self._rows, self._evals
         self._rows, self._evals = [], []
+        # Validation is never thinned.
         points = [Point(k, row.step, v, row.time) for row in evals for k, v in row.metrics.items()]
         if rows:
             self._opened = rows[-1].time
@@ -56,9 +58,14 @@ class Stretch:
                 holders = [row for row in rows if name in row.metrics]
                 values = [row.metrics[name] for row in holders]
                 kept = set(_extremes(values) if self._thin else range(len(values)))
-                if keep_last:
-                    kept.add(len(values) - 1)
                 points += [Point(name, holders[i].step, values[i], holders[i].time) for i in kept]
+                if len(values) - 1 in kept:
+                    self._last.pop(name, None)
+                else:
+                    self._last[name] = Point(name, holders[-1].step, values[-1], holders[-1].time)
+        if keep_last:
+            points += self._last.values()
+            self._last = {}
         return sorted(points, key=lambda point: (point.step, point.name, -point.time))
 
 

@@ -175,7 +175,7 @@ class WandbSink:
             page = wandb.Html(file.read_text("utf-8"), inject=False)
             self._run.summary[f"{self.place.prefix}report"] = page
 
-    def finish(self, story: Story, retry: Retry, seconds: float) -> None:
+    def finish(self, story: Story, retry: Retry) -> None:
         if self._on_finish:
             atexit.unregister(self._on_finish)
         if self._guest:

@@ -1,18 +1,35 @@
+import os
 import shutil
 
 import pytest
 
-from autopilot.trackers import channel, mlflow_store
+from autopilot.trackers import channel, mlflow_store, publisher
+from tests.trackers.support import PATIENCE
+
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
 
 @pytest.fixture(autouse=True)
-def brisk_and_isolated(monkeypatch):
+def brisk_but_patient(monkeypatch):
     monkeypatch.setattr(channel, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(channel, "_SLOWEST_POLL_SECONDS", 0.05)
     monkeypatch.setattr(channel, "_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(channel, "_BACKOFF_SECONDS", 0.01)
-    for name in ("TRACKING_URI", "RUN_ID", "EXPERIMENT_ID", "EXPERIMENT_NAME"):
-        monkeypatch.delenv(f"MLFLOW_{name}", raising=False)
+    monkeypatch.setattr(publisher, "_HANDOVER_SECONDS", PATIENCE)
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    """Trainers' loggers leave their store, experiment and run in globals and the environment."""
+    from mlflow.tracking import fluent
+    from mlflow.tracking._tracking_service import utils
+
+    for name in os.environ.keys() - OFFLINE:
+        if name.startswith(("MLFLOW_", "WANDB_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr(utils, "_tracking_uri", None)
+    monkeypatch.setattr(fluent, "_active_experiment_id", None)
+    fluent._active_run_stack.set([])
 
 
 @pytest.fixture(scope="session")

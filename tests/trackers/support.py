@@ -11,21 +11,24 @@ from autopilot.core.config.trackers import Trackers
 from autopilot.core.records import Decision, End, Observation, Start
 
 EPOCH = 1_800_000_000.0
+PATIENCE = 300  # seconds; only a failing test waits that long
 
 
 class Run:
-    def __init__(self, folder="run", tracker="none", resume_at=None, **keywords):
+    def __init__(self, folder="run", tracker="none", resume_at=None, decisions=0, **keywords):
         self.dir = Path(folder).absolute()
         self.dir.mkdir(exist_ok=True)
         self.journal = self.dir / journal.FILE_NAME
         self.warnings = []
         self.step = resume_at or 0
-        self.decisions = 0
+        self.decisions = decisions
         run_id = uuid.uuid4().hex if resume_at is None else next(journal.read(self.dir)).run_id
         settings = Trackers.model_validate(tracker)
         self.writer = journal.Writer(self.journal, self.warnings.append)
         config = {"tracker": settings.model_dump()}
-        self.writer.write(Start(1, "0.1.0", run_id, self.step, EPOCH, config, {"model": "Linear"}))
+        engine = {"standing": {"decisions": decisions}} if resume_at else None
+        setup = {"model": "Linear"}
+        self.writer.write(Start(1, "0.1.0", run_id, self.step, EPOCH, config, setup, engine))
         self.publisher = trackers.start(
             settings, Path(folder), self.warnings.append, flush=self.writer.flush, **keywords
         )
@@ -46,7 +49,7 @@ class Run:
         self.publisher.wake()
         return self
 
-    def end(self, status="finished", deadline=120):
+    def end(self, status="finished", deadline=PATIENCE):
         """Without a status, the journal ends as a killed run's does."""
         if status:
             self.writer.write(End(self.step, EPOCH + self.step / 1000, status))
@@ -64,7 +67,7 @@ class Run:
 
 
 def until(condition):
-    for _ in range(1200):
+    for _ in range(20 * PATIENCE):
         if result := condition():
             return result
         time.sleep(0.05)

@@ -12,7 +12,7 @@ import wandb
 
 import autopilot
 from autopilot import trackers
-from tests.trackers.support import OfflineRun, curve
+from tests.trackers.support import PATIENCE, OfflineRun, curve
 
 
 def train(tracker, steps=30, **keywords):
@@ -21,7 +21,9 @@ def train(tracker, steps=30, **keywords):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     inputs = torch.randn(steps, 8, 4)
     inputs[9] = math.nan
-    config = {"tracker": tracker, "checkpoint": {"every_steps": 10}}
+    config = {"tracker": tracker, "checkpoint": {"every_steps": 10}, "close_seconds": PATIENCE}
+    # Some of the default policies go by the clock and by memory.
+    config |= {"defaults": False, "policies": [{"when": "nan", "do": "skip_step"}]}
     with autopilot.wrap(model, optimizer, config=config, run_dir="run", **keywords) as pilot:
         for batch in pilot.batches(inputs):
             pilot.step(lambda x: (model(x) - x[:, :1]).square().mean(), batch)
@@ -75,12 +77,13 @@ def test_resume_goes_on_in_the_same_run(client):
     assert steps == sorted(set(steps)) and (steps[0], steps[-1]) == (1, pilot.steps)
 
 
-NEVER_CLOSED = """
+NEVER_CLOSED = f"""
 import autopilot, torch
 
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-pilot = autopilot.wrap(model, optimizer, config={"tracker": ["mlflow", "wandb"]}, run_dir="run")
+config = dict(tracker=["mlflow", "wandb"], close_seconds={PATIENCE})
+pilot = autopilot.wrap(model, optimizer, config=config, run_dir="run")
 for _ in range(5):
     pilot.step(lambda x: model(x).square().mean(), torch.ones(2, 4))
 raise KeyError("a bug in the script")

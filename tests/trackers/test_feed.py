@@ -1,9 +1,10 @@
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autopilot.core.records import Decision, Observation
+from autopilot.core.records import Decision, End, Observation, Outcome, Start
 from autopilot.trackers.feed import Feed
 from autopilot.trackers.ledger import Place
 from autopilot.trackers.story import Story, plain
@@ -32,6 +33,26 @@ def test_a_long_fast_run_keeps_its_spikes_and_validation_in_few_points():
     assert {(1, 1), (20_001, 99), (20_009, -5), (run.step, 1 / run.step)} <= set(loss)
     assert len(loss) < 500 and loss == sorted(loss)
     assert len(series(run, "val_loss")) == 50
+
+
+@pytest.mark.parametrize("length", range(100, 108))
+def test_the_last_value_is_sent_wherever_the_last_stretch_ends(length):
+    run = Run().train(40).train(1, rare=0.0).train(1, rare=9.0)
+    for step in range(43, length):
+        run.train(1, loss=float(step % 2), **({"rare": 5.0 + step % 3} if step < 80 else {}))
+    run.train(1, loss=0.5).end()
+    assert series(run, "loss")[-1] == (length, 0.5) and series(run, "rare")[-1] == (79, 6)
+
+
+def test_a_run_without_steps_is_stamped_with_its_own_time():
+    (batch,) = batches(Run().end())
+    assert batch.points == [("interventions", 0, 0, EPOCH)]
+
+
+def test_the_users_metrics_do_not_mix_with_the_counters():
+    run = Run().train(5, **{"decisions/nan": 7.0}).decide().end()
+    assert series(run, "decisions/nan") == [(4, 0), (5, 1)]
+    assert series(run, "decisions/nan_")[-1] == (5, 7)
 
 
 def test_slow_steps_are_all_kept():
@@ -73,8 +94,48 @@ def test_a_flood_of_decisions_is_counted_but_not_held():
     for number in range(1, 2001):
         story.add(Decision(number, number, "nan", ["skip_step"], "Long. " * 100))
     text = story.markdown({}, 3500)
-    assert len(text) <= 3500 and "2000 interventions" in text and "Step 2,000" in text
+    assert len(text) <= 3500 and "2,000 interventions" in text and "Step 2,000" in text
     assert text.endswith("earlier decisions") and len(story.table()) == 500
+
+
+def told(*records):
+    story = Story()
+    for record in records:
+        story.add(record)
+    return story
+
+
+def skip(number, step):
+    return Decision(number, step, "nan", ["skip_step"], "It is NaN.", changes=["skipped"])
+
+
+def test_an_episode_is_one_bullet_and_keeps_its_rows():
+    story = told(
+        *(skip(1, 10), Outcome(1, 11, "recurred", ""), skip(2, 11), Outcome(2, 12, "recurred", "")),
+        Decision(3, 12, "nan", ["rollback"], "It is NaN again.", changes=["rolled back"]),
+        Outcome(3, 40, "recurred", ""),
+        Decision(4, 40, "nan", ["stop"], "It is NaN."),
+        Outcome(4, 40, "no_effect", "stopped the run"),
+        End(40, 0, "stopped"),
+    )
+    assert story.markdown({}, 3500).splitlines() == [
+        "**autopilot: Stopped early at step 40 with 4 interventions (nan: 4) in 2 episodes**",
+        "",
+        "- **Steps 10-12, nan: skipped (2 times), then rolled back** *(recurred)*. "
+        "It is NaN again.",
+        "- **Step 40, nan: stop**. It is NaN.",
+    ]
+    assert [row[3] for row in story.table()] == ["persisted", "persisted", "recurred", ""]
+
+
+def test_a_resume_takes_back_what_followed_its_checkpoint():
+    resume = Start(1, "0.1.0", "run", 40, 0, {}, {}, {"standing": {"decisions": 1}})
+    story = told(
+        *(skip(1, 5), skip(2, 40), Outcome(1, 55, "worse", ""), skip(3, 70)),
+        *(resume, skip(2, 40), Outcome(2, 90, "recovered", "")),
+    )
+    assert story.headline() == "2 interventions (nan: 2) so far"
+    assert [row[3] for row in story.table()] == ["", "recovered", "superseded by a resume"]
 
 
 def test_the_users_words_stay_text_in_markdown():

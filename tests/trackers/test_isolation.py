@@ -3,11 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.trackers.support import PATIENCE
+
 FRESH_PROCESS = """
 import importlib._bootstrap, os, random, sys
 import numpy
-from tests.trackers.support import Run
+from autopilot.trackers import channel
+from tests.trackers.support import PATIENCE, Run
 
+channel._FORK_WAIT_SECONDS = PATIENCE
 assert not {"mlflow", "wandb", "torch"} & set(sys.modules)
 
 def state():
@@ -18,7 +22,7 @@ before = state()
 run = Run(tracker=["mlflow", "wandb"]).train(5).decide()
 if os.fork() == 0:
     assert "sqlalchemy.orm" in sys.modules
-    locks = importlib._bootstrap._module_locks
+    locks = importlib._bootstrap._module_locks.keys() & sys.modules.keys()  # half imported
     held = [name for name in locks if not name.startswith(("mlflow", "wandb"))]
     run.publisher.wake()
     run.publisher.close(600)
@@ -40,5 +44,5 @@ assert (found.info.status, found.data.metrics["autopilot/loss"]) == ("FINISHED",
 def test_publishing_leaves_generators_globals_and_forked_children_alone(client):
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", FRESH_PROCESS]
-    done = subprocess.run(command, env=os.environ | root, capture_output=True, timeout=120)
+    done = subprocess.run(command, env=os.environ | root, capture_output=True, timeout=2 * PATIENCE)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")

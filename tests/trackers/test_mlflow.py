@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import mlflow
@@ -68,6 +69,7 @@ def test_two_pilots_share_the_users_run_and_leave_it_open(client, users_run, tmp
     assert description.count("(nan: 1)") == description.count("(stall: 1)") == 1
     copy = trackers.fetch_journal(f"mlflow:{users_run}/2", tmp_path / "copy")
     assert copy.read_bytes() == second.journal.read_bytes()
+    assert list(trackers.fetch_history(f"mlflow:{users_run}/2"))[-1]["autopilot/loss"] == 9
 
 
 def test_a_run_can_be_handed_over_or_declined(client, users_run):
@@ -77,6 +79,12 @@ def test_a_run_can_be_handed_over_or_declined(client, users_run):
     assert handed.id == other and client.get_run(other).info.status == "RUNNING"
     assert client.get_run(apart.id).data.metrics["autopilot/lr"] == 0.1
     assert client.get_run(users_run).data.metrics == {}
+
+
+def test_a_resume_with_join_false_leaves_the_run_that_was_joined(client, users_run):
+    Run(tracker="mlflow").train(3).end()
+    run = Run(tracker={"mlflow": {"join": False}}, resume_at=3).train(3).end()
+    assert run.id != users_run and len(curve(client, users_run, "autopilot/loss")) == 3
 
 
 def test_a_resumed_run_goes_on_without_going_back(client, monkeypatch):
@@ -125,12 +133,53 @@ def test_a_refused_metric_costs_no_other(client, monkeypatch):
     assert len(run.warnings) == 1 and "refuses the metrics xxx" in run.warnings[0]
 
 
+def test_a_refused_metric_does_not_silence_a_later_loss(client, monkeypatch):
+    monkeypatch.setattr("mlflow.utils.validation.MAX_ENTITY_KEY_LENGTH", 40)
+    run = Run(tracker="mlflow").train(3, **{"x" * 50: 1.0}).decide()
+    until(lambda: run.warnings)
+    client.delete_run(run.id)
+    run.train(3).end()
+    assert len(run.warnings) == 2 and "autopilot sync" in run.warnings[1]
+
+
+@pytest.mark.parametrize("fate", ["deleted", "unknown"])
+def test_a_resumed_run_whose_tracker_run_is_gone_is_published_afresh(client, fate):
+    first = Run(tracker="mlflow").train(5).end()
+    old, ledger = first.id, first.dir / "trackers.json"
+    client.delete_run(old)
+    if fate == "unknown":
+        ledger.write_text(ledger.read_text().replace(old, "0" * 32))
+    run = Run(tracker="mlflow", resume_at=5).train(5).end()
+    assert run.warnings == [] and run.id != old
+    assert [step for step, _ in curve(client, run.id, "autopilot/loss")] == list(range(1, 11))
+
+
+def test_the_active_experiment_counts_in_its_own_store_only(client, template, monkeypatch):
+    mine = client.create_experiment("mine", "mine")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", mine)
+    shutil.copyfile(template, "other.db")
+    here = Run("here", "mlflow").train(1).end()
+    there = Run("there", {"mlflow": {"uri": "sqlite:///other.db"}}).train(1).end()
+    assert client.get_run(here.id).info.experiment_id == mine and there.warnings == []
+
+
+def test_the_default_store_of_a_folder_with_a_percent_sign(template, tmp_path, monkeypatch):
+    (folder := tmp_path / "top%41").mkdir()
+    monkeypatch.chdir(folder)
+    shutil.copyfile(template, "mlflow.db")
+    run = Run(tracker="auto").train(1).end()
+    assert list(tmp_path.iterdir()) == [folder] and run.warnings == []
+    assert mlflow.MlflowClient().get_run(run.id).data.metrics["autopilot/loss"] == 1
+
+
 def test_a_deleted_run_warns_once(client):
     run = Run(tracker="mlflow").train(3).decide()
     until(lambda: run.place["offset"])
     client.delete_run(run.id)
     run.train(3).decide().end()
     assert len(run.warnings) == 1 and "deleted" in run.warnings[0]
+    trackers.sync(run.dir)
+    assert len(curve(client, run.id, "autopilot/loss")) == 6
 
 
 def test_sync_publishes_an_untracked_run_once(client):

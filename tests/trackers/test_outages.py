@@ -16,6 +16,15 @@ from autopilot.core.errors import AutopilotError
 from tests.trackers.support import Run, curve, until
 
 
+@pytest.fixture
+def port():
+    """Bound throughout, so that nothing else gets it while the server is down."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
 @contextlib.contextmanager
 def mlflow_server(port, folder):
     command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--host", "127.0.0.1"]
@@ -24,16 +33,17 @@ def mlflow_server(port, folder):
     server = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
 
     def listening():
-        assert server.poll() is None
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     try:
-        until(listening)
+        until(lambda: server.poll() is not None or listening())
+        assert server.poll() is None
         yield
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+        until(lambda: not listening())  # the socket is a child's
 
 
 @contextlib.contextmanager
@@ -55,10 +65,7 @@ def broken_server(status):
             server.shutdown()
 
 
-def test_a_real_server_that_comes_and_goes(client, tmp_path, monkeypatch, capsys):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+def test_a_real_server_that_comes_and_goes(client, port, tmp_path, monkeypatch, capsys):
     uri = f"http://ann:hunter2@127.0.0.1:{port}"
     settings = {"mlflow": {"uri": uri, "thin": False}}
     generator = random.getstate()
@@ -102,6 +109,14 @@ def test_a_refusing_server_costs_one_warning(status, retried):
         run.train(5).decide().end()
     assert len(run.warnings) == 1 and str(status) in run.warnings[0]
     assert "hunter2" not in run.warnings[0] and random.getstate() == generator
+
+
+def test_close_gives_a_failing_server_five_tries():
+    with broken_server(503) as (uri, requests):
+        run = Run().train(5).end()
+        with pytest.raises(AutopilotError, match="503"):
+            trackers.sync(run.dir, uri=uri)  # which is one closing round
+    assert len(requests) == 5
 
 
 def test_close_leaves_a_silent_server_behind_and_sync_can_go_elsewhere(client):
