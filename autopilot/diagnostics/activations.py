@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from autopilot.diagnostics.modules import ROOT, Hooks, named_modules
+from autopilot.diagnostics.hooks import Hooks
+from autopilot.diagnostics.modules import ROOT, named_modules
 from autopilot.diagnostics.tensors import Stats, measure, tensors_in, values
 
 MAX_CALLS = 4  # of one module: a recurrent cell has hundreds

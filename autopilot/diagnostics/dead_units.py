@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, Hooks, is_compiled, named_modules
+from autopilot.diagnostics.hooks import Hooks
+from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, is_compiled, named_modules
 from autopilot.diagnostics.tensors import values
 
 SILENT = 1e-6  # GELU and SiLU approach zero without reaching it

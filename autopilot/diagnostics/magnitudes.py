@@ -55,14 +55,25 @@ def _short(value: float) -> float:
     return float(f"{value:.4g}")
 
 
+def _linear_weights(scene: Scene) -> dict[str, str]:
+    """The name of the weight of each linear or convolutional layer.
+
+    Not `module.weight`: under spectral norm, reading that changes the layer's buffers.
+    """
+    return {
+        name: key
+        for name, module in scene.modules.items()
+        if isinstance(module, (nn.Linear, *CONVOLUTIONS))
+        and (key := f"{name}.weight".lstrip(".")) in scene.parameters
+    }
+
+
 def _gains(scene: Scene) -> dict[str, float]:
     """By how much each linear or convolutional layer scales a typical input."""
     return {
         name: scene.weights[key].rms * math.sqrt(math.prod(scene.parameters[key].shape[1:]))
-        for name, module in scene.modules.items()
-        if isinstance(module, (nn.Linear, *CONVOLUTIONS))
-        and (key := f"{name}.weight".lstrip(".")) in scene.weights
-        and scene.weights[key].count
+        for name, key in _linear_weights(scene).items()
+        if scene.weights[key].count
     }
 
 
@@ -229,12 +240,9 @@ def explain_dead_units(scene: Scene) -> Cause | None:
         return cause
     # A unit that never fires passes no gradient to its row of the layer before it.
     shares = {
-        name: float((module.weight.grad.flatten(1) == 0).all(1).float().mean())
-        for name, module in scene.modules.items()
-        if isinstance(module, (nn.Linear, *CONVOLUTIONS))
-        and module.weight.is_leaf
-        and module.weight.grad is not None
-        and not hasattr(module.weight, "to_local")
+        name: float((grad.flatten(1) == 0).all(1).float().mean())
+        for name, key in _linear_weights(scene).items()
+        if (grad := scene.parameters[key].grad) is not None and not hasattr(grad, "to_local")
     }
     name = max(shares, key=shares.__getitem__, default=None)
     if name is None or shares[name] < 0.25:

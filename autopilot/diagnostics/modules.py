@@ -1,11 +1,7 @@
-"""Naming the parts of a model, and hooking them without a trace."""
+"""Naming the parts of a model, and telling how it is wrapped."""
 
-import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -87,71 +83,3 @@ def is_sharded(model: nn.Module) -> bool:
         "_fsdp_wrapped_module" in module._modules or hasattr(module, "_get_fsdp_state")
         for module in model.modules()
     )
-
-
-class Hooks:
-    """Forward hooks that only look: they never raise, compile or follow a copy of the model."""
-
-    def __init__(self) -> None:
-        self._handles: list[torch.utils.hooks.RemovableHandle] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._handles)
-
-    def before(self, module: nn.Module, look: Callable[[Any, Any], None]) -> None:
-        """Calls `look(args, kwargs)` as `module` is entered."""
-        if not isinstance(module, torch.jit.ScriptModule):
-            self._keep(module.register_forward_pre_hook(_Look(look), with_kwargs=True))
-
-    def after(self, module: nn.Module, look: Callable[[Any], None]) -> None:
-        """Calls `look(output)` as `module` is left; with None if it raised."""
-        if not isinstance(module, torch.jit.ScriptModule):
-            hook = _Look(lambda _args, output: look(output))
-            self._keep(module.register_forward_hook(hook, always_call=True))
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-            for table in _tables(handle):
-                hidden = vars(table).get("__reduce_ex__")
-                if hidden is not None and not hidden.release(handle.id):
-                    del vars(table)["__reduce_ex__"]
-        self._handles.clear()
-
-    def _keep(self, handle: torch.utils.hooks.RemovableHandle) -> None:
-        self._handles.append(handle)
-        for table in _tables(handle):
-            vars(table).setdefault("__reduce_ex__", _Hidden(table)).ids.add(handle.id)
-
-
-class _Look:
-    def __init__(self, look: Callable[..., None]) -> None:
-        self._look = look
-
-    def __call__(self, _module: nn.Module, *seen: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        with contextlib.suppress(Exception):  # an exotic tensor must not end training
-            self._look(*seen)
-
-
-class _Hidden:
-    """Stands in for a hook table's `__reduce_ex__`, so that copies and pickles omit our hooks."""
-
-    def __init__(self, table: dict[int, Any]) -> None:
-        self.ids: set[int] = set()
-        self._table = table
-
-    def __call__(self, _protocol: int) -> tuple[Any, ...]:
-        theirs = [item for item in self._table.items() if item[0] not in self.ids]
-        return OrderedDict, (), None, None, iter(theirs)
-
-    def release(self, hook_id: int) -> bool:
-        """Forgets one hook, and says whether any is left."""
-        self.ids.discard(hook_id)
-        return bool(self.ids)
-
-
-def _tables(handle: torch.utils.hooks.RemovableHandle) -> list[Any]:
-    tables = (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref))
-    return [table for table in tables if isinstance(table, OrderedDict)]

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -10,13 +11,9 @@ from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics.checks import data, forward, learning, settings
 from autopilot.diagnostics.checks.report import Check, PreflightReport
-from autopilot.diagnostics.sandbox import (
-    LossFn,
-    NeedsOtherRanks,
-    keep_generators,
-    refuse_lazy,
-    sandbox,
-)
+from autopilot.diagnostics.checks.schedule import preview_schedule
+from autopilot.diagnostics.keeping import keep_attributes, keep_generators, set_gradients_aside
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
 from autopilot.diagnostics.scene import Scene
 
 __all__ = ["PreflightReport", "preflight"]
@@ -48,11 +45,13 @@ def preflight(
     scene = Scene(model, optimizer, batch)
     with ExitStack() as undo:
         keep_generators(model, undo)
-        schedule, peaks = settings.preview_schedule(optimizer, scheduler, total_steps)
+        schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
     checks = [schedule, *settings.check_parameters(scene, optimizer), *forward.check_mode(model)]
     why_skipped = "Needs a finite loss and gradients."
     try:
-        with sandbox(model):
+        with torch.inference_mode(False), ExitStack() as undo:
+            keep_attributes(model, undo)
+            set_gradients_aside(scene.parameters.values(), undo)  # they are of another batch
             if not model.training:
                 model.train()
             checks += forward.check_pass(scene, loss_fn)
@@ -87,5 +86,5 @@ def _check_arguments(model: Any, optimizer: Any, loss_fn: Any, total_steps: Any)
     ):
         if not fits:
             raise AutopilotError(f"{name} must be {wanted}, not {type(value).__name__}")
-    if total_steps is not None and not (isinstance(total_steps, int) and total_steps > 0):
+    if total_steps is not None and not (hasattr(total_steps, "__index__") and total_steps > 0):
         raise AutopilotError(f"total_steps must be a positive integer, not {total_steps!r}")

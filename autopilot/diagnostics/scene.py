@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from autopilot.diagnostics import modules
 from autopilot.diagnostics.activations import Activation, ActivationWatch
 from autopilot.diagnostics.dead_units import Silence, UnitWatch
-from autopilot.diagnostics.sandbox import LossFn, fresh, gradients, sandbox
+from autopilot.diagnostics.graph import gradients
+from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
 from autopilot.diagnostics.tensors import Stats, measure, tensors_in
 from autopilot.diagnostics.trace import Event, Trace
 

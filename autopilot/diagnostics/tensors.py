@@ -1,5 +1,6 @@
 """Finding the tensors inside a value, and measuring them."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,8 @@ def tensors_in(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        yield name, torch.from_numpy(value.copy())
+        with contextlib.suppress(TypeError):  # torch has no long double
+            yield name, torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
     elif parts := children(value):
         by_field = not isinstance(value, Mapping)
         for key, part in parts.items():

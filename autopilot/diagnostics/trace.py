@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from autopilot.diagnostics.modules import Hooks, named_modules
+from autopilot.diagnostics.hooks import Hooks
+from autopilot.diagnostics.modules import named_modules
 from autopilot.diagnostics.tensors import dtype_name, tensors_in, values
 
 MAX_EVENTS = 20_000

@@ -46,7 +46,16 @@ def hook_count(model):
 
 def _bits(value):
     if isinstance(value, torch.Tensor):
-        return value.detach().to_dense().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        return (
+            value.detach()
+            .to_dense()
+            .contiguous()
+            .flatten()
+            .view(torch.uint8)
+            .clone()
+            .numpy()
+            .tobytes()
+        )
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, dict):

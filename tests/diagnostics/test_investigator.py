@@ -1,8 +1,6 @@
-import copy
 import dataclasses
 import gc
 import json
-import pickle
 import weakref
 from collections import namedtuple
 from pathlib import Path
@@ -285,13 +283,6 @@ def test_watches_are_bounded_in_length_and_number():
         case.investigator.expire(until)
         assert hook_count(case.model) == 0
     assert "watching_until" not in case.explain(batch=bad_rows(), rerun=False)
-
-
-def test_copies_of_a_watched_model_carry_only_the_users_hooks():
-    model = armed(mlp()).model
-    model.act.register_forward_hook(print)
-    assert b"autopilot" not in pickle.dumps(model)
-    assert hook_count(copy.deepcopy(model)) == hook_count(pickle.loads(pickle.dumps(model))) == 1
 
 
 def test_hooks_read_nothing_and_keep_no_activation():

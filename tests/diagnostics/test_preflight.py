@@ -86,6 +86,39 @@ def test_a_head_that_starts_at_zero_and_a_frozen_layer_pass():
     assert said(run(model), "gradients", "ok")
 
 
+def test_weights_that_cannot_matter_are_only_a_warning():
+    score = nn.Linear(8, 1)
+    pairs = torch.randn(1, 8), torch.randn(1, 8)
+    report = run(score, pairs, lambda pair: F.softplus(score(pair[0]) - score(pair[1])).mean())
+    assert "stays zero for bias," in said(report, "gradients", "warning")
+    lstm = nn.LSTM(8, 4, batch_first=True, bidirectional=True)
+    report = run(lstm, (torch.randn(2, 3, 8),), lambda b: lstm(b[0])[0][:, -1].square().mean())
+    assert "stays zero for weight_hh_l0_reverse," in said(report, "gradients", "warning")
+
+
+def test_an_idle_expert_is_a_warning_and_an_unused_layer_a_failure():
+    for name, status in (("experts", "warning"), ("layers", "failed")):
+        model = nn.ModuleDict({name: nn.ModuleList([mlp(), nn.Linear(8, 3)])})
+        report = run(model, rows(4), classify(model[name][0]))
+        assert f"{name}.1.weight" in said(report, "gradients", status)
+
+
+def test_unusual_but_sound_batches_and_losses_pass():
+    model, (x, y) = mlp(), rows(16)
+    extras = torch.eye(16).to_sparse(), np.arange(3, dtype=">i4"), np.ones(2, np.longdouble)
+    assert_healthy(run(model, (x, y, *extras), total_steps=np.int64(10)))
+    model.head.bias.data[0] = 30
+    loss_fn = lambda b: F.nll_loss(model(b[0]).softmax(1).add(1e-6).log(), b[1])  # noqa: E731
+    assert "not log-probabilities" not in " ".join(str(run(model, (x, y * 0), loss_fn)).split())
+
+
+def test_an_optimizer_that_chooses_its_own_rate_passes():
+    from transformers import Adafactor
+
+    model = mlp()
+    assert_healthy(run(model, optimizer=Adafactor(model.parameters())))
+
+
 def test_sparse_gradients_pass_only_with_an_optimizer_that_takes_them():
     model = Tagger(nn.Identity(), sparse=True)
     clip = SimpleNamespace(clip_norm=1.0)
@@ -246,6 +279,33 @@ def test_schedules(schedule, status, words):
     optimizer = AdamW(model.parameters(), 0.01)
     report = run(model, optimizer=optimizer, scheduler=schedule(optimizer), total_steps=100)
     assert words in said(report, "schedule", status)
+
+
+def test_a_schedule_does_not_fail_beyond_a_length_that_was_not_given():
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 50)
+    report = run(model, optimizer=optimizer, scheduler=scheduler)
+    assert "pass total_steps" in said(report, "schedule", "warning")
+
+
+def test_a_scheduler_may_drive_the_optimizer_inside_a_wrapper():
+    class Wrapper(AdamW):
+        def __init__(self, inner):
+            self.inner = inner
+
+        param_groups = property(lambda self: self.inner.param_groups)
+        state = property(lambda self: self.inner.state)
+
+        def step(self):
+            self.inner.step()
+
+    model, batch = mlp(), rows()
+    inner = AdamW(model.parameters(), 0.01)
+    scheduler = lr_scheduler.LinearLR(inner, 0.1, total_iters=10)
+    with untouched(model, inner, scheduler):
+        report = preflight(model, Wrapper(inner), classify(model), batch, scheduler=scheduler)
+    assert "0.001 at 1, 0.01 at 11" in said(report, "schedule", "ok")
 
 
 def test_bad_arguments_are_refused():

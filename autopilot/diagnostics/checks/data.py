@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from autopilot.diagnostics.checks.report import Check
@@ -39,7 +40,7 @@ def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]
     elif stats.peak > LARGE_INPUT:
         message = f"{name} runs from {stats.low:.3g} to {stats.high:.3g}."
         yield Check("data", "warning", message, "Scale it to about zero mean and unit spread.")
-    elif stats.low == stats.high and stats.count > 8:
+    elif stats.low == stats.high and stats.count > 8 and tensor.layout == torch.strided:
         message = f"Every value of {name} is {stats.low:.3g}."
         yield Check("data", "warning", message, "Check that it is loaded and scaled properly.")
 

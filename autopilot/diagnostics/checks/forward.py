@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from autopilot.core.redact import redact
 from autopilot.diagnostics.checks.data import fix_for
 from autopilot.diagnostics.checks.report import Check
-from autopilot.diagnostics.modules import Hooks
+from autopilot.diagnostics.graph import graph_of
+from autopilot.diagnostics.hooks import Hooks
 from autopilot.diagnostics.non_finite import explain_non_finite
-from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, fresh, graph_of, sandbox
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, fresh, sandbox
 from autopilot.diagnostics.scene import Scene
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
@@ -130,7 +131,7 @@ def _implausible(loss: Tensor) -> Iterator[Check]:
     scores = node._saved_self.detach()
     classes = scores.shape[1 if scores.ndim > 1 else 0]
     value, chance = float(loss.detach()), math.log(classes)
-    if float(scores.max()) > 0:
+    if float(scores.max()) > 1e-3:  # log(p + epsilon) can be just above 0
         message = f"The loss is {value:.4g}: nll_loss is given scores, not log-probabilities."
         yield Check("loss", "failed", message, "Use cross_entropy, or apply log_softmax first.")
     elif classes == 1:

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from autopilot.diagnostics.checks.forward import describe
 from autopilot.diagnostics.checks.report import Check, counted
-from autopilot.diagnostics.checks.settings import rates_of
-from autopilot.diagnostics.sandbox import LossFn, fresh, gradients, sandbox
+from autopilot.diagnostics.checks.schedule import rates_of
+from autopilot.diagnostics.graph import gradients
+from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
 from autopilot.diagnostics.scene import Scene, listed
 from autopilot.diagnostics.tensors import values
 from autopilot.diagnostics.twin import sharing_parameters, twin
@@ -108,15 +109,28 @@ def check_overfit(trial: Trial, first: float) -> Check:
 
 def check_gradients(trial: Trial) -> Iterator[Check]:
     """Call it after the trials: a gradient in any of their steps counts."""
-    unreached = [name for name in trial.trainable if name not in trial.reached]
-    zero = [name for name in trial.trainable if name in trial.reached - trial.moved]
-    if unreached:
+    still = [name for name in trial.trainable if name not in trial.moved]
+    owner = {name: name.rpartition(".")[0] for name in trial.trainable}
+    learning = {owner[name] for name in trial.moved}
+    routed = any("expert" in layer for layer in learning)
+    # Such as an expert that got no row, or a bias that cancels out of a ranking loss.
+    idle = [
+        name
+        for name in still
+        if (routed and "expert" in name) or (name in trial.reached and owner[name] in learning)
+    ]
+    faulty = [name for name in still if name not in idle]
+    if unreached := [name for name in faulty if name not in trial.reached]:
         fix = "Use them in the loss, with no detach() or no_grad() on the way, or freeze them."
         yield Check("gradients", "failed", f"No gradient reaches {listed(unreached, 6)}.", fix)
-    if zero:
+    if zero := [name for name in faulty if name in trial.reached]:
         fix = "Look after them for dead ReLUs, weights that all start at zero, round() or sign()."
         yield Check("gradients", "failed", f"The gradient stays zero for {listed(zero, 6)}.", fix)
-    if not unreached and not zero:
+    if idle:
+        message = f"The gradient stays zero for {listed(idle, 6)}, though their neighbours learn."
+        fix = "None if they serve other batches or cannot affect the loss; else check their input."
+        yield Check("gradients", "warning", message, fix)
+    if not still:
         count = counted(len(trial.trainable), "parameter")
         yield Check("gradients", "ok", f"Finite and non-zero for all {count}.")
 
@@ -125,6 +139,9 @@ def check_rate(
     trial: Trial | None, optimizer: Optimizer, peaks: list[float], clip_norm: float | None
 ) -> Check:
     """Judges each group's highest scheduled rate, by its size and by trying it."""
+    kind = type(optimizer).__name__
+    if any(g.get("lr") is None or g.get("relative_step") for g in optimizer.param_groups):
+        return Check("rate", "ok", f"{kind} chooses its own rate.")
     rate = max(peaks)
     subject = f"The learning rate of {rate:g}"
     if not rate > 0:
@@ -138,7 +155,7 @@ def check_rate(
                 group["lr"] = peak
             losses = trial.rehearse(copied, clip_norm)
     except Exception as error:
-        message = f"A trial of {type(optimizer).__name__} raised {describe(error)}"
+        message = f"A trial of {kind} raised {describe(error)}"
         if "does not support" in str(error):
             return Check("rate", "failed", message, "Use an optimizer that suits these weights.")
         return Check("rate", "skipped", message)
@@ -150,7 +167,6 @@ def check_rate(
             if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
                 return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
             return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
-    kind = type(optimizer).__name__
     if high or rate < 1e-7:
         message = f"{subject} is very {'high' if high else 'low'} for {kind}."
         usual = "1e-5 to 1e-2" if isinstance(optimizer, _ADAPTIVE) else "1e-4 to 1"

@@ -1,22 +1,16 @@
-"""Checks of the optimizer, the schedule and clipping that need no forward pass."""
+"""Checks of the optimizer and of clipping that need no forward pass."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from autopilot.diagnostics.checks.forward import describe
 from autopilot.diagnostics.checks.report import Check, counted
 from autopilot.diagnostics.modules import layer_of
 from autopilot.diagnostics.scene import Scene, listed
-from autopilot.diagnostics.twin import parameters_of, sharing_parameters, twin
-
-MAX_PREVIEW = 200_000
-DEFAULT_PREVIEW = 1000
+from autopilot.diagnostics.twin import parameters_of
 
 
 def check_parameters(scene: Scene, optimizer: Optimizer) -> Iterator[Check]:
@@ -81,61 +75,3 @@ def check_clipping(scene: Scene, clip_norm: float | str | None) -> Check:
         fix = "Raise it, unless the norm falls quickly: so tight a clip can stall training."
         return Check("clipping", "warning", f"clip_norm is {clip_norm:g}{seen}.", fix)
     return Check("clipping", "ok", f"clip_norm is {clip_norm:g}{seen}.")
-
-
-def rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
-
-
-def preview_schedule(
-    optimizer: Optimizer, scheduler: Any, total_steps: int | None
-) -> tuple[Check, list[float]]:
-    """The verdict on the schedule, and each group's highest rate under it."""
-    rates = [rates_of(optimizer)]
-    if scheduler is None:
-        return Check("schedule", "ok", "No scheduler was given."), rates[0]
-    kind = type(scheduler).__name__
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        fix = "Build the scheduler from the optimizer that trains the model."
-        return Check("schedule", "failed", f"{kind} drives another optimizer.", fix), rates[0]
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        return Check("schedule", "ok", f"{kind} follows a metric, so has no preview."), rates[0]
-    done = max(getattr(scheduler, "last_epoch", 0), 0)
-    own_length = getattr(scheduler, "total_steps", None)
-    length = total_steps or own_length or getattr(scheduler, "T_max", 0) or done + DEFAULT_PREVIEW
-    try:
-        _play(optimizer, scheduler, min(length - done, MAX_PREVIEW), rates)
-        check = _judge_schedule(kind, [max(groups) for groups in rates], done)
-    except Exception as error:
-        if own_length and total_steps and own_length < total_steps:
-            message = f"{kind} lasts {own_length:,} steps, then raises; the run has {length:,}."
-            check = Check("schedule", "failed", message, f"Give it total_steps={total_steps}.")
-        else:
-            message = f"The preview of {kind} ended at step {len(rates)} with {describe(error)}"
-            check = Check("schedule", "skipped", message)
-    return check, [max(group) for group in zip(*rates, strict=True)]
-
-
-def _play(optimizer: Optimizer, scheduler: Any, steps: int, rates: list[list[float]]) -> None:
-    memo = sharing_parameters(optimizer)
-    memo[id(optimizer.state)] = {}  # large, and of no use to a schedule
-    trial = twin(optimizer, memo)
-    schedule = twin(scheduler, memo)
-    with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
-        for _ in range(steps - 1):
-            schedule.step()
-            rates.append(rates_of(trial))
-
-
-def _judge_schedule(kind: str, rates: list[float], done: int) -> Check:
-    peak = rates.index(max(rates))
-    marks = sorted({0, peak, len(rates) // 4, len(rates) // 2, len(rates) - 1})
-    shown = ", ".join(f"{rates[i]:.2g} at {done + i + 1:,}" for i in marks)
-    message = f"{kind} by step: {shown}."
-    if not all(0 <= rate < math.inf for rate in rates):
-        fix = "Keep the factor at or above zero to the end of the run."
-        return Check("schedule", "failed", f"{message} The rate goes negative or non-finite.", fix)
-    if rates[peak] and max(rates[len(rates) // 2 :]) < rates[peak] * 1e-4:
-        fix = "The second half is spent near zero. Lengthen it, unless it steps once an epoch."
-        return Check("schedule", "warning", message, fix)
-    return Check("schedule", "ok", message)

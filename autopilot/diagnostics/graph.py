@@ -1,0 +1,37 @@
+"""Walking an autograd graph, and taking its gradients."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from autopilot.diagnostics.keeping import set_gradients_aside
+
+
+def graph_of(tensor: Tensor) -> Iterator[Node]:
+    """Each autograd node behind `tensor`."""
+    seen: set[Node] = set()
+    pending: list[Node | None] = [tensor.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+            yield node
+
+
+def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradient of `loss` for each parameter, leaving every `.grad` alone."""
+    if not parameters or not loss.requires_grad:
+        return [None] * len(parameters)
+    nodes = list(graph_of(loss))
+    if not any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        return list(torch.autograd.grad(loss, parameters, allow_unused=True))
+    # Reentrant checkpointing works only with backward().
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    with ExitStack() as undo:
+        set_gradients_aside((*parameters, *leaves), undo)
+        loss.backward()
+        return [parameter.grad for parameter in parameters]

@@ -1,0 +1,100 @@
+"""Forward hooks that only look: they never raise, and never follow a copy or export of a model."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import _symbolic_trace
+from torch.utils.hooks import RemovableHandle
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._handles)
+
+    def before(self, module: nn.Module, look: Callable[[Any, Any], None]) -> None:
+        """Calls `look(args, kwargs)` as `module` is entered."""
+        if not isinstance(module, torch.jit.ScriptModule):
+            self._keep(module.register_forward_pre_hook(_Look(look), with_kwargs=True))
+
+    def after(self, module: nn.Module, look: Callable[[Any], None]) -> None:
+        """Calls `look(output)` as `module` is left; with None if it raised."""
+        if not isinstance(module, torch.jit.ScriptModule):
+            hook = _Look(lambda _args, output: look(output))
+            self._keep(module.register_forward_hook(hook, always_call=True))
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+            for table in _tables(handle):
+                _Veil.over(table).release(handle.id)
+        self._handles.clear()
+
+    def _keep(self, handle: RemovableHandle) -> None:
+        self._handles.append(handle)
+        for table in _tables(handle):
+            _Veil.over(table).ids.add(handle.id)
+
+
+class _Look:
+    def __init__(self, look: Callable[..., None]) -> None:
+        self._look = look
+
+    def __call__(self, _module: nn.Module, *seen: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        with contextlib.suppress(Exception):  # an exotic tensor must not end training
+            if not _is_traced():
+                self._look(*seen)
+
+
+def _is_traced() -> bool:
+    """Whether what a hook computes would enter a graph, or be of no use once the pass is over."""
+    return bool(
+        torch._C._is_tracing()
+        or _symbolic_trace._is_fx_tracing_flag
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Veil:
+    """Hides our hooks from whatever reproduces a module, by standing in for a table's methods.
+
+    A call finds its hooks with `items`. Copies and pickles use `__reduce_ex__`, and TorchScript
+    and quantization use `values`.
+    """
+
+    def __init__(self, table: dict[int, Any]) -> None:
+        self.ids: set[int] = set()
+        self._table = table
+        vars(table).update(veil=self, values=self._values, __reduce_ex__=self._reduce)
+
+    @classmethod
+    def over(cls, table: dict[int, Any]) -> "_Veil":
+        return vars(table).get("veil") or cls(table)
+
+    def release(self, hook_id: int) -> None:
+        self.ids.discard(hook_id)
+        if not self.ids:
+            for name in ("veil", "values", "__reduce_ex__"):
+                del vars(self._table)[name]
+
+    def _theirs(self) -> dict[int, Any]:
+        return {key: hook for key, hook in self._table.items() if key not in self.ids}
+
+    def _values(self) -> Any:
+        return self._theirs().values()
+
+    def _reduce(self, _protocol: int) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self._theirs().items())
+
+
+def _tables(handle: RemovableHandle) -> list[Any]:
+    tables = (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref))
+    return [table for table in tables if isinstance(table, OrderedDict)]

@@ -1,0 +1,124 @@
+"""Remembering a model and the random generators, to put them back."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def keep_generators(model: nn.Module, undo: ExitStack) -> None:
+    """Has `undo` put every random generator back."""
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    for device in {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}:
+        backend = torch.get_device_module(device)
+        undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+    for module in model.modules():
+        for own in vars(module).values():
+            if isinstance(own, torch.Generator):
+                undo.callback(own.set_state, own.get_state())
+
+
+def keep_attributes(model: nn.Module, undo: ExitStack) -> None:
+    """Has `undo` put back what each module's names stand for, its mode included."""
+    for module in model.modules():
+        for table in (vars(module), module._buffers, module._parameters, module._modules):
+            if isinstance(table, dict):  # TorchScript keeps its own kind
+                undo.callback(_refill, table, dict(table))
+
+
+def set_gradients_aside(parameters: Iterable[Tensor], undo: ExitStack) -> None:
+    for parameter in parameters:
+        undo.callback(setattr, parameter, "grad", parameter.grad)
+        parameter.grad = None
+
+
+def keep_values(tensors: Iterable[Tensor], undo: ExitStack) -> None:
+    """Copies `tensors` to host memory, from where `undo` puts them back."""
+    for tensor in tensors:
+        if not tensor.is_meta:
+            undo.callback(_put_back, tensor, tensor.data, _host_copy(tensor))
+
+
+@contextmanager
+def keeping_if_written(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Puts back those of `tensors` that are changed meanwhile, and copies no others.
+
+    Few passes write to a weight (a momentum encoder's or a codebook's does), and a copy of them
+    all may not fit in memory.
+    """
+    held = [(tensor, tensor.data) for tensor in tensors if _storage(tensor) is not None]
+    if not held:
+        yield
+        return
+    watch = _CopyBeforeWrite(data for _, data in held)
+    try:
+        with watch:
+            yield
+    finally:
+        for data, saved in watch.copies:
+            data.copy_(saved)
+        for tensor, data in held:
+            if _storage(tensor) is not _storage(data):  # `tensor.data` was assigned
+                tensor.data = data
+
+
+class _CopyBeforeWrite(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self._unwritten: dict[torch.UntypedStorage | None, list[Tensor]] = {}
+        for tensor in tensors:
+            self._unwritten.setdefault(_storage(tensor), []).append(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for written in _written_by(func, args, kwargs):
+            for tensor in self._unwritten.pop(_storage(written), ()):
+                self.copies.append((tensor, _host_copy(tensor)))
+        return func(*args, **kwargs)
+
+
+def _written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    schema = getattr(operation, "_schema", None)
+    for place, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+        if argument.alias_info and argument.alias_info.is_write:
+            given = args[place] if place < len(args) else kwargs.get(argument.name)
+            for item in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(item, Tensor):
+                    yield item
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The same for a tensor, its `.data` and its views."""
+    try:
+        return None if tensor.is_meta else tensor.untyped_storage()
+    except RuntimeError:  # it is sparse, or inside vmap
+        return None
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _refill(table: dict[str, Any], content: dict[str, Any]) -> None:
+    table.clear()
+    table.update(content)
+
+
+def _put_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
+    # Through `.data`, so that a graph that the user still holds stays valid.
+    if tensor.layout != torch.strided:
+        tensor.data = saved.to(tensor.device)
+        return
+    if 0 not in data.stride():  # an expanded tensor cannot be written, by anyone
+        data.copy_(saved)
+    tensor.data = data
