@@ -48,7 +48,7 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 
             follow_journal(path, console)
         result = replay_records(journal.read(path))
-        imagined = what_if(journal.read(path), other, result.decisions) if other else None
+        imagined = what_if(journal.read(path), other, result) if other else None
     if as_json:
         _print_json(result, imagined)
         return result.verified
@@ -120,7 +120,7 @@ def _print_verdict(result: Replay, console: Console) -> None:
     else:
         console.print()
         console.print(wording.clean(f"Not verified: {result.problem}"), style="red")
-    if others := sorted(result.versions - {autopilot.__version__}):
+    if others := sorted({start.version for start in result.starts} - {autopilot.__version__}):
         console.print(
             wording.clean(f"It was recorded by version {others[0]}, whose rules may differ.")
         )

@@ -13,12 +13,13 @@ from autopilot.reports.terminal import print_findings, print_timeline
 
 
 def scan(source: str, config: Path | None, columns: list[str], as_json: bool) -> None:
-    chosen = {}
+    chosen: dict[str, str] = {}
     for choice in columns:
         role, equals, name = choice.partition("=")
         if not (role and equals and name):
             raise AutopilotError(f"--column takes ROLE=NAME, as in loss=train/ce, not '{choice}'")
-        chosen[role.strip()] = name
+        if chosen.setdefault(role.strip(), name) != name:
+            raise AutopilotError(f"--column gives {role.strip()} twice; for a sum, write A+B")
     loaded = load_config(config, strict=False)
     history = open_history(source, chosen)
     result = scan_rows(history.rows(), loaded)

@@ -23,8 +23,8 @@ def import_all(modules: list[str] | None) -> None:
                 runpy.run_path(module, run_name=Path(module).stem)
             else:
                 importlib.import_module(module)
-        except ImportError as error:
-            raise AutopilotError(f"--import {module}: {error}") from None
+        except Exception as error:  # uncaught, it would exit with 1, which means "not verified"
+            raise AutopilotError(f"--import {module}: {type(error).__name__}: {error}") from None
 
 
 def print_json(data: dict[str, Any]) -> None:

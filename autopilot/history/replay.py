@@ -39,7 +39,7 @@ class Replay:
     superseded: list[Decision] = field(default_factory=list)
     difference: Difference | None = None
     problem: str | None = None  # why it cannot be verified at all
-    versions: set[str] = field(default_factory=set)
+    starts: list[Start] = field(default_factory=list)  # the first, and one for each resume
 
     @property
     def verified(self) -> bool:
@@ -58,7 +58,7 @@ def replay(records: Iterable[Record]) -> Replay:
         check.compare(record)
         result.superseded += keep_decisions(result.decisions, record)
         if isinstance(record, Start):
-            result.versions.add(record.version)
+            result.starts.append(record)
     return result
 
 

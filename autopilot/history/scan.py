@@ -1,6 +1,7 @@
 """Runs the detectors and policies over a run that never used autopilot."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from autopilot.core.records import Decision, Finding, Observation
 from autopilot.reports.digest import Digest
 
 _MOST_LISTED = 1000
-_VALIDATION_PREFIXES = ("val", "eval", "test")
+_VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -55,7 +56,7 @@ def _observations(step: int, metrics: dict[str, float], monitor: str) -> Iterato
     validation = {
         name: value
         for name, value in metrics.items()
-        if name == monitor or name.startswith(_VALIDATION_PREFIXES)
+        if name != "loss" and (name == monitor or _VALIDATION.match(name))
     }
     training = {name: value for name, value in metrics.items() if name not in validation}
     if training:

@@ -1,12 +1,13 @@
 """What other policies would have decided on a recorded run."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation, Record, Start
-from autopilot.history.replay import Difference, describe
+from autopilot.history.replay import Difference, Replay, describe
 from autopilot.reports.digest import Digest
 
 
@@ -17,27 +18,43 @@ class WhatIf:
     parting: Difference | None = None  # the first intervention that differs
 
 
-def what_if(records: Iterable[Record], config: Config, recorded: list[Decision]) -> WhatIf:
+def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> WhatIf:
     result = WhatIf()
-    engine = None
-    last_step = 0
-    for record in records:
-        if isinstance(record, Start) and engine is None:
-            engine = Engine(config, record.setup)
-            result.digest.add(record)
-        elif isinstance(record, Observation) and engine is not None and record.kind != "failed":
-            # Steps that a resume did again are shown once.
-            if record.step < last_step + (record.kind == "step"):
-                continue
-            last_step = record.step if record.kind == "step" else last_step
-            result.digest.add(record)
-            for ruling in engine.observe(record):
-                if isinstance(ruling.record, Decision):  # outcomes would judge another run's curve
-                    ruling.record.dry_run = True
-                    result.decisions.append(ruling.record)
-                    result.digest.add(ruling.record)
-    result.parting = _first_difference(recorded, result.decisions)
+    first = recorded.starts[0]
+    engine = Engine(config, first.setup)
+    result.digest.add(first)
+    for record in _surviving(records, recorded.starts):
+        if isinstance(record, Start):
+            if record.engine:  # not every snapshot comes through a resume
+                engine.rebase([entry[0] for entry in record.engine["ledger"]], True, True)
+            continue
+        result.digest.add(record)
+        for ruling in engine.observe(record):
+            if isinstance(ruling.record, Decision):  # outcomes would judge another run's curve
+                ruling.record.dry_run = True
+                result.decisions.append(ruling.record)
+                result.digest.add(ruling.record)
+    result.parting = _first_difference(recorded.decisions, result.decisions)
     return result
+
+
+def _surviving(records: Iterable[Record], starts: list[Start]) -> Iterator[Observation | Start]:
+    """Leaves out what lay between a checkpoint and a kill, which the resumed run did again."""
+    later = [start.step for start in starts]
+    last = math.inf
+    validated: tuple[int, set[str]] | None = None  # the latest validation's step and metrics
+    before_resume = None
+    for record in records:
+        if isinstance(record, Start):
+            later = later[1:]
+            last, before_resume = min(later, default=math.inf), validated
+            if record.step <= last:
+                yield record
+        elif isinstance(record, Observation) and record.kind != "failed" and record.step <= last:
+            if record.kind == "eval":
+                validated = (record.step, set(record.metrics))
+            if record.kind != "eval" or validated != before_resume:
+                yield record
 
 
 def _first_difference(recorded: list[Decision], derived: list[Decision]) -> Difference | None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import fields
+from types import UnionType
 from typing import Any
 
 import orjson
@@ -18,6 +19,17 @@ _TYPES: dict[str, type[Record]] = {
     cls.__name__.lower(): cls for cls in (Start, Observation, Decision, Outcome, Note, End)
 }
 _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _TYPES.values()}
+_FIELD_TYPES: dict[str, type | UnionType] = {
+    **dict.fromkeys(("id", "step", "decision"), int),
+    **dict.fromkeys(("version", "run_id", "detector", "verdict", "topic", "status"), str),
+    **dict.fromkeys(("intervention", "dry_run", "gave_up"), bool),
+    **dict.fromkeys(("config", "setup", "evidence"), dict),
+    **dict.fromkeys(("actions", "changes"), list),
+    "advice": list | str,  # as a user's detector gave it
+    "time": int | float,
+    "restored_step": int | None,
+    "engine": dict | None,
+}
 _NUMERIC_FIELDS = {"metrics", "facts", "evidence", "engine"}
 
 
@@ -37,21 +49,30 @@ def encode(record: Record) -> bytes:
         }
         if record.facts:
             line["facts"] = _storable(record.facts)
-    else:
-        line = {"type": type(record).__name__.lower()}
-        line.update({name: _storable(getattr(record, name)) for name in _FIELDS[type(record)]})
+        try:
+            return orjson.dumps(line, default=str, option=orjson.OPT_APPEND_NEWLINE)
+        except TypeError:
+            pass  # a metric's name is not UTF-8, which the slower way mends
+    line = {"type": type(record).__name__.lower()}
+    line.update({name: _storable(getattr(record, name)) for name in _FIELDS[type(record)]})
     return orjson.dumps(line, default=str, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _storable(value: Any) -> Any:
     if isinstance(value, str):
-        # File names that are not UTF-8 reach messages as lone surrogates.
-        return redact(value).encode(errors="replace").decode()
+        return _utf8(redact(value))
+    if isinstance(value, int) and abs(value) >= 2**63:  # more than orjson writes
+        return float(value) if abs(value) < 1e308 else str(value)
     if isinstance(value, dict):
-        return {str(key): _storable(item) for key, item in value.items()}
+        return {_utf8(str(key)): _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_storable(item) for item in value]
     return to_plain(value)
+
+
+def _utf8(text: str) -> str:
+    """File names that are not UTF-8 reach messages and metric names as lone surrogates."""
+    return text.encode(errors="replace").decode()
 
 
 def decode(line: bytes) -> Record:
@@ -65,7 +86,10 @@ def decode(line: bytes) -> Record:
             except TypeError:
                 metrics = {k: NON_FINITE[v] if type(v) is str else +v for k, v in metrics.items()}
             facts = from_plain(data["facts"]) if "facts" in data else {}
-            return Observation(data["kind"], data["step"] + 0, data["time"], metrics, facts)
+            step, time = data["step"], data["time"]
+            if type(data["kind"]) is not str or type(step) is not int or type(facts) is not dict:
+                raise ValueError("its kind, step or facts have the wrong type")
+            return Observation(data["kind"], step, time + 0.0, metrics, facts)
         cls = _TYPES[data["type"]]
         if cls is Start and data["format"] > FORMAT:
             raise JournalError(
@@ -77,6 +101,9 @@ def decode(line: bytes) -> Record:
             for name in _FIELDS[cls]
             if name in data
         }
+        for name, value in values.items():
+            if not isinstance(value, _FIELD_TYPES.get(name, object)):
+                raise ValueError(f"its {name} cannot be {value!r:.40}")
         return cls(**values)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"missing or unknown {error}") from None

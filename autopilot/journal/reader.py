@@ -1,5 +1,6 @@
 """Streams a journal, whole or as it grows."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from autopilot.journal.codec import FILE_NAME, JournalError, decode
 
 def find(run: str | Path) -> Path:
     """The journal of a run folder; the journal's own path is accepted too."""
-    path = Path(run).expanduser()
+    path = Path(os.path.expanduser(run))  # noqa: PTH111 (Path's raises on ~name)
     if path.is_file():
         return path
     if (path / FILE_NAME).is_file():

@@ -37,7 +37,7 @@ def load_config(
     `lacks` lists the `Action.needs` that the run does not meet. `clip_norm` is a trainer's own
     setting, used where the config has none. Unless `strict`, actions that cannot apply are let by.
     """
-    file = YamlFile(Path(source).expanduser()) if isinstance(source, str | PathLike) else None
+    file = YamlFile(source) if isinstance(source, str | PathLike) else None
     config = _validate(file.data if file else source, file)
     if clip_norm and config.clip_norm is None:
         config = config.model_copy(update={"clip_norm": float(clip_norm)})
@@ -85,7 +85,7 @@ def _in_words(problem: Mapping[str, Any]) -> str:
         message = "expected a list"
     given = problem["input"]
     shown = isinstance(given, str | int | float) and problem["type"] != "value_error"
-    return message[0].lower() + message[1:] + (f", not {given!r}" if shown else "")
+    return message[:1].lower() + message[1:] + (f", not {given!r}" if shown else "")
 
 
 def _located(location: Sequence[str | int], problem: str, file: YamlFile | None) -> str:

@@ -1,12 +1,13 @@
 """Reads YAML as people save it, and remembers where each key stands."""
 
 import codecs
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -18,8 +19,8 @@ _MAX_DEPTH = 30
 
 
 class YamlFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~name)
         text = self._read()
         yaml = YAML(typ="safe", pure=True)
         try:
@@ -35,8 +36,11 @@ class YamlFile:
             elif "'`'" in problem:
                 problem = "remove the Markdown fence (```) around it"
             raise self._error(mark.line if mark else 0, f"not valid YAML: {problem}") from None
-        except (YAMLError, ValueError, TypeError) as error:
-            raise ConfigError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+        except ConfigError:
+            raise
+        except Exception as error:  # a bad tag, escape or directive raises all kinds
+            problem = str(error).partition("\n")[0]
+            raise ConfigError(f"{self.path}: not valid YAML: {problem}") from None
 
     def blank_keys(self) -> set[str]:
         """The top-level keys with nothing after them, which is not the same as `null`."""

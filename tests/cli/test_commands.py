@@ -13,9 +13,13 @@ from autopilot import cli
 from tests import toy
 from tests.core.synthetic import curve
 
+UNTIMED = "detectors: {slowdown: {min_seconds: 1e9}}\n"  # else a busy machine adds an alert
+
 
 @pytest.fixture
 def command(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # --import adds to it
+
     def run(*words):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["autopilot", *map(str, words)])
@@ -35,7 +39,8 @@ def recorded(tmp_path_factory):
     model = toy.network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     bad, poisoned = toy.bad_batches(20), toy.poison(model, 90)
-    with autopilot.wrap(model, optimizer, config=toy.QUIET, run_dir=folder) as pilot:
+    config = toy.QUIET | {"detectors": {"slowdown": {"min_seconds": 1e9}}}
+    with autopilot.wrap(model, optimizer, config=config, run_dir=folder) as pilot:
         toy.train(pilot, model, optimizer, 120, before=lambda *a: bad(*a) or poisoned(*a))
     return folder
 
@@ -96,7 +101,9 @@ def test_replay_names_the_first_difference(command, run, how):
 
 
 def test_replay_under_other_policies(command, run):
-    Path("other.yaml").write_text("policies: [{when: nan, if: {damaged: true}, do: stop}]")
+    Path("other.yaml").write_text(
+        UNTIMED + "policies: [{when: nan, if: {damaged: true}, do: stop}]"
+    )
     code, data = command("replay", run, "--config", "other.yaml", "--json")
     assert code == 0 and [d["actions"] for d in data["decisions"]] == [["skip_step"], ["stop"]]
     _, text = command("replay", run, "--config", "other.yaml")
@@ -154,6 +161,12 @@ def test_report_and_schema(command, run):
         ("replay run --config missing.yaml", "cannot read"),
         ("replay run --follow --json", "--follow"),
         ("replay run --import nowhere", "nowhere"),
+        ("replay run --import run/decisions.py", "--import run/decisions.py: FileNotFoundError"),
+        ("replay run --import ./mine", "--import ./mine"),
+        ("replay ~$run", "does not exist"),
+        ("scan ~$log.csv", "no such file"),
+        ("validate ~$p.yaml", "cannot read"),
+        ("scan run --column loss=a --column loss=b", "loss twice"),
         ("report run -o run/decisions.jsonl", "journal itself"),
         ("scan missing.csv", "missing.csv"),
         ("scan run --column loss", "ROLE=NAME"),

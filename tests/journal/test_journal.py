@@ -65,13 +65,29 @@ def test_a_decision_is_in_the_file_at_once_with_the_steps_before_it():
 
 
 @pytest.mark.parametrize(
-    "line", ["garbage", "[]", '{"type": "what"}', '{"type": "observation", "metrics": {"a": "b"}}']
+    "line",
+    [
+        "garbage",
+        "[]",
+        '{"type": "what"}',
+        '{"type": "observation", "metrics": {"a": "b"}}',
+        '{"type": "observation", "kind": [], "step": 1, "time": 0, "metrics": {}}',
+        '{"type": "end", "step": "1", "time": 0, "status": "finished"}',
+        '{"type": "decision", "id": 1, "step": 1, "detector": "", "actions": null, "message": ""}',
+    ],
 )
 def test_damage_is_named_by_its_line(line):
     write([START, Note("info", 0, 0.0, "")])
     PATH.write_text(PATH.read_text() + line + "\n")
     with pytest.raises(journal.JournalError, match="line 3"):
         list(journal.read("."))
+
+
+def test_values_that_json_writers_refuse_do_not_raise():
+    start = Start(journal.FORMAT, "0", "id", 0, 0.0, {}, {"total_steps": 10**30})
+    write([start, Observation("step", 1, 0.0, {"caf\udce9": 1.0})])
+    start, step = journal.read(".")
+    assert (start.setup, step.metrics) == ({"total_steps": 1e30}, {"caf?": 1.0})
 
 
 def test_a_newer_format_asks_for_an_upgrade():

@@ -99,6 +99,14 @@ def test_an_error_names_file_line_key_and_the_near_name(old, new, expected):
         load(TEXT.replace(old, new))
 
 
+@pytest.mark.parametrize(
+    "text", ["%YAML 1.3\n---\n", "a: !!bool x", "a: !!int ''", r'a: "\U99999999"']
+)
+def test_whatever_the_parser_raises_is_a_config_error(text):
+    with pytest.raises(autopilot.ConfigError, match=r"p\.yaml.*not valid YAML"):
+        load(text)
+
+
 def test_an_action_that_cannot_apply_is_caught():
     with pytest.raises(autopilot.ConfigError, match=r"line 3: .*no clip_norm"):
         load("policies:\n- when: stall\n  do: [scale_clip_norm: 2]\n")

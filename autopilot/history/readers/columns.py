@@ -109,7 +109,8 @@ def _best(
             continue  # it counts something else, such as validation batches
         if held.count == 1 and role == "val_loss" and not names.words(name) & names.VALIDATION:
             continue  # the final test
-        ranks[column] = (held.count < 2, fit)  # a lone value is a summary where there is a series
+        # Beside a series, a lone value is a summary, and a step that never moves is a setting.
+        ranks[column] = (not held.varies if role == "step" else held.count < 2, fit)
     top = min(ranks.values(), default=None)
     best = sorted(column for column, fit in ranks.items() if fit == top)
     if len({survey.columns[column].digest for column in best}) < 2:
@@ -128,6 +129,8 @@ def _best(
 
 def _require_numbers(name: str, column: str, survey: Survey, notes: list[str]) -> None:
     held = survey.columns[column]
+    if not held.count and held.text is None:
+        raise HistoryError(f"column {column!r} holds no number; take another with --column")
     if name == "loss" and held.nulls:
         notes.append(
             f"{column!r} is null in {held.nulls:,} rows, read as not logged. Some JSON writers "

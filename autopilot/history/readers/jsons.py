@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,11 @@ def read_json(path: Path, notes: list[str]) -> Source | None:
     with text.open_text(path) as file:
         head = _COMMENT.sub("", file.read(1 << 20))
     lines = list(islice(filter(str.strip, head.splitlines()), 50))
-    whole = [line for line in lines if line.startswith("{") and _object(line) is not None]
+    whole = [line.startswith("{") and _object(line) is not None for line in lines]
     opens = bool(lines and _OPENING.match(lines[0]))
-    if whole and len(lines) > 1 and (not opens or lines[0].startswith('{"')):
+    # A document may have a row on each line, but then there are commas between them.
+    unjoined = any(whole[:1]) or any(map(all, pairwise(whole)))
+    if len(lines) > 1 and (unjoined if opens else any(whole)):
         return Source("JSON Lines", _lines(path, notes))
     return _document(path) if opens else None
 
@@ -76,12 +78,32 @@ def _document(path: Path) -> Source:
         raise HistoryError(f"it holds several histories, {listing(found)}: save one to a file")
     if list(found) == ["log_history"]:
         return Source("Hugging Face trainer state", _trainer_log(found["log_history"]), "entry")
-    rows = (
-        {"phase": key, **row} if len(found) > 1 else row
-        for key, table in found.items()
-        for row in table
-    )
-    return Source("JSON", enumerate(map(_flatten, rows), 1), "entry")
+    if len(found) > 1:
+        return Source("JSON", enumerate(_join_phases(found), 1), "entry")
+    return Source("JSON", enumerate(map(_flatten, chain(*found.values())), 1), "entry")
+
+
+def _join_phases(found: dict[str, list[dict[str, Any]]]) -> Iterable[Cells]:
+    """Lists of training and of validation rows, in the order in which they were logged."""
+    phases = sorted(found, key=lambda phase: bool(names.words(phase) & names.HELD_OUT))
+    tables = [[_flatten({"phase": phase, **row}) for row in found[phase]] for phase in phases]
+    if all(any(_count(row, "step") is not None for row in table) for table in tables):
+        return chain(*tables)
+    if all(_count(row, "epoch") is not None for row in chain(*tables)):
+        return sorted(chain(*tables), key=lambda row: _count(row, "epoch") or 0)
+    if len(tables[-1]) == 1 and len(set(map(len, tables[:-1]))) == 1:  # a closing evaluation
+        return chain(*zip(*tables[:-1], strict=True), tables[-1])
+    if len(set(map(len, tables))) > 1:
+        raise HistoryError(
+            f"the lists {listing(phases)} differ in length, so their rows cannot be matched: "
+            "give every row a step or an epoch"
+        )
+    return chain(*zip(*tables, strict=True))
+
+
+def _count(row: Cells, unit: str) -> float | None:
+    counts = (value for name, value in row.items() if names.rank(name, unit))
+    return next((value for value in counts if isinstance(value, float)), None)
 
 
 def _load(path: Path) -> Any:
@@ -100,7 +122,7 @@ def _load(path: Path) -> Any:
             values.append(value)
     except json.JSONDecodeError as error:
         near = content[error.pos : error.pos + 30]
-        cause = f"{error.msg} at {near!r}" if near else "the file is cut short"
+        cause = f"{error.msg.removesuffix(' at')} at {near!r}" if near else "the file is cut short"
         raise HistoryError(
             f"line {error.lineno}, column {error.colno}: not valid JSON ({cause})"
         ) from None

@@ -1,5 +1,6 @@
 """From what the user typed to the reader for it."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,7 @@ def locate(source: str, notes: list[str]) -> Source:
     scheme, colon, _ = source.partition(":")
     if colon and scheme in _TRACKERS:
         return Source(_TRACKERS[scheme], _tracked(source), "row")
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~name.csv)
     if not source or not path.exists():
         raise HistoryError(
             "no such file or folder; give one, or mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"

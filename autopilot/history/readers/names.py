@@ -13,7 +13,7 @@ HELD_OUT = VALIDATION | {"test", "testing"}
 
 _FILLER = TRAINING | {
     *("autopilot", "trainer", "metric", "metrics", "log", "logs", "stats", "charts", "scalars"),
-    *("optim", "optimizer", "opt", "amp", "value", "current", "avg", "average", "mean", "per"),
+    *("optim", "optimizer", "opt", "amp", "current", "avg", "average", "mean", "per"),
 }
 _STEP = frozenset({"step", "steps", "iter", "iters", "iteration", "iterations", "it", "itr"})
 _UPDATE = frozenset({"update", "updates"})
@@ -43,6 +43,8 @@ def words(name: str) -> frozenset[str]:
 def rank(name: str, role: str) -> Rank | None:
     """How well a name fits a role (or "epoch"); lower is better, and None is not at all."""
     said = words(name) - _FILLER
+    if role not in ("loss", "val_loss"):  # a value loss is one of several, as is a policy loss
+        said -= {"value"}
     if role == "epoch":
         return (0,) if said & _EPOCH and said <= _EPOCH | _COUNTING else None
     if role == "step":

@@ -7,7 +7,7 @@ import unicodedata
 MIXED = ".,"  # as a decimal mark: the table uses both
 
 _ABSENT = frozenset(
-    {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "null", "none"}
+    {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 )
 _NON_FINITE = {"#num!": math.nan, "nan(ind)": math.nan, "-nan(ind)": math.nan, "∞": math.inf}
 _WRAPPED = re.compile(

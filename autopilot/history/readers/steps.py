@@ -15,6 +15,7 @@ from autopilot.history.readers.survey import Row, Survey
 class _Shape:
     """How the step column moves. Rises, falls and ties are between rows with a loss."""
 
+    losses: int = 0
     rises: int = 0
     falls: int = 0
     ties: int = 0  # with different losses
@@ -28,11 +29,12 @@ class Clock:
         self._survey, self._notes = survey, notes
         self._judged, self._epoch = plan.judged, plan.epoch
         self._plan = plan
+        self._losses = {parts[0] for role, parts in plan.roles.items() if role.endswith("loss")}
         for column in (*plan.roles.get("step", ()), plan.epoch, None):
             self.column = column
             self._shape = shape = self._measure(backwards=False)
             # A column that never moves is a setting, or a step that the trainer never gave.
-            if column and (shape.rises or shape.falls or not shape.ties):
+            if shape.losses and (shape.rises or shape.falls or not shape.ties):
                 break
         self._backwards = shape.falls > 2 * shape.rises
         if self._backwards:
@@ -84,6 +86,7 @@ class Clock:
             shape.ascending &= step >= previous
             previous = step
             if (loss := values.get(self._judged)) is not None:
+                shape.losses += 1
                 if last:
                     shape.rises += step > last[0]
                     shape.falls += step < last[0]
@@ -115,12 +118,11 @@ class Clock:
 
     def _count(self, rows: Iterator[Row]) -> Iterator[Placed]:
         """A step lasts until a loss that it already has comes again."""
-        losses = {parts[0] for role, parts in self._plan.roles.items() if role.endswith("loss")}
         step, seen = 1, set[str]()
         for place, values in rows:
             if seen & values.keys():
                 step, seen = step + 1, set()
-            seen |= losses & values.keys()
+            seen |= self._losses & values.keys()
             yield step, place, values
 
     def _place(self, rows: Iterator[Row]) -> Iterator[Placed]:
@@ -148,7 +150,7 @@ class Clock:
                     offset = offsets[epoch]
                 elif judged:
                     onward = offsets and epoch > next(reversed(offsets))
-                    if onward and last is not None and step + offset <= last:
+                    if onward and last is not None and step + offset < last:
                         offset = last + (0 if step else stride)
                         restarts.add(place)
                     offsets[epoch] = offset
@@ -175,7 +177,7 @@ class Clock:
             values = held[2]
             for name, value in row[2].items():
                 if math.isfinite(earlier := values.get(name, 0.0)):
-                    if name == self._judged and name in values and earlier != value:
+                    if name in self._losses and name in values and earlier != value:
                         repeats.add(row[1])
                     values[name] = value
         if held:

@@ -22,6 +22,8 @@ Row = tuple[int, dict[str, float]]  # its place in the source, and its numbers
 class Column:
     count: int = 0  # of numbers
     digest: int = 0  # equal for columns that hold the same series
+    first: float = 0.0
+    varies: bool = False
     nulls: int = 0
     text: tuple[int, str] | None = None  # the first cell that is no number, and its place
 
@@ -68,6 +70,10 @@ class Survey:
                     raise HistoryError(f"it is over the limit of {MAX_COLUMNS:,} columns")
             if isinstance(value, float):
                 values[name] = value
+                if not column.count:
+                    column.first = value
+                elif value != column.first:
+                    column.varies = True
                 column.count += 1
                 column.digest = hash((column.digest, value if value == value else 0))
             elif value is None:

@@ -27,6 +27,7 @@ def table(header):
         ),
         ("step,lm loss,lm loss validation,gnorm", "step,lm loss,lm loss validation,gnorm"),
         ("step,test_loss,valid_loss,grad_norm/layer1", "step,valid_loss"),
+        ("step,train/value_loss,train/loss,lr_value", "step,train/loss,lr_value"),
         ("Step,Train - Loss,Val - Loss", "Step,Train - Loss,Val - Loss"),
         (
             "step,loss,autopilot/loss,autopilot/2/lr,autopilot/lr",
@@ -59,6 +60,7 @@ def test_choices_replace_roles_and_rename_other_columns(read):
     [
         ("step,reward", {}, "no loss .* 'step', 'reward'.* --column loss=NAME"),
         ("step,g_loss,d_loss", {}, "'d_loss', 'g_loss' fit loss equally .* --column loss=d_loss"),
+        ("step,policy_loss,value_loss", {}, "fit loss equally"),
         ("step,loss,loss", {}, "fit loss equally"),
         ("step,train_loss", {"loss": "trian_loss"}, "Did you mean 'train_loss'"),
         ("step,ce", {"loss": "ce", "val_loss": "ce"}, "'ce' more than one name"),

@@ -53,9 +53,11 @@ def test_a_run_reads_the_same_however_it_is_saved(run, data):
         "\n".join(map(json.dumps, records)),
         json.dumps(records, indent=pick(None, 1)),
     ).encode(pick("utf-8", "utf-8-sig", "utf-16"))
-    rows = rows_of(pick(content, gzip.compress(content, mtime=0)))
+    Path("history").write_bytes(pick(content, gzip.compress(content, mtime=0)))
+    history = open_history("history")
+    rows = list(history.rows())  # which completes the notes
     # By chance, a shuffle can look just like validation that is counted in epochs. That is noted.
-    assume(records is not shuffled or "slower count" not in str(open_history("history").notes))
+    assume(records is not shuffled or "slower count" not in str(history.notes))
     assert comparable(rows) == comparable(sorted(run.items()))
 
 

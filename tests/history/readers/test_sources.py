@@ -71,6 +71,8 @@ def test_a_trainer_folder_gives_its_newest_checkpoint(series):
 def test_an_mlflow_run(monkeypatch, tmp_path):
     import mlflow
 
+    # A URI that was set in this process would come before the variable.
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     client = mlflow.MlflowClient()
     run = client.create_run("0").info.run_id

@@ -25,6 +25,7 @@ CASES = {
     "fractions": ("epoch,loss 0.5,3 1,2 1.5,1", {1: 3, 2: 2, 3: 1}, "has fractions"),
     "rows within epochs": ("epoch,loss 0,4 0,3 1,2 1,1", {1: 4, 2: 3, 3: 2, 4: 1}, "repeats"),
     "no steps": ("loss 3 2 1", {1: 3, 2: 2, 3: 1}, "counted from 1"),
+    "steps and losses apart": ("step,loss 7, ,3 8, ,2", {1: 3, 2: 2}, "counted from 1"),
     "a step that never moves": ("step,loss 0,3 0,2", {1: 3, 2: 2}, "counted from 1"),
 }
 
@@ -37,6 +38,21 @@ def test_steps_are_put_in_order_and_the_user_is_told(read, series, case):
     notes = list(history.notes)
     assert any(note in text for text in notes)
     assert series(history) == losses and history.notes == notes
+
+
+def test_a_step_that_spans_two_epochs_is_no_fresh_start(series):
+    content = "epoch,step,loss\n0,10,5\n0,20,4\n1,20,3\n1,30,2\n"
+    assert series(content) == {10: 5, 20: 3, 30: 2}
+
+
+@pytest.mark.parametrize("setting", ["global_batch", "num_steps"])
+def test_a_setting_is_not_taken_for_the_step(series, setting):
+    assert series(f"iter,{setting},loss\n10,256,3\n20,256,2\n") == {10: 3, 20: 2}
+
+
+def test_validations_that_fall_on_one_step_are_noted(read, series):
+    history = read("step,loss,val_loss\n1,3,\n2,2,\n,,5\n,,4\n")
+    assert series(history, "val_loss") == {2: 4} and "several losses" in history.notes[0]
 
 
 def test_a_repeat_does_not_hide_a_nan(series):

@@ -16,6 +16,7 @@ SAME = {
     "spaces": "# step  loss  val_loss\n 500   2.5   -\n 1000  1.125  1.75\n",
     "titles": "Training loss, by step\nseed,42\nlr,0.1\n\n" + CLEAN,
     "units": CLEAN.replace("\n", "\nupdates,nats,nats\n", 1),
+    "no log": CLEAN.replace("2.5,", "2.5,No log"),
     "footer": CLEAN + "mean,1.8,1.75\n",
     "other names": CLEAN.replace("step,loss,val_loss", " Global Step , TRAIN_LOSS ,valLoss"),
     "header again": "step,loss\n500,2.5\nstep,val_loss,loss\n1000,1.75,1.125\n",
