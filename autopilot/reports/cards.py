@@ -28,7 +28,7 @@ def lay_out(events: Events) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]
         total = events.tally(group, episodes=True)
         cards.append(_card(group[0], earlier[_episode(group[0])], total))
         marks += [
-            _mark(event.decision, number)
+            _mark(event.decision, number if event is ending else None)
             for ending in group
             if not ending.superseded
             for event in (*earlier[_episode(ending)], ending)
@@ -41,7 +41,8 @@ def _episode(event: Event) -> tuple[int, bool]:
     return (event.opener or event).order, event.superseded
 
 
-def _mark(decision: Decision, card: int) -> dict[str, Any]:
+def _mark(decision: Decision, card: int | None) -> dict[str, Any]:
+    """One with a card gets a pin."""
     acted = decision.intervention and not decision.dry_run
     label = wording.clean(decision.detector)
     return {"step": decision.step, "card": card, "label": label, "acted": acted}

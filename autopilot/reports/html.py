@@ -16,6 +16,7 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.records import MEASURED, Decision, Note, Start
 from autopilot.reports import wording
 from autopilot.reports.cards import lay_out
+from autopilot.reports.config_text import config_lines
 from autopilot.reports.digest import Digest
 from autopilot.reports.events import Event
 from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
@@ -80,7 +81,7 @@ def render(digest: Digest) -> str:
             for note in (event.record for event in events)
             if isinstance(note, Note) and note.topic != "checkpoint"
         ],
-        config=list(wording.pairs(start.config)) if start else [],
+        config=list(config_lines(start.config)) if start else [],
         # With no "<" in it, nothing in the data can end its script element.
         data=orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c"),
         asset=_asset,

@@ -73,7 +73,7 @@ class Summary:
             resumed = wording.plural(self.resumes, "resume") if self.resumes else ""
             rows.append(("run time", wording.duration(self.seconds), resumed))
         if self.discarded_steps:
-            kept = f"the weights are those of step {self.restored_step:,}" if restored else ""
+            kept = f"back to step {self.restored_step:,}" if restored else ""
             rows.append(("discarded", wording.plural(self.discarded_steps, "step"), kept))
         for name in [name for name in self.metrics if name != "tokens"][:_MAX_LINES]:
             when = f"at step {self.metric_steps[name]:,}" if restored else ""

@@ -142,7 +142,7 @@ def test_after_restore_best_the_metrics_are_the_restored_models():
     assert summary.metrics == {"accuracy": 0.9, "f1": 0.8, "recall": 0.2}
     assert {
         ("final loss", "0.125 (before the restore)"),
-        ("discarded", "40 steps (the weights are those of step 40)"),
+        ("discarded", "40 steps (back to step 40)"),
         ("accuracy", "90.0% (at step 40)"),
         ("recall", "0.2 (at step 80)"),
     } <= set(summary.rows())

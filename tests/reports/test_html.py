@@ -101,15 +101,30 @@ def test_the_discarded_stretch_is_shaded(show):
 
 
 def test_an_episode_has_one_card_and_one_pin_and_hides_no_decision(show):
-    page = show([start(), *steps(1, 200), *streak(1, 100, 7), End(200, 0, "finished")])
-    expect(page.locator("h1")).to_contain_text("8 interventions in 1 episode")
+    page = show([start(), *steps(1, 200), *streak(1, 100, 30), End(200, 0, "finished")])
+    expect(page.locator("h1")).to_contain_text("31 interventions in 1 episode")
     expect(page.locator(".pin")).to_have_text(["1"])
     expect(page.locator(".card .badge")).to_have_text(["recovered"])
-    for text in ("steps 100-107", "NaN number 8", "and 2 more, in the journal"):
+    for text in ("steps 100-130", "NaN number 31", "and 25 more, in the journal"):
         expect(page.locator(".card")).to_contain_text(text)
     page.get_by_text("Step 101: skip_step").click()
     expect(page.get_by_text("NaN number 2")).to_be_visible()
-    assert page.evaluate("run.marks.map(mark => mark.step)") == list(range(100, 108))
+    assert page.evaluate("run.marks.map(mark => mark.step)") == list(range(100, 131))
+
+
+def test_the_config_has_a_line_for_each_policy_and_detector(show):
+    policy = {"when": ["nan"], "if": [], "do": [{"scale_lr": {"factor": 0.5, "min": None}}]}
+    opening = start()
+    opening.config = {"policies": [policy] * 9, "detectors": {"hang": {"seconds": None}}}
+    opening.config |= {"dry_run": False, "name": "<b>x</b>"}
+    assert show([opening]).locator("#config div").all_text_contents() == [
+        "policies:",
+        *["  - {when: [nan], do: [{scale_lr: {factor: 0.5}}]}"] * 9,
+        "detectors:",
+        "  hang: {seconds: null}",
+        "dry_run: false",
+        "name: <b>x</b>",
+    ]
 
 
 def test_text_from_the_run_stays_text(show):

@@ -85,7 +85,7 @@ function drawNonFinite(plot, chart) {
 function placePins(plot) {
   for (const pin of plot.over.querySelectorAll(".pin")) pin.remove();
   const clusters = [];
-  for (const mark of run.marks.filter((one) => inView(one.step)).sort((a, b) => a.step - b.step)) {
+  for (const mark of run.marks.filter((one) => one.card && inView(one.step)).sort((a, b) => a.step - b.step)) {
     const left = plot.valToPos(mark.step, "x");
     if (!clusters.length || left - clusters.at(-1).left >= PIN_GAP) clusters.push({ left, marks: [] });
     clusters.at(-1).marks.push(mark);

@@ -1,0 +1,31 @@
+"""A run's config as a few lines in the style of YAML."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autopilot.reports.wording import clean
+
+
+def config_lines(config: Mapping[str, Any]) -> Iterator[str]:
+    """A line for each policy, each detector and each other setting."""
+    for key, value in config.items():
+        if key == "policies":
+            yield "policies:"
+            yield from (clean(f"  - {_inline(policy, unset=False)}") for policy in value)
+        elif isinstance(value, Mapping) and value:
+            yield clean(f"{key}:")
+            yield from (clean(f"  {name}: {_inline(item)}") for name, item in value.items())
+        else:
+            yield clean(f"{key}: {_inline(value)}")
+
+
+def _inline(value: Any, unset: bool = True) -> str:
+    """Without `unset`, keys that hold nothing are left out."""
+    if isinstance(value, Mapping):
+        items = [(k, v) for k, v in value.items() if unset or v not in (None, {}, [])]
+        return "{" + ", ".join(f"{key}: {_inline(item, unset)}" for key, item in items) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_inline(item, unset) for item in value) + "]"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
