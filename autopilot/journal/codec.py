@@ -87,7 +87,7 @@ def decode(line: bytes) -> Record:
                 metrics = {k: NON_FINITE[v] if type(v) is str else +v for k, v in metrics.items()}
             facts = from_plain(data["facts"]) if "facts" in data else {}
             step, time = data["step"], data["time"]
-            if type(data["kind"]) is not str or type(step) is not int or type(facts) is not dict:
+            if (type(data["kind"]), type(step), type(facts)) != (str, int, dict):
                 raise ValueError("its kind, step or facts have the wrong type")
             return Observation(data["kind"], step, time + 0.0, metrics, facts)
         cls = _TYPES[data["type"]]

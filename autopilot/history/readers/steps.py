@@ -134,6 +134,7 @@ class Clock:
         offsets: dict[float, float] = {}  # by epoch
         offset, stride = 0.0, 1.0
         last: float | None = None  # the latest step with a loss
+        reached = 0.0  # where a row without a step of its own goes
         for place, values in rows:
             step, judged = values.get(self.column or ""), self._judged in values
             if step is None and (judged or last is None):
@@ -142,7 +143,7 @@ class Clock:
             if step is None or (not judged and lagging & values.keys()):
                 if step is not None:
                     moved.add(place)
-                yield last or 0, place, values
+                yield reached, place, values
                 continue
             epoch = values.get(self._epoch or "", math.nan) // 1
             if epoch == epoch and self._epoch != self.column:
@@ -158,6 +159,8 @@ class Clock:
             if judged:
                 stride = step - last if last is not None and step > last else stride
                 last = step
+            if judged or self._shape.ascending:  # then nothing sorts the rows afterwards
+                reached = step
             yield step, place, values
         for tally in (stepless, moved, restarts):
             tally.report(self._notes)

@@ -55,6 +55,11 @@ def test_validations_that_fall_on_one_step_are_noted(read, series):
     assert series(history, "val_loss") == {2: 4} and "several losses" in history.notes[0]
 
 
+def test_a_row_without_a_step_does_not_go_back(read):
+    rows = read("step,loss,lr,val_loss\n1,3,,\n2,,0.1,\n,,,4\n").rows()
+    assert list(rows) == [(1, {"loss": 3}), (2, {"lr": 0.1, "val_loss": 4})]
+
+
 def test_a_repeat_does_not_hide_a_nan(series):
     assert math.isnan(series("step,loss\n1,2\n2,nan\n2,1\n3,1\n")[2])
 
