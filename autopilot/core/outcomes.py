@@ -9,6 +9,7 @@ from autopilot.core.trend import Trend, median, moments
 
 _WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
+_FIRST_FEW = 7
 
 
 @dataclass(slots=True)
@@ -24,6 +25,7 @@ class Watch:
     normal: float  # the loss of the healthy run before that
     noise: float
     gain: float
+    height: float = math.nan  # how far the loss had risen, where that is the fault
     rolled_back: bool = False
     discarded: int = 0  # steps that must be learned again before a verdict is fair
     undo: dict[str, Any] | None = None  # in a trial, the engine as it was
@@ -45,7 +47,7 @@ class Watch:
                 [block.mean for block in trend.blocks[-3 if wants_progress else -1 :]]
             )[0]
             noise = trend.blocks[-1].spread
-        level = decision.evidence.get("level")
+        level, height = decision.evidence.get("level"), decision.evidence.get("height")
         loss = seen.metrics.get("loss", math.nan)
         return cls(
             decision.id,
@@ -57,12 +59,24 @@ class Watch:
             normal=level if isinstance(level, float) else recent,
             noise=noise if math.isfinite(noise) else 0.0,
             gain=trend.gain,
+            height=height if isinstance(height, float) else math.nan,
         )
 
     @property
     def waiting(self) -> bool:
         """It is a rollback on trial, and no update has been applied since."""
         return self.rolled_back and self.undo is not None and not self.steps
+
+    @property
+    def never_helped(self) -> bool:
+        """The restored weights had the risen loss too, before updates could have brought it."""
+        if not self.rolled_back or self.steps > 2 * _SAMPLE:
+            return False
+        rises = [loss - self.normal for loss in self.losses[:_FIRST_FEW]]
+        halfway = self.height / 2
+        if self.normal > 0 and self.height > 0:  # a higher loss is noisier, so go by ratios
+            halfway = math.sqrt(self.normal * (self.normal + self.height)) - self.normal
+        return median(rises) > halfway
 
     def add(self, loss: float) -> None:
         self.steps += 1
@@ -85,6 +99,8 @@ class Watch:
         after = median(late)
         margin = max(2 * self.noise, 0.1 * abs(self.normal), 0.1 * self.gain)
         words = f"the loss is {after:.4g} after {self.steps} steps; it was {self.normal:.4g} before"
+        if self.rolled_back and after > self.normal + self.height / 2:
+            return "worse" if after > self.normal + self.height + margin else "no_effect", words
         if not after > self.normal + margin:
             return "recovered", words
         if after > self.before + margin:

@@ -48,8 +48,8 @@ class Panel:
             watched.update(guard.metric for guard in policy.if_ if isinstance(guard, MetricTest))
         self.watched = sorted(watched)
 
-        self._rewinding: dict[str, Remembers] = {"trend": self.trend}
-        self._all: dict[str, Remembers] = {"trend": self.trend, "schedule": self.schedule}
+        self._rewinding: dict[str, Remembers] = {"takeoff": self.trend.takeoff, "trend": self.trend}
+        self._all: dict[str, Remembers] = self._rewinding | {"schedule": self.schedule}
         for name, detector in self.detectors.items():
             self._all[f"detector:{name}"] = detector
             # The count is in the key so that a ladder edited before a resume starts afresh.

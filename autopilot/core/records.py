@@ -89,6 +89,14 @@ class Outcome:
     restored_step: int | None = None  # set where a failed trial was undone
     time: float = 0.0
 
+    def persisted(self, decision: Decision) -> bool:
+        """The fault was there again at once, so the next decision belongs to the same episode."""
+        return self.verdict == "recurred" and self.step <= decision.step + 1
+
+    def is_moot(self, decision: Decision) -> bool:
+        """A stop that restored nothing was not meant to have an effect on the loss."""
+        return self.verdict == "no_effect" and "stop" in decision.actions
+
 
 @dataclass(slots=True)
 class Start:

@@ -48,9 +48,13 @@ class Review:
         if not trial.wants_progress:
             if trial.waiting and detector.suspicious:  # see `doubted`
                 return []
+            lasting = finding.evidence.get("lasting")
+            if trial.waiting and lasting and finding.detector not in (trial.detector, "nan"):
+                return []  # another rollback would restore the same weights
             # A detector that is never just suspicious goes on to skip the updates itself.
             same = trial.waiting and trial.detector == finding.detector
-            return [self.give_in(trial, seen)] if same else None
+            in_vain = same or (lasting and trial.never_helped and not self._rate_is_suspect())
+            return [self.give_in(trial, seen)] if in_vain else None
         if finding.evidence.get("lasting"):
             return [self._end_trial(trial, seen, "worse", finding.message)]
         return [] if detector.wants_progress else None
@@ -86,6 +90,13 @@ class Review:
         """Verdicts on what the end of the run cut short, where there is something to go on."""
         judged = [watch for watch in self.watches if watch.steps]
         return [self._close(watch, seen, *watch.verdict()) for watch in judged]
+
+    def _rate_is_suspect(self) -> bool:
+        """Then a few updates are enough to bring the fault back."""
+        trend = self._panel.trend
+        return self._panel.schedule.recent_jump > 1 or (
+            trend.takeoff.overshot and not trend.learned
+        )
 
     def _close(self, watch: Watch, seen: Observation, verdict: Verdict, words: str) -> Ruling:
         self.watches.remove(watch)

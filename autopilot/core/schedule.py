@@ -1,5 +1,7 @@
 """What the loop's own learning rate is doing. It keeps the loop's clock through rollbacks."""
 
+import math
+
 from autopilot.core.memory import Remembers
 from autopilot.core.records import Observation
 
@@ -60,7 +62,12 @@ class Schedule(Remembers):
         return self.recent_jump if relapse or onset - self.jump_step <= _BLAME_STEPS else 1.0
 
     def ends_jump(self, rate: float) -> bool:
-        return self.jump > 1.0 and rate * _JUMP <= self.rate
+        """A drop that is small beside the jump is a stair of the schedule's own."""
+        return self.jump > 1.0 and rate * max(_JUMP, math.sqrt(self.jump)) <= self.rate
+
+    def acquit(self) -> None:
+        """The jump has been cancelled, so it is to blame for nothing that follows."""
+        self.last_jump = 1.0
 
     @property
     def recent_jump(self) -> float:

@@ -1,10 +1,12 @@
 """The shape of the run so far, worked out once for all detectors."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from autopilot.core.memory import Remembers
 from autopilot.core.records import Observation
+from autopilot.core.takeoff import Takeoff
 
 BLOCK = 20  # values to a block
 _BLOCKS_KEPT = 10
@@ -31,12 +33,13 @@ class Block(NamedTuple):
 class Trend(Remembers):
     """Goes back with the weights at a rollback, so it only describes updates that were kept."""
 
-    constants = ("setup",)
+    constants = ("setup", "takeoff")
 
     def __init__(self, setup: dict[str, Any]) -> None:
         self.setup = setup  # as in the journal's `Start`
-        self.first = math.nan  # the first loss
-        self.start = math.nan  # the loss before any learning: `first`, or a higher level since
+        self.takeoff = Takeoff(setup)
+        self.start = math.nan  # the loss before any learning: the first, or a higher level since
+        self.kept = 0  # steps
         self.count = 0  # losses seen
         self.signed = False  # a loss was zero or less, so ratios mean nothing
         self.learned = False  # the loss has fallen by 5%, and by more than its noise
@@ -44,6 +47,7 @@ class Trend(Remembers):
         self.opening_spread = math.nan
         self.best = math.nan  # the lowest median of a block
         self.best_step = 0
+        self.familiar = -math.inf  # a level from which the loss has lately dropped all at once
         self.blocks: tuple[Block, ...] = ()
         self.shifts = 0  # times that a higher loss was accepted
         self.first_step = 0
@@ -57,6 +61,11 @@ class Trend(Remembers):
         """How far the loss has come down, at its best."""
         return self.start - self.best if self.best < self.start else 0.0
 
+    @property
+    def unprovoked(self) -> bool:
+        """Nothing is learned yet, but the rate is not to blame for a fault that comes now."""
+        return self.takeoff.gentle and not self.learned
+
     def add(self, seen: Observation) -> bool:
         """True where the step completed a block."""
         metrics = seen.metrics
@@ -67,10 +76,13 @@ class Trend(Remembers):
             if loss <= 0.0:
                 self.signed = True
             if self.start != self.start:
-                self.first = self.start = loss
+                self.start = loss
         norm = metrics.get("grad_norm", math.nan)
         if norm < math.inf:
             self.grad_norms.append(norm)
+        self.kept += 1
+        if not self.learned:
+            self.takeoff.add(metrics, loss, norm)
         if "step_time" in metrics:
             self.step_times.append(metrics["step_time"])
         if not self.steps:
@@ -89,7 +101,7 @@ class Trend(Remembers):
         if loss > self.start and math.isfinite(loss):
             self.start = loss
         self.shifts += 1
-        self.best = math.nan
+        self.best, self.familiar = math.nan, -math.inf
         self.blocks, self.losses = (), []
 
     def _close_block(self, seen: Observation) -> None:
@@ -113,7 +125,14 @@ class Trend(Remembers):
             return
         if self.opening != self.opening:
             self.opening, self.opening_spread = mean, spread
-            self.start = max(self.start, block.loss)  # one batch can be lucky
+            if self.takeoff.sure_start:
+                self.opening = min(mean, self.start)
+            else:
+                self.start = max(self.start, block.loss)  # one batch can be lucky
+        self.familiar = self._top_of_a_cliff()
+        if self.best < self.familiar and block.loss > (self.best + self.familiar) / 2:
+            # The easy stretch is over, and its level is no mark to hold the run to.
+            self.best, self.best_step = min(block.loss, self.familiar), seen.step
         if not block.loss >= self.best:
             self.best, self.best_step = block.loss, seen.step
         if not self.learned:
@@ -124,6 +143,17 @@ class Trend(Remembers):
                 > max(4 * spread, 2 * self.opening_spread, _LEARNED * abs(self.start))
             )
 
+    def _top_of_a_cliff(self) -> float:
+        """Learning slows down, so a fall that speeds up may be a stretch of easy data."""
+        levels = [block.loss for block in self.blocks]
+        tops = (
+            min(before, top)
+            for index, (before, top) in enumerate(pairwise(levels[:-1]), start=2)
+            if min(before, top) - min(levels[index : index + 2]) > 3 * max(before - top, 0.0)
+            if top < self.start - self.gain / 4  # a plateau at the start is no good place
+        )
+        return max(tops, default=-math.inf)
+
     def fall(self) -> tuple[float, float]:
         """From the first block to the last few, and its standard error."""
         recent = self.blocks[-5:]
@@ -133,11 +163,10 @@ class Trend(Remembers):
         return self.opening - level, math.sqrt(variance / BLOCK)
 
     def recall(self, state: dict[str, Any]) -> None:
-        first = self.first
         super().recall(state)
         self.blocks = tuple(Block(*block) for block in self.blocks)
-        if self.start != self.start:  # back at step 0, the loss of the first weights is still known
-            self.first = self.start = first
+        if self.start != self.start:
+            self.start = self.takeoff.first
 
 
 def median(values: list[float]) -> float:

@@ -11,7 +11,7 @@ from autopilot.diagnostics.trace import Event, first_non_finite
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6
-LOWER_RATE = "Lower the learning rate, lengthen the warm-up, or set clip_norm."
+LOWER_RATE = "Lower the learning rate, lengthen the warm-up, or use a tighter clip_norm."
 CLEAN_DATA = (
     "Find the sample in the data set and repair or drop it; look for missing values, and for a "
     "log of zero or a division by a zero deviation in the preprocessing."
@@ -103,7 +103,7 @@ def _half_precision_advice(scene: Scene, name: str) -> list[str]:
 
 def _state_advice(scene: Scene, name: str) -> list[str]:
     return _half_precision_advice(scene, name) or [
-        "A very large gradient overflows the optimizer's averages: set clip_norm.",
+        "A very large gradient overflows the optimizer's averages: use a tighter clip_norm.",
         "If the run was resumed, check the optimizer state in the checkpoint.",
     ]
 

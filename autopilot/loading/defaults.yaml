@@ -20,8 +20,8 @@ policies:
     do: [rollback, undo_lr_jump]
     limit: 5
     trial: true
-  - when: divergence
-    if: {learned: false}
+  - when: [divergence, loss_spike]
+    if: {learned: false, unprovoked: false}
     do: [rollback, scale_lr: 0.1]
     limit: 4
     trial: true
@@ -38,6 +38,15 @@ policies:
     if: {kind: clip_bound}
     do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
     limit: 4
+  # First updates that were far too large can leave a calm loss and a dead network.
+  - when: stall
+    if: {kind: overdriven}
+    do: [rollback, scale_lr: 0.2]
+    limit: 2
+  - when: dead_neurons
+    if: {overdriven: true}
+    do: [rollback, scale_lr: 0.1]
+    limit: 2
   # A run that needed a cut and still does not learn may need a deeper one.
   - when: [stall, oscillation]
     if: {relapses: {at_least: 1}, learned: false}

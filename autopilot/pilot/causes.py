@@ -6,6 +6,8 @@ import torch
 
 from autopilot.core.config.model import Config
 from autopilot.core.records import Decision
+from autopilot.core.takeoff import LOOK_STEP
+from autopilot.core.trend import Trend
 from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.investigator import Investigator
 from autopilot.pilot.recorder import Recorder
@@ -56,12 +58,14 @@ class Causes:
         if diagnosis:
             decision.evidence["diagnosis"] = diagnosis
 
-    def sample(self, step: int) -> tuple[float, str] | None:
+    def sample(self, step: int, trend: Trend) -> tuple[float, str] | None:
         """Called at each step. Now and then it returns a share of dead units, and their layer."""
         if not self._sample_every:
             return None
         found = None
         left = -step % self._sample_every
+        if trend.kept <= LOOK_STEP and trend.takeoff.blew_up():
+            left = min(left, LOOK_STEP - trend.kept)
         if left <= _SAMPLED_STEPS:
             with self._recorder.guarded("the search for dead units"):
                 if not left:

@@ -83,7 +83,7 @@ class Driver:
         offer = live.learned.view() if step >= live.pace.due_at and live.rolls_back else None
         try:
             reading = self.gauge.read(step, scale, scaled, offer)
-            if dead := self.causes.sample(step):
+            if dead := self.causes.sample(step, self.engine.panel.trend):
                 reading.numbers["dead_fraction"] = dead[0]
             if offer is not None:
                 pace = live.pace.interval(step, self._usual_step_time(reading))

@@ -58,14 +58,9 @@ def kind(record: Told) -> Hashable:
     return record.topic if isinstance(record, Note) else type(record).__name__
 
 
-def persisted(decision: Decision, outcome: Outcome) -> bool:
-    """Whether the fault was there again at once, and so never went away."""
-    return outcome.verdict == "recurred" and outcome.step <= decision.step + 1
-
-
 def is_news(decision: Decision, outcome: Outcome) -> bool:
     """False for an outcome that only repeats its own decision or the next one."""
-    return "stop" not in decision.actions and not persisted(decision, outcome)
+    return "stop" not in decision.actions and not outcome.persisted(decision)
 
 
 class _Shelf:
@@ -117,9 +112,9 @@ class Events:
         if (event := self.find(outcome.decision)) is None:
             return
         # The journal's word for a stop that restored nothing; but it did what it was meant to.
-        if not ("stop" in event.decision.actions and outcome.verdict == "no_effect"):
+        if not outcome.is_moot(event.decision):
             event.outcome = outcome
-        if persisted(event.decision, outcome):
+        if outcome.persisted(event.decision):
             self._outlasted = event
 
     def find(self, decision: int) -> Event | None:

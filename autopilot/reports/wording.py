@@ -7,7 +7,7 @@ from typing import Any
 
 from autopilot.core.records import Decision, Finding, Start
 from autopilot.core.redact import redact
-from autopilot.reports.events import Event, persisted
+from autopilot.reports.events import Event
 from autopilot.reports.tally import Tally, cure
 
 # Control characters, direction overrides and lone surrogates.
@@ -138,7 +138,7 @@ def outcome(event: Event) -> str:
     """Empty until a decision has been judged."""
     if not (judged := event.outcome):
         return ""
-    if persisted(event.decision, judged):
+    if judged.persisted(event.decision):
         return "the fault persisted"
     if "stop" in event.decision.actions:  # its message only repeats the action
         return verdict(judged.verdict)

@@ -30,9 +30,7 @@ class _Entry:
 
     @property
     def persisted(self) -> bool:
-        """The fault was there again at once, so the next decision belongs to the same episode."""
-        outcome, soon = self.outcome, self.decision.step + 1
-        return outcome is not None and outcome.verdict == "recurred" and outcome.step <= soon
+        return self.outcome is not None and self.outcome.persisted(self.decision)
 
     @property
     def result(self) -> str:
@@ -42,10 +40,9 @@ class _Entry:
             return "gave up"
         if self.persisted:
             return "persisted"
-        verdict = self.outcome.verdict if self.outcome else ""
-        # That is the journal's word for a stop that restored nothing.
-        idle = verdict == "no_effect" and "stop" in self.decision.actions
-        return "" if idle else verdict.replace("_", " ")
+        if self.outcome is None or self.outcome.is_moot(self.decision):
+            return ""
+        return self.outcome.verdict.replace("_", " ")
 
 
 @dataclass

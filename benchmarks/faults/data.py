@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, make_friedman1
 from torch import Generator, Tensor, nn
 
 Batch = tuple[Tensor, ...]
@@ -19,6 +19,7 @@ def take(batch: Batch, rows: Tensor | slice) -> Batch:
 class Data(ABC):
     train: Batch
     validation: Batch
+    shuffled = True
 
     def split(self, columns: Batch, train: int, validation: int) -> None:
         order = torch.randperm(len(columns[0]), generator=Generator().manual_seed(0))
@@ -65,6 +66,11 @@ class Digits(Data):
         return images, labels
 
 
+class DigitsToCopy(Digits):
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.mse_loss(model(batch[0]), batch[0].flatten(1))
+
+
 class Text(Data):
     """Python's reference manual, as windows of characters with a loss mask."""
 
@@ -96,6 +102,19 @@ class Text(Data):
         return self.sample(96, random)
 
 
+class TextInOrder(Text):
+    """The whole manual as it is laid out, so that prose, code and tables come in stretches."""
+
+    shuffled = False
+
+    def __init__(self) -> None:
+        text = "".join(topics[name] for name in sorted(topics))
+        characters = torch.tensor(list(text.encode("ascii", "ignore")))
+        windows = characters.unfold(0, self.context + 1, self.context + 1)
+        self.train = windows[:, :-1], windows[:, 1:], torch.ones(len(windows), self.context)
+        self.validation = take(self.train, slice(None, None, 200))
+
+
 class Diabetes(Data):
     def __init__(self) -> None:
         raw = (torch.tensor(part, dtype=torch.float32) for part in load_diabetes(return_X_y=True))
@@ -111,3 +130,33 @@ class Diabetes(Data):
 
     def scarce(self, random: Generator) -> Batch:
         return self.sample(32, random)
+
+
+class Friedman(Diabetes):
+    """A made-up regression whose targets are far from zero."""
+
+    def __init__(self) -> None:
+        parts = make_friedman1(4000, noise=1.0, random_state=0)
+        self.split(tuple(torch.tensor(part).float() for part in parts), 3500, 500)
+
+
+class HeavyTails(Diabetes):
+    """A made-up regression with Student's t noise, of three degrees of freedom."""
+
+    def __init__(self) -> None:
+        x, noise = torch.randn(6000, 14, generator=Generator().manual_seed(0)).split((10, 4), 1)
+        error = noise[:, 0] / noise[:, 1:].square().mean(1).sqrt()
+        self.split((x, x[:, 0] * x[:, 1] / 2 + x[:, 2] + 0.3 * error), 5000, 1000)
+
+
+class Cancer(Diabetes):
+    def __init__(self) -> None:
+        x, y = (torch.tensor(part).float() for part in load_breast_cancer(return_X_y=True))
+        self.split(((x - x.mean(0)) / x.std(0), y), train=420, validation=149)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.binary_cross_entropy_with_logits(model(batch[0]).squeeze(1), batch[1])
+
+    def make_outlier(self, batch: Batch) -> None:
+        batch[0].mul_(1000)
+        batch[1].copy_(1 - batch[1])

@@ -205,7 +205,7 @@ class OutOfMemory(Fault):
             resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
-FAULTS: dict[str, type[Fault]] = {
+MATRIX_FAULTS: dict[str, type[Fault]] = {
     "nan_batch": NanBatch,
     "nan_first_step": NanFirstStep,
     "bad_shard": BadShard,

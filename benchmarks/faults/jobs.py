@@ -1,15 +1,17 @@
-"""Four training recipes, each a second or two of one CPU core."""
+"""Training recipes, each a second or two of one CPU core."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
+from benchmarks.faults import data
 from benchmarks.faults.data import Data, Diabetes, Digits, Text
 
 
@@ -63,10 +65,48 @@ class Recurrent(nn.Module):
         return logits
 
 
-def perceptron() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)
-    )
+class CharacterGru(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(Text.vocabulary, 16)
+        self.gru = nn.GRU(16, 32, batch_first=True)
+        self.head = nn.Linear(32, Text.vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.gru(self.tokens(tokens))[0])
+        return logits
+
+
+def perceptron(
+    *widths: int, activation: type[nn.Module] = nn.ReLU, norm: type[nn.Module] = nn.Identity
+) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for inputs, outputs in pairwise(widths[:-1]):
+            layers += [nn.Linear(inputs, outputs), norm(outputs), activation()]
+        return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+    return build
+
+
+def constant(progress: float) -> float:
+    return 1.0
+
+
+def cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def one_cycle(progress: float) -> float:
+    return 1 - 0.96 * cosine(progress / 0.3) if progress < 0.3 else cosine((progress - 0.3) / 0.7)
+
+
+def stairs(progress: float) -> float:
+    return 0.1 ** int(3 * progress)
+
+
+def restarts(progress: float) -> float:
+    return cosine(3 * progress % 1)
 
 
 @dataclass(frozen=True)
@@ -77,18 +117,17 @@ class Job:
     batch_size: int
     steps: int
     warm_up: int = 0
-    cosine: bool = True
+    decay: Callable[[float], float] = cosine
     fp16: bool = False
 
     def schedule(self, updates: int) -> float:
         """The share of the peak rate to use after this many updates."""
         if updates < self.warm_up:
             return (updates + 1) / self.warm_up
-        progress = (updates - self.warm_up) / (self.steps - self.warm_up)
-        return (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1.0
+        return self.decay((updates - self.warm_up) / (self.steps - self.warm_up))
 
 
-JOBS = {
+MATRIX_JOBS = {
     "cnn": Job(
         cache(Digits),
         convolutional,
@@ -103,17 +142,57 @@ JOBS = {
         batch_size=8,
         steps=600,
         warm_up=50,
-        cosine=False,
+        decay=constant,
     ),
     "lstm": Job(
         cache(Digits), Recurrent, partial(AdamW, lr=1e-2), batch_size=32, steps=600, warm_up=40
     ),
     "regression": Job(
         cache(Diabetes),
-        perceptron,
+        perceptron(10, 32, 32, 1),
         partial(SGD, lr=3e-3, momentum=0.9),
         batch_size=4,
         steps=1000,
         fp16=True,
     ),
 }
+
+_digits = cache(Digits)
+_momentum = partial(SGD, lr=0.1, momentum=0.9)
+WIDER_JOBS = {
+    "mlp_adam": Job(_digits, perceptron(64, 64, 10), partial(Adam, lr=2e-3), 32, 600, 0, constant),
+    "mlp_sgd": Job(_digits, perceptron(64, 64, 10), partial(SGD, lr=0.1), 32, 600, 0, constant),
+    "one_cycle": Job(
+        _digits, perceptron(64, 48, 48, 10, norm=nn.BatchNorm1d), _momentum, 32, 500, 0, one_cycle
+    ),
+    "restarts": Job(
+        _digits, perceptron(64, 32, 10, activation=nn.Tanh), _momentum, 16, 600, 0, restarts
+    ),
+    "autoencoder": Job(
+        cache(data.DigitsToCopy),
+        perceptron(64, 32, 8, 32, 64, activation=nn.GELU),
+        partial(Adam, lr=5e-3),
+        32,
+        700,
+        0,
+        constant,
+    ),
+    "gru": Job(cache(Text), CharacterGru, partial(RMSprop, lr=5e-3), 8, 450, 0, stairs),
+    "unshuffled": Job(cache(data.TextInOrder), Transformer, partial(AdamW, lr=3e-3), 8, 700, 30),
+    "cancer": Job(
+        cache(data.Cancer),
+        perceptron(30, 16, 1, activation=nn.Tanh),
+        partial(SGD, lr=0.02),
+        4,
+        600,
+        0,
+        constant,
+    ),
+    "friedman": Job(
+        cache(data.Friedman), perceptron(10, 32, 32, 1), partial(AdamW, lr=1e-2), 16, 800
+    ),
+    "heavy_tails": Job(
+        cache(data.HeavyTails), perceptron(10, 32, 1), partial(Adam, lr=3e-3), 2, 1200
+    ),
+}
+JOBS = MATRIX_JOBS | WIDER_JOBS

@@ -32,10 +32,13 @@ class Result:
     cpu_seconds: float
 
 
-def epochs(rows: Batch, batch_size: int, seed: int) -> Iterator[Batch]:
+def epochs(rows: Batch, batch_size: int, seed: int, shuffled: bool) -> Iterator[Batch]:
     random = torch.Generator().manual_seed(seed)
     while True:
-        for indices in torch.randperm(len(rows[0]), generator=random).split(batch_size):
+        order = torch.randperm(len(rows[0]), generator=random)
+        if not shuffled:  # from a random place
+            order = torch.arange(len(order)).roll(int(order[0]))
+        for indices in order.split(batch_size):
             yield take(rows, indices)
 
 
@@ -55,7 +58,8 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
     arm = make_arm(
         model, optimizer, scheduler, GradScaler("cpu", enabled=job.fp16), fault.clip_norm
     )
-    batches = islice(epochs(fault.training_set(), job.batch_size, fault.seed), job.steps)
+    rows = fault.training_set()
+    batches = islice(epochs(rows, job.batch_size, fault.seed, data.shuffled), job.steps)
 
     def loss_fn(batch: Batch) -> Tensor:
         with torch.autocast("cpu", torch.float16, enabled=job.fp16):

@@ -18,10 +18,11 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.faults.faults import CONTROLS, FAULTS
+from benchmarks.faults.faults import CONTROLS
 from benchmarks.faults.loop import Result, train
 from benchmarks.faults.peers import Arc, Arm, SkipAndClip
 from benchmarks.faults.piloted import Piloted, PilotedLoop
+from benchmarks.faults.wider import FAULTS
 
 PEERS: dict[str, type[Arm]] = {"unprotected": Arm, "skip+clip": SkipAndClip, "arc": Arc}
 ARMS = {**PEERS, "autopilot": Piloted, "autopilot-loop": PilotedLoop}
@@ -38,7 +39,7 @@ class Cache:
     """Peer results, as JSON Lines. A change to the experiment's code or to torch voids them."""
 
     def __init__(self, folder: Path, arms: set[str]) -> None:
-        names = ("data", "jobs", "faults", "loop", "peers")
+        names = ("data", "jobs", "faults", "wider", "loop", "peers")
         sources = (Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in names)
         code = "".join(ast.dump(ast.parse(source)) for source in sources) + torch.__version__
         self.path = folder / f"{hashlib.sha256(code.encode()).hexdigest()[:12]}.jsonl"

@@ -80,7 +80,7 @@ def test_the_textbook_rules_are_settings():
 
 
 def test_divergence_needs_no_baseline():
-    assert findings("divergence", lambda step: {"loss": 10.0**step}, steps=8)[0].step == 4
+    assert findings("divergence", lambda step: {"loss": 10.0**step}, steps=8)[0].step == 3
 
 
 def test_a_slow_climb_is_divergence():
@@ -251,3 +251,63 @@ def test_names_are_read_as_whole_words_and_an_unknown_one_needs_a_mode(name, sig
     assert tuned(name).config.settings_for("overfitting").sign == sign
     with pytest.raises(ValueError, match="Set mode"):
         tuned("val_goodness")
+
+
+def interventions(metrics_at, steps=900, **setup):
+    run = (step_of(step, metrics_at(step)) for step in range(1, steps + 1))
+    return [decision for decision in feed(engine_for(setup), run) if decision.intervention]
+
+
+@pytest.mark.parametrize("length", [30, 60, 150])
+def test_the_end_of_a_stretch_of_easy_data_is_no_fault(length):
+    def easy_then(level):
+        def change(step, loss):
+            return loss if step < 400 else 0.3 * loss if step < 400 + length else level * loss
+
+        return with_loss(change)
+
+    assert interventions(easy_then(1.0)) == []
+    assert interventions(easy_then(2.5))[0].actions[0] == "rollback"
+
+
+def test_a_warm_restart_does_not_excuse_losing_all_that_was_learned():
+    healthy = curve()
+
+    def metrics(step):
+        rate = 0.5 + 0.5 * math.cos(math.pi * (step % 400) / 400)
+        return {"loss": healthy(step) + 2 * (step > 410), "lr": rate}
+
+    assert interventions(metrics)[0].step < 420
+
+
+def test_a_rise_that_hides_in_the_noise_of_single_values_is_found():
+    rng = random.Random(0)
+
+    def metrics(step):
+        return {"loss": 2 + 2 * math.exp(-step / 80) + 1.2 * (step > 500) + rng.gauss(0, 0.5)}
+
+    first = interventions(metrics)[0]
+    assert 500 < first.step < 600 and first.restored_step <= 500
+
+
+@pytest.mark.parametrize(("rate", "diverged"), [(1e-3, False), (10.0, True)])
+def test_a_jump_from_the_first_loss_is_luck_if_the_updates_were_too_small(rate, diverged):
+    metrics = lambda s: {"loss": 1.0 if s > 1 else 0.01, "grad_norm": 1.0, "lr": rate}  # noqa: E731
+    assert bool(interventions(metrics, 100, trainable=100)) == diverged
+
+
+def test_a_lucky_first_batch_does_not_hide_a_clip_that_allows_no_learning():
+    rng = random.Random(0)
+    constant = {"lr": 0.01, "grad_norm": 2.0, "clip_norm": 1e-4}
+    metrics = lambda step: {"loss": rng.gauss(1, 0.2) + 3 * (step == 1), **constant}  # noqa: E731
+    assert findings("stall", metrics)[0].evidence["kind"] == "clip_bound"
+
+
+def test_a_climb_under_collapsing_gradients_is_damage():
+    healthy = curve()
+
+    def metrics(step):
+        late = max(0, step - 400) / 200
+        return {"loss": healthy(step) + late, "lr": 1.0, "grad_norm": 1 / (1 + 10 * late)}
+
+    assert findings("divergence", metrics)[0].evidence["lasting"]

@@ -3,6 +3,7 @@ import math
 import random
 from dataclasses import asdict
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -211,3 +212,25 @@ def test_a_slow_relapse_goes_one_snapshot_further_back_and_no_more():
     held = engine.ledger.steps
     targets = [d.restored_step for d in feed(engine, run[411:]) if "rollback" in d.actions]
     assert targets == [held[-2], held[-3]]
+
+
+@pytest.mark.parametrize(("noise", "shift"), [(0.1, 0.6), (0.3, 0.9), (0.3, 1.3), (0.5, 1.5)])
+def test_a_change_that_barely_clears_the_noise_costs_no_lasting_cut_and_no_stop(noise, shift):
+    for seed in range(8):
+        rng, healthy, engine = random.Random(seed), curve(noise=0), engine_for()
+        losses = (
+            (s, 1 + healthy(s) + rng.gauss(0, noise) + shift * (s > 500)) for s in range(1, 1200)
+        )
+        decisions = feed(engine, (step_of(step, {"loss": loss}) for step, loss in losses))
+        assert sum("rollback" in decision.actions for decision in decisions) == 1
+        assert (engine.controls.lr_factor, engine.standing.stop_reason) == (1, None)
+
+
+def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():
+    engine, healthy = engine_for(), curve()
+    for step in range(1, 600):
+        rate = 1e-3 * (1000 if step >= 300 else 1) * (0.1 if step >= 400 else 1)
+        used = rate * engine.lr_factor(rate)
+        loss = healthy(step) * (50 if used > 0.01 else 1)
+        engine.observe(step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate}))
+        assert step < 305 or used == pytest.approx(1e-3 if step < 400 else 1e-4)

@@ -221,3 +221,17 @@ def test_a_users_detector_and_action_work_from_yaml(layer, tmp_path):
     else:  # it fails, and training goes on
         assert "zero_bias failed (IndexError" in toy.warnings(pilot)[0]
         assert pilot.decisions[0].outcome == "no_effect"
+
+
+def test_targets_that_shift_for_good_are_learned_after_one_wait():
+    """Gradients explode and the loss diverges, and both detectors must come to accept it."""
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    with toy.wrap(model, sgd(model, 0.05)) as pilot:
+        for step in range(500):
+            x = torch.randn(8, 4)
+            y = x[:, :1] + 0.3 * torch.randn(8, 1) + 30 * (step >= 200)
+            pilot.step(lambda batch: (model(batch[0]) - batch[1]).square().mean(), (x, y))
+    assert model.bias.item() == pytest.approx(30, abs=0.3)
+    assert toy.logged(pilot, "lr")[500] == 0.05
+    assert max(decision.step for decision in pilot.decisions) < 260 and toy.verified(pilot)

@@ -68,6 +68,7 @@ class UndoLrJump(Action):
 
     def plan(self, turn: Turn) -> str:
         jump = turn.controls.undone_jump = turn.schedule.jump
+        turn.schedule.acquit()
         return (
             f"cancelled the {jump:.3g}-fold jump in the rate"
             if jump > 1

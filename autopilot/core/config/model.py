@@ -109,7 +109,7 @@ class Config(Settings):
         try:
             if word is not True and 0 < float(word) < float("inf"):
                 return float(word)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
         raise ValueError(f"expected a number above 0, auto or null, not {value!r}")
 

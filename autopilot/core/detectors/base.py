@@ -1,5 +1,6 @@
 """What a detector is."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,6 +25,15 @@ class Context:
     def leniency(self) -> float:
         """Scales how large a rise must be: less after the rate of a learning run has leapt."""
         return 0.4 if self.schedule.recent_jump > _LEAP and self.trend.learned else 1.0
+
+    @property
+    def familiar(self) -> float:
+        """A loss that is no fault, since the run was there before a stretch of easy data."""
+        return self.trend.familiar if self.schedule.recent_jump == 1 else -math.inf
+
+    def onset(self, step: int, unprovoked: bool) -> int:
+        """A run that blows itself up before it has learned loses nothing by starting again."""
+        return step if self.trend.learned or unprovoked else 1
 
 
 class Detector(Remembers):

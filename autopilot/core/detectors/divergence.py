@@ -8,6 +8,8 @@ from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
 
 _WORST_SCORE = 4.0  # so that one value, however high, is never enough
+_CALM = 1.5  # times the starting loss
+_LUCK_VALUES = 4
 
 
 @register
@@ -15,20 +17,26 @@ class Divergence(Detector):
     """The loss is far worse than at the start, or has climbed away from its best.
 
     The first rule needs no baseline: values in a row above `ratio` times the starting loss add up
-    to `patience`, a value `ratio` squared times it counting twice, and so on. The second compares
-    blocks of 20 values: the median of `blocks` in a row has given up `share` of the run's gain, a
-    fifth of its level and more than twice the best block's spread. Such a climb is `lasting` only
-    if it came within two blocks, or the rate has risen or the gradient norm tripled with it; else
-    the task may just have become harder.
+    to `patience`, a value `ratio` squared times it counting twice, and so on. The first batch may
+    be lucky, so the next three count as the start too if the updates were too small to have caused
+    their loss. A run that blew up and was started again is held to a stricter bar.
 
-    Fooled by: a first batch whose loss happens to be tiny, and losses that are not meant to fall,
-    as in adversarial and reinforcement learning.
+    The second compares blocks of 20 values: the median of `blocks` in a row has given up `share` of
+    the run's gain, a fifth of its level and more than twice the best block's spread, and is not
+    just back from a stretch of easy data. Such a climb is `lasting` only if it came within two
+    blocks, or the rate has risen, or the gradient norm has tripled or halved; else the task may
+    just have become harder.
+
+    `unprovoked` says that nothing is learned yet and no update was large enough to be the cause.
+
+    Fooled by: losses that are not meant to fall, as in adversarial and reinforcement learning, and,
+    in a history, a first batch whose loss happens to be tiny.
     """
 
     class Settings(Detector.Settings):
         ratio: float = Field(3.0, gt=1)
         """How many times the starting loss is far worse."""
-        patience: PositiveInt = 8
+        patience: PositiveInt = 6
         """How many such values in a row it takes."""
         share: PositiveFloat = 0.25
         """The share of the gain that a slow climb must give up."""
@@ -36,7 +44,7 @@ class Divergence(Detector):
         """Blocks in a row that must show the climb."""
 
     name = "divergence"
-    evidence = ("level", "lasting")
+    evidence = ("level", "height", "lasting", "unprovoked")
     fatal = True
     priority = 20
     settings: Settings
@@ -44,6 +52,8 @@ class Divergence(Detector):
     def reset(self) -> None:
         self.score = 0.0
         self.onset = 0
+        self.unprovoked = False
+        self.batch_loss = 0.0  # the highest of the first losses that owe nothing to the updates
         self.judged_block = 0
         self.high_blocks = 0
         self.sudden = False
@@ -54,24 +64,44 @@ class Divergence(Detector):
     def check(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
         loss = seen.metrics.get("loss", math.nan)
-        if 0 < self.settings.ratio * trend.start < loss < math.inf and not trend.signed:
-            return self._worse_than_start(seen, loss)
-        if self.score and loss == loss:
+        if 0 < _CALM * trend.start < loss < math.inf and not trend.signed:
+            if finding := self._worse_than_start(seen, loss):
+                return finding
+        elif self.score and loss == loss:
             self.score, self.suspicious = 0.0, self.high_blocks > 0
-        if not trend.steps and trend.blocks and trend.blocks[-1].last_step != self.judged_block:
+        if trend.blocks and trend.blocks[-1].last_step != self.judged_block:
             return self._climb(seen)
         return None
 
+    def _usual_start(self, seen: Observation, loss: float) -> float:
+        """The starting loss, with an allowance for the luck of one batch."""
+        trend = self.run.trend
+        if trend.opening == trend.opening:  # tiny batches often have several times the median
+            return max(trend.start, min(trend.opening + trend.opening_spread, 4 * trend.start))
+        # Updates can have added no more to the loss than their length times the gradient norm.
+        moved = trend.takeoff.moved
+        added = moved and moved * seen.metrics.get("grad_norm", math.nan)
+        if trend.count < _LUCK_VALUES and 2 * added < loss:
+            self.batch_loss = max(self.batch_loss, loss)
+        return max(trend.start, self.batch_loss)
+
     def _worse_than_start(self, seen: Observation, loss: float) -> Finding | None:
-        start = self.run.trend.start
-        if not self.score:
-            self.onset = seen.step
-        self.suspicious = True
-        self.score += min(math.log(loss / start, self.settings.ratio), _WORST_SCORE)
-        if self.score < self.settings.patience:
+        trend, settings = self.run.trend, self.settings
+        times = loss / self._usual_start(seen, loss)
+        strictness = 2 if trend.takeoff.sure_start and not trend.learned else 1
+        score = strictness * math.log(times, settings.ratio)
+        if score > 1:
+            if not self.score:
+                self.onset, self.unprovoked = seen.step, trend.unprovoked
+            self.score += min(score, _WORST_SCORE)
+        elif self.unprovoked or times <= _CALM:  # a loss that overshoots also swings
+            self.score = 0.0
+        self.suspicious = bool(self.score or self.high_blocks)
+        if self.score * strictness < settings.patience or seen.step == self.onset:
             return None
+        start = trend.start
         message = f"the loss is {loss:.4g}, {loss / start:.3g} times the {start:.4g} it started at"
-        return self._report(seen, message, start, lasting=True)
+        return self._report(seen, message, (start, loss), True, self.unprovoked)
 
     def _climb(self, seen: Observation) -> Finding | None:
         trend = self.run.trend
@@ -85,31 +115,50 @@ class Divergence(Detector):
                 block.lr,
                 block.grad_norm,
             )
-        rise = block.loss - trend.best
+        rise = block.loss - max(trend.best, self.run.familiar)
         material = max(self.settings.share * trend.gain, 0.2 * abs(trend.best))
         high = rise > self.run.leniency * max(2 * self.best_spread, material)
         if high and not self.high_blocks:
             self.onset = trend.blocks[-2:][0].first_step
             self.sudden = trend.blocks[-3:][0].loss - trend.best < rise / 3
         self.high_blocks = self.high_blocks + 1 if high else 0
-        self.suspicious = high
+        self.suspicious = high or self.score > 0
         if self.high_blocks < self.settings.blocks:
             return None
         message = (
             f"the loss has climbed from {trend.best:.4g} at step {trend.best_step} "
             f"to {block.loss:.4g}"
         )
-        driven = block.lr > 1.2 * self.best_rate or block.grad_norm > 3 * self.best_norm
-        driven = driven or self.sudden or self.run.schedule.recent_jump > 1
-        return self._report(seen, message, trend.best, lasting=driven and not trend.signed)
+        driven = block.lr > 1.2 * self.best_rate or self.run.schedule.recent_jump > 1
+        # Harder data makes gradients somewhat larger, and never smaller.
+        unnatural = block.grad_norm > 3 * self.best_norm or block.grad_norm < self.best_norm / 2
+        lasting = (driven or unnatural or self.sudden) and not trend.signed
+        return self._report(seen, message, (trend.best, block.loss), lasting, trend.unprovoked)
 
-    def _report(self, seen: Observation, message: str, level: float, lasting: bool) -> Finding:
+    def _report(
+        self,
+        seen: Observation,
+        message: str,
+        rise: tuple[float, float],
+        lasting: bool,
+        unprovoked: bool,
+    ) -> Finding:
         advice = (
-            blame_rate(self)
+            blame_rate(self, unprovoked)
             if lasting
             else "Unless the task is meant to get harder, lower the rate."
         )
-        finding = self.found(seen, message, advice, onset=self.onset, level=level, lasting=lasting)
+        onset = self.run.onset(self.onset, unprovoked)
+        finding = self.found(
+            seen,
+            message,
+            advice,
+            onset=onset,
+            level=rise[0],
+            height=rise[1] - rise[0],
+            lasting=lasting,
+            unprovoked=unprovoked,
+        )
         # A rollback recalls the old level; without one, a single report is enough.
         self.reset()
         self.run.trend.accept(seen.metrics.get("loss", math.nan))

@@ -6,6 +6,7 @@ from autopilot.core.detectors.base import Detector
 from autopilot.core.detectors.loss_spike import blame_rate
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
+from autopilot.core.takeoff import LOOK_STEP
 
 _BASELINE = 10
 _WINDOW = 200  # the recent peak covers one to two of these
@@ -42,6 +43,7 @@ class GradientExplosion(Detector):
     settings: Settings
 
     def reset(self) -> None:
+        self.shifts = self.run.trend.shifts
         self.count = self.streak = self.onset = 0
         self.peak = self.earlier_peak = self.record = 0.0
         self.onsets: list[int] = []  # of the last two episodes
@@ -50,7 +52,8 @@ class GradientExplosion(Detector):
         norm = seen.metrics.get("grad_norm", math.nan)
         if not norm < math.inf:
             return None
-        if seen.facts and seen.facts.get("unfrozen"):  # more parameters, so a new normal
+        # More parameters, or a loss that has changed, make a new normal.
+        if self.shifts != self.run.trend.shifts or (seen.facts and seen.facts.get("unfrozen")):
             self.reset()
         above = self.settings.above
         if norm > self.peak or above:
@@ -59,6 +62,8 @@ class GradientExplosion(Detector):
             sudden = not usual and norm > self.settings.ratio * peak
             if (sudden and not self._gives_in(seen, norm / peak)) or (above and norm > above):
                 return self._report(seen, norm, peak)
+            if self.streak >= _GIVES_IN_AFTER:  # or the other detectors would start all over
+                self.run.trend.accept(seen.metrics.get("loss", math.nan))
             self.peak, self.record = max(self.peak, norm), max(self.record, norm)
         self.streak = 0
         self.count += 1
@@ -156,9 +161,11 @@ class GradientVanishing(Detector):
 class DeadNeurons(Detector):
     """In some layer, `share` of the units did not fire once over a few sampled steps.
 
+    A run whose first updates blew the loss up is also sampled after 40 steps. It is `overdriven`
+    if a whole layer is dead by then, or 90% of one while the loss has not halved.
+
     Fooled by: activations called as functions rather than modules, and compiled models, neither
-    of which can be sampled; layers that are sparse by design. Its hooks are on for the eight steps
-    before each sample, during which `torch.jit.script(model)` fails.
+    of which can be sampled; layers that are sparse by design.
     """
 
     class Settings(Detector.Settings):
@@ -169,7 +176,7 @@ class DeadNeurons(Detector):
 
     name = "dead_neurons"
     sees = ("sample",)
-    evidence = ("share", "layer")
+    evidence = ("share", "layer", "overdriven")
     wants_progress = True
     settings: Settings
 
@@ -183,11 +190,21 @@ class DeadNeurons(Detector):
         told, self.told = self.told, share >= self.settings.share
         if told or not self.told:
             return None
+        overdriven = self._overdriven(share)
         layer = seen.facts.get("dead_layer", "a layer")
         return self.found(
             seen,
             f"{share:.0%} of the units in {layer} never fire",
-            "Units die when one large update pushes them below zero: set clip_norm.",
+            "Units die when a large update pushes them below zero: lower the rate, or warm up.",
+            onset=1 if overdriven else None,
+            overdriven=overdriven,
             share=share,
             layer=layer,
         )
+
+    def _overdriven(self, share: float) -> bool:
+        trend = self.run.trend
+        if not (trend.blocks and trend.kept <= 2 * LOOK_STEP and trend.takeoff.blew_up()):
+            return False
+        # A wide layer can lose most of its units and still learn well.
+        return share == 1 or (share >= 0.9 and trend.blocks[-1].loss > trend.takeoff.first / 2)

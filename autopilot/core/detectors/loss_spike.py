@@ -5,10 +5,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from autopilot.core.detectors.base import Detector
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
+from autopilot.core.trend import median
 
 _MEMORY = 30  # values in the running level
 _BASELINE = 10  # values before anything is judged
 _SD = 1.25  # standard deviations to a mean deviation
+_HINT = 0.03  # of the level: a smaller rise is not followed
 
 
 @register
@@ -16,13 +18,17 @@ class LossSpike(Detector):
     """The loss jumped above its recent level.
 
     A value is high when it exceeds the level by three of the run's own standard deviations, a fifth
-    of the level and 5% of what the run has gained. High values that go on for `patience` values
-    are `lasting`, if they undo `share` of the gain or go on for `long_steps`. A single value is
-    reported (not `lasting`) only when it is `sigmas` deviations high, undoes `share` of the gain
-    and is twice any earlier blip. Rises after a warm restart of the schedule are expected, while
-    after a leap in the rate a smaller rise counts.
+    of the level and 5% of what the run has gained. `patience` high values are `lasting` if they
+    undo `share` of the gain or go on for `long_steps`. Lower values add up too (one of two thirds
+    that height counts half), but such a rise must undo twice as much. A single value is reported
+    (not `lasting`) only when it is `sigmas` deviations high, undoes `share` of the gain and is
+    twice any earlier blip.
 
-    Fooled by: data sorted by difficulty and a loss that gains a term. The default policy then finds
+    A warm restart of the schedule may undo most of the gain, and the loss may return from a stretch
+    of easy data. After a leap in the rate, a smaller rise counts. `unprovoked` is as for
+    `divergence`.
+
+    Fooled by: a stretch of hard data and a loss that gains a term. The default policy then finds
     that older weights do no better, undoes its rollback and accepts the new level.
     """
 
@@ -39,7 +45,7 @@ class LossSpike(Detector):
         """Also report a loss this many times the step before's (2: the loss doubled)."""
 
     name = "loss_spike"
-    evidence = ("level", "height", "lasting")
+    evidence = ("level", "height", "lasting", "unprovoked")
     priority = 30
     settings: Settings
 
@@ -51,10 +57,11 @@ class LossSpike(Detector):
         self._calm()
 
     def _calm(self) -> None:
-        self.suspicious = self.told = False
-        self.highs = self.onset = 0
-        self.total = self.top = 0.0
-        self.values = 0
+        self.suspicious = self.told = self.unprovoked = False
+        self.onset = 0  # of the rise that is being followed
+        self.base = self.noise = 0.0  # as they were before it
+        self.score = self.top = 0.0
+        self.heights: list[float] = []  # its latest
 
     def check(self, seen: Observation) -> Finding | None:
         loss = seen.metrics.get("loss", math.nan)
@@ -66,78 +73,91 @@ class LossSpike(Detector):
         height = loss - self.level
         noise = _SD * self.deviation
         finding = None
-        if height > 3 * noise and self.count >= _BASELINE and self._matters(height):
-            finding = self._high(seen, height, noise)
-            # One high value belongs to the noise, up to a point; a series must not become it.
-            height = 3 * noise if self.highs == 1 else math.nan
-        elif self.highs:
-            self.highs -= 2
-            if self.highs <= 0:
-                self.blip = max(self.blip, 0.0 if self.told else self.top)
-                self._calm()
-        if height == height:
-            self.count += 1
-            self.level += height / min(self.count, _MEMORY)
-            if self.count > 1:
-                self.deviation += (abs(height) - self.deviation) / min(self.count - 1, _MEMORY)
+        if self.count >= _BASELINE and (height > noise or self.onset):
+            hint = _HINT * abs(self.level)
+            if not self.onset and height > hint:
+                self.onset, self.noise = seen.step, noise
+                self.base = max(self.level, self.run.familiar)
+            if self.onset:
+                finding = self._weigh(seen, loss - self.base)
+            height = min(height, max(3 * noise, hint))  # it belongs to the noise, up to a point
+        self.count += 1
+        self.level += height / min(self.count, _MEMORY)
+        if self.count > 1:
+            self.deviation += (abs(height) - self.deviation) / min(self.count - 1, _MEMORY)
         ratio = self.settings.ratio
         if ratio and finding is None and loss > ratio * previous > 0:
             message = f"the loss went from {previous:.4g} to {loss:.4g} in one step"
             return self.found(seen, message, level=previous, height=loss - previous, lasting=False)
         return finding
 
-    def _gain(self) -> float:
-        return max(self.run.trend.start - self.level, 0.0)
+    def _bars(self) -> tuple[float, float]:
+        """The heights that are high, and that are serious."""
+        leniency = self.run.leniency
+        gain = max(self.run.trend.start - self.base, 0.0)
+        material = leniency * max(0.2 * abs(self.base), 0.05 * gain)
+        if self.run.schedule.restarting:
+            material = max(0.75 * gain, abs(self.base))
+        return (
+            max(3 * math.sqrt(leniency) * self.noise, material),
+            max(leniency * self.settings.share * gain, material),
+        )
 
-    def _matters(self, height: float) -> bool:
-        floor = self.run.leniency * max(0.2 * abs(self.level), 0.05 * self._gain())
-        return height > floor and not self.run.schedule.restarting
-
-    def _high(self, seen: Observation, height: float, noise: float) -> Finding | None:
+    def _weigh(self, seen: Observation, height: float) -> Finding | None:
         settings = self.settings
-        if not self.highs:
-            self.onset = seen.step
-        self.highs += 1
-        self.values += 1
-        self.total += height
+        high, serious = self._bars()
+        share = height / high if high else float(height > 0)
+        self.score = min(self.score + max(min(1.5 * share - 0.5, 1.0), -2.0), settings.patience)
+        self.heights = [*self.heights, height][-settings.patience :]
+        if height > 2 * self.top:
+            self.unprovoked = self.run.trend.unprovoked
         self.top = max(self.top, height)
-        self.suspicious = True
-        serious = self.run.leniency * settings.share * self._gain()
-        mean_height = self.total / self.values
         steps = seen.step - self.onset + 1
-        if self.highs >= settings.patience and (
-            min(mean_height, height) > serious or steps >= settings.long_steps
-        ):
-            finding = self.found(
-                seen,
-                f"the loss rose from {self.level:.4g} to about {self.level + mean_height:.4g} "
-                f"and has stayed high for {steps} steps",
-                blame_rate(self),
-                "If it comes at the same step in every run, look at the data there.",
-                onset=self.onset,
-                level=self.level,
-                height=mean_height,
-                lasting=True,
-            )
-            # A rollback recalls the old level; without one, a single report is enough.
+        long = steps >= settings.long_steps and len(self.heights) == settings.patience
+        if self.score == settings.patience:
+            usual = median(self.heights)
+            # Stretches of hard data rise too, but seldom stand clear of the noise.
+            clear = (min(self.heights) > high / 2 and usual > high) or self.run.leniency < 1
+            if usual > (serious if clear else 2 * serious) or (long and clear):
+                return self._lasting(seen, usual, steps)
+        if self.score <= 0 or long:  # it is over, or too mild to matter
+            self.blip = max(self.blip, 0.0 if self.told else self.top)
             self._calm()
-            self.run.trend.accept(seen.metrics["loss"])
-            return finding
-        if self.told or height <= max(settings.sigmas * noise, serious, 2 * self.blip):
+            return None
+        self.suspicious = self.score >= 1
+        if self.told or height <= max(settings.sigmas * self.noise, serious, 2 * self.blip):
             return None
         self.told = True
         return self.found(
             seen,
-            f"the loss jumped from about {self.level:.4g} to {self.level + height:.4g}",
+            f"the loss jumped from about {self.base:.4g} to {self.base + height:.4g}",
             "If it falls back by itself, look for outliers or wrong labels in this batch.",
             onset=self.onset,
-            level=self.level,
+            level=self.base,
             height=height,
             lasting=False,
         )
 
+    def _lasting(self, seen: Observation, height: float, steps: int) -> Finding:
+        finding = self.found(
+            seen,
+            f"the loss rose from {self.base:.4g} to about {self.base + height:.4g} "
+            f"and has stayed high for {steps} steps",
+            blame_rate(self, self.unprovoked),
+            "If it comes at the same step in every run, look at the data there.",
+            onset=self.run.onset(self.onset, self.unprovoked),
+            unprovoked=self.unprovoked,
+            level=self.base,
+            height=height,
+            lasting=True,
+        )
+        # A rollback recalls the old level; without one, a single report is enough.
+        self._calm()
+        self.run.trend.accept(seen.metrics["loss"])
+        return finding
 
-def blame_rate(detector: Detector) -> str:
+
+def blame_rate(detector: Detector, unprovoked: bool = False) -> str:
     """What the schedule suggests about a fault that a high rate could cause."""
     schedule = detector.run.schedule
     if schedule.recent_jump > 1:
@@ -145,6 +165,8 @@ def blame_rate(detector: Detector) -> str:
             f"The loop raised the rate {schedule.recent_jump:.3g}-fold at step "
             f"{schedule.jump_step}: check the schedule."
         )
+    if unprovoked:
+        return "No update was large enough: look at the data, and at what else writes the weights."
     if schedule.warming_up:
         return f"It came during warm-up: keep the peak rate below {schedule.rate:.3g}."
     if not detector.run.trend.learned:

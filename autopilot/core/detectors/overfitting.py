@@ -25,9 +25,9 @@ class Overfitting(Detector):
     row, while the training loss has not risen with it.
 
     Clearly means by `tolerance` of the best, by 5% of what the run has gained, and by more than
-    luck could explain, given the metric's own noise. It waits twice as long where the training loss
-    has not fallen either. A gap between training and validation loss is no sign by itself, so that
-    rule is off unless `gap` is set.
+    luck could explain, given the metric's own noise. Where the training loss has not fallen either,
+    it waits twice as long and for a larger rise. A gap between training and validation loss is no
+    sign by itself, so that rule is off unless `gap` is set.
 
     Fooled by: double descent, and a validation loss that rises from overconfidence while accuracy
     still improves: monitor the metric that you care about.
@@ -82,13 +82,11 @@ class Overfitting(Detector):
         return (self.settings.monitor,)
 
     def check(self, seen: Observation) -> Finding | None:
-        settings, trend = self.settings, self.run.trend
+        settings = self.settings
         value = settings.sign * seen.metrics.get(settings.monitor, math.nan)
         if not math.isfinite(value):
             return None
-        loss = median(trend.losses[-10:])
-        if len(trend.losses) < 5 and trend.blocks:
-            loss = trend.blocks[-1].loss
+        loss = self._training_loss()
         change = value - self.previous
         turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
@@ -106,14 +104,14 @@ class Overfitting(Detector):
         rise = value - self.best
         clear = rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
-        unstable = loss - self.loss_at_best > max(rise / 2, self._loss_noise())
+        unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         self.streak = self.streak + 1 if wide or (clear and not unstable) else 0
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
-        fall = max(0.05 * abs(self.loss_at_best), self._loss_noise() / 2)
+        fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
         doubtful = not wide and loss > self.loss_at_best - fall
-        lucky_best = not wide and rise - self.dip < self._margin() / 2
+        lucky_best = not wide and rise - self.dip < self._margin() * (1.5 if doubtful else 0.5)
         if lucky_best or self.streak < (2 * patience if doubtful else patience):
             return None
         self.streak = 0
@@ -151,9 +149,16 @@ class Overfitting(Detector):
         chance = max((2 + luck) * _wobble(self.reversals), (1 + luck) * self.wobble_at_best)
         return max(tolerance * abs(self.best), 0.05 * (start - self.best), chance)
 
-    def _loss_noise(self) -> float:
-        blocks = self.run.trend.blocks
-        return min((block.spread for block in blocks), default=0.0)
+    def _training_loss(self) -> float:
+        trend = self.run.trend
+        if trend.blocks and trend.blocks[-1].spread > 0.5 * abs(trend.blocks[-1].mean):
+            return moments([block.loss for block in trend.blocks[-3:]])[0]  # tiny batches
+        if trend.blocks and len(trend.losses) < 5:
+            return trend.blocks[-1].loss
+        return median(trend.losses[-10:])
+
+    def _spreads(self) -> list[float]:
+        return [block.spread for block in self.run.trend.blocks] or [0.0]
 
 
 def _wobble(reversals: list[float]) -> float:

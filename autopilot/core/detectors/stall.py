@@ -7,6 +7,8 @@ from autopilot.core.trend import BLOCK, Block
 
 _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
+_OVERDRIVEN_BLOCKS = 4
+_MOMENTUM = 20  # how much longer than the rate it may make a step
 
 
 def _fell(earlier: Block, later: Block) -> bool:
@@ -22,6 +24,8 @@ class Stall(Detector):
     - `frozen`: the rate or the gradient is zero, or the loss has never changed.
     - `never_learned`: after `patience` values and any warm-up, the loss is flat and has not
       fallen by 5%.
+    - `overdriven`: the first updates blew the loss up, in this attempt or the one before, and after
+      80 values nothing is learned.
     - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
 
     Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
@@ -48,6 +52,7 @@ class Stall(Detector):
         self.told = self.clip_bound = False
         self.mark: float | None = None
         self.mark_step = 0
+        self.reach = 0.0  # the most by which clipped updates can have lowered the loss
         self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
@@ -74,9 +79,14 @@ class Stall(Detector):
         if (due or not self.told) and (cause := self._frozen(before, now)):
             advice = "Check the schedule, and that the loss depends on the trained parameters."
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
-        waiting = trend.learned or self.run.schedule.warming_up or _fell(trend.blocks[0], now)
-        fall, error = trend.fall()
-        if due and not waiting and fall < max(error, 0.05 * abs(trend.opening)):
+        if self.run.schedule.warming_up:
+            return self._plateau(seen, now)
+        if len(trend.blocks) == _OVERDRIVEN_BLOCKS and not self.told and self._overdriven(now):
+            message = f"the first updates overshot, and the loss is still {now.mean:.4g}"
+            finding = self._report(seen, "overdriven", message, "Lower the rate, or warm up.")
+            finding.onset = 1
+            return finding
+        if due and not trend.learned and self._flat_from_the_start(now):
             return self._report(
                 seen,
                 "never_learned",
@@ -86,13 +96,35 @@ class Stall(Detector):
             )
         return self._plateau(seen, now)
 
+    def _overdriven(self, now: Block) -> bool:
+        trend = self.run.trend
+        takeoff = trend.takeoff
+        if not takeoff.overshot or trend.signed or trend.shifts:
+            return False
+        if takeoff.second_attempt and not trend.learned:
+            return True
+        # With little noise the first loss was no luck, and coming back down to it is no learning.
+        steady = now.spread < 0.15 * now.mean
+        return steady and takeoff.blew_up() and now.mean > 0.95 * takeoff.first
+
+    def _flat_from_the_start(self, now: Block) -> bool:
+        trend = self.run.trend
+        fall, error = trend.fall()
+        little = 0.05 * abs(trend.opening)
+        if error > little and trend.count < 3 * self.settings.patience:  # noise could hide a fall
+            return False
+        return fall < min(max(error, little), 2 * little) and not _fell(trend.blocks[0], now)
+
     def _held_by_clip(self, before: Block, now: Block) -> bool:
         trend = self.run.trend
         ratio = now.least_grad_norm / now.clip_norm
         if self.clip_bound:  # once blamed, it must be loosened properly
             return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
         limit = _BELOW_EPSILON if trend.setup.get("adaptive") else self.settings.clip_ratio
-        if not ratio >= limit or (trend.learned and trend.gain > 0.25 * abs(trend.start)):
+        steps = now.last_step - now.first_step + 1
+        self.reach += steps * _MOMENTUM * now.lr * now.clip_norm * now.grad_norm
+        gain = trend.gain if trend.setup.get("adaptive") else min(trend.gain, self.reach)
+        if not ratio >= limit or (trend.learned and gain > 0.25 * abs(trend.start)):
             return False
         patient = self.values >= 5 * BLOCK and not self.run.schedule.warming_up
         slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)

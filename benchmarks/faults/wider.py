@@ -1,0 +1,100 @@
+"""Faults of other sizes and kinds than the matrix's, and at more awkward moments."""
+
+import sys
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from benchmarks.faults.data import Batch
+from benchmarks.faults.faults import (
+    MATRIX_FAULTS,
+    BadShard,
+    Fault,
+    RateSurge,
+    RuinedWeights,
+    TightClip,
+)
+
+
+class RateTimes30(RateSurge):
+    duration, factor = sys.maxsize, 30.0
+
+
+class RateTimes1000(RateSurge):
+    duration, factor = sys.maxsize, 1000.0
+
+
+class RateTimes300FromStart(RateSurge):
+    window, duration, factor = (0.0, 0.0), sys.maxsize, 300.0
+
+
+class LongSurge(RateSurge):
+    duration, factor = 15, 100.0
+
+
+class EarlyRuin(RuinedWeights):
+    window = (0.01, 0.05)
+
+
+class LateNoise(Fault):
+    """Noise of standard deviation 0.5 is added to every weight, with little time left."""
+
+    window = (0.85, 0.93)
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        for weight in model.parameters():
+            weight.detach().add_(torch.randn(weight.shape, generator=self.noise), alpha=0.5)
+
+
+class ZeroedWeights(Fault):
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        for weight in model.parameters():
+            weight.detach().zero_()
+
+
+class RuinedLayer(Fault):
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        next(model.parameters()).detach().normal_(0, 5, generator=self.noise)
+
+
+class TenOutliers(Fault):
+    duration = 10
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        self.data.make_outlier(batch)
+
+
+class FrequentNan(Fault):
+    """One batch in ten has a row with a NaN loss."""
+
+    window, duration = (0.0, 0.0), sys.maxsize
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        if self.choices.random() < 0.1:
+            self.data.spoil(batch, 0)
+
+
+class LongShard(BadShard):
+    window, duration = (0.2, 0.6), 60
+
+
+class ClipAtOneHundredth(TightClip):
+    clip_norm = 1e-2
+
+
+WIDER_FAULTS: dict[str, type[Fault]] = {
+    "rate_x30": RateTimes30,
+    "rate_x1000": RateTimes1000,
+    "rate_x300_from_start": RateTimes300FromStart,
+    "long_surge": LongSurge,
+    "early_ruin": EarlyRuin,
+    "late_noise": LateNoise,
+    "zeroed_weights": ZeroedWeights,
+    "ruined_layer": RuinedLayer,
+    "ten_outliers": TenOutliers,
+    "frequent_nan": FrequentNan,
+    "long_shard": LongShard,
+    "clip_0.01": ClipAtOneHundredth,
+}
+FAULTS = MATRIX_FAULTS | WIDER_FAULTS
