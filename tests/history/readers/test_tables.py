@@ -26,7 +26,7 @@ SAME = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "cp1252": ("Résumé\n" + CLEAN).encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
 
@@ -57,7 +57,7 @@ def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
         ("step,loss\n1,2\ninf,1\n", "line 3: inf in column 'step' is not a step"),
         (b"PK\x03\x04....", "zip archive"),
         (b"\x80\x02\x00\x00\x8a\x01", "binary file"),
-        (gzip.compress(CLEAN.encode())[:-12], "gzip file is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "gzip file is damaged"),
     ],
 )
 def test_an_unreadable_table_names_the_cause(read, content, message):
