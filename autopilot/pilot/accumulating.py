@@ -38,7 +38,7 @@ class Accumulator:
 
     def __init__(self, driver: Driver, advice: str) -> None:
         self._driver, self._advice = driver, advice
-        self._passes = Passes(driver.parts, driver.ranks.size)
+        self._passes = Passes(driver.parts, driver.ranks.size, driver.recorder.warn)
         self._begun_at = -1  # `driver.steps` when a gradient was last added
 
     def run(
@@ -79,11 +79,6 @@ class Accumulator:
         rows = count_rows(part) if most else None
         if not (rows and most and rows > most):
             return []
-        if self._passes.has_batch_norm:
-            self._driver.recorder.warn(
-                "BatchNorm now takes its statistics over each micro-batch, so updates are close "
-                "to the full batch's but not equal"
-            )
         pieces = self._passes.pieces(part, rows, most, weight)
         return [(piece, share) for piece, size, share in pieces if size != rows]
 

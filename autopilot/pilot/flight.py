@@ -11,7 +11,6 @@ from typing import Any
 import autopilot
 from autopilot import journal
 from autopilot.core.config.model import Config
-from autopilot.core.config.policy import trigger_name
 from autopilot.core.engine import Engine
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Observation, Start, Status
@@ -19,6 +18,7 @@ from autopilot.pilot.continuity import Continuity
 from autopilot.pilot.driver import Driver
 from autopilot.pilot.lookout import Lookout
 from autopilot.pilot.recorder import Recorder
+from autopilot.reports.banner import banner_lines
 from autopilot.training import folder
 from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
@@ -89,7 +89,7 @@ class Flight:
         )
         destinations = recorder.open(start, plan.tracker_runs)
         with recorder.guarded("the display"):
-            recorder.narrator.banner(_banner(config, self.run_dir, destinations, step))
+            recorder.narrator.banner(banner_lines(config, self.run_dir, destinations, step))
         self.driver = Driver(parts, ranks, config, recorder, live, engine, step)
         self.hooks = UpdateHooks(parts.optimizer, parts.scaler, self.driver)
         self.driver.owner = self  # the optimizer's hooks keep all this alive, and nothing else does
@@ -178,24 +178,3 @@ class Flight:
             return "finished", ""
         words = f"{type(error).__name__}: {error}"[:1000]
         return "failed" if isinstance(error, Exception) else "interrupted", words
-
-
-def _banner(config: Config, run_dir: Path, destinations: list[str], step: int) -> list[str]:
-    cures: dict[str, list[str]] = {}
-    for policy in config.policies:
-        for trigger in policy.when:
-            names = cures.setdefault(trigger_name(trigger), [])
-            names += [a.name for a in policy.do if a.intervenes and a.name not in names]
-    by_cure: dict[str, list[str]] = {}
-    for detector, names in cures.items():
-        by_cure.setdefault(", ".join(names) or "alert", []).append(detector)
-    with contextlib.suppress(ValueError):
-        run_dir = run_dir.relative_to(Path.cwd())
-    verb = "dry run, changing nothing" if config.dry_run else "watching"
-    head = f"{verb}{f' from step {step}' if step else ''}; journal in {run_dir}"
-    return [
-        head,
-        *(f"{', '.join(detectors)} -> {cure}" for cure, detectors in by_cure.items()),
-        *([f"clip_norm: {config.clip_norm}"] if config.clip_norm else []),
-        *(f"logging to {destination}" for destination in destinations),
-    ]

@@ -25,7 +25,7 @@ class Stepper:
     def __init__(self, flight: Flight) -> None:
         self._flight = flight
         self._driver = flight.driver
-        self._passes = Passes(flight.driver.parts, flight.ranks.size)
+        self._passes = Passes(flight.driver.parts, flight.ranks.size, flight.recorder.warn)
 
     def step(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         driver = self._driver
@@ -52,7 +52,6 @@ class Stepper:
                 return result
             if driver.engine.standing.stop_reason is None and not driver.config.dry_run:
                 if controls.micro_batch != most:
-                    self._mind_batch_norm()
                     continue
                 if driver.skipped_shortage:
                     return torch.full((), torch.nan, device=parts.device)
@@ -89,10 +88,3 @@ class Stepper:
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
         why = facts.get("obstacle", "No policy halves the batch.")
         raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")
-
-    def _mind_batch_norm(self) -> None:
-        if self._passes.has_batch_norm:
-            self._driver.recorder.warn(
-                "BatchNorm now takes its statistics over each micro-batch, so updates are close "
-                "to the full batch's but not equal"
-            )

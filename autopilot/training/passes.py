@@ -64,12 +64,13 @@ class Shortage:
 
 
 class Passes:
-    def __init__(self, parts: Parts, ranks: int) -> None:
+    def __init__(self, parts: Parts, ranks: int, warn: Callable[[str], None]) -> None:
         self._parts = parts
+        self._warn = warn
         self._reduction = Reduction(parts.ddp) if parts.ddp else None
         self._collective = ranks > 1 and (parts.sharded or not parts.ddp or _syncs(parts.model))
         batch_norm = nn.modules.batchnorm._BatchNorm
-        self.has_batch_norm = any(isinstance(m, batch_norm) for m in parts.model.modules())
+        self._has_batch_norm = any(isinstance(m, batch_norm) for m in parts.model.modules())
 
     def run(
         self, loss_fn: LossFn, batch: Any, most: int | None, weight: Weight
@@ -107,7 +108,12 @@ class Passes:
     def pieces(
         self, batch: Any, rows: int, most: int, weight: Weight
     ) -> list[tuple[Any, int | None, float]]:
-        pieces = split(batch, rows, most, least=2 if self.has_batch_norm and most > 1 else 1)
+        if self._has_batch_norm:
+            self._warn(
+                "BatchNorm now takes its statistics over each micro-batch, so updates are close "
+                "to the full batch's but not equal"
+            )
+        pieces = split(batch, rows, most, least=2 if self._has_batch_norm and most > 1 else 1)
         weights = [float(weight(piece) if weight else size) for piece, size in pieces]
         if min(weights) < 0:
             raise AutopilotError(
