@@ -1,14 +1,16 @@
 """Run in a process of their own: in the test runner's, freed memory would absorb the leaks."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
+import autopilot
+from autopilot import journal
+from autopilot.history.replay import replay
 from autopilot.training import memory
 from tests import toy
+from tests.survival import launch
 
 ITEMS = 400
 ITEM_FLOATS = 1 << 17  # half a megabyte
@@ -43,33 +45,31 @@ class Dirtying(Reading):
         return toy.batch(index)
 
 
-def leaks(dataset):
+def train(dataset):
     memory._SHARED_TIME_SHARE = 1.0  # the run is over in a second
     model = toy.network()
     loader = torch.utils.data.DataLoader(
         dataset(), batch_size=None, num_workers=1, multiprocessing_context="fork"
     )
-    with toy.wrap(model, torch.optim.SGD(model.parameters(), 0.1)) as pilot:
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with autopilot.wrap(model, optimizer, config=toy.QUIET, run_dir="run") as pilot:
         for batch in pilot.batches(loader):
             pilot.step(toy.loss_of(model), batch)
-    assert toy.verified(pilot)
-    return [decision for decision in pilot.decisions if decision.detector == "memory_growth"]
 
 
-@pytest.fixture(scope="module")
-def fresh_process(tmp_path_factory):
-
-    spawn, folder = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("leaks")
-    with ProcessPoolExecutor(1, spawn, os.chdir, (folder,)) as pool:
-        yield pool
+def leaks(dataset):
+    assert launch.run(train, dataset) == 0
+    result = replay(journal.read(Path("run")))
+    assert result.verified
+    return [decision for decision in result.decisions if decision.detector == "memory_growth"]
 
 
 @pytest.mark.parametrize("dataset", [Hoarding, Dirtying])
-def test_a_leak_in_a_loader_worker_is_found(dataset, fresh_process):
-    leak = fresh_process.submit(leaks, dataset).result()[0]
+def test_a_leak_in_a_loader_worker_is_found(dataset):
+    leak = leaks(dataset)[0]
     assert leak.evidence["bytes_per_step"] == pytest.approx(4 * ITEM_FLOATS, rel=0.25)
     assert "Loader workers" in leak.advice[1]
 
 
-def test_a_worker_that_only_reads_its_parents_memory_is_no_leak(fresh_process):
-    assert fresh_process.submit(leaks, Reading).result() == []
+def test_a_worker_that_only_reads_its_parents_memory_is_no_leak():
+    assert leaks(Reading) == []
