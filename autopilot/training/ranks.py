@@ -3,11 +3,11 @@
 import contextlib
 import math
 import os
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +17,6 @@ from autopilot.core.errors import AutopilotError
 
 Result = TypeVar("Result")
 Combine = Callable[[list[float]], float]
-
-_GLOO_ADDRESS = re.compile(r"(^|/)cpu//\d+/\d+$")
 
 
 @dataclass(slots=True)
@@ -130,15 +128,13 @@ class Ranks:
         restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         if self.size == 1 or not restarts or os.environ.get("TORCH_GLOO_LAZY_INIT"):
             return
-
-        def forget() -> None:
-            store = dist.distributed_c10d._get_default_store()
-            with contextlib.suppress(AttributeError, RuntimeError):  # not every store lists keys
-                for key in filter(_GLOO_ADDRESS.search, store.list_keys()):
-                    store.delete_key(key)
-
         self.gather(None)
-        self.on_first(forget)
+        with contextlib.suppress(RuntimeError):  # not every store can delete
+            for group, (_, store) in dist.distributed_c10d._world.pg_map.items():
+                for interface in count():
+                    if not store.delete_key(f"cpu//{interface}/{dist.get_rank(group)}"):
+                        break
+        self.gather(None)
 
     def leave_word(self, cause: str) -> None:
         """The others see only a broken connection when a rank fails, so it says why first."""
