@@ -131,7 +131,9 @@ class Engine:
             "step": seen.step,
             "learned": self.panel.trend.learned,
             "relapses": relapses,
-            "lr_jump": jump / self.controls.undone_jump,
+            "lr_jump": jump / self.controls.undone_jump
+            if self.panel.context.rate_was_working
+            else 1.0,
         }
         choice = self.panel.ladders[finding.detector].climb(
             seen.step, circumstances | finding.evidence, self.standing.latest
@@ -190,6 +192,8 @@ class Engine:
             return turn.withhold
         if decision.restored_step is not None:
             watch.rolled_back, watch.discarded = True, seen.step - decision.restored_step
+            if blocks := self.panel.trend.blocks:
+                watch.proven_rate = blocks[-1].lr
         if decision.intervention:
             standing.last_fault = standing.healthy
             rulings += self.review.make_way(watch, seen, finding.message)
@@ -224,10 +228,14 @@ class Engine:
     def _rewind(self, finding: Finding) -> int | None:
         # Trouble cannot be older than the last rollback, whatever a detector's window spans.
         onset = max(finding.onset or finding.step, self.standing.rollback_step)
-        further = self.standing.note_rollback(finding.step)
+        relapses = self.standing.relapses(finding.step)
+        # Bad batches that come again cast no doubt on the weights that were restored.
+        further = self.standing.note_rollback(finding.step) and finding.evidence.get(
+            "lasting", True
+        )
         if self.panel.schedule.jump_behind(onset, further) > 1:  # then it began with that leap
             onset, further = self.panel.schedule.jump_step, False
-        entry = self.ledger.target(onset, self.standing.healthy, further)
+        entry = self.ledger.target(onset, self.standing.healthy, relapses if further else 0)
         if entry is None:
             return None
         if not self.config.dry_run:

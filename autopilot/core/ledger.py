@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _HORIZON = 8  # the oldest is kept until it is this many intervals old
+_FEW_STEPS = 100
+_LAST_RESORT = 3  # relapses, after which most of the run may be given up
 
 
 @dataclass(slots=True)
@@ -35,11 +37,15 @@ class Ledger:
             aged = step - entries[0].step > _HORIZON * (step - entries[-2].step)
             del entries[0 if aged or len(entries) < 4 else 1]
 
-    def target(self, onset: int, healthy: int, further: bool) -> Entry | None:
-        """The newest trusted snapshot from before `onset`, or the one before that."""
+    def target(self, onset: int, healthy: int, relapses: int) -> Entry | None:
+        """The newest trusted snapshot from before `onset`; after a relapse, the one before that."""
         good = [e for e in self.entries if e.step < onset and e.trusted_at <= healthy]
         good = good or self.entries[:1]
-        return good[max(0, len(good) - 1 - further)] if good else None
+        if not relapses or len(good) < 2:
+            return good[-1] if good else None
+        older, newest = good[-2:]
+        cheap = newest.step - older.step <= max(_FEW_STEPS, older.step)
+        return older if cheap or relapses >= _LAST_RESORT else newest
 
     def forget_after(self, step: int) -> None:
         self.entries = [entry for entry in self.entries if entry.step <= step]

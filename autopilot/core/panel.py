@@ -20,7 +20,7 @@ class Panel:
         self.trend = Trend(setup)
         self.schedule = Schedule()
         self.failures: list[str] = []
-        context = Context(self.trend, self.schedule)
+        self.context = context = Context(self.trend, self.schedule)
         self.detectors: dict[str, Detector] = {}
         policies: dict[str, list[Policy]] = defaultdict(list)
         for policy in config.policies:

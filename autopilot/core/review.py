@@ -53,7 +53,9 @@ class Review:
                 return []  # another rollback would restore the same weights
             # A detector that is never just suspicious goes on to skip the updates itself.
             same = trial.waiting and trial.detector == finding.detector
-            in_vain = same or (lasting and trial.never_helped and not self._rate_is_suspect())
+            in_vain = same or (
+                lasting and trial.never_helped and not self._rate_is_suspect(trial, seen)
+            )
             return [self.give_in(trial, seen)] if in_vain else None
         if finding.evidence.get("lasting"):
             return [self._end_trial(trial, seen, "worse", finding.message)]
@@ -91,11 +93,13 @@ class Review:
         judged = [watch for watch in self.watches if watch.steps]
         return [self._close(watch, seen, *watch.verdict()) for watch in judged]
 
-    def _rate_is_suspect(self) -> bool:
+    def _rate_is_suspect(self, trial: Watch, seen: Observation) -> bool:
         """Then a few updates are enough to bring the fault back."""
         trend = self._panel.trend
-        return self._panel.schedule.recent_jump > 1 or (
-            trend.takeoff.overshot and not trend.learned
+        return (
+            self._panel.schedule.recent_jump > 1
+            or seen.metrics.get("lr", math.nan) > 1.5 * trial.proven_rate
+            or (trend.takeoff.overshot and not trend.learned)
         )
 
     def _close(self, watch: Watch, seen: Observation, verdict: Verdict, words: str) -> Ruling:

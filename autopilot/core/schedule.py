@@ -25,6 +25,7 @@ class Schedule(Remembers):
         self.jump = 1.0  # how far the rate leapt past its peak, until it drops back
         self.last_jump = 1.0
         self.jump_step = 0
+        self.rate_before = 0.0  # before that jump
         self.restart_until = 0
 
     def add(self, seen: Observation) -> None:
@@ -55,6 +56,7 @@ class Schedule(Remembers):
         if self.step - self.jump_step <= _ONE_LEAP_STEPS:
             ratio = min(ratio * self.jump, 1e30)
         self.jump = self.last_jump = ratio if ratio >= _JUMP else 1.0
+        self.rate_before = self.rate / ratio
         self.jump_step = self.step
 
     def jump_behind(self, onset: int, relapse: bool) -> float:

@@ -7,6 +7,7 @@ from autopilot.core.memory import Remembers
 
 LOOK_STEP = 40  # by then, the units that large updates have killed are dead
 _OVERSHOOT = 0.5  # of the loss
+_WORKING_PACE = 5e-4  # of the loss, in one step
 _SAME_LOSS = 0.15
 
 
@@ -21,6 +22,7 @@ class Takeoff(Remembers):
         self._root_size = math.sqrt(setup.get("trainable", 0)) if setup.get("adaptive") else None
         self.moved = 0.0 if "trainable" in setup else math.nan  # the updates' total length
         self.overshot = False  # one of them was too long for the loss to follow
+        self.pace = math.nan  # the share of the loss that the first one takes off, at a rate of 1
         self.first = math.nan  # the first loss
         self.peak = 0.0  # the highest since
         self.second_attempt = False  # an earlier one overshot, and was rolled back to the start
@@ -33,6 +35,10 @@ class Takeoff(Remembers):
     def blew_up(self, ratio: float = 3.0) -> bool:
         return self.overshot and self.peak > ratio * self.first > 0
 
+    def spoils(self, before: float, after: float) -> bool:
+        """One rate trains and the other overshoots. A warm-up's first stair does neither."""
+        return self.pace * before > _WORKING_PACE and self.pace * after > _OVERSHOOT / 2
+
     def add(self, metrics: dict[str, float], loss: float, norm: float) -> None:
         if math.isfinite(loss):
             if self.first != self.first:
@@ -42,6 +48,8 @@ class Takeoff(Remembers):
             self.peak = max(self.peak, loss)
         if norm < math.inf and self.moved == self.moved:
             length = self._root_size or min(norm, metrics.get("clip_norm", norm))
+            if not self.pace > 0:
+                self.pace = length * norm / (loss if loss > 0 else 1.0)
             length *= metrics.get("lr", math.nan)
             self.moved += length
             # To first order the loss falls by this product, and it has only so far to fall.

@@ -16,7 +16,7 @@ policies:
   # Damage costs a rollback. These are trials: while older weights fare no better, the cause is
   # in the data and updates are skipped. If that goes on, the rollback and the cut are undone.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lr_jump: {at_least: 3}, learned: true}
+    if: {lr_jump: {at_least: 3}}
     do: [rollback, undo_lr_jump]
     limit: 5
     trial: true
@@ -27,7 +27,11 @@ policies:
     trial: true
   - when: *damage
     if: {relapses: 0}
-    do: [rollback, scale_lr: {factor: 0.5, give_back: 100}]
+    do: [rollback, scale_lr: {factor: 0.5, give_back: 20}]
+    trial: true
+  - when: *damage
+    if: {relapses: 1}
+    do: [rollback, scale_lr: {factor: 0.3, give_back: 100}]
     trial: true
   - when: *damage
     do: [rollback, scale_lr: 0.3]

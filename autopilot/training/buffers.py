@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from autopilot.training.parts import is_sharded, plain_name
 
 _SMALL = 1 << 16  # elements; larger ones are masks and tables, which snapshots cover
+_TINY_VARIANCE = 1e-3
 
 
 class Buffers:
@@ -34,6 +35,7 @@ class Buffers:
         live = self._live()
         self._copies = [buffer.detach().clone() for buffer in live]
         self._shapes = [buffer.shape for buffer in live]
+        self._variances = [i for i, name in enumerate(self._small) if name.endswith("running_var")]
 
     def keep(self) -> None:
         if not self._small:
@@ -44,6 +46,17 @@ class Buffers:
             return
         with torch.no_grad():
             torch._foreach_copy_(self._copies, live)
+
+    def variance_growth(self) -> Tensor | None:
+        """The most by which any layer's running variance has grown since the last update."""
+        if not self._variances or len(live := self._live()) != len(self._copies):
+            return None
+        both = [tensors[i] for tensors in (live, self._copies) for i in self._variances]
+        try:
+            now, before = torch.stack(torch._foreach_norm(both)).float().chunk(2)
+        except RuntimeError:  # they are on several devices
+            return None
+        return (now / (before + _TINY_VARIANCE)).max()
 
     def restore(self) -> None:
         self.load(dict(zip(self._small, self._copies, strict=True)))

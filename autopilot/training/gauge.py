@@ -18,6 +18,7 @@ _MEMORY_EVERY = 20  # steps
 _EARLY_STEPS = 1000
 _MEMORY_SECONDS = 0.25  # at least, between samples after the early steps
 _SAME_NORMS = 8
+_VARIANCE_LEAP = 100.0
 
 
 class Gauge:
@@ -50,6 +51,8 @@ class Gauge:
             inbox.put("_scale", scale.reshape(()))
         if offer is not None:
             inbox.put("_probe", self._learned.probe(offer))
+        if (growth := self._learned.buffers.variance_growth()) is not None:
+            inbox.put("_variance", growth)
         numbers = inbox.take(self.gradients.measure())
         # What is measured here replaces anything that the user reported under the same name.
         numbers["lr"] = numbers.pop("_lr") if isinstance(rate, Tensor) else rate
@@ -57,6 +60,8 @@ class Gauge:
             numbers["loss_scale"] = numbers.pop("_scale")
         reading = Reading(numbers)
         self.scale = numbers["loss_scale"] if scaled else 1.0
+        if growth is not None and _VARIANCE_LEAP < (leap := numbers.pop("_variance")) < math.inf:
+            reading.facts["variance_leap"] = leap
         sound = math.isfinite(numbers.pop("_probe", 0.0))
         if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
             self._look_closer(reading, overflowed=scale is not None)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from autopilot.core.records import Observation
 from tests.core.synthetic import curve, engine_for, evals, feed, findings, step_of
 
 
@@ -311,3 +312,33 @@ def test_a_climb_under_collapsing_gradients_is_damage():
         return {"loss": healthy(step) + late, "lr": 1.0, "grad_norm": 1 / (1 + 10 * late)}
 
     assert findings("divergence", metrics)[0].evidence["lasting"]
+
+
+def test_explosions_with_calm_steps_between_them_are_one_streak():
+    found = findings(
+        "gradient_explosion", lambda s: {"grad_norm": 99.0 if s in (50, 52, 55) else 1.0}
+    )
+    assert [d.evidence["lasting"] for d in found] == [False, False, True]
+
+
+def test_an_outlier_among_the_first_batches_is_found():
+    metrics = lambda step: {"loss": 1.0, "lr": 1e-3, "grad_norm": 1e3 if step == 5 else 1.0}  # noqa: E731
+    assert [d.step for d in findings("gradient_explosion", metrics, setup={"trainable": 9})] == [5]
+
+
+def test_steady_growth_is_an_explosion_where_there_is_no_loss_to_show_it():
+    found = findings("gradient_explosion", lambda s: {"grad_norm": 2.0 ** max(s - 100, 0)}, 112)
+    assert [(d.step, d.evidence["lasting"]) for d in found] == [(110, True)]
+
+
+def test_a_validation_loss_that_swings_with_the_training_loss_is_no_overfitting():
+    """As under momentum on a full batch, validated at every step."""
+    swing = lambda step: 8 * math.exp(-step / 12) * math.cos(step / 4) ** 2 + 0.01  # noqa: E731
+    engine = engine_for({"trainable": 9})
+    for step in range(1, 100):
+        validation = Observation("eval", step, 0.0, {"val_loss": swing(step)})
+        assert feed(engine, [step_of(step, {"loss": swing(step - 1)}), validation]) == []
+
+
+def test_a_validation_loss_that_is_mending_is_no_overfitting():
+    assert feed(engine_for(), evals([*FALL, 30, 14, 7, 3.5, 1.8, 1.0, 0.9])) == []

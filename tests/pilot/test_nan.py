@@ -179,7 +179,7 @@ def test_the_default_cut_is_given_back():
     with toy.wrap(model, optimizer) as pilot:
         toy.train(pilot, model, optimizer, 280, before=toy.poison(model, 50))
     rates = toy.logged(pilot, "lr")
-    assert rates[51] == rates[150] == 0.005 < rates[200] < rates[260] == 0.01
+    assert rates[51] == rates[70] == 0.005 < rates[80] < rates[95] == 0.01
     assert pilot.decisions[0].outcome == "recovered"
 
 

@@ -21,8 +21,8 @@ class SkipStep(Action):
 @register
 class Rollback(Action):
     """Restores weights, buffers, optimizer state, scaler and `state` objects from the newest
-    trusted snapshot before the trouble began, or from an older one if the fault has just been
-    rolled back. Data moves on. With no snapshot to go to, the run is stopped."""
+    trusted snapshot before the trouble began, or from an older one if damage returns soon after a
+    rollback. Data moves on. With no snapshot to go to, the run is stopped."""
 
     name = "rollback"
 

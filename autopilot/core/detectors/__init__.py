@@ -2,6 +2,7 @@
 
 from autopilot.core.detectors import (
     divergence,
+    explosion,
     gradients,
     liveness,
     loss_spike,
@@ -15,6 +16,7 @@ from autopilot.core.detectors import (
 
 __all__ = [
     "divergence",
+    "explosion",
     "gradients",
     "liveness",
     "loss_spike",

@@ -22,9 +22,15 @@ class Context:
     schedule: Schedule
 
     @property
+    def rate_was_working(self) -> bool:
+        """The latest leap in the rate was no part of getting started."""
+        before, jump = self.schedule.rate_before, self.schedule.last_jump
+        return self.trend.learned or self.trend.takeoff.spoils(before, before * jump)
+
+    @property
     def leniency(self) -> float:
-        """Scales how large a rise must be: less after the rate of a learning run has leapt."""
-        return 0.4 if self.schedule.recent_jump > _LEAP and self.trend.learned else 1.0
+        """Scales how large a rise must be: less after a working rate has leapt."""
+        return 0.4 if self.schedule.recent_jump > _LEAP and self.rate_was_working else 1.0
 
     @property
     def familiar(self) -> float:

@@ -16,6 +16,7 @@ _HIGHER_IS_BETTER = (
 )
 _NOISE_VALUES = 30
 _NEARBY = 5
+_EARLY_VALUES = 60
 _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
 
 
@@ -26,8 +27,10 @@ class Overfitting(Detector):
 
     Clearly means by `tolerance` of the best, by 5% of what the run has gained, and by more than
     luck could explain, given the metric's own noise. Where the training loss has not fallen either,
-    it waits twice as long and for a larger rise. A gap between training and validation loss is no
-    sign by itself, so that rule is off unless `gap` is set.
+    or the rate is higher than at the best, it waits twice as long and for a larger rise. A
+    validation does not count during a warm-up, nor while the metric is quickly mending. A gap
+    between training and validation loss is no sign by itself, so that rule is off unless `gap` is
+    set.
 
     Fooled by: double descent, and a validation loss that rises from overconfidence while accuracy
     still improves: monitor the metric that you care about.
@@ -71,12 +74,13 @@ class Overfitting(Detector):
     settings: Settings
 
     def reset(self) -> None:
-        self.first = self.previous = self.loss_at_best = math.nan
+        self.first = self.previous = self.loss_at_best = self.rate_at_best = math.nan
         self.best = math.inf
         self.best_step = self.streak = self.values = self.values_to_best = 0
         self.change = self.wobble_at_best = 0.0
         self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
+        self.last_losses = [math.nan] * 3  # the training loss just before each validation
 
     def watches(self) -> tuple[str, ...]:
         return (self.settings.monitor,)
@@ -87,30 +91,21 @@ class Overfitting(Detector):
         if not math.isfinite(value):
             return None
         loss = self._training_loss()
-        change = value - self.previous
-        turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
-        self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
-        self.previous, self.change = value, change
-        if self.first != self.first:
-            self.first = value
-        self.values += 1
-        if value < self.best:
-            self.values_to_best = self.values
-            self.best, self.best_step, self.loss_at_best = value, seen.step, loss
-        if self.values - self.values_to_best == 1:
-            self.dip = turned
-        if self.values - self.values_to_best <= _NEARBY:
-            self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+        self._note(seen.step, value, loss)
         rise = value - self.best
         clear = rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
-        self.streak = self.streak + 1 if wide or (clear and not unstable) else 0
+        if not (wide or (clear and not unstable)):
+            self.streak = 0
+            return None
+        if not wide and self._may_pass(rise):
+            return None
+        self.streak += 1
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
-        fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
-        doubtful = not wide and loss > self.loss_at_best - fall
+        doubtful = not wide and self._doubtful(loss)
         lucky_best = not wide and rise - self.dip < self._margin() * (1.5 if doubtful else 0.5)
         if lucky_best or self.streak < (2 * patience if doubtful else patience):
             return None
@@ -135,6 +130,41 @@ class Overfitting(Detector):
             best=best,
             best_step=self.best_step,
         )
+
+    def _note(self, step: int, value: float, loss: float) -> None:
+        change = value - self.previous
+        turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
+        self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
+        self.previous, self.change = value, change
+        self.last_losses = [*self.last_losses[1:], *(self.run.trend.losses[-1:] or [math.nan])]
+        if self.first != self.first:
+            self.first = value
+        self.values += 1
+        if value < self.best:
+            self.values_to_best = self.values
+            self.best, self.best_step, self.loss_at_best = value, step, loss
+            self.rate_at_best = self.run.schedule.rate
+        if self.values - self.values_to_best == 1:
+            self.dip = turned
+        if self.values - self.values_to_best <= _NEARBY:
+            self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+
+    def _may_pass(self, rise: float) -> bool:
+        """Overfitting does not mend itself, and a rising rate explains a worse metric too."""
+        if -self.change > max(self._margin(), rise / 2) or self.run.schedule.warming_up:
+            return True
+        # Early on, momentum swings both losses together, faster than an average can follow.
+        older, old, new = self.last_losses
+        swinging = self.change < 0 or (older < old < new and new - older > rise / 4)
+        return (
+            swinging
+            and 0 < self.run.trend.count < _EARLY_VALUES
+            and "trainable" in self.run.trend.setup
+        )
+
+    def _doubtful(self, loss: float) -> bool:
+        fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
+        return loss > self.loss_at_best - fall or self.run.schedule.rate > 1.2 * self.rate_at_best
 
     def _margin(self) -> float:
         settings = self.settings
