@@ -177,9 +177,9 @@ class Engine:
         watch = Watch.begin(decision, seen, self.panel.trend, detector.wants_progress, steps)
         if trial and not seen.facts.get("damaged"):  # there is no going back to that
             watch.undo = self._before_trial(seen)
-        schedule = self.panel.schedule
+        context = self.panel.context
         turn = Turn(
-            decision, seen, self.controls, schedule, standing.best, lambda: self._rewind(finding)
+            decision, seen, self.controls, context, standing.best, lambda: self._rewind(finding)
         )
         turn.withhold = finding.detector == "nan"
         for action in actions:
@@ -192,8 +192,7 @@ class Engine:
             return turn.withhold
         if decision.restored_step is not None:
             watch.rolled_back, watch.discarded = True, seen.step - decision.restored_step
-            if blocks := self.panel.trend.blocks:
-                watch.proven_rate = blocks[-1].lr
+            watch.proven_rate = self.panel.trend.proven_rate
         if decision.intervention:
             standing.last_fault = standing.healthy
             rulings += self.review.make_way(watch, seen, finding.message)

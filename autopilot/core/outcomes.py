@@ -27,7 +27,7 @@ class Watch:
     gain: float
     height: float = math.nan  # how far the loss had risen, where that is the fault
     rolled_back: bool = False
-    proven_rate: float = math.nan  # the one that the restored weights were trained at
+    proven_rate: float = math.nan  # the highest that the restored weights were trained at
     discarded: int = 0  # steps that must be learned again before a verdict is fair
     undo: dict[str, Any] | None = None  # in a trial, the engine as it was
     losses: list[float] = field(default_factory=list)

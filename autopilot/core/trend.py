@@ -40,6 +40,7 @@ class Trend(Remembers):
         self.takeoff = Takeoff(setup)
         self.start = math.nan  # the loss before any learning: the first, or a higher level since
         self.kept = 0  # steps
+        self.proven_rate = math.nan  # the highest that a block has ended on
         self.count = 0  # losses seen
         self.signed = False  # a loss was zero or less, so ratios mean nothing
         self.learned = False  # the loss has fallen by 5%, and by more than its noise
@@ -121,6 +122,8 @@ class Trend(Remembers):
         )
         self.blocks = (*self.blocks[1 - _BLOCKS_KEPT :], block)
         self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
+        if not block.lr <= self.proven_rate:
+            self.proven_rate = block.lr
         if mean != mean:
             return
         if self.opening != self.opening:

@@ -34,7 +34,7 @@ policies:
     do: [rollback, scale_lr: {factor: 0.3, give_back: 100}]
     trial: true
   - when: *damage
-    do: [rollback, scale_lr: 0.3]
+    do: [rollback, scale_lr: {factor: 0.3, to_proven: true}]
     limit: 6
     trial: true
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from autopilot.core.controls import Controls
+from autopilot.core.detectors.base import Context
 from autopilot.core.records import Decision, Observation
 from autopilot.core.registry import ACTIONS
-from autopilot.core.schedule import Schedule
 from autopilot.core.settings import Settings
 
 
@@ -18,7 +18,7 @@ class Turn:
     decision: Decision
     seen: Observation
     controls: Controls
-    schedule: Schedule
+    context: Context
     best: tuple[int, float] | None  # the step and value of the best validation
     rewind: Callable[[], int | None]  # picks a snapshot and takes the detectors back to it
     withhold: bool = False  # the update in hand is not applied

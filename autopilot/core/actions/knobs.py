@@ -43,11 +43,17 @@ class ScaleLr(_Scale):
     """Raise no further than to this rate."""
     give_back: PositiveInt | None = None
     """Hold the change for this many healthy steps, then ease it out over as many."""
+    to_proven: bool = False
+    """Cut further, if need be, to the highest rate that the weights have been trained at. After a
+    rollback, those are the restored ones."""
 
     def plan(self, turn: Turn) -> str:
         controls = turn.controls
-        now = turn.schedule.rate * controls.lr_factor
-        factor = _bounded(now, self.factor, self.min, self.max)
+        now = turn.context.schedule.rate * controls.lr_factor
+        factor, proven = self.factor, turn.context.trend.proven_rate
+        if self.to_proven and 0 < proven < factor * now:
+            factor = proven / now
+        factor = _bounded(now, factor, self.min, self.max)
         if factor == 1:
             return "left the learning rate at its bound"
         if self.give_back:
@@ -67,8 +73,8 @@ class UndoLrJump(Action):
     name = "undo_lr_jump"
 
     def plan(self, turn: Turn) -> str:
-        jump = turn.controls.undone_jump = turn.schedule.jump
-        turn.schedule.acquit()
+        jump = turn.controls.undone_jump = turn.context.schedule.jump
+        turn.context.schedule.acquit()
         return (
             f"cancelled the {jump:.3g}-fold jump in the rate"
             if jump > 1

@@ -151,7 +151,7 @@ class GradientExplosion(Detector):
         return self.found(
             seen,
             message,
-            blame_rate(self)
+            blame_rate(self, self.run.trend.unprovoked)
             if self.streak > 1 or at_once
             else "Look for an outlier in this batch.",
             onset=self.onset,
