@@ -36,7 +36,8 @@ class Schedule(Remembers):
         self.rate, self.step = rate, step
         self.values += 1
         if rate > self.peak:
-            if stride == 1 and self.values > 3 and rate >= _STAIR * self.peak > 0.0:
+            sudden = stride == 1 and self.values > 3 and rate >= _STAIR * self.peak > 0.0
+            if sudden and not seen.facts.get("unfrozen"):  # new parameters have a rate of their own
                 self._note_step_up(rate / self.peak)
             elif self.jump == 1.0 and rate < 1.01 * self.peak and rate > 2 * self.trough:
                 self.restart_until = step + _RESTART_GRACE

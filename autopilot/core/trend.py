@@ -42,6 +42,7 @@ class Trend(Remembers):
         self.kept = 0  # steps
         self.proven_rate = math.nan  # the highest that a block has ended on
         self.count = 0  # losses seen
+        self.latest = math.nan
         self.signed = False  # a loss was zero or less, so ratios mean nothing
         self.learned = False  # the loss has fallen by 5%, and by more than its noise
         self.opening = math.nan  # the first block's mean
@@ -74,6 +75,7 @@ class Trend(Remembers):
         if loss - loss == 0.0:  # finite
             self.losses.append(loss)
             self.count += 1
+            self.latest = loss
             if loss <= 0.0:
                 self.signed = True
             if self.start != self.start:
@@ -121,17 +123,14 @@ class Trend(Remembers):
             seen.metrics.get("clip_norm") or math.nan,
         )
         self.blocks = (*self.blocks[1 - _BLOCKS_KEPT :], block)
+        losses = self.losses
         self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
         if not block.lr <= self.proven_rate:
             self.proven_rate = block.lr
         if mean != mean:
             return
         if self.opening != self.opening:
-            self.opening, self.opening_spread = mean, spread
-            if self.takeoff.sure_start:
-                self.opening = min(mean, self.start)
-            else:
-                self.start = max(self.start, block.loss)  # one batch can be lucky
+            self._open_with(block, losses)
         self.familiar = self._top_of_a_cliff()
         if self.best < self.familiar and block.loss > (self.best + self.familiar) / 2:
             # The easy stretch is over, and its level is no mark to hold the run to.
@@ -145,6 +144,15 @@ class Trend(Remembers):
                 self.start - mean
                 > max(4 * spread, 2 * self.opening_spread, _LEARNED * abs(self.start))
             )
+
+    def _open_with(self, block: Block, losses: list[float]) -> None:
+        self.opening, self.opening_spread = block.mean, block.spread
+        if not self.takeoff.sure_start:
+            self.start = max(self.start, block.loss)  # one batch can be lucky
+        blip = self.takeoff.overshot and self.takeoff.peak > 10 * self.start > 0
+        if blip or self.takeoff.sure_start:  # a blow-up is neither the level nor its noise
+            self.opening = min(block.mean, self.start)
+            self.opening_spread = 1.5 * median([abs(loss - block.loss) for loss in losses])
 
     def _top_of_a_cliff(self) -> float:
         """Learning slows down, so a fall that speeds up may be a stretch of easy data."""

@@ -342,3 +342,19 @@ def test_a_validation_loss_that_swings_with_the_training_loss_is_no_overfitting(
 
 def test_a_validation_loss_that_is_mending_is_no_overfitting():
     assert feed(engine_for(), evals([*FALL, 30, 14, 7, 3.5, 1.8, 1.0, 0.9])) == []
+
+
+@pytest.mark.parametrize("rises", [[0.55, 0.6, 0.7, 0.8, 0.9], [0.5 + i / 50 for i in range(1, 9)]])
+def test_a_plain_v_is_overfitting_however_high_the_training_loss_began(rises):
+    run = [step_of(1, {"loss": 50.0}), *evals([1.0, 0.8, 0.6, 0.5, *rises])]
+    (decision,) = feed(engine_for(), run)
+    assert (decision.step, decision.restored_step) == (80, 40)
+    noisy = [step_of(1, {"loss": 50.0}), *evals([1.0, 0.6, 0.8, 0.5, *rises])]
+    assert feed(engine_for(), noisy) == []
+
+
+def test_an_opening_blip_that_mends_itself_is_left_alone_and_hides_no_learning():
+    engine, healthy = engine_for({"trainable": 900, "adaptive": True}), curve(noise=0.2)
+    loss_at = lambda step: {2: 500.0, 3: 40.0}.get(step) or healthy(step)  # noqa: E731
+    run = (step_of(s, {"loss": loss_at(s), "grad_norm": 20.0, "lr": 0.1}) for s in range(1, 200))
+    assert feed(engine, run) == [] and engine.panel.trend.learned

@@ -51,10 +51,12 @@ def test_a_rate_that_creeps_up_is_not_blamed_on_the_data():
     assert "no_effect" not in [decision.outcome for decision in pilot.decisions]
 
 
-def test_an_outlier_that_batch_norm_hides_does_not_reach_its_statistics():
-    outlier = lambda model, group, step, x, y: (1000 * x, y) if step == 180 else None  # noqa: E731
+def test_outliers_that_batch_norm_hides_never_reach_its_statistics():
+    outlier = lambda model, group, step, x, y: (1000 * x, y) if step % 45 == 0 else None  # noqa: E731
     pilot = assert_rescued(outlier, batch_norm=True)
-    assert toy.acts(pilot) == [(180, "gradient_explosion", ["skip_step"])]
+    assert toy.acts(pilot) == [
+        (step, "gradient_explosion", ["skip_step"]) for step in (45, 90, 135, 180)
+    ]
     assert "running variance" in pilot.decisions[0].message
 
 

@@ -17,9 +17,10 @@ class Divergence(Detector):
     """The loss is far worse than at the start, or has climbed away from its best.
 
     The first rule needs no baseline: values in a row above `ratio` times the starting loss add up
-    to `patience`, a value `ratio` squared times it counting twice, and so on. The first batch may
-    be lucky, so the next three count as the start too if the updates were too small to have caused
-    their loss. A run that blew up and was started again is held to a stricter bar.
+    to `patience`, a value `ratio` squared times it counting twice, and so on, unless the loss is
+    falling fast. The first batch may be lucky, so the next three count as the start too if the
+    updates were too small to have caused their loss. A run that blew up and was started again is
+    held to a stricter bar.
 
     The second compares blocks of 20 values: the median of `blocks` in a row has given up `share` of
     the run's gain, a fifth of its level and more than twice the best block's spread, and is not
@@ -50,7 +51,7 @@ class Divergence(Detector):
     settings: Settings
 
     def reset(self) -> None:
-        self.score = 0.0
+        self.score = self.previous = 0.0
         self.onset = 0
         self.unprovoked = False
         self.batch_loss = 0.0  # the highest of the first losses that owe nothing to the updates
@@ -97,7 +98,8 @@ class Divergence(Detector):
         elif self.unprovoked or times <= _CALM:  # a loss that overshoots also swings
             self.score = 0.0
         self.suspicious = bool(self.score or self.high_blocks)
-        if self.score * strictness < settings.patience or seen.step == self.onset:
+        mending, self.previous = loss < self.previous / settings.ratio, loss
+        if self.score * strictness < settings.patience or seen.step == self.onset or mending:
             return None
         start = trend.start
         message = f"the loss is {loss:.4g}, {loss / start:.3g} times the {start:.4g} it started at"

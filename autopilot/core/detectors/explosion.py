@@ -88,11 +88,11 @@ class GradientExplosion(Detector):
             return self._report(seen, peak, message, at_once=True)
         if times < self.settings.ratio and (finding := self._runaway(seen, norm)):
             return finding
-        if not self._stands_out(norm, times):
-            if "variance_leap" not in seen.facts:
-                return None
-            times = seen.facts["variance_leap"]
-            message = f"this batch raised BatchNorm's running variance {times:.3g}-fold"
+        if leap := seen.facts.get("variance_leap"):
+            times = math.inf  # never a habit to accept, since each one spoils evaluation anew
+            message = f"this batch raised BatchNorm's running variance {leap:.3g}-fold"
+        elif not self._stands_out(norm, times):
+            return None
         if not self._gives_in(seen, times):
             return self._report(seen, peak, message)
         if self.streak >= _GIVES_IN_AFTER:  # or the other detectors would start all over

@@ -28,9 +28,12 @@ class Overfitting(Detector):
     Clearly means by `tolerance` of the best, by 5% of what the run has gained, and by more than
     luck could explain, given the metric's own noise. Where the training loss has not fallen either,
     or the rate is higher than at the best, it waits twice as long and for a larger rise. A
-    validation does not count during a warm-up, nor while the metric is quickly mending. A gap
-    between training and validation loss is no sign by itself, so that rule is off unless `gap` is
-    set.
+    validation does not count during a warm-up, nor while the metric is quickly mending. A curve
+    without noise, which turns once and then rises more than `patience` times, need only rise by
+    three times `tolerance` and 5% of its own fall.
+
+    A gap between training and validation loss is no sign by itself, so that rule is off unless
+    `gap` is set.
 
     Fooled by: double descent, and a validation loss that rises from overconfidence while accuracy
     still improves: monitor the metric that you care about.
@@ -59,6 +62,11 @@ class Overfitting(Detector):
             return self
 
         @property
+        def share_of_best(self) -> float:
+            default = 0.05 if self.sign > 0 else 0.02
+            return default if self.tolerance is None else self.tolerance
+
+        @property
         def sign(self) -> float:
             """Multiplies the metric so that lower is better."""
             if self.mode != "auto":
@@ -76,7 +84,7 @@ class Overfitting(Detector):
     def reset(self) -> None:
         self.first = self.previous = self.loss_at_best = self.rate_at_best = math.nan
         self.best = math.inf
-        self.best_step = self.streak = self.values = self.values_to_best = 0
+        self.best_step = self.streak = self.rises = self.values = self.values_to_best = 0
         self.change = self.wobble_at_best = 0.0
         self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
@@ -93,9 +101,11 @@ class Overfitting(Detector):
         loss = self._training_loss()
         self._note(seen.step, value, loss)
         rise = value - self.best
-        clear = rise > self._margin()
+        plain = self._is_a_plain_v(rise)
+        clear = plain or rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
+        unstable = unstable and (bool(self.run.trend.blocks) or not plain)  # too few to tell
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         if not (wide or (clear and not unstable)):
@@ -107,7 +117,7 @@ class Overfitting(Detector):
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
         doubtful = not wide and self._doubtful(loss)
         lucky_best = not wide and rise - self.dip < self._margin() * (1.5 if doubtful else 0.5)
-        if lucky_best or self.streak < (2 * patience if doubtful else patience):
+        if not plain and (lucky_best or self.streak < (2 * patience if doubtful else patience)):
             return None
         self.streak = 0
         value, best = settings.sign * value, settings.sign * self.best
@@ -136,7 +146,7 @@ class Overfitting(Detector):
         turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
         self.previous, self.change = value, change
-        self.last_losses = [*self.last_losses[1:], *(self.run.trend.losses[-1:] or [math.nan])]
+        self.last_losses = [*self.last_losses[1:], self.run.trend.latest]
         if self.first != self.first:
             self.first = value
         self.values += 1
@@ -144,10 +154,19 @@ class Overfitting(Detector):
             self.values_to_best = self.values
             self.best, self.best_step, self.loss_at_best = value, step, loss
             self.rate_at_best = self.run.schedule.rate
+        self.rises = self.rises + 1 if change > 0 else 0
         if self.values - self.values_to_best == 1:
             self.dip = turned
         if self.values - self.values_to_best <= _NEARBY:
             self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+
+    def _is_a_plain_v(self, rise: float) -> bool:
+        """Down without a turn and then up without one leaves nothing to chance."""
+        settings = self.settings
+        smooth = self.rises == self.values - self.values_to_best and not self.wobble_at_best
+        long = self.rises > max(settings.patience, settings.patience_share * self.values_to_best)
+        least = max(3 * settings.share_of_best * abs(self.best), 0.05 * (self.first - self.best))
+        return smooth and long and rise > least and self.values_to_best >= 3 and not self._hotter()
 
     def _may_pass(self, rise: float) -> bool:
         """Overfitting does not mend itself, and a rising rate explains a worse metric too."""
@@ -155,7 +174,7 @@ class Overfitting(Detector):
             return True
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
-        swinging = self.change < 0 or (older < old < new and new - older > rise / 4)
+        swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
         return (
             swinging
             and 0 < self.run.trend.count < _EARLY_VALUES
@@ -164,20 +183,20 @@ class Overfitting(Detector):
 
     def _doubtful(self, loss: float) -> bool:
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
-        return loss > self.loss_at_best - fall or self.run.schedule.rate > 1.2 * self.rate_at_best
+        return loss > self.loss_at_best - fall or self._hotter()
+
+    def _hotter(self) -> bool:
+        return self.run.schedule.rate > 1.2 * self.rate_at_best
 
     def _margin(self) -> float:
         settings = self.settings
-        tolerance = settings.tolerance
-        if tolerance is None:
-            tolerance = 0.05 if settings.sign > 0 else 0.02
         start = self.first
         if settings.monitor == "val_loss":  # the first validation comes after most of the gain
             start = max(start, min(self.run.trend.start, 100 * abs(start)))
         luck = math.sqrt(2 * math.log(self.values_to_best + 1))  # of the lowest of so many draws
         # Noise dies down with the rate, and the best may owe its place to a noisier time.
         chance = max((2 + luck) * _wobble(self.reversals), (1 + luck) * self.wobble_at_best)
-        return max(tolerance * abs(self.best), 0.05 * (start - self.best), chance)
+        return max(settings.share_of_best * abs(self.best), 0.05 * (start - self.best), chance)
 
     def _training_loss(self) -> float:
         trend = self.run.trend

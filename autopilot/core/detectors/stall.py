@@ -24,8 +24,7 @@ class Stall(Detector):
     - `frozen`: the rate or the gradient is zero, or the loss has never changed.
     - `never_learned`: after `patience` values and any warm-up, the loss is flat and has not
       fallen by 5%.
-    - `overdriven`: the first updates blew the loss up, in this attempt or the one before, and after
-      80 values nothing is learned.
+    - `overdriven`: the first updates blew the loss up, and after 80 values nothing is learned.
     - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
 
     Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
@@ -101,7 +100,7 @@ class Stall(Detector):
         takeoff = trend.takeoff
         if not takeoff.overshot or trend.signed or trend.shifts:
             return False
-        if takeoff.second_attempt and not trend.learned:
+        if takeoff.second_attempt and takeoff.blew_up(2) and not trend.learned:
             return True
         # With little noise the first loss was no luck, and coming back down to it is no learning.
         steady = now.spread < 0.15 * now.mean
