@@ -110,6 +110,8 @@ def startup(folder: Path) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     parts = {part.__name__: part for part in (startup, snapshot, long)}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))
