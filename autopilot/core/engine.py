@@ -127,13 +127,12 @@ class Engine:
             return bool(settled)
         relapses = self.standing.relapses(seen.step)
         jump = self.panel.schedule.jump_behind(finding.onset or seen.step, relapses > 0)
+        blameable = self.panel.context.rate_was_working
         circumstances = {
             "step": seen.step,
             "learned": self.panel.trend.learned,
             "relapses": relapses,
-            "lr_jump": jump / self.controls.undone_jump
-            if self.panel.context.rate_was_working
-            else 1.0,
+            "lr_jump": jump / self.controls.undone_jump if blameable else 1.0,
         }
         choice = self.panel.ladders[finding.detector].climb(
             seen.step, circumstances | finding.evidence, self.standing.latest
@@ -229,9 +228,8 @@ class Engine:
         onset = max(finding.onset or finding.step, self.standing.rollback_step)
         relapses = self.standing.relapses(finding.step)
         # Bad batches that come again cast no doubt on the weights that were restored.
-        further = self.standing.note_rollback(finding.step) and finding.evidence.get(
-            "lasting", True
-        )
+        damage = finding.evidence.get("lasting", True)
+        further = self.standing.note_rollback(finding.step) and damage
         if self.panel.schedule.jump_behind(onset, further) > 1:  # then it began with that leap
             onset, further = self.panel.schedule.jump_step, False
         entry = self.ledger.target(onset, self.standing.healthy, relapses if further else 0)

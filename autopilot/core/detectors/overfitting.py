@@ -175,11 +175,8 @@ class Overfitting(Detector):
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
         swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
-        return (
-            swinging
-            and 0 < self.run.trend.count < _EARLY_VALUES
-            and "trainable" in self.run.trend.setup
-        )
+        live = "trainable" in self.run.trend.setup  # a history's rows may be whole epochs
+        return swinging and live and 0 < self.run.trend.count < _EARLY_VALUES
 
     def _doubtful(self, loss: float) -> bool:
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
