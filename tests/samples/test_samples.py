@@ -64,7 +64,8 @@ def test_a_stored_run_is_read_whole(sample):
 def test_a_stored_run_resumes_with_its_weights_and_its_cut(sample):
     pilot, model = fly(shutil.copytree(sample, "run"), until=100)
     assert pilot.steps == 100 and len(pilot.decisions) == 2 and toy.warnings(pilot) == []
-    assert toy.logged(pilot, "lr")[100] == pytest.approx(0.01 * 0.5 * 0.5)
+    # The scheduler's half, and the cut of a half with 9 of its 20 steps of return done.
+    assert toy.logged(pilot, "lr")[100] == pytest.approx(0.01 * 0.5 * 0.5 ** (11 / 20))
     assert toy.val_loss(model) == pytest.approx(toy.val_loss(fly("fresh", 100)[1]), abs=0.01)
     toy.network(batch_norm=True).load_state_dict(torch.load(sample / "best.pt", weights_only=True))
 

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +124,15 @@ class _MetadataUnpickler(pickle.Unpickler):
             record and isinstance(found, type) and found.__module__ == module
         ):
             return found
+        if (module, name) == ("builtins", "getattr"):  # early Python 3.11 stores enums by name
+            return _enum_member
         if (module, name) in _METADATA_CLASSES:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"the checkpoint's index refers to {module}.{name}")
+
+
+def _enum_member(owner: Any, name: str) -> Enum:
+    if not (isinstance(owner, EnumType) and name in owner.__members__):
+        raise pickle.UnpicklingError(f"the checkpoint's index refers to the attribute {name}")
+    member: Enum = owner.__members__[name]
+    return member
