@@ -20,14 +20,14 @@ def state():
 
 before = state()
 run = Run(tracker=["mlflow", "wandb"]).train(5).decide()
-if os.fork() == 0:
+if (child := os.fork()) == 0:
     assert "sqlalchemy.orm" in sys.modules
     locks = importlib._bootstrap._module_locks.keys() & sys.modules.keys()  # half imported
     held = [name for name in locks if not name.startswith(("mlflow", "wandb"))]
     run.publisher.wake()
     run.publisher.close(600)
     os._exit(len(held) + len(run.warnings))
-assert os.wait()[1] == 0
+assert os.waitpid(child, 0)[1] == 0  # W&B has children of its own
 run.train(5).end()
 
 import mlflow, wandb
@@ -45,4 +45,4 @@ def test_publishing_leaves_generators_globals_and_forked_children_alone(client):
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", FRESH_PROCESS]
     done = subprocess.run(command, env=os.environ | root, capture_output=True, timeout=2 * PATIENCE)
-    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b""), done.stderr.decode()
