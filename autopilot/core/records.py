@@ -77,6 +77,11 @@ class Decision:
     gave_up: bool = False  # a fatal fault outlasted its policies
     outcome: Verdict | None = None  # filled in later, from an `Outcome`
 
+    @property
+    def acted(self) -> bool:
+        """It changed the run."""
+        return self.intervention and not self.dry_run
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -115,6 +120,11 @@ class Start:
     setup: dict[str, Any]  # model, optimizer, parameters, device, world_size, total_steps, ...
     engine: dict[str, Any] | None = None  # the state resumed from
 
+    @property
+    def decisions(self) -> int:
+        """How many had been taken by its checkpoint."""
+        return int(self.engine["standing"]["decisions"]) if self.engine else 0
+
 
 @dataclass(slots=True)
 class Note:
@@ -147,8 +157,7 @@ def keep_decisions(decisions: list[Decision], record: Record) -> list[Decision]:
         if judged := next((d for d in reversed(decisions) if d.id == record.decision), None):
             judged.outcome = record.verdict
     elif isinstance(record, Start):  # what came after its checkpoint is done again
-        kept = record.engine["standing"]["decisions"] if record.engine else 0
-        dropped = [decision for decision in decisions if decision.id > kept]
-        decisions[:] = [decision for decision in decisions if decision.id <= kept]
+        dropped = [decision for decision in decisions if decision.id > record.decisions]
+        decisions[:] = [decision for decision in decisions if decision.id <= record.decisions]
         return dropped
     return []

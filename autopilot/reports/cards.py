@@ -43,9 +43,8 @@ def _episode(event: Event) -> tuple[int, bool]:
 
 def _mark(decision: Decision, card: int | None) -> dict[str, Any]:
     """One with a card gets a pin."""
-    acted = decision.intervention and not decision.dry_run
     label = wording.clean(decision.detector)
-    return {"step": decision.step, "card": card, "label": label, "acted": acted}
+    return {"step": decision.step, "card": card, "label": label, "acted": decision.acted}
 
 
 def _card(event: Event, earlier: list[Event], total: Tally) -> dict[str, Any]:
@@ -56,7 +55,7 @@ def _card(event: Event, earlier: list[Event], total: Tally) -> dict[str, Any]:
         "where": wording.span(total.first_step, total.last_step),
         "first": total.first_step if restored is None else min(restored, total.first_step),
         "last": total.last_step,
-        "acted": decision.intervention and not decision.dry_run,
+        "acted": decision.acted,
         "dry_run": decision.dry_run,
         "superseded": event.superseded,
     }

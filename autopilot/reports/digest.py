@@ -144,9 +144,8 @@ class Digest:
         self.resumes += self.start is not None or start.step > 0
         self.start, self.end, self._latest, self._step = start, None, None, start.step
         # A step does not tell: a validation is judged before or after the checkpoint of its step.
-        decisions = start.engine["standing"]["decisions"] if start.engine else 0
-        self.events.resume(start.step, decisions)
-        self._lineage.resume(start.step, decisions)
+        self.events.resume(start.step, start.decisions)
+        self._lineage.resume(start.step, start.decisions)
         for series in self._series.values():
             series.drop_after(start.step)
         while self._bests and self._bests[-1][1] > start.step:

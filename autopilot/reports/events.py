@@ -111,7 +111,6 @@ class Events:
     def judge(self, outcome: Outcome) -> None:
         if (event := self.find(outcome.decision)) is None:
             return
-        # The journal's word for a stop that restored nothing; but it did what it was meant to.
         if not outcome.is_moot(event.decision):
             event.outcome = outcome
         if outcome.persisted(event.decision):

@@ -25,10 +25,6 @@ class _Entry:
     superseded: bool = False  # a resume went back to before it
 
     @property
-    def acted(self) -> bool:
-        return self.decision.intervention and not self.decision.dry_run
-
-    @property
     def persisted(self) -> bool:
         return self.outcome is not None and self.outcome.persisted(self.decision)
 
@@ -36,7 +32,7 @@ class _Entry:
     def result(self) -> str:
         if self.superseded:
             return "superseded by a resume"
-        if self.decision.gave_up and self.acted:
+        if self.decision.gave_up and self.decision.acted:
             return "gave up"
         if self.persisted:
             return "persisted"
@@ -54,7 +50,7 @@ class _Totals:
     def add(self, entry: _Entry) -> None:
         if entry.superseded:
             return
-        if entry.acted:
+        if entry.decision.acted:
             self.interventions[entry.decision.detector] += 1
             self.episodes += not entry.persisted
         else:
@@ -94,9 +90,8 @@ class Story:
 
     def _resume(self, start: Start) -> None:
         self.end = None
-        kept = start.engine["standing"]["decisions"] if start.engine else 0
         for entry in self._entries:
-            entry.superseded |= entry.decision.id > kept
+            entry.superseded |= entry.decision.id > start.decisions
             if entry.superseded or (entry.outcome and entry.outcome.step > start.step):
                 entry.outcome = None
         self._repeatable = {_identity(e.decision): e for e in self._entries if e.superseded}
@@ -109,7 +104,7 @@ class Story:
         if len(self._entries) > _KEPT_DECISIONS:
             self._earlier.add(self._entries.popleft())
         self.counts[f"decisions/{decision.detector}"] += 1
-        self.counts[TOTAL] += entry.acted
+        self.counts[TOTAL] += entry.decision.acted
         return True
 
     @property

@@ -98,7 +98,7 @@ class Stall(Detector):
     def _overdriven(self, now: Block) -> bool:
         trend = self.run.trend
         takeoff = trend.takeoff
-        if not takeoff.overshot or trend.signed or trend.shifts:
+        if trend.signed or trend.shifts:
             return False
         if takeoff.second_attempt and takeoff.blew_up(2) and not trend.learned:
             return True
