@@ -1,0 +1,38 @@
+"""The only place where the golden traces touch the engine. Adapt it when the engine's API moves."""
+
+from autopilot.core.engine import Engine
+from autopilot.loading import load_config
+
+try:
+    from autopilot.core.rules import RULES_REVISION
+except ImportError:  # the first release, which recorded revision 1
+    RULES_REVISION = 1
+
+__all__ = ["RULES_REVISION", "EngineAdapter", "load_config"]
+
+
+class EngineAdapter:
+    """The engine, seen as observations in, and records and plain numbers out."""
+
+    def __init__(self, config, setup):
+        self._engine = Engine(load_config(config, strict=False), setup)
+
+    def observe(self, observation):
+        """Returns the decisions and outcomes, and whether the update is withheld."""
+        results = self._engine.observe(observation)
+        return [result.record for result in results], any(result.withhold for result in results)
+
+    def finish(self, step):
+        """Returns the outcomes that are judged when the run ends."""
+        return [result.record for result in self._engine.finish(step, 0.0)]
+
+    def in_force(self, rate):
+        """The overrides for the next update, for which the loop has set `rate`."""
+        overrides = self._engine.controls
+        return {
+            "lr_factor": self._engine.lr_factor(rate),
+            "clip_norm": overrides.clip_norm,
+            "micro_batch": overrides.micro_batch,
+            "dropout_scale": overrides.dropout_scale,
+            "weight_decay_scale": overrides.weight_decay_scale,
+        }
