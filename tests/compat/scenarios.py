@@ -113,6 +113,10 @@ def only(*policies, **config):
 OVERFITS = validations(2.0, 1.4, 1.1, 1.0, 1.1, 1.2, 1.3, 1.4, 1.5, 1.6)
 ALARM = {"metric": "alarm", "above": 0}
 START = {"trainable": 900, "adaptive": True}
+DIVERGENCE_ALONE = only(
+    on("divergence", "alert", cooldown=2000, **{"if": {"lasting": False}}),
+    on("divergence", ["rollback", {"scale_lr": {"factor": 0.5, "give_back": 20}}], trial=True),
+)
 
 CURVES = {
     "healthy": curve(600, after=validations(2.0, 1.5, 1.2, 1.1)),
@@ -137,9 +141,9 @@ CURVES = {
     "easy_stretch": curve(600, loss=lambda s, healthy, run: healthy * (1 - 0.7 * (400 <= s < 460))),
     "divergence_at_start": curve(200, loss=blows_up_above(0.05), lr=1.0, setup=START),
     "climb_without_noise": curve(650, loss=climb),
-    "divergence_harder_task": curve(750, loss=climb, noise=0.15),
+    "divergence_harder_task": curve(750, loss=climb, config=DIVERGENCE_ALONE),
     "divergence_with_gradients": curve(
-        800, loss=climb, noise=0.15, grad_norm=lambda step: 1 + max(0, step - 400) / 20
+        800, loss=climb, config=DIVERGENCE_ALONE, grad_norm=lambda step: 1 + max(0, step - 400) / 20
     ),
     "explosion_single": curve(180, grad_norm=lambda s: {100: 1e6, 110: 50.0}.get(s, 1.0)),
     "explosion_lasting": curve(

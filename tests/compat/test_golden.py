@@ -18,6 +18,10 @@ CURRENT = traces.GOLDEN / f"rules-{RULES_REVISION}"
 EXPECTED = traces.expected_in(CURRENT) if CURRENT.exists() else {}
 
 
+def close_to(value):
+    return pytest.approx(value, rel=1e-9, nan_ok=True) if isinstance(value, float) else value
+
+
 def test_every_revision_has_its_traces():
     recorded = {folder.name for folder in traces.GOLDEN.iterdir()}
     assert recorded == {f"rules-{number}" for number in range(1, RULES_REVISION + 1)}, __doc__
@@ -27,7 +31,7 @@ def test_every_revision_has_its_traces():
 def test_decisions_change_only_with_the_rules_revision(name):
     derived = traces.derive(traces.lines_of(CURRENT / (name + traces.SUFFIX)))
     for now, then in zip(derived, EXPECTED[name], strict=False):
-        assert now == pytest.approx(then, rel=1e-9, nan_ok=True), __doc__
+        assert now == {key: close_to(value) for key, value in then.items()}, __doc__
     assert len(derived) == len(EXPECTED[name]), __doc__
 
 
