@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autopilot.api import preflight, wrap
     from autopilot.core.actions.base import Action
     from autopilot.core.config.model import Config
     from autopilot.core.config.policy import Policy
@@ -11,8 +12,7 @@ if TYPE_CHECKING:
     from autopilot.core.errors import AutopilotError, ConfigError, TrainingStopped
     from autopilot.core.records import Decision
     from autopilot.core.registry import register
-    from autopilot.pilot.entry import preflight, wrap
-    from autopilot.pilot.pilot import Pilot
+    from autopilot.pilot import Pilot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,12 +38,12 @@ _HOMES = {
     "ConfigError": "core.errors",
     "Decision": "core.records",
     "Detector": "core.detectors.base",
-    "Pilot": "pilot.pilot",
+    "Pilot": "pilot",
     "Policy": "core.config.policy",
     "TrainingStopped": "core.errors",
-    "preflight": "pilot.entry",
+    "preflight": "api",
     "register": "core.registry",
-    "wrap": "pilot.entry",
+    "wrap": "api",
 }
 
 

@@ -9,9 +9,9 @@ import csv
 import sys
 from pathlib import Path
 
+from autopilot.config_loading import load_config
 from autopilot.history.readers import open_history
 from autopilot.history.scan import scan
-from autopilot.loading import load_config
 
 RIGHT_DETECTOR = {
     "nonfinite": "nan",

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from autopilot import journal
+from autopilot.config_loading import load_config
 from autopilot.core.records import Outcome
 from autopilot.history.replay import replay
-from autopilot.loading import load_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

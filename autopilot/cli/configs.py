@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from autopilot.cli import support
+from autopilot.config_loading import DEFAULTS_FILE, load_config
 from autopilot.core.config.conditions import MetricTest
 from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.config.schema import json_schema
 from autopilot.core.errors import AutopilotError
-from autopilot.loading import DEFAULTS_FILE, load_config
 
 _HEAD = """\
 # Use it with autopilot.wrap(model, optimizer, config="{name}").

@@ -10,14 +10,14 @@ from rich.console import Console
 import autopilot
 from autopilot import journal
 from autopilot.cli import support
+from autopilot.config_loading import load_config
 from autopilot.core.errors import AutopilotError
 from autopilot.history.replay import Replay
 from autopilot.history.replay import replay as replay_records
 from autopilot.history.what_if import WhatIf, what_if
-from autopilot.loading import load_config
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.terminal import print_summary, print_timeline
 
 _NO_PREDICTION = (
@@ -67,7 +67,7 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 def report(run: str, output: Path) -> None:
     from autopilot.reports.html import write_report
 
-    digest = Digest()
+    digest = RunSummary()
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")

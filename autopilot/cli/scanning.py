@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from autopilot.cli import support
+from autopilot.config_loading import load_config
 from autopilot.core.errors import AutopilotError
 from autopilot.history.readers import open_history
 from autopilot.history.scan import scan as scan_rows
-from autopilot.loading import load_config
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
 from autopilot.reports.terminal import print_findings, print_timeline

@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.plain import to_plain
+from autopilot.core.json_numbers import to_plain
 
 
 def import_all(modules: list[str] | None) -> None:

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from autopilot.core.actions.base import Action, Turn
-from autopilot.core.actions.course import Rollback, SkipStep, Stop
+from autopilot.core.actions.base import Action, ActionContext
+from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
+from autopilot.core.commands import Ruling
 from autopilot.core.config.model import Config
 from autopilot.core.config.policy import Policy, Trial
-from autopilot.core.controls import Controls
+from autopilot.core.detector_set import DetectorSet
 from autopilot.core.detectors.base import Detector
-from autopilot.core.ledger import Entry, Ledger
-from autopilot.core.memory import storable
-from autopilot.core.outcomes import Watch
-from autopilot.core.panel import Panel
+from autopilot.core.outcome_tracker import OutcomeTracker
+from autopilot.core.outcomes import PendingOutcome
+from autopilot.core.overrides import Overrides
 from autopilot.core.records import Decision, Finding, Observation, Outcome, Verdict
-from autopilot.core.review import Review
-from autopilot.core.ruling import Ruling
-from autopilot.core.standing import Standing
+from autopilot.core.run_state import RunState
+from autopilot.core.snapshot_index import SnapshotEntry, SnapshotIndex
+from autopilot.core.stateful import storable
 
 
 class Engine:
@@ -26,11 +26,11 @@ class Engine:
 
     def __init__(self, config: Config, setup: dict[str, Any]) -> None:
         self.config = config
-        self.panel = Panel(config, setup)
-        self.controls = Controls(config.clip_norm)
-        self.standing = Standing()
-        self.ledger = Ledger(config.snapshots.keep, config.snapshots.trust_after)
-        self.review = Review(self.panel, self._undo)
+        self.panel = DetectorSet(config, setup)
+        self.overrides = Overrides(config.clip_norm)
+        self.standing = RunState()
+        self.ledger = SnapshotIndex(config.snapshots.keep, config.snapshots.trust_after)
+        self.review = OutcomeTracker(self.panel, self._undo)
         self.findings: list[Finding] = []  # of the latest observation
         self._monitor = config.settings_for("overfitting")
         if setup.get("snapshot"):
@@ -38,9 +38,9 @@ class Engine:
 
     def lr_factor(self, rate: float) -> float:
         """What to multiply by in the coming update, for which the loop has set `rate`."""
-        if self.controls.undone_jump > 1 and self.panel.schedule.ends_jump(rate):
-            return self.controls.lr_factor * self.controls.undone_jump
-        return self.controls.lr_factor
+        if self.overrides.undone_jump > 1 and self.panel.schedule.ends_jump(rate):
+            return self.overrides.lr_factor * self.overrides.undone_jump
+        return self.overrides.lr_factor
 
     def observe(self, seen: Observation) -> list[Ruling]:
         standing = self.standing
@@ -65,15 +65,15 @@ class Engine:
         return self.review.finish(Observation("aside", step, time, {}))
 
     def _observe_step(self, seen: Observation, rulings: list[Ruling]) -> None:
-        standing, panel, controls, facts = self.standing, self.panel, self.controls, seen.facts
+        standing, panel, overrides, facts = self.standing, self.panel, self.overrides, seen.facts
         panel.schedule.add(seen)
-        if controls.undone_jump != panel.schedule.jump:  # that jump is over
-            controls.undone_jump = 1.0
+        if overrides.undone_jump != panel.schedule.jump:  # that jump is over
+            overrides.undone_jump = 1.0
         memory = panel.remember() if facts and facts.get("snapshot") else None
         withheld = self._consult(panel.seeing["step"], seen, rulings)
         if not withheld and self.review.watches and (trial := self.review.doubted()):
             withheld = self._wait_out(trial, seen, rulings)
-        if not withheld and panel.trend.add(seen):
+        if not withheld and panel.loss_stats.add(seen):
             withheld = self._consult(panel.seeing["block"], seen, rulings)
         if not withheld and facts and "sampled" in facts:
             withheld = self._consult(panel.seeing["sample"], seen, rulings)
@@ -82,10 +82,10 @@ class Engine:
         if withheld or panel.suspicious():
             return
         standing.healthy += 1
-        if controls.loans:
-            controls.repay()
-        if controls.auto_clip:
-            controls.follow(seen.metrics.get("grad_norm", math.nan))
+        if overrides.loans:
+            overrides.repay()
+        if overrides.auto_clip:
+            overrides.follow(seen.metrics.get("grad_norm", math.nan))
         if standing.healthy - standing.last_fault == self.config.renew_after:
             for ladder in panel.ladders.values():
                 ladder.renew()
@@ -130,9 +130,9 @@ class Engine:
         blameable = self.panel.context.rate_was_working
         circumstances = {
             "step": seen.step,
-            "learned": self.panel.trend.learned,
+            "learned": self.panel.loss_stats.learned,
             "relapses": relapses,
-            "lr_jump": jump / self.controls.undone_jump if blameable else 1.0,
+            "lr_jump": jump / self.overrides.undone_jump if blameable else 1.0,
         }
         choice = self.panel.ladders[finding.detector].climb(
             seen.step, circumstances | finding.evidence, self.standing.latest
@@ -173,12 +173,14 @@ class Engine:
             dry_run=self.config.dry_run,
         )
         steps = trial.steps if trial else None
-        watch = Watch.begin(decision, seen, self.panel.trend, detector.wants_progress, steps)
+        watch = PendingOutcome.begin(
+            decision, seen, self.panel.loss_stats, detector.wants_progress, steps
+        )
         if trial and not seen.facts.get("damaged"):  # there is no going back to that
             watch.undo = self._before_trial(seen)
         context = self.panel.context
-        turn = Turn(
-            decision, seen, self.controls, context, standing.best, lambda: self._rewind(finding)
+        turn = ActionContext(
+            decision, seen, self.overrides, context, standing.best, lambda: self._rewind(finding)
         )
         turn.withhold = finding.detector == "nan"
         for action in actions:
@@ -191,7 +193,7 @@ class Engine:
             return turn.withhold
         if decision.restored_step is not None:
             watch.rolled_back, watch.discarded = True, seen.step - decision.restored_step
-            watch.proven_rate = self.panel.trend.proven_rate
+            watch.proven_rate = self.panel.loss_stats.proven_rate
         if decision.intervention:
             standing.last_fault = standing.healthy
             rulings += self.review.make_way(watch, seen, finding.message)
@@ -202,9 +204,9 @@ class Engine:
             self.review.watches.append(watch)
         return turn.withhold
 
-    def _wait_out(self, trial: Watch, seen: Observation, rulings: list[Ruling]) -> bool:
+    def _wait_out(self, trial: PendingOutcome, seen: Observation, rulings: list[Ruling]) -> bool:
         """Good weights do badly on this batch too. Bad data ends; a changed loss does not."""
-        if seen.step >= trial.until or not self.panel.trend.blocks:
+        if seen.step >= trial.until or not self.panel.loss_stats.blocks:
             rulings.append(self.review.give_in(trial, seen))
             return True
         self.panel.recall(self.ledger.entries[-1].memory)
@@ -244,7 +246,7 @@ class Engine:
         return {
             "step": seen.step - (seen.kind != "eval"),
             "panel": self.panel.remember(),
-            "controls": self.controls.remember(),
+            "controls": self.overrides.remember(),
             "rollbacks": self.standing.relapses(seen.step),
         }
 
@@ -252,14 +254,14 @@ class Engine:
         self.ledger.forget_after(before["step"])
         self.panel.recall(before["panel"])
         # Memory has not grown back meanwhile.
-        self.controls.recall(before["controls"] | {"micro_batch": self.controls.micro_batch})
+        self.overrides.recall(before["controls"] | {"micro_batch": self.overrides.micro_batch})
         self.standing.rollbacks = before["rollbacks"]
 
     def rebase(self, snapshots: list[int], trial_kept: bool, best_kept: bool) -> None:
         """After a resume: forgets the states that did not come through it."""
         known = {entry.step: entry for entry in self.ledger.entries}
         self.ledger.entries = [
-            known.get(step) or Entry(step, 0, self.panel.remember()) for step in snapshots
+            known.get(step) or SnapshotEntry(step, 0, self.panel.remember()) for step in snapshots
         ]
         if not trial_kept and (trial := self.review.trial):
             trial.undo = None
@@ -274,7 +276,7 @@ class Engine:
                 watch["undo"]["panel"] = _storable_parts(watch["undo"]["panel"])
         return {
             "panel": _storable_parts(self.panel.remember(everything=True)),
-            "controls": storable(self.controls.remember()),
+            "controls": storable(self.overrides.remember()),
             "standing": storable(self.standing.remember()),
             "ledger": [
                 [entry.step, entry.trusted_at, _storable_parts(entry.memory)]
@@ -287,14 +289,15 @@ class Engine:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.panel.recall(state["panel"])
         self.standing.recall(state["standing"])
-        controls = dict(state["controls"])
+        overrides = dict(state["controls"])
         if state["clip_norm"] != self.config.clip_norm:  # the user has set a new one
             for name in ("auto_clip", "clip_base", "clip_scale"):
-                del controls[name]
-        self.controls.recall(controls)
-        self.ledger.entries = [Entry(*entry) for entry in state["ledger"]]
+                del overrides[name]
+        self.overrides.recall(overrides)
+        self.ledger.entries = [SnapshotEntry(*entry) for entry in state["ledger"]]
         self.review.watches = [
-            Watch(**{**watch, "losses": list(watch["losses"])}) for watch in state["watches"]
+            PendingOutcome(**{**watch, "losses": list(watch["losses"])})
+            for watch in state["watches"]
         ]
 
 

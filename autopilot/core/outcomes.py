@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from autopilot.core.loss_stats import LossStats, median, moments
 from autopilot.core.records import Decision, Observation, Verdict
-from autopilot.core.trend import Trend, median, moments
 
 _WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
@@ -13,7 +13,7 @@ _FIRST_FEW = 7
 
 
 @dataclass(slots=True)
-class Watch:
+class PendingOutcome:
     """An intervention that awaits its verdict."""
 
     decision: int
@@ -38,16 +38,16 @@ class Watch:
         cls,
         decision: Decision,
         seen: Observation,
-        trend: Trend,
+        loss_stats: LossStats,
         wants_progress: bool,
         steps: int | None,
-    ) -> "Watch":
-        recent, noise, _ = moments(trend.losses)
-        if trend.blocks:  # small gains need a steadier level to be measured from
+    ) -> "PendingOutcome":
+        recent, noise, _ = moments(loss_stats.losses)
+        if loss_stats.blocks:  # small gains need a steadier level to be measured from
             recent = moments(
-                [block.mean for block in trend.blocks[-3 if wants_progress else -1 :]]
+                [block.mean for block in loss_stats.blocks[-3 if wants_progress else -1 :]]
             )[0]
-            noise = trend.blocks[-1].spread
+            noise = loss_stats.blocks[-1].spread
         level, height = decision.evidence.get("level"), decision.evidence.get("height")
         loss = seen.metrics.get("loss", math.nan)
         return cls(
@@ -59,7 +59,7 @@ class Watch:
             before=recent if wants_progress or not math.isfinite(loss) else loss,
             normal=level if isinstance(level, float) else recent,
             noise=noise if math.isfinite(noise) else 0.0,
-            gain=trend.gain,
+            gain=loss_stats.gain,
             height=height if isinstance(height, float) else math.nan,
         )
 

@@ -29,7 +29,7 @@ class _Tally:
 
 
 @dataclass(frozen=True, slots=True)
-class Silence:
+class DeadUnitStats:
     """How many of an activation's units never fired."""
 
     layer: str
@@ -61,10 +61,10 @@ class UnitWatch:
     def close(self) -> None:
         self._hooks.close()
 
-    def read(self) -> list[Silence]:
+    def read(self) -> list[DeadUnitStats]:
         names = [name for name, _, _ in self._tallies]
         return [
-            Silence(
+            DeadUnitStats(
                 f"{name} after {feeder}" if feeder and names.count(name) > 1 else name or ROOT,
                 units,
                 int((tally.peaks <= SILENT).sum()),

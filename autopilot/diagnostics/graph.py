@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from autopilot.diagnostics.keeping import set_gradients_aside
+from autopilot.diagnostics.preserve import set_gradients_aside
 
 
 def graph_of(tensor: Tensor) -> Iterator[Node]:

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics import modules
 from autopilot.diagnostics.activations import ActivationWatch
+from autopilot.diagnostics.clone import parameters_of, twin
 from autopilot.diagnostics.dead_units import UnitWatch
 from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
 from autopilot.diagnostics.table import Table
 from autopilot.diagnostics.tensors import Stats, dtype_name, measure, tensors_in, values
-from autopilot.diagnostics.twin import parameters_of, twin
 
 
 def gradient_stats(

@@ -9,7 +9,7 @@ from torch import nn
 from autopilot.diagnostics.dead_units import MIN_ROWS
 from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, layer_of, spoken
 from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
-from autopilot.diagnostics.scene import Cause, Scene, listed
+from autopilot.diagnostics.step_capture import Cause, StepCapture, listed
 
 SHOWN = 5
 LARGE_INPUT = 100.0
@@ -32,7 +32,7 @@ class Layer:
         return self.grad_norm / math.sqrt(self.count or 1)
 
 
-def layers_of(scene: Scene) -> list[Layer]:
+def layers_of(scene: StepCapture) -> list[Layer]:
     """The layers that have a gradient, in the model's order."""
     layers: dict[str, Layer] = {}
     for name, gradient in scene.gradients.items():
@@ -55,7 +55,7 @@ def _short(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _linear_weights(scene: Scene) -> dict[str, str]:
+def _linear_weights(scene: StepCapture) -> dict[str, str]:
     """The name of the weight of each linear or convolutional layer.
 
     Not `module.weight`: under spectral norm, reading that changes the layer's buffers.
@@ -68,7 +68,7 @@ def _linear_weights(scene: Scene) -> dict[str, str]:
     }
 
 
-def _gains(scene: Scene) -> dict[str, float]:
+def _gains(scene: StepCapture) -> dict[str, float]:
     """By how much each linear or convolutional layer scales a typical input."""
     return {
         name: scene.weights[key].rms * math.sqrt(math.prod(scene.parameters[key].shape[1:]))
@@ -77,11 +77,11 @@ def _gains(scene: Scene) -> dict[str, float]:
     }
 
 
-def _has_non_finite(scene: Scene) -> bool:
+def _has_non_finite(scene: StepCapture) -> bool:
     return any(s.non_finite for s in (*scene.weights.values(), *scene.gradients.values()))
 
 
-def explain_growth(scene: Scene) -> Cause:
+def explain_growth(scene: StepCapture) -> Cause:
     """For an exploding gradient, and for a loss that spikes or diverges."""
     if _has_non_finite(scene):
         return explain_non_finite(scene)
@@ -111,7 +111,7 @@ def explain_growth(scene: Scene) -> Cause:
     return cause
 
 
-def _large_input(scene: Scene) -> Cause | None:
+def _large_input(scene: StepCapture) -> Cause | None:
     peaks = {name: stats.peak for name, stats in scene.inputs.items()}
     if scene.batch is None:
         peaks = {e.worst: e.peak for e in scene.forward[:1] if e.place == "input"}
@@ -126,7 +126,7 @@ def _large_input(scene: Scene) -> Cause | None:
     return Cause(f"The input {name} reaches {peaks[name]:.3g}", advice, "input", name)
 
 
-def _large_weights(scene: Scene) -> Cause | None:
+def _large_weights(scene: StepCapture) -> Cause | None:
     gains = _gains(scene)
     large = sorted((n for n in gains if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
     if not large:
@@ -139,7 +139,7 @@ def _large_weights(scene: Scene) -> Cause | None:
     return Cause(summary, advice, "weight", name or ROOT)
 
 
-def _amplifier(scene: Scene) -> Cause | None:
+def _amplifier(scene: StepCapture) -> Cause | None:
     """The first place at which values, or else gradients, outgrow all that came before."""
     for events, source, what in (
         (scene.forward, "module", "Activations"),
@@ -162,7 +162,7 @@ def _amplifier(scene: Scene) -> Cause | None:
     return None
 
 
-def explain_vanishing(scene: Scene) -> Cause:
+def explain_vanishing(scene: StepCapture) -> Cause:
     layers = layers_of(scene)
     if not layers or _has_non_finite(scene):
         return overview(scene)
@@ -189,7 +189,7 @@ def explain_vanishing(scene: Scene) -> Cause:
     return cause
 
 
-def _vanishing_advice(scene: Scene, everywhere: bool) -> list[str]:
+def _vanishing_advice(scene: StepCapture, everywhere: bool) -> list[str]:
     advice = []
     if everywhere:
         advice.append("Unless the loss is at its minimum, look in it for a clamp or a tiny factor.")
@@ -201,7 +201,7 @@ def _vanishing_advice(scene: Scene, everywhere: bool) -> list[str]:
     return advice or ["Add residual connections or normalisation, and check the initialisation."]
 
 
-def _dead(scene: Scene, share: float = 0.9) -> Cause | None:
+def _dead(scene: StepCapture, share: float = 0.9) -> Cause | None:
     worst = max(scene.silences, key=lambda layer: layer.share, default=None)
     if worst is None or worst.share < share or (worst.rows < MIN_ROWS and worst.share < 1):
         return None
@@ -215,7 +215,7 @@ def _dead(scene: Scene, share: float = 0.9) -> Cause | None:
     return Cause(summary, advice, "module", worst.layer)
 
 
-def _saturated(scene: Scene) -> Cause | None:
+def _saturated(scene: StepCapture) -> Cause | None:
     for seen in scene.activations:
         if seen.saturated > 0.8:
             name = spoken(seen.layer)
@@ -225,7 +225,7 @@ def _saturated(scene: Scene) -> Cause | None:
     return None
 
 
-def _small_weights(scene: Scene) -> Cause | None:
+def _small_weights(scene: StepCapture) -> Cause | None:
     for name, gain in reversed(_gains(scene).items()):
         if gain < SMALL_GAIN:
             summary = f"the weights of {scene.label(name)} scale what passes by about {gain:.2g}"
@@ -234,7 +234,7 @@ def _small_weights(scene: Scene) -> Cause | None:
     return None
 
 
-def explain_dead_units(scene: Scene) -> Cause | None:
+def explain_dead_units(scene: StepCapture) -> Cause | None:
     if cause := _dead(scene, share=0.25):
         cause.summary += "."
         return cause
@@ -252,7 +252,7 @@ def explain_dead_units(scene: Scene) -> Cause | None:
     return Cause(summary, [advice], "gradient", name or ROOT)
 
 
-def overview(scene: Scene) -> Cause:
+def overview(scene: StepCapture) -> Cause:
     """A general look, for when no particular fault is in question."""
     if _has_non_finite(scene):
         return explain_non_finite(scene)

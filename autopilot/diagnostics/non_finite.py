@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from autopilot.diagnostics.modules import ROOT, layer_of, named_buffers, spoken
-from autopilot.diagnostics.scene import Cause, Scene, listed
+from autopilot.diagnostics.step_capture import Cause, StepCapture, listed
 from autopilot.diagnostics.tensors import count_non_finite, tensors_in
 from autopilot.diagnostics.trace import Event, first_non_finite
 
@@ -26,7 +26,7 @@ _STEEP_AT = {  # by the start of the backward operation's name
 }
 
 
-def explain_non_finite(scene: Scene) -> Cause:
+def explain_non_finite(scene: StepCapture) -> Cause:
     """The earliest cause that the evidence supports."""
     for look in (_weights, _forward, _batch, _loss, _backward, _optimizer, _gradients, _buffers):
         if cause := look(scene):
@@ -48,7 +48,7 @@ def explain_non_finite(scene: Scene) -> Cause:
     )
 
 
-def _bad_state(scene: Scene) -> dict[str, str]:
+def _bad_state(scene: StepCapture) -> dict[str, str]:
     """For each parameter whose optimizer state is non-finite, the first such entry."""
     state = scene.optimizer.state if scene.optimizer else {}
     return {
@@ -59,7 +59,7 @@ def _bad_state(scene: Scene) -> dict[str, str]:
     }
 
 
-def _weights(scene: Scene) -> Cause | None:
+def _weights(scene: StepCapture) -> Cause | None:
     names = [name for name, p in scene.parameters.items() if count_non_finite(p)]
     if not names:
         return None
@@ -92,7 +92,7 @@ def _weights(scene: Scene) -> Cause | None:
     )
 
 
-def _half_precision_advice(scene: Scene, name: str) -> list[str]:
+def _half_precision_advice(scene: StepCapture, name: str) -> list[str]:
     if str(scene.parameters[name].dtype) != "torch.float16":
         return []
     return [
@@ -101,21 +101,21 @@ def _half_precision_advice(scene: Scene, name: str) -> list[str]:
     ]
 
 
-def _state_advice(scene: Scene, name: str) -> list[str]:
+def _state_advice(scene: StepCapture, name: str) -> list[str]:
     return _half_precision_advice(scene, name) or [
         "A very large gradient overflows the optimizer's averages: use a tighter clip_norm.",
         "If the run was resumed, check the optimizer state in the checkpoint.",
     ]
 
 
-def _optimizer(scene: Scene) -> Cause | None:
+def _optimizer(scene: StepCapture) -> Cause | None:
     for name, key in _bad_state(scene).items():
         summary = f"The optimizer's {key} for {name} is non-finite; the weights are still finite."
         return Cause(summary, _state_advice(scene, name), "optimizer_state", name)
     return None
 
 
-def _huge_weights(scene: Scene, effect: str = "the forward pass") -> Cause | None:
+def _huge_weights(scene: StepCapture, effect: str = "the forward pass") -> Cause | None:
     name = max(scene.weights, key=lambda name: scene.weights[name].peak, default=None)
     if name is None or scene.weights[name].peak < HUGE_WEIGHT:
         return None
@@ -128,7 +128,7 @@ def _huge_weights(scene: Scene, effect: str = "the forward pass") -> Cause | Non
     )
 
 
-def _batch(scene: Scene) -> Cause | None:
+def _batch(scene: StepCapture) -> Cause | None:
     for name, tensor in tensors_in(scene.batch):
         if count := count_non_finite(tensor):
             summary = f"The batch is at fault: {name} has {count} non-finite of {tensor.numel()}"
@@ -141,7 +141,7 @@ def _batch(scene: Scene) -> Cause | None:
     return None
 
 
-def _huge_input(scene: Scene) -> Cause | None:
+def _huge_input(scene: StepCapture) -> Cause | None:
     peaks = {name: stats.peak for name, stats in scene.inputs.items() if "mask" not in name}
     if not peaks and scene.forward and "mask" not in scene.forward[0].worst:
         first = scene.forward[0]
@@ -154,7 +154,7 @@ def _huge_input(scene: Scene) -> Cause | None:
     return None
 
 
-def _forward(scene: Scene) -> Cause | None:
+def _forward(scene: StepCapture) -> Cause | None:
     events = scene.forward
     index = first_non_finite(events)
     if index is None or not _forward_mattered(scene):
@@ -181,7 +181,7 @@ def _forward(scene: Scene) -> Cause | None:
     return cause
 
 
-def _forward_mattered(scene: Scene) -> bool:
+def _forward_mattered(scene: StepCapture) -> bool:
     """False where the model dealt with its non-finite values, by masking them for example."""
     if scene.loss is not None and math.isfinite(scene.loss):
         return False
@@ -202,7 +202,7 @@ def _forward_advice(module: nn.Module, event: Event, before: float) -> list[str]
     return advice or [f"Look there for {UNSAFE_MATH}."]
 
 
-def _loss(scene: Scene) -> Cause | None:
+def _loss(scene: StepCapture) -> Cause | None:
     if scene.loss is None or math.isfinite(scene.loss):
         return None
     peak = scene.forward[-1].peak if scene.forward else 0.0
@@ -219,7 +219,7 @@ def _loss(scene: Scene) -> Cause | None:
     )
 
 
-def _backward(scene: Scene) -> Cause | None:
+def _backward(scene: StepCapture) -> Cause | None:
     events = [event for event in scene.backward if event.severity]
     if not events or not any(stats.non_finite for stats in scene.gradients.values()):
         return None
@@ -246,7 +246,7 @@ def _backward(scene: Scene) -> Cause | None:
     return _huge_weights(scene, "the gradients") or _huge_input(scene) or cause
 
 
-def _gradients(scene: Scene) -> Cause | None:
+def _gradients(scene: StepCapture) -> Cause | None:
     """What the gradients alone tell, where the step was not watched."""
     layers = list(dict.fromkeys(layer_of(name) for name in scene.gradients))
     bad = list(dict.fromkeys(layer_of(n) for n, s in scene.gradients.items() if s.non_finite))
@@ -281,7 +281,7 @@ def _keeps_statistics(module: nn.Module | None) -> bool:
     return bool(getattr(module, "track_running_stats", False))
 
 
-def _buffers(scene: Scene, within: str | None = None) -> Cause | None:
+def _buffers(scene: StepCapture, within: str | None = None) -> Cause | None:
     for name, buffer in named_buffers(scene.model).items():
         owner = name.rpartition(".")[0]
         if within in (None, owner) and count_non_finite(buffer):

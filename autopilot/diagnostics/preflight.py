@@ -12,9 +12,9 @@ from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics.checks import data, forward, learning, settings
 from autopilot.diagnostics.checks.report import Check, PreflightReport
 from autopilot.diagnostics.checks.schedule import preview_schedule
-from autopilot.diagnostics.keeping import keep_attributes, keep_generators, set_gradients_aside
+from autopilot.diagnostics.preserve import keep_attributes, keep_generators, set_gradients_aside
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
-from autopilot.diagnostics.scene import Scene
+from autopilot.diagnostics.step_capture import StepCapture
 
 __all__ = ["PreflightReport", "preflight"]
 
@@ -42,7 +42,7 @@ def preflight(
     refuse_lazy(model)
     clip_norm = config.clip_norm if config is not None else None
     fixed_clip = None if clip_norm == "auto" else clip_norm  # the automatic one needs a history
-    scene = Scene(model, optimizer, batch)
+    scene = StepCapture(model, optimizer, batch)
     with ExitStack() as undo:
         keep_generators(model, undo)
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics import keeping
+from autopilot.diagnostics import preserve
 from autopilot.diagnostics.modules import is_sharded
 from autopilot.diagnostics.tensors import tensors_in
 
@@ -36,11 +36,11 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     updated = set(weights)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
-        keeping.keep_generators(model, undo)
-        keeping.keep_attributes(model, undo)
-        keeping.set_gradients_aside({*model.parameters(), *updated}, undo)
-        keeping.keep_values((*model.buffers(), *updated), undo)
-        undo.enter_context(keeping.keeping_if_written(set(model.parameters()) - updated))
+        preserve.keep_generators(model, undo)
+        preserve.keep_attributes(model, undo)
+        preserve.set_gradients_aside({*model.parameters(), *updated}, undo)
+        preserve.keep_values((*model.buffers(), *updated), undo)
+        undo.enter_context(preserve.keeping_if_written(set(model.parameters()) - updated))
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from autopilot.config_loading import load_config
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.errors import ConfigError
-from autopilot.core.plain import to_plain
+from autopilot.core.json_numbers import to_plain
 from autopilot.core.records import (
     Decision,
     End,
@@ -19,8 +20,7 @@ from autopilot.core.records import (
     keep_decisions,
 )
 from autopilot.core.redact import redact
-from autopilot.loading import load_config
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Difference:
 
 @dataclass(slots=True)
 class Replay:
-    digest: Digest = field(default_factory=Digest)
+    digest: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)  # those that a resume has not undone
     superseded: list[Decision] = field(default_factory=list)
     difference: Difference | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Finding, Observation
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 
 _MOST_LISTED = 1000
 _VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]", re.IGNORECASE)
@@ -17,7 +17,7 @@ _VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]", re.IGNORE
 
 @dataclass(slots=True)
 class Scan:
-    digest: Digest = field(default_factory=Digest)
+    digest: RunSummary = field(default_factory=RunSummary)
     findings: list[Finding] = field(default_factory=list)  # the first of each episode
     decisions: list[Decision] = field(default_factory=list)
     rows: int = 0

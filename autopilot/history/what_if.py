@@ -8,12 +8,12 @@ from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation, Record, Start
 from autopilot.history.replay import Difference, Replay, describe
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 
 
 @dataclass(slots=True)
 class WhatIf:
-    digest: Digest = field(default_factory=Digest)
+    digest: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)
     parting: Difference | None = None  # the first intervention that differs
 

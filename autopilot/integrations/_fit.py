@@ -12,16 +12,16 @@ from typing import Any
 from torch import Tensor
 
 from autopilot import journal
+from autopilot.config_loading import ConfigSource, load_config
 from autopilot.core.config.model import Checkpoints, Config
 from autopilot.core.errors import AutopilotError, TrainingStopped
 from autopilot.core.records import MEASURED
-from autopilot.loading import ConfigSource, load_config
-from autopilot.pilot.accumulating import Accumulator
-from autopilot.pilot.flight import Flight, Plan
-from autopilot.pilot.pilot import Pilot
-from autopilot.training.parts import Parts
-from autopilot.training.passes import is_out_of_memory
-from autopilot.training.splitting import count_rows
+from autopilot.pilot import Pilot
+from autopilot.runtime.session import Session, SessionOptions
+from autopilot.runtime.trainer_microbatch import TrainerMicroBatcher
+from autopilot.training.microbatch.runner import is_out_of_memory
+from autopilot.training.microbatch.splitting import count_rows
+from autopilot.training.objects import TrainingObjects
 
 RunDir = str | os.PathLike[str] | None
 
@@ -32,30 +32,38 @@ class Fit:
     """`plan.run_dir` is the user's wish, and `clip_norm` the trainer's own setting."""
 
     def __init__(
-        self, parts: Parts, config: ConfigSource, plan: Plan, clip_norm: float | None
+        self,
+        objects: TrainingObjects,
+        config: ConfigSource,
+        plan: SessionOptions,
+        clip_norm: float | None,
     ) -> None:
-        loaded = _leaving_checkpoints_to_the_trainer(load_config(config, parts.lacks(), clip_norm))
+        loaded = _leaving_checkpoints_to_the_trainer(
+            load_config(config, objects.lacks(), clip_norm)
+        )
         wished = None if plan.run_dir is None else Path(plan.run_dir).expanduser().resolve()
         plan.run_dir, plan.resume = _folder(wished, plan.saved)
         if plan.saved and plan.saved["engine"]["standing"]["gave_up"]:  # a resume tries again
             plan.saved["engine"]["standing"].update(stop_reason=None, gave_up=False)
-        self._flight = flight = Flight(parts, loaded, plan)
-        self._driver = flight.driver
+        self._session = session = Session(objects, loaded, plan)
+        self._controller = session.controller
         self._advice = plan.oom_advice
         self._lent = contextlib.ExitStack()
         self._monitor = loaded.settings_for("overfitting").monitor
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
-        self.pilot = Pilot(flight)
-        self.accumulator = Accumulator(flight.driver, plan.oom_advice)
-        self.watched = frozenset(flight.driver.engine.panel.watched)
+        self.pilot = Pilot(session)
+        self.accumulator = TrainerMicroBatcher(session.controller, plan.oom_advice)
+        self.watched = frozenset(session.controller.engine.panel.watched)
         if loaded.progress == "auto":
-            flight.recorder.narrator.leave_progress()
-        if wished and not plan.resume and wished != flight.run_dir:
-            flight.recorder.warn(f"{wished} holds another run, so this one is in {flight.run_dir}")
+            session.recorder.console_reporter.leave_progress()
+        if wished and not plan.resume and wished != session.run_dir:
+            session.recorder.warn(
+                f"{wished} holds another run, so this one is in {session.run_dir}"
+            )
 
     @property
     def open(self) -> bool:
-        return not self._flight.closed
+        return not self._session.closed
 
     def borrow(self, owner: object, name: str, value: object) -> None:
         """Sets an attribute of one of the trainer's objects until the fit ends."""
@@ -63,16 +71,16 @@ class Fit:
 
     def trained_on(self, batch: Any, loss: Tensor | None) -> None:
         """`loss` is the batch's own, not divided for accumulation."""
-        self._driver.gauge.rows += count_rows(batch) or 0
+        self._controller.meter.rows += count_rows(batch) or 0
         if loss is not None:
             self.pilot.observe(loss=loss)
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
         """Training metrics, which go with the next update."""
-        self._driver.gauge.inbox.add(metrics)
+        self._controller.meter.metric_buffer.add(metrics)
 
     def alive(self) -> None:
-        self._driver.pulse.beats += 1
+        self._controller.heartbeat.beats += 1
 
     def validated(self, metrics: Mapping[str, Any]) -> None:
         """Every rank calls it at the end of a validation."""
@@ -85,40 +93,40 @@ class Fit:
         }
         if losses := [name for name in metrics if _VALIDATION_LOSS.fullmatch(name)]:
             named.setdefault("val_loss", metrics[losses[0]])
-        elif self._wants_val_loss and self._driver.steps:
-            self._flight.recorder.warn(
+        elif self._wants_val_loss and self._controller.steps:
+            self._session.recorder.warn(
                 "a validation has no val_loss, so overfitting goes unseen there; log one, or set "
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
         self.alive()
-        self._driver.validate_together(named)
+        self._controller.validate_together(named)
 
     def must_stop(self) -> bool:
         """True after an early stop. Giving up raises, so that it cannot pass for success."""
-        standing = self._driver.engine.standing
+        standing = self._controller.engine.standing
         if standing.gave_up:
             raise TrainingStopped(standing.stop_reason or "", gave_up=True)
         return standing.stop_reason is not None
 
     def state(self) -> str:
         """For the trainer's checkpoint. As text it survives any format and any key order."""
-        return json.dumps(self._flight.state_dict())
+        return json.dumps(self._session.state_dict())
 
     def close(self, error: BaseException | None = None) -> None:
         if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
             error.add_note(f"autopilot: out of memory. {self._advice}")
         self._lent.close()
-        self._flight.close(error)
+        self._session.close(error)
 
 
 def plan_for(
     run_dir: RunDir, state: str | None, steps_left: float, oom_advice: str, **tracker_runs: Any
-) -> Plan:
+) -> SessionOptions:
     """`state` is `Fit.state()` from the checkpoint that the trainer has resumed, if it has."""
     saved = json.loads(state) if state else None
     known = 0 < steps_left < float("inf")
     total = int(steps_left) + (saved["step"] if saved else 0) if known else None
-    return Plan(
+    return SessionOptions(
         run_dir, total_steps=total, saved=saved, tracker_runs=tracker_runs, oom_advice=oom_advice
     )
 

@@ -19,12 +19,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from autopilot.config_loading import ConfigSource
 from autopilot.core.records import MEASURED
 from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
-from autopilot.loading import ConfigSource
-from autopilot.pilot.pilot import Pilot
-from autopilot.training.parts import Parts
-from autopilot.training.passes import Weight
+from autopilot.pilot import Pilot
+from autopilot.training.microbatch.runner import Weight
+from autopilot.training.objects import TrainingObjects
 from autopilot.training.sigterm import Terminated
 
 __all__ = ["AutopilotCallback"]
@@ -77,8 +77,8 @@ class AutopilotCallback(Callback):
             raise unserved(f"{len(trainer.optimizers)} optimizers", why)
         scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        parts = Parts.of(trainer.model, trainer.optimizers[0], scheduler, scaler)
-        parts.norm_by_group = True
+        objects = TrainingObjects.of(trainer.model, trainer.optimizers[0], scheduler, scaler)
+        objects.norm_by_group = True
         automatic = pl_module.automatic_optimization
         plan = plan_for(
             self._run_dir,
@@ -88,7 +88,7 @@ class AutopilotCallback(Callback):
             **_tracker_runs(trainer),
         )
         clip_norm = _plain_clip_norm(trainer, pl_module)
-        self._fit = fit = Fit(parts, self._config, plan, clip_norm)
+        self._fit = fit = Fit(objects, self._config, plan, clip_norm)
         if clip_norm:
             fit.borrow(trainer, "gradient_clip_val", None)
         if automatic:  # no callback hook spans the forward and the backward pass

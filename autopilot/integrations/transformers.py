@@ -15,12 +15,12 @@ except ModuleNotFoundError as missing:
     missing.add_note('Install it with: pip install "torch-autopilot[transformers]"')
     raise
 
+from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
 from autopilot.integrations._fit import Fit, RunDir, plan_for, swapped, unserved
-from autopilot.loading import ConfigSource
-from autopilot.pilot.pilot import Pilot
-from autopilot.training.parts import Parts
-from autopilot.training.splitting import count_rows
+from autopilot.pilot import Pilot
+from autopilot.training.microbatch.splitting import count_rows
+from autopilot.training.objects import TrainingObjects
 
 __all__ = ["AutopilotCallback"]
 
@@ -55,7 +55,7 @@ class AutopilotCallback(TrainerCallback):
         self._close()
         _refuse_unserved(trainer)
         _open_tracker_runs(trainer)
-        parts = Parts.of(
+        objects = TrainingObjects.of(
             trainer.model_wrapped,
             trainer.optimizer,
             trainer.lr_scheduler,
@@ -64,11 +64,11 @@ class AutopilotCallback(TrainerCallback):
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         plan = plan_for(self._run_dir, saved, state.max_steps - state.global_step, _ADVICE)
         clip_norm = max(args.max_grad_norm or 0, 0)
-        self._fit = fit = Fit(parts, self._config, plan, clip_norm)
+        self._fit = fit = Fit(objects, self._config, plan, clip_norm)
         # The Trainer's events carry no loss, batch or error, and come after its clip.
         for name, stand_in in _STAND_INS.items():
             fit.borrow(trainer, name, partial(stand_in, fit, trainer, getattr(trainer, name)))
-        fit.borrow(trainer, "_clip_grad_norm", partial(_norm_without_clipping, trainer, parts))
+        fit.borrow(trainer, "_clip_grad_norm", partial(_norm_without_clipping, trainer, objects))
         self._pass_on_stop(control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -170,9 +170,9 @@ def _items(trainer: Any, part: Any) -> Any:
     return labels.ne(-100).sum()
 
 
-def _norm_without_clipping(trainer: Any, parts: Parts, model: Any) -> Tensor | None:
+def _norm_without_clipping(trainer: Any, objects: TrainingObjects, model: Any) -> Tensor | None:
     """For the Trainer's log. Given None it measures for itself, which spreads a NaN to all."""
-    if parts.sharded:
+    if objects.sharded:
         return None
     trainer.accelerator.unscale_gradients()
     grads = [p.grad for p in model.parameters() if p.grad is not None]

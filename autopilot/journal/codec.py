@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.plain import NON_FINITE, from_plain, to_plain
+from autopilot.core.json_numbers import NON_FINITE, from_plain, to_plain
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.core.redact import redact
 

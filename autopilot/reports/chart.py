@@ -10,7 +10,7 @@ from rich.text import Text
 
 from autopilot.core.records import Decision
 from autopilot.reports import wording
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, means, merge, middles
 
 _HEIGHT = 13
@@ -54,7 +54,7 @@ class _Axes:
         return 10**scaled if self.log else scaled
 
 
-def print_chart(digest: Digest, console: Console) -> None:
+def print_chart(digest: RunSummary, console: Console) -> None:
     """Where steps share a column, the line is their mean and a dim bar reaches any spike."""
     series = digest.series()
     curves = {name: series[name].buckets() for name in ("loss", "val_loss") if name in series}
@@ -173,7 +173,7 @@ def _step_axis(axes: _Axes) -> list[Text]:
     return [Text(" " * _GUTTER + "└" + "".join(rule), "dim"), Text(labels, "dim")]
 
 
-def _marks(digest: Digest, curves: list[Floats], axes: _Axes) -> tuple[Text, list[Text]]:
+def _marks(digest: RunSummary, curves: list[Floats], axes: _Axes) -> tuple[Text, list[Text]]:
     """The row under the axis and its legend. Later kinds of mark cover earlier ones."""
     decisions = [
         event.record

@@ -11,9 +11,9 @@ from rich.text import Text
 from autopilot.core.records import Observation, Outcome, Record
 from autopilot.journal import JournalError, Tail
 from autopilot.reports import wording
-from autopilot.reports.digest import Digest
 from autopilot.reports.events import Event, is_news
-from autopilot.reports.repeats import Repeats
+from autopilot.reports.rate_limiter import RateLimiter
+from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.terminal import (
     Timeline,
     is_notable,
@@ -27,9 +27,9 @@ _SILENT_SECONDS = 60.0
 _SILENT_STEPS = 20  # a silence this many steps long, and at least that many seconds, is odd
 
 
-def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> Digest:
+def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> RunSummary:
     """Prints the run so far, then what happens next, until it ends. A killed run never does."""
-    digest, tail = Digest(), Tail(Path(journal_path))
+    digest, tail = RunSummary(), Tail(Path(journal_path))
     for record in _news(tail):
         digest.add(record)
     print_timeline(digest, console)
@@ -61,10 +61,10 @@ def _news(tail: Tail) -> Iterator[Record]:
 
 
 class _Teller:
-    def __init__(self, digest: Digest, console: Console) -> None:
+    def __init__(self, digest: RunSummary, console: Console) -> None:
         self._digest = digest
         self._timeline = Timeline(console, digest.steps, headed=bool(digest.start))
-        self._repeats = Repeats()
+        self._repeats = RateLimiter()
 
     def tell(self, record: Record) -> None:
         if isinstance(record, Outcome):
@@ -77,7 +77,7 @@ class _Teller:
                 self._timeline.print(event)
 
 
-def _status(digest: Digest) -> Text:
+def _status(digest: RunSummary) -> Text:
     if (seen := digest.latest) is None:
         since = f", {_ago(digest.start.time)} after the start" if digest.start else ""
         return Text(f"no step yet{since}", "dim")

@@ -4,7 +4,7 @@ import math
 
 from autopilot.core.records import Observation
 from autopilot.reports import wording
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 
 _FLAT = 0.005  # a relative change below this is no change
 _MEMORY_GROWTH = 0.05
@@ -12,7 +12,7 @@ _MAX_OWN = 4
 
 
 class Health:
-    def __init__(self, digest: Digest, perplexity: bool = False) -> None:
+    def __init__(self, digest: RunSummary, perplexity: bool = False) -> None:
         self.checkpoint_saved = False
         self._digest = digest
         self._perplexity = perplexity

@@ -17,8 +17,8 @@ from autopilot.core.records import MEASURED, Decision, Note, Start
 from autopilot.reports import wording
 from autopilot.reports.cards import lay_out
 from autopilot.reports.config_text import config_lines
-from autopilot.reports.digest import Digest
 from autopilot.reports.events import Event
+from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
 from autopilot.reports.summary import Summary
 
@@ -36,7 +36,7 @@ _MORE_CHARTS = (
 )
 
 
-def write_report(digest: Digest, out: Path) -> None:
+def write_report(digest: RunSummary, out: Path) -> None:
     """Replaces `out` in one move, so that a reader never sees half a page."""
     page, out = render(digest), Path(out)
     try:
@@ -52,7 +52,7 @@ def write_report(digest: Digest, out: Path) -> None:
         raise AutopilotError(f"cannot write the report to {out}: {error.strerror}") from None
 
 
-def render(digest: Digest) -> str:
+def render(digest: RunSummary) -> str:
     summary, events = digest.summary(), digest.events.in_order()
     decided = [event for event in events if isinstance(event.record, Decision)]
     cards, marks = lay_out(digest.events)

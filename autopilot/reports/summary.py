@@ -10,7 +10,7 @@ from autopilot.reports.series import LAST, Series
 from autopilot.reports.tally import Tally
 
 if TYPE_CHECKING:
-    from autopilot.reports.digest import Digest
+    from autopilot.reports.run_summary import RunSummary
 
 _MAX_LINES = 12  # of warnings, and of the user's metrics
 _ENDINGS = {
@@ -110,7 +110,7 @@ class Summary:
         return f"<p><b>{escape(self.headline())}</b></p><table>{rows}</table>"
 
 
-def summarise(digest: "Digest") -> Summary:
+def summarise(digest: "RunSummary") -> Summary:
     series, tallies = digest.series(), digest.events.tallies()
     step_time = series["step_time"].mean() if "step_time" in series else None
     tokens = series["tokens"].mean() if "tokens" in series else None

@@ -7,8 +7,8 @@ from rich.text import Text
 from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
-from autopilot.reports.digest import Digest
 from autopilot.reports.events import Event, collapse
+from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.tally import Tally
 
 __all__ = ["print_chart", "print_findings", "print_summary", "print_timeline"]
@@ -20,7 +20,7 @@ _STEP_WIDTH = 5
 Rows = list[tuple[str, str]]
 
 
-def print_timeline(digest: Digest, console: Console) -> None:
+def print_timeline(digest: RunSummary, console: Console) -> None:
     """Every decision with its evidence and outcome, among the starts, warnings and ends."""
     events = [event for event in digest.events.in_order() if is_notable(event)]
     timeline = Timeline(console, digest.steps)
@@ -54,7 +54,7 @@ def print_findings(findings: list[Finding], console: Console) -> None:
         timeline.remark("No detector fired.")
 
 
-def print_summary(digest: Digest, console: Console) -> None:
+def print_summary(digest: RunSummary, console: Console) -> None:
     summary = digest.summary()
     console.print(_text(console, summary.headline(), "bold"))
     _print_trimmed(console, _details(console, summary.rows(digest.wants_perplexity)))

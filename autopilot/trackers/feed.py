@@ -11,9 +11,9 @@ from pathlib import Path
 from autopilot.core.records import Decision, Observation, Record, Start
 from autopilot.journal import Tail
 from autopilot.journal.codec import decode
-from autopilot.trackers.ledger import Place
-from autopilot.trackers.story import TOTAL, Story
+from autopilot.trackers.sync_state import SyncCursor
 from autopilot.trackers.thinning import Point, Stretch
+from autopilot.trackers.tracker_summary import TOTAL, TrackerSummary
 
 _BATCH_POINTS = 900
 _BATCH_RECORDS = 10_000
@@ -33,8 +33,8 @@ class Batch:
 class Feed:
     """Each metric's steps only ever rise: those that a resumed run repeats are left out."""
 
-    def __init__(self, journal: Path, place: Place, thin: bool) -> None:
-        self.story = Story()
+    def __init__(self, journal: Path, place: SyncCursor, thin: bool) -> None:
+        self.story = TrackerSummary()
         self.step = 0  # the highest seen
         self._time = 0.0
         self._recall(journal, place.offset)

@@ -15,8 +15,8 @@ from autopilot import journal
 from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_store
-from autopilot.trackers.channel import explain
-from autopilot.trackers.ledger import prefix
+from autopilot.trackers.sync_state import prefix
+from autopilot.trackers.upload_worker import explain
 
 # A trailing number picks one of several pilots that shared the run.
 _REFERENCE = re.compile(r"(mlflow:[\w-]+|wandb:[^/]+/[^/]+/[^/]+)(?:/([1-9]\d*))?")

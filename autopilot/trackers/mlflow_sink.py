@@ -18,10 +18,10 @@ from autopilot.core.records import Start
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_store
 from autopilot.trackers.feed import Batch, legal
-from autopilot.trackers.ledger import Place, prefix
 from autopilot.trackers.mlflow_store import quietly
 from autopilot.trackers.sink import REPORT, Retry, snapshot
-from autopilot.trackers.story import COLUMNS, TOTAL, Story
+from autopilot.trackers.sync_state import SyncCursor, prefix
+from autopilot.trackers.tracker_summary import COLUMNS, TOTAL, TrackerSummary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -48,7 +48,7 @@ def open_run() -> tuple[str | None, str] | None:
 class MlflowSink:
     is_transient = staticmethod(mlflow_store.is_transient)
 
-    def __init__(self, settings: MlflowSettings, uri: str, place: Place, name: str) -> None:
+    def __init__(self, settings: MlflowSettings, uri: str, place: SyncCursor, name: str) -> None:
         mlflow_store.load()
         self.place = place
         self.thin = settings.thin
@@ -188,7 +188,7 @@ class MlflowSink:
         return True
 
     @quietly()
-    def describe(self, story: Story, retry: Retry) -> None:
+    def describe(self, story: TrackerSummary, retry: Retry) -> None:
         from mlflow.entities import RunTag
 
         tags = {self._tag("status"): story.status, self._tag(TOTAL): str(story.counts[TOTAL])}
@@ -212,7 +212,7 @@ class MlflowSink:
         if refusal:
             raise refusal
 
-    def _description(self, story: Story, present: str) -> str:
+    def _description(self, story: TrackerSummary, present: str) -> str:
         """Replaces the text between two markers, so that the user's own stays."""
         opening, closing = f"<!-- {self._tag('begin')} -->", f"<!-- {self._tag('end')} -->"
         ours = re.search(f"{re.escape(opening)}.*?{re.escape(closing)}", present, re.DOTALL)
@@ -238,7 +238,7 @@ class MlflowSink:
         self._attached.add(file.name)
 
     @quietly()
-    def finish(self, story: Story, retry: Retry) -> None:
+    def finish(self, story: TrackerSummary, retry: Retry) -> None:
         if self.place.owned:
             ended = int(story.end.time * 1000) if story.end else None
             status = _STATUS.get(story.status, "KILLED")

@@ -11,9 +11,9 @@ from autopilot.core.config.trackers import MlflowSettings, Trackers, WandbSettin
 from autopilot.core.records import Decision, Observation
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_sink, mlflow_store, wandb_sink
-from autopilot.trackers.channel import Channel, explain
-from autopilot.trackers.ledger import Ledger, Place
 from autopilot.trackers.sink import Sink
+from autopilot.trackers.sync_state import SyncCursor, SyncState
+from autopilot.trackers.upload_worker import UploadWorker, explain
 
 _HANDOVER_SECONDS = 20.0
 
@@ -27,9 +27,9 @@ class Publisher:
         self._run_dir = run_dir
         self._warn = warn
         self._flush = flush
-        self._ledger = Ledger(run_dir)
-        self._channels: list[Channel] = []
-        self._left_early: list[Channel] = []
+        self._ledger = SyncState(run_dir)
+        self._channels: list[UploadWorker] = []
+        self._left_early: list[UploadWorker] = []
         self._pid = os.getpid()
         self._closed = False
 
@@ -58,7 +58,7 @@ class Publisher:
                     self._check_nothing_followed(channel)
         self._ledger.lock.release()
 
-    def _check_nothing_followed(self, channel: Channel) -> None:
+    def _check_nothing_followed(self, channel: UploadWorker) -> None:
         place = channel.sink.place
         tail = journal.Tail(self._run_dir / journal.FILE_NAME, place.offset)
         if any(isinstance(record, Observation | Decision) for record in tail.records()):
@@ -67,7 +67,7 @@ class Publisher:
             place.complete = tail.offset
             self._ledger.save()
 
-    def _hand_over(self, channel: Channel) -> None:
+    def _hand_over(self, channel: UploadWorker) -> None:
         """Runs on the user's thread, inside their `finish()`."""
         if self._closed or os.getpid() != self._pid or channel in self._left_early:
             return
@@ -111,27 +111,27 @@ class Publisher:
         uri = mlflow_store.resolve(settings.uri or (run[0] if run else None))
         if run and mlflow_store.same(mlflow_store.resolve(run[0]), uri):
             place = self._ledger.use(
-                Place(tracker="mlflow", address=redact(uri), run_id=run[1], owned=False)
+                SyncCursor(tracker="mlflow", address=redact(uri), run_id=run[1], owned=False)
             )
         elif known and mlflow_store.same(known.address, uri):
             place = known
         elif known and not settings.uri and not mlflow.is_tracking_uri_set():
             place, uri = known, known.address  # resumed from another working directory
         else:
-            place = self._ledger.use(Place(tracker="mlflow", address=redact(uri)))
+            place = self._ledger.use(SyncCursor(tracker="mlflow", address=redact(uri)))
         return mlflow_sink.MlflowSink(settings, uri, place, self._run_dir.name)
 
     def _wandb(self, settings: WandbSettings, run: Any) -> wandb_sink.WandbSink:
         known = self._ledger.latest("wandb")
         if run is not None:
             address = wandb_sink.address(run)
-            place = Place(tracker="wandb", address=address, run_id=run.id, owned=False)
+            place = SyncCursor(tracker="wandb", address=address, run_id=run.id, owned=False)
         else:
-            place = known if known and known.owned else Place(tracker="wandb")
+            place = known if known and known.owned else SyncCursor(tracker="wandb")
         return wandb_sink.WandbSink(settings, run, self._ledger.use(place), self._run_dir.name)
 
-    def _add(self, sink: Sink) -> Channel:
-        channel = Channel(sink, self._run_dir, self._ledger, self._warn)
+    def _add(self, sink: Sink) -> UploadWorker:
+        channel = UploadWorker(sink, self._run_dir, self._ledger, self._warn)
         channel.start()
         self._channels.append(channel)
         return channel

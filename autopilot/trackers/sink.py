@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from autopilot.core.records import Start
 from autopilot.trackers.feed import Batch
-from autopilot.trackers.ledger import Place
-from autopilot.trackers.story import Story
+from autopilot.trackers.sync_state import SyncCursor
+from autopilot.trackers.tracker_summary import TrackerSummary
 
 REPORT = "report.html"
 
@@ -29,7 +29,7 @@ class Sink(Protocol):
     After a failure a method is called again with the same arguments, so each must be repeatable.
     """
 
-    place: Place
+    place: SyncCursor
     thin: bool
 
     @property
@@ -47,11 +47,11 @@ class Sink(Protocol):
     def log(self, batch: Batch, retry: Retry) -> list[str]:
         """Returns the names of the metrics that the tracker refused."""
 
-    def describe(self, story: Story, retry: Retry) -> None: ...
+    def describe(self, story: TrackerSummary, retry: Retry) -> None: ...
 
     def attach(self, file: Path, retry: Retry) -> None: ...
 
-    def finish(self, story: Story, retry: Retry) -> None:
+    def finish(self, story: TrackerSummary, retry: Retry) -> None:
         """Ends the run if it is autopilot's own."""
 
 

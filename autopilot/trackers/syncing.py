@@ -13,10 +13,10 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Start
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_store
-from autopilot.trackers.channel import Channel, explain
-from autopilot.trackers.ledger import Ledger, Place
 from autopilot.trackers.mlflow_sink import MlflowSink
 from autopilot.trackers.sink import Sink
+from autopilot.trackers.sync_state import SyncCursor, SyncState
+from autopilot.trackers.upload_worker import UploadWorker, explain
 from autopilot.trackers.wandb_sink import WandbSink
 
 
@@ -33,7 +33,7 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
     file = journal.find(run_dir).absolute()
     if file.name != journal.FILE_NAME:
         raise AutopilotError(f"{file} is not in a run folder: name it {journal.FILE_NAME}")
-    settings, ledger = _settings(file), Ledger(file.parent)
+    settings, ledger = _settings(file), SyncState(file.parent)
     try:
         ledger.lock.acquire(timeout=0)
     except Timeout:
@@ -69,7 +69,7 @@ def _settings(file: Path) -> Trackers:
         return Trackers()
 
 
-def _mlflow(settings: MlflowSettings, uri: str | None, ledger: Ledger, file: Path) -> Sink:
+def _mlflow(settings: MlflowSettings, uri: str | None, ledger: SyncState, file: Path) -> Sink:
     known, environment = ledger.latest("mlflow"), os.environ.get("MLFLOW_TRACKING_URI")
     if uri is None and known:
         undecided = known.run_id is None and settings.uri is None
@@ -77,24 +77,24 @@ def _mlflow(settings: MlflowSettings, uri: str | None, ledger: Ledger, file: Pat
         uri = environment if fits else known.address
     uri = mlflow_store.resolve(uri)
     if known is None or not mlflow_store.same(known.address, uri):
-        known = ledger.use(Place(tracker="mlflow", address=redact(uri)))
+        known = ledger.use(SyncCursor(tracker="mlflow", address=redact(uri)))
     return MlflowSink(settings, uri, known, file.parent.name)
 
 
-def _wandb(settings: WandbSettings, ledger: Ledger, file: Path) -> Sink:
+def _wandb(settings: WandbSettings, ledger: SyncState, file: Path) -> Sink:
     place = ledger.latest("wandb")
     if place is None or not (place.owned or place.complete == file.stat().st_size):
         # Reopening the user's run would mean ending it too.
-        place = ledger.use(Place(tracker="wandb"))
+        place = ledger.use(SyncCursor(tracker="wandb"))
     return WandbSink(settings.model_copy(update={"alerts": False}), None, place, file.parent.name)
 
 
-def _publish(sink: Sink, ledger: Ledger, file: Path) -> list[str]:
+def _publish(sink: Sink, ledger: SyncState, file: Path) -> list[str]:
     place, lines = sink.place, list[str]()
     if place.complete == file.stat().st_size:
         result = "is up to date"
     else:
-        channel = Channel(sink, file.parent, ledger, lines.append)
+        channel = UploadWorker(sink, file.parent, ledger, lines.append)
         channel.close(math.inf)
         channel.start()
         if not channel.wait():

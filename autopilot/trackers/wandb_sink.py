@@ -18,10 +18,10 @@ from autopilot.core.config.trackers import WandbSettings
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision, Start
 from autopilot.trackers.feed import Batch
-from autopilot.trackers.ledger import Place, prefix
 from autopilot.trackers.sink import REPORT, Retry
-from autopilot.trackers.story import COLUMNS, TOTAL, Story, action, cause
-from autopilot.trackers.wandb_guest import Guest
+from autopilot.trackers.sync_state import SyncCursor, prefix
+from autopilot.trackers.tracker_summary import COLUMNS, TOTAL, TrackerSummary, action, cause
+from autopilot.trackers.wandb_shared_run import SharedRunLogger
 
 _opening = threading.Lock()  # pilots that share a run pick their slots in turn
 
@@ -39,7 +39,7 @@ def config_key(slot: int) -> str:
 
 
 class WandbSink:
-    def __init__(self, settings: WandbSettings, run: Any, place: Place, name: str) -> None:
+    def __init__(self, settings: WandbSettings, run: Any, place: SyncCursor, name: str) -> None:
         """`run` is the user's, or None to start one."""
         import wandb
 
@@ -48,7 +48,7 @@ class WandbSink:
         self._settings = settings
         self._run = run
         self._name = settings.name or name
-        self._guest: Guest | None = None
+        self._guest: SharedRunLogger | None = None
         self._on_finish: Callable[[], None] | None = None
         # Starts the service now, so that its exit hook runs after those registered from here on.
         self._defaults = wandb.setup().settings if run is None else run.settings
@@ -100,7 +100,7 @@ class WandbSink:
         self._run.define_metric(f"{place.prefix}step", hidden=True)
         self._run.define_metric(f"{place.prefix}*", step_metric=f"{place.prefix}step")
         if not place.owned and not self._settings.commit:
-            self._guest = Guest(self._run, place.prefix)
+            self._guest = SharedRunLogger(self._run, place.prefix)
 
     def _init(self) -> Any:
         import wandb
@@ -150,7 +150,7 @@ class WandbSink:
         # Slack reads <...> as links and mentions.
         self._run.alert(html.escape(title, False)[:63], html.escape(text, False), level)
 
-    def describe(self, story: Story, retry: Retry) -> None:
+    def describe(self, story: TrackerSummary, retry: Retry) -> None:
         import wandb
 
         summary: dict[str, Any] = {
@@ -175,7 +175,7 @@ class WandbSink:
             page = wandb.Html(file.read_text("utf-8"), inject=False)
             self._run.summary[f"{self.place.prefix}report"] = page
 
-    def finish(self, story: Story, retry: Retry) -> None:
+    def finish(self, story: TrackerSummary, retry: Retry) -> None:
         if self._on_finish:
             atexit.unregister(self._on_finish)
         if self._guest:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from autopilot.training.parts import is_sharded, plain_name
+from autopilot.training.objects import is_sharded, plain_name
 
 _SMALL = 1 << 16  # elements; larger ones are masks and tables, which snapshots cover
 _TINY_VARIANCE = 1e-3

@@ -7,7 +7,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from autopilot.training.parts import Parts, is_sharded, local
+from autopilot.training.objects import TrainingObjects, is_sharded, local
 
 _SQUARES_OVERFLOW = 1e18
 _is_sparse = attrgetter("is_sparse")
@@ -15,8 +15,8 @@ _ORDINARY = (torch.float32, torch.float64, torch.bfloat16)
 
 
 class Gradients:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, objects: TrainingObjects) -> None:
+        self._objects = objects
         self._size = -1
         self._parameters: list[Tensor] = []
         self._uniform = False
@@ -30,7 +30,7 @@ class Gradients:
     def measure(self) -> list[Tensor]:
         """Norms, on the device, whose squares add up to the square of the whole."""
         size = 0
-        for group in self._parts.optimizer.param_groups:
+        for group in self._objects.optimizer.param_groups:
             size += len(group["params"])
         if size != self._size:
             self._list_parameters(size)
@@ -78,10 +78,10 @@ class Gradients:
         self._grads = []
 
     def _list_parameters(self, size: int) -> None:
-        held = {id(p) for p in self._parts.optimized()}
-        self._parameters = [p for p in self._parts.named_parameters().values() if id(p) in held]
-        if self._parts.norm_by_group:
-            self._parameters = list(self._parts.optimized())
+        held = {id(p) for p in self._objects.optimized()}
+        self._parameters = [p for p in self._objects.named_parameters().values() if id(p) in held]
+        if self._objects.norm_by_group:
+            self._parameters = list(self._objects.optimized())
         self._idle = [p for p in self._parameters if id(p) not in self._active]
         self._size = size
         self._uniform = _uniform(self._parameters)

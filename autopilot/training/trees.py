@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.training.parts import local
+from autopilot.training.objects import local
 
 _ATOMS = (int, float, bool, str, type(None))
 

@@ -19,7 +19,7 @@ _EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
 _ACCOUNT_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
 
 
-class Pulse:
+class Heartbeat:
     """Written by the training thread, as cheaply as possible."""
 
     __slots__ = ("beats", "long_phases", "phase", "thread")
@@ -35,9 +35,11 @@ class Pulse:
 
 
 class Watchdog:
-    def __init__(self, settings: Any, pulse: Pulse, run_dir: Path, rank: int, ranks: int) -> None:
+    def __init__(
+        self, settings: Any, heartbeat: Heartbeat, run_dir: Path, rank: int, ranks: int
+    ) -> None:
         self._settings = settings
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._folder = run_dir / "hangs"
         self._alive_file = run_dir / ".alive"
         self._rank, self._ranks = rank, ranks
@@ -59,18 +61,18 @@ class Watchdog:
 
     def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
         """The facts of a hang, once for each."""
-        now, pulse = time.monotonic(), self._pulse
+        now, heartbeat = time.monotonic(), self._heartbeat
         asleep, self._polled_at = now - self._polled_at > 30, now  # the process was suspended
         if step != self._step:
             self._step, self._stepped_at = step, now
-        if pulse.beats != self._beats or not pulse.beats:
+        if heartbeat.beats != self._beats or not heartbeat.beats:
             if self._beats and not self._reported:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
-            self._beats, self._reported = pulse.beats, False
+            self._beats, self._reported = heartbeat.beats, False
             self._moved_at = self._beat_at = now
             self.disarm()
         silent = now - self._beat_at >= self.timeout / 4
-        if asleep or (silent and self._is_working(stacks.frames_of(pulse.thread))):
+        if asleep or (silent and self._is_working(stacks.frames_of(heartbeat.thread))):
             self._moved_at = now
         if now - self._stepped_at < self.timeout / 4:
             return None
@@ -83,7 +85,7 @@ class Watchdog:
         if self._reported or min(waited, now - self._heard_at) < self.timeout:
             return None
         self._reported = True
-        return self._gather(self._describe(stacks.frames_of(pulse.thread), waited, step), step)
+        return self._gather(self._describe(stacks.frames_of(heartbeat.thread), waited, step), step)
 
     def disarm(self) -> None:
         if self._tripwire is not None:
@@ -100,7 +102,7 @@ class Watchdog:
         mark = stacks.forward_mark(frames)
         moved = mark is not None and self._forward_mark not in (None, mark)
         self._forward_mark = mark or self._forward_mark
-        return tripped or moved or self._pulse.long_phases > 0 or stacks.is_excused(frames)
+        return tripped or moved or self._heartbeat.long_phases > 0 or stacks.is_excused(frames)
 
     def _trip(self, module: nn.Module, args: Any) -> None:
         self._tripped = True
@@ -123,7 +125,7 @@ class Watchdog:
         for worker in workers():
             with contextlib.suppress(psutil.Error):
                 states.append(f"{worker.status()}, {worker.memory_info().rss >> 20} MB")
-        phase = self._pulse.phase
+        phase = self._heartbeat.phase
         facts = {
             "where": phase if phase == "data" else stacks.place(frames) or phase,
             "line": stacks.user_line(frames),

@@ -3,9 +3,9 @@
 import math
 import random
 
+from autopilot.config_loading import load_config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation
-from autopilot.loading import load_config
 
 SETUP = {"snapshot": True}
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autopilot.core.plain import from_plain, to_plain
+from autopilot.core.json_numbers import from_plain, to_plain
 from autopilot.core.records import Decision, Observation, Outcome
 from tests.core.synthetic import curve, engine_for, feed, step_of
 
@@ -70,7 +70,7 @@ def test_scaling_stops_at_its_bounds():
     ]
     engine = engine_for(clip_norm=1, policies={"when": "nan", "do": cuts})
     feed(engine, nans({1, 2, 3, 4}))
-    assert math.isclose(engine.controls.lr_factor, 0.04) and engine.controls.clip_norm == 5
+    assert math.isclose(engine.overrides.lr_factor, 0.04) and engine.overrides.clip_norm == 5
 
 
 def test_each_verdict_is_reached():
@@ -95,7 +95,7 @@ def test_a_loss_that_changes_for_good_is_accepted_after_one_undone_rollback():
     run = (step_of(s, {"loss": healthy(s) + 20 * (s >= 400), "lr": 0.1}) for s in range(1, 3000))
     actions = [decision.actions[0] for decision in feed(engine, run) if decision.intervention]
     assert actions == ["rollback"] + ["skip_step"] * 49
-    assert engine.controls.lr_factor == 1 and engine.standing.stop_reason is None
+    assert engine.overrides.lr_factor == 1 and engine.standing.stop_reason is None
 
 
 def wild_run(seed, steps=400):
@@ -181,7 +181,7 @@ def test_a_leap_in_the_rate_is_cancelled_only_if_it_is_to_blame_and_until_the_ne
         for step in range(1, 700):
             metrics = {"loss": healthy(step), "lr": 1e-4 if step < 200 else 0.1 * (step // 200)}
             engine.observe(step_of(step, metrics, **({"damaged": "w"} if step in bad else {})))
-            seen[step] = engine.controls.lr_factor
+            seen[step] = engine.overrides.lr_factor
         return seen[250], seen[699]
 
     def target(bad):
@@ -223,7 +223,7 @@ def test_a_change_that_barely_clears_the_noise_costs_no_lasting_cut_and_no_stop(
         )
         decisions = feed(engine, (step_of(step, {"loss": loss}) for step, loss in losses))
         assert sum("rollback" in decision.actions for decision in decisions) == 1
-        assert (engine.controls.lr_factor, engine.standing.stop_reason) == (1, None)
+        assert (engine.overrides.lr_factor, engine.standing.stop_reason) == (1, None)
 
 
 def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from autopilot import diagnostics
-from autopilot.diagnostics import keeping
-from autopilot.diagnostics.investigator import Investigator
+from autopilot.diagnostics import preserve
+from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.diagnostics.preflight import preflight
 from tests.diagnostics.kit import classify, mlp, rows, untouched
 
@@ -41,7 +41,7 @@ def test_a_model_that_changes_its_own_weights_is_put_back(change, trainable):
     model, batch = mlp(odd=Restless(CHANGES[change], trainable)), rows(4)
     optimizer, loss_fn = torch.optim.Adam(model.parameters()), classify(model)
     with untouched(model):
-        found = Investigator(model, optimizer, Path()).explain(
+        found = Diagnoser(model, optimizer, Path()).explain(
             "stall", 1, loss_fn=loss_fn, batch=batch
         )
         diagnostics.activation_stats(model, loss_fn, batch)
@@ -51,7 +51,7 @@ def test_a_model_that_changes_its_own_weights_is_put_back(change, trainable):
 
 def test_only_the_weights_that_are_written_are_copied(monkeypatch):
     copied = []
-    monkeypatch.setattr(keeping, "_host_copy", lambda t: copied.append(t.shape) or t.clone())
+    monkeypatch.setattr(preserve, "_host_copy", lambda t: copied.append(t.shape) or t.clone())
     model = nn.Sequential(nn.Embedding(5, 8, max_norm=0.1), mlp())
     with untouched(model):
         diagnostics.activation_stats(model, model, torch.arange(5))
@@ -62,4 +62,4 @@ def test_explaining_dead_units_does_not_advance_spectral_norm():
     model = mlp(odd=nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)))
     classify(model)(rows()).backward()
     with untouched(model):
-        Investigator(model, torch.optim.SGD(model.parameters()), Path()).explain("dead_neurons", 1)
+        Diagnoser(model, torch.optim.SGD(model.parameters()), Path()).explain("dead_neurons", 1)

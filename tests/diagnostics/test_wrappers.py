@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autopilot.diagnostics import gradient_stats
 from autopilot.diagnostics.dead_units import DeadUnitSampler
-from autopilot.diagnostics.investigator import Investigator
+from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.diagnostics.preflight import preflight
 from tests.diagnostics.kit import classify, hook_count, mlp, rows, stateful_mlp, untouched
 
@@ -28,7 +28,7 @@ def test_a_compiled_model_is_never_compiled_again(given):
     optimizer = torch.optim.SGD(model.parameters())
     loss_fn, batch = classify(compiled), rows(64)
     loss_fn(batch).backward()
-    investigator, sampler = Investigator(model, optimizer, Path()), DeadUnitSampler(model)
+    investigator, sampler = Diagnoser(model, optimizer, Path()), DeadUnitSampler(model)
     assert investigator.explain("nan", 1, loss_fn=loss_fn, batch=batch)["where"] == "odd"
     assert "odd (Log)" in preflight(model, optimizer, loss_fn, batch).failures[0].message
     investigator.explain("nan", 2)
@@ -53,7 +53,7 @@ def test_ddp_runs_alone_and_trains_on(process_group):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loss_fn, batch = classify(model), rows()
     loss_fn(batch).backward()
-    investigator = Investigator(model, optimizer, Path())
+    investigator = Diagnoser(model, optimizer, Path())
 
     def gathering(batch):
         dist.all_reduce(torch.ones(1))
@@ -84,6 +84,6 @@ def test_a_sharded_model_is_read_but_not_run(process_group):
     assert gradient_stats(model, optimizer)["head.weight"]["std"] > 0
     assert "sharded" in str(preflight(model, optimizer, loss_fn, batch))
     model.head.bias.detach().to_local()[0] = torch.nan
-    found = Investigator(model, optimizer, Path()).explain("nan", 1, loss_fn=loss_fn, batch=batch)
+    found = Diagnoser(model, optimizer, Path()).explain("nan", 1, loss_fn=loss_fn, batch=batch)
     assert found["where"] == "head.bias" and "sharded" in found["rerun_failed"]
     assert process_group() == collectives

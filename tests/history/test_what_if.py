@@ -5,9 +5,9 @@ import torch
 
 import autopilot
 from autopilot import journal
+from autopilot.config_loading import load_config
 from autopilot.history.replay import replay
 from autopilot.history.what_if import what_if
-from autopilot.loading import load_config
 from tests import toy
 
 CONFIG = toy.QUIET | {"checkpoint": {"every_steps": 50}}

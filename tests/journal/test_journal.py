@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopilot import journal
-from autopilot.core.plain import to_plain
+from autopilot.core.json_numbers import to_plain
 from autopilot.core.records import Decision, End, Note, Observation, Start
 from autopilot.core.redact import redact
 

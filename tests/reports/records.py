@@ -1,7 +1,7 @@
 """Builders for the records that the views are tested on."""
 
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Start
-from autopilot.reports.digest import Digest
+from autopilot.reports.run_summary import RunSummary
 
 EPOCH = 1_700_000_000.0
 HOSTILE = "[bold red]x[/nope] \x1b[2J</script><img src=x onerror=alert(1)>"
@@ -29,7 +29,7 @@ def decision(number, at, detector="nan", actions=("skip_step",), message="loss i
 
 
 def digest_of(records):
-    digest = Digest()
+    digest = RunSummary()
     for record in records:
         digest.add(record)
     return digest

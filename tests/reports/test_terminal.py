@@ -134,7 +134,7 @@ def test_follow_names_a_missing_journal(tmp_path):
 def test_reports_load_neither_torch_nor_a_tracker():
     script = """
 import sys
-from autopilot.reports import follow, html, narrator
+from autopilot.reports import follow, console_reporter, html
 print(sorted({"torch", "mlflow", "wandb"} & set(sys.modules)))
 """
     root = Path(__file__).parents[2]

@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torchdata.stateful_dataloader",
-        "autopilot.pilot.entry",
+        "autopilot.api",
         "autopilot.history.replay",
     ]
 )

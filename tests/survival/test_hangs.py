@@ -147,7 +147,7 @@ def test_long_work_raises_no_alarm():
 def test_the_timeout_is_learned_from_the_longest_pause(monkeypatch, tmp_path):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    pulse, model = watchdog.Pulse(), toy.network()
+    pulse, model = watchdog.Heartbeat(), toy.network()
     dog = watchdog.Watchdog(Hang.Settings(), pulse, tmp_path, rank=0, ranks=1)
 
     def first_alarm(seconds):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from autopilot.trackers import channel, mlflow_store, publisher
+from autopilot.trackers import mlflow_store, publisher, upload_worker
 from tests.trackers.support import PATIENCE
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
@@ -11,10 +11,10 @@ OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
 @pytest.fixture(autouse=True)
 def brisk_but_patient(monkeypatch):
-    monkeypatch.setattr(channel, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(channel, "_SLOWEST_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(channel, "_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(channel, "_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(upload_worker, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(upload_worker, "_SLOWEST_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(upload_worker, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(upload_worker, "_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr(publisher, "_HANDOVER_SECONDS", PATIENCE)
 
 

@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from autopilot.core.records import Decision, End, Observation, Outcome, Start
 from autopilot.trackers.feed import Feed
-from autopilot.trackers.ledger import Place
-from autopilot.trackers.story import Story, plain
+from autopilot.trackers.sync_state import SyncCursor
 from autopilot.trackers.thinning import Stretch
+from autopilot.trackers.tracker_summary import TrackerSummary, plain
 from tests.trackers.support import EPOCH, Run
 
 
 def batches(run, thin=True):
-    feed = Feed(run.journal, Place(tracker="mlflow"), thin)
+    feed = Feed(run.journal, SyncCursor(tracker="mlflow"), thin)
     found = [feed.read(final=True)]
     while found[-1].more:
         found.append(feed.read(final=True))
@@ -90,7 +90,7 @@ def test_thinning_keeps_the_extremes_and_the_first_fault(values):
 
 
 def test_a_flood_of_decisions_is_counted_but_not_held():
-    story = Story()
+    story = TrackerSummary()
     for number in range(1, 2001):
         story.add(Decision(number, number, "nan", ["skip_step"], "Long. " * 100))
     text = story.markdown({}, 3500)
@@ -99,7 +99,7 @@ def test_a_flood_of_decisions_is_counted_but_not_held():
 
 
 def told(*records):
-    story = Story()
+    story = TrackerSummary()
     for record in records:
         story.add(record)
     return story
@@ -158,5 +158,5 @@ def test_a_damaged_line_holds_nothing_back():
         file.write(b"damaged\n")
     run = Run(resume_at=3).train(3).end()
     assert len(series(run, "loss")) == 6
-    recalled = Place(tracker="mlflow", offset=run.journal.stat().st_size)
+    recalled = SyncCursor(tracker="mlflow", offset=run.journal.stat().st_size)
     assert Feed(run.journal, recalled, thin=True).story.status == "finished"

@@ -8,10 +8,10 @@ from tests.trackers.support import PATIENCE
 FRESH_PROCESS = """
 import importlib._bootstrap, os, random, sys
 import numpy
-from autopilot.trackers import channel
+from autopilot.trackers import upload_worker
 from tests.trackers.support import PATIENCE, Run
 
-channel._FORK_WAIT_SECONDS = PATIENCE
+upload_worker._FORK_WAIT_SECONDS = PATIENCE
 assert not {"mlflow", "wandb", "torch"} & set(sys.modules)
 
 def state():

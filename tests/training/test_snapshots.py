@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from autopilot.training import snapshots
-from autopilot.training.snapshots import Pace, Store
+from autopilot.training import snapshot_store
+from autopilot.training.snapshot_store import SnapshotInterval, SnapshotStore
 
 
 def state(value):
@@ -12,7 +12,7 @@ def state(value):
 
 
 def test_a_new_snapshot_is_written_into_the_buffers_of_the_one_it_replaces():
-    store = Store(10_000, Path("held"), pytest.fail)
+    store = SnapshotStore(10_000, Path("held"), pytest.fail)
     store.put(1, state(1))
     address = store.get(1)["weights"]["w"].data_ptr()
     store.retain([])
@@ -22,7 +22,7 @@ def test_a_new_snapshot_is_written_into_the_buffers_of_the_one_it_replaces():
 
 
 def test_what_the_budget_cannot_hold_goes_to_disk():
-    store = Store(2500, Path("held"), pytest.fail)
+    store = SnapshotStore(2500, Path("held"), pytest.fail)
     for step in range(4):
         store.put(step, state(step))
     assert store.bytes_in_memory == 2000 and len(list(Path("held").iterdir())) == 2
@@ -41,9 +41,9 @@ def test_what_the_budget_cannot_hold_goes_to_disk():
 def test_snapshots_of_a_large_state_are_spaced_by_their_cost(
     fixed, size, step, interval, monkeypatch
 ):
-    pace = Pace(fixed)
+    pace = SnapshotInterval(fixed)
     with monkeypatch.context() as patch:
-        patch.setattr(snapshots.time, "perf_counter", iter([0.0, 2.0]).__next__)
+        patch.setattr(snapshot_store.time, "perf_counter", iter([0.0, 2.0]).__next__)
         pace.start()
         pace.stop(size)
     assert pace.interval(step, step_seconds=1.0) == interval

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from autopilot.training.splitting import count_rows, split
+from autopilot.training.microbatch.splitting import count_rows, split
 
 Pair = namedtuple("Pair", "x y")
 

@@ -1,5 +1,5 @@
 """The built-in actions. Importing a module registers those in it."""
 
-from autopilot.core.actions import course, knobs, telling
+from autopilot.core.actions import hyperparams, recovery, reporting
 
-__all__ = ["course", "knobs", "telling"]
+__all__ = ["hyperparams", "recovery", "reporting"]

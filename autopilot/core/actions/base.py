@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from autopilot.core.controls import Controls
-from autopilot.core.detectors.base import Context
+from autopilot.core.detectors.base import RunStats
+from autopilot.core.overrides import Overrides
 from autopilot.core.records import Decision, Observation
 from autopilot.core.registry import ACTIONS
 from autopilot.core.settings import Settings
 
 
 @dataclass(slots=True)
-class Turn:
+class ActionContext:
     """A decision in the making."""
 
     decision: Decision
     seen: Observation
-    controls: Controls
-    context: Context
+    overrides: Overrides
+    context: RunStats
     best: tuple[int, float] | None  # the step and value of the best validation
     rewind: Callable[[], int | None]  # picks a snapshot and takes the detectors back to it
     withhold: bool = False  # the update in hand is not applied
@@ -53,7 +53,7 @@ class Action(Settings):
     needs: ClassVar[str | None] = None  # clip_norm, scaler, dropout or weight_decay
     while_stuck: ClassVar[bool] = False  # safe from another thread, so it can answer a hang
 
-    def plan(self, turn: Turn) -> str:
+    def plan(self, turn: ActionContext) -> str:
         """Turns the controls, and says in a few words what is done."""
         return self.name.replace("_", " ")
 

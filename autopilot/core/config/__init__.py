@@ -1,1 +1,1 @@
-"""The config as validated values. `autopilot.loading` reads it from files."""
+"""The config as validated values. `autopilot.config_loading` reads it from files."""

@@ -5,27 +5,27 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from autopilot.core import settings as base
-from autopilot.core.memory import Remembers
+from autopilot.core.loss_stats import LossStats
+from autopilot.core.lr_tracker import LrTracker
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import DETECTORS
-from autopilot.core.schedule import Schedule
-from autopilot.core.trend import Trend
+from autopilot.core.stateful import Stateful
 
 _LEAP = 15.0  # more than a stair of most warm-ups
 
 
 @dataclass(slots=True)
-class Context:
+class RunStats:
     """What every detector may read about the run, up to the step before the one it is shown."""
 
-    trend: Trend
-    schedule: Schedule
+    loss_stats: LossStats
+    schedule: LrTracker
 
     @property
     def rate_was_working(self) -> bool:
         """The latest leap in the rate was no part of getting started."""
         before, jump = self.schedule.rate_before, self.schedule.last_jump
-        return self.trend.learned or self.trend.takeoff.spoils(before, before * jump)
+        return self.loss_stats.learned or self.loss_stats.startup.spoils(before, before * jump)
 
     @property
     def leniency(self) -> float:
@@ -35,14 +35,14 @@ class Context:
     @property
     def familiar(self) -> float:
         """A loss that is no fault, since the run was there before a stretch of easy data."""
-        return self.trend.familiar if self.schedule.recent_jump == 1 else -math.inf
+        return self.loss_stats.familiar if self.schedule.recent_jump == 1 else -math.inf
 
     def onset(self, step: int, unprovoked: bool) -> int:
         """A run that blows itself up before it has learned loses nothing by starting again."""
-        return step if self.trend.learned or unprovoked else 1
+        return step if self.loss_stats.learned or unprovoked else 1
 
 
-class Detector(Remembers):
+class Detector(Stateful):
     """Looks at observations and says when something is wrong.
 
     Keep it pure (no clock, file or randomness), so that a replay finds the same. Attributes are
@@ -65,7 +65,7 @@ class Detector(Remembers):
     constants = ("settings", "run")
     suspicious = False  # set while a fault may be building, so that no snapshot is taken
 
-    def __init__(self, settings: Any, run: Context) -> None:
+    def __init__(self, settings: Any, run: RunStats) -> None:
         self.settings = settings
         self.run = run
         self.suspicious = False

@@ -63,37 +63,42 @@ class Divergence(Detector):
         self.suspicious = False
 
     def check(self, seen: Observation) -> Finding | None:
-        trend = self.run.trend
+        loss_stats = self.run.loss_stats
         loss = seen.metrics.get("loss", math.nan)
-        if 0 < _CALM * trend.start < loss < math.inf and not trend.signed:
+        if 0 < _CALM * loss_stats.start < loss < math.inf and not loss_stats.signed:
             if finding := self._worse_than_start(seen, loss):
                 return finding
         elif self.score and loss == loss:
             self.score, self.suspicious = 0.0, self.high_blocks > 0
-        if trend.blocks and trend.blocks[-1].last_step != self.judged_block:
+        if loss_stats.blocks and loss_stats.blocks[-1].last_step != self.judged_block:
             return self._climb(seen)
         return None
 
     def _usual_start(self, seen: Observation, loss: float) -> float:
         """The starting loss, with an allowance for the luck of one batch."""
-        trend = self.run.trend
-        if trend.opening == trend.opening:  # tiny batches often have several times the median
-            return max(trend.start, min(trend.opening + trend.opening_spread, 4 * trend.start))
+        loss_stats = self.run.loss_stats
+        if (
+            loss_stats.opening == loss_stats.opening
+        ):  # tiny batches often have several times the median
+            return max(
+                loss_stats.start,
+                min(loss_stats.opening + loss_stats.opening_spread, 4 * loss_stats.start),
+            )
         # Updates can have added no more to the loss than their length times the gradient norm.
-        moved = trend.takeoff.moved
+        moved = loss_stats.startup.moved
         added = moved and moved * seen.metrics.get("grad_norm", math.nan)
-        if trend.count < _LUCK_VALUES and 2 * added < loss:
+        if loss_stats.count < _LUCK_VALUES and 2 * added < loss:
             self.batch_loss = max(self.batch_loss, loss)
-        return max(trend.start, self.batch_loss)
+        return max(loss_stats.start, self.batch_loss)
 
     def _worse_than_start(self, seen: Observation, loss: float) -> Finding | None:
-        trend, settings = self.run.trend, self.settings
+        loss_stats, settings = self.run.loss_stats, self.settings
         times = loss / self._usual_start(seen, loss)
-        strictness = 2 if trend.takeoff.sure_start and not trend.learned else 1
+        strictness = 2 if loss_stats.startup.sure_start and not loss_stats.learned else 1
         score = strictness * math.log(times, settings.ratio)
         if score > 1:
             if not self.score:
-                self.onset, self.unprovoked = seen.step, trend.unprovoked
+                self.onset, self.unprovoked = seen.step, loss_stats.unprovoked
             self.score += min(score, _WORST_SCORE)
         elif self.unprovoked or times <= _CALM:  # a loss that overshoots also swings
             self.score = 0.0
@@ -101,41 +106,43 @@ class Divergence(Detector):
         mending, self.previous = loss < self.previous / settings.ratio, loss
         if self.score * strictness < settings.patience or seen.step == self.onset or mending:
             return None
-        start = trend.start
+        start = loss_stats.start
         message = f"the loss is {loss:.4g}, {loss / start:.3g} times the {start:.4g} it started at"
         return self._report(seen, message, (start, loss), True, self.unprovoked)
 
     def _climb(self, seen: Observation) -> Finding | None:
-        trend = self.run.trend
-        block = trend.blocks[-1]
+        loss_stats = self.run.loss_stats
+        block = loss_stats.blocks[-1]
         self.judged_block = block.last_step
         if self.run.schedule.restarting:
-            trend.best, trend.best_step = block.loss, block.last_step
-        if trend.best_step == block.last_step:
+            loss_stats.best, loss_stats.best_step = block.loss, block.last_step
+        if loss_stats.best_step == block.last_step:
             self.best_spread, self.best_rate, self.best_norm = (
                 block.spread,
                 block.lr,
                 block.grad_norm,
             )
-        rise = block.loss - max(trend.best, self.run.familiar)
-        material = max(self.settings.share * trend.gain, 0.2 * abs(trend.best))
+        rise = block.loss - max(loss_stats.best, self.run.familiar)
+        material = max(self.settings.share * loss_stats.gain, 0.2 * abs(loss_stats.best))
         high = rise > self.run.leniency * max(2 * self.best_spread, material)
         if high and not self.high_blocks:
-            self.onset = trend.blocks[-2:][0].first_step
-            self.sudden = trend.blocks[-3:][0].loss - trend.best < rise / 3
+            self.onset = loss_stats.blocks[-2:][0].first_step
+            self.sudden = loss_stats.blocks[-3:][0].loss - loss_stats.best < rise / 3
         self.high_blocks = self.high_blocks + 1 if high else 0
         self.suspicious = high or self.score > 0
         if self.high_blocks < self.settings.blocks:
             return None
         message = (
-            f"the loss has climbed from {trend.best:.4g} at step {trend.best_step} "
+            f"the loss has climbed from {loss_stats.best:.4g} at step {loss_stats.best_step} "
             f"to {block.loss:.4g}"
         )
         driven = block.lr > 1.2 * self.best_rate or self.run.schedule.recent_jump > 1
         # Harder data makes gradients somewhat larger, and never smaller.
         unnatural = block.grad_norm > 3 * self.best_norm or block.grad_norm < self.best_norm / 2
-        lasting = (driven or unnatural or self.sudden) and not trend.signed
-        return self._report(seen, message, (trend.best, block.loss), lasting, trend.unprovoked)
+        lasting = (driven or unnatural or self.sudden) and not loss_stats.signed
+        return self._report(
+            seen, message, (loss_stats.best, block.loss), lasting, loss_stats.unprovoked
+        )
 
     def _report(
         self,
@@ -163,5 +170,5 @@ class Divergence(Detector):
         )
         # A rollback recalls the old level; without one, a single report is enough.
         self.reset()
-        self.run.trend.accept(seen.metrics.get("loss", math.nan))
+        self.run.loss_stats.accept(seen.metrics.get("loss", math.nan))
         return finding

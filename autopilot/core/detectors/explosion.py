@@ -49,7 +49,7 @@ class GradientExplosion(Detector):
     settings: Settings
 
     def reset(self) -> None:
-        self.shifts = self.run.trend.shifts
+        self.shifts = self.run.loss_stats.shifts
         self.count = self.streak = self.onset = self.latest = 0
         self.peak = self.earlier_peak = self.record = 0.0
         self.onsets: list[int] = []  # of the last two episodes
@@ -61,7 +61,7 @@ class GradientExplosion(Detector):
             return None
         facts = seen.facts
         # More parameters, or a loss that has changed, make a new normal.
-        if self.shifts != self.run.trend.shifts or (facts and facts.get("unfrozen")):
+        if self.shifts != self.run.loss_stats.shifts or (facts and facts.get("unfrozen")):
             self.reset()
         if self.streak and seen.step - self.latest > _GAP + 1:
             self.streak = 0
@@ -96,13 +96,13 @@ class GradientExplosion(Detector):
         if not self._gives_in(seen, times):
             return self._report(seen, peak, message)
         if self.streak >= _GIVES_IN_AFTER:  # or the other detectors would start all over
-            self.run.trend.accept(seen.metrics.get("loss", math.nan))
+            self.run.loss_stats.accept(seen.metrics.get("loss", math.nan))
         return None
 
     def _runaway(self, seen: Observation, norm: float) -> Finding | None:
         """The peak keeps up with steady growth. Where there is a loss, that diverges sooner."""
         step, before = self.marks[0]
-        if self.run.trend.count or self.streak or not norm > _NEVER_MEANT * before > 0:
+        if self.run.loss_stats.count or self.streak or not norm > _NEVER_MEANT * before > 0:
             return None
         self.marks = [[seen.step, norm]]
         message = f"the gradient norm has grown from {before:.4g} to {norm:.4g} since step {step}"
@@ -113,7 +113,7 @@ class GradientExplosion(Detector):
     def _stands_out(self, norm: float, times: float) -> bool:
         ratio = self.settings.ratio
         if self.count < _BASELINE:  # after large first updates, it is for `divergence` to judge
-            return times > ratio * ratio and self.run.trend.takeoff.gentle
+            return times > ratio * ratio and self.run.loss_stats.startup.gentle
         return times > ratio and norm >= 4 * self.record
 
     def _just_leapt(self, seen: Observation) -> bool:
@@ -121,11 +121,11 @@ class GradientExplosion(Detector):
         return 0 < since <= _AFTER_LEAP_STEPS and self.run.leniency < 1
 
     def _loss_rose(self, seen: Observation) -> bool:
-        trend = self.run.trend
+        loss_stats = self.run.loss_stats
         loss = seen.metrics.get("loss")
-        if loss is None or not trend.blocks:
-            return loss is None or not loss <= trend.start
-        block = trend.blocks[-1]
+        if loss is None or not loss_stats.blocks:
+            return loss is None or not loss <= loss_stats.start
+        block = loss_stats.blocks[-1]
         return not loss <= block.mean + max(3 * block.spread, 0.2 * abs(block.mean))
 
     def _gives_in(self, seen: Observation, times: float) -> bool:
@@ -151,7 +151,7 @@ class GradientExplosion(Detector):
         return self.found(
             seen,
             message,
-            blame_rate(self, self.run.trend.unprovoked)
+            blame_rate(self, self.run.loss_stats.unprovoked)
             if self.streak > 1 or at_once
             else "Look for an outlier in this batch.",
             onset=self.onset,

@@ -3,7 +3,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from autopilot.core.detectors.base import Detector
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.takeoff import LOOK_STEP
+from autopilot.core.startup_stats import LOOK_STEP
 
 
 @register
@@ -32,11 +32,11 @@ class GradientVanishing(Detector):
         self.told = False
 
     def check(self, seen: Observation) -> Finding | None:
-        trend = self.run.trend
-        block = trend.blocks[-1]
+        loss_stats = self.run.loss_stats
+        block = loss_stats.blocks[-1]
         norm = block.grad_norm
         self.peak = max(self.peak, norm)
-        unconverged = trend.start - block.loss < 0.5 * abs(trend.start)
+        unconverged = loss_stats.start - block.loss < 0.5 * abs(loss_stats.start)
         vanished = norm < (self.settings.below or 0.0) or (
             unconverged and norm <= self.settings.ratio * self.peak
         )
@@ -101,8 +101,12 @@ class DeadNeurons(Detector):
         )
 
     def _overdriven(self, share: float) -> bool:
-        trend = self.run.trend
-        if not (trend.blocks and trend.kept <= 2 * LOOK_STEP and trend.takeoff.blew_up()):
+        loss_stats = self.run.loss_stats
+        if not (
+            loss_stats.blocks and loss_stats.kept <= 2 * LOOK_STEP and loss_stats.startup.blew_up()
+        ):
             return False
         # A wide layer can lose most of its units and still learn well.
-        return share == 1 or (share >= 0.9 and trend.blocks[-1].loss > trend.takeoff.first / 2)
+        return share == 1 or (
+            share >= 0.9 and loss_stats.blocks[-1].loss > loss_stats.startup.first / 2
+        )

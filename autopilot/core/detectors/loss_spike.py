@@ -3,9 +3,9 @@ import math
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector
+from autopilot.core.loss_stats import median
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.trend import median
 
 _MEMORY = 30  # values in the running level
 _BASELINE = 10  # values before anything is judged
@@ -51,7 +51,7 @@ class LossSpike(Detector):
 
     def reset(self) -> None:
         self.count = 0
-        self.shifts = self.run.trend.shifts
+        self.shifts = self.run.loss_stats.shifts
         self.level = self.deviation = self.blip = 0.0
         self.previous = math.nan
         self._calm()
@@ -67,7 +67,7 @@ class LossSpike(Detector):
         loss = seen.metrics.get("loss", math.nan)
         if loss - loss != 0.0:
             return None
-        if self.shifts != self.run.trend.shifts:
+        if self.shifts != self.run.loss_stats.shifts:
             self.reset()
         previous, self.previous = self.previous, loss
         height = loss - self.level
@@ -94,7 +94,7 @@ class LossSpike(Detector):
     def _bars(self) -> tuple[float, float]:
         """The heights that are high, and that are serious."""
         leniency = self.run.leniency
-        gain = max(self.run.trend.start - self.base, 0.0)
+        gain = max(self.run.loss_stats.start - self.base, 0.0)
         material = leniency * max(0.2 * abs(self.base), 0.05 * gain)
         if self.run.schedule.restarting:
             material = max(0.75 * gain, abs(self.base))
@@ -110,7 +110,7 @@ class LossSpike(Detector):
         self.score = min(self.score + max(min(1.5 * share - 0.5, 1.0), -2.0), settings.patience)
         self.heights = [*self.heights, height][-settings.patience :]
         if height > 2 * self.top:
-            self.unprovoked = self.run.trend.unprovoked
+            self.unprovoked = self.run.loss_stats.unprovoked
         self.top = max(self.top, height)
         steps = seen.step - self.onset + 1
         long = steps >= settings.long_steps and len(self.heights) == settings.patience
@@ -153,7 +153,7 @@ class LossSpike(Detector):
         )
         # A rollback recalls the old level; without one, a single report is enough.
         self._calm()
-        self.run.trend.accept(seen.metrics["loss"])
+        self.run.loss_stats.accept(seen.metrics["loss"])
         return finding
 
 
@@ -169,6 +169,6 @@ def blame_rate(detector: Detector, unprovoked: bool = False) -> str:
         return "No update was large enough: look at the data, and at what else writes the weights."
     if schedule.warming_up:
         return f"It came during warm-up: keep the peak rate below {schedule.rate:.3g}."
-    if not detector.run.trend.learned:
+    if not detector.run.loss_stats.learned:
         return "It came before anything was learned: lower the rate or add a warm-up."
     return "The rate may be too high for this stage: lower it, or clip more tightly."

@@ -34,17 +34,17 @@ class Oscillation(Detector):
         self.streak = 0
 
     def check(self, seen: Observation) -> Finding | None:
-        trend = self.run.trend
-        block = trend.blocks[-1]
+        loss_stats = self.run.loss_stats
+        block = loss_stats.blocks[-1]
         saws = block.zigzag < -0.6 and block.spread > 0.05 * abs(block.mean)
-        calm = max((earlier.spread for earlier in trend.blocks[:3]), default=math.inf)
-        wide = block.spread > self.settings.ratio * calm and block.loss > trend.best + calm
-        swings = (saws or wide) and block.spread > 0.1 * trend.gain
+        calm = max((earlier.spread for earlier in loss_stats.blocks[:3]), default=math.inf)
+        wide = block.spread > self.settings.ratio * calm and block.loss > loss_stats.best + calm
+        swings = (saws or wide) and block.spread > 0.1 * loss_stats.gain
         self.streak = self.streak + 1 if swings else 0
         if self.streak < self.settings.blocks:
             return None
         self.streak = 0
-        first = trend.blocks[-self.settings.blocks :][0]
+        first = loss_stats.blocks[-self.settings.blocks :][0]
         if first.mean - block.mean > block.spread / 2:
             return None
         return self.found(

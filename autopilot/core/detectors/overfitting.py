@@ -5,9 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from autopilot.core.detectors.base import Detector
+from autopilot.core.loss_stats import median, moments
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.trend import median, moments
 
 _LOWER_IS_BETTER = "loss|err(or)?|nll|ppl|perplexity|mse|rmse|mae|mape|wer|cer|fid|brier|bp[bc]"
 _HIGHER_IS_BETTER = (
@@ -105,7 +105,7 @@ class Overfitting(Detector):
         clear = plain or rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
-        unstable = unstable and (bool(self.run.trend.blocks) or not plain)  # too few to tell
+        unstable = unstable and (bool(self.run.loss_stats.blocks) or not plain)  # too few to tell
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         if not (wide or (clear and not unstable)):
@@ -146,7 +146,7 @@ class Overfitting(Detector):
         turned = min(abs(change), abs(self.change)) if change * self.change < 0 else 0.0
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
         self.previous, self.change = value, change
-        self.last_losses = [*self.last_losses[1:], self.run.trend.latest]
+        self.last_losses = [*self.last_losses[1:], self.run.loss_stats.latest]
         if self.first != self.first:
             self.first = value
         self.values += 1
@@ -175,8 +175,8 @@ class Overfitting(Detector):
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
         swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
-        live = "trainable" in self.run.trend.setup  # a history's rows may be whole epochs
-        return swinging and live and 0 < self.run.trend.count < _EARLY_VALUES
+        live = "trainable" in self.run.loss_stats.setup  # a history's rows may be whole epochs
+        return swinging and live and 0 < self.run.loss_stats.count < _EARLY_VALUES
 
     def _doubtful(self, loss: float) -> bool:
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
@@ -189,22 +189,24 @@ class Overfitting(Detector):
         settings = self.settings
         start = self.first
         if settings.monitor == "val_loss":  # the first validation comes after most of the gain
-            start = max(start, min(self.run.trend.start, 100 * abs(start)))
+            start = max(start, min(self.run.loss_stats.start, 100 * abs(start)))
         luck = math.sqrt(2 * math.log(self.values_to_best + 1))  # of the lowest of so many draws
         # Noise dies down with the rate, and the best may owe its place to a noisier time.
         chance = max((2 + luck) * _wobble(self.reversals), (1 + luck) * self.wobble_at_best)
         return max(settings.share_of_best * abs(self.best), 0.05 * (start - self.best), chance)
 
     def _training_loss(self) -> float:
-        trend = self.run.trend
-        if trend.blocks and trend.blocks[-1].spread > 0.5 * abs(trend.blocks[-1].mean):
-            return moments([block.loss for block in trend.blocks[-3:]])[0]  # tiny batches
-        if trend.blocks and len(trend.losses) < 5:
-            return trend.blocks[-1].loss
-        return median(trend.losses[-10:])
+        loss_stats = self.run.loss_stats
+        if loss_stats.blocks and loss_stats.blocks[-1].spread > 0.5 * abs(
+            loss_stats.blocks[-1].mean
+        ):
+            return moments([block.loss for block in loss_stats.blocks[-3:]])[0]  # tiny batches
+        if loss_stats.blocks and len(loss_stats.losses) < 5:
+            return loss_stats.blocks[-1].loss
+        return median(loss_stats.losses[-10:])
 
     def _spreads(self) -> list[float]:
-        return [block.spread for block in self.run.trend.blocks] or [0.0]
+        return [block.spread for block in self.run.loss_stats.blocks] or [0.0]
 
 
 def _wobble(reversals: list[float]) -> float:

@@ -139,7 +139,7 @@ class Slowdown(Detector):
         self.lost = 0.0
 
     def check(self, seen: Observation) -> Finding | None:
-        block = self.run.trend.blocks[-1]
+        block = self.run.loss_stats.blocks[-1]
         pace, usual = block.step_time, self.usual
         if not pace > self.settings.ratio * usual > 0:
             # Up slowly, so that a creeping slowdown still comes to stand out.

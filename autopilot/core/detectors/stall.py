@@ -1,9 +1,9 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector
+from autopilot.core.loss_stats import WINDOW, Window
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.trend import BLOCK, Block
 
 _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
@@ -11,7 +11,7 @@ _OVERDRIVEN_BLOCKS = 4
 _MOMENTUM = 20  # how much longer than the rate it may make a step
 
 
-def _fell(earlier: Block, later: Block) -> bool:
+def _fell(earlier: Window, later: Window) -> bool:
     return earlier.mean - later.mean > max(later.spread, 0.02 * abs(earlier.mean))
 
 
@@ -55,11 +55,11 @@ class Stall(Detector):
         self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
-        trend = self.run.trend
-        self.values += BLOCK
-        if len(trend.blocks) < 2:
+        loss_stats = self.run.loss_stats
+        self.values += WINDOW
+        if len(loss_stats.blocks) < 2:
             return None
-        before, now = trend.blocks[-2:]
+        before, now = loss_stats.blocks[-2:]
         if now.lr != 0:
             self.moving_until = now.last_step
         if self._held_by_clip(before, now):
@@ -80,61 +80,67 @@ class Stall(Detector):
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
         if self.run.schedule.warming_up:
             return self._plateau(seen, now)
-        if len(trend.blocks) == _OVERDRIVEN_BLOCKS and not self.told and self._overdriven(now):
+        if len(loss_stats.blocks) == _OVERDRIVEN_BLOCKS and not self.told and self._overdriven(now):
             message = f"the first updates overshot, and the loss is still {now.mean:.4g}"
             finding = self._report(seen, "overdriven", message, "Lower the rate, or warm up.")
             finding.onset = 1
             return finding
-        if due and not trend.learned and self._flat_from_the_start(now):
+        if due and not loss_stats.learned and self._flat_from_the_start(now):
             return self._report(
                 seen,
                 "never_learned",
-                f"the loss is still {now.mean:.4g}; it began at {trend.opening:.4g}",
+                f"the loss is still {now.mean:.4g}; it began at {loss_stats.opening:.4g}",
                 "Try a rate ten times higher and ten times lower.",
                 "Run autopilot.preflight, and check that inputs and labels belong together.",
             )
         return self._plateau(seen, now)
 
-    def _overdriven(self, now: Block) -> bool:
-        trend = self.run.trend
-        takeoff = trend.takeoff
-        if trend.signed or trend.shifts:
+    def _overdriven(self, now: Window) -> bool:
+        loss_stats = self.run.loss_stats
+        startup = loss_stats.startup
+        if loss_stats.signed or loss_stats.shifts:
             return False
-        if takeoff.second_attempt and takeoff.blew_up(2) and not trend.learned:
+        if startup.second_attempt and startup.blew_up(2) and not loss_stats.learned:
             return True
         # With little noise the first loss was no luck, and coming back down to it is no learning.
         steady = now.spread < 0.15 * now.mean
-        return steady and takeoff.blew_up() and now.mean > 0.95 * takeoff.first
+        return steady and startup.blew_up() and now.mean > 0.95 * startup.first
 
-    def _flat_from_the_start(self, now: Block) -> bool:
-        trend = self.run.trend
-        fall, error = trend.fall()
-        little = 0.05 * abs(trend.opening)
-        if error > little and trend.count < 3 * self.settings.patience:  # noise could hide a fall
+    def _flat_from_the_start(self, now: Window) -> bool:
+        loss_stats = self.run.loss_stats
+        fall, error = loss_stats.fall()
+        little = 0.05 * abs(loss_stats.opening)
+        if (
+            error > little and loss_stats.count < 3 * self.settings.patience
+        ):  # noise could hide a fall
             return False
-        return fall < min(max(error, little), 2 * little) and not _fell(trend.blocks[0], now)
+        return fall < min(max(error, little), 2 * little) and not _fell(loss_stats.blocks[0], now)
 
-    def _held_by_clip(self, before: Block, now: Block) -> bool:
-        trend = self.run.trend
+    def _held_by_clip(self, before: Window, now: Window) -> bool:
+        loss_stats = self.run.loss_stats
         ratio = now.least_grad_norm / now.clip_norm
         if self.clip_bound:  # once blamed, it must be loosened properly
             return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
-        limit = _BELOW_EPSILON if trend.setup.get("adaptive") else self.settings.clip_ratio
+        limit = _BELOW_EPSILON if loss_stats.setup.get("adaptive") else self.settings.clip_ratio
         steps = now.last_step - now.first_step + 1
         self.reach += steps * _MOMENTUM * now.lr * now.clip_norm * now.grad_norm
-        gain = trend.gain if trend.setup.get("adaptive") else min(trend.gain, self.reach)
-        if not ratio >= limit or (trend.learned and gain > 0.25 * abs(trend.start)):
+        gain = (
+            loss_stats.gain
+            if loss_stats.setup.get("adaptive")
+            else min(loss_stats.gain, self.reach)
+        )
+        if not ratio >= limit or (loss_stats.learned and gain > 0.25 * abs(loss_stats.start)):
             return False
-        patient = self.values >= 5 * BLOCK and not self.run.schedule.warming_up
+        patient = self.values >= 5 * WINDOW and not self.run.schedule.warming_up
         slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)
         return slow and (patient or now.grad_norm / now.clip_norm >= _UNMISTAKABLE * limit)
 
-    def _frozen(self, before: Block, now: Block) -> str | None:
+    def _frozen(self, before: Window, now: Window) -> str | None:
         # Logs round small rates to zero, at the start of a schedule and at its end.
         falling = before.mean - now.mean > now.spread
         if before.lr == now.lr == 0 and not falling and self.moving_until < 0.9 * now.last_step:
             return "the learning rate is 0"
-        if self.run.trend.learned:
+        if self.run.loss_stats.learned:
             return None
         if before.grad_norm == now.grad_norm == 0:
             return "the gradient is 0"
@@ -142,7 +148,7 @@ class Stall(Detector):
             return f"the loss is {now.loss:.4g} at every step"
         return None
 
-    def _plateau(self, seen: Observation, now: Block) -> Finding | None:
+    def _plateau(self, seen: Observation, now: Window) -> Finding | None:
         settings = self.settings
         if settings.plateau_steps is None:
             return None
@@ -158,7 +164,7 @@ class Stall(Detector):
         self, seen: Observation, kind: str, message: str, *advice: str, **more: float
     ) -> Finding:
         self.values, self.told = 0, True
-        level = self.run.trend.blocks[-1].mean
+        level = self.run.loss_stats.blocks[-1].mean
         finding = self.found(seen, message, *advice, kind=kind, level=level)
         finding.evidence.update(more)
         return finding
@@ -193,12 +199,12 @@ class SlowConvergence(Detector):
         self.told = False
 
     def check(self, seen: Observation) -> Finding | None:
-        trend, settings = self.run.trend, self.settings
-        if self.told or not abs(trend.start) > 0:
+        loss_stats, settings = self.run.loss_stats, self.settings
+        if self.told or not abs(loss_stats.start) > 0:
             return None
-        gain = trend.gain / abs(trend.start)
-        fall, error = trend.fall()
-        planned = trend.setup.get("total_steps")
+        gain = loss_stats.gain / abs(loss_stats.start)
+        fall, error = loss_stats.fall()
+        planned = loss_stats.setup.get("total_steps")
         warming = self.run.schedule.warming_up
         slow = seen.step >= settings.after_steps and gain < settings.min_gain
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from autopilot.diagnostics.checks.report import Check
 from autopilot.diagnostics.magnitudes import LARGE_INPUT
-from autopilot.diagnostics.scene import Scene, listed
+from autopilot.diagnostics.step_capture import StepCapture, listed
 from autopilot.diagnostics.tensors import count_non_finite, dtype_name, measure, tensors_in
 
 
-def check_data(scene: Scene, tolerated: bool) -> list[Check]:
+def check_data(scene: StepCapture, tolerated: bool) -> list[Check]:
     """`tolerated` says that the loss and gradients came out finite, so any NaN is masked."""
     tensors = dict(tensors_in(scene.batch))
     if not tensors:
@@ -45,7 +45,7 @@ def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]
         yield Check("data", "warning", message, "Check that it is loaded and scaled properly.")
 
 
-def fix_for(error: Exception, scene: Scene, module: nn.Module | None) -> str:
+def fix_for(error: Exception, scene: StepCapture, module: nn.Module | None) -> str:
     """The part of the batch that the error of a forward pass points to, and what to do."""
     text = str(error)
     tensors = {name: t for name, t in tensors_in(scene.batch) if not t.is_nested}

@@ -16,13 +16,13 @@ from autopilot.diagnostics.graph import graph_of
 from autopilot.diagnostics.hooks import Hooks
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, fresh, sandbox
-from autopilot.diagnostics.scene import Scene
+from autopilot.diagnostics.step_capture import StepCapture
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
 _APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
 
 
-def check_pass(scene: Scene, loss_fn: LossFn) -> Iterator[Check]:
+def check_pass(scene: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     """Sets `scene.loss` and the gradients if the pass can be made at all."""
     raised: list[str] = []
     with (
@@ -63,7 +63,7 @@ def check_pass(scene: Scene, loss_fn: LossFn) -> Iterator[Check]:
         yield Check(name, "failed", lead + cause.summary, " ".join(cause.advice))
 
 
-def is_finite(scene: Scene) -> bool:
+def is_finite(scene: StepCapture) -> bool:
     if scene.loss is None or not math.isfinite(scene.loss):
         return False
     return not any(stats.non_finite for stats in scene.rerun_gradients.values())
@@ -76,7 +76,7 @@ def describe(error: Exception) -> str:
 class _Calls(Hooks):
     """Lists the modules that an exception passes through, innermost first."""
 
-    def __init__(self, scene: Scene, raised: list[str]) -> None:
+    def __init__(self, scene: StepCapture, raised: list[str]) -> None:
         super().__init__()
         self._raised = raised
         for name, module in scene.modules.items():

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from autopilot.diagnostics.checks.forward import describe
 from autopilot.diagnostics.checks.report import Check, counted
 from autopilot.diagnostics.checks.schedule import rates_of
+from autopilot.diagnostics.clone import sharing_parameters, twin
 from autopilot.diagnostics.graph import gradients
 from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
-from autopilot.diagnostics.scene import Scene, listed
+from autopilot.diagnostics.step_capture import StepCapture, listed
 from autopilot.diagnostics.tensors import values
-from autopilot.diagnostics.twin import sharing_parameters, twin
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50
@@ -29,7 +29,7 @@ _ADAPTIVE = (torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim
 class Trial:
     """Short bursts of training on one batch."""
 
-    def __init__(self, scene: Scene, loss_fn: LossFn) -> None:
+    def __init__(self, scene: StepCapture, loss_fn: LossFn) -> None:
         self._scene = scene
         self._loss_fn = loss_fn
         self.trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from autopilot.diagnostics.checks.forward import describe
 from autopilot.diagnostics.checks.report import Check
-from autopilot.diagnostics.twin import sharing_parameters, twin
+from autopilot.diagnostics.clone import sharing_parameters, twin
 
 MAX_PREVIEW = 200_000
 DEFAULT_PREVIEW = 1000

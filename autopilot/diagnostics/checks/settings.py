@@ -8,12 +8,12 @@ import torch
 from torch.optim import Optimizer
 
 from autopilot.diagnostics.checks.report import Check, counted
+from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.modules import layer_of
-from autopilot.diagnostics.scene import Scene, listed
-from autopilot.diagnostics.twin import parameters_of
+from autopilot.diagnostics.step_capture import StepCapture, listed
 
 
-def check_parameters(scene: Scene, optimizer: Optimizer) -> Iterator[Check]:
+def check_parameters(scene: StepCapture, optimizer: Optimizer) -> Iterator[Check]:
     held = Counter(id(parameter) for parameter in parameters_of(optimizer))
     trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}
     missing = [name for name, p in trainable.items() if not held[id(p)]]
@@ -33,7 +33,7 @@ def check_parameters(scene: Scene, optimizer: Optimizer) -> Iterator[Check]:
         yield Check("parameters", "ok", message + (f"; {frozen:,} are frozen." if frozen else "."))
 
 
-def check_weight_decay(scene: Scene, optimizer: Optimizer, peaks: list[float]) -> list[Check]:
+def check_weight_decay(scene: StepCapture, optimizer: Optimizer, peaks: list[float]) -> list[Check]:
     names = {id(parameter): name for name, parameter in scene.parameters.items()}
     found, exempt, largest = [], [], 0.0
     for index, (group, rate) in enumerate(zip(optimizer.param_groups, peaks, strict=True)):
@@ -63,7 +63,7 @@ def check_weight_decay(scene: Scene, optimizer: Optimizer, peaks: list[float]) -
     return found or [Check("weight decay", "ok", message)]
 
 
-def check_clipping(scene: Scene, clip_norm: float | str | None) -> Check:
+def check_clipping(scene: StepCapture, clip_norm: float | str | None) -> Check:
     norm = math.hypot(*(stats.norm for stats in scene.rerun_gradients.values()))
     seen = f"; this batch's gradient norm is {norm:.3g}" if norm else ""
     if clip_norm is None:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
 from autopilot.training import generators
-from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING
-from autopilot.training.ddp import Reduction
-from autopilot.training.learned import Learned, Tree, follows_data, placed_like
-from autopilot.training.parts import Parts, plain_name
-from autopilot.training.ranks import Ranks
-from autopilot.training.snapshots import Store
-from autopilot.training.storing import load_file, pack
+from autopilot.training.checkpoints.directory import BEST, MODEL, TRAINING
+from autopilot.training.distributed.ddp import Reduction
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.objects import TrainingObjects, plain_name
+from autopilot.training.serialization import load_file, pack
+from autopilot.training.snapshot_store import SnapshotStore
+from autopilot.training.train_state import TrainState, Tree, follows_data, placed_like
 from autopilot.training.trees import host_copy
 
 _SNAPSHOT_BYTES = 64 << 20  # up to here they go along, so that a resume rolls back the same way
@@ -24,9 +24,13 @@ _SNAPSHOT_BYTES = 64 << 20  # up to here they go along, so that a resume rolls b
 
 class Contents:
     def __init__(
-        self, parts: Parts, ranks: Ranks, learned: Learned, warn: Callable[[str], None]
+        self,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        learned: TrainState,
+        warn: Callable[[str], None],
     ) -> None:
-        self._parts = parts
+        self._objects = objects
         self._ranks = ranks
         self._learned = learned
         self._warn = warn
@@ -34,20 +38,20 @@ class Contents:
 
     def layout(self) -> dict[str, Any]:
         """What must match for a checkpoint to be this run's."""
-        weights = self._parts.model.state_dict().items()
+        weights = self._objects.model.state_dict().items()
         return {
             "shapes": {
                 plain_name(name): list(tensor.shape)
                 for name, tensor in weights
                 if isinstance(tensor, Tensor) and not torch.nn.parameter.is_lazy(tensor)
             },
-            "optimizer": type(self._parts.optimizer).__name__,
-            "groups": [len(group["params"]) for group in self._parts.optimizer.param_groups],
+            "optimizer": type(self._objects.optimizer).__name__,
+            "groups": [len(group["params"]) for group in self._objects.optimizer.param_groups],
         }
 
     def check_layout(self, path: Path, stored: dict[str, Any]) -> None:
         mine = self.layout()
-        names = {plain_name(name) for name in self._parts.model.state_dict()}
+        names = {plain_name(name) for name in self._objects.model.state_dict()}
         problems = [
             f"{name} has shape {stored['shapes'].get(name, 'none')} there and {shape} here"
             for name, shape in mine["shapes"].items()
@@ -65,97 +69,97 @@ class Contents:
 
     def state_dict(self, values: Tree) -> dict[str, Any]:
         """The plain model's state dict, with `values` in place of the live weights and buffers."""
-        live = self._parts.named_parameters() | self._learned.buffers.live()
+        live = self._objects.named_parameters() | self._learned.buffers.live()
         given = values.get("weights", {}) | values["buffers"]
         swap = {id(live[name]): value for name, value in given.items() if name in live}
-        entries = self._parts.model.state_dict(keep_vars=True).items()
+        entries = self._objects.model.state_dict(keep_vars=True).items()
         return {
             plain_name(name): swap.get(id(item), item).detach() if torch.is_tensor(item) else item
             for name, item in entries
         }
 
-    def best(self, store: Store) -> dict[str, Any]:
+    def best(self, store: SnapshotStore) -> dict[str, Any]:
         weights = self.state_dict(store.get("best"))
-        if not self._parts.sharded:
+        if not self._objects.sharded:
             return weights
         from autopilot.training.checkpoints.sharded import whole
 
-        live = {plain_name(name): t for name, t in self._parts.model.state_dict().items()}
+        live = {plain_name(name): t for name, t in self._objects.model.state_dict().items()}
         gathered = ((name, whole(live[name], shard)) for name, shard in weights.items())
         return {name: tensor for name, tensor in gathered if self._ranks.rank == 0}
 
-    def training(self, store: Store, loop: dict[str, Any]) -> Tree:
+    def training(self, store: SnapshotStore, loop: dict[str, Any]) -> Tree:
         """Everything but the weights. A collective, since each rank has generators and data."""
-        parts, ranks = self._parts, self._ranks
+        objects, ranks = self._objects, self._ranks
         common: Tree = {
-            "scheduler": parts.scheduler.state_dict() if parts.scheduler else None,
-            "scaler": parts.scaler.state_dict() if parts.scaler else None,
-            "objects": {} if parts.sharded else self._objects(of_data=False),
+            "scheduler": objects.scheduler.state_dict() if objects.scheduler else None,
+            "scaler": objects.scaler.state_dict() if objects.scaler else None,
+            "objects": {} if objects.sharded else self._state_objects(of_data=False),
             "snapshots": {},
             "bucket_order": self._bucket_order(),
         }
-        drawn = generators.capture(parts.device)
-        own = {**loop, "objects": self._objects(of_data=True)}
-        generators.restore(drawn, parts.device)  # asking torchdata's loader can draw a seed
-        if parts.sharded:
+        drawn = generators.capture(objects.device)
+        own = {**loop, "objects": self._state_objects(of_data=True)}
+        generators.restore(drawn, objects.device)  # asking torchdata's loader can draw a seed
+        if objects.sharded:
             from autopilot.training.checkpoints.sharded import plain_optimizer_state
 
-            common["optimizer"] = plain_optimizer_state(parts)
-            own["objects"] |= self._objects(of_data=False)
+            common["optimizer"] = plain_optimizer_state(objects)
+            own["objects"] |= self._state_objects(of_data=False)
         else:
-            common["optimizer"] = parts.optimizer.state_dict()
-        if ranks.size == 1 or ranks.is_alone or (parts.ddp and parts.ddp.broadcast_buffers):
+            common["optimizer"] = objects.optimizer.state_dict()
+        if ranks.size == 1 or ranks.is_alone or (objects.ddp and objects.ddp.broadcast_buffers):
             common["snapshots"] = store.small(_SNAPSHOT_BYTES)
         else:  # each rank has shards or buffers of its own
             own["buffers"] = self._learned.buffers.settled()
             snapshots = store.small(_SNAPSHOT_BYTES // ranks.size)
             if len(set(ranks.gather(frozenset(snapshots)))) == 1:
                 own["snapshots"] = snapshots
-        return common | {"ranks": ranks.to_first(host_copy(own) if ranks.size > 1 else own)}
+        return common | {"ranks": ranks.gather_to_rank0(host_copy(own) if ranks.size > 1 else own)}
 
-    def load(self, path: Path, manifest: dict[str, Any], store: Store) -> dict[str, Any]:
+    def load(self, path: Path, manifest: dict[str, Any], store: SnapshotStore) -> dict[str, Any]:
         """Returns the `loop` that this rank gave to `training`."""
-        parts = self._parts
+        objects = self._objects
         training = copy.deepcopy(load_file(path / TRAINING))  # off the file, which may be pruned
         if manifest["sharded"]:
             from autopilot.training.checkpoints import sharded
 
-            sharded.load(parts, path, training["optimizer"])
-        elif parts.sharded:
+            sharded.load(objects, path, training["optimizer"])
+        elif objects.sharded:
             raise AutopilotError(f"{path} was written without sharding; resume it without, too")
         else:
             weights = load_file(path / MODEL)
-            names = parts.model.state_dict().keys()
-            parts.model.load_state_dict({name: weights[plain_name(name)] for name in names})
-            parts.optimizer.load_state_dict(training["optimizer"])
-        if parts.scheduler and training["scheduler"]:
-            parts.scheduler.load_state_dict(training["scheduler"])
-        if parts.scaler and training["scaler"]:
-            parts.scaler.load_state_dict(training["scaler"])
-        if parts.ddp and self._ranks.size > 2:
+            names = objects.model.state_dict().keys()
+            objects.model.load_state_dict({name: weights[plain_name(name)] for name in names})
+            objects.optimizer.load_state_dict(training["optimizer"])
+        if objects.scheduler and training["scheduler"]:
+            objects.scheduler.load_state_dict(training["scheduler"])
+        if objects.scaler and training["scaler"]:
+            objects.scaler.load_state_dict(training["scaler"])
+        if objects.ddp and self._ranks.size > 2:
             self._taught = training["bucket_order"]
-            Reduction(parts.ddp).teach(self._taught)
+            Reduction(objects.ddp).teach(self._taught)
         own = self._own_part(training["ranks"], manifest["world_size"])
         self._learned.buffers.load(own.get("buffers", {}))
         self._learned.buffers.refresh()
         self._learned.refresh()
         self._load_objects(training["objects"] | own["objects"])
-        same_form = manifest["sharded"] == parts.sharded
+        same_form = manifest["sharded"] == objects.sharded
         for key, tree in own.get("snapshots", training["snapshots"]).items() if same_form else ():
             store.put(key, tree)
         if BEST in manifest["files"]:
             store.put("best", self._as_snapshot(load_file(path / BEST)))
         position = own["position"]
         if position["generators"]:
-            generators.restore(position["generators"], parts.device)
-        loaded = [item for name, item in parts.state.items() if name in own["objects"]]
+            generators.restore(position["generators"], objects.device)
+        loaded = [item for name, item in objects.state.items() if name in own["objects"]]
         position["keeps_its_place"] = any(
             follows_data(item) and isinstance(item, Iterable) for item in loaded
         )
         return {"position": position, "validation": own["validation"]}
 
     def _bucket_order(self) -> list[int]:
-        ddp = self._parts.ddp
+        ddp = self._objects.ddp
         return (Reduction(ddp).bucket_order() if ddp else []) or self._taught
 
     def _own_part(self, stored: list[Tree], world_size: int) -> Tree:
@@ -170,16 +174,16 @@ class Contents:
 
     def _as_snapshot(self, weights: dict[str, Tensor]) -> Tree:
         live = self._learned.weights()
-        if self._parts.sharded:
+        if self._objects.sharded:
             from autopilot.training.checkpoints.sharded import shard_of
 
             like = live["weights"]
             weights = {name: shard_of(like.get(name), full) for name, full in weights.items()}
         return {part: {n: weights[n] for n in live[part] if n in weights} for part in live}
 
-    def _objects(self, of_data: bool) -> dict[str, Any]:
+    def _state_objects(self, of_data: bool) -> dict[str, Any]:
         states = {}
-        for name, item in self._parts.state.items():
+        for name, item in self._objects.state.items():
             if follows_data(item) == of_data:
                 read = item.get_state if isinstance(item, torch.Generator) else item.state_dict
                 try:
@@ -191,7 +195,7 @@ class Contents:
         return states
 
     def _load_objects(self, states: dict[str, Any]) -> None:
-        for name, item in self._parts.state.items():
+        for name, item in self._objects.state.items():
             if name not in states:
                 self._warn(f"the checkpoint has nothing for state['{name}'], so it starts afresh")
             elif isinstance(item, torch.Generator):

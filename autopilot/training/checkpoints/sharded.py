@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from autopilot.training.parts import Parts, is_sharded, local, plain_name
+from autopilot.training.objects import TrainingObjects, is_sharded, local, plain_name
 
 FOLDER = "sharded"
 _METADATA_CLASSES = {
@@ -27,12 +27,12 @@ _METADATA_CLASSES = {
 
 
 def start_saving(
-    parts: Parts, weights: dict[str, Any], draft: Path, group: Any, background: bool
+    objects: TrainingObjects, weights: dict[str, Any], draft: Path, group: Any, background: bool
 ) -> Callable[[], None]:
     """The shards are on disk once the function that this returns has been called."""
     tensors = {f"model/{name}": t for name, t in weights.items() if isinstance(t, Tensor)}
-    for name, parameter in parts.named_parameters().items():
-        for key, value in parts.optimizer.state.get(parameter, {}).items():
+    for name, parameter in objects.named_parameters().items():
+        for key, value in objects.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
     where = {"checkpoint_id": draft / FOLDER, "process_group": group}
@@ -48,26 +48,26 @@ def start_saving(
     return finish
 
 
-def plain_optimizer_state(parts: Parts) -> dict[str, Any]:
+def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
     """What is not a tensor. It is stored apart, since DCP would pickle it."""
-    optimizer = parts.optimizer
+    optimizer = objects.optimizer
     return {
         "param_groups": optimizer.state_dict()["param_groups"],
         "state": {
             name: {k: v for k, v in optimizer.state[p].items() if not isinstance(v, Tensor)}
-            for name, p in parts.named_parameters().items()
+            for name, p in objects.named_parameters().items()
             if p in optimizer.state
         },
     }
 
 
-def load(parts: Parts, path: Path, plain: dict[str, Any]) -> None:
+def load(objects: TrainingObjects, path: Path, plain: dict[str, Any]) -> None:
     """Into a model that is sharded over any number of ranks, or not at all."""
     stored = read_index(path).state_dict_metadata
-    live = parts.model.state_dict()
+    live = objects.model.state_dict()
     tensors = {f"model/{plain_name(name)}": t for name, t in live.items() if isinstance(t, Tensor)}
-    named = parts.named_parameters()
-    index = {id(p): number for number, p in enumerate(parts.optimized())}
+    named = objects.named_parameters()
+    index = {id(p): number for number, p in enumerate(objects.optimized())}
     state = {index[id(named[name])]: dict(values) for name, values in plain["state"].items()}
     for entry, about in stored.items():
         if entry.startswith("optimizer/") and isinstance(about, TensorStorageMetadata):
@@ -79,7 +79,7 @@ def load(parts: Parts, path: Path, plain: dict[str, Any]) -> None:
                 else torch.empty(about.size, dtype=dtype)
             )
     state_dict_loader.load(tensors, storage_reader=_Reader(path / FOLDER))
-    parts.optimizer.load_state_dict({"state": state, "param_groups": plain["param_groups"]})
+    objects.optimizer.load_state_dict({"state": state, "param_groups": plain["param_groups"]})
 
 
 def whole(like: Tensor, shard: Tensor) -> Tensor:

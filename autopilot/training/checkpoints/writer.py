@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from autopilot.training.checkpoints.contents import Contents
-from autopilot.training.checkpoints.shelf import BEST, MODEL, TRAINING, Shelf
-from autopilot.training.learned import Learned
-from autopilot.training.parts import Parts, reshard, size_of
-from autopilot.training.ranks import Ranks
-from autopilot.training.snapshots import Store
-from autopilot.training.storing import save_file
+from autopilot.training.checkpoints.directory import BEST, MODEL, TRAINING, CheckpointDirectory
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.objects import TrainingObjects, reshard, size_of
+from autopilot.training.serialization import save_file
+from autopilot.training.snapshot_store import SnapshotStore
+from autopilot.training.train_state import TrainState
 from autopilot.training.trees import host_copy, tensors_in
 
 _ALWAYS_COPIED_BYTES = 1 << 28
@@ -23,31 +23,31 @@ class CheckpointWriter:
 
     def __init__(
         self,
-        parts: Parts,
+        objects: TrainingObjects,
         ranks: Ranks,
-        learned: Learned,
-        store: Store,
-        shelf: Shelf,
+        learned: TrainState,
+        store: SnapshotStore,
+        directory: CheckpointDirectory,
         warn: Callable[[str], None],
         saved: Callable[[int, Path], None],
     ) -> None:
-        self.contents = Contents(parts, ranks, learned, warn)
-        self._parts = parts
+        self.contents = Contents(objects, ranks, learned, warn)
+        self._objects = objects
         self._ranks = ranks
         self._learned = learned
         self._store = store
-        self._shelf = shelf
+        self._directory = directory
         self._warn = warn
         self._saved = saved
         self._thread: threading.Thread | None = None
-        if parts.sharded:
+        if objects.sharded:
             ranks.open_background_group()
 
     def write(self, manifest: dict[str, Any], loop: dict[str, Any], last: bool) -> None:
         """Every rank calls it at the same clean point. The `last` is on disk when they return."""
         self.wait()
         ranks = self._ranks
-        reshard(self._parts.model)
+        reshard(self._objects.model)
         states = ranks.gather((self._learned.damage(), "best" in self._store))
         if any(damage for damage, _ in states):
             self._warn("a checkpoint was left out because the state is not finite")
@@ -66,24 +66,24 @@ class CheckpointWriter:
     def _start(
         self, manifest: dict[str, Any], loop: dict[str, Any], with_best: bool, last: bool
     ) -> None:
-        contents, parts, ranks = self.contents, self._parts, self._ranks
+        contents, objects, ranks = self.contents, self._objects, self._ranks
         manifest = manifest | {
             "layout": contents.layout(),
-            "sharded": parts.sharded,
+            "sharded": objects.sharded,
             "world_size": ranks.size,
         }
         weights = contents.state_dict({"buffers": self._learned.buffers.settled()})
         files = {TRAINING: contents.training(self._store, loop)}
         if with_best:
             files[BEST] = contents.best(self._store)
-        draft = ranks.on_first(lambda: self._shelf.draft(manifest["step"], ranks.is_alone))
+        draft = ranks.run_on_rank0(lambda: self._directory.draft(manifest["step"], ranks.is_alone))
         if draft is None:  # another rank that is on its own is writing this step
             return
         await_shards = None
-        if parts.sharded:
+        if objects.sharded:
             from autopilot.training.checkpoints.sharded import start_saving
 
-            await_shards = start_saving(parts, weights, draft, ranks.background_group, not last)
+            await_shards = start_saving(objects, weights, draft, ranks.background_group, not last)
         else:
             files[MODEL] = weights
         if not ranks.leads:
@@ -109,7 +109,7 @@ class CheckpointWriter:
             for name, tree in files.items():
                 save_file(tree, draft / name)
             if files:
-                self._saved(manifest["step"], self._shelf.commit(draft, manifest))
+                self._saved(manifest["step"], self._directory.commit(draft, manifest))
         except Exception as error:
             if files:
                 shutil.rmtree(draft, ignore_errors=True)

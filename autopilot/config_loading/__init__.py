@@ -1,0 +1,115 @@
+"""Turns what a user hands over (a path, a dict, a `Config` or nothing) into a resolved config."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from autopilot.config_loading.yaml_file import YamlFile
+from autopilot.core.config.model import Config
+from autopilot.core.errors import ConfigError
+from autopilot.core.redact import redact
+from autopilot.core.registry import DETECTORS
+
+ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
+
+DEFAULTS_FILE = Path(__file__).with_name("defaults.yaml")
+
+_LACKING = {
+    "clip_norm": "there is no clip_norm to scale; set one, as in `clip_norm: 1.0`",
+    "scaler": "no GradScaler was passed to wrap",
+    "dropout": "the model has no dropout to scale; add some, or set `at_least`",
+    "weight_decay": "the optimizer's weight decay is 0",
+}
+
+
+def load_config(
+    source: ConfigSource,
+    lacks: Sequence[str] = (),
+    clip_norm: float | None = None,
+    strict: bool = True,
+) -> Config:
+    """The config with the default policies merged in and every threshold spelled out.
+
+    `lacks` lists the `Action.needs` that the run does not meet. `clip_norm` is a trainer's own
+    setting, used where the config has none. Unless `strict`, actions that cannot apply are let by.
+    """
+    file = YamlFile(source) if isinstance(source, str | PathLike) else None
+    config = _validate(file.data if file else source, file)
+    if clip_norm and config.clip_norm is None:
+        config = config.model_copy(update={"clip_norm": float(clip_norm)})
+    lacking = {*lacks, *(["clip_norm"] if config.clip_norm is None else [])}
+    for number, policy in enumerate(config.policies if strict else ()):
+        for index, action in enumerate(policy.do):
+            # Without a scaler, scale_collapse never fires, so one file can serve every precision.
+            harmless = policy.when == ("scale_collapse",) or bool(getattr(action, "at_least", 0))
+            if action.needs in lacking and not harmless:
+                problem = f"{action.name} cannot apply: {_LACKING[action.needs]}"
+                raise ConfigError(_located(("policies", number, "do", index), problem, file))
+    return _resolved(config, lacking & {"clip_norm"})
+
+
+def _validate(data: Any, file: YamlFile | None) -> Config:
+    if data is not None and not isinstance(data, Mapping | Config):
+        where = file.path if file else "config"
+        raise ConfigError(
+            f"{where}: expected keys such as `policies:` at the top, not a {type(data).__name__}"
+        )
+    if file and isinstance(data, Mapping):
+        unset = file.blank_keys() & set(Config.model_fields)
+        data = {key: value for key, value in data.items() if key not in unset}
+    try:
+        return data if isinstance(data, Config) else Config.model_validate(dict(data or {}))
+    except ValidationError as error:
+        problems = [
+            _located(problem["loc"], _in_words(problem), file)
+            for problem in error.errors()
+            # A list whose only item is invalid is reported as empty too.
+            if problem["type"] != "too_short" or error.error_count() == 1
+        ]
+        raise ConfigError(redact("\n".join(problems[:10]))) from None
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return "this key is required"
+    if problem["type"] == "too_short":
+        return "this list is empty"
+    if problem["type"] == "model_type":
+        message = "expected keys and values"
+    elif problem["type"] == "tuple_type":
+        message = "expected a list"
+    given = problem["input"]
+    shown = isinstance(given, str | int | float) and problem["type"] != "value_error"
+    return message[:1].lower() + message[1:] + (f", not {given!r}" if shown else "")
+
+
+def _located(location: Sequence[str | int], problem: str, file: YamlFile | None) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    where = f"{file.path}, line {file.line_of(location)}" if file else "config"
+    return f"{where}: {key.lstrip('.')}: {problem}" if key else f"{where}: {problem}"
+
+
+def _resolved(config: Config, lacking: set[str]) -> Config:
+    policies = list(config.policies)
+    for policy in _defaults().policies if config.defaults else ():
+        when = tuple(name for name in policy.when if not config.guards(str(name)))
+        if when and not any(action.needs in lacking for action in policy.do):
+            policies.append(policy.model_copy(update={"when": when}))
+    in_force = {name for policy in policies for name in policy.when if isinstance(name, str)}
+    detectors = {
+        name: config.settings_for(name)
+        for name in DETECTORS
+        if name in in_force or name in config.detectors
+    }
+    resolved = {"policies": tuple(policies), "defaults": False, "detectors": detectors}
+    return config.model_copy(update=resolved)
+
+
+@cache
+def _defaults() -> Config:
+    return Config.model_validate(YamlFile(DEFAULTS_FILE).data)

@@ -1,0 +1,46 @@
+"""Actions that leave training as it is."""
+
+from autopilot.core.actions.base import Action, ActionContext, Run
+from autopilot.core.records import Decision
+from autopilot.core.registry import register
+
+
+@register
+class Alert(Action):
+    """Prints the finding and sends it to the trackers, as every decision is, and no more."""
+
+    name = "alert"
+    intervenes = False
+    while_stuck = True
+
+    message: str | None = None
+    """Your own words to go with it."""
+
+    def plan(self, turn: ActionContext) -> str:
+        return f"raised an alert: {self.message}" if self.message else "raised an alert"
+
+
+@register
+class Checkpoint(Action):
+    """Writes a checkpoint at the next clean point."""
+
+    name = "checkpoint"
+    intervenes = False
+    while_stuck = True
+
+    def plan(self, turn: ActionContext) -> str:
+        return "asked for a checkpoint"
+
+    def apply(self, run: Run, decision: Decision) -> None:
+        run.request_checkpoint()
+
+
+@register
+class Diagnose(Action):
+    """Looks at the layers before any other action runs, and adds what it finds to the evidence."""
+
+    name = "diagnose"
+    intervenes = False
+
+    def plan(self, turn: ActionContext) -> str:
+        return "looked for the cause"

@@ -1,0 +1,117 @@
+"""Finds the cause of a fault at the moment it is seen."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopilot.core.errors import AutopilotError
+from autopilot.core.json_numbers import to_plain
+from autopilot.core.redact import redact
+from autopilot.diagnostics import magnitudes
+from autopilot.diagnostics.batch_file import save_batch
+from autopilot.diagnostics.modules import is_compiled
+from autopilot.diagnostics.non_finite import explain_non_finite
+from autopilot.diagnostics.sandbox import LossFn
+from autopilot.diagnostics.step_capture import Cause, StepCapture
+from autopilot.diagnostics.trace import Trace
+
+WATCH_STEPS = 200
+MAX_WATCHES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run
+
+_EXPLAINERS: dict[str, Callable[[StepCapture], Cause | None]] = {
+    "nan": explain_non_finite,
+    "gradient_explosion": magnitudes.explain_growth,
+    "loss_spike": magnitudes.explain_growth,
+    "divergence": magnitudes.explain_growth,
+    "gradient_vanishing": magnitudes.explain_vanishing,
+    "dead_neurons": magnitudes.explain_dead_units,
+}
+_WORTH_WATCHING = ("nan", "gradient_explosion")
+_WORTH_SAVING = ("nan", "gradient_explosion", "loss_spike")
+
+
+class Diagnoser:
+    """Explains decisions. It costs nothing until one is made, and changes nothing."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, run_dir: Path) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._run_dir = Path(run_dir)
+        self._trace: Trace | None = None
+        self._watch_until = 0
+        self._watches = 0
+
+    @property
+    def armed(self) -> bool:
+        """Whether hooks wait for the next occurrence. Call `expire` each step while they do."""
+        return self._trace is not None
+
+    def explain(
+        self,
+        detector: str,
+        step: int,
+        *,
+        loss_fn: LossFn | None = None,
+        batch: Any = None,
+        grad_scale: float = 1.0,
+        rng_state: Tensor | None = None,
+    ) -> dict[str, Any]:
+        """The diagnosis of this step, as plain data. Call it before any action is taken.
+
+        `grad_scale` is the factor still on the gradients, and `rng_state` the CPU generator's
+        state before the forward pass. Without `loss_fn` the step cannot be run again.
+        """
+        scene = StepCapture(self._model, self._optimizer, batch, grad_scale or 1.0)
+        notes: dict[str, Any] = {}
+        if loss_fn is not None and detector != "oom":  # that batch has just failed to fit
+            try:
+                scene.rerun(loss_fn, rng_state)
+            except Exception as error:  # the weights and gradients still have a story to tell
+                notes["rerun_failed"] = redact(f"{type(error).__name__}: {error}")[:300]
+        elif self._trace is not None:
+            scene.events = self._trace.read()
+        cause = _EXPLAINERS.get(detector, magnitudes.overview)(scene) or magnitudes.overview(scene)
+        if batch is not None and detector in _WORTH_SAVING:
+            try:
+                notes["batch_file"] = str(save_batch(self._run_dir, step, batch, rng_state))
+            except (AutopilotError, OSError, RuntimeError) as error:
+                notes["batch_not_saved"] = str(error)[:300]
+        if loss_fn is None and detector in _WORTH_WATCHING:
+            self._follow_up(cause, step, watched=bool(scene.events))
+        named = {"source": cause.source, "where": cause.where} if cause.source else {}
+        summary = re.sub(r"^layer ", "Layer ", cause.summary)
+        found = {"summary": summary, "advice": cause.advice, **named, **cause.details}
+        return dict(to_plain(found | notes))
+
+    def expire(self, step: int) -> None:
+        """Ends a watched step, and the watch once it has lasted long enough."""
+        if step >= self._watch_until:
+            self.close()
+        elif self._trace is not None:
+            self._trace.next_step()
+
+    def close(self) -> None:
+        if self._trace is not None:
+            self._trace.close()
+            self._trace = None
+
+    def _follow_up(self, cause: Cause, step: int, watched: bool) -> None:
+        if cause.settled:
+            if watched:
+                self.close()
+            return
+        if not self.armed and self._watches < MAX_WATCHES and not is_compiled(self._model):
+            self._trace = Trace(self._model)
+            self._watch_until = step + WATCH_STEPS
+            self._watches += 1
+        if self.armed:
+            cause.details["watching_until"] = self._watch_until
+            cause.advice.append(
+                f"Hooks are on until step {self._watch_until}, to name the source if it recurs."
+            )
+        else:
+            cause.advice.append("With pilot.step, the batch is run again to name the source.")

@@ -1,0 +1,60 @@
+"""Keeps a live view from flooding when the same thing happens again and again."""
+
+import math
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from time import monotonic
+
+from autopilot.core.records import Decision, Note, Outcome, Record
+from autopilot.reports.events import allowance, kind
+
+_FULL = 3
+_QUIET_SECONDS = 60.0
+_MAX_KINDS = 1000
+
+
+@dataclass(slots=True)
+class _Count:
+    seen: int = 0
+    told: int = 0
+    told_at: float = -math.inf
+
+
+class RateLimiter:
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, _Count] = {}
+        self._untold: dict[int, None] = {}  # the ids of the latest decisions that were held back
+
+    def due(self, record: Record) -> bool:
+        """True for the first few of a kind, the 10th, the 100th and so on, and once a minute.
+
+        An outcome is due where its decision was.
+        """
+        if isinstance(record, Outcome):
+            return record.decision not in self._untold
+        if not isinstance(record, Decision | Note):
+            return True
+        count, now = self._count(record), monotonic()
+        count.seen += 1
+        allowed = allowance(record, _FULL) if isinstance(record, Decision) else _FULL
+        round_number = str(count.seen).rstrip("0") == "1"
+        if count.seen <= allowed or round_number or now - count.told_at >= _QUIET_SECONDS:
+            count.told, count.told_at = count.told + 1, now
+            return True
+        if isinstance(record, Decision):
+            self._untold[record.id] = None
+            if len(self._untold) > 10 * _MAX_KINDS:
+                del self._untold[next(iter(self._untold))]
+        return False
+
+    def so_far(self, decision: Decision) -> tuple[int, int]:
+        """How many of its kind there have been, and how many of those were held back."""
+        count = self._count(decision)
+        return count.seen, count.seen - count.told
+
+    def _count(self, record: Decision | Note) -> _Count:
+        key = re.sub(r"[\d.,]+", "", record.message) if isinstance(record, Note) else kind(record)
+        if key not in self._counts and len(self._counts) >= _MAX_KINDS:
+            key = type(record).__name__
+        return self._counts.setdefault(key, _Count())

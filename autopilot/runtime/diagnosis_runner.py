@@ -1,0 +1,95 @@
+"""Decides when to look inside the model."""
+
+from typing import Any
+
+import torch
+
+from autopilot.core.config.model import Config
+from autopilot.core.loss_stats import LossStats
+from autopilot.core.records import Decision
+from autopilot.core.startup_stats import LOOK_STEP
+from autopilot.diagnostics.dead_units import DeadUnitSampler
+from autopilot.diagnostics.diagnoser import Diagnoser
+from autopilot.runtime.recorder import Recorder
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.objects import TrainingObjects
+
+_EXPLAINED = {
+    "nan",
+    "gradient_explosion",
+    "gradient_vanishing",
+    "loss_spike",
+    "divergence",
+    "dead_neurons",
+}
+_FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
+_LOOK_EVERY = 100
+_SAMPLED_STEPS = 8
+
+
+class DiagnosisRunner:
+    def __init__(
+        self, objects: TrainingObjects, ranks: Ranks, config: Config, recorder: Recorder
+    ) -> None:
+        self.attempt: tuple[Any, Any, torch.Tensor] | None = None  # loss_fn, batch, generator
+        self._ranks = ranks
+        self._recorder = recorder
+        self._diagnoser = Diagnoser(objects.outer, objects.optimizer, recorder.run_dir)
+        self._sampler = DeadUnitSampler(objects.outer)
+        sampled = config.guards("dead_neurons")
+        self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
+        self._looks: dict[str, tuple[int, int]] = {}
+
+    def explain(self, decision: Decision, grad_scale: float) -> None:
+        """Adds a diagnosis to the evidence. Every rank calls it; the one at fault does the work."""
+        if "diagnose" not in decision.actions and not self._worth_a_look(decision):
+            return
+        diagnosis: dict[str, Any] = {}
+        if self._ranks.rank == decision.evidence.get("rank", 0):
+            loss_fn, batch, generator = self.attempt or (None, None, None)
+            with self._recorder.guarded("the diagnosis"):
+                diagnosis = self._diagnoser.explain(
+                    decision.detector,
+                    decision.step,
+                    loss_fn=loss_fn,
+                    batch=batch,
+                    grad_scale=grad_scale,
+                    rng_state=generator,
+                )
+        diagnosis = next(filter(None, self._ranks.gather(diagnosis)), {})
+        if diagnosis:
+            decision.evidence["diagnosis"] = diagnosis
+
+    def sample(self, step: int, loss_stats: LossStats) -> tuple[float, str] | None:
+        """Called at each step. Now and then it returns a share of dead units, and their layer."""
+        if not self._sample_every:
+            return None
+        found = None
+        left = -step % self._sample_every
+        if loss_stats.kept <= LOOK_STEP and loss_stats.startup.blew_up():
+            left = min(left, LOOK_STEP - loss_stats.kept)
+        if left <= _SAMPLED_STEPS:
+            with self._recorder.guarded("the search for dead units"):
+                if not left:
+                    found = self._sampler.collect()
+                if (left or self._sample_every) == min(_SAMPLED_STEPS, self._sample_every):
+                    self._sampler.arm()
+        return found
+
+    def end_step(self, step: int) -> None:
+        if self._diagnoser.armed:
+            self._diagnoser.expire(step)
+
+    def close(self) -> None:
+        self._diagnoser.close()
+        self._sampler.close()
+
+    def _worth_a_look(self, decision: Decision) -> bool:
+        if decision.detector not in _EXPLAINED:
+            return False
+        looks, last = self._looks.get(decision.detector, (0, 0))
+        serious = decision.restored_step is not None and decision.step - last > 1
+        if looks >= _FREE_LOOKS and decision.step - last < _LOOK_EVERY and not serious:
+            return False
+        self._looks[decision.detector] = (looks + 1, decision.step)
+        return True

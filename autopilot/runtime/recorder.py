@@ -1,0 +1,150 @@
+"""Sends each record to the journal first, and then to its views."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autopilot import journal, trackers
+from autopilot.core.config.model import Config
+from autopilot.core.records import (
+    Decision,
+    End,
+    Note,
+    Observation,
+    Record,
+    Start,
+    Status,
+    keep_decisions,
+)
+from autopilot.core.redact import redact
+from autopilot.reports.console_reporter import ConsoleReporter
+from autopilot.reports.run_summary import RunSummary
+from autopilot.trackers.sink import REPORT
+
+
+class Recorder:
+    """Only rank 0 writes or prints. No fault in a view reaches the caller."""
+
+    def __init__(self, run_dir: Path, config: Config, rank: int) -> None:
+        self.run_dir = run_dir
+        self.step = 0
+        self.closed = False
+        self.digest = RunSummary()
+        self.decisions: list[Decision] = []
+        self.console_reporter = ConsoleReporter(
+            self.digest, "off" if rank else config.progress, config.perplexity
+        )
+        self.lock = threading.RLock()
+        self._config = config
+        self._rank = rank
+        self._writer: journal.Writer | None = None
+        self._publisher: trackers.Publisher | None = None
+        self._early: list[Record] | None = []  # held until the start record is written
+        self._warned: set[str] = set()
+
+    def read_earlier(self) -> Start | None:
+        """Takes in the journal of the run that is being resumed, and returns its first record."""
+        first = None
+        path = self.run_dir / journal.FILE_NAME
+        if path.exists():
+            for record in journal.Tail(path).records(on_damage=self.warn):
+                first = first or (record if isinstance(record, Start) else None)
+                self._remember(record)
+        return first
+
+    def open(self, start: Start, tracker_runs: dict[str, Any]) -> list[str]:
+        """Returns where the run is published."""
+        early, self._early = self._early or [], None
+        self.step = start.step
+        if self._rank == 0:
+            self._writer = journal.Writer(self.run_dir / journal.FILE_NAME, self.warn)
+        for record in (start, *early):
+            self.write(record)
+        if self._writer is not None:
+            with self.guarded("the trackers"):
+                self._publisher = trackers.start(
+                    self._config.tracker, self.run_dir, self.warn, flush=self.flush, **tracker_runs
+                )
+        return self._publisher.destinations if self._publisher else []
+
+    def write_step(self, seen: Observation) -> None:
+        self.step = seen.step
+        if self._writer is not None:
+            self._writer.write(seen)
+        try:
+            self.digest.add(seen)
+            self.console_reporter.tick(seen)
+        except Exception as error:
+            self._blame("the progress display", error)
+
+    def write(self, record: Record) -> None:
+        with self.lock:
+            if self._early is not None:
+                self._early.append(record)
+                return
+            if self._writer is not None:
+                self._writer.write(record)
+            with self.guarded("the display"):
+                self._remember(record)
+                if self._rank == 0:
+                    self.console_reporter.tell(record)
+            if self._publisher is not None and isinstance(record, Decision):
+                self._publisher.wake()
+
+    def note(self, topic: Any, message: str, step: int | None = None) -> None:
+        self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
+
+    def warn(self, message: str) -> None:
+        """Each warning is given once."""
+        if message in self._warned or len(self._warned) > 1000:
+            return
+        self._warned.add(message)
+        if self.closed:  # nothing may follow the end record
+            with contextlib.suppress(OSError, ValueError):
+                print(f"autopilot: warning: {redact(message)}", file=sys.stderr)
+        else:
+            self.note("warning", message)
+
+    @contextlib.contextmanager
+    def guarded(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._blame(what, error)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self, status: Status, message: str, seconds: float) -> None:
+        began = time.monotonic()
+        with self.lock:
+            if self.closed:
+                return
+            self.write(End(self.step, time.time(), status, redact(message)))
+            self.closed = True
+            writer, self._writer = self._writer, None
+        if writer is None:
+            return
+        writer.close()
+        if self._config.report:
+            with self.guarded("the report"):
+                from autopilot.reports.html import write_report
+
+                write_report(self.digest, self.run_dir / REPORT)
+        if self._publisher is not None:
+            with self.guarded("the trackers"):
+                self._publisher.close(max(seconds - (time.monotonic() - began), seconds / 2))
+
+    def _remember(self, record: Record) -> None:
+        keep_decisions(self.decisions, record)
+        self.digest.add(record)
+
+    def _blame(self, what: str, error: Exception) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            self.warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")

@@ -1,0 +1,1 @@
+"""Splitting a batch into micro-batches when it does not fit in memory."""
