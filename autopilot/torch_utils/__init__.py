@@ -1,0 +1,1 @@
+"""Helpers for torch objects, shared by every layer that touches them."""

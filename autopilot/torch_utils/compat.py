@@ -1,0 +1,230 @@
+"""Every private torch API that autopilot uses, each behind a named function.
+
+No other module may name a private attribute of torch. `tests/torch_utils/test_compat.py` holds a
+contract test for each one here, so that a torch release that renames one fails there, loudly.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.fx import _symbolic_trace
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils import _python_dispatch
+
+# Tensors
+
+# Aliases rather than functions, since they run at every step.
+foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that each in-place operation raises. A write through `.data` leaves it alone."""
+    return tensor._version
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def saved_input(node: Any) -> Tensor:
+    """The first argument of the operation behind an autograd node that saves it."""
+    saved: Tensor = node._saved_self
+    return saved
+
+
+# Modules
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+
+# The name under which each kind of wrapper holds the module that it wraps.
+COMPILED_CHILD = "_orig_mod"
+FSDP1_CHILD = "_fsdp_wrapped_module"
+CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
+
+# The name of the function that is on the stack while a module's forward pass runs.
+MODULE_CALL_FRAME = "_call_impl"
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """The live table of a module's own buffers, which follows when one is assigned anew."""
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The live table of a module's direct children."""
+    return module._modules
+
+
+def attribute_tables(module: nn.Module) -> tuple[Any, ...]:
+    """Every table in which a module looks its attributes up."""
+    return vars(module), module._buffers, module._parameters, module._modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this module itself is under `torch.compile`, in any of the three ways."""
+    return (
+        COMPILED_CHILD in module._modules
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return FSDP1_CHILD in module._modules
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+@contextlib.contextmanager
+def call_replaced(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
+    """Has `module(...)` run `call(...)` for a while, without its hooks or compiled code."""
+    members = vars(module)
+    shadowed = {name: members.get(name) for name in ("_call_impl", "_compiled_call_impl")}
+    members.update(_call_impl=call, _compiled_call_impl=None)
+    try:
+        yield
+    finally:
+        for name, value in shadowed.items():
+            del members[name]
+            if value is not None:
+                members[name] = value
+
+
+# Tracing and dispatch
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A context in which `__torch_dispatch__` sees every operator that runs."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+
+def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The arguments that an operator, as `__torch_dispatch__` gets it, changes in place."""
+    schema = getattr(operator, "_schema", None)
+    for place, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+        if argument.alias_info and argument.alias_info.is_write:
+            given = args[place] if place < len(args) else kwargs.get(argument.name)
+            for item in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(item, Tensor):
+                    yield item
+
+
+def is_tracing() -> bool:
+    """Whether TorchScript, FX or a transform such as `vmap` is tracing the running code."""
+    return bool(
+        torch._C._is_tracing()
+        or _symbolic_trace._is_fx_tracing_flag
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has seen any code in this process. It does not import dynamo."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("frames"))
+
+
+# The files that are on the stack while `torch.compile` compiles.
+COMPILER_FILES = (
+    "torch/_dynamo/convert_frame",
+    "torch/_inductor/compile",
+    "torch/_inductor/codecache",
+)
+
+# Optimizers and loaders
+
+
+def step_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_step_pre_hooks.values()
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether an optimizer's attribute of this name holds registered hooks."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def has_started_workers(loader: object) -> bool:
+    """Whether a DataLoader with persistent workers has started them."""
+    return vars(loader).get("_iterator") is not None
+
+
+# GradScaler
+
+
+def loss_scale(scaler: GradScaler) -> Tensor | None:
+    """The live scale, on the device. It is None until the first loss has been scaled."""
+    return scaler._scale
+
+
+def growth_tracker(scaler: GradScaler) -> Tensor | None:
+    """The live count of updates since the scale last changed. It appears with the scale."""
+    return scaler._growth_tracker
+
+
+def initial_loss_scale(scaler: GradScaler) -> float:
+    return scaler._init_scale
+
+
+def scaler_stage(scaler: GradScaler, optimizer: Optimizer) -> OptState:
+    """READY while the gradients carry the scale, then UNSCALED, then STEPPED."""
+    stage: OptState = scaler._per_optimizer_states[id(optimizer)]["stage"]
+    return stage
+
+
+def mark_stepped_without_overflow(scaler: GradScaler, optimizer: Optimizer) -> None:
+    """Has the next `scaler.update()` treat this optimizer's gradients as finite."""
+    scale = scaler._scale
+    assert scale is not None
+    state = scaler._per_optimizer_states[id(optimizer)]
+    state["found_inf_per_device"] = {scale.device: scale.new_zeros(())}
+    state["stage"] = OptState.STEPPED
+
+
+# Distributed
+
+# The classes, besides its public records, that the index of a distributed checkpoint refers to.
+DCP_INDEX_CLASSES = (
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+)
+
+
+def default_store() -> Any:
+    """The rendezvous store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_stores() -> Sequence[tuple[Any, Any]]:
+    """Each process group of this rank, with the store through which its members connected."""
+    return [(group, store) for group, (_, store) in dist.distributed_c10d._world.pg_map.items()]
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._comm_hooks)
+
+
+def bucket_order(ddp: DistributedDataParallel) -> list[int]:
+    """The order of the gradients in DDP's buckets. It is empty until DDP has rebuilt them."""
+    buckets = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [int(index) for index in buckets.replace(",", " ").split()]

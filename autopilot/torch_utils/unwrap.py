@@ -1,0 +1,82 @@
+"""Seeing through the wrappers of torch.compile, DDP, FSDP, Accelerate and Lightning."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from autopilot.torch_utils import compat
+
+_WRAPPED_AS = (compat.COMPILED_CHILD, compat.FSDP1_CHILD, compat.CHECKPOINTED_CHILD)
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The module directly inside a wrapper. It is None if `module` is no wrapper."""
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        return cast(nn.Module, module.module)
+    table = compat.child_table(module)
+    return next((table[name] for name in _WRAPPED_AS if name in table), None)
+
+
+def wrapper_chain(model: nn.Module) -> Iterator[nn.Module]:
+    """`model`, then each module that it wraps, down to the plain one."""
+    module: nn.Module | None = model
+    while module is not None:
+        yield module
+        module = wrapped_module(module)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's or buffer's name without the parts that wrappers add to it."""
+    for part in _WRAPPED_AS:
+        name = name.replace(f"{part}.", "")
+    return name
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module once, under the name that it has without any wrapper."""
+    found: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+
+    def visit(module: nn.Module, name: str) -> None:
+        if id(module) in seen:
+            return
+        seen.add(id(module))
+        if (inner := wrapped_module(module)) is not None:
+            visit(inner, name)
+            return
+        found[name] = module
+        for key, child in module.named_children():
+            visit(child, f"{name}.{key}" if name else key)
+
+    visit(model, "")
+    return found
+
+
+def optimizer_chain(optimizer: Any) -> list[Any]:
+    """`optimizer`, then each one that it wraps, as Accelerate's and Lightning's do."""
+    chain = [optimizer]
+    while isinstance(inner := getattr(chain[-1], "optimizer", None), Optimizer):
+        chain.append(inner)
+    return chain
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part of `model` is known to run under `torch.compile`."""
+    return any(map(compat.is_compiled, model.modules()))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass needs the other ranks for its weights."""
+    return any(map(compat.is_dtensor, model.parameters())) or any(
+        compat.is_fsdp1(module) or compat.is_fsdp2(module) for module in model.modules()
+    )
+
+
+def reshard(model: nn.Module) -> None:
+    """Frees FSDP2's gathered weights, which a pass with no backward leaves in the shards' place."""
+    for module in model.modules():
+        if compat.is_fsdp2(module):
+            cast(Any, module).reshard()
