@@ -1,0 +1,119 @@
+"""Every run that release 0.1.0 stored replays, and resumes whole with its overrides in force.
+
+A later rules revision may drop pending trials and outcomes, and may decide otherwise from then on.
+Weights, optimizer state, overrides, earlier decisions and users' detectors must come through.
+"""
+
+import html
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import autopilot
+from tests.compat import jobs
+from tests.compat.engine_adapter import RULES_REVISION
+
+SAMPLES = Path(__file__).parent / "samples" / "0.1.0"
+TRAINERS = ["lightning", "transformers"]
+PLAIN_LOOPS = [name for name in jobs.JOBS if name not in ("sharded", "trackers")]
+
+
+@pytest.fixture(autouse=True)
+def users_detector(isolated_globals):
+    autopilot.register(jobs.SampleCounter)
+
+
+def unpack(name):
+    """Copies a sample here, and returns what the release did when it resumed that sample."""
+    shutil.copytree(SAMPLES / name, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text()) if name != "trackers" else None
+
+
+def assert_resumed_whole(seen, expected, cli):
+    assert seen["steps"] == expected["steps"]
+    for name in ("lr", "clip_norm"):
+        assert seen[name] == pytest.approx(expected[name]), name
+    for name in ("resumed_at", "resumed_weights", "most_rows"):
+        assert seen.get(name) == expected.get(name), name
+    # Equal weights after more updates show that the optimizer's state and the cuts were used.
+    assert seen["weights"] == pytest.approx(expected["weights"], abs=1e-5)
+    assert [d[:3] for d in seen["decisions"]] == [d[:3] for d in expected["decisions"]]
+    assert cli("replay", "run").status == 0
+
+
+@pytest.mark.parametrize("name", [*jobs.JOBS, *TRAINERS])
+def test_a_sample_replays_and_reports(name, cli):
+    run = SAMPLES / name / "run"
+    replayed = cli("replay", run, "--json")
+    result = json.loads(replayed.out)
+    assert replayed.status == 0 and result["verified"] and result["status"] == "finished"
+    recorded = [line["message"] for line in jobs.journal_lines(run) if line["type"] == "decision"]
+    assert recorded and [decision["message"] for decision in result["decisions"]] == recorded
+    assert cli("report", run, "-o", "page.html").status == 0
+    assert html.escape(result["decisions"][0]["detector"]) in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN_LOOPS if name != "failing_trial"])
+def test_a_plain_loop_resumes_whole(name, cli):
+    expected = unpack(name)["soon"]
+    assert_resumed_whole(jobs.JOBS[name].run(expected["steps"]), expected, cli)
+
+
+def test_the_cut_of_a_trial_that_is_failing_holds_at_the_resume(cli):
+    expected = unpack("failing_trial")["soon"]
+    seen = jobs.JOBS["failing_trial"].run(expected["resumed_at"] + 1)
+    assert seen["resumed_weights"] == expected["resumed_weights"]
+    assert seen["lr"] == [jobs.RATE / 2] and cli("replay", "run").status == 0
+
+
+@pytest.mark.parametrize("name", PLAIN_LOOPS)
+def test_later_a_temporary_cut_has_ended_and_a_permanent_one_holds(name, cli):
+    expected = unpack(name)["later"]
+    seen = jobs.JOBS[name].run(expected["steps"])
+    if RULES_REVISION == 1:  # under its own rules, a run goes on exactly as it would have
+        assert seen["decisions"] == expected["decisions"]
+        assert_resumed_whole(seen, expected, cli)
+    elif name != "failing_trial":
+        assert seen["lr"][-1] == pytest.approx(expected["lr"][-1])
+    assert cli("replay", "run").status == 0
+
+
+def test_a_users_detector_keeps_its_state():
+    unpack("own_detector")
+    evidence = jobs.JOBS["own_detector"].run(52)["last_evidence"]
+    assert evidence.items() >= {"count": 50, "oldest": 21, "odd": 25}.items()
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trainers_checkpoint_resumes_whole(name, cli):
+    from tests.compat import trainer_jobs
+
+    expected = unpack(name)["soon"]
+    assert expected["lr"] == [jobs.RATE / 4] * 5
+    assert_resumed_whole(trainer_jobs.TRAINERS[name](expected["steps"]), expected, cli)
+    assert [line["step"] for line in jobs.journal_lines("run") if line["type"] == "start"] == [
+        0,
+        40,
+    ]
+
+
+def test_a_sharded_checkpoint_resumes_on_two_ranks(cli):
+    expected = unpack("sharded")["soon"]
+    assert_resumed_whole(jobs.run_on_two_ranks("sharded", expected["steps"]), expected, cli)
+
+
+def test_a_sharded_checkpoint_resumes_in_one_process(cli):
+    expected = unpack("sharded")["soon"] | {"most_rows": 32}
+    assert_resumed_whole(jobs.JOBS["sharded"].run(expected["steps"]), expected, cli)
+
+
+def test_tracker_progress_is_kept_so_that_nothing_is_sent_twice(cli):
+    unpack("trackers")
+    progress = Path("run/trackers.json")  # its store's folder was left out of the sample
+    progress.write_text(progress.read_text().replace(":///", f":///{Path.cwd()}/"))
+    places = json.loads(progress.read_text())["places"]
+    synced = cli("sync", "run")
+    assert synced.status == 0 and synced.out.count("is up to date") == len(places) == 2
+    assert all(place["run_id"] in synced.out for place in places)
