@@ -1,4 +1,4 @@
-"""`init`, `validate` and `schema`."""
+"""The commands for policy files: `init`, `validate` and `schema`."""
 
 from pathlib import Path
 
@@ -48,19 +48,19 @@ def validate(file: Path, as_json: bool) -> None:
         support.print_json({"valid": True, "config": config.dump()})
         return
     print(f"{file} is valid. The policies in force, each detector's in the order they are tried:")
-    ladders: dict[str, list[Policy]] = {}
+    chains: dict[str, list[Policy]] = {}
     for policy in config.policies:
         for trigger in policy.when:
-            ladders.setdefault(trigger_name(trigger), []).append(policy)
-    for name, policies in ladders.items():
-        print(f"\n{name}", *(f"  {_in_words(policy)}" for policy in policies), sep="\n")
+            chains.setdefault(trigger_name(trigger), []).append(policy)
+    for name, policies in chains.items():
+        print(f"\n{name}", *(f"  {_describe(policy)}" for policy in policies), sep="\n")
 
 
 def schema() -> None:
     support.print_json(json_schema())
 
 
-def _in_words(policy: Policy) -> str:
+def _describe(policy: Policy) -> str:
     tests = []
     for guard in policy.if_:
         pairs = [(guard.metric, guard)] if isinstance(guard, MetricTest) else guard.items()

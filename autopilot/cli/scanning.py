@@ -1,4 +1,4 @@
-"""`scan`."""
+"""The `scan` command: runs the detectors over a past run's log and prints the findings."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Helpers that the commands share: `--import`, JSON output and the console."""
 
 import importlib
 import json
@@ -15,7 +15,7 @@ from autopilot.core.json_numbers import to_plain
 
 
 def import_all(modules: list[str] | None) -> None:
-    """Only what is named on the command line is run, never anything that a journal names."""
+    """Imports the `--import` modules. Code that a journal names is never run."""
     for module in modules or ():
         sys.path.append(str(Path.cwd()))
         try:

@@ -1,4 +1,4 @@
-"""Reads YAML as people save it, and remembers where each key stands."""
+"""Reads a YAML file in any common encoding, and maps its keys to line numbers for errors."""
 
 import codecs
 import os
@@ -19,6 +19,8 @@ _MAX_DEPTH = 30
 
 
 class YamlFile:
+    """A parsed YAML file, checked for its size and for repeated keys."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~name)
         text = self._read()
@@ -43,12 +45,12 @@ class YamlFile:
             raise ConfigError(f"{self.path}: not valid YAML: {problem}") from None
 
     def blank_keys(self) -> set[str]:
-        """The top-level keys with nothing after them, which is not the same as `null`."""
+        """Returns the top-level keys that have no value at all, as opposed to `null`."""
         pairs = self._root.value if isinstance(self._root, MappingNode) else ()
         return {key.value for key, value in pairs if value.value == "" and not value.style}
 
     def line_of(self, location: Sequence[str | int]) -> int:
-        """The line, from 1, of the deepest part of `location` that is written in the file."""
+        """Returns the line, from 1, of the deepest part of `location` that is in the file."""
         node = self._root
         line = node.start_mark.line if node else 0
         for part in location:
@@ -81,7 +83,7 @@ class YamlFile:
         return text.replace("\u00a0", " ").rstrip("\x1a")
 
     def _check_size(self, text: str) -> None:
-        """Counts values as aliases would expand them, without expanding any."""
+        """Refuses a file that aliases would expand to a huge size, without expanding them."""
         sizes: dict[str, int] = {}
         open_collections: list[tuple[str | None, int]] = []
         count = 0

@@ -1,19 +1,21 @@
-"""A recorded run as rows of metrics, one for each step."""
+"""Opens a recorded run and hands out its metrics as rows, one for each step."""
 
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from autopilot.history.readers.columns import choose
+from autopilot.history.readers.column_roles import choose_columns
 from autopilot.history.readers.locate import locate
 from autopilot.history.readers.names import ROLES
+from autopilot.history.readers.row_store import RowStore
 from autopilot.history.readers.source import HistoryError
-from autopilot.history.readers.steps import Clock
-from autopilot.history.readers.survey import Survey
+from autopilot.history.readers.steps import StepResolver
 
 
 class History:
+    """One recorded run: its format, the columns that were chosen, and its rows."""
+
     format: str
     columns: dict[str, str]  # by role, the column taken; "a + b" for a sum
     notes: list[str]  # what the user should know; complete once `rows` has been read through
@@ -23,20 +25,20 @@ class History:
         self.notes = []
         with _reading(source):
             found = locate(source, self.notes)
-            survey = Survey(found)
-            self._plan = choose(found.format, survey, columns, self.notes)
-            self._clock = Clock(survey, self._plan, self.notes)
-        self.format = self._plan.format
-        taken = {role: " + ".join(parts) for role, parts in self._plan.roles.items()}
-        taken["step"] = self._clock.column or ""
+            store = RowStore(found)
+            self._selected = choose_columns(found.format, store, columns, self.notes)
+            self._steps = StepResolver(store, self._selected, self.notes)
+        self.format = self._selected.format
+        taken = {role: " + ".join(parts) for role, parts in self._selected.roles.items()}
+        taken["step"] = self._steps.column or ""
         self.columns = {role: taken[role] for role in ROLES if taken.get(role)}
 
     def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
-        """Strictly increasing steps, each with what was logged at it. Can be called again."""
-        names = self._plan.metrics
-        sums = {role: parts for role, parts in self._plan.roles.items() if len(parts) > 1}
+        """Yields each step with its metrics, in increasing order. It can be called again."""
+        names = self._selected.metrics
+        sums = {role: parts for role, parts in self._selected.roles.items() if len(parts) > 1}
         with _reading(self._source):
-            for step, values in self._clock.rows():
+            for step, values in self._steps.rows():
                 metrics = {names[name]: value for name, value in values.items() if name in names}
                 for role, parts in sums.items():
                     if all(part in values for part in parts):

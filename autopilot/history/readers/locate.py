@@ -1,4 +1,4 @@
-"""From what the user typed to the reader for it."""
+"""Finds the history that a path or tracker reference names, and picks its reader."""
 
 import os
 import re
@@ -7,10 +7,10 @@ from pathlib import Path
 
 from autopilot import journal
 from autopilot.core.records import Observation
-from autopilot.history.readers import text
-from autopilot.history.readers.jsons import read_json
-from autopilot.history.readers.source import Entry, HistoryError, Source, listing
-from autopilot.history.readers.table import read_table
+from autopilot.history.readers import text_files
+from autopilot.history.readers.csv_tables import read_table
+from autopilot.history.readers.json_files import read_json
+from autopilot.history.readers.source import Entry, HistoryError, Source, quote_all
 
 _TRACKERS = {"mlflow": "MLflow run", "wandb": "W&B run"}
 _USUAL_FILES = (
@@ -41,7 +41,7 @@ def locate(source: str, notes: list[str]) -> Source:
         notes.append(f"Read {path}.")
     if not path.is_file():
         raise HistoryError("this is a pipe or a device; save the history to a file first")
-    with text.open_bytes(path) as file:
+    with text_files.open_bytes(path) as file:
         head = file.read(64)
     if not head:
         raise HistoryError("the file is empty")
@@ -53,7 +53,7 @@ def locate(source: str, notes: list[str]) -> Source:
 
 
 def _search(folder: Path) -> list[Path]:
-    """One history file, or the event files of a run."""
+    """Returns the history file in a folder, or else its TensorBoard event files."""
     for name in _USUAL_FILES:
         if (folder / name).is_file():
             return [folder / name]
@@ -68,7 +68,7 @@ def _search(folder: Path) -> list[Path]:
         file for file in files if _SUFFIXES & {suffix.lower() for suffix in file.suffixes}
     ]
     if len(found) > 1:
-        raise HistoryError(f"it holds several histories; give one: {listing(map(str, found), 8)}")
+        raise HistoryError(f"it holds several histories; give one: {quote_all(map(str, found), 8)}")
     if not found:
         raise HistoryError(
             f"this folder holds no {', '.join(_USUAL_FILES)}, TensorBoard events, CSV or JSON "
@@ -78,7 +78,9 @@ def _search(folder: Path) -> list[Path]:
 
 
 def _events(files: list[Path], notes: list[str]) -> Source:
-    from autopilot.history.readers.events import read_events  # protobuf is slow to import
+    from autopilot.history.readers.tensorboard_events import (
+        read_events,  # protobuf is slow to import
+    )
 
     return read_events(files, notes)
 

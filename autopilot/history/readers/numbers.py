@@ -1,4 +1,4 @@
-"""Numbers as programs, spreadsheets and people write them."""
+"""Parses numbers as programs, spreadsheets and people write them."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _WRAPPED = re.compile(
     re.VERBOSE,
 )
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: one and a bit, or over a thousand
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: one and a bit, or over a thousand
 _SPELLINGS = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?(e[+-]?\d+)?"),
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?(e[+-]?\d+)?"),
@@ -25,7 +25,7 @@ _SPELLINGS = {
 
 
 def parse(text: str, mark: str | None = None) -> float | str | None:
-    """The number; None for an empty cell; else the text itself.
+    """Returns the number in a cell, None if the cell is empty, or else its text.
 
     `mark` is the decimal mark, and only settles forms such as 1,234 and 1.234. Without it, a
     point is a decimal point and 1,234 is text. With `MIXED`, both are text.
@@ -35,7 +35,7 @@ def parse(text: str, mark: str | None = None) -> float | str | None:
             return float(text)
         except ValueError:
             pass
-    bare = _bare(text)
+    bare = _normalise(text)
     if bare in _ABSENT:
         return None
     if bare in _NON_FINITE:
@@ -57,17 +57,17 @@ def parse(text: str, mark: str | None = None) -> float | str | None:
 
 
 def decimal_mark(text: str) -> str | None:
-    """The decimal mark that this number proves its writer to use, if it proves one."""
-    bare = _bare(text).removesuffix("%").rstrip()
+    """Returns the decimal mark of a number that can be read only one way, or else None."""
+    bare = _normalise(text).removesuffix("%").rstrip()
     marks = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(bare)]
     return marks[0] if len(marks) == 1 and any(map(str.isdigit, bare)) else None
 
 
 def is_ambiguous(text: str) -> bool:
-    return _EITHER.fullmatch(text) is not None
+    return _AMBIGUOUS.fullmatch(text) is not None
 
 
-def _bare(text: str) -> str:
+def _normalise(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).strip().lower().replace("\u2212", "-")
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[wrapped.lastindex or 0]

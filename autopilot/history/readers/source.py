@@ -1,4 +1,4 @@
-"""What every format's reader hands on."""
+"""Defines what every format's reader returns, and the error that the readers raise."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ class HistoryError(AutopilotError):
 
 @dataclass
 class Source:
+    """The raw rows of a history, before any column has a role."""
+
     format: str
     entries: Iterable[Entry]  # in the order written; read once
     unit: str = "line"
 
 
-class Tally:
-    """Counts one kind of oddity, so that a million of them make one note."""
+class NoteCounter:
+    """Counts the rows that had one kind of problem, and reports them all in a single note."""
 
     def __init__(self, what: str, unit: str = "line") -> None:
         self._what, self._unit = what, unit
@@ -39,7 +41,7 @@ class Tally:
             notes.append(note)
 
 
-def listing(names: Iterable[str], most: int = 30) -> str:
+def quote_all(names: Iterable[str], most: int = 30) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more

@@ -1,4 +1,4 @@
-"""Delimited text: finds the separator, the header and the decimal mark."""
+"""Reads CSV and other delimited text, finding the separator, header and decimal mark."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -6,14 +6,16 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from autopilot.history.readers import names, numbers, text
-from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, Tally
+from autopilot.history.readers import names, numbers, text_files
+from autopilot.history.readers.source import Cells, Entry, HistoryError, NoteCounter, Source
 
 SAMPLE_LINES = 1000  # the layout is worked out from these
 _FORMATS = {",": "CSV", ";": "CSV", "\t": "TSV", "|": "text table", " ": "text table"}
 
 
 class _Layout(NamedTuple):
+    """A candidate separator and header line. The one with the highest `fit` is used."""
+
     fit: tuple[int, bool, int]  # known names, whether the rows fit under it, width
     separator: str
     line: int
@@ -21,7 +23,7 @@ class _Layout(NamedTuple):
 
 
 def read_table(path: Path, notes: list[str]) -> Source:
-    sample = list(islice(text.lines(path), SAMPLE_LINES))
+    sample = list(islice(text_files.lines(path), SAMPLE_LINES))
     layouts = [layout for separator in ",;\t|" if (layout := _find_header(sample, separator))]
     # Spaces come last, since they also occur inside names.
     if not any(layout.fit[2] > 1 for layout in layouts) and (spaced := _find_header(sample, " ")):
@@ -37,7 +39,7 @@ def read_table(path: Path, notes: list[str]) -> Source:
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
-    """Each row's line number, its cells, and whether its line was finished."""
+    """Yields each row's line number, its cells, and whether its line has a line end."""
     finished = True
 
     def prepared() -> Iterator[str]:
@@ -79,7 +81,7 @@ def _width(row: list[str]) -> int:
 
 
 def _find_header(sample: list[str], separator: str) -> _Layout | None:
-    """The first line that names a known column and has numbers under it; else the likeliest."""
+    """Finds the first line with a known column name and numbers under it, else the likeliest."""
     found: list[_Layout] = []
     above: list[_Layout] = []
     try:
@@ -109,7 +111,7 @@ def _column_names(header: list[str]) -> list[str]:
 
 
 def _decimal_marks(sample: list[str], layout: _Layout) -> dict[int, str | None]:
-    """By column: the mark that its own numbers prove, else the one that the table's do."""
+    """Finds each column's decimal mark from its own numbers, or else from the whole table's."""
     proved: dict[int, set[str]] = {}
     try:
         for line, row, _ in _split(sample, layout.separator):
@@ -131,8 +133,8 @@ def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -
     header = _column_names(layout.header)
     width = _width(layout.header)
     marks = _decimal_marks(sample, layout)
-    wordy = Tally("Left out rows that hold no number")
-    for line, row, finished in _split(text.lines(path), layout.separator):
+    text_rows = NoteCounter("Left out rows that hold no number")
+    for line, row, finished in _split(text_files.lines(path), layout.separator):
         if line <= layout.line:
             continue
         cells: Cells = {}
@@ -143,7 +145,7 @@ def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -
             if _is_header(row):  # a resumed run writes its header again, perhaps another one
                 header, width = _column_names(row), _width(row)
             elif cells:
-                wordy.add(line)
+                text_rows.add(line)
         elif len(row) > width and _width(row) > len(header):
             raise HistoryError(
                 f"line {line} has {_width(row)} cells and the header has {len(header)}: "
@@ -159,4 +161,4 @@ def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -
             )
         else:
             yield line, cells
-    wordy.report(notes)
+    text_rows.report(notes)

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError, jsons
+from autopilot.history.readers import HistoryError, json_files
 
 RECORDS = [{"step": 1, "loss": 3}, {"step": 2, "loss": 2, "val_loss": 4}]
 COLUMNS = {"loss": [3, 2], "val_loss": [None, 4]}
@@ -91,7 +91,7 @@ def test_unreadable_documents_name_the_cause(read, content, message):
 
 
 def test_the_size_limit_is_for_documents_only(read, series, monkeypatch):
-    monkeypatch.setattr(jsons, "MAX_DOCUMENT", 20)
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT", 20)
     assert series(SAME["lines"]) == {1: 3, 2: 2}
     with pytest.raises(HistoryError, match="limited to 20 characters; write it as JSON Lines"):
         read(SAME["list"])

@@ -1,6 +1,7 @@
-"""Reads a source once: keeps its numbers on disk and learns what each column holds."""
+"""Keeps a history's rows in a temporary file, with statistics on each column."""
 
 import marshal
+import math
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -19,9 +20,11 @@ Row = tuple[int, dict[str, float]]  # its place in the source, and its numbers
 
 
 @dataclass(slots=True)
-class Column:
+class ColumnStats:
+    """What one column holds: how many numbers, whether they vary, and any text."""
+
     count: int = 0  # of numbers
-    digest: int = 0  # equal for columns that hold the same series
+    fingerprint: int = 0  # equal for columns that hold the same series
     first: float = 0.0
     varies: bool = False
     nulls: int = 0
@@ -32,10 +35,12 @@ class Column:
         return self.text is not None and numbers.is_ambiguous(self.text[1])
 
 
-class Survey:
+class RowStore:
+    """The numeric rows of a source, which is read once. They can be reread in either order."""
+
     def __init__(self, source: Source) -> None:
         self.unit = source.unit
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, ColumnStats] = {}
         self.runs: dict[str, set[str]] = {}  # up to a few values of each run column
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -43,12 +48,12 @@ class Survey:
         chunk: list[Row] = []
         size = 0
         for place, cells in source.entries:
-            if values := self._take(place, cells):
+            if values := self._add_row(place, cells):
                 chunk.append((place, values))
                 if (size := size + len(values)) > _CHUNK_CELLS:
-                    self._store(chunk)
+                    self._write_chunk(chunk)
                     chunk, size = [], 0
-        self._store(chunk)
+        self._write_chunk(chunk)
 
     def rows(self, backwards: bool = False) -> Iterator[Row]:
         direction = -1 if backwards else 1
@@ -56,16 +61,16 @@ class Survey:
             self._file.seek(start)
             yield from marshal.loads(self._file.read(length))[::direction]
 
-    def _store(self, chunk: list[Row]) -> None:
+    def _write_chunk(self, chunk: list[Row]) -> None:
         self._chunks.append((self._file.tell(), self._file.write(marshal.dumps(chunk))))
 
-    def _take(self, place: int, cells: Cells) -> dict[str, float]:
+    def _add_row(self, place: int, cells: Cells) -> dict[str, float]:
         if str in map(type, cells.values()):
-            cells = self._widen(cells)
+            cells = self._pivot(cells)
         values = {}
         for name, value in cells.items():
             if (column := self.columns.get(name)) is None:
-                column = self.columns[name] = Column()
+                column = self.columns[name] = ColumnStats()
                 if len(self.columns) > MAX_COLUMNS:
                     raise HistoryError(f"it is over the limit of {MAX_COLUMNS:,} columns")
             if isinstance(value, float):
@@ -75,15 +80,15 @@ class Survey:
                 elif value != column.first:
                     column.varies = True
                 column.count += 1
-                column.digest = hash((column.digest, value if value == value else 0))
+                column.fingerprint = hash((column.fingerprint, 0 if math.isnan(value) else value))
             elif value is None:
                 column.nulls += 1
             elif column.text is None:
                 column.text = (place, value)
         return values
 
-    def _widen(self, cells: Cells) -> Cells:
-        """Moves labels into names: `key=loss, value=2` is a loss, and `split=val` marks a row."""
+    def _pivot(self, cells: Cells) -> Cells:
+        """Moves labels into names: `key=loss, value=2` gives `loss`, `split=val` a prefix."""
         for name, label in list(cells.items()):
             if not isinstance(label, str):
                 continue

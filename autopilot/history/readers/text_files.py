@@ -11,14 +11,14 @@ from autopilot.history.readers.source import HistoryError
 
 MAX_LINE = 1 << 24  # characters
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # first: it begins with UTF-16's mark
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_OTHER_KINDS = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive (a workbook or a checkpoint, say)",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1": "a Parquet file",
@@ -49,10 +49,10 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
-    for magic, kind in _OTHER_KINDS.items():
+    for magic, kind in _UNSUPPORTED.items():
         if head.startswith(magic):
             raise HistoryError(f"this is {kind}; export the metrics as CSV or JSON Lines")
     start = head[:256]

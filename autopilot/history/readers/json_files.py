@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents that hold rows or columns."""
+"""Reads JSON Lines, and JSON documents that hold rows or columns."""
 
 import json
 import math
@@ -8,8 +8,15 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from autopilot.history.readers import names, numbers, text
-from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, Tally, listing
+from autopilot.history.readers import names, numbers, text_files
+from autopilot.history.readers.source import (
+    Cells,
+    Entry,
+    HistoryError,
+    NoteCounter,
+    Source,
+    quote_all,
+)
 
 MAX_DOCUMENT = 1 << 27  # characters; a document is parsed whole
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""")
@@ -21,8 +28,8 @@ _DECODER = json.JSONDecoder(parse_int=float)
 
 
 def read_json(path: Path, notes: list[str]) -> Source | None:
-    """None where the file is not JSON."""
-    with text.open_text(path) as file:
+    """Returns the file's rows, or None if it is not JSON."""
+    with text_files.open_text(path) as file:
         head = _COMMENT.sub("", file.read(1 << 20))
     lines = list(islice(filter(str.strip, head.splitlines()), 50))
     whole = [line.startswith("{") and _object(line) is not None for line in lines]
@@ -43,8 +50,8 @@ def _object(line: str) -> dict[str, Any] | None:
 
 
 def _lines(path: Path, notes: list[str]) -> Iterator[Entry]:
-    broken = Tally("Left out lines that are cut short or are not JSON objects")
-    for number, line in enumerate(text.lines(path), 1):
+    broken = NoteCounter("Left out lines that are cut short or are not JSON objects")
+    for number, line in enumerate(text_files.lines(path), 1):
         if (row := _object(line)) is not None:
             yield number, _flatten(row)
         elif line.strip():
@@ -75,7 +82,7 @@ def _document(path: Path) -> Source:
     if not found and isinstance(data, dict):
         found = {"": [data]}
     if len(found) > 1 and not all(names.words(key) & _PHASES for key in found):
-        raise HistoryError(f"it holds several histories, {listing(found)}: save one to a file")
+        raise HistoryError(f"it holds several histories, {quote_all(found)}: save one to a file")
     if list(found) == ["log_history"]:
         return Source("Hugging Face trainer state", _trainer_log(found["log_history"]), "entry")
     if len(found) > 1:
@@ -84,7 +91,7 @@ def _document(path: Path) -> Source:
 
 
 def _join_phases(found: dict[str, list[dict[str, Any]]]) -> Iterable[Cells]:
-    """Lists of training and of validation rows, in the order in which they were logged."""
+    """Interleaves separate lists of training and validation rows in the order of logging."""
     phases = sorted(found, key=lambda phase: bool(names.words(phase) & names.HELD_OUT))
     tables = [[_flatten({"phase": phase, **row}) for row in found[phase]] for phase in phases]
     if all(any(_count(row, "step") is not None for row in table) for table in tables):
@@ -95,7 +102,7 @@ def _join_phases(found: dict[str, list[dict[str, Any]]]) -> Iterable[Cells]:
         return chain(*zip(*tables[:-1], strict=True), tables[-1])
     if len(set(map(len, tables))) > 1:
         raise HistoryError(
-            f"the lists {listing(phases)} differ in length, so their rows cannot be matched: "
+            f"the lists {quote_all(phases)} differ in length, so their rows cannot be matched: "
             "give every row a step or an epoch"
         )
     return chain(*zip(*tables, strict=True))
@@ -107,7 +114,7 @@ def _count(row: Cells, unit: str) -> float | None:
 
 
 def _load(path: Path) -> Any:
-    with text.open_text(path) as file:
+    with text_files.open_text(path) as file:
         content = file.read(MAX_DOCUMENT + 1)
     if len(content) > MAX_DOCUMENT:
         raise HistoryError(
@@ -134,7 +141,7 @@ def _has_loss(rows: list[dict[str, Any]]) -> bool:
 
 
 def _tables(data: Any, key: str = "") -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Every list of rows in a document, and every mapping of columns, by its key."""
+    """Yields every list of rows and every mapping of columns in a document, with its key."""
     if isinstance(data, list):
         if rows := [row for row in data if isinstance(row, dict)]:
             yield key, rows

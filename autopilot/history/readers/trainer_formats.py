@@ -1,26 +1,30 @@
-"""The habits of particular trainers, recognised by their columns."""
+"""Recognises the tables of Lightning, Ultralytics, timm and W&B by their column names."""
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from autopilot.history.readers import names
-from autopilot.history.readers.source import HistoryError, listing
+from autopilot.history.readers.source import HistoryError, quote_all
 
 
 @dataclass
-class Dialect:
+class TrainerFormat:
+    """The tool that wrote a table, and how its columns are to be read."""
+
     name: str
     metrics: dict[str, str]  # the columns worth reading, each with its metric's name
     sums: dict[str, list[str]] = field(default_factory=dict)  # roles that are sums of columns
 
 
-def recognise(format: str, columns: Collection[str], chosen: Mapping[str, list[str]]) -> Dialect:
+def recognise(
+    format: str, columns: Collection[str], chosen: Mapping[str, list[str]]
+) -> TrainerFormat:
     lower = {column.lower() for column in columns}
     metrics = {
         column: column
         for column in columns
-        # Lightning numbers validation batches on an axis of their own.
+        # Lightning logs `val_loss_step` against a count of validation batches, not the step.
         if not (
             names.words(column) & names.HELD_OUT
             and column.lower().endswith("_step")
@@ -28,25 +32,25 @@ def recognise(format: str, columns: Collection[str], chosen: Mapping[str, list[s
         )
     }
     if format not in ("CSV", "TSV", "text table"):
-        return Dialect(format, metrics)
+        return TrainerFormat(format, metrics)
     prefixes = [names.words(column.rpartition(" - ")[0]) for column in columns]
     if any(prefix - names.TRAINING - names.HELD_OUT - {"loss"} for prefix in prefixes):
-        return Dialect("W&B export", _one_run(columns, chosen))
+        return TrainerFormat("W&B export", _one_run(columns, chosen))
     if any(names.words(column) == {"train", "box", "loss"} for column in columns):
         sums = {
             role: sorted(column for column in columns if names.words(column) > {side, "loss"})
             for role, side in (("loss", "train"), ("val_loss", "val"))
         }
-        return Dialect("Ultralytics results", metrics, sums)
+        return TrainerFormat("Ultralytics results", metrics, sums)
     if {"epoch", "train_loss", "eval_top1"} <= lower:
-        return Dialect("timm summary", metrics)
+        return TrainerFormat("timm summary", metrics)
     if {"epoch", "step"} <= lower and any(re.search(r"^lr-|_(step|epoch)$", c) for c in lower):
-        return Dialect("Lightning metrics", metrics)
-    return Dialect(format, metrics)
+        return TrainerFormat("Lightning metrics", metrics)
+    return TrainerFormat(format, metrics)
 
 
 def _one_run(columns: Collection[str], chosen: Mapping[str, list[str]]) -> dict[str, str]:
-    """A chart's export has 'RUN - METRIC' for each of its runs, and each one's envelope."""
+    """Picks one run's columns from a W&B chart export, where they are named 'RUN - METRIC'."""
     split = {
         column: column.rpartition(" - ")
         for column in columns
@@ -60,7 +64,7 @@ def _one_run(columns: Collection[str], chosen: Mapping[str, list[str]]) -> dict[
         ]
         example = examples[0] if examples else f"{next(iter(runs))} - NAME"
         raise HistoryError(
-            f"it holds several runs, {listing(runs)}: choose one, as in --column 'loss={example}'"
+            f"it holds several runs, {quote_all(runs)}: choose one, as in --column 'loss={example}'"
         )
     kept = {"", *(named or runs)}
     return {

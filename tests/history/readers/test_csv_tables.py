@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError, text
+from autopilot.history.readers import HistoryError, text_files
 
 CLEAN = "step,loss,val_loss\n500,2.5,\n1000,1.125,1.75\n"
 ROWS = [(500, {"loss": 2.5}), (1000, {"loss": 1.125, "val_loss": 1.75})]
@@ -66,6 +66,6 @@ def test_an_unreadable_table_names_the_cause(read, content, message):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE", 50)
+    monkeypatch.setattr(text_files, "MAX_LINE", 50)
     with pytest.raises(HistoryError, match="line 2 is over the limit"):
         read("step,loss\n" + "1," * 100)

@@ -1,4 +1,4 @@
-"""Scalars from TensorBoard event files.
+"""Reads scalars from TensorBoard event files.
 
 The `tensorboard` package would bring gRPC and a web server, and loads TensorFlow where that is
 installed. The few fields needed are declared here instead, and protobuf parses them.
@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from autopilot.history.readers import names, text
-from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, listing
+from autopilot.history.readers import names, text_files
+from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, quote_all
 
 _SCHEMA = """
 name: "event.proto"
@@ -41,6 +41,8 @@ MAX_EVENT = 1 << 20  # bytes; larger ones are images, graphs and the like
 
 
 class _Scalar(NamedTuple):
+    """One logged value. The time comes first so that streams merge in the order written."""
+
     time: float
     step: int
     folder: Path
@@ -85,7 +87,9 @@ def _require_one_run(folders: list[Path], root: Path) -> None:
         for folder in folders
     }
     if len(runs) > 1:
-        raise HistoryError(f"it holds several runs; give one, as {listing(map(str, sorted(runs)))}")
+        raise HistoryError(
+            f"it holds several runs; give one, as {quote_all(map(str, sorted(runs)))}"
+        )
 
 
 def _scalars(files: list[Path], folder: Path, notes: list[str]) -> Iterator[_Scalar]:
@@ -117,8 +121,8 @@ def _value(item: Any) -> float | None:
 
 
 def _records(path: Path, notes: list[str]) -> Iterator[tuple[int, bytes, int]]:
-    """TFRecord framing: a length, its checksum, the payload, its checksum."""
-    with text.open_bytes(path) as file:
+    """Yields each TFRecord: on disk a length, its checksum, the payload and its checksum."""
+    with text_files.open_bytes(path) as file:
         for number in count(1):
             if not (header := file.read(12)):
                 return
