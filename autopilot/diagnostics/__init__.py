@@ -1,4 +1,4 @@
-"""Looks inside a model without changing it."""
+"""Functions that inspect a model, its gradients or a batch without changing them."""
 
 from autopilot.diagnostics.inspection import (
     activation_stats,

@@ -1,4 +1,4 @@
-"""Statistics of each layer's output."""
+"""Forward hooks that record statistics of each layer's output."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,29 +6,31 @@ from typing import Any
 
 from torch import nn
 
-from autopilot.diagnostics.hooks import Hooks
-from autopilot.diagnostics.modules import ROOT, named_modules
-from autopilot.diagnostics.tensors import Stats, measure, tensors_in, values
+from autopilot.diagnostics.hooks import ForwardHooks
+from autopilot.diagnostics.module_names import ROOT, named_modules
+from autopilot.diagnostics.tensor_stats import TensorStats, measure, tensors_in, values
 
-MAX_CALLS = 4  # of one module: a recurrent cell has hundreds
+MAX_CALLS = 4  # recorded for each module, since a recurrent cell is called hundreds of times
 
 
 @dataclass(frozen=True, slots=True)
 class Activation:
+    """The statistics of one module's output on one call."""
+
     layer: str
     kind: str
     shape: tuple[int, ...]
-    stats: Stats
-    saturated: float  # the share of a sigmoid's or tanh's outputs at which it is flat
+    stats: TensorStats
+    saturated: float  # the share of a sigmoid's or tanh's outputs that are within 1% of a limit
 
 
-class ActivationWatch:
-    """Measures the first output of each innermost module. It reads from the device at once."""
+class ActivationRecorder:
+    """Records the first output tensor of each leaf module. Each call waits for the device."""
 
     def __init__(self, model: nn.Module) -> None:
         self.seen: list[Activation] = []
         self._calls: dict[str, int] = {}
-        self._hooks = Hooks()
+        self._hooks = ForwardHooks()
         for name, module in named_modules(model).items():
             if not module._modules or list(module.parameters(recurse=False)):
                 self._hooks.after(module, partial(self._measure, name or ROOT, module))

@@ -1,4 +1,4 @@
-"""Keeping a faulty batch, so that the fault can be reproduced."""
+"""Saves a faulty batch to the run folder, so that the fault can be reproduced."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics.tensors import children, tensors_in
+from autopilot.diagnostics.tensor_stats import children, tensors_in
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 5

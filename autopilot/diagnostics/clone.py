@@ -1,4 +1,4 @@
-"""Copies of an optimizer and scheduler, to try things on."""
+"""Copies an optimizer or a scheduler, so that a trial step does not affect the original."""
 
 import copy
 from collections import OrderedDict
@@ -14,12 +14,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def sharing_parameters(optimizer: Optimizer) -> dict[int, Any]:
-    """A memo under which a twin has its own state but updates the real parameters."""
+def memo_sharing_parameters(optimizer: Optimizer) -> dict[int, Any]:
+    """A `deepcopy` memo with which a clone has its own state but updates the real parameters."""
     return {id(parameter): parameter for parameter in parameters_of(optimizer)}
 
 
-def twin(original: T, memo: dict[int, Any]) -> T:
+def clone_without_hooks(original: T, memo: dict[int, Any]) -> T:
     """A deep copy without hooks or patched methods, which would report back to the original.
 
     `copy.deepcopy` would keep a scheduler's patches and drop most of an optimizer's attributes.

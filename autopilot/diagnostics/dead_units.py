@@ -1,4 +1,4 @@
-"""Units that never fire."""
+"""Forward hooks that count dead units: those whose activation is always zero."""
 
 import re
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopilot.diagnostics.hooks import Hooks
-from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, is_compiled, named_modules
-from autopilot.diagnostics.tensors import values
+from autopilot.diagnostics.hooks import ForwardHooks
+from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, is_compiled, named_modules
+from autopilot.diagnostics.tensor_stats import values
 
-SILENT = 1e-6  # GELU and SiLU approach zero without reaching it
+ZERO_OUTPUT = 1e-6  # GELU and SiLU approach zero without reaching it
 MIN_ROWS = 64  # with fewer, a healthy but selective unit looks dead
-MAX_CALLS = 64  # for each layer, so that a forgotten sampler costs nothing
+MAX_CALLS = 64  # recorded for each layer, so that hooks that are left on stop costing time
 
 # By name, to include other libraries' versions. Leaky kinds keep a gradient and cannot die.
 _CAN_DIE = re.compile(r"(?<!leaky)(?<![pr])relu|gelu|silu|mish|swish", re.IGNORECASE)
@@ -22,7 +22,9 @@ _CHANNELS_FIRST = (*CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Con
 
 
 @dataclass(slots=True)
-class _Tally:
+class _UnitPeaks:
+    """The largest output so far of each unit of one layer."""
+
     peaks: Tensor
     rows: int = 0
     calls: int = 0
@@ -42,58 +44,60 @@ class DeadUnitStats:
         return self.dead / self.units
 
 
-class UnitWatch:
-    """Keeps each unit's largest output, on the device, while its hooks are on."""
+class DeadUnitRecorder:
+    """Hooks that record each unit's largest output. Nothing leaves the device until `read`."""
 
     def __init__(self, modules: dict[str, nn.Module], training_only: bool = False) -> None:
-        self._tallies: dict[tuple[str, str, int], _Tally] = {}
-        self._feeder = ("", -1)  # the layer that ran last, and the axis of its units
+        self._peaks: dict[tuple[str, str, int], _UnitPeaks] = {}
+        self._previous_layer = ("", -1)  # the layer that ran last, and the axis of its units
         self._training_only = training_only
-        self._hooks = Hooks()
+        self._hooks = ForwardHooks()
         activations = {name: module for name, module in modules.items() if _can_die(module)}
         for name, module in modules.items() if activations else ():
             if name in activations:
-                self._hooks.after(module, partial(self._tally, name, module))
+                self._hooks.after(module, partial(self._record_output, name, module))
             elif isinstance(module, (nn.Linear, *_CHANNELS_FIRST)):
                 axis = -1 if isinstance(module, nn.Linear) else -1 - len(module.kernel_size)
-                self._hooks.after(module, partial(self._note_feeder, name, axis))
+                self._hooks.after(module, partial(self._note_layer, name, axis))
 
     def close(self) -> None:
         self._hooks.close()
 
     def read(self) -> list[DeadUnitStats]:
-        names = [name for name, _, _ in self._tallies]
+        names = [name for name, _, _ in self._peaks]
         return [
             DeadUnitStats(
-                f"{name} after {feeder}" if feeder and names.count(name) > 1 else name or ROOT,
+                f"{name} after {previous_layer}"
+                if previous_layer and names.count(name) > 1
+                else name or ROOT,
                 units,
-                int((tally.peaks <= SILENT).sum()),
-                tally.rows,
+                int((unit_peaks.peaks <= ZERO_OUTPUT).sum()),
+                unit_peaks.rows,
             )
-            for (name, feeder, units), tally in self._tallies.items()
+            for (name, previous_layer, units), unit_peaks in self._peaks.items()
         ]
 
-    def _note_feeder(self, name: str, axis: int, _output: Any) -> None:
-        self._feeder = (name, axis)
+    def _note_layer(self, name: str, axis: int, _output: Any) -> None:
+        self._previous_layer = (name, axis)
 
-    def _tally(self, name: str, module: nn.Module, output: Any) -> None:
+    def _record_output(self, name: str, module: nn.Module, output: Any) -> None:
         if self._training_only and not (module.training and torch.is_grad_enabled()):
             return
         data = values(output)
         if data.ndim < 2 or not data.numel():
             return
-        feeder, axis = self._feeder
-        axis = axis if -axis <= data.ndim else -1  # flattened since
+        previous_layer, axis = self._previous_layer
+        axis = axis if -axis <= data.ndim else -1  # the tensor was flattened after that layer
         units = data.shape[axis]
-        key = (name, feeder, units)  # one activation module often serves several layers
-        tally = self._tallies.get(key)
-        if tally is not None and tally.calls >= MAX_CALLS:
+        key = (name, previous_layer, units)  # one activation module often serves several layers
+        unit_peaks = self._peaks.get(key)
+        if unit_peaks is not None and unit_peaks.calls >= MAX_CALLS:
             return
         peaks = data.abs().amax([d for d in range(data.ndim) if d != axis % data.ndim])
-        tally = self._tallies.setdefault(key, _Tally(peaks))
-        tally.peaks = torch.maximum(tally.peaks, peaks)
-        tally.rows += data.numel() // units
-        tally.calls += 1
+        unit_peaks = self._peaks.setdefault(key, _UnitPeaks(peaks))
+        unit_peaks.peaks = torch.maximum(unit_peaks.peaks, peaks)
+        unit_peaks.rows += data.numel() // units
+        unit_peaks.calls += 1
 
 
 def _can_die(module: nn.Module) -> bool:
@@ -105,10 +109,10 @@ class DeadUnitSampler:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._watch: UnitWatch | None = None
+        self._watch: DeadUnitRecorder | None = None
 
     def arm(self) -> None:
-        """Starts to watch. Does nothing for a compiled model, which hooks could recompile."""
+        """Adds the hooks, except to a compiled model, which they could make recompile."""
         self.close()
         if is_compiled(self._model):
             return
@@ -120,10 +124,10 @@ class DeadUnitSampler:
             for part in layer.modules()
         }
         modules = {n: m for n, m in named_modules(self._model).items() if id(m) not in fused}
-        self._watch = UnitWatch(modules, training_only=True)
+        self._watch = DeadUnitRecorder(modules, training_only=True)
 
     def collect(self) -> tuple[float, str] | None:
-        """Stops, and returns the worst layer's share of dead units and its name, if known."""
+        """Removes the hooks, and returns the highest share of dead units with its layer."""
         watch = self._watch
         self.close()
         layers = [layer for layer in watch.read() if layer.rows >= MIN_ROWS] if watch else []

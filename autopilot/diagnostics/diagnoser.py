@@ -1,4 +1,4 @@
-"""Finds the cause of a fault at the moment it is seen."""
+"""The entry point of root-cause diagnosis, which explains a decision when it is made."""
 
 import re
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from autopilot.core.json_numbers import to_plain
 from autopilot.core.redact import redact
 from autopilot.diagnostics import magnitudes
 from autopilot.diagnostics.batch_file import save_batch
-from autopilot.diagnostics.modules import is_compiled
+from autopilot.diagnostics.module_names import is_compiled
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn
 from autopilot.diagnostics.step_capture import Cause, StepCapture
 from autopilot.diagnostics.trace import Trace
 
-WATCH_STEPS = 200
-MAX_WATCHES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run
+TRACE_STEPS = 200
+MAX_TRACES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run
 
 _EXPLAINERS: dict[str, Callable[[StepCapture], Cause | None]] = {
     "nan": explain_non_finite,
@@ -30,24 +30,24 @@ _EXPLAINERS: dict[str, Callable[[StepCapture], Cause | None]] = {
     "gradient_vanishing": magnitudes.explain_vanishing,
     "dead_neurons": magnitudes.explain_dead_units,
 }
-_WORTH_WATCHING = ("nan", "gradient_explosion")
-_WORTH_SAVING = ("nan", "gradient_explosion", "loss_spike")
+_TRACED_DETECTORS = ("nan", "gradient_explosion")
+_BATCH_SAVING_DETECTORS = ("nan", "gradient_explosion", "loss_spike")
 
 
 class Diagnoser:
-    """Explains decisions. It costs nothing until one is made, and changes nothing."""
+    """Finds the cause behind a decision. It costs nothing until asked, and changes nothing."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, run_dir: Path) -> None:
         self._model = model
         self._optimizer = optimizer
         self._run_dir = Path(run_dir)
         self._trace: Trace | None = None
-        self._watch_until = 0
-        self._watches = 0
+        self._trace_until = 0
+        self._traces = 0
 
     @property
     def armed(self) -> bool:
-        """Whether hooks wait for the next occurrence. Call `expire` each step while they do."""
+        """Whether hooks are on, to trace the fault if it recurs. Then call `expire` each step."""
         return self._trace is not None
 
     def explain(
@@ -65,31 +65,33 @@ class Diagnoser:
         `grad_scale` is the factor still on the gradients, and `rng_state` the CPU generator's
         state before the forward pass. Without `loss_fn` the step cannot be run again.
         """
-        scene = StepCapture(self._model, self._optimizer, batch, grad_scale or 1.0)
+        capture = StepCapture(self._model, self._optimizer, batch, grad_scale or 1.0)
         notes: dict[str, Any] = {}
         if loss_fn is not None and detector != "oom":  # that batch has just failed to fit
             try:
-                scene.rerun(loss_fn, rng_state)
-            except Exception as error:  # the weights and gradients still have a story to tell
+                capture.rerun(loss_fn, rng_state)
+            except Exception as error:  # the weights and gradients can still be examined
                 notes["rerun_failed"] = redact(f"{type(error).__name__}: {error}")[:300]
         elif self._trace is not None:
-            scene.events = self._trace.read()
-        cause = _EXPLAINERS.get(detector, magnitudes.overview)(scene) or magnitudes.overview(scene)
-        if batch is not None and detector in _WORTH_SAVING:
+            capture.events = self._trace.read()
+        cause = _EXPLAINERS.get(detector, magnitudes.overview)(capture) or magnitudes.overview(
+            capture
+        )
+        if batch is not None and detector in _BATCH_SAVING_DETECTORS:
             try:
                 notes["batch_file"] = str(save_batch(self._run_dir, step, batch, rng_state))
             except (AutopilotError, OSError, RuntimeError) as error:
                 notes["batch_not_saved"] = str(error)[:300]
-        if loss_fn is None and detector in _WORTH_WATCHING:
-            self._follow_up(cause, step, watched=bool(scene.events))
+        if loss_fn is None and detector in _TRACED_DETECTORS:
+            self._trace_if_inconclusive(cause, step, traced=bool(capture.events))
         named = {"source": cause.source, "where": cause.where} if cause.source else {}
         summary = re.sub(r"^layer ", "Layer ", cause.summary)
         found = {"summary": summary, "advice": cause.advice, **named, **cause.details}
         return dict(to_plain(found | notes))
 
     def expire(self, step: int) -> None:
-        """Ends a watched step, and the watch once it has lasted long enough."""
-        if step >= self._watch_until:
+        """Starts the trace of the next step, or removes the hooks after `TRACE_STEPS`."""
+        if step >= self._trace_until:
             self.close()
         elif self._trace is not None:
             self._trace.next_step()
@@ -99,19 +101,19 @@ class Diagnoser:
             self._trace.close()
             self._trace = None
 
-    def _follow_up(self, cause: Cause, step: int, watched: bool) -> None:
-        if cause.settled:
-            if watched:
+    def _trace_if_inconclusive(self, cause: Cause, step: int, traced: bool) -> None:
+        if cause.conclusive:
+            if traced:
                 self.close()
             return
-        if not self.armed and self._watches < MAX_WATCHES and not is_compiled(self._model):
+        if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._model):
             self._trace = Trace(self._model)
-            self._watch_until = step + WATCH_STEPS
-            self._watches += 1
+            self._trace_until = step + TRACE_STEPS
+            self._traces += 1
         if self.armed:
-            cause.details["watching_until"] = self._watch_until
+            cause.details["watching_until"] = self._trace_until
             cause.advice.append(
-                f"Hooks are on until step {self._watch_until}, to name the source if it recurs."
+                f"Hooks are on until step {self._trace_until}, to name the source if it recurs."
             )
         else:
             cause.advice.append("With pilot.step, the batch is run again to name the source.")

@@ -1,4 +1,4 @@
-"""Forward hooks that only look: they never raise, and never follow a copy or export of a model."""
+"""Read-only forward hooks that never raise and are left out of a model's copies and exports."""
 
 import contextlib
 from collections import OrderedDict
@@ -11,51 +11,55 @@ from torch.fx import _symbolic_trace
 from torch.utils.hooks import RemovableHandle
 
 
-class Hooks:
+class ForwardHooks:
+    """A set of read-only forward hooks that are removed together."""
+
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
 
     def __bool__(self) -> bool:
         return bool(self._handles)
 
-    def before(self, module: nn.Module, look: Callable[[Any, Any], None]) -> None:
-        """Calls `look(args, kwargs)` as `module` is entered."""
+    def before(self, module: nn.Module, callback: Callable[[Any, Any], None]) -> None:
+        """Calls `callback(args, kwargs)` as `module` is entered."""
         if not isinstance(module, torch.jit.ScriptModule):
-            self._keep(module.register_forward_pre_hook(_Look(look), with_kwargs=True))
+            self._keep(module.register_forward_pre_hook(_SafeHook(callback), with_kwargs=True))
 
-    def after(self, module: nn.Module, look: Callable[[Any], None]) -> None:
-        """Calls `look(output)` as `module` is left; with None if it raised."""
+    def after(self, module: nn.Module, callback: Callable[[Any], None]) -> None:
+        """Calls `callback(output)` as `module` is left; with None if it raised."""
         if not isinstance(module, torch.jit.ScriptModule):
-            hook = _Look(lambda _args, output: look(output))
+            hook = _SafeHook(lambda _args, output: callback(output))
             self._keep(module.register_forward_hook(hook, always_call=True))
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
             for table in _tables(handle):
-                _Veil.over(table).release(handle.id)
+                _HiddenHooks.over(table).release(handle.id)
         self._handles.clear()
 
     def _keep(self, handle: RemovableHandle) -> None:
         self._handles.append(handle)
         for table in _tables(handle):
-            _Veil.over(table).ids.add(handle.id)
+            _HiddenHooks.over(table).ids.add(handle.id)
 
 
-class _Look:
-    def __init__(self, look: Callable[..., None]) -> None:
-        self._look = look
+class _SafeHook:
+    """Calls a callback in eager mode only, and swallows its errors."""
+
+    def __init__(self, callback: Callable[..., None]) -> None:
+        self._callback = callback
 
     def __call__(self, _module: nn.Module, *seen: Any) -> None:
         if torch.compiler.is_compiling():
             return
         with contextlib.suppress(Exception):  # an exotic tensor must not end training
             if not _is_traced():
-                self._look(*seen)
+                self._callback(*seen)
 
 
 def _is_traced() -> bool:
-    """Whether what a hook computes would enter a graph, or be of no use once the pass is over."""
+    """Whether the pass is being traced, so that a hook's work would end up in the graph."""
     return bool(
         torch._C._is_tracing()
         or _symbolic_trace._is_fx_tracing_flag
@@ -63,8 +67,8 @@ def _is_traced() -> bool:
     )
 
 
-class _Veil:
-    """Hides our hooks from whatever reproduces a module, by standing in for a table's methods.
+class _HiddenHooks:
+    """Overrides two methods of a module's hook dict, so that copies of it omit our hooks.
 
     A call finds its hooks with `items`. Copies and pickles use `__reduce_ex__`, and TorchScript
     and quantization use `values`.
@@ -73,26 +77,26 @@ class _Veil:
     def __init__(self, table: dict[int, Any]) -> None:
         self.ids: set[int] = set()
         self._table = table
-        vars(table).update(veil=self, values=self._values, __reduce_ex__=self._reduce)
+        vars(table).update(hidden=self, values=self._values, __reduce_ex__=self._reduce)
 
     @classmethod
-    def over(cls, table: dict[int, Any]) -> "_Veil":
-        return vars(table).get("veil") or cls(table)
+    def over(cls, table: dict[int, Any]) -> "_HiddenHooks":
+        return vars(table).get("hidden") or cls(table)
 
     def release(self, hook_id: int) -> None:
         self.ids.discard(hook_id)
         if not self.ids:
-            for name in ("veil", "values", "__reduce_ex__"):
+            for name in ("hidden", "values", "__reduce_ex__"):
                 del vars(self._table)[name]
 
-    def _theirs(self) -> dict[int, Any]:
+    def _user_hooks(self) -> dict[int, Any]:
         return {key: hook for key, hook in self._table.items() if key not in self.ids}
 
     def _values(self) -> Any:
-        return self._theirs().values()
+        return self._user_hooks().values()
 
     def _reduce(self, _protocol: int) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self._theirs().items())
+        return OrderedDict, (), None, None, iter(self._user_hooks().items())
 
 
 def _tables(handle: RemovableHandle) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A look at a model from a notebook. Nothing here changes it."""
+"""The public inspection functions, meant for a notebook. None of them changes the model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics import modules
-from autopilot.diagnostics.activations import ActivationWatch
-from autopilot.diagnostics.clone import parameters_of, twin
-from autopilot.diagnostics.dead_units import UnitWatch
-from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
+from autopilot.diagnostics import module_names
+from autopilot.diagnostics.activations import ActivationRecorder
+from autopilot.diagnostics.clone import clone_without_hooks, parameters_of
+from autopilot.diagnostics.dead_units import DeadUnitRecorder
+from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.table import Table
-from autopilot.diagnostics.tensors import Stats, dtype_name, measure, tensors_in, values
+from autopilot.diagnostics.tensor_stats import TensorStats, dtype_name, measure, tensors_in, values
 
 
 def gradient_stats(
@@ -28,14 +28,14 @@ def gradient_stats(
     `update_ratio` is the norm of the update that `optimizer` would make now, over the norm of
     the weight; it is found by stepping a copy. `grad_scale` is a loss scale not yet removed.
     """
-    trainable = {n: p for n, p in modules.named_parameters(model).items() if p.requires_grad}
+    trainable = {n: p for n, p in module_names.named_parameters(model).items() if p.requires_grad}
     if all(parameter.grad is None for parameter in trainable.values()):
         raise AutopilotError("there are no gradients; call this between backward and zero_grad")
     ratios = _update_ratios(model, optimizer, grad_scale) if optimizer else {}
     return Table(
         [
             {"parameter": name}
-            | _columns(Stats() if p.grad is None else measure(p.grad, grad_scale))
+            | _columns(TensorStats() if p.grad is None else measure(p.grad, grad_scale))
             | ({"update_ratio": ratios.get(id(p))} if optimizer else {})
             for name, p in trainable.items()
         ]
@@ -43,9 +43,9 @@ def gradient_stats(
 
 
 def _update_ratios(model: nn.Module, optimizer: Optimizer, grad_scale: float) -> dict[int, float]:
-    if modules.is_sharded(model) or isinstance(optimizer, torch.optim.LBFGS):
+    if module_names.is_sharded(model) or isinstance(optimizer, torch.optim.LBFGS):
         return {}
-    trial = twin(optimizer, {})
+    trial = clone_without_hooks(optimizer, {})
     pairs = list(zip(parameters_of(optimizer), parameters_of(trial), strict=True))
     for real, copied in pairs:
         copied.grad = None if real.grad is None else real.grad.detach() / grad_scale
@@ -58,7 +58,7 @@ def _update_ratios(model: nn.Module, optimizer: Optimizer, grad_scale: float) ->
     }
 
 
-def _columns(stats: Stats) -> dict[str, Any]:
+def _columns(stats: TensorStats) -> dict[str, Any]:
     numbers = {"mean": stats.mean, "std": stats.std, "min": stats.low, "max": stats.high}
     known = stats.count > stats.non_finite
     return (numbers if known else dict.fromkeys(numbers)) | {"non_finite": stats.non_finite}
@@ -66,8 +66,8 @@ def _columns(stats: Stats) -> dict[str, Any]:
 
 def activation_stats(model: nn.Module, forward: LossFn, batch: Any) -> Table:
     """Each layer's output during `forward(batch)`, where `forward` is the model or a loss."""
-    with sandbox(model), closing(ActivationWatch(model)) as watch:
-        forward(fresh(batch))
+    with sandbox(model), closing(ActivationRecorder(model)) as watch:
+        forward(copy_batch(batch))
     return Table(
         [
             {"layer": seen.layer}
@@ -88,7 +88,7 @@ def dead_neurons(
     Given the model alone: the units of each linear or convolutional layer whose incoming weights
     have a norm of at most `threshold` times the layer's largest.
     """
-    named = modules.named_modules(model)
+    named = module_names.named_modules(model)
     if forward is None:
         with sandbox(model) if _computes_weights(model) else contextlib.nullcontext():
             counts = list(_weak_units(named, threshold))
@@ -96,9 +96,9 @@ def dead_neurons(
     elif not batches:
         raise AutopilotError("dead_neurons needs at least one batch to go with `forward`")
     else:
-        with sandbox(model), closing(UnitWatch(named)) as watch:
+        with sandbox(model), closing(DeadUnitRecorder(named)) as watch:
             for batch in batches:
-                forward(fresh(batch))
+                forward(copy_batch(batch))
         counts = [(layer.layer, layer.units, layer.dead) for layer in watch.read()]
         empty = "No ReLU, GELU, SiLU or similar module was called."
     rows = [{"layer": n, "units": u, "dead": dead, "share": dead / u} for n, u, dead in counts]
@@ -112,14 +112,18 @@ def _computes_weights(model: nn.Module) -> bool:
 
 def _weak_units(named: dict[str, nn.Module], threshold: float) -> Iterator[tuple[str, int, int]]:
     for name, module in named.items():
-        if isinstance(module, (nn.Linear, *modules.CONVOLUTIONS)):
+        if isinstance(module, (nn.Linear, *module_names.CONVOLUTIONS)):
             if nn.parameter.is_lazy(module.weight):
                 continue
             weight = values(module.weight)
             if weight.ndim > 1 and weight.numel():
                 norms = weight.flatten(1).float().norm(dim=1)
                 largest = norms.nan_to_num(0.0, 0.0).max()
-                yield name or modules.ROOT, len(norms), int((norms <= threshold * largest).sum())
+                yield (
+                    name or module_names.ROOT,
+                    len(norms),
+                    int((norms <= threshold * largest).sum()),
+                )
 
 
 def batch_summary(batch: Any) -> Table:
@@ -150,10 +154,10 @@ def memory_report(model: nn.Module | None = None, optimizer: Optimizer | None = 
     } | _device_memory()
     held: dict[str, list[Tensor]] = {}
     if model is not None:
-        parameters = list(modules.named_parameters(model).values())
+        parameters = list(module_names.named_parameters(model).values())
         held["parameters"] = parameters
         held["gradients"] = [p.grad for p in parameters if p.grad is not None]
-        held["buffers"] = list(modules.named_buffers(model).values())
+        held["buffers"] = list(module_names.named_buffers(model).values())
     if optimizer is not None:
         held["optimizer state"] = [t for _, t in tensors_in(list(optimizer.state.values()))]
     for what, tensors in held.items():

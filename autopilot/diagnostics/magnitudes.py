@@ -1,4 +1,4 @@
-"""Which layers are behind values that are too large or too small."""
+"""Finds the layer behind exploding or vanishing activations and gradients."""
 
 import math
 from dataclasses import dataclass
@@ -7,21 +7,23 @@ from typing import Any
 from torch import nn
 
 from autopilot.diagnostics.dead_units import MIN_ROWS
-from autopilot.diagnostics.modules import CONVOLUTIONS, ROOT, layer_of, spoken
+from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, display_name, layer_of
 from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
-from autopilot.diagnostics.step_capture import Cause, StepCapture, listed
+from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
 
-SHOWN = 5
+MAX_LAYERS_SHOWN = 5
 LARGE_INPUT = 100.0
 LARGE_GAIN = 20.0  # a freshly initialised layer has a gain near 1
 SMALL_GAIN = 0.01
-AMPLIFIES = 100.0
-STARVED = 1e-4  # of the largest layer's typical gradient
-TINY = 1e-8
+JUMP_FACTOR = 100.0
+VANISHED_SHARE = 1e-4  # of the largest layer's typical gradient
+VANISHED_RMS = 1e-8
 
 
 @dataclass(slots=True)
-class Layer:
+class LayerNorms:
+    """The gradient and weight norms of one layer's parameters together."""
+
     name: str
     grad_norm: float = 0.0
     weight_norm: float = 0.0
@@ -32,21 +34,21 @@ class Layer:
         return self.grad_norm / math.sqrt(self.count or 1)
 
 
-def layers_of(scene: StepCapture) -> list[Layer]:
+def layer_norms(capture: StepCapture) -> list[LayerNorms]:
     """The layers that have a gradient, in the model's order."""
-    layers: dict[str, Layer] = {}
-    for name, gradient in scene.gradients.items():
-        layer = layers.setdefault(layer_of(name), Layer(layer_of(name)))
+    layers: dict[str, LayerNorms] = {}
+    for name, gradient in capture.gradients.items():
+        layer = layers.setdefault(layer_of(name), LayerNorms(layer_of(name)))
         layer.grad_norm = math.hypot(layer.grad_norm, gradient.norm)
-        layer.weight_norm = math.hypot(layer.weight_norm, scene.weights[name].norm)
+        layer.weight_norm = math.hypot(layer.weight_norm, capture.weights[name].norm)
         layer.count += gradient.count
     return list(layers.values())
 
 
-def _details(shown: list[Layer]) -> dict[str, Any]:
+def _details(shown: list[LayerNorms]) -> dict[str, Any]:
     rows = [
         {"name": x.name, "grad_norm": _short(x.grad_norm), "weight_norm": _short(x.weight_norm)}
-        for x in shown[:SHOWN]
+        for x in shown[:MAX_LAYERS_SHOWN]
     ]
     return {"layers": rows} if rows else {}
 
@@ -55,66 +57,66 @@ def _short(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _linear_weights(scene: StepCapture) -> dict[str, str]:
+def _linear_weights(capture: StepCapture) -> dict[str, str]:
     """The name of the weight of each linear or convolutional layer.
 
     Not `module.weight`: under spectral norm, reading that changes the layer's buffers.
     """
     return {
         name: key
-        for name, module in scene.modules.items()
+        for name, module in capture.modules.items()
         if isinstance(module, (nn.Linear, *CONVOLUTIONS))
-        and (key := f"{name}.weight".lstrip(".")) in scene.parameters
+        and (key := f"{name}.weight".lstrip(".")) in capture.parameters
     }
 
 
-def _gains(scene: StepCapture) -> dict[str, float]:
+def _gains(capture: StepCapture) -> dict[str, float]:
     """By how much each linear or convolutional layer scales a typical input."""
     return {
-        name: scene.weights[key].rms * math.sqrt(math.prod(scene.parameters[key].shape[1:]))
-        for name, key in _linear_weights(scene).items()
-        if scene.weights[key].count
+        name: capture.weights[key].rms * math.sqrt(math.prod(capture.parameters[key].shape[1:]))
+        for name, key in _linear_weights(capture).items()
+        if capture.weights[key].count
     }
 
 
-def _has_non_finite(scene: StepCapture) -> bool:
-    return any(s.non_finite for s in (*scene.weights.values(), *scene.gradients.values()))
+def _has_non_finite(capture: StepCapture) -> bool:
+    return any(s.non_finite for s in (*capture.weights.values(), *capture.gradients.values()))
 
 
-def explain_growth(scene: StepCapture) -> Cause:
-    """For an exploding gradient, and for a loss that spikes or diverges."""
-    if _has_non_finite(scene):
-        return explain_non_finite(scene)
-    layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
+def explain_growth(capture: StepCapture) -> Cause:
+    """Explains an exploding gradient, or a loss that spikes or diverges."""
+    if _has_non_finite(capture):
+        return explain_non_finite(capture)
+    layers = sorted(layer_norms(capture), key=lambda layer: -layer.grad_norm)
     total = math.hypot(*(layer.grad_norm for layer in layers))
-    cause = _large_weights(scene) or _large_input(scene) or _amplifier(scene)
+    cause = _large_weights(capture) or _large_input(capture) or _first_jump(capture)
     if not total:
-        return cause or overview(scene)
+        return cause or overview(capture)
     top = layers[0]
     share = (top.grad_norm / total) ** 2
-    where = f"{scene.label(top.name)} holds {share:.0%} of the squared gradient norm"
+    where = f"{capture.label(top.name)} holds {share:.0%} of the squared gradient norm"
     if cause:
         cause.summary = f"{cause.summary}; {where}."
     else:
         advice = [LOWER_RATE]
-        if isinstance(scene.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
+        if isinstance(capture.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
             advice.insert(0, "Gradients compound over time steps: shorten the sequences.")
         elif share > 0.9 and len(layers) > 2:
             advice.insert(
-                0, f"Give {spoken(top.name)} a lower rate, or normalise what it receives."
+                0, f"Give {display_name(top.name)} a lower rate, or normalise what it receives."
             )
-        if scene.batch is not None:
+        if capture.batch is not None:
             advice.append("The inputs look ordinary; check the batch for wrong labels.")
         summary = f"{where}, with a norm of {top.grad_norm:.3g}."
-        cause = Cause(summary, advice, "gradient", top.name, settled=bool(scene.events))
+        cause = Cause(summary, advice, "gradient", top.name, conclusive=bool(capture.events))
     cause.details |= _details(layers)
     return cause
 
 
-def _large_input(scene: StepCapture) -> Cause | None:
-    peaks = {name: stats.peak for name, stats in scene.inputs.items()}
-    if scene.batch is None:
-        peaks = {e.worst: e.peak for e in scene.forward[:1] if e.place == "input"}
+def _large_input(capture: StepCapture) -> Cause | None:
+    peaks = {name: stats.peak for name, stats in capture.inputs.items()}
+    if capture.batch is None:
+        peaks = {e.worst: e.peak for e in capture.forward[:1] if e.place == "input"}
     peaks = {name: peak for name, peak in peaks.items() if "mask" not in name}
     name = max(peaks, key=peaks.__getitem__, default=None)
     if name is None or peaks[name] < LARGE_INPUT:
@@ -126,32 +128,32 @@ def _large_input(scene: StepCapture) -> Cause | None:
     return Cause(f"The input {name} reaches {peaks[name]:.3g}", advice, "input", name)
 
 
-def _large_weights(scene: StepCapture) -> Cause | None:
-    gains = _gains(scene)
+def _large_weights(capture: StepCapture) -> Cause | None:
+    gains = _gains(capture)
     large = sorted((n for n in gains if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
     if not large:
         return None
     name = large[0]
-    advice = [f"Check how {spoken(name)} is initialised, and add weight decay.", LOWER_RATE]
+    advice = [f"Check how {display_name(name)} is initialised, and add weight decay.", LOWER_RATE]
     if len(large) > 1:
         advice = [f"{len(large)} layers have grown like this. {LOWER_RATE}"]
-    summary = f"The weights of {scene.label(name)} scale its input by about {gains[name]:.3g}"
+    summary = f"The weights of {capture.label(name)} scale its input by about {gains[name]:.3g}"
     return Cause(summary, advice, "weight", name or ROOT)
 
 
-def _amplifier(scene: StepCapture) -> Cause | None:
-    """The first place at which values, or else gradients, outgrow all that came before."""
+def _first_jump(capture: StepCapture) -> Cause | None:
+    """Finds the first module whose output, or else gradient, is far above all earlier ones."""
     for events, source, what in (
-        (scene.forward, "module", "Activations"),
-        (scene.backward, "gradient", "Gradients"),
+        (capture.forward, "module", "Activations"),
+        (capture.backward, "gradient", "Gradients"),
     ):
-        unit = scene.grad_scale if source == "gradient" else 1.0
+        unit = capture.grad_scale if source == "gradient" else 1.0
         before = 0.0
         for event in events:
             peak = event.peak / unit
             name = event.module
-            if event.place != "input" and before and peak > AMPLIFIES * max(before, 1.0):
-                place = "the loss" if name is None else scene.label(name)
+            if event.place != "input" and before and peak > JUMP_FACTOR * max(before, 1.0):
+                place = "the loss" if name is None else capture.label(name)
                 summary = f"{what} jump from {before:.3g} to {peak:.3g} in {place}"
                 advice = f"Look in {place} for an exp, or a division or root near zero."
                 if name is None:
@@ -162,111 +164,113 @@ def _amplifier(scene: StepCapture) -> Cause | None:
     return None
 
 
-def explain_vanishing(scene: StepCapture) -> Cause:
-    layers = layers_of(scene)
-    if not layers or _has_non_finite(scene):
-        return overview(scene)
+def explain_vanishing(capture: StepCapture) -> Cause:
+    layers = layer_norms(capture)
+    if not layers or _has_non_finite(capture):
+        return overview(capture)
     best = max(layer.grad_rms for layer in layers)
-    starved = [layer for layer in layers if layer.grad_rms < max(best * STARVED, TINY)]
-    if len(starved) == len(layers):
+    vanished = [
+        layer for layer in layers if layer.grad_rms < max(best * VANISHED_SHARE, VANISHED_RMS)
+    ]
+    if len(vanished) == len(layers):
         where = f"No layer gets a useful gradient (at most {best:.2g} a weight)"
-    elif starved:
+    elif vanished:
         where = (
-            f"Almost no gradient reaches {listed([spoken(x.name) for x in starved])} (at most "
-            f"{max(layer.grad_rms for layer in starved):.2g} a weight, against {best:.2g})"
+            f"Almost no gradient reaches {join_names([display_name(x.name) for x in vanished])} (at most "
+            f"{max(layer.grad_rms for layer in vanished):.2g} a weight, against {best:.2g})"
         )
     else:
-        starved = [min(layers, key=lambda layer: layer.grad_rms)]
-        name, size = spoken(starved[0].name), starved[0].grad_rms
+        vanished = [min(layers, key=lambda layer: layer.grad_rms)]
+        name, size = display_name(vanished[0].name), vanished[0].grad_rms
         where = f"The gradient is smallest in {name} ({size:.2g} a weight)"
-    cause = _dead(scene) or _saturated(scene) or _small_weights(scene)
+    cause = _dead(capture) or _saturated(capture) or _small_weights(capture)
     if cause:
         cause.summary = f"{where}: {cause.summary}."
     else:
-        advice = _vanishing_advice(scene, everywhere=len(starved) == len(layers))
-        cause = Cause(f"{where}.", advice, "gradient", starved[-1].name)
-    cause.details |= _details(sorted(starved, key=lambda layer: layer.grad_rms))
+        advice = _vanishing_advice(capture, everywhere=len(vanished) == len(layers))
+        cause = Cause(f"{where}.", advice, "gradient", vanished[-1].name)
+    cause.details |= _details(sorted(vanished, key=lambda layer: layer.grad_rms))
     return cause
 
 
-def _vanishing_advice(scene: StepCapture, everywhere: bool) -> list[str]:
+def _vanishing_advice(capture: StepCapture, everywhere: bool) -> list[str]:
     advice = []
     if everywhere:
         advice.append("Unless the loss is at its minimum, look in it for a clamp or a tiny factor.")
-    squashing = sum(isinstance(m, nn.Sigmoid | nn.Tanh) for m in scene.modules.values())
+    squashing = sum(isinstance(m, nn.Sigmoid | nn.Tanh) for m in capture.modules.values())
     if squashing > 2:
         advice.append(f"Each of {squashing} sigmoid or tanh layers shrinks it: use ReLU or GELU.")
-    if scene.grad_scale == 1 and any(event.dtype == "float16" for event in scene.backward):
+    if capture.grad_scale == 1 and any(event.dtype == "float16" for event in capture.backward):
         advice.append("Small gradients round to zero in float16: use a GradScaler or bfloat16.")
     return advice or ["Add residual connections or normalisation, and check the initialisation."]
 
 
-def _dead(scene: StepCapture, share: float = 0.9) -> Cause | None:
-    worst = max(scene.silences, key=lambda layer: layer.share, default=None)
+def _dead(capture: StepCapture, share: float = 0.9) -> Cause | None:
+    worst = max(capture.dead_units, key=lambda layer: layer.share, default=None)
     if worst is None or worst.share < share or (worst.rows < MIN_ROWS and worst.share < 1):
         return None
-    summary = (
-        f"{worst.dead} of {worst.units} units of {spoken(worst.layer)} never fired on this batch"
-    )
+    summary = f"{worst.dead} of {worst.units} units of {display_name(worst.layer)} never fired on this batch"
     advice = [
         "A large update or a negative bias pushes units below zero for good: lower the rate.",
-        f"Use LeakyReLU for {spoken(worst.layer)}, or normalise before it.",
+        f"Use LeakyReLU for {display_name(worst.layer)}, or normalise before it.",
     ]
     return Cause(summary, advice, "module", worst.layer)
 
 
-def _saturated(scene: StepCapture) -> Cause | None:
-    for seen in scene.activations:
+def _saturated(capture: StepCapture) -> Cause | None:
+    for seen in capture.activations:
         if seen.saturated > 0.8:
-            name = spoken(seen.layer)
+            name = display_name(seen.layer)
             summary = f"{name} ({seen.kind}) is saturated in {seen.saturated:.0%} of its outputs"
             advice = f"What enters {name} is too large: normalise it, or use smaller weights."
             return Cause(summary, [advice], "module", seen.layer)
     return None
 
 
-def _small_weights(scene: StepCapture) -> Cause | None:
-    for name, gain in reversed(_gains(scene).items()):
+def _small_weights(capture: StepCapture) -> Cause | None:
+    for name, gain in reversed(_gains(capture).items()):
         if gain < SMALL_GAIN:
-            summary = f"the weights of {scene.label(name)} scale what passes by about {gain:.2g}"
-            advice = f"Check how {spoken(name)} is initialised, and lower the weight decay."
+            summary = f"the weights of {capture.label(name)} scale what passes by about {gain:.2g}"
+            advice = f"Check how {display_name(name)} is initialised, and lower the weight decay."
             return Cause(summary, [advice], "weight", name or ROOT)
     return None
 
 
-def explain_dead_units(scene: StepCapture) -> Cause | None:
-    if cause := _dead(scene, share=0.25):
+def explain_dead_units(capture: StepCapture) -> Cause | None:
+    if cause := _dead(capture, share=0.25):
         cause.summary += "."
         return cause
     # A unit that never fires passes no gradient to its row of the layer before it.
     shares = {
         name: float((grad.flatten(1) == 0).all(1).float().mean())
-        for name, key in _linear_weights(scene).items()
-        if (grad := scene.parameters[key].grad) is not None and not hasattr(grad, "to_local")
+        for name, key in _linear_weights(capture).items()
+        if (grad := capture.parameters[key].grad) is not None and not hasattr(grad, "to_local")
     }
     name = max(shares, key=shares.__getitem__, default=None)
     if name is None or shares[name] < 0.25:
         return None
-    summary = f"{shares[name]:.0%} of the units of {scene.label(name)} got no gradient this step."
-    advice = f"Lower the learning rate, or use LeakyReLU or normalisation after {spoken(name)}."
+    summary = f"{shares[name]:.0%} of the units of {capture.label(name)} got no gradient this step."
+    advice = (
+        f"Lower the learning rate, or use LeakyReLU or normalisation after {display_name(name)}."
+    )
     return Cause(summary, [advice], "gradient", name or ROOT)
 
 
-def overview(scene: StepCapture) -> Cause:
-    """A general look, for when no particular fault is in question."""
-    if _has_non_finite(scene):
-        return explain_non_finite(scene)
-    layers = sorted(layers_of(scene), key=lambda layer: -layer.grad_norm)
+def overview(capture: StepCapture) -> Cause:
+    """Describes the layers' gradients, for a decision that has no explainer of its own."""
+    if _has_non_finite(capture):
+        return explain_non_finite(capture)
+    layers = sorted(layer_norms(capture), key=lambda layer: -layer.grad_norm)
     if layers:
         summary = (
-            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {spoken(layers[-1].name)} to "
-            f"{layers[0].grad_norm:.3g} in {spoken(layers[0].name)}"
+            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {display_name(layers[-1].name)} to "
+            f"{layers[0].grad_norm:.3g} in {display_name(layers[0].name)}"
         )
     else:
-        peak = max((stats.peak for stats in scene.weights.values()), default=0.0)
+        peak = max((stats.peak for stats in capture.weights.values()), default=0.0)
         summary = f"The weights are finite, up to {peak:.3g}, and there are no gradients to read"
     looks = (_large_weights, _large_input, _dead, _saturated)
-    cause = next(filter(None, (look(scene) for look in looks)), None)
+    cause = next(filter(None, (look(capture) for look in looks)), None)
     if cause:
         cause.summary = f"{summary}; {_uncapitalised(cause.summary)}."
     cause = cause or Cause(f"{summary}.", [])

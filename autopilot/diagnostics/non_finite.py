@@ -1,13 +1,13 @@
-"""Where NaN or infinity came from."""
+"""Finds where a NaN or an infinity came from."""
 
 import math
 
 from torch import Tensor, nn
 
-from autopilot.diagnostics.modules import ROOT, layer_of, named_buffers, spoken
-from autopilot.diagnostics.step_capture import Cause, StepCapture, listed
-from autopilot.diagnostics.tensors import count_non_finite, tensors_in
-from autopilot.diagnostics.trace import Event, first_non_finite
+from autopilot.diagnostics.module_names import ROOT, display_name, layer_of, named_buffers
+from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
+from autopilot.diagnostics.tensor_stats import count_non_finite, tensors_in
+from autopilot.diagnostics.trace import TraceEvent, first_non_finite
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6
@@ -17,7 +17,7 @@ CLEAN_DATA = (
     "log of zero or a division by a zero deviation in the preprocessing."
 )
 UNSAFE_MATH = "a log or square root of a value at or below zero, a division by zero or a large exp"
-_STEEP_AT = {  # by the start of the backward operation's name
+_ADVICE_BY_OPERATION = {  # by the start of the backward operation's name
     ("Sqrt", "Rsqrt", "Pow", "Std"): "A root has an infinite slope at 0: add an epsilon inside it.",
     ("Log", "Xlogy"): "A log has an infinite slope at 0: clamp its argument, or use log_softmax.",
     ("Div", "Reciprocal"): "Add an epsilon to the divisor.",
@@ -26,12 +26,12 @@ _STEEP_AT = {  # by the start of the backward operation's name
 }
 
 
-def explain_non_finite(scene: StepCapture) -> Cause:
-    """The earliest cause that the evidence supports."""
+def explain_non_finite(capture: StepCapture) -> Cause:
+    """Returns the earliest cause that the evidence supports."""
     for look in (_weights, _forward, _batch, _loss, _backward, _optimizer, _gradients, _buffers):
-        if cause := look(scene):
+        if cause := look(capture):
             return cause
-    if scene.loss is not None:
+    if capture.loss is not None:
         return Cause(
             "The weights are finite, and so were the loss and gradients when the batch ran again.",
             [
@@ -40,41 +40,41 @@ def explain_non_finite(scene: StepCapture) -> Cause:
                 "the device, state kept by the loss function, another rank, or the hardware.",
             ],
         )
-    return _huge_weights(scene) or Cause(
+    return _huge_weights(capture) or Cause(
         "The weights, buffers and gradients are finite, so the value arose in the data or in "
         "computing the loss.",
         ["Check the inputs and targets, and look for a mean over no elements."],
-        settled=False,
+        conclusive=False,
     )
 
 
-def _bad_state(scene: StepCapture) -> dict[str, str]:
+def _bad_state(capture: StepCapture) -> dict[str, str]:
     """For each parameter whose optimizer state is non-finite, the first such entry."""
-    state = scene.optimizer.state if scene.optimizer else {}
+    state = capture.optimizer.state if capture.optimizer else {}
     return {
         name: key
-        for name, parameter in scene.parameters.items()
+        for name, parameter in capture.parameters.items()
         for key, value in reversed(state.get(parameter, {}).items())
         if isinstance(value, Tensor) and count_non_finite(value)
     }
 
 
-def _weights(scene: StepCapture) -> Cause | None:
-    names = [name for name, p in scene.parameters.items() if count_non_finite(p)]
+def _weights(capture: StepCapture) -> Cause | None:
+    names = [name for name, p in capture.parameters.items() if count_non_finite(p)]
     if not names:
         return None
     details = {"parameters": names[:10]}
-    state = _bad_state(scene)
+    state = _bad_state(capture)
     if both := [name for name in names if name in state]:
         return Cause(
             f"The optimizer's {state[both[0]]} for {both[0]} is non-finite and so is the weight: "
             "the state, or a gradient that fed it, spoiled an earlier update.",
-            _state_advice(scene, both[0]),
+            _state_advice(capture, both[0]),
             "optimizer_state",
             both[0],
             details,
         )
-    first = scene.weights[names[0]]
+    first = capture.weights[names[0]]
     if len(names) == 1 and first.peak < HUGE_WEIGHT:
         advice = [
             f"Only {names[0]} is affected: look for code that writes to it, such as its "
@@ -83,17 +83,17 @@ def _weights(scene: StepCapture) -> Cause | None:
     else:
         advice = [f"An earlier update was probably too large. {LOWER_RATE}"]
     return Cause(
-        f"Weights were non-finite before this step, in {listed(names)} "
+        f"Weights were non-finite before this step, in {join_names(names)} "
         f"({first.non_finite} of {first.count} values in {names[0]}).",
-        _half_precision_advice(scene, names[0]) or advice,
+        _half_precision_advice(capture, names[0]) or advice,
         "weight",
         names[0],
         details,
     )
 
 
-def _half_precision_advice(scene: StepCapture, name: str) -> list[str]:
-    if str(scene.parameters[name].dtype) != "torch.float16":
+def _half_precision_advice(capture: StepCapture, name: str) -> list[str]:
+    if str(capture.parameters[name].dtype) != "torch.float16":
         return []
     return [
         f"{name} is stored in float16, where an optimizer's eps and squared gradients round to "
@@ -101,26 +101,26 @@ def _half_precision_advice(scene: StepCapture, name: str) -> list[str]:
     ]
 
 
-def _state_advice(scene: StepCapture, name: str) -> list[str]:
-    return _half_precision_advice(scene, name) or [
+def _state_advice(capture: StepCapture, name: str) -> list[str]:
+    return _half_precision_advice(capture, name) or [
         "A very large gradient overflows the optimizer's averages: use a tighter clip_norm.",
         "If the run was resumed, check the optimizer state in the checkpoint.",
     ]
 
 
-def _optimizer(scene: StepCapture) -> Cause | None:
-    for name, key in _bad_state(scene).items():
+def _optimizer(capture: StepCapture) -> Cause | None:
+    for name, key in _bad_state(capture).items():
         summary = f"The optimizer's {key} for {name} is non-finite; the weights are still finite."
-        return Cause(summary, _state_advice(scene, name), "optimizer_state", name)
+        return Cause(summary, _state_advice(capture, name), "optimizer_state", name)
     return None
 
 
-def _huge_weights(scene: StepCapture, effect: str = "the forward pass") -> Cause | None:
-    name = max(scene.weights, key=lambda name: scene.weights[name].peak, default=None)
-    if name is None or scene.weights[name].peak < HUGE_WEIGHT:
+def _huge_weights(capture: StepCapture, effect: str = "the forward pass") -> Cause | None:
+    name = max(capture.weights, key=lambda name: capture.weights[name].peak, default=None)
+    if name is None or capture.weights[name].peak < HUGE_WEIGHT:
         return None
     return Cause(
-        f"The weights are finite but huge ({name} reaches {scene.weights[name].peak:.3g}), "
+        f"The weights are finite but huge ({name} reaches {capture.weights[name].peak:.3g}), "
         f"enough for {effect} to overflow.",
         [f"The run probably diverged before this step. {LOWER_RATE}"],
         "weight",
@@ -128,8 +128,8 @@ def _huge_weights(scene: StepCapture, effect: str = "the forward pass") -> Cause
     )
 
 
-def _batch(scene: StepCapture) -> Cause | None:
-    for name, tensor in tensors_in(scene.batch):
+def _batch(capture: StepCapture) -> Cause | None:
+    for name, tensor in tensors_in(capture.batch):
         if count := count_non_finite(tensor):
             summary = f"The batch is at fault: {name} has {count} non-finite of {tensor.numel()}"
             details = {}
@@ -141,10 +141,10 @@ def _batch(scene: StepCapture) -> Cause | None:
     return None
 
 
-def _huge_input(scene: StepCapture) -> Cause | None:
-    peaks = {name: stats.peak for name, stats in scene.inputs.items() if "mask" not in name}
-    if not peaks and scene.forward and "mask" not in scene.forward[0].worst:
-        first = scene.forward[0]
+def _huge_input(capture: StepCapture) -> Cause | None:
+    peaks = {name: stats.peak for name, stats in capture.inputs.items() if "mask" not in name}
+    if not peaks and capture.forward and "mask" not in capture.forward[0].worst:
+        first = capture.forward[0]
         peaks = {first.worst: first.peak} if first.place == "input" else {}
     for name, peak in peaks.items():
         if peak >= HUGE_INPUT:
@@ -154,41 +154,41 @@ def _huge_input(scene: StepCapture) -> Cause | None:
     return None
 
 
-def _forward(scene: StepCapture) -> Cause | None:
-    events = scene.forward
+def _forward(capture: StepCapture) -> Cause | None:
+    events = capture.forward
     index = first_non_finite(events)
-    if index is None or not _forward_mattered(scene):
+    if index is None or not _forward_mattered(capture):
         return None
     event = events[index]
     if event.place == "input" and event.caller is None:
         summary = f"The model's input `{event.worst}` was already non-finite."
-        return _batch(scene) or Cause(summary, [CLEAN_DATA], "input", event.worst)
+        return _batch(capture) or Cause(summary, [CLEAN_DATA], "input", event.worst)
     name = (event.caller if event.place == "input" else event.module) or ""
-    module = scene.modules[name]
-    if not (module.training and _keeps_statistics(module)) and (cause := _buffers(scene, name)):
+    module = capture.modules[name]
+    if not (module.training and _keeps_statistics(module)) and (cause := _buffers(capture, name)):
         return cause
     if event.place == "input":
         summary = (
-            f"Values first became non-finite in the forward method of {scene.label(name)}, "
-            f"just before it called {spoken(event.module or '')}."
+            f"Values first became non-finite in the forward method of {capture.label(name)}, "
+            f"just before it called {display_name(event.module or '')}."
         )
     else:
-        summary = f"{scene.label(name)} was the first module whose output was non-finite."
-    cause = _huge_weights(scene, scene.label(name)) or _huge_input(scene)
+        summary = f"{capture.label(name)} was the first module whose output was non-finite."
+    cause = _huge_weights(capture, capture.label(name)) or _huge_input(capture)
     before = events[index - 1].peak if index else 0.0
     cause = cause or Cause(summary, _forward_advice(module, event, before), "module", name or ROOT)
     cause.details |= {"module": name or ROOT, "dtype": event.dtype}
     return cause
 
 
-def _forward_mattered(scene: StepCapture) -> bool:
+def _forward_mattered(capture: StepCapture) -> bool:
     """False where the model dealt with its non-finite values, by masking them for example."""
-    if scene.loss is not None and math.isfinite(scene.loss):
+    if capture.loss is not None and math.isfinite(capture.loss):
         return False
-    return any(e.severity for e in scene.forward if e.place == "output" and e.caller is None)
+    return any(e.severity for e in capture.forward if e.place == "output" and e.caller is None)
 
 
-def _forward_advice(module: nn.Module, event: Event, before: float) -> list[str]:
+def _forward_advice(module: nn.Module, event: TraceEvent, before: float) -> list[str]:
     advice = []
     if event.dtype == "float16":
         advice.append("float16 overflows above 65504: use bfloat16, or run it in float32.")
@@ -202,14 +202,14 @@ def _forward_advice(module: nn.Module, event: Event, before: float) -> list[str]
     return advice or [f"Look there for {UNSAFE_MATH}."]
 
 
-def _loss(scene: StepCapture) -> Cause | None:
-    if scene.loss is None or math.isfinite(scene.loss):
+def _loss(capture: StepCapture) -> Cause | None:
+    if capture.loss is None or math.isfinite(capture.loss):
         return None
-    peak = scene.forward[-1].peak if scene.forward else 0.0
-    cause = _huge_weights(scene, "the loss") or _huge_input(scene)
+    peak = capture.forward[-1].peak if capture.forward else 0.0
+    cause = _huge_weights(capture, "the loss") or _huge_input(capture)
     return cause or Cause(
         f"The batch and the model's output (up to {peak:.3g}) were finite, but the loss was "
-        f"{scene.loss}.",
+        f"{capture.loss}.",
         [
             f"Look in the loss function for {UNSAFE_MATH}; prefer losses that take logits.",
             "A mean over no elements is NaN: check for a batch whose labels are all ignored.",
@@ -219,13 +219,13 @@ def _loss(scene: StepCapture) -> Cause | None:
     )
 
 
-def _backward(scene: StepCapture) -> Cause | None:
-    events = [event for event in scene.backward if event.severity]
-    if not events or not any(stats.non_finite for stats in scene.gradients.values()):
+def _backward(capture: StepCapture) -> Cause | None:
+    events = [event for event in capture.backward if event.severity]
+    if not events or not any(stats.non_finite for stats in capture.gradients.values()):
         return None
     event = events[0]
     operation = event.names[0]
-    advice = [text for starts, text in _STEEP_AT.items() if operation.startswith(starts)]
+    advice = [text for starts, text in _ADVICE_BY_OPERATION.items() if operation.startswith(starts)]
     if event.dtype == "float16":
         advice.append("float16 gradients overflow above 65504: lower the loss scale.")
     if advice and "Backward" in operation:
@@ -239,54 +239,54 @@ def _backward(scene: StepCapture) -> Cause | None:
     else:
         summary = (
             "The forward pass was finite; the gradient first became non-finite in "
-            f"{scene.label(event.module)}{at}."
+            f"{capture.label(event.module)}{at}."
         )
         advice = advice or [f"The gradient overflowed there. {LOWER_RATE}"]
         cause = Cause(summary, advice, "gradient", event.module or ROOT, details)
-    return _huge_weights(scene, "the gradients") or _huge_input(scene) or cause
+    return _huge_weights(capture, "the gradients") or _huge_input(capture) or cause
 
 
-def _gradients(scene: StepCapture) -> Cause | None:
-    """What the gradients alone tell, where the step was not watched."""
-    layers = list(dict.fromkeys(layer_of(name) for name in scene.gradients))
-    bad = list(dict.fromkeys(layer_of(n) for n, s in scene.gradients.items() if s.non_finite))
-    if not bad or scene.loss is not None:
+def _gradients(capture: StepCapture) -> Cause | None:
+    """Narrows the cause down from the gradients alone, for a step that was not traced."""
+    layers = list(dict.fromkeys(layer_of(name) for name in capture.gradients))
+    bad = list(dict.fromkeys(layer_of(n) for n, s in capture.gradients.items() if s.non_finite))
+    if not bad or capture.loss is not None:
         return None
-    if cause := _huge_weights(scene):
+    if cause := _huge_weights(capture):
         return cause
     details = {"non_finite_gradients": bad[-10:]}
     if len(bad) < len(layers):
         summary = (
             f"The weights are finite; the last layer with a non-finite gradient is "
-            f"{spoken(bad[-1])}, so the fault is in it or just after it."
+            f"{display_name(bad[-1])}, so the fault is in it or just after it."
         )
-        advice = f"Look around {spoken(bad[-1])} for a root, log or division at zero."
-        return Cause(summary, [advice], "gradient", bad[-1], details, settled=False)
+        advice = f"Look around {display_name(bad[-1])} for a root, log or division at zero."
+        return Cause(summary, [advice], "gradient", bad[-1], details, conclusive=False)
     summary = (
         "The weights are finite and every layer's gradient is non-finite, so the fault is in "
         "the batch, the forward pass or the loss."
     )
-    for name, buffer in named_buffers(scene.model).items():
-        if _keeps_statistics(scene.modules.get(layer_of(name))) and count_non_finite(buffer):
+    for name, buffer in named_buffers(capture.model).items():
+        if _keeps_statistics(capture.modules.get(layer_of(name))) and count_non_finite(buffer):
             summary = (
-                f"The weights are finite, but non-finite values reached {spoken(layer_of(name))}, "
+                f"The weights are finite, but non-finite values reached {display_name(layer_of(name))}, "
                 "so the fault is in the batch or in a layer before it."
             )
             break
     advice = "Check the batch for missing values; that is the most common cause."
-    return Cause(summary, [advice], details=details, settled=False)
+    return Cause(summary, [advice], details=details, conclusive=False)
 
 
 def _keeps_statistics(module: nn.Module | None) -> bool:
     return bool(getattr(module, "track_running_stats", False))
 
 
-def _buffers(scene: StepCapture, within: str | None = None) -> Cause | None:
-    for name, buffer in named_buffers(scene.model).items():
+def _buffers(capture: StepCapture, within: str | None = None) -> Cause | None:
+    for name, buffer in named_buffers(capture.model).items():
         owner = name.rpartition(".")[0]
         if within in (None, owner) and count_non_finite(buffer):
             advice = f"Look at the code that fills {name}."
-            if _keeps_statistics(scene.modules[owner]):
+            if _keeps_statistics(capture.modules[owner]):
                 advice = (
                     "An earlier batch spoiled these running statistics, which only evaluation "
                     "uses. Find that batch, and roll back or call reset_running_stats()."

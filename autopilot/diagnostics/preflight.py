@@ -1,4 +1,4 @@
-"""A checklist to run on one batch before a long run."""
+"""`preflight`, a checklist that runs on one batch before a long run."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics.checks import data, forward, learning, settings
-from autopilot.diagnostics.checks.report import Check, PreflightReport
-from autopilot.diagnostics.checks.schedule import preview_schedule
-from autopilot.diagnostics.preserve import keep_attributes, keep_generators, set_gradients_aside
+from autopilot.diagnostics.preflight_checks import data, forward, learning
+from autopilot.diagnostics.preflight_checks import optimizer as optimizer_checks
+from autopilot.diagnostics.preflight_checks.report import Check, PreflightReport
+from autopilot.diagnostics.preflight_checks.schedule import preview_schedule
+from autopilot.diagnostics.preserve import preserve_attributes, preserve_rng, stash_gradients
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
 from autopilot.diagnostics.step_capture import StepCapture
 
@@ -42,35 +43,41 @@ def preflight(
     refuse_lazy(model)
     clip_norm = config.clip_norm if config is not None else None
     fixed_clip = None if clip_norm == "auto" else clip_norm  # the automatic one needs a history
-    scene = StepCapture(model, optimizer, batch)
+    capture = StepCapture(model, optimizer, batch)
     with ExitStack() as undo:
-        keep_generators(model, undo)
+        preserve_rng(model, undo)
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
-    checks = [schedule, *settings.check_parameters(scene, optimizer), *forward.check_mode(model)]
+    checks = [
+        schedule,
+        *optimizer_checks.check_parameters(capture, optimizer),
+        *forward.check_mode(model),
+    ]
     why_skipped = "Needs a finite loss and gradients."
     try:
         with torch.inference_mode(False), ExitStack() as undo:
-            keep_attributes(model, undo)
-            set_gradients_aside(scene.parameters.values(), undo)  # they are of another batch
+            preserve_attributes(model, undo)
+            stash_gradients(capture.parameters.values(), undo)  # they are of another batch
             if not model.training:
                 model.train()
-            checks += forward.check_pass(scene, loss_fn)
-            trial = learning.Trial(scene, loss_fn) if forward.is_finite(scene) else None
+            checks += forward.check_pass(capture, loss_fn)
+            trial = (
+                learning.OneBatchTrainer(capture, loss_fn) if forward.is_finite(capture) else None
+            )
             if trial is not None:
-                checks += _check_learning(trial, scene.loss or 0.0)
+                checks += _check_learning(trial, capture.loss or 0.0)
             checks.append(learning.check_rate(trial, optimizer, peaks, fixed_clip))
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
         checks.append(learning.check_rate(None, optimizer, peaks, fixed_clip))
-    checks += data.check_data(scene, tolerated=forward.is_finite(scene))
-    checks += settings.check_weight_decay(scene, optimizer, peaks)
-    checks.append(settings.check_clipping(scene, clip_norm))
+    checks += data.check_data(capture, tolerated=forward.is_finite(capture))
+    checks += optimizer_checks.check_weight_decay(capture, optimizer, peaks)
+    checks.append(optimizer_checks.check_clipping(capture, clip_norm))
     done = {check.name for check in checks}
     checks += [Check(name, "skipped", why_skipped) for name in _ORDER if name not in done]
     return PreflightReport(sorted(checks, key=lambda check: _ORDER.index(check.name)))
 
 
-def _check_learning(trial: learning.Trial, first_loss: float) -> list[Check]:
+def _check_learning(trial: learning.OneBatchTrainer, first_loss: float) -> list[Check]:
     try:
         overfit = learning.check_overfit(trial, first_loss)
     except Exception as error:  # Adam's state may not fit in memory, for one

@@ -1,4 +1,4 @@
-"""Remembering a model and the random generators, to put them back."""
+"""Saves parts of a model and the random generators, and restores them when a block exits."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def keep_generators(model: nn.Module, undo: ExitStack) -> None:
-    """Has `undo` put every random generator back."""
+def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore every random generator."""
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -25,30 +25,30 @@ def keep_generators(model: nn.Module, undo: ExitStack) -> None:
                 undo.callback(own.set_state, own.get_state())
 
 
-def keep_attributes(model: nn.Module, undo: ExitStack) -> None:
-    """Has `undo` put back what each module's names stand for, its mode included."""
+def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore each module's attributes, such as `training`."""
     for module in model.modules():
         for table in (vars(module), module._buffers, module._parameters, module._modules):
             if isinstance(table, dict):  # TorchScript keeps its own kind
                 undo.callback(_refill, table, dict(table))
 
 
-def set_gradients_aside(parameters: Iterable[Tensor], undo: ExitStack) -> None:
+def stash_gradients(parameters: Iterable[Tensor], undo: ExitStack) -> None:
     for parameter in parameters:
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
 
 
-def keep_values(tensors: Iterable[Tensor], undo: ExitStack) -> None:
-    """Copies `tensors` to host memory, from where `undo` puts them back."""
+def preserve_values(tensors: Iterable[Tensor], undo: ExitStack) -> None:
+    """Copies `tensors` to host memory, and registers callbacks on `undo` that restore them."""
     for tensor in tensors:
         if not tensor.is_meta:
             undo.callback(_put_back, tensor, tensor.data, _host_copy(tensor))
 
 
 @contextmanager
-def keeping_if_written(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Puts back those of `tensors` that are changed meanwhile, and copies no others.
+def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Restores those of `tensors` that the block writes to, and copies no others.
 
     Few passes write to a weight (a momentum encoder's or a codebook's does), and a copy of them
     all may not fit in memory.
@@ -70,6 +70,8 @@ def keeping_if_written(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 class _CopyBeforeWrite(TorchDispatchMode):
+    """A dispatch mode that copies a tensor to the host just before its first in-place write."""
+
     supports_higher_order_operators = True
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -98,7 +100,7 @@ def _written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[T
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The same for a tensor, its `.data` and its views."""
+    """The storage, which identifies a tensor together with its `.data` and its views."""
     try:
         return None if tensor.is_meta else tensor.untyped_storage()
     except RuntimeError:  # it is sparse, or inside vmap

@@ -1,4 +1,4 @@
-"""Running a model so that nothing of it remains afterwards."""
+"""A context manager in which a model can be run without any lasting effect."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics import preserve
-from autopilot.diagnostics.modules import is_sharded
-from autopilot.diagnostics.tensors import tensors_in
+from autopilot.diagnostics.module_names import is_sharded
+from autopilot.diagnostics.tensor_stats import tensors_in
 
 LossFn = Callable[[Any], Any]
 
@@ -25,7 +25,7 @@ class NeedsOtherRanks(AutopilotError):
 
 @contextmanager
 def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Runs eagerly and on this rank alone, then puts back all that running can change.
+    """Runs eagerly and on this rank alone, then restores all that a pass can change.
 
     That is weights, buffers, gradients, modes, the modules' plain attributes and the generators.
     Name in `weights` any parameters that will be updated: they are copied to host memory at once.
@@ -36,11 +36,11 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     updated = set(weights)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
-        preserve.keep_generators(model, undo)
-        preserve.keep_attributes(model, undo)
-        preserve.set_gradients_aside({*model.parameters(), *updated}, undo)
-        preserve.keep_values((*model.buffers(), *updated), undo)
-        undo.enter_context(preserve.keeping_if_written(set(model.parameters()) - updated))
+        preserve.preserve_rng(model, undo)
+        preserve.preserve_attributes(model, undo)
+        preserve.stash_gradients({*model.parameters(), *updated}, undo)
+        preserve.preserve_values((*model.buffers(), *updated), undo)
+        undo.enter_context(preserve.preserve_on_write(set(model.parameters()) - updated))
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())
@@ -48,8 +48,8 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
             undo.callback(
                 setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward
             )
-            DistributedDataParallel.forward = _forward_alone  # type: ignore[method-assign]
-            undo.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
+            DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
+            undo.enter_context(_ForbidCollectives())  # type: ignore[no-untyped-call]
         yield
 
 
@@ -58,14 +58,14 @@ def refuse_lazy(model: nn.Module) -> None:
         raise AutopilotError("the model has lazy modules; run one batch through it first")
 
 
-def _forward_alone(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
+def _forward_without_sync(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
     if self.device_ids:
         inputs, kwargs = tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, kwargs))
     return self.module(*inputs, **kwargs)
 
 
-class _NoCollectives(TorchDispatchMode):
-    """Raises where a collective, in SyncBatchNorm or the loss, would wait for ever."""
+class _ForbidCollectives(TorchDispatchMode):
+    """A dispatch mode that raises on a collective, which would wait for ever on one rank."""
 
     supports_higher_order_operators = True
 
@@ -75,7 +75,7 @@ class _NoCollectives(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def fresh(batch: Any) -> Any:
+def copy_batch(batch: Any) -> Any:
     """A copy of `batch` for a function that may change it."""
     tensors = [tensor for _, tensor in tensors_in(batch)]
     memo = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors}

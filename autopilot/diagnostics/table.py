@@ -1,4 +1,4 @@
-"""Rows that print as a table of at most 80 columns."""
+"""The table that the inspection functions return. It prints in at most 80 columns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ WIDTH = 80
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """Iterate for the rows as dicts, or look one up by its first column: `table["0.weight"]`."""
+    """Rows that print as a table.
+
+    Iterate for the rows as dicts, or look one up by its first column: `table["0.weight"]`.
+    """
 
     rows: Sequence[dict[str, Any]]
     empty: str = "Nothing to show."
@@ -60,5 +63,5 @@ def _cell(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with nothing in it that a terminal would obey."""
+    """Replaces control characters, which a terminal would interpret, with spaces."""
     return "".join(char if char.isprintable() else " " for char in text)

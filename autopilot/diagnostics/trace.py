@@ -1,4 +1,4 @@
-"""The extremes of all that flows through a model, in the order in which it flowed."""
+"""Records the minimum and maximum of each activation and gradient, in execution order."""
 
 import inspect
 import math
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from autopilot.diagnostics.hooks import Hooks
-from autopilot.diagnostics.modules import named_modules
-from autopilot.diagnostics.tensors import dtype_name, tensors_in, values
+from autopilot.diagnostics.hooks import ForwardHooks
+from autopilot.diagnostics.module_names import named_modules
+from autopilot.diagnostics.tensor_stats import dtype_name, tensors_in, values
 
 MAX_EVENTS = 20_000
 MAX_TENSORS = 8  # for each call: a model may return every layer's cache
@@ -24,8 +24,8 @@ Place = Literal["input", "output", "gradient"]
 
 
 @dataclass(slots=True)
-class Event:
-    """Tensors that entered or left a module, or left one operation of the backward pass."""
+class TraceEvent:
+    """The extremes of a module's inputs or outputs, or of one backward operation's results."""
 
     place: Place
     module: str | None  # None is outside the model, where the loss is computed
@@ -57,14 +57,14 @@ def _severity(low: float, high: float) -> int:
 
 
 class Trace:
-    """Records events under hooks. It keeps two scalars a tensor and reads none until asked."""
+    """Hooks that record events. They keep two scalars a tensor, on the device until `read`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._events: deque[TraceEvent] = deque(maxlen=MAX_EVENTS)
         self._previous = self._events
         self._calls: list[str] = []
         self._recording = False
-        self._hooks = Hooks()
+        self._hooks = ForwardHooks()
         for name, module in named_modules(model).items():
             self._hooks.before(module, partial(self._enter, name, module))
             self._hooks.after(module, partial(self._leave, name))
@@ -75,7 +75,7 @@ class Trace:
     def next_step(self) -> None:
         self._previous, self._events = self._events, deque(maxlen=MAX_EVENTS)
 
-    def read(self) -> list[Event]:
+    def read(self) -> list[TraceEvent]:
         """The latest step's events, with their extremes as floats."""
         events = list(self._events or self._previous)
         for event in events:
@@ -84,7 +84,7 @@ class Trace:
 
     def follow_loss(self, loss: Tensor) -> None:
         """Also records the backward operations between `loss` and the model."""
-        self._claim([loss], None)
+        self._hook_new_nodes([loss], None)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         caller = self._calls[-1] if self._calls else None
@@ -95,7 +95,7 @@ class Trace:
             given = zip(_argument_names(module, len(args), caller), args, strict=False)
             found = [t for key, arg in (*given, *kwargs.items()) for t in tensors_in(arg, key)]
             self._record("input", name, caller, found)
-            self._claim((tensor for _, tensor in found), caller)
+            self._hook_new_nodes((tensor for _, tensor in found), caller)
 
     def _leave(self, name: str, output: Any) -> None:
         if self._calls and self._calls[-1] == name:
@@ -105,14 +105,14 @@ class Trace:
         caller = self._calls[-1] if self._calls else None
         found = list(tensors_in(output, "output"))
         self._record("output", name, caller, found)
-        self._claim((tensor for _, tensor in found), name)
+        self._hook_new_nodes((tensor for _, tensor in found), name)
         if caller is None:
             for _, tensor in found:
                 if tensor.grad_fn is not None:
                     tensor.register_hook(lambda grad: self._backward(None, "", (grad,)))
 
-    def _claim(self, tensors: Iterable[Tensor], owner: str | None) -> None:
-        """Hooks the operations behind `tensors` that no module has claimed yet.
+    def _hook_new_nodes(self, tensors: Iterable[Tensor], owner: str | None) -> None:
+        """Hooks the autograd nodes behind `tensors` that have no hook yet, as `owner`'s.
 
         Unlike a module's backward hook, this allows in-place activations and names the operation.
         """
@@ -142,7 +142,7 @@ class Trace:
             extremes: list[tuple[Any, Any]] = [tensor.aminmax() for _, tensor in kept]
             names = [name for name, _ in kept]
             self._events.append(
-                Event(place, module, caller, names, dtype_name(kept[0][1]), extremes)
+                TraceEvent(place, module, caller, names, dtype_name(kept[0][1]), extremes)
             )
 
 
@@ -154,8 +154,8 @@ def _argument_names(module: nn.Module, count: int, caller: str | None) -> list[s
     return names + [f"args[{index}]" for index in range(len(names), count)]
 
 
-def first_non_finite(events: list[Event]) -> int | None:
-    """The index at which the non-finite values that mattered began."""
+def first_non_finite(events: list[TraceEvent]) -> int | None:
+    """The index of the event that began the non-finite values, ignoring a mask's -inf."""
     severities = [event.severity for event in events]
     if 2 in severities:
         index = severities.index(2)

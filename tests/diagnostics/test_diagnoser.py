@@ -33,7 +33,7 @@ class Case:
         self.model = model
         self.loss_fn = loss_fn or classify(model)
         self.optimizer = torch.optim.Adam(model.parameters())
-        self.investigator = Diagnoser(model, self.optimizer, Path("run"))
+        self.diagnoser = Diagnoser(model, self.optimizer, Path("run"))
 
     def explain(self, detector="nan", batch=None, rerun=True, step=1, scale=1.0):
         batch = batch or rows()
@@ -42,10 +42,10 @@ class Case:
         (self.loss_fn(batch) * scale).backward()
         given = {"loss_fn": self.loss_fn, "batch": batch, "rng_state": rng_state} if rerun else {}
         with untouched(self.model, self.optimizer):
-            found = self.investigator.explain(detector, step, grad_scale=scale, **given)
+            found = self.diagnoser.explain(detector, step, grad_scale=scale, **given)
         assert json.loads(json.dumps(found, allow_nan=False)) == found
         assert "rerun_failed" not in found
-        assert self.investigator.armed == bool(hook_count(self.model))
+        assert self.diagnoser.armed == bool(hook_count(self.model))
         return found
 
     def blame(self, *args, **kwargs):
@@ -81,9 +81,9 @@ def second_look(request):
         if request.param == "rerun":
             return case.explain(detector, batch)
         assert "watching_until" in case.explain(detector, batch, rerun=False)
-        case.investigator.expire(1)
+        case.diagnoser.expire(1)
         found = case.explain(detector, batch, rerun=False, step=2)
-        assert not case.investigator.armed
+        assert not case.diagnoser.armed
         return found
 
     return look
@@ -162,13 +162,13 @@ def test_weights_and_optimizer_state(rerun):
     assert case.blame(rerun=rerun) == ("weight", "head.weight")
     weight.data.fill_(3e38)
     assert "finite but huge (head.weight" in case.explain(rerun=rerun)["summary"]
-    assert not case.investigator.armed
+    assert not case.diagnoser.armed
 
 
 def test_spoiled_statistics_are_the_cause_in_validation():
     case = Case(stateful_mlp())
     case.model(bad_rows()[0])
-    found = case.investigator.explain("nan", 1)
+    found = case.diagnoser.explain("nan", 1)
     assert (found["source"], found["where"]) == ("buffer", "norm.running_mean")
 
 
@@ -188,7 +188,7 @@ def test_the_rerun_repeats_the_random_draws():
 def test_a_failing_rerun_falls_back_on_the_weights():
     case = Case(mlp())
     case.model.first.bias.data[0] = torch.inf
-    found = case.investigator.explain("nan", 1, loss_fn=lambda batch: 1 / 0, batch=rows())
+    found = case.diagnoser.explain("nan", 1, loss_fn=lambda batch: 1 / 0, batch=rows())
     assert found["where"] == "first.bias" and "ZeroDivisionError" in found["rerun_failed"]
     assert hook_count(case.model) == 0
 
@@ -270,17 +270,17 @@ def test_saved_batches_are_capped(monkeypatch):
 def armed(model):
     case = Case(model)
     case.explain(batch=bad_rows(), rerun=False)
-    assert case.investigator.armed
+    assert case.diagnoser.armed
     return case
 
 
 def test_watches_are_bounded_in_length_and_number():
     case = Case(mlp())
-    for _ in range(diagnoser.MAX_WATCHES):
+    for _ in range(diagnoser.MAX_TRACES):
         until = case.explain(batch=bad_rows(), rerun=False)["watching_until"]
-        case.investigator.expire(until - 1)
-        assert case.investigator.armed
-        case.investigator.expire(until)
+        case.diagnoser.expire(until - 1)
+        assert case.diagnoser.armed
+        case.diagnoser.expire(until)
         assert hook_count(case.model) == 0
     assert "watching_until" not in case.explain(batch=bad_rows(), rerun=False)
 
@@ -314,7 +314,7 @@ def test_training_under_hooks_is_bit_for_bit_the_same():
         torch.manual_seed(1)
         case = armed(stateful_mlp())
         sampler = DeadUnitSampler(case.model)
-        sampler.arm() if watched else case.investigator.close()
+        sampler.arm() if watched else case.diagnoser.close()
         for _ in range(3):
             case.optimizer.zero_grad()
             case.loss_fn(rows()).backward()

@@ -28,15 +28,15 @@ def test_a_compiled_model_is_never_compiled_again(given):
     optimizer = torch.optim.SGD(model.parameters())
     loss_fn, batch = classify(compiled), rows(64)
     loss_fn(batch).backward()
-    investigator, sampler = Diagnoser(model, optimizer, Path()), DeadUnitSampler(model)
-    assert investigator.explain("nan", 1, loss_fn=loss_fn, batch=batch)["where"] == "odd"
+    diagnoser, sampler = Diagnoser(model, optimizer, Path()), DeadUnitSampler(model)
+    assert diagnoser.explain("nan", 1, loss_fn=loss_fn, batch=batch)["where"] == "odd"
     assert "odd (Log)" in preflight(model, optimizer, loss_fn, batch).failures[0].message
-    investigator.explain("nan", 2)
+    diagnoser.explain("nan", 2)
     sampler.arm()
     assert given == "inner" or hook_count(model) == 0
     loss_fn(batch).backward()
     assert sampler.collect() is None
-    investigator.close()
+    diagnoser.close()
     loss_fn(batch).backward()
     assert len(graphs) == 1
 
@@ -53,7 +53,7 @@ def test_ddp_runs_alone_and_trains_on(process_group):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loss_fn, batch = classify(model), rows()
     loss_fn(batch).backward()
-    investigator = Diagnoser(model, optimizer, Path())
+    diagnoser = Diagnoser(model, optimizer, Path())
 
     def gathering(batch):
         dist.all_reduce(torch.ones(1))
@@ -61,8 +61,8 @@ def test_ddp_runs_alone_and_trains_on(process_group):
 
     collectives = process_group()
     with untouched(model, optimizer):
-        found = investigator.explain("stall", 1, loss_fn=loss_fn, batch=batch)
-        refused = investigator.explain("stall", 1, loss_fn=gathering, batch=batch)
+        found = diagnoser.explain("stall", 1, loss_fn=loss_fn, batch=batch)
+        refused = diagnoser.explain("stall", 1, loss_fn=gathering, batch=batch)
         report = preflight(model, optimizer, loss_fn, batch)
     assert process_group() == collectives
     assert {layer["name"] for layer in found["layers"]} == {"first", "norm", "head"}

@@ -1,4 +1,4 @@
-"""Finding the tensors inside a value, and measuring them."""
+"""Summary statistics of a tensor, whatever its layout, dtype or sharding."""
 
 import contextlib
 import dataclasses
@@ -52,8 +52,8 @@ def values(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Stats:
-    """A tensor in a few numbers. The floats describe its finite values only."""
+class TensorStats:
+    """Summary statistics of a tensor. The floats describe its finite values only."""
 
     count: int = 0
     non_finite: int = 0
@@ -76,7 +76,7 @@ class Stats:
         return self.rms * math.sqrt(self.count - self.non_finite)
 
 
-def measure(tensor: Tensor, divisor: float = 1.0) -> Stats:
+def measure(tensor: Tensor, divisor: float = 1.0) -> TensorStats:
     """The statistics of `tensor / divisor`. Reads from the device."""
     data = values(tensor).flatten()
     count = data.numel()
@@ -84,7 +84,7 @@ def measure(tensor: Tensor, divisor: float = 1.0) -> Stats:
     finite = data.isfinite()
     non_finite = count - int(finite.sum())
     if non_finite == count:
-        return Stats(count, non_finite)
+        return TensorStats(count, non_finite)
     if non_finite:
         data = data[finite]
     low, high = (float(end) for end in data.aminmax())
@@ -92,7 +92,7 @@ def measure(tensor: Tensor, divisor: float = 1.0) -> Stats:
     unit = max(abs(low), abs(high)) or 1.0
     std, mean = (float(x) * unit for x in torch.std_mean(data / unit, correction=0))
     zeros = int((data == 0).sum())
-    return Stats(count, non_finite, zeros, *(x / divisor for x in (mean, std, low, high)))
+    return TensorStats(count, non_finite, zeros, *(x / divisor for x in (mean, std, low, high)))
 
 
 def count_non_finite(tensor: Tensor) -> int:

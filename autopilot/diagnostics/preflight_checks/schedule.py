@@ -1,4 +1,4 @@
-"""The preview of a learning-rate schedule."""
+"""Preflight's preview of a learning-rate schedule, made by stepping a copy of it."""
 
 import math
 import warnings
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autopilot.diagnostics.checks.forward import describe
-from autopilot.diagnostics.checks.report import Check
-from autopilot.diagnostics.clone import sharing_parameters, twin
+from autopilot.diagnostics.clone import clone_without_hooks, memo_sharing_parameters
+from autopilot.diagnostics.preflight_checks.forward import describe
+from autopilot.diagnostics.preflight_checks.report import Check
 
 MAX_PREVIEW = 200_000
 DEFAULT_PREVIEW = 1000
@@ -22,7 +22,7 @@ def rates_of(optimizer: Optimizer) -> list[float]:
 def preview_schedule(
     optimizer: Optimizer, scheduler: Any, total_steps: int | None
 ) -> tuple[Check, list[float]]:
-    """The verdict on the schedule, and each group's highest rate under it."""
+    """Returns the schedule's check, and each parameter group's highest rate under it."""
     rates = [rates_of(optimizer)]
     if scheduler is None:
         return Check("schedule", "ok", "No scheduler was given."), rates[0]
@@ -38,7 +38,7 @@ def preview_schedule(
     known_length = total_steps or own_length or getattr(scheduler, "T_max", 0)
     length = known_length or done + DEFAULT_PREVIEW
     try:
-        _play(optimizer, scheduler, min(length - done, MAX_PREVIEW), rates)
+        _simulate(optimizer, scheduler, min(length - done, MAX_PREVIEW), rates)
         check = _judge_schedule(kind, [max(groups) for groups in rates], done, bool(known_length))
     except Exception as error:
         if own_length and total_steps and own_length < total_steps:
@@ -50,11 +50,11 @@ def preview_schedule(
     return check, [max(group) for group in zip(*rates, strict=True)]
 
 
-def _play(optimizer: Optimizer, scheduler: Any, steps: int, rates: list[list[float]]) -> None:
-    memo = sharing_parameters(optimizer)
+def _simulate(optimizer: Optimizer, scheduler: Any, steps: int, rates: list[list[float]]) -> None:
+    memo = memo_sharing_parameters(optimizer)
     memo[id(optimizer.state)] = {}  # large, and of no use to a schedule
-    trial = twin(optimizer, memo)
-    schedule = twin(scheduler, memo)
+    trial = clone_without_hooks(optimizer, memo)
+    schedule = clone_without_hooks(scheduler, memo)
     with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
         for _ in range(steps - 1):
             schedule.step()

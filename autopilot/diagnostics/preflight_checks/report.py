@@ -1,4 +1,4 @@
-"""What preflight found."""
+"""The report that preflight returns."""
 
 import textwrap
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _MARKS: dict[Status, str] = {"ok": "ok", "warning": "warn", "failed": "FAIL", "s
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One line of the report: what was checked, the result, and how to fix it."""
+
     name: str
     status: Status
     message: str
@@ -20,7 +22,7 @@ class Check:
 
 @dataclass(frozen=True, repr=False)
 class PreflightReport:
-    """A failure is a mistake. A warning is a matter of taste, and leaves `ok` true."""
+    """The results of preflight. Only a failure makes `ok` false; a warning does not."""
 
     checks: list[Check]
 

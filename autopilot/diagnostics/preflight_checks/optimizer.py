@@ -1,4 +1,4 @@
-"""Checks of the optimizer and of clipping that need no forward pass."""
+"""Preflight's checks of the optimizer's parameters, weight decay and clipping."""
 
 import math
 from collections import Counter
@@ -7,34 +7,36 @@ from collections.abc import Iterator
 import torch
 from torch.optim import Optimizer
 
-from autopilot.diagnostics.checks.report import Check, counted
 from autopilot.diagnostics.clone import parameters_of
-from autopilot.diagnostics.modules import layer_of
-from autopilot.diagnostics.step_capture import StepCapture, listed
+from autopilot.diagnostics.module_names import layer_of
+from autopilot.diagnostics.preflight_checks.report import Check, counted
+from autopilot.diagnostics.step_capture import StepCapture, join_names
 
 
-def check_parameters(scene: StepCapture, optimizer: Optimizer) -> Iterator[Check]:
+def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Check]:
     held = Counter(id(parameter) for parameter in parameters_of(optimizer))
-    trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}
+    trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
     missing = [name for name, p in trainable.items() if not held[id(p)]]
     repeated = [name for name, p in trainable.items() if held[id(p)] > 1]
     if missing:
         fix = "Build the optimizer after the model is complete, or set requires_grad to False."
-        yield Check("parameters", "failed", f"Not in the optimizer: {listed(missing, 6)}.", fix)
+        yield Check("parameters", "failed", f"Not in the optimizer: {join_names(missing, 6)}.", fix)
     if repeated:
-        message = f"In the optimizer twice, and so updated twice: {listed(repeated, 6)}."
+        message = f"In the optimizer twice, and so updated twice: {join_names(repeated, 6)}."
         yield Check("parameters", "failed", message, "List each tied parameter once.")
     if not trainable:
         yield Check("parameters", "failed", "Every parameter is frozen.", "Unfreeze some.")
     elif not missing and not repeated:
         count = sum(parameter.numel() for parameter in trainable.values())
-        frozen = sum(parameter.numel() for parameter in scene.parameters.values()) - count
+        frozen = sum(parameter.numel() for parameter in capture.parameters.values()) - count
         message = f"The optimizer holds all {counted(count, 'trainable weight')}"
         yield Check("parameters", "ok", message + (f"; {frozen:,} are frozen." if frozen else "."))
 
 
-def check_weight_decay(scene: StepCapture, optimizer: Optimizer, peaks: list[float]) -> list[Check]:
-    names = {id(parameter): name for name, parameter in scene.parameters.items()}
+def check_weight_decay(
+    capture: StepCapture, optimizer: Optimizer, peaks: list[float]
+) -> list[Check]:
+    names = {id(parameter): name for name, parameter in capture.parameters.items()}
     found, exempt, largest = [], [], 0.0
     for index, (group, rate) in enumerate(zip(optimizer.param_groups, peaks, strict=True)):
         decay = float(group.get("weight_decay") or 0)
@@ -55,16 +57,16 @@ def check_weight_decay(scene: StepCapture, optimizer: Optimizer, peaks: list[flo
         if decay:
             exempt += [names[id(p)] for p in group["params"] if p.requires_grad and p.ndim < 2]
     if exempt:
-        exempt.sort(key=lambda n: "norm" not in scene.label(layer_of(n)).lower())
-        message = f"Norms and biases are decayed: {listed(exempt)}."
+        exempt.sort(key=lambda n: "norm" not in capture.label(layer_of(n)).lower())
+        message = f"Norms and biases are decayed: {join_names(exempt)}."
         fix = "Put parameters with ndim < 2 in a group with weight_decay=0."
         found.append(Check("weight decay", "warning", message, fix))
     message = f"Up to {largest:g}, and none on norms or biases." if largest else "None."
     return found or [Check("weight decay", "ok", message)]
 
 
-def check_clipping(scene: StepCapture, clip_norm: float | str | None) -> Check:
-    norm = math.hypot(*(stats.norm for stats in scene.rerun_gradients.values()))
+def check_clipping(capture: StepCapture, clip_norm: float | str | None) -> Check:
+    norm = math.hypot(*(stats.norm for stats in capture.rerun_gradients.values()))
     seen = f"; this batch's gradient norm is {norm:.3g}" if norm else ""
     if clip_norm is None:
         fix = "Set clip_norm in the config; 1.0 is usual."

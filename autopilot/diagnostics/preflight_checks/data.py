@@ -1,4 +1,4 @@
-"""Checks of the batch."""
+"""Preflight's checks of the tensors in the batch."""
 
 import re
 from collections.abc import Iterator
@@ -6,19 +6,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from autopilot.diagnostics.checks.report import Check
 from autopilot.diagnostics.magnitudes import LARGE_INPUT
-from autopilot.diagnostics.step_capture import StepCapture, listed
-from autopilot.diagnostics.tensors import count_non_finite, dtype_name, measure, tensors_in
+from autopilot.diagnostics.preflight_checks.report import Check
+from autopilot.diagnostics.step_capture import StepCapture, join_names
+from autopilot.diagnostics.tensor_stats import count_non_finite, dtype_name, measure, tensors_in
 
 
-def check_data(scene: StepCapture, tolerated: bool) -> list[Check]:
-    """`tolerated` says that the loss and gradients came out finite, so any NaN is masked."""
-    tensors = dict(tensors_in(scene.batch))
+def check_data(capture: StepCapture, tolerated: bool) -> list[Check]:
+    """Checks each tensor. `tolerated` means that the pass was finite, so any NaN is masked."""
+    tensors = dict(tensors_in(capture.batch))
     if not tensors:
         return [Check("data", "skipped", "The batch holds no tensors.")]
     found = [c for name, t in tensors.items() for c in _check_tensor(name, t, tolerated)]
-    described = listed([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
+    described = join_names([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
     return found[:8] or [Check("data", "ok", f"{described}.")]
 
 
@@ -45,35 +45,35 @@ def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]
         yield Check("data", "warning", message, "Check that it is loaded and scaled properly.")
 
 
-def fix_for(error: Exception, scene: StepCapture, module: nn.Module | None) -> str:
-    """The part of the batch that the error of a forward pass points to, and what to do."""
+def fix_for(error: Exception, capture: StepCapture, module: nn.Module | None) -> str:
+    """Returns advice for a failed forward pass, naming the tensor that its error points to."""
     text = str(error)
-    tensors = {name: t for name, t in tensors_in(scene.batch) if not t.is_nested}
-    weights = list(scene.parameters.values())
+    tensors = {name: t for name, t in tensors_in(capture.batch) if not t.is_nested}
+    weights = list(capture.parameters.values())
     devices = {weight.device for weight in weights}
-    strays = [name for name, t in tensors.items() if t.device not in devices]
-    if strays and weights and re.search("device|Input type", text):
-        return f"Move {listed(strays)} to {weights[0].device}, where the model is."
+    misplaced = [name for name, t in tensors.items() if t.device not in devices]
+    if misplaced and weights and re.search("device|Input type", text):
+        return f"Move {join_names(misplaced)} to {weights[0].device}, where the model is."
     ranges = {n: measure(t) for n, t in tensors.items() if not t.is_floating_point()}
     if target := re.search(r"Target (-?\d+) is out of bounds", text):
         names = [n for n, s in ranges.items() if s.low <= int(target[1]) <= s.high]
         return (
-            f"{listed(names[-1:]) or 'The target'} holds the class {target[1]}: number the "
+            f"{join_names(names[-1:]) or 'The target'} holds the class {target[1]}: number the "
             "classes from 0, and give the model one output for each."
         )
     if isinstance(module, nn.Embedding) and isinstance(error, IndexError):
         size = module.num_embeddings
         names = [n for n, s in ranges.items() if s.low < 0 or s.high >= size]
         return (
-            f"{listed(names[:1]) or 'An index'} goes outside the {size} rows of that embedding: "
+            f"{join_names(names[:1]) or 'An index'} goes outside the {size} rows of that embedding: "
             "enlarge it, or correct the ids."
         )
     if re.search(r"(?i)\bdtype|scalar type|input type|\b(long|double)\b", text):
         dtypes = {weight.dtype for weight in weights}
         odd = [n for n, t in tensors.items() if t.is_floating_point() and t.dtype not in dtypes]
         if odd and weights:
-            return f"Convert {listed(odd)} to {dtype_name(weights[0])}, like the weights."
-        kinds = listed([f"{name} is {dtype_name(t)}" for name, t in tensors.items()], limit=4)
+            return f"Convert {join_names(odd)} to {dtype_name(weights[0])}, like the weights."
+        kinds = join_names([f"{name} is {dtype_name(t)}" for name, t in tensors.items()], limit=4)
         return f"{kinds}. Features must be floats; class labels and ids must be int64."
-    shapes = listed([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
+    shapes = join_names([f"{name} is {_describe(t)}" for name, t in tensors.items()], limit=4)
     return f"Check that the batch is what the code expects{shapes and ': '}{shapes}."

@@ -1,4 +1,4 @@
-"""Checks that train on the batch for a moment, and put the weights back."""
+"""Preflight's checks that train on the batch for a few steps and then restore the weights."""
 
 import inspect
 import math
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot.diagnostics.checks.forward import describe
-from autopilot.diagnostics.checks.report import Check, counted
-from autopilot.diagnostics.checks.schedule import rates_of
-from autopilot.diagnostics.clone import sharing_parameters, twin
-from autopilot.diagnostics.graph import gradients
-from autopilot.diagnostics.sandbox import LossFn, fresh, sandbox
-from autopilot.diagnostics.step_capture import StepCapture, listed
-from autopilot.diagnostics.tensors import values
+from autopilot.diagnostics.autograd import gradients
+from autopilot.diagnostics.clone import clone_without_hooks, memo_sharing_parameters
+from autopilot.diagnostics.preflight_checks.forward import describe
+from autopilot.diagnostics.preflight_checks.report import Check, counted
+from autopilot.diagnostics.preflight_checks.schedule import rates_of
+from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
+from autopilot.diagnostics.step_capture import StepCapture, join_names
+from autopilot.diagnostics.tensor_stats import values
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50
@@ -26,16 +26,16 @@ RATE_STEPS = 8
 _ADAPTIVE = (torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.RMSprop)
 
 
-class Trial:
-    """Short bursts of training on one batch."""
+class OneBatchTrainer:
+    """Trains on one batch for a few steps inside a sandbox, and notes which weights learn."""
 
-    def __init__(self, scene: StepCapture, loss_fn: LossFn) -> None:
-        self._scene = scene
+    def __init__(self, capture: StepCapture, loss_fn: LossFn) -> None:
+        self._scene = capture
         self._loss_fn = loss_fn
-        self.trainable = {name: p for name, p in scene.parameters.items() if p.requires_grad}
-        self.partly_frozen = len(self.trainable) < len(scene.parameters)
-        self.reached = set(scene.rerun_gradients)
-        self.moved = {name for name, stats in scene.rerun_gradients.items() if stats.peak}
+        self.trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
+        self.partly_frozen = len(self.trainable) < len(capture.parameters)
+        self.reached = set(capture.rerun_gradients)
+        self.moved = {name for name, stats in capture.rerun_gradients.items() if stats.peak}
 
     def fit(self, rate: float, goal: float) -> list[float]:
         """The losses under a fresh Adam, so that a poor rate is not blamed on the model."""
@@ -50,14 +50,14 @@ class Trial:
                     break
         return losses
 
-    def rehearse(self, optimizer: Optimizer, clip_norm: float | None) -> list[float]:
+    def try_optimizer(self, optimizer: Optimizer, clip_norm: float | None) -> list[float]:
         with sandbox(self._scene.model, self.trainable.values()):
             return list(islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS))
 
     def _train(self, optimizer: Optimizer, clip_norm: float | None, dense: bool) -> Iterator[float]:
         def closure() -> float:
             torch.clear_autocast_cache()  # it would serve the weights from before the update
-            loss = self._loss_fn(fresh(self._scene.batch))
+            loss = self._loss_fn(copy_batch(self._scene.batch))
             found = gradients(loss, list(self.trainable.values()))
             present = [values(gradient) for gradient in found if gradient is not None]
             norm = float(torch.nn.utils.get_total_norm(present)) if clip_norm else 0.0
@@ -84,7 +84,7 @@ class Trial:
             self.moved.add(name)
 
 
-def check_overfit(trial: Trial, first: float) -> Check:
+def check_overfit(trial: OneBatchTrainer, first: float) -> Check:
     goal = first - abs(first) / 2
     best, steady = first, False
     for rate in FIT_RATES:
@@ -107,8 +107,8 @@ def check_overfit(trial: Trial, first: float) -> Check:
     return Check("overfit", "failed", message, fix)
 
 
-def check_gradients(trial: Trial) -> Iterator[Check]:
-    """Call it after the trials: a gradient in any of their steps counts."""
+def check_gradients(trial: OneBatchTrainer) -> Iterator[Check]:
+    """Checks that each parameter had a gradient in some step. Call it after the trials."""
     still = [name for name in trial.trainable if name not in trial.moved]
     owner = {name: name.rpartition(".")[0] for name in trial.trainable}
     learning = {owner[name] for name in trial.moved}
@@ -122,12 +122,16 @@ def check_gradients(trial: Trial) -> Iterator[Check]:
     faulty = [name for name in still if name not in idle]
     if unreached := [name for name in faulty if name not in trial.reached]:
         fix = "Use them in the loss, with no detach() or no_grad() on the way, or freeze them."
-        yield Check("gradients", "failed", f"No gradient reaches {listed(unreached, 6)}.", fix)
+        yield Check("gradients", "failed", f"No gradient reaches {join_names(unreached, 6)}.", fix)
     if zero := [name for name in faulty if name in trial.reached]:
         fix = "Look after them for dead ReLUs, weights that all start at zero, round() or sign()."
-        yield Check("gradients", "failed", f"The gradient stays zero for {listed(zero, 6)}.", fix)
+        yield Check(
+            "gradients", "failed", f"The gradient stays zero for {join_names(zero, 6)}.", fix
+        )
     if idle:
-        message = f"The gradient stays zero for {listed(idle, 6)}, though their neighbours learn."
+        message = (
+            f"The gradient stays zero for {join_names(idle, 6)}, though their neighbours learn."
+        )
         fix = "None if they serve other batches or cannot affect the loss; else check their input."
         yield Check("gradients", "warning", message, fix)
     if not still:
@@ -136,7 +140,7 @@ def check_gradients(trial: Trial) -> Iterator[Check]:
 
 
 def check_rate(
-    trial: Trial | None, optimizer: Optimizer, peaks: list[float], clip_norm: float | None
+    trial: OneBatchTrainer | None, optimizer: Optimizer, peaks: list[float], clip_norm: float | None
 ) -> Check:
     """Judges each group's highest scheduled rate, by its size and by trying it."""
     kind = type(optimizer).__name__
@@ -150,10 +154,10 @@ def check_rate(
     losses = []
     try:
         if trial is not None:
-            copied = twin(optimizer, sharing_parameters(optimizer))
+            copied = clone_without_hooks(optimizer, memo_sharing_parameters(optimizer))
             for group, peak in zip(copied.param_groups, peaks, strict=True):
                 group["lr"] = peak
-            losses = trial.rehearse(copied, clip_norm)
+            losses = trial.try_optimizer(copied, clip_norm)
     except Exception as error:
         message = f"A trial of {kind} raised {describe(error)}"
         if "does not support" in str(error):

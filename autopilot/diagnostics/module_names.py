@@ -1,4 +1,4 @@
-"""Naming the parts of a model, and telling how it is wrapped."""
+"""Names a model's modules and parameters as they are without compile, DDP or FSDP wrappers."""
 
 from collections.abc import Callable, Iterable
 
@@ -54,16 +54,16 @@ def _named_tensors(
 
 
 def layer_of(parameter: str) -> str:
-    """The module that owns a parameter; one on the model itself stands for itself."""
+    """The name of a parameter's module, or its own name if it is on the root module."""
     return parameter.rpartition(".")[0] or parameter
 
 
 def label(name: str, module: nn.Module) -> str:
-    return f"{spoken(name)} ({type(module).__name__})"
+    return f"{display_name(name)} ({type(module).__name__})"
 
 
-def spoken(name: str) -> str:
-    """A module's name within a sentence, where a Sequential's bare `3` would read as a count."""
+def display_name(name: str) -> str:
+    """A module's name for use in a sentence: a Sequential's `3` becomes `layer 3`."""
     return f"layer {name}" if name.isdigit() else name or ROOT
 
 

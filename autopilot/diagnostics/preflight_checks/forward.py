@@ -1,4 +1,4 @@
-"""Checks of one forward and backward pass."""
+"""Preflight's checks of one forward and backward pass."""
 
 import math
 import warnings
@@ -10,76 +10,76 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopilot.core.redact import redact
-from autopilot.diagnostics.checks.data import fix_for
-from autopilot.diagnostics.checks.report import Check
-from autopilot.diagnostics.graph import graph_of
-from autopilot.diagnostics.hooks import Hooks
+from autopilot.diagnostics.autograd import graph_nodes
+from autopilot.diagnostics.hooks import ForwardHooks
 from autopilot.diagnostics.non_finite import explain_non_finite
-from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, fresh, sandbox
+from autopilot.diagnostics.preflight_checks.data import fix_for
+from autopilot.diagnostics.preflight_checks.report import Check
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
 _APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
 
 
-def check_pass(scene: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
-    """Sets `scene.loss` and the gradients if the pass can be made at all."""
+def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
+    """Runs one pass, and sets `capture.loss` and its gradients if that succeeds."""
     raised: list[str] = []
     with (
-        sandbox(scene.model),
-        closing(_Calls(scene, raised)),
+        sandbox(capture.model),
+        closing(_ExceptionPath(capture, raised)),
         warnings.catch_warnings(record=True) as warned,
     ):
         warnings.simplefilter("always")
         try:
-            loss = loss_fn(fresh(scene.batch))
+            loss = loss_fn(copy_batch(capture.batch))
         except NeedsOtherRanks:
             raise
         except Exception as error:
-            place = scene.label(raised[0]) if raised else "loss_fn"
-            fix = fix_for(error, scene, scene.modules[raised[0]] if raised else None)
+            place = capture.label(raised[0]) if raised else "loss_fn"
+            fix = fix_for(error, capture, capture.modules[raised[0]] if raised else None)
             yield Check("forward", "failed", f"{place} raised {describe(error)}", fix)
             return
     yield Check("forward", "ok", "The forward pass runs.")
     if unusable := _unusable(loss):
         yield unusable
         return
-    doubts = [*_misuse(loss, [str(warning.message) for warning in warned]), *_implausible(loss)]
+    problems = [*_misuse(loss, [str(warning.message) for warning in warned]), *_implausible(loss)]
     del loss
     try:
-        scene.rerun(loss_fn)
+        capture.rerun(loss_fn)
     except NeedsOtherRanks:
         raise
     except Exception as error:
         fix = "Look for an in-place change to a tensor, or one kept from an earlier pass."
         yield Check("gradients", "failed", f"The backward pass raised {describe(error)}", fix)
         return
-    finite_loss = scene.loss is not None and math.isfinite(scene.loss)
+    finite_loss = capture.loss is not None and math.isfinite(capture.loss)
     if finite_loss:
-        yield from doubts or [Check("loss", "ok", f"The loss is {scene.loss:.4g}.")]
-    if not is_finite(scene):
-        cause = explain_non_finite(scene)
-        name, lead = ("gradients", "") if finite_loss else ("loss", f"The loss is {scene.loss}. ")
+        yield from problems or [Check("loss", "ok", f"The loss is {capture.loss:.4g}.")]
+    if not is_finite(capture):
+        cause = explain_non_finite(capture)
+        name, lead = ("gradients", "") if finite_loss else ("loss", f"The loss is {capture.loss}. ")
         yield Check(name, "failed", lead + cause.summary, " ".join(cause.advice))
 
 
-def is_finite(scene: StepCapture) -> bool:
-    if scene.loss is None or not math.isfinite(scene.loss):
+def is_finite(capture: StepCapture) -> bool:
+    if capture.loss is None or not math.isfinite(capture.loss):
         return False
-    return not any(stats.non_finite for stats in scene.rerun_gradients.values())
+    return not any(stats.non_finite for stats in capture.rerun_gradients.values())
 
 
 def describe(error: Exception) -> str:
     return redact(f"{type(error).__name__}: {error}").split("\n")[0][:300].rstrip(".") + "."
 
 
-class _Calls(Hooks):
+class _ExceptionPath(ForwardHooks):
     """Lists the modules that an exception passes through, innermost first."""
 
-    def __init__(self, scene: StepCapture, raised: list[str]) -> None:
+    def __init__(self, capture: StepCapture, raised: list[str]) -> None:
         super().__init__()
         self._raised = raised
-        for name, module in scene.modules.items():
+        for name, module in capture.modules.items():
             self.after(module, partial(self._left, name))
 
     def _left(self, name: str, output: Any) -> None:
@@ -112,7 +112,7 @@ def _misuse(loss: Tensor, warned: list[str]) -> Iterator[Check]:
             message = f"{text.partition('. ')[0]}, so every row is compared with every other."
             yield Check("loss", "failed", message, "Give the output and target the same shape.")
             break
-    for node in graph_of(loss):
+    for node in graph_nodes(loss):
         if twice := _APPLIED_TWICE.get(_operation(node)):
             source = node.next_functions[0][0]
             while source is not None and _operation(source).endswith(_RESHAPES):
