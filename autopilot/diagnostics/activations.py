@@ -7,8 +7,11 @@ from typing import Any
 from torch import nn
 
 from autopilot.diagnostics.hooks import ForwardHooks
-from autopilot.diagnostics.module_names import ROOT, named_modules
-from autopilot.diagnostics.tensor_stats import TensorStats, measure, tensors_in, values
+from autopilot.diagnostics.module_names import ROOT
+from autopilot.diagnostics.tensor_stats import TensorStats, measure, values
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.tree import named_tensors
+from autopilot.torch_utils.unwrap import named_modules
 
 MAX_CALLS = 4  # recorded for each module, since a recurrent cell is called hundreds of times
 
@@ -32,7 +35,7 @@ class ActivationRecorder:
         self._calls: dict[str, int] = {}
         self._hooks = ForwardHooks()
         for name, module in named_modules(model).items():
-            if not module._modules or list(module.parameters(recurse=False)):
+            if not compat.child_table(module) or list(module.parameters(recurse=False)):
                 self._hooks.after(module, partial(self._measure, name or ROOT, module))
 
     def close(self) -> None:
@@ -40,7 +43,7 @@ class ActivationRecorder:
 
     def _measure(self, name: str, module: nn.Module, output: Any) -> None:
         call = self._calls[name] = self._calls.get(name, 0) + 1
-        data = next((values(t) for _, t in tensors_in(output) if t.is_floating_point()), None)
+        data = next((values(t) for _, t in named_tensors(output) if t.is_floating_point()), None)
         if data is None or call > MAX_CALLS:
             return
         saturated = 0.0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics.tensor_stats import children, tensors_in
+from autopilot.torch_utils.tree import children, named_tensors
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 5
@@ -23,7 +23,7 @@ def save_batch(run_dir: Path, step: int, batch: Any, rng_state: Tensor | None) -
     path = folder / f"step-{step}{rank}.pt"
     if not path.exists() and len(list(folder.glob(f"step-*{rank}.pt"))) >= MAX_FILES:
         raise AutopilotError(f"{MAX_FILES} batches are saved already")
-    _check_size(sum(t.nbytes for _, t in tensors_in(batch) if t.layout == torch.strided))
+    _check_size(sum(t.nbytes for _, t in named_tensors(batch) if t.layout == torch.strided))
     folder.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     try:
@@ -41,7 +41,7 @@ def _check_size(size: int) -> None:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
-        for _, tensor in tensors_in(value):
+        for _, tensor in named_tensors(value):
             # A copy, since saving a view would save the whole data set behind it.
             saved = tensor.detach().to("cpu", copy=True)
             return saved.as_subclass(Tensor) if saved.layout == torch.strided else saved

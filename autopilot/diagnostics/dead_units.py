@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from autopilot.diagnostics.hooks import ForwardHooks
-from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, is_compiled, named_modules
+from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT
 from autopilot.diagnostics.tensor_stats import values
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.unwrap import is_compiled, named_modules
 
 ZERO_OUTPUT = 1e-6  # GELU and SiLU approach zero without reaching it
 MIN_ROWS = 64  # with fewer, a healthy but selective unit looks dead
@@ -101,7 +103,7 @@ class DeadUnitRecorder:
 
 
 def _can_die(module: nn.Module) -> bool:
-    return not module._modules and bool(_CAN_DIE.search(type(module).__name__))
+    return not compat.child_table(module) and bool(_CAN_DIE.search(type(module).__name__))
 
 
 class DeadUnitSampler:

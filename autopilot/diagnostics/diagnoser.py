@@ -13,11 +13,11 @@ from autopilot.core.json_numbers import to_plain
 from autopilot.core.redact import redact
 from autopilot.diagnostics import magnitudes
 from autopilot.diagnostics.batch_file import save_batch
-from autopilot.diagnostics.module_names import is_compiled
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn
 from autopilot.diagnostics.step_capture import Cause, StepCapture
 from autopilot.diagnostics.trace import Trace
+from autopilot.torch_utils.unwrap import is_compiled
 
 TRACE_STEPS = 200
 MAX_TRACES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import _symbolic_trace
 from torch.utils.hooks import RemovableHandle
+
+from autopilot.torch_utils import compat
 
 
 class ForwardHooks:
@@ -54,17 +55,8 @@ class _SafeHook:
         if torch.compiler.is_compiling():
             return
         with contextlib.suppress(Exception):  # an exotic tensor must not end training
-            if not _is_traced():
+            if not compat.is_tracing():
                 self._callback(*seen)
-
-
-def _is_traced() -> bool:
-    """Whether the pass is being traced, so that a hook's work would end up in the graph."""
-    return bool(
-        torch._C._is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 class _HiddenHooks:

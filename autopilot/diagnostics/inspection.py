@@ -17,7 +17,9 @@ from autopilot.diagnostics.clone import clone_without_hooks, parameters_of
 from autopilot.diagnostics.dead_units import DeadUnitRecorder
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.table import Table
-from autopilot.diagnostics.tensor_stats import TensorStats, dtype_name, measure, tensors_in, values
+from autopilot.diagnostics.tensor_stats import TensorStats, dtype_name, measure, values
+from autopilot.torch_utils.tree import named_tensors, tensors_in
+from autopilot.torch_utils.unwrap import is_sharded, named_modules
 
 
 def gradient_stats(
@@ -43,7 +45,7 @@ def gradient_stats(
 
 
 def _update_ratios(model: nn.Module, optimizer: Optimizer, grad_scale: float) -> dict[int, float]:
-    if module_names.is_sharded(model) or isinstance(optimizer, torch.optim.LBFGS):
+    if is_sharded(model) or isinstance(optimizer, torch.optim.LBFGS):
         return {}
     trial = clone_without_hooks(optimizer, {})
     pairs = list(zip(parameters_of(optimizer), parameters_of(trial), strict=True))
@@ -88,7 +90,7 @@ def dead_neurons(
     Given the model alone: the units of each linear or convolutional layer whose incoming weights
     have a norm of at most `threshold` times the layer's largest.
     """
-    named = module_names.named_modules(model)
+    named = named_modules(model)
     if forward is None:
         with sandbox(model) if _computes_weights(model) else contextlib.nullcontext():
             counts = list(_weak_units(named, threshold))
@@ -129,7 +131,7 @@ def _weak_units(named: dict[str, nn.Module], threshold: float) -> Iterator[tuple
 def batch_summary(batch: Any) -> Table:
     """Each tensor in a batch, however it is nested."""
     rows = []
-    for name, tensor in tensors_in(batch):
+    for name, tensor in named_tensors(batch):
         shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
         kind = f"{tensor.device} {dtype_name(tensor)}"
         row = {"tensor": name, "shape": shape, "type": kind} | _columns(measure(tensor))
@@ -159,7 +161,7 @@ def memory_report(model: nn.Module | None = None, optimizer: Optimizer | None = 
         held["gradients"] = [p.grad for p in parameters if p.grad is not None]
         held["buffers"] = list(module_names.named_buffers(model).values())
     if optimizer is not None:
-        held["optimizer state"] = [t for _, t in tensors_in(list(optimizer.state.values()))]
+        held["optimizer state"] = tensors_in(optimizer.state)
     for what, tensors in held.items():
         for tensor in tensors:
             key = f"{what} on {tensor.device}"

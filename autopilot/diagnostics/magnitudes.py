@@ -10,6 +10,7 @@ from autopilot.diagnostics.dead_units import MIN_ROWS
 from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, display_name, layer_of
 from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
 from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
+from autopilot.torch_utils import compat
 
 MAX_LAYERS_SHOWN = 5
 LARGE_INPUT = 100.0
@@ -93,22 +94,16 @@ def explain_growth(capture: StepCapture) -> Cause:
     if not total:
         return cause or overview(capture)
     top = layers[0]
-    share = (top.grad_norm / total) ** 2
-    where = f"{capture.label(top.name)} holds {share:.0%} of the squared gradient norm"
+    # Some layer always has the largest gradient, so that alone is no cause.
+    largest = f"the largest gradient is in {capture.label(top.name)}, of norm {top.grad_norm:.3g}"
     if cause:
-        cause.summary = f"{cause.summary}; {where}."
+        cause.summary = f"{cause.summary}; {largest}."
     else:
-        advice = [LOWER_RATE]
+        examined = "weights and inputs" if capture.inputs or capture.forward else "weights"
+        summary = f"The cause is unknown: the {examined} are of ordinary size, and {largest}."
+        cause = Cause(summary, [], conclusive=bool(capture.events))
         if isinstance(capture.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
-            advice.insert(0, "Gradients compound over time steps: shorten the sequences.")
-        elif share > 0.9 and len(layers) > 2:
-            advice.insert(
-                0, f"Give {display_name(top.name)} a lower rate, or normalise what it receives."
-            )
-        if capture.batch is not None:
-            advice.append("The inputs look ordinary; check the batch for wrong labels.")
-        summary = f"{where}, with a norm of {top.grad_norm:.3g}."
-        cause = Cause(summary, advice, "gradient", top.name, conclusive=bool(capture.events))
+            cause.advice.append("In a recurrent layer gradients compound over time: clip them.")
     cause.details |= _details(layers)
     return cause
 
@@ -175,8 +170,9 @@ def explain_vanishing(capture: StepCapture) -> Cause:
     if len(vanished) == len(layers):
         where = f"No layer gets a useful gradient (at most {best:.2g} a weight)"
     elif vanished:
+        names = join_names([display_name(layer.name) for layer in vanished])
         where = (
-            f"Almost no gradient reaches {join_names([display_name(x.name) for x in vanished])} (at most "
+            f"Almost no gradient reaches {names} (at most "
             f"{max(layer.grad_rms for layer in vanished):.2g} a weight, against {best:.2g})"
         )
     else:
@@ -209,10 +205,11 @@ def _dead(capture: StepCapture, share: float = 0.9) -> Cause | None:
     worst = max(capture.dead_units, key=lambda layer: layer.share, default=None)
     if worst is None or worst.share < share or (worst.rows < MIN_ROWS and worst.share < 1):
         return None
-    summary = f"{worst.dead} of {worst.units} units of {display_name(worst.layer)} never fired on this batch"
+    name = display_name(worst.layer)
+    summary = f"{worst.dead} of {worst.units} units of {name} never fired on this batch"
     advice = [
         "A large update or a negative bias pushes units below zero for good: lower the rate.",
-        f"Use LeakyReLU for {display_name(worst.layer)}, or normalise before it.",
+        f"Use LeakyReLU for {name}, or normalise before it.",
     ]
     return Cause(summary, advice, "module", worst.layer)
 
@@ -244,7 +241,7 @@ def explain_dead_units(capture: StepCapture) -> Cause | None:
     shares = {
         name: float((grad.flatten(1) == 0).all(1).float().mean())
         for name, key in _linear_weights(capture).items()
-        if (grad := capture.parameters[key].grad) is not None and not hasattr(grad, "to_local")
+        if (grad := capture.parameters[key].grad) is not None and not compat.is_dtensor(grad)
     }
     name = max(shares, key=shares.__getitem__, default=None)
     if name is None or shares[name] < 0.25:
@@ -262,9 +259,10 @@ def overview(capture: StepCapture) -> Cause:
         return explain_non_finite(capture)
     layers = sorted(layer_norms(capture), key=lambda layer: -layer.grad_norm)
     if layers:
+        least, most = layers[-1], layers[0]
         summary = (
-            f"Gradient norms run from {layers[-1].grad_norm:.3g} in {display_name(layers[-1].name)} to "
-            f"{layers[0].grad_norm:.3g} in {display_name(layers[0].name)}"
+            f"Gradient norms run from {least.grad_norm:.3g} in {display_name(least.name)} to "
+            f"{most.grad_norm:.3g} in {display_name(most.name)}"
         )
     else:
         peak = max((stats.peak for stats in capture.weights.values()), default=0.0)

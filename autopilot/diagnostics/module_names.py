@@ -3,34 +3,11 @@
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+
+from autopilot.torch_utils.unwrap import named_modules
 
 ROOT = "model"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-
-
-def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Each module once, under the name it has without compile, DDP or FSDP wrappers."""
-    found: dict[str, nn.Module] = {}
-    seen: set[int] = set()
-
-    def visit(module: nn.Module, name: str) -> None:
-        if id(module) in seen:
-            return
-        seen.add(id(module))
-        parts = dict(module.named_children())
-        parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
-        for key in ("module",) if parallel else _WRAPPED_AS:
-            if key in parts:
-                visit(parts[key], name)
-                return
-        found[name] = module
-        for key, child in parts.items():
-            visit(child, f"{name}.{key}" if name else key)
-
-    visit(model, "")
-    return found
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -65,21 +42,3 @@ def label(name: str, module: nn.Module) -> str:
 def display_name(name: str) -> str:
     """A module's name for use in a sentence: a Sequential's `3` becomes `layer 3`."""
     return f"layer {name}" if name.isdigit() else name or ROOT
-
-
-def is_compiled(model: nn.Module) -> bool:
-    """Whether any part of `model` is known to run under `torch.compile`."""
-    return any(
-        "_orig_mod" in module._modules
-        or getattr(module, "_compiled_call_impl", None) is not None
-        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-        for module in model.modules()
-    )
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward pass needs the other ranks for the weights."""
-    return any(hasattr(p, "to_local") for p in model.parameters()) or any(
-        "_fsdp_wrapped_module" in module._modules or hasattr(module, "_get_fsdp_state")
-        for module in model.modules()
-    )

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from autopilot.diagnostics.module_names import ROOT, display_name, layer_of, named_buffers
 from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
-from autopilot.diagnostics.tensor_stats import count_non_finite, tensors_in
+from autopilot.diagnostics.tensor_stats import count_non_finite
 from autopilot.diagnostics.trace import TraceEvent, first_non_finite
+from autopilot.torch_utils.tree import named_tensors
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6
@@ -129,7 +130,7 @@ def _huge_weights(capture: StepCapture, effect: str = "the forward pass") -> Cau
 
 
 def _batch(capture: StepCapture) -> Cause | None:
-    for name, tensor in tensors_in(capture.batch):
+    for name, tensor in named_tensors(capture.batch):
         if count := count_non_finite(tensor):
             summary = f"The batch is at fault: {name} has {count} non-finite of {tensor.numel()}"
             details = {}
@@ -269,8 +270,8 @@ def _gradients(capture: StepCapture) -> Cause | None:
     for name, buffer in named_buffers(capture.model).items():
         if _keeps_statistics(capture.modules.get(layer_of(name))) and count_non_finite(buffer):
             summary = (
-                f"The weights are finite, but non-finite values reached {display_name(layer_of(name))}, "
-                "so the fault is in the batch or in a layer before it."
+                f"The weights are finite, but non-finite values reached "
+                f"{display_name(layer_of(name))}, so the fault is in the batch or before it."
             )
             break
     advice = "Check the batch for missing values; that is the most common cause."

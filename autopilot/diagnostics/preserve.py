@@ -1,24 +1,18 @@
 """Saves parts of a model and the random generators, and restores them when a block exits."""
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from autopilot.torch_utils import compat, rng
 
 
 def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
     """Registers callbacks on `undo` that restore every random generator."""
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
-    undo.callback(torch.set_rng_state, torch.get_rng_state())
-    for device in {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}:
-        backend = torch.get_device_module(device)
-        undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+    undo.enter_context(rng.preserved(parameter.device for parameter in model.parameters()))
     for module in model.modules():
         for own in vars(module).values():
             if isinstance(own, torch.Generator):
@@ -28,7 +22,7 @@ def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
 def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
     """Registers callbacks on `undo` that restore each module's attributes, such as `training`."""
     for module in model.modules():
-        for table in (vars(module), module._buffers, module._parameters, module._modules):
+        for table in compat.attribute_tables(module):
             if isinstance(table, dict):  # TorchScript keeps its own kind
                 undo.callback(_refill, table, dict(table))
 
@@ -69,13 +63,11 @@ def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
                 tensor.data = data
 
 
-class _CopyBeforeWrite(TorchDispatchMode):
+class _CopyBeforeWrite(compat.DispatchMode):
     """A dispatch mode that copies a tensor to the host just before its first in-place write."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.copies: list[tuple[Tensor, Tensor]] = []
         self._unwritten: dict[torch.UntypedStorage | None, list[Tensor]] = {}
         for tensor in tensors:
@@ -83,20 +75,10 @@ class _CopyBeforeWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for written in _written_by(func, args, kwargs):
+        for written in compat.tensors_written_by(func, args, kwargs):
             for tensor in self._unwritten.pop(_storage(written), ()):
                 self.copies.append((tensor, _host_copy(tensor)))
         return func(*args, **kwargs)
-
-
-def _written_by(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    schema = getattr(operation, "_schema", None)
-    for place, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
-        if argument.alias_info and argument.alias_info.is_write:
-            given = args[place] if place < len(args) else kwargs.get(argument.name)
-            for item in given if isinstance(given, list | tuple) else [given]:
-                if isinstance(item, Tensor):
-                    yield item
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:

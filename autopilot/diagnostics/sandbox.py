@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics import preserve
-from autopilot.diagnostics.module_names import is_sharded
-from autopilot.diagnostics.tensor_stats import tensors_in
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.tree import map_tensors, tensors_in
+from autopilot.torch_utils.unwrap import is_sharded
 
 LossFn = Callable[[Any], Any]
 
@@ -49,7 +48,7 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
                 setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward
             )
             DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
-            undo.enter_context(_ForbidCollectives())  # type: ignore[no-untyped-call]
+            undo.enter_context(_ForbidCollectives())
         yield
 
 
@@ -60,14 +59,12 @@ def refuse_lazy(model: nn.Module) -> None:
 
 def _forward_without_sync(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
     if self.device_ids:
-        inputs, kwargs = tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, kwargs))
+        inputs, kwargs = map_tensors(lambda t: t.to(self.device), (inputs, kwargs))
     return self.module(*inputs, **kwargs)
 
 
-class _ForbidCollectives(TorchDispatchMode):
+class _ForbidCollectives(compat.DispatchMode):
     """A dispatch mode that raises on a collective, which would wait for ever on one rank."""
-
-    supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
@@ -77,7 +74,7 @@ class _ForbidCollectives(TorchDispatchMode):
 
 def copy_batch(batch: Any) -> Any:
     """A copy of `batch` for a function that may change it."""
-    tensors = [tensor for _, tensor in tensors_in(batch)]
+    tensors = tensors_in(batch)
     memo = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors}
     try:
         return copy.deepcopy(batch, memo)

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from autopilot.diagnostics import module_names
 from autopilot.diagnostics.activations import Activation, ActivationRecorder
 from autopilot.diagnostics.autograd import gradients
+from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.dead_units import DeadUnitRecorder, DeadUnitStats
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
-from autopilot.diagnostics.tensor_stats import TensorStats, measure, tensors_in
+from autopilot.diagnostics.tensor_stats import TensorStats, measure
 from autopilot.diagnostics.trace import Trace, TraceEvent
+from autopilot.torch_utils.tree import named_tensors
+from autopilot.torch_utils.unwrap import named_modules
 
 
 @dataclass(slots=True)
@@ -45,7 +48,7 @@ class StepCapture:
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
-        return module_names.named_modules(self.model)
+        return named_modules(self.model)
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
@@ -64,13 +67,20 @@ class StepCapture:
 
     @cached_property
     def gradients(self) -> dict[str, TensorStats]:
-        """The step's own gradients, unscaled; where it has none, those of the rerun."""
-        own = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        return {n: measure(g, self.grad_scale) for n, g in own.items()} or self.rerun_gradients
+        """The unscaled gradients of this update, or those of the rerun where it has none.
+
+        Another optimizer's parameters are left out: their gradients are no part of this update.
+        """
+        held = set(parameters_of(self.optimizer) if self.optimizer else self.parameters.values())
+        updated = {name: p for name, p in self.parameters.items() if p in held}
+        own = {
+            n: measure(p.grad, self.grad_scale) for n, p in updated.items() if p.grad is not None
+        }
+        return own or {n: stats for n, stats in self.rerun_gradients.items() if n in updated}
 
     @cached_property
     def inputs(self) -> dict[str, TensorStats]:
-        return {n: measure(t) for n, t in tensors_in(self.batch) if t.is_floating_point()}
+        return {n: measure(t) for n, t in named_tensors(self.batch) if t.is_floating_point()}
 
     @property
     def forward(self) -> list[TraceEvent]:
@@ -98,11 +108,9 @@ class StepCapture:
             trace.follow_loss(loss)
             found = gradients(loss * self.grad_scale, list(trainable.values()))
             self.loss = float(loss.detach())
-            self.events, self.activations, self.dead_units = (
-                trace.read(),
-                outputs.seen,
-                units.read(),
-            )
+            self.events = trace.read()
+            self.activations = outputs.seen
+            self.dead_units = units.read()
             self.rerun_gradients = {
                 name: measure(gradient, self.grad_scale)
                 for name, gradient in zip(trainable, found, strict=True)

@@ -1,47 +1,17 @@
 """Summary statistics of a tensor, whatever its layout, dtype or sharding."""
 
-import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-
-def children(value: Any) -> dict[Any, Any] | None:
-    """The parts of a container by key, field or index; None for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    return None
-
-
-def tensors_in(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor or numeric array in `value`, with the expression that reaches it."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        with contextlib.suppress(TypeError):  # torch has no long double
-            yield name, torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
-    elif parts := children(value):
-        by_field = not isinstance(value, Mapping)
-        for key, part in parts.items():
-            suffix = f".{key}" if by_field and isinstance(key, str) else f"[{key!r}]"
-            yield from tensors_in(part, name + suffix)
+from autopilot.torch_utils import compat
 
 
 def values(tensor: Tensor) -> Tensor:
     """The numbers that this process holds of `tensor`: detached, dense and real."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    tensor = compat.local(tensor).detach()
     if tensor.is_meta:
         return torch.empty(0)
     if tensor.is_sparse:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from autopilot.diagnostics.hooks import ForwardHooks
-from autopilot.diagnostics.module_names import named_modules
-from autopilot.diagnostics.tensor_stats import dtype_name, tensors_in, values
+from autopilot.diagnostics.tensor_stats import dtype_name, values
+from autopilot.torch_utils.tree import named_tensors
+from autopilot.torch_utils.unwrap import named_modules
 
 MAX_EVENTS = 20_000
 MAX_TENSORS = 8  # for each call: a model may return every layer's cache
@@ -93,7 +94,7 @@ class Trace:
             self._recording = module.training or torch.is_grad_enabled()  # not validation
         if self._recording:
             given = zip(_argument_names(module, len(args), caller), args, strict=False)
-            found = [t for key, arg in (*given, *kwargs.items()) for t in tensors_in(arg, key)]
+            found = [t for key, arg in (*given, *kwargs.items()) for t in named_tensors(arg, key)]
             self._record("input", name, caller, found)
             self._hook_new_nodes((tensor for _, tensor in found), caller)
 
@@ -103,7 +104,7 @@ class Trace:
         if not self._recording:
             return
         caller = self._calls[-1] if self._calls else None
-        found = list(tensors_in(output, "output"))
+        found = list(named_tensors(output, "output"))
         self._record("output", name, caller, found)
         self._hook_new_nodes((tensor for _, tensor in found), name)
         if caller is None:

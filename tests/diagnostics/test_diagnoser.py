@@ -206,6 +206,18 @@ def test_explosions_name_the_layer():
     )
 
 
+def test_the_largest_gradient_alone_is_no_cause():
+    found = Case(mlp()).explain("loss_spike")
+    assert found["summary"].startswith("The cause is unknown")
+    assert "source" not in found and found["advice"] == []
+
+
+def test_another_optimizers_layer_is_not_blamed():
+    case = Case(mlp())
+    case.diagnoser = Diagnoser(case.model, torch.optim.SGD(case.model.first.parameters()), Path())
+    assert [layer["name"] for layer in case.explain("loss_spike")["layers"]] == ["first"]
+
+
 def test_the_loss_scale_is_taken_out():
     case, batch = Case(mlp()), rows()
     assert case.explain("stall", batch, scale=1024.0) == case.explain("stall", batch)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from autopilot.diagnostics.magnitudes import LARGE_INPUT
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
-from autopilot.diagnostics.tensor_stats import count_non_finite, dtype_name, measure, tensors_in
+from autopilot.diagnostics.tensor_stats import count_non_finite, dtype_name, measure
+from autopilot.torch_utils.tree import named_tensors
 
 
 def check_data(capture: StepCapture, tolerated: bool) -> list[Check]:
     """Checks each tensor. `tolerated` means that the pass was finite, so any NaN is masked."""
-    tensors = dict(tensors_in(capture.batch))
+    tensors = dict(named_tensors(capture.batch))
     if not tensors:
         return [Check("data", "skipped", "The batch holds no tensors.")]
     found = [c for name, t in tensors.items() for c in _check_tensor(name, t, tolerated)]
@@ -48,7 +49,7 @@ def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]
 def fix_for(error: Exception, capture: StepCapture, module: nn.Module | None) -> str:
     """Returns advice for a failed forward pass, naming the tensor that its error points to."""
     text = str(error)
-    tensors = {name: t for name, t in tensors_in(capture.batch) if not t.is_nested}
+    tensors = {name: t for name, t in named_tensors(capture.batch) if not t.is_nested}
     weights = list(capture.parameters.values())
     devices = {weight.device for weight in weights}
     misplaced = [name for name, t in tensors.items() if t.device not in devices]
@@ -65,8 +66,8 @@ def fix_for(error: Exception, capture: StepCapture, module: nn.Module | None) ->
         size = module.num_embeddings
         names = [n for n, s in ranges.items() if s.low < 0 or s.high >= size]
         return (
-            f"{join_names(names[:1]) or 'An index'} goes outside the {size} rows of that embedding: "
-            "enlarge it, or correct the ids."
+            f"{join_names(names[:1]) or 'An index'} goes outside the {size} rows of that "
+            "embedding: enlarge it, or correct the ids."
         )
     if re.search(r"(?i)\bdtype|scalar type|input type|\b(long|double)\b", text):
         dtypes = {weight.dtype for weight in weights}

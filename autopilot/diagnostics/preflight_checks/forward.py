@@ -17,6 +17,7 @@ from autopilot.diagnostics.preflight_checks.data import fix_for
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
+from autopilot.torch_utils import compat
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
 _APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
@@ -128,7 +129,7 @@ def _implausible(loss: Tensor) -> Iterator[Check]:
     node: Any = loss.grad_fn
     if not _operation(node).startswith("NllLoss"):
         return
-    scores = node._saved_self.detach()
+    scores = compat.saved_input(node).detach()
     classes = scores.shape[1 if scores.ndim > 1 else 0]
     value, chance = float(loss.detach()), math.log(classes)
     if float(scores.max()) > 1e-3:  # log(p + epsilon) can be just above 0
