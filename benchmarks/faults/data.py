@@ -1,12 +1,15 @@
 """Real data that needs no download, and the ways in which each kind goes bad."""
 
+import argparse
+import inspect
 from abc import ABC, abstractmethod
 from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, make_friedman1
 from torch import Generator, Tensor, nn
+
+from benchmarks.faults import cache
 
 Batch = tuple[Tensor, ...]
 Rows = int | slice
@@ -16,7 +19,22 @@ def take(batch: Batch, rows: Tensor | slice) -> Batch:
     return tuple(column[rows].clone() for column in batch)
 
 
+def bundled() -> dict[str, Batch]:
+    """scikit-learn's data sets. They are cached, because importing it takes longer than a job."""
+    from sklearn import datasets
+
+    sets = {
+        "digits": datasets.load_digits(return_X_y=True),
+        "diabetes": datasets.load_diabetes(return_X_y=True),
+        "cancer": datasets.load_breast_cancer(return_X_y=True),
+        "friedman": datasets.make_friedman1(4000, noise=1.0, random_state=0),
+    }
+    return {name: tuple(torch.tensor(part).float() for part in sets[name]) for name in sets}
+
+
 class Data(ABC):
+    """A training set, a validation set, and the loss that a model has on them."""
+
     train: Batch
     validation: Batch
     shuffled = True
@@ -46,10 +64,11 @@ class Data(ABC):
 
 
 class Digits(Data):
+    """Handwritten digits of 8 by 8 pixels, to classify."""
+
     def __init__(self) -> None:
-        digits = load_digits()
-        images = torch.tensor(digits.images, dtype=torch.float32) / 16
-        self.split((images, torch.tensor(digits.target)), train=1440, validation=357)
+        pixels, labels = cache.tensors(bundled)["digits"]
+        self.split((pixels.view(-1, 8, 8) / 16, labels.long()), train=1440, validation=357)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.cross_entropy(model(batch[0]), batch[1])
@@ -67,6 +86,8 @@ class Digits(Data):
 
 
 class DigitsToCopy(Digits):
+    """The digits as an autoencoder's data."""
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.mse_loss(model(batch[0]), batch[0].flatten(1))
 
@@ -78,11 +99,14 @@ class Text(Data):
     vocabulary = 128
 
     def __init__(self) -> None:
-        text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+        text = " ".join(self.corpus().split())
         characters = torch.tensor(list(text.encode("ascii", "ignore")))
         windows = characters.unfold(0, self.context + 1, self.context + 1)
         columns = windows[:, :-1], windows[:, 1:], torch.ones(len(windows), self.context)
         self.split(columns, train=1600, validation=128)
+
+    def corpus(self) -> str:
+        return " ".join(topics[name] for name in sorted(topics))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs, targets, mask = batch
@@ -102,6 +126,13 @@ class Text(Data):
         return self.sample(96, random)
 
 
+class SourceCode(Text):
+    """A module of Python's standard library, as a second corpus."""
+
+    def corpus(self) -> str:
+        return inspect.getsource(argparse)
+
+
 class TextInOrder(Text):
     """The whole manual as it is laid out, so that prose, code and tables come in stretches."""
 
@@ -116,8 +147,10 @@ class TextInOrder(Text):
 
 
 class Diabetes(Data):
+    """A small, noisy regression on medical records."""
+
     def __init__(self) -> None:
-        raw = (torch.tensor(part, dtype=torch.float32) for part in load_diabetes(return_X_y=True))
+        raw = cache.tensors(bundled)["diabetes"]
         standardised = tuple((part - part.mean(0)) / part.std(0) for part in raw)
         self.split(standardised, train=320, validation=122)
 
@@ -136,8 +169,7 @@ class Friedman(Diabetes):
     """A made-up regression whose targets are far from zero."""
 
     def __init__(self) -> None:
-        parts = make_friedman1(4000, noise=1.0, random_state=0)
-        self.split(tuple(torch.tensor(part).float() for part in parts), 3500, 500)
+        self.split(cache.tensors(bundled)["friedman"], 3500, 500)
 
 
 class HeavyTails(Diabetes):
@@ -150,8 +182,10 @@ class HeavyTails(Diabetes):
 
 
 class Cancer(Diabetes):
+    """A binary classification of tumours from 30 measurements."""
+
     def __init__(self) -> None:
-        x, y = (torch.tensor(part).float() for part in load_breast_cancer(return_X_y=True))
+        x, y = cache.tensors(bundled)["cancer"]
         self.split(((x - x.mean(0)) / x.std(0), y), train=420, validation=149)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:

@@ -1,4 +1,8 @@
-"""What goes wrong. A fault follows the loop's own clock, so no rollback makes it strike twice."""
+"""What goes wrong. A fault follows the loop's own clock, so no rollback makes it strike twice.
+
+Faults write through `.data`, which leaves no mark on a tensor, as failing hardware leaves none.
+A write that moves the tensor's version counter would be the user's own deliberate change.
+"""
 
 import random
 import sys
@@ -10,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks.faults.data import Batch, take
-from benchmarks.faults.jobs import JOBS, Job
+from benchmarks.faults.jobs import Job
 
 
 class Fault:
@@ -19,11 +23,12 @@ class Fault:
     window = (0.15, 0.75)  # where in the run it may begin
     duration = 1  # in steps
     clip_norm: float | None = None  # the user's own setting
+    jobs: tuple[str, ...] = ()  # the only jobs that meet it, if it names any
 
-    def __init__(self, job: str, seed: int) -> None:
-        self.job, self.seed = JOBS[job], seed
+    def __init__(self, name: str, job: Job, seed: int) -> None:
+        self.job, self.seed = job, seed
         self.data = self.job.data()
-        key = zlib.crc32(f"{job} {type(self).__name__} {seed}".encode())
+        key = zlib.crc32(f"{name} {type(self).__name__} {seed}".encode())
         self.choices = random.Random(key)
         self.noise = torch.Generator().manual_seed(key)
         self.start = max(1, round(self.choices.uniform(*self.window) * self.job.steps))
@@ -50,7 +55,7 @@ class Fault:
         return self.data.loss(model, batch)
 
     def put_nan_in_one_of(self, tensors: list[Tensor]) -> None:
-        values = self.choices.choice(tensors).detach().view(-1)
+        values = self.choices.choice(tensors).data.view(-1)
         values[self.choices.randrange(len(values))] = torch.nan
 
 
@@ -108,7 +113,7 @@ class RuinedWeights(Fault):
 
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         for weight in model.parameters():
-            weight.detach().add_(torch.randn(weight.shape, generator=self.noise), alpha=2)
+            weight.data.add_(torch.randn(weight.shape, generator=self.noise), alpha=2)
 
 
 class RateSurge(Fault):
@@ -127,8 +132,8 @@ class RateTooHigh(RateSurge):
     duration = sys.maxsize
     factor = 100.0
 
-    def __init__(self, job: str, seed: int) -> None:
-        super().__init__(job, seed)
+    def __init__(self, name: str, job: Job, seed: int) -> None:
+        super().__init__(name, job, seed)
         if seed % 3 == 0:
             self.start = 1
 

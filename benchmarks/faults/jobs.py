@@ -195,4 +195,3 @@ WIDER_JOBS = {
         cache(data.HeavyTails), perceptron(10, 32, 1), partial(Adam, lr=3e-3), 2, 1200
     ),
 }
-JOBS = MATRIX_JOBS | WIDER_JOBS

@@ -1,8 +1,9 @@
-"""The one training loop that every job, fault and arm goes through."""
+"""The one training loop that every injected fault and every arm goes through."""
 
 import hashlib
 import math
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,21 +15,23 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from benchmarks.faults.data import Batch, take
 from benchmarks.faults.faults import DroppedUpdate, Fault
-from benchmarks.faults.peers import Arm
+from benchmarks.faults.peers import Arm, Event
 
 VALIDATE_EVERY = 25
 
 
 @dataclass
 class Result:
+    """What became of one run."""
+
     curve: list[float]  # validation loss before training, then every VALIDATE_EVERY steps
     final: float  # validation loss of the model that the user is left with; NaN after a crash
     weights: str  # a hash of that model's weights and buffers
     fault_step: int
     steps: int
     crash: str | None
-    interventions: list[str]
-    alerts: list[str]
+    interventions: list[Event]
+    alerts: list[Event]
     cpu_seconds: float
 
 
@@ -45,6 +48,12 @@ def epochs(rows: Batch, batch_size: int, seed: int, shuffled: bool) -> Iterator[
 def fingerprint(model: nn.Module) -> str:
     tensors = model.state_dict().values()
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
+def describe(error: Exception) -> str:
+    """Prints the traceback to the run's captured output, and returns its last line."""
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def train(fault: Fault, make_arm: type[Arm]) -> Result:
@@ -74,7 +83,9 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
     curve, crash = [validate()], None
     arm.open()
     try:
-        for step, batch in enumerate(arm.batches(batches), start=1):
+        for step, batch in enumerate(batches, start=1):
+            if arm.should_stop:
+                break
             if fault.active:
                 fault.strike(model, optimizer, batch)
             if not (fault.active and isinstance(fault, DroppedUpdate)):
@@ -85,7 +96,7 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
                 curve.append(validate())
                 arm.validated(curve[-1])
     except Exception as error:  # whatever it is, the user's process would have died of it
-        crash = f"{type(error).__name__}: {error}"
+        crash = describe(error)
     finally:
         arm.close()
     return Result(

@@ -1,7 +1,8 @@
 """The arms that autopilot is measured against."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,29 +16,41 @@ from benchmarks.faults.data import Batch
 LossFunction = Callable[[Batch], Tensor]
 
 
+class Event(NamedTuple):
+    """Something that an arm did or said."""
+
+    step: int
+    summary: str
+    message: str = ""
+
+
 @dataclass
 class Arm:
     """An unprotected loop. The other arms override the points at which they differ."""
 
     model: nn.Module
     optimizer: Optimizer
-    scheduler: LRScheduler
+    scheduler: LRScheduler | None
     scaler: GradScaler  # disabled in fp32
     clip_norm: float | None
-    interventions: list[str] = field(default_factory=list)
-    alerts: list[str] = field(default_factory=list)
+    name: str = "run"  # tells apart the optimizers of one job
+    interventions: list[Event] = field(default_factory=list)
+    alerts: list[Event] = field(default_factory=list)
+
+    usual_clip_norm: ClassVar[float | None] = None  # where the fault sets none
 
     def open(self) -> None:
         pass
 
-    def batches(self, batches: Iterable[Batch]) -> Iterable[Batch]:
-        return batches
+    @property
+    def should_stop(self) -> bool:
+        return False
 
     def update(self, step: int, loss_fn: LossFunction, batch: Batch) -> None:
         self.backward(loss_fn, batch)
-        if self.clip_norm:
+        if clip_norm := self.clip_norm or self.usual_clip_norm:
             self.scaler.unscale_(self.optimizer)
-            clip_grad_norm_(self.model.parameters(), self.clip_norm)
+            clip_grad_norm_(self.model.parameters(), clip_norm)
         self.apply()
 
     def validated(self, loss: float) -> None:
@@ -57,6 +70,12 @@ class Arm:
         self.scaler.update()
 
 
+class Clipped(Arm):
+    """An unprotected loop that clips at 1.0, as most real loops do."""
+
+    usual_clip_norm = 1.0
+
+
 class SkipAndClip(Arm):
     """The usual home-made guard: clip at 1.0 and leave out updates that are not finite."""
 
@@ -68,7 +87,7 @@ class SkipAndClip(Arm):
             self.apply()
         else:
             self.scaler.update()
-            self.interventions.append(f"step {step}: skipped")
+            self.interventions.append(Event(step, "skipped"))
 
 
 class Arc(Arm):
@@ -88,9 +107,9 @@ class Arc(Arm):
             name for name in ("should_skip", "rolled_back", "lr_reduced") if getattr(action, name)
         ]
         if done:
-            self.interventions.append(f"step {step}: {action.failure_type}: {', '.join(done)}")
+            self.interventions.append(Event(step, f"{action.failure_type}: {', '.join(done)}"))
         elif action.status.name != "HEALTHY":
-            self.alerts.append(f"step {step}: {action.failure_type or action.status.name}")
+            self.alerts.append(Event(step, str(action.failure_type or action.status.name)))
         if not action.should_skip:
             if self.clip_norm:  # the controller has already unscaled the gradients
                 clip_grad_norm_(self.model.parameters(), self.clip_norm)

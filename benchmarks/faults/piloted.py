@@ -1,16 +1,19 @@
-"""autopilot at its defaults, in both of its styles."""
+"""autopilot at its defaults, in each of the three styles of loop."""
 
-from collections.abc import Iterable
+from pathlib import Path
 
 import autopilot
 from benchmarks.faults.data import Batch
-from benchmarks.faults.peers import Arm, LossFunction
+from benchmarks.faults.peers import Arm, Clipped, Event, LossFunction
 
 QUIET = {"tracker": "none", "progress": "off", "report": False}
 
 
-class Piloted(Arm):
-    """Hands the step to `pilot.step`."""
+class Wrapped(Arm):
+    """What the styles share: `wrap`, reporting validation losses, and stopping when asked."""
+
+    def settings(self) -> dict[str, object]:
+        return {**QUIET, "clip_norm": self.clip_norm}
 
     def open(self) -> None:
         self.pilot = autopilot.wrap(
@@ -18,35 +21,47 @@ class Piloted(Arm):
             self.optimizer,
             self.scheduler,
             scaler=self.scaler if self.scaler.is_enabled() else None,
-            config={**QUIET, "clip_norm": self.clip_norm},
+            config=self.settings(),
+            run_dir=Path.cwd() / self.name,
         )
 
-    def batches(self, batches: Iterable[Batch]) -> Iterable[Batch]:
-        for batch in batches:
-            if self.pilot.should_stop:
-                return
-            yield batch
-
-    def update(self, step: int, loss_fn: LossFunction, batch: Batch) -> None:
-        self.pilot.step(loss_fn, batch)
+    @property
+    def should_stop(self) -> bool:
+        return self.pilot.should_stop
 
     def validated(self, loss: float) -> None:
         self.pilot.observe(val_loss=loss)
 
     def close(self) -> None:
         self.pilot.close()
+        whose = "" if self.name == "run" else f"{self.name}: "
         for decision in self.pilot.decisions:
-            done = "; ".join(decision.changes or decision.actions)
-            outcome = f" ({decision.outcome})" if decision.outcome else ""
+            summary = f"{whose}{decision.detector}: {'+'.join(decision.actions)}"
+            if decision.intervention and decision.changes:
+                summary += f" [{'; '.join(decision.changes)}]"
+            if decision.outcome:
+                summary += f" ({decision.outcome})"
             log = self.interventions if decision.intervention else self.alerts
-            log.append(
-                f"step {decision.step}: {decision.detector}: {done}{outcome}. {decision.message}"
-            )
+            log.append(Event(decision.step, summary, decision.message))
 
 
-class PilotedLoop(Piloted):
-    """Keeps the user's own loop, which cannot recover from out-of-memory."""
+class Piloted(Wrapped):
+    """Hands the step to `pilot.step`."""
+
+    def update(self, step: int, loss_fn: LossFunction, batch: Batch) -> None:
+        self.pilot.step(loss_fn, batch)
+
+
+class PilotedLoop(Wrapped):
+    """Keeps the user's own loop, and reports its loss with `observe`."""
 
     def update(self, step: int, loss_fn: LossFunction, batch: Batch) -> None:
         self.pilot.observe(loss=self.backward(loss_fn, batch))
         self.apply()
+
+
+class WrapAlone(Wrapped, Clipped):
+    """Leaves the update as it was: the loop clips by itself, and reports no training loss."""
+
+    def settings(self) -> dict[str, object]:
+        return dict(QUIET)

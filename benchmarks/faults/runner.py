@@ -1,94 +1,95 @@
 """Runs cases, here or in worker processes, and remembers those that autopilot has no part in."""
 
-import ast
 import contextlib
-import hashlib
-import io
 import json
 import multiprocessing
-import sys
+import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from benchmarks.faults.faults import CONTROLS
-from benchmarks.faults.loop import Result, train
-from benchmarks.faults.peers import Arc, Arm, SkipAndClip
-from benchmarks.faults.piloted import Piloted, PilotedLoop
-from benchmarks.faults.wider import FAULTS
-
-PEERS: dict[str, type[Arm]] = {"unprotected": Arm, "skip+clip": SkipAndClip, "arc": Arc}
-ARMS = {**PEERS, "autopilot": Piloted, "autopilot-loop": PilotedLoop}
+from benchmarks.faults import cache, catalog, loop, odd
+from benchmarks.faults.catalog import ARMS, JOBS, PEERS, Case
+from benchmarks.faults.loop import Result
+from benchmarks.faults.peers import Event
+from benchmarks.faults.quiet_jobs import QUIET_JOBS
 
 
-class Case(NamedTuple):
-    job: str
-    fault: str
-    seed: int
-    arm: str
+def cache_entry(case: Case) -> Path:
+    if case.job in JOBS:
+        recipes = "quiet_jobs" if case.job in QUIET_JOBS else "jobs"
+        modules = ["loop", recipes, catalog.faults(case.held_out)[case.fault].__module__]
+    else:
+        modules = [catalog.odd_jobs(case.held_out)[case.job].__module__]
+    peer_version = version("arc-training") if case.arm == "arc" else None
+    code = map(cache.code_of, modules)
+    return cache.entry(case.job, case.fault, case.seed, case.arm, peer_version, *code)
 
 
-class Cache:
-    """Peer results, as JSON Lines. A change to the experiment's code or to torch voids them."""
-
-    def __init__(self, folder: Path, arms: set[str]) -> None:
-        names = ("data", "jobs", "faults", "wider", "loop", "peers")
-        sources = (Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in names)
-        code = "".join(ast.dump(ast.parse(source)) for source in sources) + torch.__version__
-        self.path = folder / f"{hashlib.sha256(code.encode()).hexdigest()[:12]}.jsonl"
-        self.arc = version("arc-training") if "arc" in arms else None
-
-    def load(self) -> dict[Case, Result]:
-        lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []
-        return {
-            Case(*case): Result(**result)
-            for case, arc, result in map(json.loads, lines)
-            if Case(*case).arm != "arc" or arc == self.arc
-        }
-
-    def add(self, case: Case, result: Result) -> None:
-        if case.arm in PEERS:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps([case, self.arc, asdict(result)]) + "\n")
+def load(case: Case) -> Result | None:
+    if case.arm not in PEERS or not cache_entry(case).exists():
+        return None
+    fields = json.loads(cache_entry(case).read_bytes())
+    for log in ("interventions", "alerts"):
+        fields[log] = [Event(*event) for event in fields[log]]
+    return Result(**fields)
 
 
-def run_case(case: Case) -> Result:
+@contextlib.contextmanager
+def working_folder(case: Case, keep: Path | None) -> Iterator[Path]:
+    if keep is None or case.arm in PEERS:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+        return
+    folder = keep / f"{case.job}-{case.fault}-{case.seed}-{case.arm}"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    yield folder
+
+
+def train(case: Case) -> Result:
+    if case.job in JOBS:
+        fault = catalog.faults(case.held_out)[case.fault](case.job, JOBS[case.job], case.seed)
+        return loop.train(fault, ARMS[case.arm])
+    return odd.train(catalog.odd_jobs(case.held_out)[case.job], case.seed, ARMS[case.arm])
+
+
+def run_case(case: Case, keep: Path | None = None) -> Result:
     torch.set_num_threads(1)
-    fault = {**FAULTS, **CONTROLS}[case.fault](case.job, case.seed)
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.chdir(scratch),  # where the run folder lands
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()),
+        working_folder(case, keep) as folder,
+        (folder / "output.txt").open("w", encoding="utf-8") as output,
+        contextlib.chdir(folder),  # where the run folder lands
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
         warnings.catch_warnings(action="ignore"),
     ):
-        return train(fault, ARMS[case.arm])
+        result = train(case)
+    if case.arm in PEERS:
+        cache.write(cache_entry(case), json.dumps(asdict(result)).encode())
+    return result
 
 
-def run_each(cases: list[Case], workers: int) -> Iterator[Result]:
+def run_all(
+    cases: Iterable[Case], workers: int = 1, keep: Path | None = None
+) -> Iterator[tuple[Case, Result]]:
+    """Yields the cached results, and then the others in the order given."""
+    missing = []
+    for case in dict.fromkeys(cases):
+        if result := load(case):
+            yield case, result
+        else:
+            missing.append(case)
+    run = partial(run_case, keep=keep)
     if workers == 1:
-        yield from map(run_case, cases)
+        yield from zip(missing, map(run, missing), strict=True)
         return
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(run_case, cases)
-
-
-def run_all(cases: list[Case], workers: int, cache_folder: Path) -> dict[Case, Result]:
-    cache = Cache(cache_folder, {case.arm for case in cases})
-    results = cache.load()
-    missing = [case for case in dict.fromkeys(cases) if case not in results]
-    for done, result in enumerate(run_each(missing, workers)):
-        results[missing[done]] = result
-        cache.add(missing[done], result)
-        if sys.stderr.isatty() or (done + 1) % 50 == 0:
-            end = "\r" if sys.stderr.isatty() else "\n"
-            print(f"{done + 1} of {len(missing)} runs", end=end, file=sys.stderr)
-    return results
+        yield from zip(missing, pool.map(run, missing), strict=True)

@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass
 
+from benchmarks.faults.catalog import Case
 from benchmarks.faults.loop import Result
-from benchmarks.faults.runner import Case
 
 RESCUED = 0.95  # of the clean run's gain
 MATERIALLY = 0.05  # of the same gain
 
 
 def unprotected(case: Case) -> Case:
-    return case._replace(arm="unprotected")
+    """The same loop without protection: it clips if the arm's loop has a clip of its own."""
+    clips = case.arm in ("autopilot-wrap", "clipped")
+    return case._replace(arm="clipped" if clips else "unprotected")
 
 
 def clean(case: Case) -> Case:
@@ -21,7 +23,12 @@ def clean(case: Case) -> Case:
 
 @dataclass
 class Scores:
+    """Judges each run against the unprotected and the clean run of its job and seed."""
+
     results: dict[Case, Result]
+
+    def can_judge(self, case: Case) -> bool:
+        return all(run in self.results for run in (case, clean(case), unprotected(case)))
 
     def target(self, case: Case) -> float:
         reference = self.results[clean(case)]
@@ -35,6 +42,10 @@ class Scores:
 
     def rescued(self, case: Case) -> bool:
         return self.kept(case) >= RESCUED
+
+    def same_bits(self, case: Case) -> bool:
+        result = self.results[case]
+        return not result.crash and result.weights == self.results[clean(case)].weights
 
     def hurts(self, case: Case) -> bool:
         """Whether there was anything to rescue."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
-from benchmarks.faults.runner import PEERS, Case
-from benchmarks.faults.scoring import MATERIALLY, RESCUED, Scores, clean, unprotected
+from benchmarks.faults.catalog import JOBS, PEERS, Case
+from benchmarks.faults.scoring import MATERIALLY, RESCUED, Scores, unprotected
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -33,9 +33,10 @@ def by_fault(cases: list[Case], scores: Scores) -> str:
     for fault in distinct(cases, "fault"):
         own = select(cases, fault=fault)
         counts = [count(select(own, arm=arm), scores.rescued) for arm in arms]
-        rows.append([fault, *counts, ", ".join(job for job in jobs if not select(own, job=job))])
+        met = distinct(own, "job")
+        rows.append([fault, *counts, "all" if len(met) == len(jobs) else ", ".join(met)])
     title = f"Runs that keep {RESCUED:.0%} of the clean run's gain"
-    return table(title, ["Fault", *arms, "Left out: no meaning for"], rows)
+    return table(title, ["Fault", *arms, "Jobs"], rows)
 
 
 def totals(cases: list[Case], scores: Scores) -> str:
@@ -62,7 +63,7 @@ def listing(title: str, cases: Iterable[Case], scores: Scores) -> str:
         kept = (f"{scores.kept(one):.1%}" for one in (case, unprotected(case)))
         crash = (result.crash or "").partition(":")[0]
         rows.append(
-            [*case, result.fault_step, *kept, len(result.interventions), result.steps, crash]
+            [*case[:4], result.fault_step, *kept, len(result.interventions), result.steps, crash]
         )
     header = ["Job", "Fault", "Seed", "Arm", "From step", "Kept", "Unprotected", "Interventions"]
     return table(title, [*header, "Steps", "Crash"], rows)
@@ -86,19 +87,22 @@ def healthy(cases: list[Case], scores: Scores) -> list[str]:
         "Intervened": lambda case: bool(results[case].interventions),
         "Alerted": lambda case: bool(results[case].alerts),
         "Crashed": lambda case: bool(results[case].crash),
-        "Same bits as unwrapped": lambda case: (
-            results[case].weights == results[clean(case)].weights
-        ),
+        "Same bits as unwrapped": scores.same_bits,
     }
     rows = [
         [arm, job, *(count(select(cases, arm=arm, job=job), test) for test in tests.values())]
         for arm in distinct(cases, "arm")
         for job in distinct(cases, "job")
     ]
+    rows += [
+        [arm, "**all**", *(count(select(cases, arm=arm), test) for test in tests.values())]
+        for arm in distinct(cases, "arm")
+    ]
     touched = [
         line
         for case in cases
-        if case.arm not in PEERS and (results[case].interventions or results[case].alerts)
+        if case.arm not in PEERS
+        and (results[case].interventions or results[case].alerts or not scores.same_bits(case))
         for line in story(case, scores)
     ]
     return [table("Healthy runs", ["Arm", "Job", *tests], rows), *touched]
@@ -118,12 +122,14 @@ def story(case: Case, scores: Scores) -> list[str]:
     """One case's validation curve and everything that was decided in it."""
     result = scores.results[case]
     fault = "no fault" if case.fault == "none" else f"{case.fault} from step {result.fault_step}"
-    events = sorted(result.interventions + result.alerts, key=lambda e: int(e.split()[1][:-1]))
+    events = sorted(result.interventions + result.alerts, key=lambda event: event.step)
+    ending = f"ended at {result.final:.4g} after {result.steps} steps"
+    if case.job in JOBS:
+        ending = f"kept {scores.kept(case):.1%}: {ending}"
     return [
         f"#### {case.job}, seed {case.seed}, {case.arm}: {fault}\n",
-        f"- kept {scores.kept(case):.1%}: ended at {result.final:.4g} after {result.steps} steps, "
-        f"against a target of {scores.target(case):.4g}",
+        f"- {ending}, against a target of {scores.target(case):.4g}",
         "- validation: " + " ".join(f"{loss:.3g}" for loss in result.curve),
-        *(f"- {event}" for event in events),
+        *(f"- step {event.step}: {event.summary}. {event.message}" for event in events),
         f"- crashed: {result.crash}\n" if result.crash else "",
     ]

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from benchmarks.faults.data import Batch
 from benchmarks.faults.faults import (
-    MATRIX_FAULTS,
     BadShard,
     Fault,
     RateSurge,
@@ -44,18 +43,18 @@ class LateNoise(Fault):
 
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         for weight in model.parameters():
-            weight.detach().add_(torch.randn(weight.shape, generator=self.noise), alpha=0.5)
+            weight.data.add_(torch.randn(weight.shape, generator=self.noise), alpha=0.5)
 
 
 class ZeroedWeights(Fault):
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         for weight in model.parameters():
-            weight.detach().zero_()
+            weight.data.zero_()
 
 
 class RuinedLayer(Fault):
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
-        next(model.parameters()).detach().normal_(0, 5, generator=self.noise)
+        next(model.parameters()).data.normal_(0, 5, generator=self.noise)
 
 
 class TenOutliers(Fault):
@@ -97,4 +96,3 @@ WIDER_FAULTS: dict[str, type[Fault]] = {
     "long_shard": LongShard,
     "clip_0.01": ClipAtOneHundredth,
 }
-FAULTS = MATRIX_FAULTS | WIDER_FAULTS
