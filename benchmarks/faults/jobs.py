@@ -31,6 +31,8 @@ def convolutional() -> nn.Module:
 
 
 class Transformer(nn.Module):
+    """A language model of one causal attention block."""
+
     def __init__(self, width: int = 32, heads: int = 2) -> None:
         super().__init__()
         self.heads = heads
@@ -66,6 +68,8 @@ class Recurrent(nn.Module):
 
 
 class CharacterGru(nn.Module):
+    """A recurrent language model."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(Text.vocabulary, 16)
@@ -111,6 +115,8 @@ def restarts(progress: float) -> float:
 
 @dataclass(frozen=True)
 class Job:
+    """A recipe for one healthy run: its data, model, optimizer and schedule."""
+
     data: Callable[[], Data]
     model: Callable[[], nn.Module]
     optimizer: Callable[..., Optimizer]

@@ -17,22 +17,32 @@ from benchmarks.faults.faults import (
 
 
 class RateTimes30(RateSurge):
+    """The rate is 30 times too high from mid-run to the end."""
+
     duration, factor = sys.maxsize, 30.0
 
 
 class RateTimes1000(RateSurge):
+    """The rate is 1000 times too high from mid-run to the end."""
+
     duration, factor = sys.maxsize, 1000.0
 
 
 class RateTimes300FromStart(RateSurge):
+    """The rate is 300 times too high from the first step."""
+
     window, duration, factor = (0.0, 0.0), sys.maxsize, 300.0
 
 
 class LongSurge(RateSurge):
+    """The schedule gives 100 times the rate for 15 steps."""
+
     duration, factor = 15, 100.0
 
 
 class EarlyRuin(RuinedWeights):
+    """The weights are ruined in the first steps, before there is much history."""
+
     window = (0.01, 0.05)
 
 
@@ -47,17 +57,23 @@ class LateNoise(Fault):
 
 
 class ZeroedWeights(Fault):
+    """Every weight turns to zero."""
+
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         for weight in model.parameters():
             weight.data.zero_()
 
 
 class RuinedLayer(Fault):
+    """The first parameter is replaced by noise of standard deviation 5."""
+
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         next(model.parameters()).data.normal_(0, 5, generator=self.noise)
 
 
 class TenOutliers(Fault):
+    """Ten batches in a row are finite but absurd."""
+
     duration = 10
 
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
@@ -75,10 +91,14 @@ class FrequentNan(Fault):
 
 
 class LongShard(BadShard):
+    """60 batches in a row have a NaN loss."""
+
     window, duration = (0.2, 0.6), 60
 
 
 class ClipAtOneHundredth(TightClip):
+    """The user clips the gradient norm at 0.01."""
+
     clip_norm = 1e-2
 
 
