@@ -1,7 +1,7 @@
 """The only place where the golden traces touch the engine. Adapt it when the engine's API moves."""
 
+from autopilot.config_loading import load_config
 from autopilot.core.engine import Engine
-from autopilot.loading import load_config
 
 try:
     from autopilot.core.rules import RULES_REVISION
@@ -28,7 +28,7 @@ class EngineAdapter:
 
     def in_force(self, rate):
         """The overrides for the next update, for which the loop has set `rate`."""
-        overrides = self._engine.controls
+        overrides = self._engine.overrides
         return {
             "lr_factor": self._engine.lr_factor(rate),
             "clip_norm": overrides.clip_norm,

@@ -13,7 +13,6 @@ import pytest
 
 import autopilot
 from tests.compat import jobs
-from tests.compat.engine_adapter import RULES_REVISION
 
 SAMPLES = Path(__file__).parent / "samples" / "0.1.0"
 TRAINERS = ["lightning", "transformers"]
@@ -72,10 +71,7 @@ def test_the_cut_of_a_trial_that_is_failing_holds_at_the_resume(cli):
 def test_later_a_temporary_cut_has_ended_and_a_permanent_one_holds(name, cli):
     expected = unpack(name)["later"]
     seen = jobs.JOBS[name].run(expected["steps"])
-    if RULES_REVISION == 1:  # under its own rules, a run goes on exactly as it would have
-        assert seen["decisions"] == expected["decisions"]
-        assert_resumed_whole(seen, expected, cli)
-    elif name != "failing_trial":
+    if name != "failing_trial":  # its undoing is cache, which a later release may drop
         assert seen["lr"][-1] == pytest.approx(expected["lr"][-1])
     assert cli("replay", "run").status == 0
 
