@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from autopilot.config_loading import ConfigSource, load_config
 from autopilot.core.errors import AutopilotError
 from autopilot.pilot import Pilot
-from autopilot.runtime.session import Session, SessionOptions
+from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.session import Session
 from autopilot.training.objects import TrainingObjects
 
 if TYPE_CHECKING:
@@ -42,8 +43,8 @@ def wrap(
     if total_steps is not None and not (hasattr(total_steps, "__index__") and total_steps > 0):
         raise AutopilotError(f"total_steps must be a whole number above 0, not {total_steps!r}")
     objects = TrainingObjects.of(model, optimizer, scheduler, scaler, state)
-    plan = SessionOptions(run_dir, resume, total_steps and int(total_steps))
-    return Pilot(Session(objects, load_config(config, objects.lacks()), plan))
+    options = SessionOptions(run_dir, resume, total_steps and int(total_steps))
+    return Pilot(Session(objects, load_config(config, objects.lacks()), options))
 
 
 def preflight(

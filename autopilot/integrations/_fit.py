@@ -14,13 +14,13 @@ from torch import Tensor
 from autopilot import journal
 from autopilot.config_loading import ConfigSource, load_config
 from autopilot.core.config.model import Checkpoints, Config
-from autopilot.core.errors import AutopilotError, TrainingStopped
+from autopilot.core.errors import AutopilotError
 from autopilot.core.records import MEASURED
 from autopilot.pilot import Pilot
-from autopilot.runtime.session import Session, SessionOptions
+from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.session import Session
 from autopilot.runtime.trainer_microbatch import TrainerMicroBatcher
 from autopilot.training.microbatch.runner import is_out_of_memory
-from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
 
 RunDir = str | os.PathLike[str] | None
@@ -29,37 +29,37 @@ _VALIDATION_LOSS = re.compile(r"((val|valid|validation|eval|dev)[_/.-])?loss(/da
 
 
 class Fit:
-    """`plan.run_dir` is the user's wish, and `clip_norm` the trainer's own setting."""
+    """One training by a trainer, under a session.
+
+    `options.run_dir` is the folder that the user asked for, and `clip_norm` the trainer's own.
+    """
 
     def __init__(
         self,
         objects: TrainingObjects,
         config: ConfigSource,
-        plan: SessionOptions,
+        options: SessionOptions,
         clip_norm: float | None,
     ) -> None:
         loaded = _leaving_checkpoints_to_the_trainer(
             load_config(config, objects.lacks(), clip_norm)
         )
-        wished = None if plan.run_dir is None else Path(plan.run_dir).expanduser().resolve()
-        plan.run_dir, plan.resume = _folder(wished, plan.saved)
-        if plan.saved and plan.saved["engine"]["standing"]["gave_up"]:  # a resume tries again
-            plan.saved["engine"]["standing"].update(stop_reason=None, gave_up=False)
-        self._session = session = Session(objects, loaded, plan)
-        self._controller = session.controller
-        self._advice = plan.oom_advice
-        self._lent = contextlib.ExitStack()
+        requested = (
+            None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
+        )
+        options.run_dir, options.resume = _folder(requested, options.saved)
+        self._session = session = Session(objects, loaded, options)
+        self._advice = options.oom_advice
+        self._replaced = contextlib.ExitStack()
         self._monitor = loaded.settings_for("overfitting").monitor
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.pilot = Pilot(session)
-        self.accumulator = TrainerMicroBatcher(session.controller, plan.oom_advice)
-        self.watched = frozenset(session.controller.engine.panel.watched)
+        self.accumulator = TrainerMicroBatcher(session, objects, options.oom_advice)
+        self.watched = session.watched_metrics
         if loaded.progress == "auto":
-            session.recorder.console_reporter.leave_progress()
-        if wished and not plan.resume and wished != session.run_dir:
-            session.recorder.warn(
-                f"{wished} holds another run, so this one is in {session.run_dir}"
-            )
+            session.leave_progress_to_trainer()
+        if requested and not options.resume and requested != session.run_dir:
+            session.warn(f"{requested} holds another run, so this one is in {session.run_dir}")
 
     @property
     def open(self) -> bool:
@@ -67,20 +67,20 @@ class Fit:
 
     def borrow(self, owner: object, name: str, value: object) -> None:
         """Sets an attribute of one of the trainer's objects until the fit ends."""
-        self._lent.enter_context(swapped(owner, name, value))
+        self._replaced.enter_context(swapped(owner, name, value))
 
     def trained_on(self, batch: Any, loss: Tensor | None) -> None:
         """`loss` is the batch's own, not divided for accumulation."""
-        self._controller.meter.rows += count_rows(batch) or 0
+        self._session.count_rows(batch)
         if loss is not None:
             self.pilot.observe(loss=loss)
 
     def measured(self, metrics: Mapping[str, Any]) -> None:
         """Training metrics, which go with the next update."""
-        self._controller.meter.metric_buffer.add(metrics)
+        self._session.add_metrics(metrics)
 
     def alive(self) -> None:
-        self._controller.heartbeat.beats += 1
+        self._session.heartbeat()
 
     def validated(self, metrics: Mapping[str, Any]) -> None:
         """Every rank calls it at the end of a validation."""
@@ -93,20 +93,19 @@ class Fit:
         }
         if losses := [name for name in metrics if _VALIDATION_LOSS.fullmatch(name)]:
             named.setdefault("val_loss", metrics[losses[0]])
-        elif self._wants_val_loss and self._controller.steps:
-            self._session.recorder.warn(
+        elif self._wants_val_loss and self._session.steps:
+            self._session.warn(
                 "a validation has no val_loss, so overfitting goes unseen there; log one, or set "
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
         self.alive()
-        self._controller.validate_together(named)
+        self._session.validate_on_all_ranks(named)
 
     def must_stop(self) -> bool:
         """True after an early stop. Giving up raises, so that it cannot pass for success."""
-        standing = self._controller.engine.standing
-        if standing.gave_up:
-            raise TrainingStopped(standing.stop_reason or "", gave_up=True)
-        return standing.stop_reason is not None
+        if self._session.gave_up:
+            self._session.raise_if_stopped()
+        return self._session.should_stop
 
     def state(self) -> str:
         """For the trainer's checkpoint. As text it survives any format and any key order."""
@@ -115,7 +114,7 @@ class Fit:
     def close(self, error: BaseException | None = None) -> None:
         if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
             error.add_note(f"autopilot: out of memory. {self._advice}")
-        self._lent.close()
+        self._replaced.close()
         self._session.close(error)
 
 
@@ -162,17 +161,17 @@ def _leaving_checkpoints_to_the_trainer(config: Config) -> Config:
     return config.model_copy(update={"checkpoint": settings})
 
 
-def _folder(wished: Path | None, saved: dict[str, Any] | None) -> tuple[Path | None, bool]:
+def _folder(requested: Path | None, saved: dict[str, Any] | None) -> tuple[Path | None, bool]:
     """The run folder, and whether its journal goes on. Another run's is never written to."""
     if saved:
         before = Path(saved["run_dir"])
-        allowed = wished is None or wished in before.parents
-        for folder in (wished, before if allowed else None):
+        allowed = requested is None or requested in before.parents
+        for folder in (requested, before if allowed else None):
             if folder and _run_id(folder) == saved["run_id"]:
                 return folder, True
-    if wished is None:
+    if requested is None:
         return None, False
-    folders = chain([wished], (wished / f"fit-{number}" for number in count(2)))
+    folders = chain([requested], (requested / f"fit-{number}" for number in count(2)))
     return next(f for f in folders if not (f / journal.FILE_NAME).exists()), False
 
 

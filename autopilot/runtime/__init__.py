@@ -1,1 +1,1 @@
-"""Drives the core from a live run. These modules only connect the layers below."""
+"""Connects a live training run to the pure core. Start with `session.py`."""

@@ -1,258 +1,182 @@
-"""The cycle of one update: observe, decide, record, act."""
+"""The link to the engine: hands it observations, and carries out what it decides."""
 
-import math
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 from autopilot.core.commands import Ruling
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
-from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Decision, Kind, Observation
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
-from autopilot.runtime.idle_counter import IdleCounter
-from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
-from autopilot.runtime.step_observation import add_controls, step_observation
-from autopilot.training.distributed.ranks import Ranks, StepMetrics
-from autopilot.training.distributed.replicas import Replicas
+from autopilot.runtime.update_types import Attempt, Update
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.live_run import LiveRun
-from autopilot.training.objects import TrainingObjects
 from autopilot.training.step_meter import StepMeter
-from autopilot.training.watchdog import Heartbeat
 
-_RETRY_SNAPSHOT_STEPS = 5
+_DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
 
 
-class StepController:
+class Controller:
+    """Owns the engine of a live run. No other part of a running session touches the engine."""
+
     def __init__(
         self,
-        objects: TrainingObjects,
-        ranks: Ranks,
+        engine: Engine,
         config: Config,
         recorder: Recorder,
         live: LiveRun,
-        engine: Engine,
+        meter: StepMeter,
+        hyperparams: HyperparamOverride,
+        diagnoses: DiagnosisRunner,
         steps: int,
     ) -> None:
-        self.objects, self.ranks, self.config = objects, ranks, config
-        self.recorder, self.live, self.engine = recorder, live, engine
-        self.steps = steps
-        self.hyperparams = HyperparamOverride(objects)
-        self.meter = StepMeter(objects, live.learned, self.hyperparams, recorder.warn)
-        self.diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
-        self.heartbeat = Heartbeat()
-        self.oom: dict[str, Any] | None = None  # some rank's, in the update just judged
-        self.skipped_oom = False
-        self.owner: object = None  # the hooks hold this driver, and so keep the whole run alive
-        self.idle = IdleCounter(config, self._report_idle)
-        self.replicas = Replicas(objects, recorder.warn)
-        self.before_judging: Callable[[], None] | None = None
-        self.lock = threading.RLock()  # the watchdog consults the engine too
-        self.rank_sync = RankSync(ranks, engine, recorder, self.heartbeat, self.lock)
-        self._first_step = steps + 1
-        self._factors = (1.0, 1.0)
+        self.steps = steps  # updates attempted so far
+        self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
+        self.local_events = 0  # reports, such as a hang, that other ranks may not have had
+        self._engine, self._recorder, self._live = engine, recorder, live
+        self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
+        self._dry_run = config.dry_run
         self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
-        self._one_norm = ranks.size == 1 or not objects.sharded
-        ranks.share(engine.panel.watched, objects.sharded)
-        self._hold_to_controls()
+        self._apply_dropout()
 
-    def refuse_if_stopped(self) -> None:
-        standing = self.engine.standing
-        if standing.stop_reason is not None:
-            self.live.learned.buffers.restore()  # the loop has run another forward pass
-            self.objects.optimizer.zero_grad(set_to_none=True)
-            raise TrainingStopped(standing.stop_reason, standing.gave_up)
+    # What the engine has decided so far.
 
-    def judge(self, scale: Tensor | None, scaled: bool) -> bool:
-        """Whether to apply the update whose gradients are now in place."""
-        self.refuse_if_stopped()
-        if self.before_judging is not None:
-            self.before_judging()
-        live, heartbeat, step = self.live, self.heartbeat, self.steps + 1
-        heartbeat.beats += 1
-        self.idle.updated()
-        if step == self._first_step:
-            heartbeat.thread = threading.get_ident()
-            live.before_first_update(self.steps)
-        offer = (
-            live.learned.view()
-            if step >= live.snapshot_interval.due_at and live.rolls_back
-            else None
-        )
-        try:
-            reading = self.meter.read(step, scale, scaled, offer)
-            if dead := self.diagnoses.sample(step, self.engine.panel.loss_stats):
-                reading.numbers["dead_fraction"] = dead[0]
-            if offer is not None:
-                snapshot_interval = live.snapshot_interval.interval(
-                    step, self._usual_step_time(reading)
-                )
-                reading.numbers["_snapshot_interval"] = snapshot_interval
-                self.replicas.sign(reading)
-            agreed = self._agree(reading)
-            if agreed is None:
-                return False
-            interval = int(agreed.numbers.pop("_snapshot_interval", 0))
-            seen = step_observation(step, agreed, scale is not None, offer is not None)
-            self._factors = add_controls(seen, self.engine)
-            if dead:
-                seen.facts["dead_layer"] = dead[1]
-            if "unfrozen" in seen.facts:
-                live.follow_unfreezing()
-                offer = offer and live.learned.view()
-            self.steps = step
-            apply = not self.submit(seen)
-            if offer is not None:
-                self._settle_snapshot(step, offer, interval)
-            self.diagnoses.end_step(step)
-            if not apply:
-                live.learned.buffers.restore()
-                return False
-            if "clip_norm" in seen.metrics:
-                meter, metrics = self.meter, seen.metrics
-                limit, norm = metrics["clip_norm"], metrics["grad_norm"]
-                meter.gradients.clip(limit, norm, meter.scale, self._one_norm)
-            live.learned.buffers.keep()
-            return True
-        finally:
-            self.meter.gradients.release()
+    @property
+    def stop_reason(self) -> str | None:
+        return self._engine.standing.stop_reason
 
-    def entering_update(self) -> None:
-        if self._factors != (1.0, 1.0):
-            self.hyperparams.multiply(*self._factors)
+    @property
+    def gave_up(self) -> bool:
+        return self._engine.standing.gave_up
 
-    def left_update(self) -> None:
-        self.hyperparams.give_back()
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The step and value of the best validation."""
+        return self._engine.standing.best
 
-    def validate(self, metrics: dict[str, Any]) -> None:
-        """Judged at once by a single process, and with the next update by several."""
-        self.meter.validation.add(metrics)
-        self.meter.restart_clock()
-        if self.ranks.size == 1:
-            self._validated(self.meter.validation.take(), at_once=True)
+    @property
+    def micro_batch(self) -> int | None:
+        """The most rows to put in one forward pass, once memory has run out."""
+        return None if self._dry_run else self._engine.overrides.micro_batch
 
-    def validate_together(self, metrics: dict[str, Any]) -> None:
-        """Judged at once by any number of ranks, all of which must call it, as in a trainer."""
-        metric_buffer = self.meter.validation
-        metric_buffer.add(metrics)
-        for reported in self.ranks.gather(metric_buffer.take()):
-            metric_buffer.add(reported)
-        self.meter.restart_clock()
-        if metric_buffer:
-            self._validated(metric_buffer.take(), at_once=True)
+    @property
+    def watched_metrics(self) -> list[str]:
+        """The user's metrics that the config reads."""
+        return self._engine.panel.watched
 
-    def report_oom(self, facts: dict[str, Any], alone: bool = False) -> None:
-        """Takes the place of `judge` on a rank that ran out of memory."""
-        if self.ranks.size > 1 and not alone:
-            self._agree(StepMetrics({}, {"oom": facts}, self.meter.validation.take()))
-        else:
-            self.oom = facts | ({"rank": self.ranks.rank} if self.ranks.size > 1 else {})
-            self.skipped_oom = self.interrupt("oom", self.oom)
+    def overrides_for(self, rate: float) -> tuple[float, float, float | None]:
+        """The factors on `rate` and on weight decay, and the clip norm, for the coming update."""
+        overrides = self._engine.overrides
+        if self._dry_run:
+            return 1.0, 1.0, overrides.clip_base
+        return self._engine.lr_factor(rate), overrides.weight_decay_scale, overrides.clip_norm
 
-    def _report_idle(self, batches: int) -> None:
-        self.interrupt("no_updates", {"batches": batches})
+    def suspects_fault(self) -> bool:
+        return self._engine.panel.suspicious()
 
-    def interrupt(self, kind: Kind, facts: dict[str, Any]) -> bool:
-        self.rank_sync.apart = self.rank_sync.apart or kind != "oom"
-        return self.submit(Observation(kind, self.steps + 1, time.time(), {}, facts))
+    def last_step_time(self) -> float:
+        return self._engine.standing.latest.get("step_time", 0.0)
 
-    def submit(self, seen: Observation) -> bool:
-        """Records, decides and acts. True where the update in hand is to be withheld."""
+    def usual_step_time(self) -> float | None:
+        blocks = self._engine.panel.loss_stats.blocks
+        return blocks[-1].step_time if blocks else None
+
+    def sample_dead_units(self, step: int) -> tuple[float, str] | None:
+        """Now and then, the share of dead units in the worst layer, and that layer's name."""
+        return self._diagnoses.sample(step, self._engine.panel.loss_stats)
+
+    def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
+        """`without_stop` gives a state from which a resumed run trains on."""
+        with self.lock:
+            state = self._engine.state_dict()
+        if without_stop:
+            state["standing"].update(stop_reason=None, gave_up=False)
+        return state
+
+    def load_engine_state(self, state: dict[str, Any]) -> None:
+        with self.lock:
+            self._engine.load_state_dict(state)
+
+    # Observations in, decisions out.
+
+    def decide(self, seen: Observation, attempt: Attempt | None = None) -> Update:
+        """Records an observation, asks the engine, and carries out its answer."""
+        engine = self._engine
         with self.lock:
             if seen.kind == "step":
-                self.recorder.write_step(seen)
+                self.steps = seen.step
+                self._recorder.write_step(seen)
             else:
-                self.recorder.write(seen)
-            best = self.engine.standing.best_value
-            rulings = self.engine.observe(seen)
-        if self._keeps_best and self.engine.standing.best_value is not best:
-            self.live.keep_best()
-        while self.engine.panel.failures:
-            self.recorder.warn(self.engine.panel.failures.pop())
+                self._recorder.write(seen)
+            best = engine.standing.best_value
+            rulings = engine.observe(seen)
+        if self._keeps_best and engine.standing.best_value is not best:
+            self._live.save("best")
+        while engine.panel.failures:
+            self._recorder.warn(engine.panel.failures.pop())
         if not rulings:
-            return False
+            return Update.APPLY
         for ruling in rulings:
-            self._carry_out(ruling)
-        if seen.kind != "hang":  # from the watchdog's thread, which must not touch the model
-            self.live.store.retain(self.engine.ledger.steps)
-            if self.engine.review.trial is None:
-                self.live.store.drop("trial")
-            self._hold_to_controls()
-            # With a checkpoint asked for too, the exit waits for the clean point.
-            deferred = self.live.checkpoint_wanted and seen.kind in ("step", "eval")
-            if self.live.exit_code is not None and not deferred:
-                raise SystemExit(self.live.exit_code)
-        return any(ruling.withhold for ruling in rulings)
+            self._carry_out(ruling, attempt)
+        if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
+            self._live.retain(engine.ledger.steps, trial=engine.review.trial is not None)
+            self._apply_dropout()
+            self._exit_if_asked(seen)
+        return Update.SKIP if any(ruling.withhold for ruling in rulings) else Update.APPLY
 
-    def _carry_out(self, ruling: Ruling) -> None:
-        record, live = ruling.record, self.live
-        if isinstance(record, Decision) and record.detector not in ("hang", "no_updates", "oom"):
-            self.diagnoses.explain(record, self.meter.scale)
-        self.recorder.write(record)
+    def report(self, kind: Kind, facts: dict[str, Any]) -> Update:
+        """Decides on an event that comes between two updates, such as a hang."""
+        self.local_events += kind != "oom"  # the ranks agree on those beforehand
+        return self.decide(Observation(kind, self.steps + 1, time.time(), {}, facts))
+
+    def save_snapshot_if_accepted(self, step: int) -> bool:
+        """Takes the snapshot of `step`, if the engine has just accepted that state as sound."""
+        kept = self._engine.ledger.steps
+        if not kept or kept[-1] != step or self._live.has(step):
+            return False
+        self._live.retain(kept, trial=self._engine.review.trial is not None)
+        self._live.save(step)
+        return True
+
+    def finish(self) -> None:
+        """At the end of the run: records the outcomes that are still open."""
+        for ruling in self._engine.finish(self.steps, time.time()):
+            self._recorder.write(ruling.record)
+        self._hyperparams.set_dropout(None)
+
+    def warn_of_missing_metrics(self) -> None:
+        for name in self.watched_metrics if self.steps else ():
+            if name not in _DERIVED_METRICS and name not in self._engine.standing.latest:
+                self._recorder.warn(f"the config refers to the metric '{name}', which never came")
+
+    def _carry_out(self, ruling: Ruling, attempt: Attempt | None) -> None:
+        record, live = ruling.record, self._live
+        if isinstance(record, Decision):
+            self._diagnoses.explain(record, self._meter.grad_scale, attempt)
+        self._recorder.write(record)
         if ruling.trial:
-            live.snapshot("trial")
+            live.save("trial")
         if not isinstance(record, Decision):
             if record.restored_step is not None:
-                with self.recorder.guarded("undoing a trial"):
-                    live.undo_trial()
+                with self._recorder.guarded("undoing a trial"):
+                    live.restore("trial")
             return
         for action in ruling.actions:
             try:
                 action.apply(live, record)
             except Exception as error:
                 problem = f"{action.name} failed ({type(error).__name__}: {error})"
-                self.recorder.warn(problem)
-                self.interrupt("failed", {"decision": record.id, "error": problem})
+                self._recorder.warn(problem)
+                self.report("failed", {"decision": record.id, "error": problem})
 
-    def _agree(self, mine: StepMetrics) -> StepMetrics | None:
-        """All ranks' reading of the step, or None where the update cannot go ahead."""
-        self.oom = None
-        if self.ranks.size == 1:
-            return mine
-        merged = self.rank_sync.merge(mine, self.steps)
-        stale = bool(merged.validation) and self._validated(merged.validation)
-        if "oom" in merged.facts and self.engine.standing.stop_reason is None:
-            self.oom = merged.facts.pop("oom") | merged.facts
-            self.skipped_oom = self.interrupt("oom", self.oom)
-        if stale or self.oom:  # the gradients are of weights that have been replaced
-            self.live.learned.buffers.restore()
-            return None
-        self.replicas.compare(merged)
-        return merged
+    def _exit_if_asked(self, seen: Observation) -> None:
+        # With a checkpoint asked for too, the exit waits until that has been written.
+        deferred = self._live.checkpoint_wanted and seen.kind in ("step", "eval")
+        if self._live.exit_code is not None and not deferred:
+            raise SystemExit(self._live.exit_code)
 
-    def _validated(self, metrics: dict[str, float], at_once: bool = False) -> bool:
-        # The buffers as they were validated, unless a batch yet to be judged has passed through.
-        if at_once and not self.meter.metric_buffer.holds("loss"):
-            self.live.learned.buffers.keep()
-        facts = {}
-        if not math.isfinite(sum(metrics.values())):
-            damage = self.ranks.gather(self.live.learned.damage())
-            facts["damaged"] = next(filter(None, damage), False)
-            if not facts["damaged"]:
-                self.recorder.warn("a validation metric is not finite, though the weights are")
-        return self.submit(Observation("eval", self.steps, time.time(), metrics, facts))
-
-    def _usual_step_time(self, reading: StepMetrics) -> float:
-        blocks = self.engine.panel.loss_stats.blocks
-        return blocks[-1].step_time if blocks else reading.numbers["step_time"]
-
-    def _settle_snapshot(self, step: int, offer: dict[str, Any], interval: int) -> None:
-        live, kept = self.live, self.engine.ledger.steps
-        if kept and kept[-1] == step - 1 and kept[-1] not in live.store:
-            live.store.retain(kept)
-            live.snapshot(step - 1, offer)
-            live.snapshot_interval.due_at = step + interval
-        else:
-            live.snapshot_interval.due_at = step + min(
-                interval, max(_RETRY_SNAPSHOT_STEPS, interval // 5)
-            )
-
-    def _hold_to_controls(self) -> None:
-        if not self.config.dry_run:
-            self.hyperparams.set_dropout(self.engine.overrides)
+    def _apply_dropout(self) -> None:
+        if not self._dry_run:
+            self._hyperparams.set_dropout(self._engine.overrides)

@@ -1,8 +1,6 @@
-"""Decides when to look inside the model."""
+"""Runs the diagnostics that look inside the model, rarely enough that they cost little."""
 
 from typing import Any
-
-import torch
 
 from autopilot.core.config.model import Config
 from autopilot.core.loss_stats import LossStats
@@ -11,6 +9,7 @@ from autopilot.core.startup_stats import LOOK_STEP
 from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.update_types import Attempt
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.objects import TrainingObjects
 
@@ -22,16 +21,18 @@ _EXPLAINED = {
     "divergence",
     "dead_neurons",
 }
+_WITHOUT_GRADIENTS = ("hang", "no_updates", "oom")  # no update is in hand to look at
 _FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
 _LOOK_EVERY = 100
 _SAMPLED_STEPS = 8
 
 
 class DiagnosisRunner:
+    """Explains decisions layer by layer, and samples the share of dead units now and then."""
+
     def __init__(
         self, objects: TrainingObjects, ranks: Ranks, config: Config, recorder: Recorder
     ) -> None:
-        self.attempt: tuple[Any, Any, torch.Tensor] | None = None  # loss_fn, batch, generator
         self._ranks = ranks
         self._recorder = recorder
         self._diagnoser = Diagnoser(objects.outer, objects.optimizer, recorder.run_dir)
@@ -40,13 +41,15 @@ class DiagnosisRunner:
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
         self._looks: dict[str, tuple[int, int]] = {}
 
-    def explain(self, decision: Decision, grad_scale: float) -> None:
+    def explain(self, decision: Decision, grad_scale: float, attempt: Attempt | None) -> None:
         """Adds a diagnosis to the evidence. Every rank calls it; the one at fault does the work."""
+        if decision.detector in _WITHOUT_GRADIENTS:
+            return
         if "diagnose" not in decision.actions and not self._worth_a_look(decision):
             return
         diagnosis: dict[str, Any] = {}
         if self._ranks.rank == decision.evidence.get("rank", 0):
-            loss_fn, batch, generator = self.attempt or (None, None, None)
+            loss_fn, batch, generator = attempt or (None, None, None)
             with self._recorder.guarded("the diagnosis"):
                 diagnosis = self._diagnoser.explain(
                     decision.detector,

@@ -9,6 +9,8 @@ from autopilot.core.config.model import Config
 
 
 class IdleCounter:
+    """Calls `report` once when too many batches have gone by without an update."""
+
     def __init__(self, config: Config, report: Callable[[int], object]) -> None:
         guarded = config.guards("no_updates")
         self._limit = config.settings_for("no_updates").batches if guarded else math.inf

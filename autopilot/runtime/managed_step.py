@@ -1,11 +1,15 @@
 """`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from autopilot.runtime.session import Session
+from autopilot.runtime.assembly import Components
+from autopilot.runtime.checkpointer import Checkpointer
+from autopilot.runtime.update_types import Attempt, OomReport, Update
+from autopilot.torch_utils import compat
+from autopilot.training.hooks import UpdateHooks
 from autopilot.training.microbatch.runner import (
     LossFn,
     MicroBatchRunner,
@@ -22,73 +26,77 @@ _IN_UPDATE = (
 
 
 class ManagedStep:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._controller = session.controller
-        self._passes = MicroBatchRunner(
-            session.controller.objects, session.ranks.size, session.recorder.warn
-        )
+    """Runs zero_grad, forward, backward and the optimizer for the user."""
 
-    def step(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
+    def __init__(
+        self, parts: Components, hooks: UpdateHooks, checkpointer: Checkpointer, dry_run: bool
+    ) -> None:
+        self._objects, self._recorder, self._live = parts.objects, parts.recorder, parts.live
+        self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
+        self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
+        self._runner = MicroBatchRunner(parts.objects, parts.ranks.size, parts.recorder.warn)
+
+    def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
+        """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
         controller = self._controller
-        objects, overrides = controller.objects, controller.engine.overrides
         while True:
-            most = None if controller.config.dry_run else overrides.micro_batch
-            objects.optimizer.zero_grad(set_to_none=True)
-            rerun = None if most else loss_fn  # a batch that had to be split would not fit whole
-            controller.diagnoses.attempt = (rerun, batch, torch.default_generator.get_state())
-            try:
-                result = self._passes.run(loss_fn, batch, most, weight)
-                if isinstance(result, OomInfo):
-                    objects.optimizer.zero_grad(set_to_none=True)
-                    controller.live.learned.buffers.restore()
-                    controller.report_oom(result.facts(), alone=result.stranded)
-                else:
-                    controller.meter.metric_buffer.add({"loss": result})
-                    scale = objects.scaler._scale if objects.scaler else None
-                    apply = controller.judge(scale, scale is not None)
-            finally:
-                controller.diagnoses.attempt = None
-            if controller.oom is None and isinstance(result, Tensor):
-                self._update(apply)
+            micro_batch = controller.micro_batch
+            self._objects.optimizer.zero_grad(set_to_none=True)
+            rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
+            attempt = Attempt(rerun, batch, torch.default_generator.get_state())
+            result = self._runner.run(loss_fn, batch, micro_batch, weight)
+            if isinstance(result, OomInfo):
+                answer = self._report_oom(result)
+            else:
+                answer = self._check(result, attempt)
+            if isinstance(answer, Update):
+                if isinstance(result, OomInfo):  # a validation with this step stopped the run
+                    return self._no_loss()
+                self._update(answer)
                 return result
-            if controller.engine.standing.stop_reason is None and not controller.config.dry_run:
-                if overrides.micro_batch != most:
+            if controller.stop_reason is None and not self._dry_run:
+                if controller.micro_batch != micro_batch:
                     continue
-                if controller.skipped_oom:
-                    return torch.full((), torch.nan, device=objects.device)
-            elif controller.oom is None:  # stopped by a validation that came with this step
-                return torch.full((), torch.nan, device=objects.device)
-            self._give_up(result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError)
+                if answer.update is Update.SKIP:
+                    return self._no_loss()
+            kind = result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError
+            self._raise_oom(kind, answer.facts)
 
-    def _update(self, apply: bool) -> None:
-        controller, hooks = self._controller, self._session.hooks
+    def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
+        self._meter.training.add({"loss": loss})
+        scaler = self._objects.scaler
+        scale = compat.loss_scale(scaler) if scaler else None
+        return self._cycle.check_update(scale, scale is not None, attempt)
+
+    def _report_oom(self, oom: OomInfo) -> Update | OomReport:
+        self._cycle.discard_batch()
+        report = self._cycle.report_oom if oom.stranded else self._cycle.share_oom
+        return report(oom.facts())
+
+    def _update(self, update: Update) -> None:
         try:
-            hooks.update(apply)
+            self._hooks.update(update is Update.APPLY)
             return
         except Exception as error:
             if not is_out_of_memory(error):
-                controller.left_update()
+                self._cycle.exit_update()
                 raise
             oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
-        controller.objects.optimizer.zero_grad(set_to_none=True)
-        hooks.abandon()
+        self._objects.optimizer.zero_grad(set_to_none=True)
+        self._hooks.abandon()
         free_memory()
-        controller.report_oom(oom.facts(), alone=True)
-        if held := controller.live.store.steps:  # some parameters were updated and some were not
-            with controller.recorder.guarded("restoring the last snapshot"):
-                controller.live.restore(held[-1], rewind_schedule=False)
-                controller.recorder.warn(
-                    f"the update was cut short, so step {held[-1]} is restored"
-                )
+        self._cycle.report_oom(oom.facts())
+        if held := self._live.store.steps:  # some parameters were updated and some were not
+            with self._recorder.guarded("restoring the last snapshot"):
+                self._live.restore(held[-1])
+                self._recorder.warn(f"the update was cut short, so step {held[-1]} is restored")
         raise oom.kind(f"{oom.text}\nautopilot: {_IN_UPDATE}")
 
-    def _give_up(self, kind: type[Exception]) -> NoReturn:
-        controller = self._controller
-        facts = controller.oom or {}
-        onward = self._session.checkpointer.write_before_failing(
-            controller, "stranded" not in facts
-        )
+    def _no_loss(self) -> Tensor:
+        return torch.full((), torch.nan, device=self._objects.device)
+
+    def _raise_oom(self, kind: type[Exception], facts: dict[str, Any]) -> NoReturn:
+        onward = self._checkpointer.write_before_failing(together="stranded" not in facts)
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
         why = facts.get("obstacle", "No policy halves the batch.")
         raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")

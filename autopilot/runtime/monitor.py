@@ -1,48 +1,49 @@
-"""The one background thread: flushes the journal, watches for hangs, and closes what is left."""
+"""The background thread of a session: flushes the journal, polls, and closes what is left open."""
 
 import atexit
 import contextlib
 import os
 import sys
 import threading
-import time
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
-import psutil
+from autopilot.runtime.recorder import Recorder
 
-from autopilot.core.config.model import Config
-from autopilot.training import folder, stacks
-from autopilot.training.memory import workers
-from autopilot.training.watchdog import Watchdog
+_JOIN_SECONDS = 5.0
 
-if TYPE_CHECKING:
-    from autopilot.runtime.session import Session
 
-_FLUSH_SECONDS = 1.0
-_SIGTERM_SECONDS = 25.0  # for a clean point to come, besides two of the run's own steps
-_EVAL_PATIENCE = 5  # times that, while the model is in eval mode
-_RESTART_SECONDS = 5.0
+class Monitored(Protocol):
+    """What the thread needs of a session."""
+
+    def poll(self) -> None:
+        """Runs the checks that cannot wait for the training thread."""
+
+    def close(self, error: BaseException | None = None) -> None: ...
 
 
 class MonitorThread:
-    """Holds the run weakly, so that a model that is dropped without `close` is still freed."""
+    """Polls a session every `period` seconds, and closes it at exit.
 
-    def __init__(self, session: "Session", config: Config) -> None:
+    It holds the session weakly, so that a model that is dropped without `close` is still freed.
+    `on_dropped` then runs in the place of `close`, and so must not refer to the session.
+    """
+
+    def __init__(
+        self,
+        session: Monitored,
+        recorder: Recorder,
+        period: float,
+        on_dropped: Callable[[], None],
+        close_seconds: float,
+    ) -> None:
         self._session = weakref.ref(session)
-        self._recorder, self._store = session.recorder, session.controller.live.store
-        self._sigterm = session.checkpointer.sigterm
-        self._seconds = config.close_seconds
+        self._recorder, self._period = recorder, period
+        self._on_dropped, self._close_seconds = on_dropped, close_seconds
         self._pid = os.getpid()
         self._stopped = threading.Event()
-        self._watchdog = None
-        self._period = _FLUSH_SECONDS
-        if config.guards("hang"):
-            ranks, settings = session.ranks, config.settings_for("hang")
-            heartbeat = session.controller.heartbeat
-            self._watchdog = Watchdog(settings, heartbeat, session.run_dir, ranks.rank, ranks.size)
-            self._period = min(_FLUSH_SECONDS, self._watchdog.timeout / 10)
-        self._thread = threading.Thread(target=self._run, name="autopilot-lookout", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="autopilot-monitor", daemon=True)
         self._thread.start()
         atexit.register(self._at_exit)
 
@@ -50,67 +51,23 @@ class MonitorThread:
         self._stopped.set()
         atexit.unregister(self._at_exit)
         if threading.current_thread() is not self._thread:
-            self._thread.join(_RESTART_SECONDS)
-        if self._watchdog is not None:
-            self._watchdog.disarm()
+            self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
         while not self._stopped.wait(self._period):
             with self._recorder.guarded("the watchdog"):
-                self._look()
+                self._poll()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         self._recorder.flush()
-        session = self._session()
-        if session is None:
-            self._close_abandoned()
-            return
-        controller = session.controller
-        if self._sigterm.received_at is not None:
-            self._limit_the_wait(session, time.monotonic() - self._sigterm.received_at)
-        if session.ranks.rank == 0 and (cause := session.ranks.peer_error()):
-            self._recorder.warn(cause)  # this rank may never get to its end
-        planned = controller.engine.panel.loss_stats.setup.get("total_steps")
-        over = controller.engine.standing.stop_reason is not None or controller.steps == planned
-        if self._watchdog is None or over:
-            return
-        facts = self._watchdog.poll(controller.objects.model, controller.steps + 1)
-        if facts is not None and not self._stopped.is_set():
-            with controller.lock:  # the loop may wake, and its next step must follow the decision
-                controller.interrupt("hang", facts)
-            if controller.live.exit_code is not None:
-                self._exit(session, controller.live.exit_code)
+        if session := self._session():
+            session.poll()
+        else:
+            self._close_dropped()
 
-    def _limit_the_wait(self, session: "Session", waited: float) -> None:
-        controller = session.controller
-        limit = _SIGTERM_SECONDS * (1 if controller.objects.model.training else _EVAL_PATIENCE)
-        limit += 2 * controller.engine.standing.latest.get("step_time", 0.0)
-        if waited > limit and not stacks.is_saving(stacks.frames_of(controller.heartbeat.thread)):
-            self._recorder.warn("no clean point came after SIGTERM, so there is no new checkpoint")
-            self._sigterm.insist()
-
-    def _exit(self, session: "Session", code: int) -> None:
-        """The main thread is stuck, so nothing that it would run at exit can be relied on."""
-        try:
-            session.checkpointer.wait(60)
-            if session.ranks.rank:  # the first exit has the others killed: let rank 0 write
-                time.sleep(_RESTART_SECONDS)
-            self._recorder.close("interrupted", "exited to be restarted", _RESTART_SECONDS)
-            for worker in workers():
-                with contextlib.suppress(psutil.Error):
-                    worker.kill()
-            sys.stdout.flush()
-        finally:
-            os._exit(code)
-
-    def _close_abandoned(self) -> None:
+    def _close_dropped(self) -> None:
         self._stopped.set()
-        self._sigterm.remove()
-        self._store.close()
-        if self._watchdog is not None:
-            self._watchdog.disarm()
-        self._recorder.close("finished", "", self._seconds)
-        folder.release(self._recorder.run_dir)
+        self._on_dropped()
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
@@ -121,6 +78,6 @@ class MonitorThread:
             with contextlib.suppress(SystemExit):
                 session.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
         elif self._stopped.is_set():
-            self._thread.join(self._seconds)
+            self._thread.join(self._close_seconds)
         else:
-            self._close_abandoned()
+            self._close_dropped()

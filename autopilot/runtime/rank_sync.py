@@ -1,57 +1,56 @@
 """Keeps the engines of several ranks in the same state."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
 
-from autopilot.core.engine import Engine
 from autopilot.core.records import Observation
+from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
+from autopilot.runtime.controller import Controller
 from autopilot.runtime.recorder import Recorder
-from autopilot.training.distributed.ranks import Ranks, StepMetrics
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.step_metrics import CheckpointRequest, StepMetrics
 from autopilot.training.watchdog import Heartbeat
 
 
 class RankSync:
+    """Runs the one collective of each update, so that every engine gets the same observation."""
+
     def __init__(
         self,
         ranks: Ranks,
-        engine: Engine,
+        controller: Controller,
         recorder: Recorder,
+        schedule: CheckpointSchedule,
         heartbeat: Heartbeat,
-        lock: AbstractContextManager[Any],
     ) -> None:
-        self.wishes: Callable[[], dict[str, float]] = dict  # asked of all ranks, with each step
-        self.agreed: dict[str, float] = {}
-        self.apart = False  # this rank's engine has seen something that the others' may not have
-        self._ranks, self._engine, self._recorder = ranks, engine, recorder
-        self._heartbeat, self._lock = heartbeat, lock
+        self._ranks, self._controller, self._recorder = ranks, controller, recorder
+        self._schedule, self._heartbeat = schedule, heartbeat
+        self._synced_events = 0
 
-    def merge(self, mine: StepMetrics, steps: int) -> StepMetrics:
-        """All ranks' reading of the update after `steps`. What is not shared is only logged."""
-        mine.numbers.update(self.wishes())
-        if self.apart:
-            mine.facts["apart"] = True
+    def merge(self, mine: StepMetrics) -> StepMetrics:
+        """All ranks' measurements of the coming update. What is not shared is only logged."""
+        mine.checkpoint_request = self._schedule.own_request()
+        if self._controller.local_events != self._synced_events:
+            mine.facts["out_of_sync"] = True
         self._heartbeat.phase = "collective"
         merged = self._ranks.merge(mine)
-        if merged.facts.pop("apart", False):
-            self._follow_first_rank()
+        if merged.facts.pop("out_of_sync", False):
+            self._copy_from_rank0()
         self._heartbeat.phase = "loop"
-        for wish in ("_checkpoint", "_terminate"):
-            if wish in merged.numbers:
-                self.agreed[wish] = merged.numbers.pop(wish)
+        self._schedule.agree_on(CheckpointRequest(int(merged.checkpoint_request or 0)))
+        steps = self._controller.steps
         for step, unshared in ((steps + 1, mine.numbers), (steps, mine.validation)):
             if unshared:
                 self._recorder.write(Observation("aside", step, time.time(), unshared))
         return merged
 
-    def _follow_first_rank(self) -> None:
-        """Each rank meets a hang on its own, or not at all. The journal's account then holds."""
-        with self._lock:
-            self.apart = False
-            mine = self._engine.state_dict(), list(self._recorder.decisions)
+    def _copy_from_rank0(self) -> None:
+        """Each rank meets a hang on its own, or not at all. Rank 0 has the journal, so it wins."""
+        controller = self._controller
+        with controller.lock:
+            self._synced_events = controller.local_events
+            mine = controller.engine_state(), list(self._recorder.decisions)
         state, decisions = self._ranks.run_on_rank0(lambda: mine)
         if self._ranks.rank:
-            with self._lock:
-                self._engine.load_state_dict(state)
+            with controller.lock:
+                controller.load_engine_state(state)
                 self._recorder.decisions[:] = decisions

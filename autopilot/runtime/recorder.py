@@ -1,4 +1,4 @@
-"""Sends each record to the journal first, and then to its views."""
+"""Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
 import sys
@@ -21,22 +21,27 @@ from autopilot.core.records import (
     keep_decisions,
 )
 from autopilot.core.redact import redact
+from autopilot.reports.banner import banner_lines
 from autopilot.reports.console_reporter import ConsoleReporter
 from autopilot.reports.run_summary import RunSummary
+from autopilot.reports.summary import Summary
 from autopilot.trackers.sink import REPORT
 
 
 class Recorder:
-    """Only rank 0 writes or prints. No fault in a view reaches the caller."""
+    """Writes the journal, and feeds the console, the trackers and the report.
+
+    Only rank 0 writes or prints. A fault in one of these views never reaches the caller.
+    """
 
     def __init__(self, run_dir: Path, config: Config, rank: int) -> None:
         self.run_dir = run_dir
         self.step = 0
         self.closed = False
-        self.digest = RunSummary()
+        self._summary = RunSummary()
         self.decisions: list[Decision] = []
-        self.console_reporter = ConsoleReporter(
-            self.digest, "off" if rank else config.progress, config.perplexity
+        self._console = ConsoleReporter(
+            self._summary, "off" if rank else config.progress, config.perplexity
         )
         self.lock = threading.RLock()
         self._config = config
@@ -56,8 +61,8 @@ class Recorder:
                 self._remember(record)
         return first
 
-    def open(self, start: Start, tracker_runs: dict[str, Any]) -> list[str]:
-        """Returns where the run is published."""
+    def open(self, start: Start, tracker_runs: dict[str, Any]) -> None:
+        """Writes the start record, starts the trackers and prints the banner."""
         early, self._early = self._early or [], None
         self.step = start.step
         if self._rank == 0:
@@ -69,17 +74,33 @@ class Recorder:
                 self._publisher = trackers.start(
                     self._config.tracker, self.run_dir, self.warn, flush=self.flush, **tracker_runs
                 )
-        return self._publisher.destinations if self._publisher else []
+        destinations = self._publisher.destinations if self._publisher else []
+        with self.guarded("the display"):
+            self._console.banner(banner_lines(self._config, self.run_dir, destinations, start.step))
+
+    def summary(self) -> Summary:
+        return self._summary.summary()
+
+    def begin_progress(self, batches: int | None) -> None:
+        """Shows the progress of a pass over the data."""
+        self._console.begin(None, batches)
+
+    def end_progress(self) -> None:
+        self._console.end()
+
+    def leave_progress_to_trainer(self) -> None:
+        """A trainer has its own progress bar, so only events are printed from here on."""
+        self._console.leave_progress()
 
     def write_step(self, seen: Observation) -> None:
         self.step = seen.step
         if self._writer is not None:
             self._writer.write(seen)
         try:
-            self.digest.add(seen)
-            self.console_reporter.tick(seen)
+            self._summary.add(seen)
+            self._console.tick(seen)
         except Exception as error:
-            self._blame("the progress display", error)
+            self._report_failure("the progress display", error)
 
     def write(self, record: Record) -> None:
         with self.lock:
@@ -91,7 +112,7 @@ class Recorder:
             with self.guarded("the display"):
                 self._remember(record)
                 if self._rank == 0:
-                    self.console_reporter.tell(record)
+                    self._console.tell(record)
             if self._publisher is not None and isinstance(record, Decision):
                 self._publisher.wake()
 
@@ -99,7 +120,7 @@ class Recorder:
         self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
 
     def warn(self, message: str) -> None:
-        """Each warning is given once."""
+        """Records a warning, unless the same one has been given already."""
         if message in self._warned or len(self._warned) > 1000:
             return
         self._warned.add(message)
@@ -111,16 +132,18 @@ class Recorder:
 
     @contextlib.contextmanager
     def guarded(self, what: str) -> Iterator[None]:
+        """Turns an error in the block into a warning that `what` failed."""
         try:
             yield
         except Exception as error:
-            self._blame(what, error)
+            self._report_failure(what, error)
 
     def flush(self) -> None:
         if self._writer is not None:
             self._writer.flush()
 
     def close(self, status: Status, message: str, seconds: float) -> None:
+        """Writes the end record and the report, and gives the trackers `seconds` to finish."""
         began = time.monotonic()
         with self.lock:
             if self.closed:
@@ -135,16 +158,16 @@ class Recorder:
             with self.guarded("the report"):
                 from autopilot.reports.html import write_report
 
-                write_report(self.digest, self.run_dir / REPORT)
+                write_report(self._summary, self.run_dir / REPORT)
         if self._publisher is not None:
             with self.guarded("the trackers"):
                 self._publisher.close(max(seconds - (time.monotonic() - began), seconds / 2))
 
     def _remember(self, record: Record) -> None:
         keep_decisions(self.decisions, record)
-        self.digest.add(record)
+        self._summary.add(record)
 
-    def _blame(self, what: str, error: Exception) -> None:
+    def _report_failure(self, what: str, error: Exception) -> None:
         if what not in self._warned:
             self._warned.add(what)
             self.warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")

@@ -2,181 +2,252 @@
 
 import contextlib
 import os
-import time
-import uuid
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import autopilot
-from autopilot import journal
+from torch import Tensor
+
 from autopilot.core.config.model import Config
-from autopilot.core.engine import Engine
-from autopilot.core.errors import TrainingStopped
-from autopilot.core.records import Observation, Start, Status
-from autopilot.reports.banner import banner_lines
+from autopilot.core.errors import AutopilotError, TrainingStopped
+from autopilot.core.records import Decision
+from autopilot.reports.summary import Summary
+from autopilot.runtime.assembly import assemble
+from autopilot.runtime.batch_loop import Batch, BatchLoop
 from autopilot.runtime.checkpointer import Checkpointer
-from autopilot.runtime.controller import StepController
+from autopilot.runtime.idle_counter import IdleCounter
+from autopilot.runtime.liveness import LivenessChecks
+from autopilot.runtime.managed_step import ManagedStep
 from autopilot.runtime.monitor import MonitorThread
-from autopilot.runtime.recorder import Recorder
-from autopilot.training import folder
-from autopilot.training.checkpoints.best import BestWeights
+from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.shutdown import Resources, Shutdown
+from autopilot.runtime.update_types import Update
+from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
-from autopilot.training.live_run import LiveRun
-from autopilot.training.microbatch.runner import OomInfo, is_out_of_memory
+from autopilot.training.microbatch.runner import LossFn, Weight
+from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
-from autopilot.training.sigterm import Terminated
+from autopilot.training.watchdog import Watchdog
 
-_OWN_LOOP = "Only pilot.step can split a batch and retry it: use that, or lower the batch size."
-
-
-@dataclass(slots=True)
-class SessionOptions:
-    """How a run is to be flown. The last three are for a trainer's callback."""
-
-    run_dir: str | os.PathLike[str] | None = None
-    resume: bool = False
-    total_steps: int | None = None
-    saved: dict[str, Any] | None = None  # `Flight.state_dict()`, from the trainer's checkpoint
-    tracker_runs: dict[str, Any] = field(default_factory=dict)  # mlflow_run, wandb_run
-    oom_advice: str = _OWN_LOOP
+_VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]")
+_POLL_SECONDS = 1.0
 
 
 class Session:
-    def __init__(self, objects: TrainingObjects, config: Config, plan: SessionOptions) -> None:
+    """A run under autopilot, as `Pilot`, the trainers' callbacks and the optimizer's hooks use it.
+
+    The optimizer's hooks refer to the session, so it lives for as long as the optimizer does,
+    whether or not the user keeps the pilot.
+    """
+
+    def __init__(self, objects: TrainingObjects, config: Config, options: SessionOptions) -> None:
         refuse_if_wrapped(objects.optimizer)
-        self._objects, self._config, self._plan = objects, config, plan
+        self.closed = False
         self._pid = os.getpid()
-        self._closing = False
-        self.ranks = ranks = Ranks()
-        self.run_dir: Path = ranks.run_on_rank0(lambda: folder.claim(plan.run_dir, plan.resume))
+        ranks = Ranks()
+        self.world_size = ranks.size
+        self.run_dir: Path = ranks.run_on_rank0(
+            lambda: run_folder.claim(options.run_dir, options.resume)
+        )
         try:
-            self._start()
+            self._open(objects, config, options, ranks)
         except BaseException:
-            folder.release(self.run_dir)
+            run_folder.release(self.run_dir)
             raise
 
-    def _start(self) -> None:
-        objects, config, plan, ranks = self._objects, self._config, self._plan, self.ranks
-        self.recorder = recorder = Recorder(self.run_dir, config, ranks.rank)
-        live = LiveRun(objects, ranks, config, self.run_dir, recorder.warn)
-        self.checkpointer = Checkpointer(objects, ranks, config, recorder, live)
-        earlier = recorder.read_earlier() if plan.resume else None
-        saved = plan.saved or (self.checkpointer.resume() if plan.resume else None)
-        step = saved["step"] if saved else 0
-        total_steps = plan.total_steps or getattr(objects.scheduler, "total_steps", None)
-        setup = objects.describe() | {"world_size": ranks.size, "total_steps": total_steps}
-        setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.first_snapshot(step)))
-        engine = Engine(config, setup)
-        self._best = BestWeights(objects, ranks, live, config.checkpoint.keep)
-        if saved:
-            engine.load_state_dict(saved["engine"])
-            if plan.saved and config.uses("restore_best") and not config.dry_run:
-                self._recover_best(live, engine, plan.saved)
-            held = [step] if config.dry_run and setup["snapshot"] else live.store.steps
-            engine.rebase(held, "trial" in live.store, "best" in live.store or config.dry_run)
-        self._run_id = earlier.run_id if earlier else uuid.uuid4().hex
-        start = Start(
-            journal.FORMAT,
-            autopilot.__version__,
-            self._run_id,
-            step,
-            time.time(),
-            config.dump(),
-            setup,
-            engine.state_dict() if saved else None,
+    def _open(
+        self, objects: TrainingObjects, config: Config, options: SessionOptions, ranks: Ranks
+    ) -> None:
+        self._parts = parts = assemble(objects, config, options, ranks, self.run_dir)
+        self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
+        self._recorder, self._heartbeat = parts.recorder, parts.heartbeat
+        self.watched_metrics = frozenset(parts.controller.watched_metrics)
+        self._monitored = sorted(
+            {"val_loss", config.settings_for("overfitting").monitor} - {"loss"}
         )
-        destinations = recorder.open(start, plan.tracker_runs)
-        with recorder.guarded("the display"):
-            recorder.console_reporter.banner(banner_lines(config, self.run_dir, destinations, step))
-        self.controller = StepController(objects, ranks, config, recorder, live, engine, step)
-        self.hooks = UpdateHooks(objects.optimizer, objects.scaler, self.controller)
-        self.controller.owner = (
-            self  # the optimizer's hooks keep all this alive, and nothing else does
-        )
-        self.checkpointer.attach(self.controller)
-        self.monitor_thread = MonitorThread(self, config)
+        self._idle = IdleCounter(config, self._report_idle)
+        self._checkpointer = checkpointer = Checkpointer(parts, config, options)
+        self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
+        self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self)
+        self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
+        if config.checkpoint.on_sigterm:
+            parts.sigterm.install()
+        ranks.prepare_for_restart()
+        watchdog, period = None, _POLL_SECONDS
+        if config.guards("hang"):
+            settings = config.settings_for("hang")
+            watchdog = Watchdog(settings, parts.heartbeat, self.run_dir, ranks.rank, ranks.size)
+            period = min(period, watchdog.timeout / 10)
+        self._liveness = LivenessChecks(parts, watchdog)
+        seconds = config.close_seconds
+        resources = Resources(parts.recorder, parts.live.store, parts.sigterm, watchdog, seconds)
+        self._shutdown = Shutdown(parts, checkpointer, resources, options.oom_advice)
+        self._monitor = MonitorThread(self, parts.recorder, period, resources.release, seconds)
+
+    # Where the run stands.
 
     @property
-    def closed(self) -> bool:
-        return self._closing
+    def steps(self) -> int:
+        return self._controller.steps
+
+    @property
+    def epoch(self) -> int:
+        return self._parts.position.epoch
+
+    @property
+    def should_stop(self) -> bool:
+        return self._controller.stop_reason is not None
+
+    @property
+    def gave_up(self) -> bool:
+        return self._controller.gave_up
+
+    @property
+    def micro_batch(self) -> int | None:
+        return self._controller.micro_batch
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return list(self._recorder.decisions)
+
+    def summary(self) -> Summary:
+        return self._recorder.summary()
 
     def state_dict(self) -> dict[str, Any]:
         """What a trainer's checkpoint must carry. JSON-able, apart from non-finite numbers."""
-        self.recorder.flush()
-        step, engine = self.controller.steps, self.controller.engine
-        with self.recorder.guarded("saving the best weights"):
-            self._best.save(self.run_dir, engine.standing, step)
-        where = {"run_id": self._run_id, "run_dir": str(self.run_dir)}
-        return {"step": step, "engine": engine.state_dict(), **where}
+        self._recorder.flush()
+        with self._recorder.guarded("saving the best weights"):
+            self._parts.best_weights.save(self.run_dir, self._controller.best, self.steps)
+        where = {"run_id": self._parts.start.run_id, "run_dir": str(self.run_dir)}
+        return {"step": self.steps, "engine": self._controller.engine_state(), **where}
 
-    def _recover_best(self, live: LiveRun, engine: Engine, saved: dict[str, Any]) -> None:
-        step = engine.standing.best_step
-        if step is None:
+    def raise_if_stopped(self) -> None:
+        if (reason := self._controller.stop_reason) is not None:
+            self._cycle.discard_batch()  # the loop may have run another forward pass
+            raise TrainingStopped(reason, self.gave_up)
+
+    # What the loop or the trainer reports.
+
+    def observe(self, metrics: dict[str, Any]) -> None:
+        """Sorts what `Pilot.observe` is given into training and validation metrics."""
+        self._refuse_if_closed()
+        self._heartbeat.beats += 1
+        if "loss" not in metrics:
+            if any(name in self.watched_metrics or _VALIDATION.match(name) for name in metrics):
+                self._cycle.validate(metrics)
+            else:
+                self.add_metrics(metrics)
             return
-        with self.recorder.guarded("loading the best weights"):
-            self._best.load([self.run_dir, Path(saved["run_dir"])], engine.standing, saved["step"])
-        if not all(self.ranks.gather("best" in live.store)):
-            live.store.drop("best")
-            self.recorder.warn(
-                f"the best weights, from step {step}, are not in {saved['run_dir']}; restore_best "
-                "can go back only to the best validation from here on"
-            )
+        validation = {}
+        if len(metrics) > 1:
+            validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
+        self._meter.training.add(metrics)
+        if not self._batch_loop.training:
+            self._idle.count()
+        if validation:
+            self._cycle.validate(validation)
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Adds training metrics to the next update."""
+        self._meter.training.add(metrics)
+
+    def validate_on_all_ranks(self, metrics: Mapping[str, Any]) -> None:
+        self._cycle.validate_on_all_ranks(metrics)
+
+    def count_rows(self, batch: Any) -> None:
+        self._meter.count_rows(count_rows(batch))
+
+    def report_oom(self, facts: dict[str, Any]) -> None:
+        self._cycle.report_oom(facts)
+
+    def discard_batch(self) -> None:
+        self._cycle.discard_batch()
+
+    def heartbeat(self) -> None:
+        """Tells the watchdog that the loop is making progress."""
+        self._heartbeat.beats += 1
+
+    @contextlib.contextmanager
+    def long_phase(self) -> Iterator[None]:
+        self._heartbeat.long_phases += 1
+        try:
+            yield
+        finally:
+            self._heartbeat.long_phases -= 1
+            self._heartbeat.beats += 1
+            self._meter.restart_clock()
+
+    def warn(self, message: str) -> None:
+        self._recorder.warn(message)
+
+    def leave_progress_to_trainer(self) -> None:
+        self._recorder.leave_progress_to_trainer()
+
+    # The parts of the loop that the user can hand over.
+
+    def step(self, loss_fn: LossFn, batch: Any, weight: Weight) -> Tensor:
+        self._refuse_if_closed()
+        self.raise_if_stopped()
+        if not self._batch_loop.training:
+            self._between_updates()
+            self.count_rows(batch)
+        self._idle.updated()
+        return self._managed_step.run(loss_fn, batch, weight)
+
+    def batches(self, iterable: Iterable[Batch]) -> Iterator[Batch]:
+        self._refuse_if_closed()
+        try:
+            yield from self._batch_loop.iterate(iterable)
+        except SystemExit as exit_:
+            self.close(exit_)
+            raise
+
+    # Called by the optimizer's hooks.
+
+    def allows_update(self, scale: Tensor | None, scaled: bool) -> bool:
+        self.raise_if_stopped()
+        # Without `batches`, the start of an update stands for the end of the one before.
+        if not self._batch_loop.training and self._controller.steps:
+            self._between_updates()
+        self._idle.updated()
+        return self._cycle.check_update(scale, scaled) is Update.APPLY
+
+    def enter_update(self) -> None:
+        self._cycle.enter_update()
+
+    def exit_update(self) -> None:
+        self._cycle.exit_update()
+
+    # Called by the monitor thread.
+
+    def poll(self) -> None:
+        self._liveness.poll()
 
     def close(self, error: BaseException | None = None) -> None:
-        if self._closing or os.getpid() != self._pid:
+        """Removes every hook and ends the run. `error` is what ended it, if anything did."""
+        if self.closed or os.getpid() != self._pid:
             return
-        self._closing = True
-        controller, recorder, checkpointer = self.controller, self.recorder, self.checkpointer
-        consistent = not self.hooks.mid_update
-        self.hooks.remove()
-        self.monitor_thread.stop()
-        controller.diagnoses.close()
-        if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
-            self.ranks.publish_error(f"{type(error).__name__}: {error}"[:1000])
-        with recorder.guarded("the last checkpoint"):
-            checkpointer.finish(controller, error, consistent)
-        signalled = checkpointer.sigterm.received_at is not None
-        with recorder.guarded("closing"), contextlib.suppress(SystemExit):
-            self._record_the_rest(error)
-        checkpointer.wait()
-        for ruling in controller.engine.finish(controller.steps, time.time()):
-            recorder.write(ruling.record)
-        controller.hyperparams.set_dropout(None)
-        controller.live.store.close()
-        recorder.close(*self._ending(error, signalled), self._config.close_seconds)
-        folder.release(self.run_dir)
-        self.ranks.close()
-        checkpointer.sigterm.remove()
-        if checkpointer.sigterm.pass_on() and error is None:
-            raise Terminated
+        self.closed = True
+        mid_update = self._hooks.mid_update
+        self._hooks.remove()
+        self._liveness.stop()
+        self._monitor.stop()
+        self._shutdown.run(error, mid_update)
 
-    def _record_the_rest(self, error: BaseException | None) -> None:
-        controller = self.controller
-        if left := controller.meter.metric_buffer.take() | controller.meter.validation.take():
-            left.pop("loss", None)  # of an update that never came
-            if left:
-                self.recorder.write(Observation("aside", controller.steps, time.time(), left))
-        if error is not None and is_out_of_memory(error) and controller.oom is None:
-            oom = OomInfo(RuntimeError, str(error), None, obstacle=self._plan.oom_advice)
-            controller.report_oom(oom.facts(), alone=True)
-        for name in controller.engine.panel.watched:
-            derived = name in ("val_loss", "perplexity", "val_perplexity")
-            if controller.steps and not derived and name not in controller.engine.standing.latest:
-                self.recorder.warn(f"the config refers to the metric '{name}', which never came")
+    def _between_updates(self) -> None:
+        if self.closed:
+            return
+        try:
+            self._checkpointer.between_updates()
+        except SystemExit as exit_:
+            self.close(exit_)
+            raise
 
-    def _ending(self, error: BaseException | None, signalled: bool) -> tuple[Status, str]:
-        standing = self.controller.engine.standing
-        if standing.stop_reason is not None:
-            return "gave_up" if standing.gave_up else "stopped", standing.stop_reason
-        if cause := self.ranks.peer_error():
-            return "failed", cause
-        if signalled or isinstance(error, Terminated):
-            return "interrupted", "SIGTERM"
-        if self.controller.live.exit_code is not None:
-            return "interrupted", "exited to be restarted"
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            return "finished", ""
-        words = f"{type(error).__name__}: {error}"[:1000]
-        return "failed" if isinstance(error, Exception) else "interrupted", words
+    def _report_idle(self, batches: int) -> None:
+        self._controller.report("no_updates", {"batches": batches})
+
+    def _refuse_if_closed(self) -> None:
+        if self.closed:
+            raise AutopilotError("this pilot is closed; call autopilot.wrap again")

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.runtime.controller import StepController
+from autopilot.runtime.session import Session
+from autopilot.torch_utils import compat
 from autopilot.training.microbatch.runner import (
     MicroBatchRunner,
     OomInfo,
@@ -22,6 +23,7 @@ from autopilot.training.microbatch.runner import (
     obstacle_to_halving,
 )
 from autopilot.training.microbatch.splitting import count_rows
+from autopilot.training.objects import TrainingObjects
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.
 Attempt = Callable[[Any, float], Tensor | None]
@@ -34,34 +36,31 @@ _ON_RANKS = (
 
 
 class TrainerMicroBatcher:
-    """`advice` names the trainer's settings to change where splitting does not help."""
+    """Runs a trainer's batch whole or in parts.
 
-    def __init__(self, controller: StepController, advice: str) -> None:
-        self._controller, self._advice = controller, advice
-        self._passes = MicroBatchRunner(
-            controller.objects, controller.ranks.size, controller.recorder.warn
-        )
-        self._begun_at = -1  # `driver.steps` when a gradient was last added
+    `advice` names the trainer's settings to change where splitting does not help.
+    """
+
+    def __init__(self, session: Session, objects: TrainingObjects, advice: str) -> None:
+        self._session, self._objects, self._advice = session, objects, advice
+        self._runner = MicroBatchRunner(objects, session.world_size, session.warn)
+        self._begun_at = -1  # the step count when a gradient was last added
 
     def run(
         self, batch: Any, attempt: Attempt, weight: Weight, obstacle: str | None = None
     ) -> Tensor | None:
         """Adds the batch's gradients and returns its loss. `obstacle` forbids splitting."""
-        controller = self._controller
-        obstacle = _ON_RANKS if controller.ranks.size > 1 else obstacle
+        session = self._session
+        obstacle = _ON_RANKS if session.world_size > 1 else obstacle
         total = None
         waiting: list[tuple[Any, float, list[Tensor]]] = [(batch, 1.0, [])]
         while waiting:
             part, share, served = waiting.pop()
-            most = (
-                None
-                if obstacle or controller.config.dry_run
-                else controller.engine.overrides.micro_batch
-            )
+            most = None if obstacle else session.micro_batch
             if pieces := self._split(part, most, weight):
                 waiting += [(piece, share * size, served) for piece, size in reversed(pieces)]
                 continue
-            marks = self._marks() if self._begun_at == controller.steps and not obstacle else None
+            marks = self._marks() if self._begun_at == session.steps and not obstacle else None
             try:
                 with _held_back(served):
                     loss = attempt(part, share)
@@ -73,7 +72,7 @@ class TrainerMicroBatcher:
                         error.add_note(f"autopilot split this batch to fit it. {self._advice}")
                     raise
             else:
-                self._begun_at = controller.steps
+                self._begun_at = session.steps
                 if loss is not None:
                     total = loss if total is None else total + loss
                 continue
@@ -85,38 +84,36 @@ class TrainerMicroBatcher:
         rows = count_rows(part) if most else None
         if not (rows and most and rows > most):
             return []
-        pieces = self._passes.pieces(part, rows, most, weight)
+        pieces = self._runner.pieces(part, rows, most, weight)
         return [(piece, share) for piece, size, share in pieces if size != rows]
 
     def _report(self, error: Exception, part: Any, most: int | None, obstacle: str | None) -> None:
         """Returns where a policy has halved the micro-batch, and raises the error otherwise."""
-        controller, rows = self._controller, count_rows(part)
+        session, rows = self._session, count_rows(part)
         rows = min(rows, most) if rows and most else rows
         why = obstacle or obstacle_to_halving(rows)
         words = why and (why if rows == 1 else f"{why} {self._advice}")
-        before = controller.engine.overrides.micro_batch
+        before = session.micro_batch
         facts = OomInfo(type(error), str(error), rows, obstacle=words).facts()
-        controller.report_oom(facts, alone=True)
-        halted = controller.engine.standing.stop_reason is not None or controller.config.dry_run
-        if halted or why or controller.engine.overrides.micro_batch == before:
+        session.report_oom(facts)
+        if session.should_stop or why or session.micro_batch == before:
             words = words or f"No policy halves the batch. {self._advice}"
             error.args = (f"{error}\nautopilot: out of memory. {words}",)
             raise error
 
     def _marks(self) -> _Marks:
-        trained = (p for p in self._controller.objects.optimized() if p.requires_grad)
-        return [(p, p.grad, 0 if p.grad is None else p.grad._version) for p in trained]
+        trained = (p for p in self._objects.optimized() if p.requires_grad)
+        return [(p, p.grad, 0 if p.grad is None else compat.version(p.grad)) for p in trained]
 
     def _settle(self, marks: _Marks | None, served: list[Tensor]) -> list[Tensor]:
         """After a failure: the parameters that have the failed part's gradient already."""
         if marks is None:  # nothing came before it, so there is nothing to keep
-            self._controller.objects.optimizer.zero_grad(set_to_none=True)
-            self._controller.live.learned.buffers.restore()
+            self._session.discard_batch()
             return []
         return served + [
             p
             for p, grad, version in marks
-            if p.grad is not None and (p.grad is not grad or p.grad._version != version)
+            if p.grad is not None and (p.grad is not grad or compat.version(p.grad) != version)
         ]
 
 

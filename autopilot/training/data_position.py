@@ -1,4 +1,4 @@
-"""Where the loop stands in its data, so that a resume can stand there again."""
+"""Tracks the loop's position in its data, so that a resumed run continues from the same batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autopilot.training import generators
+from autopilot.torch_utils import compat, rng
 from autopilot.training.objects import TrainingObjects
 
 # From a loader, or a progress bar around one, to whatever shuffles for it.
@@ -21,7 +21,11 @@ def length_of(iterable: Iterable[Any]) -> int | None:
 
 
 class DataPosition:
-    """A pass is found again by starting it with the same seeds and skipping what was trained on."""
+    """The epoch and batch that the loop has reached.
+
+    A resume finds the place by starting the pass with the same seeds and skipping the batches that
+    were trained on.
+    """
 
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self.epoch = 0  # passes finished
@@ -64,7 +68,7 @@ class DataPosition:
         resumed, self._resumed = self._resumed, None
         self._open, self._length, self._fetched = True, length_of(iterable), 0
         self._own = _generators_in([iterable, *self._objects.state.values()])
-        self._warm = _is_persistent(iterable) and vars(iterable).get("_iterator") is not None
+        self._warm = _is_persistent(iterable) and compat.has_started_workers(iterable)
         if resumed is not None and resumed["open"]:
             iterator = self._reopen(iterable, resumed, beat)
         else:
@@ -81,6 +85,7 @@ class DataPosition:
         self._fetched += 1
 
     def close(self) -> None:
+        """Counts a finished pass."""
         self.epoch += 1
         self._open = False
 
@@ -129,11 +134,11 @@ class DataPosition:
 
     def _capture(self) -> dict[str, Any]:
         own = [(generator.initial_seed(), generator.get_state()) for generator in self._own]
-        return generators.capture(self._objects.device) | {"own": own}
+        return rng.capture(self._objects.device) | {"own": own}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            generators.restore(state, self._objects.device)
+            rng.restore(state, self._objects.device)
             for generator, (_, own) in zip(self._own, state["own"], strict=False):
                 generator.set_state(own.clone())
 

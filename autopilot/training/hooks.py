@@ -1,4 +1,4 @@
-"""Gets a word in before each update, however the loop asks for it."""
+"""Hooks on the optimizer and the GradScaler, which let each update be checked before it runs."""
 
 import sys
 from collections.abc import Callable
@@ -11,28 +11,38 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
+from autopilot.torch_utils import compat
 
 
-class Listener(Protocol):
-    def judge(self, scale: Tensor | None, scaled: bool) -> bool:
+class UpdateListener(Protocol):
+    """What the hooks call around each update."""
+
+    def allows_update(self, scale: Tensor | None, scaled: bool) -> bool:
         """Whether to apply the update. `scaled` gradients still carry the loss `scale`."""
 
-    def entering_update(self) -> None: ...
-    def left_update(self) -> None: ...
+    def enter_update(self) -> None:
+        """The optimizer's own `step` is about to run."""
+
+    def exit_update(self) -> None:
+        """It has returned or raised."""
 
 
 def refuse_if_wrapped(optimizer: Optimizer) -> None:
-    hooks = optimizer._optimizer_step_pre_hooks.values()
+    hooks = compat.step_pre_hooks(optimizer)
     if any(isinstance(getattr(hook, "__self__", None), UpdateHooks) for hook in hooks):
         raise AutopilotError("this optimizer is already wrapped; close its pilot first")
 
 
 class UpdateHooks:
-    def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, listener: Listener) -> None:
+    """Asks a listener before each `optimizer.step`, and turns a refused update into a no-op."""
+
+    def __init__(
+        self, optimizer: Optimizer, scaler: GradScaler | None, listener: UpdateListener
+    ) -> None:
         self._optimizer = optimizer
         self._scaler = scaler
         self._listener = listener
-        self._verdict: bool | None = None  # reached before `optimizer.step` was called
+        self._allowed: bool | None = None  # decided before `optimizer.step` was called
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
@@ -56,11 +66,11 @@ class UpdateHooks:
     def abandon(self) -> None:
         """Cleans up after an update that raised."""
         self._inside = None
-        self._listener.left_update()
+        self._listener.exit_update()
 
-    def update(self, verdict: bool) -> None:
-        """Carries out an update that has been judged already."""
-        self._verdict = verdict
+    def update(self, allowed: bool) -> None:
+        """Runs the optimizer for an update that has been checked already."""
+        self._allowed = allowed
         try:
             if self._scaler is None:
                 self._optimizer.step()
@@ -68,25 +78,24 @@ class UpdateHooks:
                 self._scaler.step(self._optimizer)
                 self._scaler.update()
         finally:
-            self._verdict = None
+            self._allowed = None
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scaler, optimizer = self._scaler, self._optimizer
         assert scaler is not None
-        state = scaler._per_optimizer_states[id(optimizer)]
-        if scaler._scale is None or state["stage"] is OptState.STEPPED:
+        scale, stage = compat.loss_scale(scaler), compat.scaler_stage(scaler, optimizer)
+        if scale is None or stage is OptState.STEPPED:
             return step(optimizer, *args, **kwargs)  # a misuse, which torch explains
-        if self._verdict is None:
-            self._verdict = self._listener.judge(scaler._scale, state["stage"] is OptState.READY)
+        if self._allowed is None:
+            self._allowed = self._listener.allows_update(scale, stage is OptState.READY)
         try:
-            if self._verdict:
+            if self._allowed:
                 return step(optimizer, *args, **kwargs)
-            # A withheld update says nothing about the scale: a run of bad batches must not ruin it.
-            state["found_inf_per_device"] = {scaler._scale.device: scaler._scale.new_zeros(())}
-            state["stage"] = OptState.STEPPED
+            # A skipped update says nothing about the scale: a run of bad batches must not ruin it.
+            compat.mark_stepped_without_overflow(scaler, optimizer)
             return optimizer.step(*args, **kwargs)
         finally:
-            self._verdict = None
+            self._allowed = None
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -100,22 +109,21 @@ class UpdateHooks:
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if callable(closure):  # as Lightning passes: the gradients do not exist until it has run
             replaced = _with_closure_run(closure, args, kwargs)
-        verdict = self._verdict
-        if verdict is None:
-            scale = getattr(
-                optimizer, "grad_scale", None
-            )  # fused, under a scaler we were not given
-            verdict = self._listener.judge(scale, scale is not None)
-        if not verdict:
+        allowed = self._allowed
+        if allowed is None:
+            # Set on a fused optimizer, under a scaler that `wrap` was not given.
+            scale = getattr(optimizer, "grad_scale", None)
+            allowed = self._listener.allows_update(scale, scale is not None)
+        if not allowed:
             optimizer.zero_grad(set_to_none=True)  # then nothing moves, not even by weight decay
         self._inside = caller
-        self._listener.entering_update()
+        self._listener.enter_update()
         return replaced
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._inside is sys._getframe(1):
             self._inside = None
-            self._listener.left_update()
+            self._listener.exit_update()
 
 
 def _is_within(frame: FrameType | None, outer: FrameType) -> bool:

@@ -1,4 +1,4 @@
-"""Holds the run to the controls: rate and weight decay around each update, and dropout."""
+"""Applies the engine's overrides of learning rate, weight decay and dropout to the live run."""
 
 from typing import Any
 
@@ -7,13 +7,15 @@ from torch import Tensor
 from autopilot.core.overrides import Overrides
 from autopilot.training.objects import TrainingObjects, dropouts
 
-_MOST_DROPOUT = 0.9
+_MAX_DROPOUT = 0.9
 
 
 class HyperparamOverride:
+    """Changes hyperparameters in place, and remembers the user's own values to put them back."""
+
     def __init__(self, objects: TrainingObjects) -> None:
         self._objects = objects
-        self._lent: list[tuple[dict[str, Any], str, Any]] = []
+        self._replaced: list[tuple[dict[str, Any], str, Any]] = []
         self._own_dropout: list[tuple[Any, str, float]] = []
         self._dropout = (1.0, 0.0)
 
@@ -29,20 +31,20 @@ class HyperparamOverride:
         return max(rates, default=float("nan"))
 
     def multiply(self, lr: float, weight_decay: float) -> None:
-        """For one update. Schedulers and the loop never see these values, so cannot undo them."""
+        """Scales both for one update. Schedulers never see these values, so cannot undo them."""
         for key, factor in (("lr", lr), ("weight_decay", weight_decay)):
             for group in self._objects.optimizer.param_groups if factor != 1 else ():
                 if group.get(key) is not None:
-                    self._lent.append((group, key, group[key]))
+                    self._replaced.append((group, key, group[key]))
                     group[key] = group[key] * factor
 
-    def give_back(self) -> None:
-        while self._lent:
-            group, key, value = self._lent.pop()
+    def undo_multiply(self) -> None:
+        while self._replaced:
+            group, key, value = self._replaced.pop()
             group[key] = value
 
     def set_dropout(self, overrides: Overrides | None) -> None:
-        """None returns to the model's own probabilities."""
+        """Sets every dropout probability. None returns to the model's own."""
         wanted = (overrides.dropout_scale, overrides.dropout_floor) if overrides else (1.0, 0.0)
         if wanted == self._dropout:
             return
@@ -50,4 +52,4 @@ class HyperparamOverride:
             self._own_dropout = [(m, n, getattr(m, n)) for m, n in dropouts(self._objects.model)]
         scale, floor = self._dropout = wanted
         for module, name, own in self._own_dropout:
-            setattr(module, name, min(max(own * scale, floor), max(own, _MOST_DROPOUT)))
+            setattr(module, name, min(max(own * scale, floor), max(own, _MAX_DROPOUT)))

@@ -9,6 +9,8 @@ from typing import Any
 import psutil
 import torch
 
+from autopilot.training.step_metrics import StepMetrics
+
 _CGROUP = Path("/sys/fs/cgroup")
 _FREE_SECONDS = 2.0  # what is free takes longer to find out, and changes slowly
 _SHARED_TIME_SHARE = 0.002  # finding shared pages walks a worker's page table
@@ -66,25 +68,26 @@ class MemoryGauge:
         self._process = psutil.Process()
         self._workers = _WorkerMemory()
         self._device = device
-        self._free: dict[str, float] = {}
+        self._host_free: float | None = None
+        self._device_free: float | None = None
         self._free_until = 0.0
 
-    def sample(self) -> dict[str, float]:
-        """Names with an underscore are facts rather than metrics."""
-        numbers: dict[str, float] = {}
+    def sample(self, reading: StepMetrics) -> None:
+        """Adds the memory in use, and what is free, to the measurements of an update."""
+        numbers = reading.numbers
         with contextlib.suppress(psutil.Error, OSError, RuntimeError):
             numbers["host_memory"] = float(self._process.memory_info().rss)
             if found := workers():
                 numbers["host_memory"] += self._workers.total(found)
-                numbers["_workers"] = float(len(found))
+                reading.workers = float(len(found))
             device = self._device
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "memory_allocated"):
                 numbers["device_memory"] = float(backend.memory_allocated(device))
             if time.monotonic() > self._free_until:
                 self._free_until = time.monotonic() + _FREE_SECONDS
-                self._free = {"_host_free": host_free()}
-                if backend is not None and "device_memory" in numbers:
+                self._host_free = host_free()
+                if backend is not None and hasattr(backend, "memory_allocated"):
                     total = backend.get_device_properties(device).total_memory
-                    self._free["_device_free"] = total - numbers["device_memory"]
-        return numbers | self._free
+                    self._device_free = total - numbers["device_memory"]
+        reading.host_free, reading.device_free = self._host_free, self._device_free

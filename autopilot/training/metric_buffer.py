@@ -1,6 +1,5 @@
-"""Metrics on their way from `observe` to an observation, and the one read from the device."""
+"""Collects reported metrics until the next update, then reads them from the device at once."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
-from autopilot.training.objects import local
+from autopilot.torch_utils.compat import local
 
 _MOST_WAITING = 10_000
 
 
 class MetricBuffer:
-    """Holds tensors unread, and averages what is reported several times."""
+    """A buffer of scalar metrics. Tensors stay unread, and repeated names are averaged."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -42,11 +41,15 @@ class MetricBuffer:
         else:
             self._numbers.append((name, value))
 
-    def take(self, norms: Sequence[Tensor] | None = None) -> dict[str, float]:
-        """Empties it, in one transfer that also brings the `norms` which make up `grad_norm`."""
+    def take(self) -> dict[str, float]:
+        """Empties the buffer, and returns the mean of each metric."""
+        return self.take_with(())[0]
+
+    def take_with(self, others: Sequence[Tensor]) -> tuple[dict[str, float], list[float]]:
+        """As `take`, and reads the scalar tensors `others` in the same transfer."""
         names, tensors, pairs = self._names, self._tensors, self._numbers
         self._names, self._tensors, self._numbers = [], [], []
-        read = _read([*tensors, *norms] if norms else tensors)
+        read = _read([*tensors, *others])
         pairs += zip(names, read, strict=False)
         means = dict(pairs)
         if len(means) < len(pairs):
@@ -54,11 +57,7 @@ class MetricBuffer:
             for name, value in pairs:
                 grouped[name].append(value)
             means = {name: sum(values) / len(values) for name, values in grouped.items()}
-        if norms is not None:
-            rest = read[len(names) :]
-            # `hypot` would let an infinity hide a NaN.
-            means["grad_norm"] = math.nan if math.isnan(sum(rest)) else math.hypot(*rest)
-        return means
+        return means, read[len(names) :]
 
 
 def _read(tensors: list[Tensor]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Holds SIGTERM back until a checkpoint has been written."""
+"""A SIGTERM handler that delays the exit until a checkpoint has been written."""
 
 import os
 import signal
@@ -18,14 +18,20 @@ class Terminated(SystemExit):
 
 
 class Sigterm:
-    def __init__(self, enabled: bool) -> None:
+    """Notes the time of a SIGTERM, for the training thread to act on between two updates."""
+
+    def __init__(self) -> None:
         self.received_at: float | None = None
         self._pid = os.getpid()
-        self._previous: Any = signal.getsignal(signal.SIGTERM)
+        self._previous: Any = None
         self._on_child: Any = None
-        self._active = enabled and _on_main_thread()
-        self._active = self._active and self._previous not in (signal.SIG_IGN, None)
+        self._active = False
         self._passed_on = False
+
+    def install(self) -> None:
+        """Becomes the handler, unless the signal is ignored or this is not the main thread."""
+        self._previous = signal.getsignal(signal.SIGTERM)
+        self._active = _on_main_thread() and self._previous not in (signal.SIG_IGN, None)
         if self._active:
             signal.signal(signal.SIGTERM, self)
 

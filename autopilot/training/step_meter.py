@@ -1,4 +1,4 @@
-"""Measures a step, with one read from the device."""
+"""Measures an update (loss, gradient norm, rate, time, memory) with one read from the device."""
 
 import math
 import time
@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from autopilot.training.distributed.ranks import StepMetrics
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.memory import MemoryGauge
 from autopilot.training.metric_buffer import MetricBuffer
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.step_metrics import StepMetrics
 from autopilot.training.train_state import TrainState, Tree
 
 _MEMORY_EVERY = 20  # steps
@@ -22,19 +22,21 @@ _VARIANCE_LEAP = 100.0
 
 
 class StepMeter:
+    """Collects what the loop reports between two updates, and adds its own measurements."""
+
     def __init__(
         self,
         objects: TrainingObjects,
-        learned: TrainState,
+        train_state: TrainState,
         hyperparams: HyperparamOverride,
         warn: Callable[[str], None],
     ) -> None:
-        self.metric_buffer = MetricBuffer()
-        self.validation = MetricBuffer()  # waits here for the other ranks
+        self.training = MetricBuffer()  # metrics that go with the next update
+        self.validation = MetricBuffer()  # on several ranks, these wait for the next update too
         self.gradients = Gradients(objects)
-        self.rows = 0
-        self.scale = 1.0  # still on the gradients
-        self._learned = learned
+        self.grad_scale = 1.0  # the gradients in hand are the true ones times this
+        self._rows = 0
+        self._train_state = train_state
         self._hyperparams = hyperparams
         self._warn = warn
         self._memory = MemoryGauge(objects.device)
@@ -43,46 +45,62 @@ class StepMeter:
         self._last_norm = 0.0
         self._same_norms = 0
 
+    def count_rows(self, rows: int | None) -> None:
+        """Adds samples to the next update, for its throughput."""
+        self._rows += rows or 0
+
     def restart_clock(self) -> None:
+        """Leaves the time so far out of the next update's `step_time`."""
         self._clock = time.perf_counter()
 
     def read(
-        self, step: int, scale: Tensor | None, scaled: bool, offer: Tree | None
+        self, step: int, scale: Tensor | None, scaled: bool, candidate: Tree | None
     ) -> StepMetrics:
-        """`offer` is a state that is to become a snapshot, if it is finite."""
-        metric_buffer, rate = self.metric_buffer, self._hyperparams.scheduled_rate()
+        """Measures the update whose gradients are in place.
+
+        Args:
+            scale: the GradScaler's loss scale, if there is one.
+            scaled: whether the gradients are still multiplied by it.
+            candidate: a state that is to become a snapshot, and so is checked for being finite.
+        """
+        train_state, rate = self._train_state, self._hyperparams.scheduled_rate()
+        wanted: dict[str, Tensor] = {}
         if isinstance(rate, Tensor):
-            metric_buffer.put("_lr", rate)
+            wanted["lr"] = rate
         if scale is not None:
-            metric_buffer.put("_scale", scale.reshape(()))
-        if offer is not None:
-            metric_buffer.put("_probe", self._learned.probe(offer))
-        if (growth := self._learned.buffers.variance_growth()) is not None:
-            metric_buffer.put("_variance", growth)
-        numbers = metric_buffer.take(self.gradients.measure())
-        # What is measured here replaces anything that the user reported under the same name.
-        numbers["lr"] = numbers.pop("_lr") if isinstance(rate, Tensor) else rate
+            wanted["loss_scale"] = scale.reshape(())
+        if candidate is not None:
+            wanted["state_norm"] = train_state.probe(candidate)
+        if (growth := train_state.buffers.variance_growth()) is not None:
+            wanted["variance_growth"] = growth
+        numbers, values = self.training.take_with([*wanted.values(), *self.gradients.measure()])
+        own = dict(zip(wanted, values, strict=False))
+        norms = values[len(wanted) :]
+        # These replace whatever the user has reported under the same names.
+        # `hypot` alone would let an infinity hide a NaN.
+        numbers["grad_norm"] = math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
+        numbers["lr"] = own["lr"] if isinstance(rate, Tensor) else rate
         if scale is not None:
-            numbers["loss_scale"] = numbers.pop("_scale")
+            numbers["loss_scale"] = own["loss_scale"]
         reading = StepMetrics(numbers)
-        self.scale = numbers["loss_scale"] if scaled else 1.0
-        if growth is not None and _VARIANCE_LEAP < (leap := numbers.pop("_variance")) < math.inf:
-            reading.facts["variance_leap"] = leap
-        sound = math.isfinite(numbers.pop("_probe", 0.0))
+        if growth is not None and _VARIANCE_LEAP < own["variance_growth"] < math.inf:
+            reading.facts["variance_leap"] = own["variance_growth"]
         if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
-            self._look_closer(reading, overflowed=scale is not None)
-        if not (sound or reading.facts) and (damage := self._learned.damage(healthy=True)):
+            self._find_damage(reading, under_scaler=scale is not None)
+        in_doubt = candidate is not None and not math.isfinite(own["state_norm"])
+        if in_doubt and not reading.facts and (damage := train_state.damage(healthy=True)):
             reading.facts["damaged"] = damage
-        if self.scale != 1:
-            numbers["grad_norm"] = numbers["grad_norm"] / self.scale if self.scale else math.nan
+        factor = self.grad_scale = numbers["loss_scale"] if scaled else 1.0
+        if factor != 1:
+            numbers["grad_norm"] = numbers["grad_norm"] / factor if factor else math.nan
         if self.gradients.grew:
-            numbers["_unfrozen"] = 1.0
-        if self.rows:
-            numbers["_rows"], self.rows = self.rows, 0
+            reading.unfrozen = 1.0
+        if self._rows:
+            reading.rows, self._rows = self._rows, 0
         now = time.perf_counter()
         numbers["step_time"], self._clock = now - self._clock, now
         if step % _MEMORY_EVERY == 1 and (step < _EARLY_STEPS or now > self._memory_due):
-            numbers.update(self._memory.sample())
+            self._memory.sample(reading)
             self._memory_due = now + _MEMORY_SECONDS
         if self.validation:
             reading.validation = self.validation.take()
@@ -90,15 +108,16 @@ class StepMeter:
             self._notice_clipping(numbers["grad_norm"])
         return reading
 
-    def _look_closer(self, reading: StepMetrics, overflowed: bool) -> None:
+    def _find_damage(self, reading: StepMetrics, under_scaler: bool) -> None:
+        """After a loss or norm that is not finite, finds out whether the state is too."""
         numbers = reading.numbers
         if numbers["grad_norm"] == math.inf:
             numbers["grad_norm"] = self.gradients.exact_norm(math.inf)
         if math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
             return
-        reading.facts["damaged"] = self._learned.damage() or False
+        reading.facts["damaged"] = self._train_state.damage() or False
         # With no loss to go by, this is all that tells a bad batch from a routine overflow.
-        if overflowed and (buffer := self._learned.damaged_buffer()):
+        if under_scaler and (buffer := self._train_state.damaged_buffer()):
             reading.facts["buffer"] = buffer
 
     def _notice_clipping(self, norm: float) -> None:

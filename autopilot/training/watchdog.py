@@ -1,8 +1,7 @@
-"""Notices, from another thread, that the loop has stopped moving."""
+"""Hang detection: notices, from another thread, that the training loop makes no progress."""
 
 import contextlib
 import json
-import sys
 import threading
 import time
 from pathlib import Path
@@ -12,15 +11,16 @@ import psutil
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from autopilot.torch_utils import compat
 from autopilot.training import stacks
 from autopilot.training.memory import host_free, workers
 
 _EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
-_ACCOUNT_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
+_PEER_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
 
 
 class Heartbeat:
-    """Written by the training thread, as cheaply as possible."""
+    """The signs of progress that the training thread leaves for the watchdog to read."""
 
     __slots__ = ("beats", "long_phases", "phase", "thread")
 
@@ -35,6 +35,8 @@ class Heartbeat:
 
 
 class Watchdog:
+    """Polls a heartbeat, and describes where the loop is stuck once it has been silent too long."""
+
     def __init__(
         self, settings: Any, heartbeat: Heartbeat, run_dir: Path, rank: int, ranks: int
     ) -> None:
@@ -50,8 +52,8 @@ class Watchdog:
         self._reported = False
         self._forward_mark: tuple[int, ...] | None = None
         self._others_mark = ""
-        self._tripwire: Any = None
-        self._tripped = False
+        self._forward_hook: Any = None
+        self._saw_forward = False
 
     @property
     def timeout(self) -> float:
@@ -60,7 +62,7 @@ class Watchdog:
         return float(settings.seconds or learned)
 
     def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
-        """The facts of a hang, once for each."""
+        """Returns the facts of a hang, once for each hang, and otherwise None."""
         now, heartbeat = time.monotonic(), self._heartbeat
         asleep, self._polled_at = now - self._polled_at > 30, now  # the process was suspended
         if step != self._step:
@@ -88,24 +90,24 @@ class Watchdog:
         return self._gather(self._describe(stacks.frames_of(heartbeat.thread), waited, step), step)
 
     def disarm(self) -> None:
-        if self._tripwire is not None:
-            self._tripwire.remove()
-            self._tripwire = None
+        """Removes the forward hook that is set during a long silence."""
+        if self._forward_hook is not None:
+            self._forward_hook.remove()
+            self._forward_hook = None
 
     def _is_working(self, frames: list[Any]) -> bool:
-        tripped, self._tripped = self._tripped, False
+        saw_forward, self._saw_forward = self._saw_forward, False
         # Validation shows in forward passes. The hook exists only during a long silence, and never
         # beside compiled code, which it could recompile.
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if self._tripwire is None and not (dynamo and dynamo.counters.get("frames")):
-            self._tripwire = register_module_forward_pre_hook(self._trip)
+        if self._forward_hook is None and not compat.has_compiled():
+            self._forward_hook = register_module_forward_pre_hook(self._on_forward)
         mark = stacks.forward_mark(frames)
         moved = mark is not None and self._forward_mark not in (None, mark)
         self._forward_mark = mark or self._forward_mark
-        return tripped or moved or self._heartbeat.long_phases > 0 or stacks.is_excused(frames)
+        return saw_forward or moved or self._heartbeat.long_phases > 0 or stacks.is_excused(frames)
 
-    def _trip(self, module: nn.Module, args: Any) -> None:
-        self._tripped = True
+    def _on_forward(self, module: nn.Module, args: Any) -> None:
+        self._saw_forward = True
 
     def _tell_other_ranks(self, now: float) -> None:
         """They wait in a collective while this one validates or saves, and cannot be asked."""
@@ -142,20 +144,20 @@ class Watchdog:
         return facts
 
     def _gather(self, facts: dict[str, Any], step: int) -> dict[str, Any]:
-        """Of all ranks' accounts, that of one that is not merely waiting for the others."""
+        """Exchanges reports through files, and picks a rank that is not just waiting for others."""
         if self._ranks == 1:
             return facts
         began = time.time()
-        accounts = {self._rank: facts}
+        reports = {self._rank: facts}
         with contextlib.suppress(OSError):
             (self._folder / f"rank-{self._rank}.json").write_text(json.dumps(facts))
-        while len(accounts) < self._ranks and time.time() < began + _ACCOUNT_SECONDS:
+        while len(reports) < self._ranks and time.time() < began + _PEER_SECONDS:
             time.sleep(0.1)
-            for rank in set(range(self._ranks)) - set(accounts):
+            for rank in set(range(self._ranks)) - set(reports):
                 path = self._folder / f"rank-{rank}.json"
                 with contextlib.suppress(OSError, ValueError):
                     if path.stat().st_mtime > began - facts["seconds"]:
-                        accounts[rank] = json.loads(path.read_text())
+                        reports[rank] = json.loads(path.read_text())
         waiting = ("collective", "backward")
-        rank = min(accounts, key=lambda rank: (accounts[rank]["where"] in waiting, rank))
-        return accounts[rank] | ({} if accounts[rank]["where"] in waiting else {"rank": rank})
+        rank = min(reports, key=lambda rank: (reports[rank]["where"] in waiting, rank))
+        return reports[rank] | ({} if reports[rank]["where"] in waiting else {"rank": rank})

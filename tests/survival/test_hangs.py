@@ -67,7 +67,7 @@ def test_a_hang_is_recorded_while_the_loop_is_stuck_and_says_where():
         assert facts["host_memory"] > 0 and facts["host_free"] > 0
         assert "test_hangs.py" in facts["line"]
         stacks = Path(place, facts["stacks"]).read_text()
-        assert "Thread MainThread" in stacks and "Thread autopilot-lookout" in stacks
+        assert "Thread MainThread" in stacks and "Thread autopilot-monitor" in stacks
         assert place != "data" or facts["workers"][0].endswith(" MB")
         assert (ending(place).status, ending(place).step) == ("finished", 8)
         verified(place)

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from autopilot.core.run_state import RunState
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.serialization import load_file, save_file
+
+Best = tuple[int, float]  # the step and value of the best validation
 
 
 class BestWeights:
@@ -17,10 +18,11 @@ class BestWeights:
         self._shard = ranks.rank if objects.sharded else 0
         self._writes = ranks.rank == self._shard
 
-    def save(self, run_dir: Path, standing: RunState, step: int) -> None:
-        path = self._path(run_dir, standing)
-        needed = "best" in self._live.store and standing.best_step != step
-        if not (needed and self._writes) or path.exists():
+    def save(self, run_dir: Path, best: Best | None, step: int) -> None:
+        if best is None or best[0] == step or not (self._live.has("best") and self._writes):
+            return
+        path = self._path(run_dir, best)
+        if path.exists():
             return
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".draft")
@@ -30,15 +32,15 @@ class BestWeights:
         for old in files[: -self._keep]:
             old.unlink()
 
-    def load(self, run_dirs: list[Path], standing: RunState, step: int) -> None:
-        if standing.best_step == step:
-            self._live.keep_best()
-        elif found := [path for d in run_dirs if (path := self._path(d, standing)).exists()]:
+    def load(self, run_dirs: list[Path], best: Best, step: int) -> None:
+        if best[0] == step:
+            self._live.save("best")
+        elif found := [path for d in run_dirs if (path := self._path(d, best)).exists()]:
             self._live.store.put("best", load_file(found[0]))
 
-    def _path(self, run_dir: Path, standing: RunState) -> Path:
+    def _path(self, run_dir: Path, best: Best) -> Path:
         # With the value in it, since a run that is resumed further back passes a step twice.
-        name = f"step-{standing.best_step}-{standing.best_value:.9g}-rank-{self._shard}.pt"
+        name = f"step-{best[0]}-{best[1]:.9g}-rank-{self._shard}.pt"
         return run_dir / "best" / name
 
 

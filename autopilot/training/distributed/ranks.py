@@ -1,12 +1,10 @@
-"""Gives every rank the same observation, for one small collective a step."""
+"""Communication between the ranks of a run: one small collective a step, and rare others."""
 
 import contextlib
-import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
@@ -14,55 +12,15 @@ import torch
 import torch.distributed as dist
 
 from autopilot.core.errors import AutopilotError
+from autopilot.torch_utils import compat
+from autopilot.training.distributed.merging import MergeLayout, merge_facts
+from autopilot.training.step_metrics import StepMetrics
 
 Result = TypeVar("Result")
-Combine = Callable[[list[float]], float]
-
-
-@dataclass(slots=True)
-class StepMetrics:
-    """What one rank has to say about a step, or what all of them said together."""
-
-    numbers: dict[str, float]
-    facts: dict[str, Any] = field(default_factory=dict)  # only when something is wrong
-    validation: dict[str, float] = field(default_factory=dict)  # since the last update
-    replicas: list[float] = field(default_factory=list)  # each rank's `_replica`, where given
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
-
-
-def _worst(values: list[float]) -> float:
-    return math.nan if any(value != value for value in values) else max(values)
-
-
-def _hypot(values: list[float]) -> float:
-    return math.hypot(*values)
-
-
-_COMBINE: dict[str, Combine] = {
-    "loss": _mean,
-    "lr": _worst,
-    "loss_scale": min,
-    "step_time": max,
-    "host_memory": max,
-    "device_memory": max,
-    "dead_fraction": min,
-    "_rows": sum,
-    "_host_free": min,
-    "_device_free": min,
-    "_workers": max,
-    "_snapshot_interval": max,
-    "_checkpoint": max,
-    "_terminate": max,
-    "_unfrozen": max,
-    "_replica": max,
-}
 
 
 class Ranks:
-    """With one process, every method returns what it was given."""
+    """The processes of a run. With only one, every method returns what it was given."""
 
     def __init__(self) -> None:
         many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -71,20 +29,18 @@ class Ranks:
         self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         # A group of its own, on the host: it cannot interleave with the model's collectives.
         self._group = dist.new_group(backend="gloo") if many else None
-        self._combine = dict(_COMBINE)
-        self._validated: list[str] = []
+        self._layout = MergeLayout([], sharded=False)
         self.is_alone = False
         self.background_group: Any = None
         # What must work while other ranks are stuck or gone goes through the rendezvous store.
         self._store: Any = None
         if many:
-            shared: Any = dist.distributed_c10d._get_default_store()
-            store = shared.clone()  # a connection that the loop cannot block
+            store = compat.default_store().clone()  # a connection that the loop cannot block
             prefix = f"autopilot/{self.gather(uuid.uuid4().hex)[0]}"
-            self._store = torch._C._distributed_c10d.PrefixStore(prefix, store)
+            self._store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
     def open_background_group(self) -> None:
-        """For collectives on another thread."""
+        """Opens a second process group, for collectives on the checkpoint thread."""
         self.background_group = dist.new_group(backend="gloo") if self.size > 1 else None
 
     def close(self) -> None:
@@ -94,6 +50,7 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
+        """Whether this rank writes the files that all ranks share."""
         return self.rank == 0 or self.is_alone
 
     @contextlib.contextmanager
@@ -130,7 +87,7 @@ class Ranks:
             return
         self.gather(None)
         with contextlib.suppress(RuntimeError):  # not every store can delete
-            for group, (_, store) in dist.distributed_c10d._world.pg_map.items():
+            for group, store in compat.group_stores():
                 for interface in count():
                     if not store.delete_key(f"cpu//{interface}/{dist.get_rank(group)}"):
                         break
@@ -141,23 +98,22 @@ class Ranks:
         if self._store is not None:
             with contextlib.suppress(RuntimeError):
                 words = f"rank {self.rank} raised {cause}".encode(errors="replace")
-                self._store.compare_set("word", "", words)
+                self._store.compare_set("error", "", words)
                 self._store.compare_set("met", "", "no")
 
     def peer_error(self) -> str | None:
-        """What the first rank to fail has said."""
+        """The error that the first rank to fail has published, if any."""
         with contextlib.suppress(RuntimeError):
-            if self._store is not None and self._store.check(["word"]):
-                return str(self._store.get("word").decode())
+            if self._store is not None and self._store.check(["error"]):
+                return str(self._store.get("error").decode())
         return None
 
     def share(self, metrics: list[str], sharded: bool) -> None:
         """Sets which of the user's metrics travel. The others stay on the rank that saw them."""
-        self._validated = sorted({"val_loss", *metrics})
-        self._combine = dict.fromkeys(metrics, _mean) | _COMBINE
-        self._combine["grad_norm"] = _hypot if sharded else _worst
+        self._layout = MergeLayout(metrics, sharded)
 
     def gather(self, value: Result) -> list[Result]:
+        """Every rank's `value`, in the order of the ranks."""
         if self.size == 1 or self.is_alone:
             return [value]
         values: list[Any] = [None] * self.size
@@ -189,48 +145,15 @@ class Ranks:
         return result
 
     def merge(self, mine: StepMetrics) -> StepMetrics:
-        """What was merged is taken out of `mine`; what is left there was not shared."""
-        names, validated = list(self._combine), self._validated
-        values = [mine.numbers.pop(name, None) for name in names]
-        values += [mine.validation.pop(name, None) for name in validated]
-        row = [bool(mine.facts), *(v is not None for v in values), *(v or 0.0 for v in values)]
+        """Combines all ranks' measurements. Metrics that were not shared are left in `mine`."""
+        row = self._layout.pack(mine)
         table = torch.empty(self.size, len(row), dtype=torch.float64, device="cpu")
         dist.all_gather(list(table), table.new_tensor(row), group=self._group)
-        rows: list[list[float]] = table.tolist()
-        merged = StepMetrics({})
-        by_rank: dict[str, dict[int, float]] = {}
-        for index, name in enumerate([*names, *validated], start=1):
-            given = {rank: r[index + len(values)] for rank, r in enumerate(rows) if r[index]}
-            if given and index <= len(names):
-                merged.numbers[name] = self._combine[name](list(given.values()))
-                by_rank[name] = given
-            elif given:
-                merged.validation[name] = _mean(list(given.values()))
-        merged.numbers.pop("_replica", None)
-        if len(by_rank.get("_replica", ())) == self.size:
-            merged.replicas = list(by_rank["_replica"].values())
-        suspects = _outliers(by_rank.get("loss", {})) or _outliers(by_rank.get("grad_norm", {}))
-        if any(r[0] for r in rows):
-            reports = self.gather(mine.facts)
-            for facts in reversed(reports):
-                merged.facts.update({k: v for k, v in facts.items() if v or k not in merged.facts})
-            struck = [
-                r for r, facts in enumerate(reports) if facts.get("damaged") or "oom" in facts
-            ]
-            suspects = struck or suspects
-            # A rank that cannot split its batch decides for all.
-            ooms = [facts["oom"] for facts in reports if "oom" in facts]
-            if ooms:
-                merged.facts["oom"] = max(ooms, key=lambda oom: "obstacle" in oom)
+        rows = table.tolist()
+        merged, suspects = self._layout.unpack(rows)
+        if self._layout.any_facts(rows):  # something is wrong, so this second collective is rare
+            merged.facts, damaged_ranks = merge_facts(self.gather(mine.facts))
+            suspects = damaged_ranks or suspects
         if suspects and len(suspects) < self.size:
             merged.facts["rank"] = suspects[0]
         return merged
-
-
-def _outliers(values: dict[int, float]) -> list[int]:
-    """The ranks whose value is not finite, or else the one that is far above all the others."""
-    broken = [rank for rank, value in values.items() if not math.isfinite(value)]
-    if broken or len(values) < 2:
-        return broken
-    *_, second, first = sorted(values, key=values.__getitem__)
-    return [first] if values[first] > 3 * abs(values[second]) else []

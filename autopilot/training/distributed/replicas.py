@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from autopilot.training.distributed.ranks import StepMetrics
 from autopilot.training.gradients import total_norm
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.step_metrics import StepMetrics
 
 _TOLERANCE = 1e-4  # of the norm; unlike devices may round differently
 
@@ -32,11 +32,11 @@ class Replicas:
 
     def sign(self, reading: StepMetrics) -> None:
         if self._alike:
-            reading.numbers["_replica"] = self._norm()
+            reading.weight_norm = self._norm()
 
     def compare(self, merged: StepMetrics) -> None:
         """Adds the facts of damage to a reading whose ranks disagree."""
-        norms = merged.replicas
+        norms = merged.weight_norms
         if not norms or merged.facts.get("damaged"):
             return
         if max(norms) - min(norms) <= _TOLERANCE * min(norms):

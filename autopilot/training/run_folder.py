@@ -1,4 +1,4 @@
-"""The run folder, held by one live process at a time."""
+"""Creates the run folder and locks it, so that one live process at a time writes to it."""
 
 import errno
 import os

@@ -1,0 +1,150 @@
+"""Builds the components of a session, resumes their state, and writes the start record."""
+
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import autopilot
+from autopilot import journal
+from autopilot.core.config.model import Config
+from autopilot.core.engine import Engine
+from autopilot.core.records import Start
+from autopilot.runtime.checkpoint_files import CheckpointFiles
+from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
+from autopilot.runtime.controller import Controller
+from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.rank_sync import RankSync
+from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.update_cycle import UpdateCycle
+from autopilot.training.checkpoints.best import BestWeights
+from autopilot.training.data_position import DataPosition
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.hyperparams import HyperparamOverride
+from autopilot.training.live_run import LiveRun
+from autopilot.training.objects import TrainingObjects
+from autopilot.training.sigterm import Sigterm
+from autopilot.training.step_meter import StepMeter
+from autopilot.training.watchdog import Heartbeat
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Components:
+    """The parts of one session, each complete when it is built. Users pick out what they need."""
+
+    objects: TrainingObjects
+    ranks: Ranks
+    recorder: Recorder
+    live: LiveRun
+    meter: StepMeter
+    diagnoses: DiagnosisRunner
+    controller: Controller
+    cycle: UpdateCycle
+    heartbeat: Heartbeat
+    position: DataPosition
+    sigterm: Sigterm
+    checkpoint_files: CheckpointFiles
+    checkpoint_schedule: CheckpointSchedule
+    checkpoint_step: int  # of the checkpoint that was resumed, else 0
+    best_weights: BestWeights
+    start: Start
+
+
+def assemble(
+    objects: TrainingObjects, config: Config, options: SessionOptions, ranks: Ranks, run_dir: Path
+) -> Components:
+    """Opens the run in `run_dir`. Nothing is hooked yet, and no thread watches it."""
+    recorder = Recorder(run_dir, config, ranks.rank)
+    live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
+    files = CheckpointFiles(objects, ranks, live, recorder, config.checkpoint.keep)
+    best_weights = BestWeights(objects, ranks, live, config.checkpoint.keep)
+    position = DataPosition(objects, recorder.warn)
+
+    earlier = recorder.read_earlier() if options.resume else None
+    checkpoint = files.load_newest() if options.resume and not options.saved else None
+    saved = checkpoint._asdict() if checkpoint else options.saved
+    step = saved["step"] if saved else 0
+    total_steps = options.total_steps or getattr(objects.scheduler, "total_steps", None)
+    setup = objects.describe() | {"world_size": ranks.size, "total_steps": total_steps}
+    setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.save_first(step)))
+    engine = Engine(config, setup)
+    if saved:
+        _resume_engine(engine, saved)
+        if options.saved and config.uses("restore_best") and not config.dry_run:
+            _load_best_weights(engine, options.saved, best_weights, live, ranks, recorder)
+        held = [step] if config.dry_run and setup["snapshot"] else live.store.steps
+        engine.rebase(held, live.has("trial"), live.has("best") or config.dry_run)
+    start = Start(
+        journal.FORMAT,
+        autopilot.__version__,
+        earlier.run_id if earlier else uuid.uuid4().hex,
+        step,
+        time.time(),
+        config.dump(),
+        setup,
+        engine.state_dict() if saved else None,
+    )
+    recorder.open(start, options.tracker_runs)
+
+    hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
+    meter = StepMeter(objects, live.train_state, hyperparams, recorder.warn)
+    diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
+    controller = Controller(engine, config, recorder, live, meter, hyperparams, diagnoses, step)
+    checkpoint_step = checkpoint.step if checkpoint else 0
+    schedule = CheckpointSchedule(config.checkpoint, live, sigterm, ranks.size, checkpoint_step)
+    sync = RankSync(ranks, controller, recorder, schedule, heartbeat)
+    cycle = UpdateCycle(
+        objects, ranks, recorder, live, meter, hyperparams, diagnoses, controller, sync, heartbeat
+    )
+    ranks.share(controller.watched_metrics, objects.sharded)
+    if checkpoint:
+        position.resume(checkpoint.position)
+        meter.validation.add(checkpoint.validation)
+    return Components(
+        objects=objects,
+        ranks=ranks,
+        recorder=recorder,
+        live=live,
+        meter=meter,
+        diagnoses=diagnoses,
+        controller=controller,
+        cycle=cycle,
+        heartbeat=heartbeat,
+        position=position,
+        sigterm=sigterm,
+        checkpoint_files=files,
+        checkpoint_schedule=schedule,
+        checkpoint_step=checkpoint_step,
+        best_weights=best_weights,
+        start=start,
+    )
+
+
+def _resume_engine(engine: Engine, saved: dict[str, Any]) -> None:
+    engine.load_state_dict(saved["engine"])
+    if engine.standing.gave_up:  # a trainer saves even then; its resume is to try again
+        engine.standing.stop_reason, engine.standing.gave_up = None, False
+
+
+def _load_best_weights(
+    engine: Engine,
+    saved: dict[str, Any],
+    best_weights: BestWeights,
+    live: LiveRun,
+    ranks: Ranks,
+    recorder: Recorder,
+) -> None:
+    """A trainer's checkpoint holds only the latest weights, so the best are in the run folder."""
+    best = engine.standing.best
+    if best is None:
+        return
+    with recorder.guarded("loading the best weights"):
+        best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
+    if not all(ranks.gather(live.has("best"))):
+        live.store.drop("best")
+        recorder.warn(
+            f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; restore_best "
+            "can go back only to the best validation from here on"
+        )

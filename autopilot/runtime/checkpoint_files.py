@@ -1,0 +1,72 @@
+"""Reads and writes the checkpoints in a run's folder."""
+
+from typing import Any, NamedTuple
+
+from autopilot.runtime.recorder import Recorder
+from autopilot.training.checkpoints.directory import CheckpointDirectory
+from autopilot.training.checkpoints.writer import CheckpointWriter
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.live_run import LiveRun
+from autopilot.training.objects import TrainingObjects
+
+
+class LoopState(NamedTuple):
+    """What a checkpoint holds besides the training objects and the snapshots."""
+
+    step: int
+    engine: dict[str, Any]
+    position: dict[str, Any]  # `DataPosition.state()`
+    validation: dict[str, float]  # metrics that were waiting for the other ranks
+
+
+class CheckpointFiles:
+    """The checkpoints of one run. Every rank calls each method at the same point."""
+
+    def __init__(
+        self, objects: TrainingObjects, ranks: Ranks, live: LiveRun, recorder: Recorder, keep: int
+    ) -> None:
+        self._ranks, self._live, self._recorder = ranks, live, recorder
+        self._directory = CheckpointDirectory(recorder.run_dir, keep)
+        self._writer = CheckpointWriter(
+            objects,
+            ranks,
+            live.train_state,
+            live.store,
+            self._directory,
+            recorder.warn,
+            lambda step, path: recorder.note("checkpoint", f"saved {path.name}", step),
+        )
+
+    def load_newest(self) -> LoopState | None:
+        """Loads the newest good checkpoint into the training objects, if there is one."""
+        found = self._ranks.run_on_rank0(lambda: self._directory.newest_good(self._recorder.warn))
+        path = state = None
+        if found is not None:
+            path, manifest = found
+            contents = self._writer.contents
+            contents.check_layout(path, manifest["layout"])
+            loop = contents.load(path, manifest, self._live.store)
+            self._live.schedule_snapshot(manifest["snapshot_due_at"])
+            state = LoopState(
+                manifest["step"], manifest["engine"], loop["position"], loop["validation"]
+            )
+        self._ranks.run_on_rank0(lambda: self._directory.tidy(path))  # before any rank writes
+        return state
+
+    def write(self, state: LoopState, last: bool) -> None:
+        """Writes in the background, but the `last` of a run is on disk when this returns."""
+        manifest = {
+            "step": state.step,
+            "engine": state.engine,
+            "snapshot_due_at": self._live.next_snapshot_step,
+        }
+        loop = {"position": state.position, "validation": state.validation}
+        self._writer.write(manifest, loop, last)
+
+    def newest_name(self) -> str | None:
+        listed = self._directory.listed()
+        return str(listed[-1]) if listed else None
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Waits for a write that is under way."""
+        self._writer.wait(seconds)

@@ -1,0 +1,99 @@
+"""Ends a session: the last checkpoint, the end record with its status, and the resources."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+from autopilot.core.errors import TrainingStopped
+from autopilot.core.records import Observation, Status
+from autopilot.runtime.assembly import Components
+from autopilot.runtime.checkpointer import Checkpointer
+from autopilot.runtime.recorder import Recorder
+from autopilot.training import run_folder
+from autopilot.training.microbatch.runner import OomInfo, is_out_of_memory
+from autopilot.training.sigterm import Sigterm, Terminated
+from autopilot.training.snapshot_store import SnapshotStore
+from autopilot.training.watchdog import Watchdog
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What must be released even if a session is dropped unclosed. None of it holds the model."""
+
+    recorder: Recorder
+    snapshots: SnapshotStore
+    sigterm: Sigterm
+    watchdog: Watchdog | None
+    close_seconds: float
+
+    def release(self, status: Status = "finished", message: str = "") -> None:
+        if self.watchdog is not None:
+            self.watchdog.disarm()
+        self.snapshots.close()
+        self.recorder.close(status, message, self.close_seconds)
+        run_folder.release(self.recorder.run_dir)
+        self.sigterm.remove()
+
+
+class Shutdown:
+    """The steps of `Session.close` that follow the removal of its hooks."""
+
+    def __init__(
+        self, parts: Components, checkpointer: Checkpointer, resources: Resources, oom_advice: str
+    ) -> None:
+        self._controller, self._recorder, self._ranks = (
+            parts.controller,
+            parts.recorder,
+            parts.ranks,
+        )
+        self._live, self._meter, self._cycle = parts.live, parts.meter, parts.cycle
+        self._diagnoses, self._sigterm = parts.diagnoses, parts.sigterm
+        self._checkpoint_files = parts.checkpoint_files
+        self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
+
+    def run(self, error: BaseException | None, mid_update: bool) -> None:
+        """`error` is what ended the run. A state that is `mid_update` is not fit to be saved."""
+        recorder = self._recorder
+        self._diagnoses.close()
+        if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
+            self._ranks.publish_error(_in_words(error))
+        if not mid_update and isinstance(error, TrainingStopped | None):
+            with recorder.guarded("the last checkpoint"):
+                self._checkpointer.finish()
+        signalled = self._sigterm.received_at is not None
+        with recorder.guarded("closing"), contextlib.suppress(SystemExit):
+            self._record_leftovers(error)
+        self._checkpoint_files.wait()
+        self._controller.finish()
+        self._resources.release(*self._status(error, signalled))
+        self._ranks.close()
+        if self._sigterm.pass_on() and error is None:
+            raise Terminated
+
+    def _record_leftovers(self, error: BaseException | None) -> None:
+        left = self._meter.training.take() | self._meter.validation.take()
+        left.pop("loss", None)  # of an update that never came
+        if left:
+            self._recorder.write(Observation("aside", self._controller.steps, time.time(), left))
+        if error is not None and is_out_of_memory(error) and not self._cycle.oom_reported:
+            oom = OomInfo(RuntimeError, str(error), None, obstacle=self._oom_advice)
+            self._cycle.report_oom(oom.facts())
+        self._controller.warn_of_missing_metrics()
+
+    def _status(self, error: BaseException | None, signalled: bool) -> tuple[Status, str]:
+        controller = self._controller
+        if controller.stop_reason is not None:
+            return "gave_up" if controller.gave_up else "stopped", controller.stop_reason
+        if cause := self._ranks.peer_error():
+            return "failed", cause
+        if signalled or isinstance(error, Terminated):
+            return "interrupted", "SIGTERM"
+        if self._live.exit_code is not None:
+            return "interrupted", "exited to be restarted"
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return "finished", ""
+        return "failed" if isinstance(error, Exception) else "interrupted", _in_words(error)
+
+
+def _in_words(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:1000]

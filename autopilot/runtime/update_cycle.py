@@ -1,0 +1,186 @@
+"""The cycle of one update: measure it, agree on it across ranks, decide, and clip."""
+
+import math
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from autopilot.core.records import Observation
+from autopilot.runtime.controller import Controller
+from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.rank_sync import RankSync
+from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.step_observation import add_overrides, step_observation
+from autopilot.runtime.update_types import Attempt, OomReport, Update
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.distributed.replicas import Replicas
+from autopilot.training.hyperparams import HyperparamOverride
+from autopilot.training.live_run import LiveRun
+from autopilot.training.objects import TrainingObjects
+from autopilot.training.step_meter import StepMeter
+from autopilot.training.step_metrics import StepMetrics
+from autopilot.training.watchdog import Heartbeat
+
+
+class UpdateCycle:
+    """Turns each update, validation and out-of-memory error into an observation for the engine."""
+
+    def __init__(
+        self,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        recorder: Recorder,
+        live: LiveRun,
+        meter: StepMeter,
+        hyperparams: HyperparamOverride,
+        diagnoses: DiagnosisRunner,
+        controller: Controller,
+        rank_sync: RankSync,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self._objects, self._ranks, self._recorder, self._live = objects, ranks, recorder, live
+        self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
+        self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
+        self._replicas = Replicas(objects, recorder.warn)
+        self._first_step = controller.steps + 1
+        self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
+        self._has_whole_norm = ranks.size == 1 or not objects.sharded
+        self._oom_step: int | None = None
+
+    @property
+    def oom_reported(self) -> bool:
+        """Whether the engine has been told of a lack of memory since the last update."""
+        return self._oom_step == self._controller.steps
+
+    def check_update(
+        self, scale: Tensor | None, scaled: bool, attempt: Attempt | None = None
+    ) -> Update | OomReport:
+        """Decides on the update whose gradients are in place, and clips them if it goes ahead.
+
+        `scale` is the GradScaler's loss scale, and `scaled` says that the gradients still carry it.
+        """
+        controller, live = self._controller, self._live
+        step = controller.steps + 1
+        self._heartbeat.beats += 1
+        if step == self._first_step:
+            self._heartbeat.thread = threading.get_ident()
+            live.retake_first(step - 1)
+        candidate = live.snapshot_candidate(step)
+        try:
+            reading = self._meter.read(step, scale, scaled, candidate)
+            if dead := controller.sample_dead_units(step):
+                reading.numbers["dead_fraction"] = dead[0]
+            if candidate is not None:
+                step_time = controller.usual_step_time() or reading.numbers["step_time"]
+                reading.snapshot_interval = live.affordable_interval(step, step_time)
+                self._replicas.sign(reading)
+            if self._ranks.size > 1:
+                agreed = self._agree(reading, attempt)
+                if not isinstance(agreed, StepMetrics):
+                    return agreed
+                reading = agreed
+            seen = step_observation(step, reading, scale is not None, candidate is not None)
+            lr_factor, decay_factor, clip_norm = controller.overrides_for(seen.metrics["lr"])
+            self._factors = (lr_factor, decay_factor)
+            add_overrides(seen, lr_factor, clip_norm)
+            if dead:
+                seen.facts["dead_layer"] = dead[1]
+            if reading.unfrozen:
+                live.follow_unfreezing()
+            update = controller.decide(seen, attempt)
+            if candidate is not None:
+                taken = controller.save_snapshot_if_accepted(step - 1)
+                live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
+            self._diagnoses.end_step(step)
+            if update is Update.SKIP:
+                live.revert_buffers()
+                return update
+            if clip_norm is not None:
+                norm, factor = seen.metrics["grad_norm"], self._meter.grad_scale
+                self._meter.gradients.clip(clip_norm, norm, factor, self._has_whole_norm)
+            live.keep_buffers()
+            return update
+        finally:
+            self._meter.gradients.release()
+
+    def enter_update(self) -> None:
+        """Applies the rate and weight decay in force, for the optimizer's `step` only."""
+        if self._factors != (1.0, 1.0):
+            self._hyperparams.multiply(*self._factors)
+
+    def exit_update(self) -> None:
+        self._hyperparams.undo_multiply()
+
+    def discard_batch(self) -> None:
+        """Drops the gradients since the last update, and the forward passes' effect on buffers."""
+        self._objects.optimizer.zero_grad(set_to_none=True)
+        self._live.revert_buffers()
+
+    def validate(self, metrics: Mapping[str, Any]) -> None:
+        """A single process decides on a validation at once; several do with the next update."""
+        self._meter.validation.add(metrics)
+        self._meter.restart_clock()
+        if self._ranks.size == 1:
+            self._validate_now()
+
+    def validate_on_all_ranks(self, metrics: Mapping[str, Any]) -> None:
+        """Decides on a validation at once. Every rank must call it, as under a trainer."""
+        waiting = self._meter.validation
+        waiting.add(metrics)
+        for reported in self._ranks.gather(waiting.take()):
+            waiting.add(reported)
+        self._meter.restart_clock()
+        if waiting:
+            self._validate_now()
+
+    def report_oom(self, facts: dict[str, Any]) -> OomReport:
+        """Tells this rank's engine alone that memory has run out."""
+        return self._decide_oom(
+            facts | ({"rank": self._ranks.rank} if self._ranks.size > 1 else {})
+        )
+
+    def share_oom(self, facts: dict[str, Any]) -> Update | OomReport:
+        """Takes the place of `check_update` on a rank that has run out of memory."""
+        if self._ranks.size == 1:
+            return self.report_oom(facts)
+        agreed = self._agree(StepMetrics({}, {"oom": facts}, self._meter.validation.take()), None)
+        return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
+
+    def _agree(
+        self, mine: StepMetrics, attempt: Attempt | None
+    ) -> StepMetrics | Update | OomReport:
+        """All ranks' measurements of the update, or else the reason that it cannot go ahead."""
+        merged = self._rank_sync.merge(mine)
+        instead: Update | OomReport | None = None
+        if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
+            instead = Update.SKIP  # the gradients are of weights that have been replaced
+        if "oom" in merged.facts and self._controller.stop_reason is None:
+            instead = self._decide_oom(merged.facts.pop("oom") | merged.facts)
+        if instead is not None:
+            self._live.revert_buffers()
+            return instead
+        self._replicas.compare(merged)
+        return merged
+
+    def _decide_oom(self, facts: dict[str, Any]) -> OomReport:
+        self._oom_step = self._controller.steps
+        return OomReport(facts, self._controller.report("oom", facts))
+
+    def _validate_now(self) -> None:
+        # The buffers count as validated, unless a batch that is yet to be checked has changed them.
+        if not self._meter.training.holds("loss"):
+            self._live.keep_buffers()
+        self._decide_validation(self._meter.validation.take(), None)
+
+    def _decide_validation(self, metrics: dict[str, float], attempt: Attempt | None) -> Update:
+        facts = {}
+        if not math.isfinite(sum(metrics.values())):
+            damage = self._ranks.gather(self._live.train_state.damage())
+            facts["damaged"] = next(filter(None, damage), False)
+            if not facts["damaged"]:
+                self._recorder.warn("a validation metric is not finite, though the weights are")
+        seen = Observation("eval", self._controller.steps, time.time(), metrics, facts)
+        return self._controller.decide(seen, attempt)
