@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from autopilot.diagnostics.hooks import ForwardHooks
 from autopilot.diagnostics.module_names import ROOT
 from autopilot.diagnostics.tensor_stats import TensorStats, measure, values
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
 

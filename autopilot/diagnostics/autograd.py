@@ -1,25 +1,13 @@
-"""Helpers that walk an autograd graph and compute gradients without touching `.grad`."""
+"""Computes the gradients of a loss without touching any `.grad`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from autopilot.diagnostics.preserve import stash_gradients
-
-
-def graph_nodes(tensor: Tensor) -> Iterator[Node]:
-    """Yields each node of the autograd graph that produced `tensor`."""
-    seen: set[Node] = set()
-    pending: list[Node | None] = [tensor.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-            yield node
+from autopilot.torch_utils.graph import graph_nodes
 
 
 def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:

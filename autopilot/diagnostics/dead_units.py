@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopilot.diagnostics.hooks import ForwardHooks
 from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT
 from autopilot.diagnostics.tensor_stats import values
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.unwrap import is_compiled, named_modules
 
 ZERO_OUTPUT = 1e-6  # GELU and SiLU approach zero without reaching it

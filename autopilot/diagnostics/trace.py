@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from autopilot.diagnostics.hooks import ForwardHooks
 from autopilot.diagnostics.tensor_stats import dtype_name, values
+from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
 

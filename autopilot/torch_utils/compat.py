@@ -46,6 +46,16 @@ def saved_input(node: Any) -> Tensor:
     return saved
 
 
+def saved_factor(node: Any) -> Tensor | None:
+    """The second factor that a multiplication's autograd node has saved, if it has one."""
+    return getattr(node, "_saved_other", None)
+
+
+def output_shape(node: Any) -> tuple[int, ...]:
+    """The shape of the first tensor that the operation behind an autograd node returned."""
+    return tuple(node._input_metadata[0].shape)
+
+
 # Modules
 
 BatchNorm = nn.modules.batchnorm._BatchNorm

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopilot.core.redact import redact
-from autopilot.diagnostics.autograd import graph_nodes
-from autopilot.diagnostics.hooks import ForwardHooks
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.preflight_checks.data import fix_for
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.forward_hooks import ForwardHooks
+from autopilot.torch_utils.graph import graph_nodes
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
 _APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
