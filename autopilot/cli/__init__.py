@@ -70,13 +70,17 @@ def scan(
         str,
         typer.Argument(
             metavar="HISTORY",
-            help="A CSV, JSON or TensorBoard file or folder, mlflow:RUN_ID or wandb:E/P/ID.",
+            help="A console log, a CSV, JSON or TensorBoard file, a folder such as mlruns, "
+            "mlflow:RUN_ID or wandb:E/P/ID.",
         ),
     ],
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use these policies.")] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="ROLE=NAME", help="Choose a column, as in loss=train/ce."),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option("--run", metavar="NAME", help="Of several runs, scan this one.")
     ] = None,
     as_json: Json = False,
     imports: Imports = None,
@@ -85,7 +89,7 @@ def scan(
     from autopilot.cli import scanning, support
 
     support.import_all(imports)
-    scanning.scan(history, config, column or [], as_json)
+    scanning.scan(history, config, column or [], only, as_json)
 
 
 @app.command()

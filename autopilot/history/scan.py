@@ -6,26 +6,34 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from autopilot.config_loading import load_config
 from autopilot.core.config.model import Config
+from autopilot.core.config.policy import Policy
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Finding, Observation
 from autopilot.reports.run_summary import RunSummary
 
 _MOST_LISTED = 1000
+# These take a falling loss, and gradients of a steady size, as the mark of a healthy run.
+_CURVE_DETECTORS = frozenset(
+    {"loss_spike", "divergence", "gradient_explosion", "stall", "oscillation", "slow_convergence"}
+)
 _VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]", re.IGNORECASE)
 
 
 @dataclass(slots=True)
 class Scan:
+    """What the detectors suspect in one run's curve, and what the policies would have done."""
+
     digest: RunSummary = field(default_factory=RunSummary)
     findings: list[Finding] = field(default_factory=list)  # the first of each episode
     decisions: list[Decision] = field(default_factory=list)
     rows: int = 0
-    unlisted: int = 0
+    unlisted: int = 0  # findings and decisions beyond the first thousand
 
 
 def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
-    """The curve is what it is, whatever is decided, so this is a dry run."""
+    """Feeds the rows to the engine as a dry run, since no decision can change a recorded curve."""
     engine = Engine(config.model_copy(update={"dry_run": True}), {})
     monitor = config.settings_for("overfitting").monitor
     result = Scan()
@@ -43,6 +51,29 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
                     _list(result, result.decisions, ruling.record)
                     result.digest.add(ruling.record)
     return result
+
+
+def for_moving_objective(config: Config) -> Config:
+    """Drops the default policies that judge the loss curve, for an RL agent or a GAN.
+
+    Their objective changes as they learn, so the loss can rise in a good run. Policies that the
+    user wrote stay in force.
+    """
+    off = set(_CURVE_DETECTORS)
+    if config.settings_for("overfitting").monitor == "val_loss":
+        off.add("overfitting")
+    defaults = load_config({"clip_norm": config.clip_norm})
+    off = {name for name in off if _policies_for(name, config) == _policies_for(name, defaults)}
+    policies = [
+        policy.model_copy(update={"when": when})
+        for policy in config.policies
+        if (when := tuple(trigger for trigger in policy.when if str(trigger) not in off))
+    ]
+    return config.model_copy(update={"policies": tuple(policies)})
+
+
+def _policies_for(detector: str, config: Config) -> list[Policy]:
+    return [p.model_copy(update={"when": ()}) for p in config.policies if detector in p.when]
 
 
 def _list(result: Scan, items: list[Any], item: Any) -> None:

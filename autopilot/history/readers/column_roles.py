@@ -21,6 +21,7 @@ class ColumnRoles:
     roles: dict[str, list[str]]  # each role's column, or several columns to sum
     epoch: str | None
     metrics: dict[str, str]  # column name to metric name, for columns that are not summed
+    adversarial: bool  # it has the two losses of a GAN
 
     @property
     def loss_column(self) -> str:
@@ -28,9 +29,7 @@ class ColumnRoles:
         return (self.roles.get("loss") or self.roles["val_loss"])[0]
 
 
-def choose_columns(
-    format: str, store: RowStore, choices: Mapping[str, str], notes: list[str]
-) -> ColumnRoles:
+def choose_columns(store: RowStore, choices: Mapping[str, str], notes: list[str]) -> ColumnRoles:
     """Applies the `--column` choices, and fills the other roles by the columns' names."""
     if not any(column.count or column.text for column in store.columns.values()):
         raise HistoryError("it holds no logged values")
@@ -43,7 +42,8 @@ def choose_columns(
     uses = Counter(parts[0] for parts in chosen.values() if len(parts) == 1)
     if twice := [column for column, count in uses.items() if count > 1]:
         raise HistoryError(f"--column gives {quote_all(twice)} more than one name; give it one")
-    trainer = recognise(format, store.columns, chosen)
+    trainer = recognise(store)
+    generators = names.generator_losses(trainer.metrics.values())
     for role in ("loss", "val_loss", "step", "epoch", "grad_norm", "lr", "loss_scale"):
         if role not in chosen:
             taken = {part for parts in chosen.values() for part in parts}
@@ -51,8 +51,9 @@ def choose_columns(
             if parts := trainer.sums.get(role) or _best_column(role, free, chosen, store, notes):
                 chosen[role] = parts
     if not chosen.keys() & {"loss", "val_loss"}:
+        found = quote_all(store.aliases.get(column, column) for column in store.columns)
         raise HistoryError(
-            f"found no loss or validation loss among its columns: {quote_all(store.columns)}. "
+            f"found no loss or validation loss among its columns: {found}. "
             "Name one with --column loss=NAME or --column val_loss=NAME"
         )
     for name, parts in chosen.items():
@@ -62,7 +63,7 @@ def choose_columns(
         notes.append(f"Left out values like 1,234 in {quote_all(unclear)}: they read two ways.")
     roles = {role: chosen[role] for role in names.ROLES if role in chosen}
     epoch = chosen.get("epoch", [None])[0]
-    return ColumnRoles(trainer.name, roles, epoch, _metric_names(trainer, chosen))
+    return ColumnRoles(trainer.name, roles, epoch, _metric_names(trainer, chosen), bool(generators))
 
 
 def _role_or_metric(name: str) -> str:
@@ -78,7 +79,7 @@ def _find_columns(name: str, given: str, store: RowStore) -> list[str]:
         if wanted in store.columns:
             return wanted
         folded = " ".join(wanted.lower().split())
-        same = [c for c in store.columns if folded in (c.lower(), c.lower().rpartition(" - ")[2])]
+        same = [c for c in store.columns if folded in (c.lower(), store.aliases.get(c, c).lower())]
         return same[0] if len(same) == 1 else None
 
     summable = _role_or_metric(name) in ("loss", "val_loss") and not find(given)
@@ -126,7 +127,11 @@ def _best_column(
     if any("(column " in column for column in best):
         exact = []  # the same name twice
     option = f"--column {shlex.quote(f'{role}={best[0]}')}"
-    if len(exact) != 1 and role in ("loss", "val_loss", "step"):
+    # A GAN or an RL agent has several losses of equal standing, and none measures progress.
+    generators = names.generator_losses(free.values())
+    exact = exact or [column for column in best if free[column] in generators][:1]
+    equals = role != "step" and (generators or any(map(names.is_reward, free.values())))
+    if len(exact) != 1 and role in ("loss", "val_loss", "step") and not equals:
         raise HistoryError(f"{quote_all(best)} fit {role} equally well: choose one, as in {option}")
     taken = (exact or best)[0]
     others = quote_all(column for column in best if column != taken)

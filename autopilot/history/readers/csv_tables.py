@@ -32,7 +32,8 @@ def read_table(path: Path, notes: list[str]) -> Source:
         raise HistoryError(
             f"found no header with rows of numbers under it in the first {SAMPLE_LINES:,} lines "
             f"(it begins {''.join(sample).strip()[:60]!r}); a table needs a line such as "
-            "'step,loss', then a row for each step"
+            "'step,loss', then a row for each step, and a console log needs lines such as "
+            "'step 10, loss 2.5'"
         )
     layout = max(layouts, key=lambda layout: layout.fit)
     return Source(_FORMATS[layout.separator], _entries(path, layout, sample, notes))

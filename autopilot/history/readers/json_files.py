@@ -27,17 +27,17 @@ _VISIBLE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(parse_int=float)
 
 
-def read_json(path: Path, notes: list[str]) -> Source | None:
-    """Returns the file's rows, or None if it is not JSON."""
+def read_json(path: Path, notes: list[str]) -> list[Source] | None:
+    """Returns the file's histories, or None if it is not JSON."""
     with text_files.open_text(path) as file:
-        head = _COMMENT.sub("", file.read(1 << 20))
+        head = _COMMENT.sub("", text_files.without_escape_codes(file.read(1 << 20)))
     lines = list(islice(filter(str.strip, head.splitlines()), 50))
     whole = [line.startswith("{") and _object(line) is not None for line in lines]
     opens = bool(lines and _OPENING.match(lines[0]))
     # A document may have a row on each line, but then there are commas between them.
     unjoined = any(whole[:1]) or any(map(all, pairwise(whole)))
     if len(lines) > 1 and (unjoined if opens else any(whole)):
-        return Source("JSON Lines", _lines(path, notes))
+        return [Source("JSON Lines", _lines(path, notes))]
     return _document(path) if opens else None
 
 
@@ -74,20 +74,28 @@ def _flatten(row: dict[str, Any], prefix: str = "") -> Cells:
     return cells
 
 
-def _document(path: Path) -> Source:
+def _document(path: Path) -> list[Source]:
     data = _load(path)
     found = dict(_tables(data))
     if len(found) > 1:
         found = {key: rows for key, rows in found.items() if _has_loss(rows)} or found
     if not found and isinstance(data, dict):
         found = {"": [data]}
-    if len(found) > 1 and not all(names.words(key) & _PHASES for key in found):
-        raise HistoryError(f"it holds several histories, {quote_all(found)}: save one to a file")
-    if list(found) == ["log_history"]:
-        return Source("Hugging Face trainer state", _trainer_log(found["log_history"]), "entry")
-    if len(found) > 1:
-        return Source("JSON", enumerate(_join_phases(found), 1), "entry")
-    return Source("JSON", enumerate(map(_flatten, chain(*found.values())), 1), "entry")
+    runs: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for key, rows in found.items():  # `a/train` and `a/val` are the two halves of run `a`
+        parent, _, last = key.rpartition("/")
+        runs.setdefault(parent if names.words(last) & _PHASES else key, {})[key] = rows
+    if all(names.words(key) & _PHASES for key in found) and runs.keys() == found.keys():
+        runs = {"": found}  # as in `train/log` and `val/log`
+    return [_history(name if len(runs) > 1 else "", tables) for name, tables in runs.items()]
+
+
+def _history(name: str, tables: dict[str, list[dict[str, Any]]]) -> Source:
+    if list(tables) == ["log_history"]:
+        entries = _trainer_log(tables["log_history"])
+        return Source("Hugging Face trainer state", entries, "entry", name)
+    rows = _join_phases(tables) if len(tables) > 1 else map(_flatten, chain(*tables.values()))
+    return Source("JSON", enumerate(rows, 1), "entry", name)
 
 
 def _join_phases(found: dict[str, list[dict[str, Any]]]) -> Iterable[Cells]:
@@ -121,7 +129,7 @@ def _load(path: Path) -> Any:
             f"a JSON document is limited to {MAX_DOCUMENT:,} characters; write it as JSON Lines "
             "or CSV, which have no limit"
         )
-    content = _COMMENT.sub("", content).rstrip("\0\x1a \t\n")
+    content = _COMMENT.sub("", text_files.without_escape_codes(content)).rstrip("\0\x1a \t\n")
     values, end = [], 0
     try:
         while following := _VISIBLE.search(content, end):

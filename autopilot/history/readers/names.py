@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from functools import lru_cache
 
 ROLES = ("step", "loss", "val_loss", "grad_norm", "lr", "loss_scale")
@@ -24,6 +25,11 @@ _DERIVED = frozenset(
     {"best", "min", "max", "std", "var", "delta", "diff", "weight", "coef", "time", "hparam"}
     | {"scale", "scaler", "scaling", "decay", "ratio", "factor", "momentum", "clip", "config"}
 )
+_GENERATOR = frozenset({"g", "gen", "generator"})
+_DISCRIMINATOR = frozenset({"d", "dis", "disc", "discriminator", "critic"})
+_REWARD = frozenset({"reward", "rewards", "rew", "return", "returns"})
+# DPO and reward models log rewards too, but their loss is an ordinary objective.
+_NOT_A_REWARD = frozenset({"chosen", "rejected", "margin", "margins", "accuracies", "loss", "code"})
 _JOINED_WORDS = re.compile(r"(?<=[a-z])(?=(?:loss|norm|rate|scale|step)$)")
 
 Rank = tuple[int, ...]
@@ -33,13 +39,14 @@ Rank = tuple[int, ...]
 def words(name: str) -> frozenset[str]:
     """Splits a name into lower-case words: 'Train/GradNorm (L2)' gives train, grad and norm."""
     name = unicodedata.normalize("NFKC", name)
-    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[GD]$)", " ", name).lower()
     notes = " ".join(re.findall(r"\(.*?\)|\[.*?\]", name))
     found = re.findall(r"[^\W_]+", re.sub(r"\(.*?\)|\[.*?\]", " ", name))
     found += [word for word in re.findall(r"\w+", notes) if word in HELD_OUT]
     return frozenset(part for word in found for part in _JOINED_WORDS.split(word))
 
 
+@lru_cache(maxsize=1 << 14)
 def rank(name: str, role: str) -> Rank | None:
     """Scores how well a name fits a role or "epoch". Lower is better; None means no fit."""
     name_words = words(name) - _FILLER
@@ -59,6 +66,23 @@ def rank(name: str, role: str) -> Rank | None:
 
 def is_known(name: str) -> bool:
     return any(rank(name, role) for role in (*ROLES, "epoch"))
+
+
+def is_reward(name: str) -> bool:
+    return bool(words(name) & _REWARD) and not words(name) & (_NOT_A_REWARD | _DERIVED)
+
+
+def generator_losses(metrics: Collection[str]) -> list[str]:
+    """Returns the generator's losses if the metrics include a GAN's pair, and else nothing."""
+    losses = [name for name in metrics if rank(name, "loss")]
+    paired = any(words(name) & _DISCRIMINATOR for name in losses)
+    return [name for name in losses if paired and words(name) & _GENERATOR]
+
+
+def in_phase(name: str, phase: str) -> str:
+    """Returns a metric's name in a held-out phase: `loss` and "val" give `val_loss`."""
+    shared = rank(name, "step") or rank(name, "epoch") or rank(name, "lr")
+    return name if shared or words(name) & HELD_OUT else f"{phase}_{name}"
 
 
 def _rank_step(name_words: frozenset[str]) -> Rank | None:

@@ -1,7 +1,7 @@
 """Defines what every format's reader returns, and the error that the readers raise."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from autopilot.core.errors import AutopilotError
 
@@ -21,6 +21,17 @@ class Source:
     format: str
     entries: Iterable[Entry]  # in the order written; read once
     unit: str = "line"
+    name: str = ""  # tells it from the other histories in the same file
+    chronological: bool = False  # nobody can have sorted or shuffled the rows
+    aliases: dict[str, str] = field(default_factory=dict)  # what a column really holds
+
+
+@dataclass
+class Location:
+    """A file or tracker run that has been found. `read` opens it, given a list for notes."""
+
+    name: str
+    read: Callable[[list[str]], list[Source]]
 
 
 class NoteCounter:

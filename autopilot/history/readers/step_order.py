@@ -1,6 +1,7 @@
 """Sorts rows by step on disk, leaving out the stretches that a resume abandoned."""
 
 import marshal
+import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -31,7 +32,7 @@ def sort_by_step(
     # An empty name makes a temporary database, which spills to disk.
     with closing(sqlite3.connect("", check_same_thread=False)) as store:
         store.execute(
-            "CREATE TABLE log (step REAL, arrival INTEGER, judged INTEGER, place INTEGER,"
+            "CREATE TABLE log (step REAL, arrival INTEGER, has_loss INTEGER, place INTEGER,"
             " numbers BLOB, PRIMARY KEY (step, arrival)) WITHOUT ROWID"
         )
         _fill(store, rows, loss_column, unit, notes)
@@ -51,41 +52,26 @@ def _fill(
     resumes = NoteCounter(
         "The run went back to an earlier step; its later rows replace the old", unit
     )
-    joins = NoteCounter(
-        "Steps start again while the loss carries on, so they were counted on", unit
-    )
-    first: tuple[float, float] | None = None  # the first step with a loss, and that loss
-    last_step = last_loss = offset = 0.0
-    last_arrival, stride = 0, 1.0
+    last_step, last_arrival = -math.inf, 0
     # A step seen before is a resume only if the steps after it come again too.
     suspected: _StepBack | None = None
 
     for arrival, (step, place, values) in enumerate(rows):
-        loss = values.get(loss_column)
-        if loss is not None and first is None:
-            first = (step, loss)
-        elif loss is not None and first is not None:
-            if suspected and suspected.step < step + offset <= suspected.from_step:
+        if loss_column in values:
+            if suspected and suspected.step < step <= suspected.from_step:
                 store.execute(_DELETE_ABANDONED, suspected._asdict())
                 resumes.add(suspected.place)
             suspected = None
-            if step + offset > last_step:
-                stride = step + offset - last_step
-            elif step + offset < last_step:
-                query = "SELECT 1 FROM log WHERE step = ? AND judged"
-                if not store.execute(query, (step + offset,)).fetchone():
-                    late.add(place)
-                elif step == first[0] and abs(loss - last_loss) < abs(loss - first[1]):
-                    offset = last_step + (0 if step else stride)
-                    joins.add(place)
+            if step < last_step:
+                query = "SELECT 1 FROM log WHERE step = ? AND has_loss"
+                if store.execute(query, (step,)).fetchone():
+                    suspected = _StepBack(last_step, last_arrival, step, arrival, place)
                 else:
-                    suspected = _StepBack(last_step, last_arrival, step + offset, arrival, place)
-        step += offset
-        if loss is not None:
-            last_step, last_loss, last_arrival = step, loss, arrival
+                    late.add(place)
+            last_step, last_arrival = step, arrival
         store.execute(
             "INSERT INTO log VALUES (?, ?, ?, ?, ?)",
-            (step, arrival, loss is not None, place, marshal.dumps(values)),
+            (step, arrival, loss_column in values, place, marshal.dumps(values)),
         )
-    for tally in (late, resumes, joins):
-        tally.report(notes)
+    late.report(notes)
+    resumes.report(notes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from autopilot.history.readers import names
 from autopilot.history.readers.column_roles import ColumnRoles
+from autopilot.history.readers.restarts import RestartFinder
 from autopilot.history.readers.row_store import Row, RowStore
 from autopilot.history.readers.source import HistoryError, NoteCounter, quote_all
 from autopilot.history.readers.step_order import StepRow, sort_by_step
@@ -44,8 +45,7 @@ class StepResolver:
             self._pattern = pattern = self._measure_pattern(backwards=True)
         epochs = bool(self.column and names.rank(self.column, "epoch"))
         crowded = pattern.ties > (pattern.rises + pattern.falls) / 4
-        if crowded or pattern.falls:
-            self._require_one_run()
+        self.overlapping = crowded or bool(pattern.falls)  # steps come more than once
         self._counted = self.column is None or (crowded and (epochs or pattern.fractional))
         self._renumbered = pattern.fractional and not self._counted
         if self.column is None:
@@ -60,13 +60,39 @@ class StepResolver:
         """Yields the rows, merged into strictly increasing steps."""
         rows = self._store.rows(self._backwards)
         placed = self._count(rows) if self._counted else self._assign_steps(rows)
+        finder = None
         if not self._counted and not self._pattern.ascending:
+            finder = self._restart_finder()
+            placed = finder.follow(placed)
             placed = sort_by_step(placed, self._loss_column, self._store.unit, self._notes)
         if self._renumbered:
             merged = self._merge(placed)
             placed = self._count((place, values) for _, place, values in merged)
         for step, _, values in self._merge(placed):
             yield int(step), values
+        if finder:
+            finder.wraps.report(self._notes)
+
+    def split_at_restarts(self) -> list[RowStore]:
+        """Returns the rows of each attempt, or nothing if the run was never restarted."""
+        if not self._pattern.falls:
+            return []
+        finder = self._restart_finder()
+        for _ in finder.follow(self._assign_steps(self._store.rows(self._backwards))):
+            pass
+        starts = set(finder.restarts)
+
+        def numbered() -> Iterator[tuple[str, Row]]:
+            attempt = 0
+            for row in self._store.rows(self._backwards):
+                attempt += row[0] in starts
+                yield str(attempt), row
+
+        return list(self._store.partition(numbered()).values()) if starts else []
+
+    def _restart_finder(self) -> RestartFinder:
+        in_order = self._store.chronological and self._pattern.falls <= self._pattern.rises / 2
+        return RestartFinder(self._loss_column, in_order, self._store.unit)
 
     def _measure_pattern(self, backwards: bool) -> _StepPattern:
         pattern = _StepPattern()
@@ -109,14 +135,6 @@ class StepResolver:
         if pattern.falls > pattern.rises / 4:
             pattern.lagging.clear()  # the order of the rows says nothing about time
         return pattern
-
-    def _require_one_run(self) -> None:
-        for column, runs in self._store.runs.items():
-            if len(runs) > 1:
-                raise HistoryError(
-                    f"it holds several runs ({column!r} is {quote_all(sorted(runs))}): "
-                    "save the rows of one to a file"
-                )
 
     def _count(self, rows: Iterator[Row]) -> Iterator[StepRow]:
         """Numbers the rows from 1. A new step begins when a loss column repeats."""
@@ -166,8 +184,8 @@ class StepResolver:
             if has_loss or self._pattern.ascending:  # then nothing sorts the rows afterwards
                 reached = step
             yield step, place, values
-        for tally in (stepless, moved, restarts):
-            tally.report(self._notes)
+        for counter in (stepless, moved, restarts):
+            counter.report(self._notes)
 
     def _merge(self, placed: Iterator[StepRow]) -> Iterator[StepRow]:
         repeats = NoteCounter(

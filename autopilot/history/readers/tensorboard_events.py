@@ -4,19 +4,20 @@ The `tensorboard` package would bring gRPC and a web server, and loads TensorFlo
 installed. The few fields needed are declared here instead, and protobuf parses them.
 """
 
-import heapq
 import os
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
-from itertools import count, groupby
+from functools import cache, partial
+from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from autopilot.history.readers import names, text_files
-from autopilot.history.readers.source import Cells, Entry, HistoryError, Source, quote_all
+from autopilot.history.readers.scalars import Scalar, merge_scalars
+from autopilot.history.readers.source import HistoryError, Location, Source
 
 _SCHEMA = """
 name: "event.proto"
@@ -38,61 +39,56 @@ message_type { name: "Tensor"
 """
 _PACKED = {(1, 4): "<f", (2, 8): "<d"}  # by dtype and size: one float32, one float64
 MAX_EVENT = 1 << 20  # bytes; larger ones are images, graphs and the like
+_PHASE_WORDS = names.TRAINING | names.HELD_OUT
+_SAMPLE_SCALARS = 200
 
 
-class _Scalar(NamedTuple):
-    """One logged value. The time comes first so that streams merge in the order written."""
-
-    time: float
-    step: int
-    folder: Path
-    tag: str
-    value: float
-
-
-def read_events(files: list[Path], notes: list[str]) -> Source:
-    return Source("TensorBoard events", _entries(files, notes), "event")
-
-
-def _entries(files: list[Path], notes: list[str]) -> Iterator[Entry]:
+def find_runs(files: list[Path]) -> list[Location]:
+    """Groups event files into runs. Folders are separate runs if they log the same loss."""
     root = Path(os.path.commonpath([file.parent for file in files]))
-    # A file's name begins with the time at which it was opened.
-    ordered = sorted(files, key=lambda file: (file.parent, file.name))
-    streams = [
-        _scalars(list(group), folder.relative_to(root), notes)
-        for folder, group in groupby(ordered, key=lambda file: file.parent)
+    folders: dict[Path, list[Path]] = defaultdict(list)
+    for file in sorted(files):  # a file's name begins with the time at which it was opened
+        folders[file.parent].append(file)
+    run_of: dict[Path, Path] = {}
+    logged: set[tuple[Path, str]] = set()
+    for folder, own in folders.items() if len(folders) > 1 else ():
+        if tags := _loss_tags(own):
+            # Keras has `train` and `validation` folders, and `add_scalars` makes `Loss_train`.
+            plain = _PHASE_WORDS.union(["inner"], *map(names.words, tags))
+            parts = folder.relative_to(root).parts
+            kept = [
+                p for p in parts if not (names.words(p) & _PHASE_WORDS and names.words(p) <= plain)
+            ]
+            run_of[folder] = root.joinpath(*kept)
+            logged |= {(run_of[folder], tag) for tag in tags}
+    if max(Counter(tag for _, tag in logged).values(), default=0) < 2:
+        return [Location("", partial(_read, root, folders))]
+    runs: dict[Path, dict[Path, list[Path]]] = {run: {} for run in run_of.values()}
+    for folder, own in folders.items():
+        above = (parent for parent in (folder, *folder.parents) if parent in runs)
+        if run := run_of.get(folder) or next(above, None):
+            runs[run][folder] = own
+    return [
+        Location(str(run), partial(_read, Path(os.path.commonpath([run, *own])), own))
+        for run, own in runs.items()
     ]
-    labels: dict[tuple[Path, str], str] = {}
-    cells: Cells = {}
-    place = 0
-    for number, (_, step, folder, tag, value) in enumerate(heapq.merge(*streams), 1):
-        if (name := labels.get((folder, tag))) is None:
-            name = labels[folder, tag] = (folder / tag).as_posix() if folder.name else tag
-            if "loss" in names.words(tag):
-                _require_one_run([other for other, same in labels if same == tag], root)
-        if cells and (cells["step"] != step or name in cells):
-            yield place, cells
-            cells = {}
-        if not cells:
-            place, cells = number, {"step": float(step)}
-        cells.setdefault(name, value)
-    if cells:
-        yield place, cells
 
 
-def _require_one_run(folders: list[Path], root: Path) -> None:
-    phases = names.TRAINING | names.HELD_OUT
-    runs = {
-        root.joinpath(*(part for part in folder.parts if not names.words(part) & phases))
-        for folder in folders
-    }
-    if len(runs) > 1:
-        raise HistoryError(
-            f"it holds several runs; give one, as {quote_all(map(str, sorted(runs)))}"
-        )
+def _loss_tags(files: list[Path]) -> set[str]:
+    losses = (s.name for s in _scalars(files, Path(), []) if "loss" in names.words(s.name))
+    try:
+        return set(islice(losses, _SAMPLE_SCALARS))
+    except HistoryError:
+        return {"loss"}  # the damage is reported when that run is read
 
 
-def _scalars(files: list[Path], folder: Path, notes: list[str]) -> Iterator[_Scalar]:
+def _read(root: Path, folders: dict[Path, list[Path]], notes: list[str]) -> list[Source]:
+    streams = [_scalars(own, folder.relative_to(root), notes) for folder, own in folders.items()]
+    return [Source("TensorBoard events", merge_scalars(streams), "event", chronological=True)]
+
+
+def _scalars(files: list[Path], folder: Path, notes: list[str]) -> Iterator[Scalar]:
+    prefix = f"{folder.as_posix()}/" if folder.name else ""
     event = _event_class()()
     for file in files:
         for number, payload, checksum in _records(file, notes):
@@ -107,7 +103,7 @@ def _scalars(files: list[Path], folder: Path, notes: list[str]) -> Iterator[_Sca
                     raise _damaged(file, number)
                 tag = item.tag.decode(errors="replace")
                 if not tag.endswith("_vs_iterations"):  # Keras's copies, on another step axis
-                    yield _Scalar(event.wall_time, event.step, folder, tag, value)
+                    yield Scalar(event.wall_time, event.step, prefix + tag, value)
 
 
 def _value(item: Any) -> float | None:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -11,6 +12,8 @@ from autopilot.history.readers.source import HistoryError
 
 MAX_LINE = 1 << 24  # characters
 
+# Colours, cursor moves, window titles and links, from output that was meant for a terminal.
+_ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()].|[=>78])")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # first: it begins with UTF-16's mark
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,7 +25,6 @@ _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive (a workbook or a checkpoint, say)",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1": "a Parquet file",
-    b"SQLite format": "an SQLite database (for a run in an MLflow store, give mlflow:RUN_ID)",
     b":W&B": "W&B's own log (for a synced run, give wandb:ENTITY/PROJECT/ID)",
 }
 
@@ -45,7 +47,11 @@ def lines(path: Path) -> Iterator[str]:
             if len(line) == MAX_LINE:
                 raise HistoryError(f"line {number} is over the limit of {MAX_LINE:,} characters")
             # Joined files leave byte-order marks, crashes leave NULs, DOS tools leave Ctrl-Z.
-            yield line.lstrip("\ufeff\0\x1a")
+            yield without_escape_codes(line.lstrip("\ufeff\0\x1a"))
+
+
+def without_escape_codes(text: str) -> str:
+    return _ESCAPE_CODE.sub("", text) if "\x1b" in text else text
 
 
 def _encoding(head: bytes) -> str:

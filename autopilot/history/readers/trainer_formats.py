@@ -1,11 +1,14 @@
 """Recognises the tables of Lightning, Ultralytics, timm and W&B by their column names."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from autopilot.history.readers import names
-from autopilot.history.readers.source import HistoryError, quote_all
+from autopilot.history.readers.row_store import Row, RowStore
+
+_WANDB_EXPORT = "W&B export"
+_TABLES = ("CSV", "TSV", "text table")
 
 
 @dataclass
@@ -17,12 +20,11 @@ class TrainerFormat:
     sums: dict[str, list[str]] = field(default_factory=dict)  # roles that are sums of columns
 
 
-def recognise(
-    format: str, columns: Collection[str], chosen: Mapping[str, list[str]]
-) -> TrainerFormat:
+def recognise(store: RowStore) -> TrainerFormat:
+    format, columns = store.format, store.columns
     lower = {column.lower() for column in columns}
     metrics = {
-        column: column
+        column: store.aliases.get(column, column)
         for column in columns
         # Lightning logs `val_loss_step` against a count of validation batches, not the step.
         if not (
@@ -31,11 +33,8 @@ def recognise(
             and f"{column[:-5].lower()}_epoch" in lower
         )
     }
-    if format not in ("CSV", "TSV", "text table"):
+    if format not in _TABLES:
         return TrainerFormat(format, metrics)
-    prefixes = [names.words(column.rpartition(" - ")[0]) for column in columns]
-    if any(prefix - names.TRAINING - names.HELD_OUT - {"loss"} for prefix in prefixes):
-        return TrainerFormat("W&B export", _one_run(columns, chosen))
     if any(names.words(column) == {"train", "box", "loss"} for column in columns):
         sums = {
             role: sorted(column for column in columns if names.words(column) > {side, "loss"})
@@ -49,26 +48,41 @@ def recognise(
     return TrainerFormat(format, metrics)
 
 
-def _one_run(columns: Collection[str], chosen: Mapping[str, list[str]]) -> dict[str, str]:
-    """Picks one run's columns from a W&B chart export, where they are named 'RUN - METRIC'."""
-    split = {
-        column: column.rpartition(" - ")
-        for column in columns
-        if not column.upper().endswith(("__MIN", "__MAX"))
-    }
-    runs = dict.fromkeys(run for run, _, _ in split.values() if run)
-    named = {split[part][0] for parts in chosen.values() for part in parts if part in split} - {""}
-    if len(runs) > 1 and not named:
-        examples = [
-            c for c, (run, _, metric) in split.items() if run and names.rank(metric, "loss")
-        ]
-        example = examples[0] if examples else f"{next(iter(runs))} - NAME"
-        raise HistoryError(
-            f"it holds several runs, {quote_all(runs)}: choose one, as in --column 'loss={example}'"
-        )
-    kept = {"", *(named or runs)}
-    return {
-        column: metric
+def split_wandb_export(store: RowStore, choices: Mapping[str, str]) -> dict[str, RowStore]:
+    """Splits a W&B chart export, whose columns are named 'RUN - METRIC', into its runs.
+
+    A `--column` choice that names a run keeps that run alone. Other tables are returned whole.
+    """
+    split = {column: column.rpartition(" - ") for column in store.columns}
+    plain = names.TRAINING | names.HELD_OUT | {"loss"}
+    if store.format not in _TABLES or all(names.words(r) <= plain for r, _, _ in split.values()):
+        return {"": store}
+    owners = {
+        column: run
         for column, (run, _, metric) in split.items()
-        if run in kept and not (run and metric == "_step")
+        if not metric.upper().endswith(("__MIN", "__MAX")) and not (run and metric == "_step")
     }
+    given = [" ".join(text.lower().split()) for text in choices.values()]
+    wanted = {part.strip() for text in given for part in (text, *text.split("+"))}
+    named = {run for column, run in owners.items() if run and column.lower() in wanted}
+    if len(named) > 1:  # the user is joining their columns into one history
+        owners = {column: min(named) if run in named else run for column, run in owners.items()}
+    runs = [min(named)] if named else list(dict.fromkeys(filter(None, owners.values())))
+
+    def by_run() -> Iterator[tuple[str, Row]]:
+        for place, values in store.rows():
+            parts: dict[str | None, dict[str, float]] = {}
+            for column, value in values.items():
+                parts.setdefault(owners.get(column), {})[column] = value
+            for run in runs:
+                if run in parts:
+                    yield run, (place, parts.get("", {}) | parts[run])
+
+    stores = store.partition(by_run())
+    for run, part in stores.items():
+        part.format = _WANDB_EXPORT
+        part.columns = {c: store.columns[c] for c, owner in owners.items() if owner in ("", run)}
+        part.aliases = {column: split[column][2] for column in part.columns}
+    if len(stores) > 1:
+        return {run: stores[run] for run in runs if run in stores}
+    return {"": next(iter(stores.values()), store)}

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from autopilot.history.readers import open_history
+from autopilot.history.readers import Histories, open_history
 
 
 @pytest.fixture
@@ -25,3 +25,16 @@ def series(read):
         return {step: values[metric] for step, values in history.rows() if metric in values}
 
     return series
+
+
+@pytest.fixture
+def runs(series):
+    """One metric of each run in a file or folder, as {run: {step: value}}."""
+
+    def runs(source, metric="loss", **columns):
+        if "\n" in source:
+            Path("history").write_text(source)
+            source = "history"
+        return {history.name: series(history, metric) for history in Histories(source, columns)}
+
+    return runs

@@ -59,12 +59,11 @@ def test_choices_replace_roles_and_rename_other_columns(read):
     ("header", "choices", "message"),
     [
         ("step,reward", {}, "no loss .* 'step', 'reward'.* --column loss=NAME"),
-        ("step,g_loss,d_loss", {}, "'d_loss', 'g_loss' fit loss equally .* --column loss=d_loss"),
+        ("step,kl_loss,ce_loss", {}, "'ce_loss', 'kl_loss' fit loss equally .*loss=ce_loss"),
         ("step,policy_loss,value_loss", {}, "fit loss equally"),
         ("step,loss,loss", {}, "fit loss equally"),
         ("step,train_loss", {"loss": "trian_loss"}, "Did you mean 'train_loss'"),
         ("step,ce", {"loss": "ce", "val_loss": "ce"}, "'ce' more than one name"),
-        ("Step,a - loss,b - loss", {}, "several runs, 'a', 'b'.* --column 'loss=a - loss'"),
     ],
 )
 def test_no_column_is_guessed(read, header, choices, message):

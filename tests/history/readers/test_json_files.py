@@ -78,12 +78,11 @@ def test_in_a_trainer_state_a_null_loss_was_nan_and_the_summary_is_no_step(read)
     [
         ('[\n{"loss": 1},\n{"loss"', "line 3, column 8: .*cut short"),
         ('{"loss": [3, 2, 1], "val_loss": [2]}', "'loss' has 3, 'val_loss' has 1"),
-        ('{"a": [{"loss": 1}], "b": [{"loss": 2}]}', "several histories, 'a', 'b'"),
         (json.dumps({"train": [{"loss": 1}] * 3, "val": [{"loss": 2}] * 2}), "differ in length"),
         ('{"log_history": []}', "no logged values"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_unreadable_documents_name_the_cause(read, content, message):
     with pytest.raises(HistoryError, match=message):

@@ -97,15 +97,11 @@ def test_a_run_folder():
         assert list(open_history(source).rows()) == [(1, {"loss": 2, "lr": 0.1, "val_loss": 3})]
 
 
-def test_sources_that_are_not_one_history():
+def test_sources_that_hold_no_history():
     Path("runs").mkdir()
     with pytest.raises(HistoryError, match="no such file or folder"):
         open_history("missing.csv")
     with pytest.raises(HistoryError, match="this folder holds no"):
-        open_history("runs")
-    for name in "ab":
-        Path(f"runs/{name}.csv").write_text("loss\n1\n")
-    with pytest.raises(HistoryError, match=r"give one: 'runs/a\.csv', 'runs/b\.csv'"):
         open_history("runs")
 
 

@@ -2,14 +2,11 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError
-
 CASES = {
     "newest first": ("step,loss 3,1 2,2 1,3", {1: 3, 2: 2, 3: 1}, "newest first"),
     "one late row": ("step,loss 1,4 3,2 2,3 4,1", {1: 4, 2: 3, 3: 2, 4: 1}, "out of order"),
     "repeated": ("step,loss 1,4 2,9 2,3 3,2", {1: 4, 2: 3, 3: 2}, "several losses"),
     "resumed": ("step,loss 1,5 2,4 3,nan 4,nan 2,3 3,2", {1: 5, 2: 3, 3: 2}, "went back"),
-    "started afresh": ("step,loss 1,9 2,5 3,4 1,8 2,6", {1: 8, 2: 6}, "went back"),
     "fitted twice": ("epoch,loss 0,9 1,5 0,4 1,3", {0: 9, 1: 5, 2: 4, 3: 3}, "carries on"),
     "each epoch, from 0": (
         "epoch,step,loss 0,0,4 0,10,3 1,0,2 1,10,1",
@@ -76,8 +73,3 @@ def test_validation_counted_in_epochs_joins_the_steps(series):
 
 def test_a_missing_loss_does_not_shift_counted_rows(series):
     assert series("loss,val_loss\n3,4\n,3\n1,2\n", "val_loss") == {1: 4, 2: 3, 3: 2}
-
-
-def test_several_runs_in_one_table_are_refused(read):
-    with pytest.raises(HistoryError, match=r"several runs \('run' is 'a', 'b'\)"):
-        read("run,step,loss\na,1,3\na,2,2\nb,1,4\nb,2,3\n")

@@ -35,11 +35,14 @@ def test_a_later_file_resumes_an_earlier_one(series):
     assert series(open_history("logs")) == {1: 5, 2: 3, 3: 2}
 
 
-def test_a_folder_of_runs_is_refused():
-    write("logs/a", [(1, "loss", 5)])
-    write("logs/b", [(1, "loss", 4)])
-    with pytest.raises(HistoryError, match="several runs; give one, as 'logs/a', 'logs/b'"):
-        open_history("logs")
+def test_a_folder_of_runs_gives_each_with_its_subfolders(runs):
+    write("logs/train_a/train", [(1, "loss", 5)])
+    write("logs/train_a/validation", [(1, "loss", 6)])
+    write("logs/train_b", [(1, "loss", 4)])
+    write("logs/train_b/acc_top1", [(1, "acc", 0.5)])
+    assert runs("logs") == {"logs/train_a": {1: 5}, "logs/train_b": {1: 4}}
+    assert runs("logs", "acc_top1/acc")["logs/train_b"] == {1: 0.5}
+    assert runs("logs", "val_loss")["logs/train_a"] == {1: 6}
 
 
 def test_a_torn_record_is_left_out_and_a_damaged_one_is_refused(read, series):
