@@ -152,7 +152,7 @@ def _require_numbers(name: str, column: str, store: RowStore, notes: list[str]) 
         return
     place, value = stats.text
     if name == "step" and stats.count and not stats.ambiguous:
-        last = next(at for at, values in store.rows(backwards=True) if column in values)
+        last = next((at for at, values in store.rows(backwards=True) if column in values), place)
         if place > last:
             return  # a footer such as "mean"; rows without a step are left out
     problem = (
