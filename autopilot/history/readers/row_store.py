@@ -15,7 +15,7 @@ from autopilot.history.readers.source import Cells, HistoryError, Source
 MAX_COLUMNS = 50_000
 _CHUNK_CELLS = 20_000
 _PHASE_COLUMNS = frozenset({"phase", "split", "mode", "stage", "set", "subset", "type", "event"})
-_METRIC_COLUMNS = frozenset({"key", "tag", "metric", "name", "metric_name", "variable"})
+METRIC_COLUMNS = frozenset({"key", "tag", "metric", "name", "metric_name", "variable"})
 _RUN_COLUMNS = frozenset(
     {"run", "run_id", "run_name", "run id", "run_uuid", "experiment", "trial", "fold", "seed"}
 )
@@ -137,7 +137,7 @@ class RowStore:
     def _pivot(self, cells: Cells) -> Cells:
         """Moves labels into names: `key=loss, value=2` gives `loss`, `split=val` a prefix."""
         for name, label in list(cells.items()):
-            if isinstance(label, str) and name.lower() in _METRIC_COLUMNS:
+            if isinstance(label, str) and name.lower() in METRIC_COLUMNS:
                 cells = {label if k.lower() == "value" else k: v for k, v in cells.items()}
         for name, label in cells.items():
             marks_phase = isinstance(label, str) and name.lower() in _PHASE_COLUMNS

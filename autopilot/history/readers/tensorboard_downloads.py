@@ -13,6 +13,7 @@ from pathlib import Path
 
 from autopilot.history.readers import names
 from autopilot.history.readers.csv_tables import read_table
+from autopilot.history.readers.row_store import METRIC_COLUMNS
 from autopilot.history.readers.scalars import Scalar, merge_scalars
 from autopilot.history.readers.source import HistoryError, Location, Source
 
@@ -24,10 +25,10 @@ _FILE_NAME = re.compile(r"run[-_](?P<run>.*?)[-,]tag[-_](?P<tag>.+?)( ?\(\d+\))?
 def name_series(table: Source, path: Path, notes: list[str]) -> Source:
     """Gives the `Value` column of a download its tag's name. Other tables are left as they are."""
     entries = iter(table.entries)
-    first = list(islice(entries, 1))
+    first = list(islice(entries, 100))
     table = replace(table, entries=chain(first, entries))
     columns = {name.lower().replace("_", " "): name for _, cells in first for name in cells}
-    if columns.keys() != {"wall time", "step", "value"}:
+    if not columns.keys() >= {"wall time", "step", "value"} or columns.keys() & METRIC_COLUMNS:
         return table
     if parsed := _parse(path):
         name = parsed[1]
@@ -69,8 +70,11 @@ def _read_run(series: dict[Path, str], notes: list[str]) -> list[Source]:
 
 def _scalars(path: Path, name: str, notes: list[str]) -> Iterator[Scalar]:
     for line, cells in read_table(path, notes).entries:
-        match list(cells.values()):
-            case [float(time), float(step), float(value)]:
+        row = {column.lower().replace("_", " "): value for column, value in cells.items()}
+        match row.get("wall time"), row.get("step"), row.get("value"):
+            case float(time), float(step), float(value):
                 yield Scalar(time, step, name, value)
+            case float(), float(), None:
+                pass  # an empty cell was not logged
             case _:
                 raise HistoryError(f"{path.name}, line {line}: expected a time, a step and a value")

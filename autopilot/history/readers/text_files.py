@@ -14,6 +14,7 @@ MAX_LINE = 1 << 24  # characters
 
 # Colours, cursor moves, window titles and links, from output that was meant for a terminal.
 _ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()].|[=>78])")
+_CONTROL_BYTE = re.compile(rb"[\x01-\x07\x0e-\x19]")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # first: it begins with UTF-16's mark
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -65,7 +66,7 @@ def _encoding(head: bytes) -> str:
     for zeros, letters, encoding in ((1, 0, "utf-16-le"), (0, 1, "utf-16-be")):
         if start[zeros::2].count(0) > len(start) / 4 and 0 not in start[letters::2]:
             return encoding
-    if 0 in start.rstrip(b"\0"):
+    if 0 in start and _CONTROL_BYTE.search(start):  # NULs alone are what a crash leaves in text
         raise HistoryError("this is a binary file; export the metrics as CSV or JSON Lines")
     try:
         codecs.getincrementaldecoder("utf-8")().decode(head)

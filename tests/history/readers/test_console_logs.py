@@ -74,6 +74,7 @@ Epoch 0: 100%|#| 20/20 [00:02<00:00, 9it/s, v_num=0, train_loss=2.5, val_loss=2.
 SAVED = {
     "as is": str.encode,
     "crlf": lambda log: log.replace("\n", "\r\n").encode(),
+    "NULs from a crash": lambda log: log.replace("\n", "\n\0\0\0", 1).encode(),
     "utf-16": lambda log: log.encode("utf-16"),
     "colours": lambda log: "".join(f"\x1b[1;32m{w}\x1b[0m " for w in log.split(" ")).encode(),
 }

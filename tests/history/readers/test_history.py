@@ -106,6 +106,7 @@ def test_a_tensorboard_download_is_named_by_its_file_and_split_by_time(runs):
     assert runs(file) == {"attempt 1": {4: 9, 11: 5, 30: 4}, "attempt 2": {7: 8, 12: 6}}
     assert runs(download("run-validation-tag-epoch_loss.csv", (1, 2)), "val_loss") == {"": {1: 2}}
     assert runs(download("run-a-tag-ce.csv", (1, 2)), loss="Value") == {"": {1: 2}}
+    assert runs(download("run-a-tag-loss.csv", (1, ""), (2, 3))) == {"": {2: 3}}
     assert "does not say what 'Value' is" in open_history(download("a.csv", (1, 2))).notes[0]
     with pytest.raises(HistoryError, match=r"no loss .* 'accuracy'"):
         open_history(download("run-a-tag-accuracy.csv", (1, 2)))
