@@ -1,6 +1,8 @@
-"""The detectors that a config puts to work, each with its ladder."""
+"""The detectors that a config puts to work, each with its policies and its stored state."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from autopilot.core.config.conditions import MetricTest
@@ -8,77 +10,109 @@ from autopilot.core.config.model import Config
 from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.detectors.base import Detector, RunStats
 from autopilot.core.detectors.condition import ConditionDetector
-from autopilot.core.loss_stats import LossStats
-from autopilot.core.lr_tracker import LrTracker
 from autopilot.core.policy_chain import PolicyChain
-from autopilot.core.registry import DETECTORS
-from autopilot.core.stateful import Stateful
+from autopilot.core.registry import DETECTORS, is_built_in
+from autopilot.core.snapshot_index import DetectorMemory
+from autopilot.core.state import StoredDetectors
+from autopilot.core.stateful import Stateful, copy_state, decode, encode_state, set_state
+
+_LOSS_STATS = "(loss)"  # no detector can have these names
+_STARTUP = "(startup)"
 
 
 class DetectorSet:
-    def __init__(self, config: Config, setup: dict[str, Any]) -> None:
-        self.loss_stats = LossStats(setup)
-        self.schedule = LrTracker()
-        self.failures: list[str] = []
-        self.context = context = RunStats(self.loss_stats, self.schedule)
-        self.detectors: dict[str, Detector] = {}
-        policies: dict[str, list[Policy]] = defaultdict(list)
-        for policy in config.policies:
+    """Builds the detectors, lists which see each kind of observation, and copies their state."""
+
+    def __init__(self, config: Config, stats: RunStats) -> None:
+        self.by_name: dict[str, Detector] = {}
+        policies: dict[str, dict[int, Policy]] = defaultdict(dict)
+        for index, policy in enumerate(config.policies):
             for trigger in policy.when:
                 name = trigger_name(trigger)
-                policies[name].append(policy)
+                policies[name][index] = policy
                 if isinstance(trigger, str):
-                    self.detectors[name] = DETECTORS[name](config.settings_for(name), context)
+                    self.by_name[name] = DETECTORS[name](config.settings_for(name), stats)
                 else:
-                    self.detectors[name] = ConditionDetector(trigger, context)
-        self.ladders = {
+                    self.by_name[name] = ConditionDetector(trigger, stats)
+        self.chains = {
             name: PolicyChain(policies[name], isinstance(detector, ConditionDetector))
-            for name, detector in self.detectors.items()
+            for name, detector in self.by_name.items()
         }
-        self.seeing: dict[str, list[Detector]] = {"step": [], "block": [], "sample": []}
-        for detector in sorted(self.detectors.values(), key=lambda detector: detector.priority):
+        self.seeing: dict[str, list[Detector]] = defaultdict(list)
+        for detector in sorted(self.by_name.values(), key=lambda detector: detector.priority):
             for kind in detector.sees:
-                self.seeing.setdefault(kind, []).append(detector)
+                self.seeing[kind].append(detector)
+        self.watched_metrics = _watched_metrics(config, self.by_name)
+        self._loss_stats = stats.loss_stats
+        shared = {_STARTUP: stats.loss_stats.startup, _LOSS_STATS: stats.loss_stats}
+        self._parts: dict[str, Stateful] = shared | self.by_name
+        self._rewinding = [*shared, *(name for name, d in self.by_name.items() if d.rewinds)]
+        self._custom = {name for name, d in self.by_name.items() if not is_built_in(type(d))}
 
-        # The user's metrics that a decision can depend on.
-        watched = {config.settings_for("overfitting").monitor}
-        for detector in self.detectors.values():
-            watched.update(detector.watches())
-        for policy in config.policies:
-            watched.update(guard.metric for guard in policy.if_ if isinstance(guard, MetricTest))
-        self.watched = sorted(watched)
-
-        self._rewinding: dict[str, Stateful] = {
-            "takeoff": self.loss_stats.startup,
-            "trend": self.loss_stats,
-        }
-        self._all: dict[str, Stateful] = self._rewinding | {"schedule": self.schedule}
-        for name, detector in self.detectors.items():
-            self._all[f"detector:{name}"] = detector
-            # The count is in the key so that a ladder edited before a resume starts afresh.
-            self._all[f"ladder:{name}:{len(policies[name])}"] = self.ladders[name]
-            if detector.rewinds:
-                self._rewinding[f"detector:{name}"] = detector
-
-    def dismiss(self, detector: Detector, error: Exception) -> None:
+    def switch_off(self, detector: Detector) -> None:
         for kind, detectors in self.seeing.items():
             self.seeing[kind] = [other for other in detectors if other is not detector]
-        self.failures.append(
-            f"the detector {detector.name} failed ({type(error).__name__}: {error}) and is now off"
-        )
 
     def suspicious(self) -> bool:
+        """Whether any detector thinks that a fault may be building."""
         for detector in self.seeing["step"]:  # noqa: SIM110 (a generator costs more, at each step)
             if detector.suspicious:
                 return True
         return False
 
-    def remember(self, everything: bool = False) -> dict[str, dict[str, Any]]:
-        """What goes back with the weights, or all that must survive a restart."""
-        parts = self._all if everything else self._rewinding
-        return {name: part.remember() for name, part in parts.items()}
+    def memory(self, everything: bool = False) -> DetectorMemory:
+        """A copy of the state that goes back with the weights, or of all of it."""
+        names = self._parts if everything else self._rewinding
+        return {name: copy_state(self._parts[name]) for name in names}
 
-    def recall(self, memory: dict[str, dict[str, Any]]) -> None:
+    def recall(self, memory: DetectorMemory) -> None:
+        first, blew_up = self._loss_stats.startup.first, self._loss_stats.startup.blew_up(1.5)
         for name, state in memory.items():
-            if name in self._all:
-                self._all[name].recall(state)
+            set_state(self._parts[name], state)
+        self._loss_stats.after_recall(first, blew_up)
+
+    def store(self, memory: DetectorMemory, warn: Callable[[str], None]) -> StoredDetectors:
+        """`warn` is told of each attribute that has no stored form."""
+
+        def left_out(detector: str, attribute: str, kind: str) -> None:
+            warn(
+                f"the detector {detector} will not get its attribute '{attribute}' back after a "
+                f"resume: a {kind} cannot be stored, so use numbers, strings and containers"
+            )
+
+        encoded = {
+            name: encode_state(state, partial(left_out, name)) for name, state in memory.items()
+        }
+        return StoredDetectors(
+            baseline=self._loss_stats.store_baseline(memory[_LOSS_STATS]),
+            custom={name: state for name, state in encoded.items() if name in self._custom},
+            cache={name: state for name, state in encoded.items() if name not in self._custom},
+        )
+
+    def fits(self, cache: dict[str, dict[str, Any]]) -> bool:
+        """Whether a stored cache has the attributes that today's built-in classes have."""
+        return _LOSS_STATS in cache and all(
+            state.keys() == copy_state(self._parts[name]).keys()
+            for name, state in cache.items()
+            if name in self._parts and name not in self._custom
+        )
+
+    def read(self, stored: StoredDetectors, with_cache: bool) -> DetectorMemory:
+        """Undoes `store`. It must come before any `recall`, since new state fills the gaps."""
+        memory = self.memory()
+        memory[_LOSS_STATS] |= self._loss_stats.read_baseline(stored.baseline)
+        for name in self._parts:
+            states = stored.custom if name in self._custom else stored.cache if with_cache else {}
+            if name in states:
+                memory[name] = decode(states[name])
+        return memory
+
+
+def _watched_metrics(config: Config, detectors: dict[str, Detector]) -> list[str]:
+    """The metrics that a decision can depend on, which ranks must therefore share."""
+    watched = {config.monitor[0]}
+    for detector in detectors.values():
+        watched.update(detector.watches())
+    for policy in config.policies:
+        watched.update(guard.metric for guard in policy.if_ if isinstance(guard, MetricTest))
+    return sorted(watched)

@@ -1,305 +1,233 @@
-"""Observations in, decisions out. Live runs, replays, scans and all ranks run this same code."""
+"""The engine: observations in, commands out.
+
+Live runs, replays, scans and all ranks run this same code, which is why they agree.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autopilot.core.actions.base import Action, ActionContext
+from autopilot.core import engine_state
+from autopilot.core.actions.base import Action
 from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
-from autopilot.core.commands import Ruling
+from autopilot.core.commands import Command, RetainSnapshots, SaveSnapshot, Warn
 from autopilot.core.config.model import Config
-from autopilot.core.config.policy import Policy, Trial
-from autopilot.core.detector_set import DetectorSet
+from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
-from autopilot.core.outcome_tracker import OutcomeTracker
-from autopilot.core.outcomes import PendingOutcome
-from autopilot.core.overrides import Overrides
-from autopilot.core.records import Decision, Finding, Observation, Outcome, Verdict
-from autopilot.core.run_state import RunState
-from autopilot.core.snapshot_index import SnapshotEntry, SnapshotIndex
-from autopilot.core.stateful import storable
+from autopilot.core.engine_state import EngineState
+from autopilot.core.policy_chain import NoPolicy
+from autopilot.core.records import Finding, Observation
+from autopilot.core.snapshot_index import SnapshotKey
 
 
 class Engine:
-    """`config` is resolved: its policies are all that are in force."""
+    """Shows each observation to the detectors, and answers their findings by the policies.
+
+    `config` is resolved: its policies are all that are in force. `setup` is as in a `Start` record.
+    """
 
     def __init__(self, config: Config, setup: dict[str, Any]) -> None:
         self.config = config
-        self.panel = DetectorSet(config, setup)
-        self.overrides = Overrides(config.clip_norm)
-        self.standing = RunState()
-        self.ledger = SnapshotIndex(config.snapshots.keep, config.snapshots.trust_after)
-        self.review = OutcomeTracker(self.panel, self._undo)
+        self._state = state = EngineState.new(config, setup)
+        self.overrides, self.stats = state.overrides, state.stats
         self.findings: list[Finding] = []  # of the latest observation
-        self._monitor = config.settings_for("overfitting")
-        if setup.get("snapshot"):
-            self.ledger.add(0, 0, self.panel.remember())
+        self._run, self._detectors = state.run, state.detectors
+        self._decider = Decider(config, state)
+        self._monitor, self._sign = config.monitor
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._run.stop_reason
+
+    @property
+    def gave_up(self) -> bool:
+        return self._run.gave_up
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The step and the value of the best validation."""
+        return None if self._run.best_step is None else (self._run.best_step, self._run.best_value)
+
+    @property
+    def latest_metrics(self) -> dict[str, float]:
+        return self._run.latest_metrics
+
+    @property
+    def watched_metrics(self) -> list[str]:
+        """The metrics that a decision can depend on."""
+        return self._detectors.watched_metrics
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether a fault may be building, which makes this a bad moment for a checkpoint."""
+        return self._detectors.suspicious()
+
+    @property
+    def snapshot_steps(self) -> list[int]:
+        return self._state.snapshots.steps
 
     def lr_factor(self, rate: float) -> float:
         """What to multiply by in the coming update, for which the loop has set `rate`."""
-        if self.overrides.undone_jump > 1 and self.panel.schedule.ends_jump(rate):
-            return self.overrides.lr_factor * self.overrides.undone_jump
-        return self.overrides.lr_factor
+        overrides = self.overrides
+        if overrides.cancelled_lr_jump > 1 and self.stats.lr.ends_jump(rate):
+            return overrides.lr_factor * overrides.cancelled_lr_jump
+        return overrides.lr_factor
 
-    def observe(self, seen: Observation) -> list[Ruling]:
-        standing = self.standing
-        rulings: list[Ruling] = []
+    def observe(self, seen: Observation) -> list[Command]:
         if self.findings:
             self.findings = []
-        if standing.stop_reason is not None or seen.kind == "aside":
-            return rulings
-        standing.latest.update(seen.metrics)
+        if self._run.stop_reason is not None or seen.kind == "aside":
+            return []
+        self._run.latest_metrics.update(seen.metrics)
         if seen.kind == "step":
-            self._observe_step(seen, rulings)
-            return rulings
-        if seen.kind == "failed":
-            return self.review.action_failed(seen)
-        if seen.kind == "eval" and not seen.facts.get("damaged"):
-            value = seen.metrics.get(self._monitor.monitor, math.nan)
-            standing.note_validation(seen.step, value, self._monitor.sign)
-        self._consult(self.panel.seeing.get(seen.kind, ()), seen, rulings)
-        return rulings
+            self._observe_step(seen)
+        elif seen.kind == "failed":
+            failed = self._state.outcomes.action_failed(seen.facts["decision"], seen.facts["error"])
+            self._decider.record_outcomes(failed, seen)
+        else:
+            if seen.kind == "eval" and not seen.facts.get("damaged"):
+                self._note_validation(seen)
+            self._consult(self._detectors.seeing[seen.kind], seen)
+        return self._decider.take_commands()
 
-    def finish(self, step: int, time: float) -> list[Ruling]:
-        return self.review.finish(Observation("aside", step, time, {}))
+    def finish(self, step: int, time: float) -> list[Command]:
+        """At the end of a run, judges the interventions that still await their outcome."""
+        end = Observation("aside", step, time, {})
+        self._decider.record_outcomes(self._state.outcomes.finish(), end)
+        return self._decider.take_commands()
 
-    def _observe_step(self, seen: Observation, rulings: list[Ruling]) -> None:
-        standing, panel, overrides, facts = self.standing, self.panel, self.overrides, seen.facts
-        panel.schedule.add(seen)
-        if overrides.undone_jump != panel.schedule.jump:  # that jump is over
-            overrides.undone_jump = 1.0
-        memory = panel.remember() if facts and facts.get("snapshot") else None
-        withheld = self._consult(panel.seeing["step"], seen, rulings)
-        if not withheld and self.review.watches and (trial := self.review.doubted()):
-            withheld = self._wait_out(trial, seen, rulings)
-        if not withheld and panel.loss_stats.add(seen):
-            withheld = self._consult(panel.seeing["block"], seen, rulings)
-        if not withheld and facts and "sampled" in facts:
-            withheld = self._consult(panel.seeing["sample"], seen, rulings)
-        if self.review.watches:
-            rulings += self.review.follow(seen, withheld)
-        if withheld or panel.suspicious():
+    def state_dict(self, retry: bool = False) -> dict[str, Any]:
+        """The state as JSON, but for non-finite numbers. With `retry`, a stop is left out."""
+        stored = engine_state.store(self._state, lambda text: self._decider.emit(Warn(text)))
+        if retry:
+            stored.progress.stop_reason, stored.progress.gave_up = None, False
+        return stored.model_dump()
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Takes a state of any released format. Returns whether its cache could be used too."""
+        return engine_state.load(self._state, self.config, state)
+
+    def resume(self, held: Iterable[SnapshotKey]) -> None:
+        """Goes on after `load_state_dict` with only the `held` snapshots, and retries a give-up."""
+        engine_state.keep_snapshots(self._state, set(held))
+        if self._run.gave_up:
+            self._run.stop_reason, self._run.gave_up = None, False
+
+    def _observe_step(self, seen: Observation) -> None:
+        run, detectors, stats, facts = self._run, self._detectors, self.stats, seen.facts
+        outcomes, decisions = self._state.outcomes, run.decisions
+        stats.lr.add(seen)
+        if self.overrides.cancelled_lr_jump != stats.lr.jump:  # that jump is over
+            self.overrides.cancelled_lr_jump = 1.0
+        memory = detectors.memory() if facts and facts.get("snapshot") else None
+        skipped = self._consult(detectors.seeing["step"], seen)
+        if not skipped and outcomes.pending and (trial := outcomes.trial):
+            skipped = trial.waiting and detectors.suspicious() and self._wait_out(trial, seen)
+        if not skipped and stats.loss_stats.add(seen):
+            skipped = self._consult(detectors.seeing["window"], seen)
+        if not skipped and facts and "sampled" in facts:
+            skipped = self._consult(detectors.seeing["sample"], seen)
+        if outcomes.pending:
+            self._decider.record_outcomes(outcomes.follow(seen, skipped), seen)
+        if skipped or detectors.suspicious():
             return
-        standing.healthy += 1
-        if overrides.loans:
-            overrides.repay()
-        if overrides.auto_clip:
-            overrides.follow(seen.metrics.get("grad_norm", math.nan))
-        if standing.healthy - standing.last_fault == self.config.renew_after:
-            for ladder in panel.ladders.values():
-                ladder.renew()
-        if memory is not None and not rulings:
-            self.ledger.add(seen.step - 1, standing.healthy, memory)
+        run.healthy_steps += 1
+        self.overrides.advance(seen.metrics.get("grad_norm", math.nan))
+        if run.healthy_steps - run.healthy_at_fault == self.config.renew_after:
+            for chain in detectors.chains.values():
+                chain.renew_limits()
+        snapshots = self._state.snapshots
+        calm = run.decisions == decisions and not self._decider.has_records
+        if memory is not None and calm and snapshots.add(seen.step - 1, run.healthy_steps, memory):
+            self._decider.emit(RetainSnapshots(snapshots.keys), SaveSnapshot(seen.step - 1))
 
-    def _consult(
-        self, detectors: Sequence[Detector], seen: Observation, rulings: list[Ruling]
-    ) -> bool:
-        """True where the update in hand is withheld."""
+    def _note_validation(self, seen: Observation) -> None:
+        value = seen.metrics.get(self._monitor, math.nan)
+        if self._run.note_validation(seen.step, value, self._sign):
+            self._state.snapshots.named.add("best")
+            self._decider.emit(SaveSnapshot("best"))
+
+    def _consult(self, detectors: Sequence[Detector], seen: Observation) -> bool:
+        """Asks each detector in turn. Returns whether the update is to be skipped."""
         answered = False
         for detector in detectors:
             try:
                 finding = detector.check(seen)
             except Exception as error:  # a faulty detector must not end the run
-                self.panel.dismiss(detector, error)
+                self._detectors.switch_off(detector)
+                cause = f"{type(error).__name__}: {error}"
+                warning = f"the detector {detector.name} failed ({cause}) and is now off"
+                self._decider.emit(Warn(warning))
                 continue
             if finding is None:
                 continue
             if "rank" in seen.facts:
-                finding.evidence["rank"] = seen.facts["rank"]
+                finding.evidence.setdefault("rank", seen.facts["rank"])
                 finding.message += f" (on rank {seen.facts['rank']})"
-            if finding.detector in self.standing.muted:
+            if finding.new_baseline and not self._left_to_others(finding):
+                self.stats.loss_stats.accept(seen.metrics.get("loss", math.nan))
+            if finding.detector in self._run.muted:
                 answered = True
                 continue
             self.findings.append(finding)
-            if not answered and self._answer(detector, finding, seen, rulings):
+            if not answered and self._answer(detector, finding, seen):
                 if not self.config.dry_run:
                     return True
                 answered = True  # the update goes ahead, so the other detectors must see it
         return False
 
-    def _answer(
-        self, detector: Detector, finding: Finding, seen: Observation, rulings: list[Ruling]
-    ) -> bool:
-        settled = self.review.claims(detector, finding, seen)
-        if settled is not None:
-            rulings += settled
-            return bool(settled)
-        relapses = self.standing.relapses(seen.step)
-        jump = self.panel.schedule.jump_behind(finding.onset or seen.step, relapses > 0)
-        blameable = self.panel.context.rate_was_working
-        circumstances = {
-            "step": seen.step,
-            "learned": self.panel.loss_stats.learned,
-            "relapses": relapses,
-            "lr_jump": jump / self.overrides.undone_jump if blameable else 1.0,
-        }
-        choice = self.panel.ladders[finding.detector].climb(
-            seen.step, circumstances | finding.evidence, self.standing.latest
+    def _left_to_others(self, finding: Finding) -> bool:
+        """Whether its policies only alert, while another detector's could repair the same rise."""
+        chains = self._detectors.chains
+        return not chains[finding.detector].intervenes and any(
+            detector.fatal and "level" in detector.evidence and chains[name].intervenes
+            for name, detector in self._detectors.by_name.items()
         )
-        if isinstance(choice, Policy):
-            return self._decide(detector, finding, seen, choice.do, choice.trial, rulings)
+
+    def _answer(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
+        """Finds the policy for a finding and has it decided. Returns whether to skip the update."""
+        outcomes, decider = self._state.outcomes, self._decider
+        if outcomes.concerns_trial(detector, finding, seen):
+            failed = outcomes.answer(detector, finding, seen)
+            decider.record_outcomes([failed] if failed else [], seen)
+            return failed is not None
+        chain, metrics = self._detectors.chains[finding.detector], self._run.latest_metrics
+        circumstances = self._circumstances(finding, seen)
+        inputs = chain.metrics_tested(metrics) | circumstances
+        choice = chain.choose(seen.step, circumstances | finding.evidence, metrics)
+        if isinstance(choice, int):
+            policy = self.config.policies[choice]
+            return decider.decide(detector, finding, seen, policy.do, policy.trial, choice, inputs)
         actions: tuple[Action, ...]
-        if detector.fatal and choice == "spent":
+        if detector.fatal and choice is NoPolicy.SPENT:
             finding.message += ", and its policies are spent"
             actions = (Stop(),) if seen.kind == "oom" else (Rollback(), Stop())
-        elif finding.detector == "nan" and seen.kind == "step":
-            actions = (SkipStep(),)  # whatever the ladder is waiting for, NaN is never applied
+        elif detector.blocks_update and seen.kind == "step":
+            actions = (SkipStep(),)
         else:
             return False
-        return self._decide(detector, finding, seen, actions, None, rulings)
+        return decider.decide(detector, finding, seen, actions, guard_inputs=inputs)
 
-    def _decide(
-        self,
-        detector: Detector,
-        finding: Finding,
-        seen: Observation,
-        actions: tuple[Action, ...],
-        trial: Trial | None,
-        rulings: list[Ruling],
-    ) -> bool:
-        standing = self.standing
-        standing.decisions += 1
-        decision = Decision(
-            standing.decisions,
-            seen.step,
-            finding.detector,
-            [action.name for action in actions],
-            finding.message,
-            dict(finding.evidence),
-            finding.advice,
-            time=seen.time,
-            intervention=any(action.intervenes for action in actions),
-            dry_run=self.config.dry_run,
-        )
-        steps = trial.steps if trial else None
-        watch = PendingOutcome.begin(
-            decision, seen, self.panel.loss_stats, detector.wants_progress, steps
-        )
-        if trial and not seen.facts.get("damaged"):  # there is no going back to that
-            watch.undo = self._before_trial(seen)
-        context = self.panel.context
-        turn = ActionContext(
-            decision, seen, self.overrides, context, standing.best, lambda: self._rewind(finding)
-        )
-        turn.withhold = finding.detector == "nan"
-        for action in actions:
-            if not decision.gave_up:  # with nothing to go back to, the rest would be moot
-                decision.changes.append(action.plan(turn))
-        decision.gave_up = turn.stop and (decision.gave_up or detector.fatal)
-        if decision.dry_run:
-            standing.muted += [finding.detector] * turn.stop
-            rulings.append(Ruling(decision))
-            return turn.withhold
-        if decision.restored_step is not None:
-            watch.rolled_back, watch.discarded = True, seen.step - decision.restored_step
-            watch.proven_rate = self.panel.loss_stats.proven_rate
-        if decision.intervention:
-            standing.last_fault = standing.healthy
-            rulings += self.review.make_way(watch, seen, finding.message)
-        rulings.append(Ruling(decision, actions, turn.withhold, trial=bool(watch.undo)))
-        if turn.stop:
-            rulings += self._stop(decision, seen)
-        elif decision.intervention:
-            self.review.watches.append(watch)
-        return turn.withhold
+    def _circumstances(self, finding: Finding, seen: Observation) -> dict[str, Any]:
+        """What any guard can test besides the finding's evidence and the metrics."""
+        stats, relapses = self.stats, self._run.relapses(seen.step)
+        jump = stats.lr.jump_behind(finding.onset or seen.step, relapses > 0)
+        return {
+            "step": seen.step,
+            "learned": stats.loss_stats.learned,
+            "relapses": relapses,
+            "lr_jump": jump / self.overrides.cancelled_lr_jump if stats.rate_was_working else 1.0,
+        }
 
-    def _wait_out(self, trial: PendingOutcome, seen: Observation, rulings: list[Ruling]) -> bool:
-        """Good weights do badly on this batch too. Bad data ends; a changed loss does not."""
-        if seen.step >= trial.until or not self.panel.loss_stats.blocks:
-            rulings.append(self.review.give_in(trial, seen))
+    def _wait_out(self, trial: Any, seen: Observation) -> bool:
+        """Skips a batch on which the restored weights do badly too, or gives the rollback up."""
+        if seen.step >= trial.until or not self.stats.loss_stats.windows:
+            self._decider.record_outcomes([self._state.outcomes.give_in(trial)], seen)
             return True
-        self.panel.recall(self.ledger.entries[-1].memory)
+        self._detectors.recall(self._state.snapshots.entries[-1].memory)
         message = "the restored weights do as badly on this batch"
         advice = ["Look at the data from here on, and at whether the loss has changed."]
         finding = Finding(trial.detector, seen.step, message, {"level": trial.normal}, advice)
-        detector = self.panel.detectors[trial.detector]
-        return self._decide(detector, finding, seen, (SkipStep(),), None, rulings)
-
-    def _stop(self, decision: Decision, seen: Observation) -> list[Ruling]:
-        self.standing.stop_reason = f"{decision.detector} at step {seen.step}: {decision.message}"
-        self.standing.gave_up = decision.gave_up
-        saved = decision.restored_step is not None and not decision.gave_up
-        verdict: Verdict = "recovered" if saved else "no_effect"
-        words = " and ".join(decision.changes)
-        outcome = Outcome(decision.id, seen.step, verdict, words, time=seen.time)
-        return [*self.review.finish(seen), Ruling(outcome)]
-
-    def _rewind(self, finding: Finding) -> int | None:
-        # Trouble cannot be older than the last rollback, whatever a detector's window spans.
-        onset = max(finding.onset or finding.step, self.standing.rollback_step)
-        relapses = self.standing.relapses(finding.step)
-        # Bad batches that come again cast no doubt on the weights that were restored.
-        damage = finding.evidence.get("lasting", True)
-        further = self.standing.note_rollback(finding.step) and damage
-        if self.panel.schedule.jump_behind(onset, further) > 1:  # then it began with that leap
-            onset, further = self.panel.schedule.jump_step, False
-        entry = self.ledger.target(onset, self.standing.healthy, relapses if further else 0)
-        if entry is None:
-            return None
-        if not self.config.dry_run:
-            self.ledger.forget_after(entry.step)
-            self.panel.recall(entry.memory)
-        return entry.step
-
-    def _before_trial(self, seen: Observation) -> dict[str, Any]:
-        return {
-            "step": seen.step - (seen.kind != "eval"),
-            "panel": self.panel.remember(),
-            "controls": self.overrides.remember(),
-            "rollbacks": self.standing.relapses(seen.step),
-        }
-
-    def _undo(self, before: dict[str, Any]) -> None:
-        self.ledger.forget_after(before["step"])
-        self.panel.recall(before["panel"])
-        # Memory has not grown back meanwhile.
-        self.overrides.recall(before["controls"] | {"micro_batch": self.overrides.micro_batch})
-        self.standing.rollbacks = before["rollbacks"]
-
-    def rebase(self, snapshots: list[int], trial_kept: bool, best_kept: bool) -> None:
-        """After a resume: forgets the states that did not come through it."""
-        known = {entry.step: entry for entry in self.ledger.entries}
-        self.ledger.entries = [
-            known.get(step) or SnapshotEntry(step, 0, self.panel.remember()) for step in snapshots
-        ]
-        if not trial_kept and (trial := self.review.trial):
-            trial.undo = None
-        if not best_kept:
-            self.standing.best_step, self.standing.best_value = None, math.nan
-
-    def state_dict(self) -> dict[str, Any]:
-        """JSON-able, apart from non-finite numbers."""
-        watches = [asdict(watch) for watch in self.review.watches]
-        for watch in watches:
-            if watch["undo"]:
-                watch["undo"]["panel"] = _storable_parts(watch["undo"]["panel"])
-        return {
-            "panel": _storable_parts(self.panel.remember(everything=True)),
-            "controls": storable(self.overrides.remember()),
-            "standing": storable(self.standing.remember()),
-            "ledger": [
-                [entry.step, entry.trusted_at, _storable_parts(entry.memory)]
-                for entry in self.ledger.entries
-            ],
-            "watches": watches,
-            "clip_norm": self.config.clip_norm,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.panel.recall(state["panel"])
-        self.standing.recall(state["standing"])
-        overrides = dict(state["controls"])
-        if state["clip_norm"] != self.config.clip_norm:  # the user has set a new one
-            for name in ("auto_clip", "clip_base", "clip_scale"):
-                del overrides[name]
-        self.overrides.recall(overrides)
-        self.ledger.entries = [SnapshotEntry(*entry) for entry in state["ledger"]]
-        self.review.watches = [
-            PendingOutcome(**{**watch, "losses": list(watch["losses"])})
-            for watch in state["watches"]
-        ]
-
-
-def _storable_parts(parts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    return {name: storable(state) for name, state in parts.items()}
+        finding.normal_loss = trial.normal
+        detector = self._detectors.by_name[trial.detector]
+        return self._decider.decide(detector, finding, seen, (SkipStep(),))

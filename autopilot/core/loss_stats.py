@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 
 from autopilot.core.records import Observation
 from autopilot.core.startup_stats import StartupStats
+from autopilot.core.state import StoredBaseline
 from autopilot.core.stateful import Stateful
 
 WINDOW = 20  # values to a block
 _BLOCKS_KEPT = 10
 _LEARNED = 0.05  # a smaller share of the loss goes by fitting the prior alone
 _LONGEST = 2000  # steps to a block, where losses are scarce
+
+# The keys of `StoredBaseline`, and the attributes that they hold.
+_STORED_AS = {
+    **{key: key for key in ("start", "opening", "opening_spread", "best", "best_step")},
+    **{key: key for key in ("learned", "signed", "proven_rate")},
+    **{"losses_seen": "count", "steps_kept": "kept"},
+}
 
 
 class Window(NamedTuple):
@@ -50,7 +58,7 @@ class LossStats(Stateful):
         self.best = math.nan  # the lowest median of a block
         self.best_step = 0
         self.familiar = -math.inf  # a level from which the loss has lately dropped all at once
-        self.blocks: tuple[Window, ...] = ()
+        self.windows: tuple[Window, ...] = ()
         self.shifts = 0  # times that a higher loss was accepted
         self.first_step = 0
         self.steps = 0  # in the open block
@@ -105,7 +113,7 @@ class LossStats(Stateful):
             self.start = loss
         self.shifts += 1
         self.best, self.familiar = math.nan, -math.inf
-        self.blocks, self.losses = (), []
+        self.windows, self.losses = (), []
 
     def _close_block(self, seen: Observation) -> None:
         mean, spread, zigzag = moments(self.losses)
@@ -122,7 +130,7 @@ class LossStats(Stateful):
             seen.metrics.get("lr", math.nan),
             seen.metrics.get("clip_norm") or math.nan,
         )
-        self.blocks = (*self.blocks[1 - _BLOCKS_KEPT :], block)
+        self.windows = (*self.windows[1 - _BLOCKS_KEPT :], block)
         losses = self.losses
         self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
         if not block.lr <= self.proven_rate:
@@ -156,7 +164,7 @@ class LossStats(Stateful):
 
     def _top_of_a_cliff(self) -> float:
         """Learning slows down, so a fall that speeds up may be a stretch of easy data."""
-        levels = [block.loss for block in self.blocks]
+        levels = [block.loss for block in self.windows]
         tops = (
             min(before, top)
             for index, (before, top) in enumerate(pairwise(levels[:-1]), start=2)
@@ -167,17 +175,28 @@ class LossStats(Stateful):
 
     def fall(self) -> tuple[float, float]:
         """From the first block to the last few, and its standard error."""
-        recent = self.blocks[-5:]
+        recent = self.windows[-5:]
         level = moments([block.mean for block in recent])[0]
         spread = moments([block.spread for block in recent])[0]
         variance = self.opening_spread * self.opening_spread + spread * spread / max(len(recent), 1)
         return self.opening - level, math.sqrt(variance / WINDOW)
 
-    def recall(self, state: dict[str, Any]) -> None:
-        super().recall(state)
-        self.blocks = tuple(Window(*block) for block in self.blocks)
-        if self.start != self.start:
-            self.start = self.startup.first
+    def after_recall(self, first: float, blew_up: bool) -> None:
+        startup = self.startup
+        self.windows = tuple(Window(*window) for window in self.windows)
+        if math.isnan(startup.first):  # back at step 0, the first weights' loss is still known
+            startup.first, startup.second_attempt = first, blew_up
+        if math.isnan(self.start):
+            self.start = startup.first
+
+    @staticmethod
+    def store_baseline(state: dict[str, Any]) -> StoredBaseline:
+        """The durable part of a copy of this object's state."""
+        return StoredBaseline(**{key: state[name] for key, name in _STORED_AS.items()})
+
+    @staticmethod
+    def read_baseline(stored: StoredBaseline) -> dict[str, Any]:
+        return {name: getattr(stored, key) for key, name in _STORED_AS.items()}
 
 
 def median(values: list[float]) -> float:

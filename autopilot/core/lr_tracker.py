@@ -1,19 +1,21 @@
-"""What the loop's own learning rate is doing. It keeps the loop's clock through rollbacks."""
+"""Follows the learning rate that the loop itself sets: warm-ups, restarts and sudden jumps."""
 
 import math
 
 from autopilot.core.records import Observation
-from autopilot.core.stateful import Stateful
+from autopilot.core.state import StoredLrHistory
 
-_JUMP = 3.0  # a change by this factor in one step is not a warm-up or a decay
-_STAIR = 1.2
-_ONE_LEAP_STEPS = 5
-_BLAME_STEPS = 10
-_JUMP_MEMORY = 200  # steps for which a jump is suspected of a fault
+_JUMP = 3.0  # a rise by this factor past the peak is neither a warm-up nor a restart
+_STAIR = 1.2  # the least rise in one step that can be part of a jump
+_ONE_JUMP_STEPS = 5  # rises this close together are one jump
+_BLAME_STEPS = 10  # a fault that begins this soon after a jump is blamed on it
+_JUMP_MEMORY = 200  # steps for which a jump stays under suspicion
 _RESTART_GRACE = 50
 
 
-class LrTracker(Stateful):
+class LrTracker:
+    """The history of the loop's own rate. A rollback does not rewind it."""
+
     def __init__(self) -> None:
         self.rate = 0.0
         self.step = 0
@@ -22,8 +24,8 @@ class LrTracker(Stateful):
         self.peak_step = 0
         self.rise = -1  # steps over which the peak has been rising
         self.trough = 0.0
-        self.jump = 1.0  # how far the rate leapt past its peak, until it drops back
-        self.last_jump = 1.0
+        self.jump = 1.0  # how far the rate jumped past its peak; 1 once it has dropped back
+        self.last_jump = 1.0  # the same, but kept after the drop
         self.jump_step = 0
         self.rate_before = 0.0  # before that jump
         self.restart_until = 0
@@ -53,23 +55,23 @@ class LrTracker(Stateful):
             self.restart_until = step + _RESTART_GRACE
 
     def _note_step_up(self, ratio: float) -> None:
-        """A leap that comes well after another is a warm-up's next stair, and supersedes it."""
-        if self.step - self.jump_step <= _ONE_LEAP_STEPS:
+        """A rise that comes well after another is a warm-up's next stair, and replaces it."""
+        if self.step - self.jump_step <= _ONE_JUMP_STEPS:
             ratio = min(ratio * self.jump, 1e30)
         self.jump = self.last_jump = ratio if ratio >= _JUMP else 1.0
         self.rate_before = self.rate / ratio
         self.jump_step = self.step
 
     def jump_behind(self, onset: int, relapse: bool) -> float:
-        """The jump that a fault can be blamed on: it began with it, or has now come twice."""
+        """The size of the jump that a fault began with, or that it has now followed twice."""
         return self.recent_jump if relapse or onset - self.jump_step <= _BLAME_STEPS else 1.0
 
     def ends_jump(self, rate: float) -> bool:
-        """A drop that is small beside the jump is a stair of the schedule's own."""
+        """Whether `rate` takes the jump back. A much smaller drop is the schedule's own decay."""
         return self.jump > 1.0 and rate * max(_JUMP, math.sqrt(self.jump)) <= self.rate
 
-    def acquit(self) -> None:
-        """The jump has been cancelled, so it is to blame for nothing that follows."""
+    def note_jump_cancelled(self) -> None:
+        """A jump that has been cancelled is not blamed for later faults."""
         self.last_jump = 1.0
 
     @property
@@ -78,10 +80,33 @@ class LrTracker(Stateful):
 
     @property
     def restarting(self) -> bool:
-        """The rate is climbing back to a height it has had: the loss is meant to rise."""
+        """Whether the rate is climbing back to a height it has had, so the loss may rise."""
         return self.step < self.restart_until
 
     @property
     def warming_up(self) -> bool:
-        """Some warm-ups rise once an epoch, and some logs round the rate."""
+        """Whether the rate is still rising. It may pause: some warm-ups rise once an epoch."""
         return 0 < self.peak == self.rate and self.step - self.peak_step <= 0.1 * self.rise
+
+    def store(self) -> StoredLrHistory:
+        return StoredLrHistory(
+            rate=self.rate,
+            step=self.step,
+            values=self.values,
+            peak=self.peak,
+            peak_step=self.peak_step,
+            rising_steps=self.rise,
+            trough=self.trough,
+            jump=self.jump,
+            last_jump=self.last_jump,
+            jump_step=self.jump_step,
+            rate_before_jump=self.rate_before,
+            restart_until=self.restart_until,
+        )
+
+    def load(self, stored: StoredLrHistory) -> None:
+        self.rate, self.step, self.values = stored.rate, stored.step, stored.values
+        self.peak, self.peak_step, self.rise = stored.peak, stored.peak_step, stored.rising_steps
+        self.trough, self.restart_until = stored.trough, stored.restart_until
+        self.jump, self.last_jump, self.jump_step = stored.jump, stored.last_jump, stored.jump_step
+        self.rate_before = stored.rate_before_jump

@@ -1,120 +1,113 @@
-"""Follows each intervention to its verdict, and undoes the trials that fail."""
+"""Follows each intervention to its verdict, and says which trials have failed."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from autopilot.core.commands import Ruling
-from autopilot.core.detector_set import DetectorSet
-from autopilot.core.detectors.base import Detector
+from autopilot.core.detectors.base import Detector, RunStats
 from autopilot.core.outcomes import PendingOutcome
-from autopilot.core.records import Finding, Observation, Outcome, Verdict
+from autopilot.core.records import Finding, Observation, Verdict
 
 _OLDER_WEIGHTS_TOO = "older weights did no better, so the cause is in the data or the loss"
 
 
-class OutcomeTracker:
-    """`undo` takes the engine back to what a trial's `Watch.undo` holds."""
+class Judged(NamedTuple):
+    """An intervention that has got its verdict."""
 
-    def __init__(self, panel: DetectorSet, undo: Callable[[dict[str, Any]], None]) -> None:
-        self.watches: list[PendingOutcome] = []
-        self._panel = panel
-        self._undo = undo
+    pending: PendingOutcome
+    verdict: Verdict
+    message: str
+    undo: bool = False  # it was a trial and it failed
+
+
+class OutcomeTracker:
+    """The interventions that await their verdict."""
+
+    def __init__(self, stats: RunStats) -> None:
+        self.pending: list[PendingOutcome] = []
+        self._stats = stats
 
     @property
     def trial(self) -> PendingOutcome | None:
-        return next((watch for watch in self.watches if watch.undo), None)
+        """The one intervention that can still be undone."""
+        return next((pending for pending in self.pending if pending.before_trial), None)
 
-    def make_way(self, new: PendingOutcome, seen: Observation, message: str) -> list[Ruling]:
-        """Closes the interventions that `new` shows not to have held."""
+    def supersede(self, new: PendingOutcome, message: str) -> list[Judged]:
+        """Closes the interventions that the need for `new` shows not to have held."""
         failed = [
             old
-            for old in self.watches
+            for old in self.pending
             if (old.detector == new.detector and not old.waiting)
             or (old.rolled_back and new.rolled_back)
         ]
-        rulings = [self._close(old, seen, "recurred", message) for old in failed]
-        if new.undo and (earlier := self.trial):  # only one state is kept to go back to
-            earlier.undo = None
-        return rulings
+        judged = [self._close(old, "recurred", message) for old in failed]
+        if new.before_trial and (earlier := self.trial):  # only one state is kept to go back to
+            earlier.before_trial = None
+        return judged
 
-    def claims(
-        self, detector: Detector, finding: Finding, seen: Observation
-    ) -> list[Ruling] | None:
-        """What follows from a finding that is a trial's business, or None if it is the ladder's."""
+    def concerns_trial(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
+        """Whether the open trial answers this finding, so that no policy should."""
         trial = self.trial
         if trial is None:
-            return None
-        if not trial.wants_progress:
-            if trial.waiting and detector.suspicious:  # see `doubted`
-                return []
-            lasting = finding.evidence.get("lasting")
-            if trial.waiting and lasting and finding.detector not in (trial.detector, "nan"):
-                return []  # another rollback would restore the same weights
-            # A detector that is never just suspicious goes on to skip the updates itself.
-            same = trial.waiting and trial.detector == finding.detector
-            in_vain = same or (
-                lasting and trial.never_helped and not self._rate_is_suspect(trial, seen)
-            )
-            return [self.give_in(trial, seen)] if in_vain else None
-        if finding.evidence.get("lasting"):
-            return [self._end_trial(trial, seen, "worse", finding.message)]
-        return [] if detector.wants_progress else None
+            return False
+        if trial.wants_progress:
+            return bool(finding.lasting) or detector.wants_progress
+        if trial.waiting and (detector.suspicious or trial.detector == finding.detector):
+            return True
+        if trial.waiting and finding.lasting and not detector.blocks_update:
+            return True  # another rollback would restore the same weights
+        return self._in_vain(trial, finding, seen)
 
-    def doubted(self) -> PendingOutcome | None:
-        """The rollback on trial, if the weights that it restored are under suspicion too."""
+    def answer(self, detector: Detector, finding: Finding, seen: Observation) -> Judged | None:
+        """Ends the trial if a finding that concerns it shows that it has failed."""
         trial = self.trial
-        return trial if trial and trial.waiting and self._panel.suspicious() else None
+        assert trial is not None
+        if trial.wants_progress:
+            return self._end_trial(trial, "worse", finding.message) if finding.lasting else None
+        other = finding.detector != trial.detector and not detector.blocks_update
+        if trial.waiting and (detector.suspicious or (finding.lasting and other)):
+            return None
+        return self.give_in(trial)
 
-    def give_in(self, trial: PendingOutcome, seen: Observation) -> Ruling:
-        return self._end_trial(trial, seen, "no_effect", _OLDER_WEIGHTS_TOO)
+    def give_in(self, trial: PendingOutcome) -> Judged:
+        return self._end_trial(trial, "no_effect", _OLDER_WEIGHTS_TOO)
 
-    def follow(self, seen: Observation, withheld: bool) -> list[Ruling]:
-        rulings = []
-        for watch in self.watches[:]:
-            if watch.step == seen.step and watch.detector != "oom":  # that one retries its step
+    def follow(self, seen: Observation, skipped: bool) -> list[Judged]:
+        """Adds a step to each pending outcome, and judges those whose time is up."""
+        judged = []
+        for pending in self.pending[:]:
+            if pending.step == seen.step and not pending.retries_step:
                 continue
-            if watch.waiting:
-                if withheld:
+            if pending.waiting:
+                if skipped:
                     continue
-                watch.until += seen.step - watch.step - 1
-            watch.add(math.nan if withheld else seen.metrics.get("loss", math.nan))
-            if seen.step >= watch.until + watch.discarded:
-                close = self._end_trial if watch.undo else self._close
-                rulings.append(close(watch, seen, *watch.verdict()))
-        return rulings
+                pending.until += seen.step - pending.step - 1
+            pending.add(math.nan if skipped else seen.metrics.get("loss", math.nan))
+            if seen.step >= pending.until + pending.discarded:
+                judged.append(self._end_trial(pending, *pending.verdict()))
+        return judged
 
-    def action_failed(self, seen: Observation) -> list[Ruling]:
-        failed = [watch for watch in self.watches if watch.decision == seen.facts["decision"]]
-        return [self._close(watch, seen, "no_effect", seen.facts["error"]) for watch in failed]
+    def action_failed(self, decision: int, error: str) -> list[Judged]:
+        failed = [pending for pending in self.pending if pending.decision == decision]
+        return [self._close(pending, "no_effect", error) for pending in failed]
 
-    def finish(self, seen: Observation) -> list[Ruling]:
-        """Verdicts on what the end of the run cut short, where there is something to go on."""
-        judged = [watch for watch in self.watches if watch.steps]
-        return [self._close(watch, seen, *watch.verdict()) for watch in judged]
+    def finish(self) -> list[Judged]:
+        """Judges what the end of the run cut short, where at least one step has followed it."""
+        followed = [pending for pending in self.pending if pending.steps]
+        return [self._close(pending, *pending.verdict()) for pending in followed]
 
-    def _rate_is_suspect(self, trial: PendingOutcome, seen: Observation) -> bool:
-        """Then a few updates are enough to bring the fault back."""
-        loss_stats = self._panel.loss_stats
-        return (
-            self._panel.schedule.recent_jump > 1
+    def _in_vain(self, trial: PendingOutcome, finding: Finding, seen: Observation) -> bool:
+        loss_stats = self._stats.loss_stats
+        rate_is_suspect = (
+            self._stats.lr.recent_jump > 1
             or seen.metrics.get("lr", math.nan) > 1.5 * trial.proven_rate
             or (loss_stats.startup.overshot and not loss_stats.learned)
         )
+        return bool(finding.lasting) and trial.never_helped and not rate_is_suspect
 
-    def _close(
-        self, watch: PendingOutcome, seen: Observation, verdict: Verdict, words: str
-    ) -> Ruling:
-        self.watches.remove(watch)
-        return Ruling(Outcome(watch.decision, seen.step, verdict, words, time=seen.time))
+    def _close(self, pending: PendingOutcome, verdict: Verdict, message: str) -> Judged:
+        self.pending.remove(pending)
+        return Judged(pending, verdict, message)
 
-    def _end_trial(
-        self, watch: PendingOutcome, seen: Observation, verdict: Verdict, words: str
-    ) -> Ruling:
-        if verdict == "recovered" or watch.undo is None:
-            return self._close(watch, seen, verdict, words)
-        self.watches.remove(watch)
-        self._undo(watch.undo)
-        words += "; the intervention was undone"
-        outcome = Outcome(watch.decision, seen.step, verdict, words, watch.undo["step"], seen.time)
-        return Ruling(outcome, withhold=True)
+    def _end_trial(self, pending: PendingOutcome, verdict: Verdict, message: str) -> Judged:
+        judged = self._close(pending, verdict, message)
+        return judged._replace(undo=verdict != "recovered" and pending.before_trial is not None)

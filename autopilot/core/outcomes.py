@@ -2,14 +2,26 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
+from autopilot.core.config.policy import Trial
 from autopilot.core.loss_stats import LossStats, median, moments
-from autopilot.core.records import Decision, Observation, Verdict
+from autopilot.core.records import Decision, Finding, Observation, Verdict
+from autopilot.core.snapshot_index import DetectorMemory
+from autopilot.core.state import StoredOverrides
 
 _WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
 _FIRST_FEW = 7
+
+
+class BeforeTrial(NamedTuple):
+    """The engine as it was before a trial, for undoing it."""
+
+    step: int
+    memory: DetectorMemory
+    overrides: StoredOverrides
+    rollbacks: int
 
 
 @dataclass(slots=True)
@@ -21,6 +33,7 @@ class PendingOutcome:
     step: int
     until: int
     wants_progress: bool
+    retries_step: bool  # its own step is attempted again, so that step counts too
     before: float  # the loss when it acted
     normal: float  # the loss of the healthy run before that
     noise: float
@@ -29,7 +42,7 @@ class PendingOutcome:
     rolled_back: bool = False
     proven_rate: float = math.nan  # the highest that the restored weights were trained at
     discarded: int = 0  # steps that must be learned again before a verdict is fair
-    undo: dict[str, Any] | None = None  # in a trial, the engine as it was
+    before_trial: BeforeTrial | None = None
     losses: list[float] = field(default_factory=list)
     steps: int = 0
 
@@ -37,36 +50,39 @@ class PendingOutcome:
     def begin(
         cls,
         decision: Decision,
+        finding: Finding,
         seen: Observation,
         loss_stats: LossStats,
         wants_progress: bool,
-        steps: int | None,
+        trial: Trial | None,
     ) -> "PendingOutcome":
         recent, noise, _ = moments(loss_stats.losses)
-        if loss_stats.blocks:  # small gains need a steadier level to be measured from
-            recent = moments(
-                [block.mean for block in loss_stats.blocks[-3 if wants_progress else -1 :]]
-            )[0]
-            noise = loss_stats.blocks[-1].spread
-        level, height = decision.evidence.get("level"), decision.evidence.get("height")
+        if loss_stats.windows:  # small gains need a steadier level to be measured from
+            windows = loss_stats.windows[-3 if wants_progress else -1 :]
+            recent, noise = moments([window.mean for window in windows])[0], windows[-1].spread
         loss = seen.metrics.get("loss", math.nan)
         return cls(
             decision.id,
             decision.detector,
             seen.step,
-            seen.step + (steps or _WATCH_STEPS),
+            seen.step + (trial.steps if trial else _WATCH_STEPS),
             wants_progress,
+            retries_step=seen.kind == "oom",
             before=recent if wants_progress or not math.isfinite(loss) else loss,
-            normal=level if isinstance(level, float) else recent,
+            normal=recent if finding.normal_loss is None else finding.normal_loss,
             noise=noise if math.isfinite(noise) else 0.0,
             gain=loss_stats.gain,
-            height=height if isinstance(height, float) else math.nan,
+            height=finding.rise,
         )
+
+    def note_rollback(self, restored_step: int, proven_rate: float) -> None:
+        self.rolled_back, self.discarded = True, self.step - restored_step
+        self.proven_rate = proven_rate
 
     @property
     def waiting(self) -> bool:
         """It is a rollback on trial, and no update has been applied since."""
-        return self.rolled_back and self.undo is not None and not self.steps
+        return self.rolled_back and self.before_trial is not None and not self.steps
 
     @property
     def never_helped(self) -> bool:

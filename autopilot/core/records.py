@@ -1,7 +1,8 @@
 """The values that pass through autopilot. Each `Record` is one line of the journal."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Kind = Literal["step", "eval", "oom", "hang", "no_updates", "failed", "aside"]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
@@ -24,27 +25,64 @@ MEASURED = (
 )
 
 
+class Facts(TypedDict, total=False):
+    """What an observation says besides its metrics. A key that does not apply is absent."""
+
+    # About a step, or for `damaged` also a validation:
+    snapshot: bool  # the state before this update is finite, and is offered as a snapshot
+    damaged: str | bool  # the part of the state that is not finite; false if it was found intact
+    buffer: str  # the buffer that this batch's forward pass has made non-finite
+    parted: bool  # DDP's replicas no longer agree
+    overflow: bool  # the GradScaler found an overflow, and skips the update itself
+    unfrozen: bool  # some parameters have had their first gradient
+    variance_leap: float  # the factor by which this batch raised BatchNorm's running variance
+    rank: int  # the rank at fault
+    # About a step on which memory or activations were sampled:
+    sampled: bool
+    dead_layer: str
+    host_free: float  # bytes
+    device_free: float
+    workers: float  # the number of loader workers
+    # About running out of memory:
+    rows: int | None
+    phase: str
+    obstacle: str  # why a smaller micro-batch cannot help
+    stranded: bool  # the other ranks wait in a collective that this one cannot join
+    # About a hang, batches without an update, or an action that failed:
+    where: str
+    seconds: float
+    batches: int
+    decision: int
+    error: str
+
+
 @dataclass(slots=True)
 class Observation:
-    """Something seen. Everything that a decision depends on arrives in one of these.
+    """One measurement of the run. Everything that a decision depends on arrives in one of these.
 
     Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
     `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
     not be carried out; `aside` holds metrics that are logged but not judged.
-
-    `facts` holds what is not charted, for example `overflow` (the GradScaler skipped the update).
     """
 
     kind: Kind
     step: int
     time: float  # seconds since the epoch; 0 where a history has no clock
     metrics: dict[str, float]
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
+
+    @property
+    def updates_done(self) -> int:
+        """How many updates had been attempted before the weights that this is about."""
+        return self.step if self.kind == "eval" else self.step - 1
 
 
 @dataclass(slots=True)
 class Finding:
-    """A detector's claim that something is wrong."""
+    """A detector's report that something is wrong.
+
+    `evidence` is for guards and for people. The engine reads only the typed fields after it.
+    """
 
     detector: str
     step: int
@@ -52,6 +90,10 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)  # what a policy's `if` can test
     advice: list[str] = field(default_factory=list)  # likely causes and what to try
     onset: int | None = None  # the step at which the trouble began, if before `step`
+    normal_loss: float | None = None  # the loss of the healthy run, which a cure must get back to
+    rise: float = math.nan  # how far above that the loss is, where a rise is the fault
+    lasting: bool | None = None  # whether the trouble is in the weights, and so will not pass
+    new_baseline: bool = False  # unless it is rolled back, the present loss is the new normal
 
 
 @dataclass(slots=True)
@@ -76,10 +118,13 @@ class Decision:
     restored_step: int | None = None  # the updates after it, up to `step`, were discarded
     gave_up: bool = False  # a fatal fault outlasted its policies
     outcome: Verdict | None = None  # filled in later, from an `Outcome`
+    policy: int | None = None  # its index in the config; None where the engine acted on its own
+    guard_inputs: dict[str, Any] = field(default_factory=dict)  # what guards read besides evidence
+    effects: dict[str, Any] = field(default_factory=dict)  # the overrides in force afterwards
 
     @property
     def acted(self) -> bool:
-        """It changed the run."""
+        """Whether it changed the run."""
         return self.intervention and not self.dry_run
 
 
@@ -119,16 +164,19 @@ class Start:
     config: dict[str, Any]  # resolved, without credentials
     setup: dict[str, Any]  # model, optimizer, parameters, device, world_size, total_steps, ...
     engine: dict[str, Any] | None = None  # the state resumed from
+    rules: int = 1  # the `RULES_REVISION` that the run decided by
 
     @property
     def decisions(self) -> int:
-        """How many had been taken by its checkpoint."""
-        return int(self.engine["standing"]["decisions"]) if self.engine else 0
+        """How many decisions had been taken by the checkpoint that it resumes from."""
+        if not self.engine:
+            return 0
+        return int(self.engine["progress" if "format" in self.engine else "standing"]["decisions"])
 
 
 @dataclass(slots=True)
 class Note:
-    """Something worth keeping that no decision depends on."""
+    """A warning or a remark that no decision depends on."""
 
     topic: Literal["warning", "checkpoint", "info"]
     step: int

@@ -1,42 +1,77 @@
-"""Where the run stands. A rollback does not change it."""
+"""The counts and verdicts of a run that a rollback does not take back."""
 
 import math
+from dataclasses import dataclass, field
 
-from autopilot.core.stateful import Stateful
+from autopilot.core.state import StoredProgress
 
-_RELAPSE_STEPS = 300  # long enough for a cut rate to have been given back
+_RELAPSE_STEPS = 300  # long enough for a temporary cut of the rate to have ended
 
 
-class RunState(Stateful):
-    def __init__(self) -> None:
-        self.decisions = 0
-        self.healthy = 0  # steps without a fault or a suspicion
-        self.last_fault = 0  # `healthy` at the latest intervention
-        self.rollbacks = 0  # in the present series
-        self.rollback_step = 0
-        self.rollback_healthy = 0
-        self.best_step: int | None = None
-        self.best_value = math.nan
-        self.stop_reason: str | None = None
-        self.gave_up = False
-        self.muted: list[str] = []  # detectors that would have ended a dry run
-        self.latest: dict[str, float] = {}  # the metrics that guards read
+@dataclass(slots=True)
+class RunState:
+    """How many decisions and healthy steps there have been, the best validation, and any stop."""
 
-    @property
-    def best(self) -> tuple[int, float] | None:
-        return None if self.best_step is None else (self.best_step, self.best_value)
+    decisions: int = 0
+    healthy_steps: int = 0  # steps with neither a fault nor a suspicion
+    healthy_at_fault: int = 0  # `healthy_steps` at the latest intervention
+    rollbacks: int = 0  # in a row, each within `_RELAPSE_STEPS` of the one before
+    rollback_step: int = 0
+    healthy_at_rollback: int = 0
+    best_step: int | None = None
+    best_value: float = math.nan
+    stop_reason: str | None = None
+    gave_up: bool = False
+    muted: list[str] = field(default_factory=list)  # detectors that would have ended a dry run
+    latest_metrics: dict[str, float] = field(default_factory=dict)
 
-    def note_validation(self, step: int, value: float, sign: float) -> None:
-        if math.isfinite(value) and not sign * value >= sign * self.best_value:
+    def note_validation(self, step: int, value: float, sign: float) -> bool:
+        """Returns whether it is the best so far. `sign` makes lower values the better ones."""
+        best = math.isfinite(value) and not sign * value >= sign * self.best_value
+        if best:
             self.best_step, self.best_value = step, value
+        return best
+
+    def forget_best(self) -> None:
+        self.best_step, self.best_value = None, math.nan
 
     def relapses(self, step: int) -> int:
+        """How many rollbacks in a row have led up to a fault at `step`."""
         return self.rollbacks if step - self.rollback_step <= _RELAPSE_STEPS else 0
 
     def note_rollback(self, step: int) -> bool:
-        """True where the fault has returned, so that the last target is in doubt too."""
+        """Returns whether the fault came back, which puts the last rollback's target in doubt."""
         relapses = self.relapses(step)
         # With no healthy step since the last rollback, its target is not what is wrong.
-        returned = relapses > 0 and self.healthy > self.rollback_healthy
-        self.rollbacks, self.rollback_step, self.rollback_healthy = relapses + 1, step, self.healthy
+        returned = relapses > 0 and self.healthy_steps > self.healthy_at_rollback
+        self.rollbacks, self.rollback_step = relapses + 1, step
+        self.healthy_at_rollback = self.healthy_steps
         return returned
+
+    def store(self) -> StoredProgress:
+        return StoredProgress(
+            decisions=self.decisions,
+            healthy_steps=self.healthy_steps,
+            healthy_steps_at_last_fault=self.healthy_at_fault,
+            rollbacks_in_a_row=self.rollbacks,
+            last_rollback_step=self.rollback_step,
+            healthy_steps_at_last_rollback=self.healthy_at_rollback,
+            best_step=self.best_step,
+            best_value=self.best_value,
+            stop_reason=self.stop_reason,
+            gave_up=self.gave_up,
+            muted_detectors=self.muted,
+            latest_metrics=self.latest_metrics,
+        )
+
+    def load(self, stored: StoredProgress) -> None:
+        self.decisions = stored.decisions
+        self.healthy_steps = stored.healthy_steps
+        self.healthy_at_fault = stored.healthy_steps_at_last_fault
+        self.rollbacks = stored.rollbacks_in_a_row
+        self.rollback_step = stored.last_rollback_step
+        self.healthy_at_rollback = stored.healthy_steps_at_last_rollback
+        self.best_step, self.best_value = stored.best_step, stored.best_value
+        self.stop_reason, self.gave_up = stored.stop_reason, stored.gave_up
+        self.muted = list(stored.muted_detectors)
+        self.latest_metrics = dict(stored.latest_metrics)

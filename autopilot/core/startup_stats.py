@@ -55,9 +55,3 @@ class StartupStats(Stateful):
             # To first order the loss falls by this product, and it has only so far to fall.
             if length * norm > _OVERSHOOT * max(loss, self.first) > 0:
                 self.overshot = True
-
-    def recall(self, state: dict[str, Any]) -> None:
-        first, blew_up = self.first, self.blew_up(1.5)
-        super().recall(state)
-        if self.first != self.first:  # back at step 0, the loss of the first weights is still known
-            self.first, self.second_attempt = first, blew_up

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autopilot.config_loading import load_config
+from autopilot.core.commands import records_in
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.errors import ConfigError
@@ -81,8 +82,8 @@ class _Check:
                 self._engine = None
                 return
             self._step = seen.step
-        if rulings := self._engine.observe(seen):
-            self._derived += [ruling.record for ruling in rulings]
+        if commands := self._engine.observe(seen):
+            self._derived += records_in(commands)
 
     def compare(self, record: Record) -> None:
         if isinstance(record, Start):
@@ -94,7 +95,7 @@ class _Check:
         elif isinstance(record, Decision | Outcome):
             if isinstance(record, Outcome) and not self._derived:  # judged at close
                 closing = self._engine.finish(record.step, record.time)
-                self._derived += [ruling.record for ruling in closing]
+                self._derived += records_in(closing)
             derived = self._derived.popleft() if self._derived else None
             if derived is None or _essence(derived) != _essence(record):
                 self._differ(record, derived)
@@ -110,8 +111,8 @@ class _Check:
             self._engine = None
             return
         self._engine = Engine(config, start.setup)
-        if start.engine:
-            self._engine.load_state_dict(start.engine)
+        if start.engine and not self._engine.load_state_dict(start.engine):
+            self._engine = None
 
     def _differ(
         self, recorded: Decision | Outcome | None, derived: Decision | Outcome | None

@@ -1,16 +1,17 @@
 """Runs the detectors and policies over a run that never used autopilot."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from autopilot.config_loading import load_config
+from autopilot.core.commands import records_in
 from autopilot.core.config.model import Config
 from autopilot.core.config.policy import Policy
 from autopilot.core.engine import Engine
-from autopilot.core.records import Decision, Finding, Observation
+from autopilot.core.metrics import is_validation_metric
+from autopilot.core.records import Decision, Facts, Finding, Observation
 from autopilot.reports.run_summary import RunSummary
 
 _MOST_LISTED = 1000
@@ -18,7 +19,6 @@ _MOST_LISTED = 1000
 _CURVE_DETECTORS = frozenset(
     {"loss_spike", "divergence", "gradient_explosion", "stall", "oscillation", "slow_convergence"}
 )
-_VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -41,15 +41,15 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
     for result.rows, (step, metrics) in enumerate(rows, start=1):
         for seen in _observations(step, metrics, monitor):
             result.digest.add(seen)
-            rulings = engine.observe(seen)
+            records = records_in(engine.observe(seen))
             for finding in engine.findings:
                 if last_found.get(finding.detector, -2) < result.rows - 2:
                     _list(result, result.findings, finding)
                 last_found[finding.detector] = result.rows
-            for ruling in rulings:
-                if isinstance(ruling.record, Decision):
-                    _list(result, result.decisions, ruling.record)
-                    result.digest.add(ruling.record)
+            for record in records:
+                if isinstance(record, Decision):
+                    _list(result, result.decisions, record)
+                    result.digest.add(record)
     return result
 
 
@@ -87,11 +87,11 @@ def _observations(step: int, metrics: dict[str, float], monitor: str) -> Iterato
     validation = {
         name: value
         for name, value in metrics.items()
-        if name != "loss" and (name == monitor or _VALIDATION.match(name))
+        if name != "loss" and (name == monitor or is_validation_metric(name))
     }
     training = {name: value for name, value in metrics.items() if name not in validation}
     if training:
-        facts: dict[str, Any] = {}
+        facts: Facts = {}
         if not math.isfinite(training.get("grad_norm", 0.0)):
             facts["overflow"] = True  # or a fault: the detector waits to see whether it goes on
         yield Observation("step", step, 0.0, training, facts)

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from autopilot.core.commands import records_in
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation, Record, Start
+from autopilot.core.state import read_state
 from autopilot.history.replay import Difference, Replay, describe
 from autopilot.reports.run_summary import RunSummary
 
@@ -26,14 +28,15 @@ def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> What
     for record in _surviving(records, recorded.starts):
         if isinstance(record, Start):
             if record.engine:  # not every snapshot comes through a resume
-                engine.rebase([entry[0] for entry in record.engine["ledger"]], True, True)
+                kept = [snapshot.step for snapshot in read_state(record.engine).snapshots]
+                engine.resume([*kept, "best", "trial"])
             continue
         result.digest.add(record)
-        for ruling in engine.observe(record):
-            if isinstance(ruling.record, Decision):  # outcomes would judge another run's curve
-                ruling.record.dry_run = True
-                result.decisions.append(ruling.record)
-                result.digest.add(ruling.record)
+        for made in records_in(engine.observe(record)):
+            if isinstance(made, Decision):  # outcomes would judge another run's curve
+                made.dry_run = True
+                result.decisions.append(made)
+                result.digest.add(made)
     result.parting = _first_difference(recorded.decisions, result.decisions)
     return result
 

@@ -85,7 +85,7 @@ def decode(line: bytes) -> Record:
                 sum(metrics.values())
             except TypeError:
                 metrics = {k: NON_FINITE[v] if type(v) is str else +v for k, v in metrics.items()}
-            facts = from_plain(data["facts"]) if "facts" in data else {}
+            facts: Any = from_plain(data["facts"]) if "facts" in data else {}
             step, time = data["step"], data["time"]
             if (type(data["kind"]), type(step), type(facts)) != (str, int, dict):
                 raise ValueError("its kind, step or facts have the wrong type")

@@ -11,6 +11,8 @@ from autopilot import journal
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Start
+from autopilot.core.rules import RULES_REVISION
+from autopilot.core.snapshot_index import SnapshotKey
 from autopilot.runtime.checkpoint_files import CheckpointFiles
 from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
 from autopilot.runtime.controller import Controller
@@ -28,6 +30,11 @@ from autopilot.training.objects import TrainingObjects
 from autopilot.training.sigterm import Sigterm
 from autopilot.training.step_meter import StepMeter
 from autopilot.training.watchdog import Heartbeat
+
+_OTHER_RULES = (
+    "The checkpoint was written under other rules. Its cuts, limits and baseline hold; the "
+    "detectors' statistics start afresh, and interventions that awaited an outcome get none."
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,11 +78,11 @@ def assemble(
     setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.save_first(step)))
     engine = Engine(config, setup)
     if saved:
-        _resume_engine(engine, saved)
+        if not engine.load_state_dict(saved["engine"]):
+            recorder.note("info", _OTHER_RULES, step)
         if options.saved and config.uses("restore_best") and not config.dry_run:
             _load_best_weights(engine, options.saved, best_weights, live, ranks, recorder)
-        held = [step] if config.dry_run and setup["snapshot"] else live.store.steps
-        engine.rebase(held, live.has("trial"), live.has("best") or config.dry_run)
+        engine.resume(_held_snapshots(live, config, step if setup["snapshot"] else None))
     start = Start(
         journal.FORMAT,
         autopilot.__version__,
@@ -85,6 +92,7 @@ def assemble(
         config.dump(),
         setup,
         engine.state_dict() if saved else None,
+        RULES_REVISION,
     )
     recorder.open(start, options.tracker_runs)
 
@@ -122,10 +130,12 @@ def assemble(
     )
 
 
-def _resume_engine(engine: Engine, saved: dict[str, Any]) -> None:
-    engine.load_state_dict(saved["engine"])
-    if engine.standing.gave_up:  # a trainer saves even then; its resume is to try again
-        engine.standing.stop_reason, engine.standing.gave_up = None, False
+def _held_snapshots(live: LiveRun, config: Config, step: int | None) -> list[SnapshotKey]:
+    """The snapshots that came through a resume. A dry run copies none, so it imagines them."""
+    if config.dry_run:
+        return ["best"] if step is None else ["best", step]
+    named: tuple[SnapshotKey, ...] = ("best", "trial")
+    return [*live.store.steps, *(key for key in named if live.has(key))]
 
 
 def _load_best_weights(
@@ -137,7 +147,7 @@ def _load_best_weights(
     recorder: Recorder,
 ) -> None:
     """A trainer's checkpoint holds only the latest weights, so the best are in the run folder."""
-    best = engine.standing.best
+    best = engine.best
     if best is None:
         return
     with recorder.guarded("loading the best weights"):

@@ -4,9 +4,11 @@ import contextlib
 import os
 import sys
 import time
+from typing import cast
 
 import psutil
 
+from autopilot.core.records import Facts
 from autopilot.runtime.assembly import Components
 from autopilot.training import stacks
 from autopilot.training.memory import workers
@@ -48,7 +50,7 @@ class LivenessChecks:
         facts = self._watchdog.poll(self._model, controller.steps + 1)
         if facts is not None and not self._stopped:
             with controller.lock:  # the loop may wake, and its next step must follow the decision
-                controller.report("hang", facts)
+                controller.report("hang", cast(Facts, facts))
             if self._live.exit_code is not None:
                 self._exit_process(self._live.exit_code)
 

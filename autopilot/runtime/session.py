@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError, TrainingStopped
+from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision
 from autopilot.reports.summary import Summary
 from autopilot.runtime.assembly import assemble
@@ -31,7 +31,6 @@ from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.watchdog import Watchdog
 
-_VALIDATION = re.compile(r"(val|valid|validation|eval|dev|test)[_/.]")
 _POLL_SECONDS = 1.0
 
 
@@ -64,9 +63,7 @@ class Session:
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._recorder, self._heartbeat = parts.recorder, parts.heartbeat
         self.watched_metrics = frozenset(parts.controller.watched_metrics)
-        self._monitored = sorted(
-            {"val_loss", config.settings_for("overfitting").monitor} - {"loss"}
-        )
+        self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._idle = IdleCounter(config, self._report_idle)
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
         self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
@@ -135,7 +132,7 @@ class Session:
         self._refuse_if_closed()
         self._heartbeat.beats += 1
         if "loss" not in metrics:
-            if any(name in self.watched_metrics or _VALIDATION.match(name) for name in metrics):
+            if any(name in self.watched_metrics or is_validation_metric(name) for name in metrics):
                 self._cycle.validate(metrics)
             else:
                 self.add_metrics(metrics)

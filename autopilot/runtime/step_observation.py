@@ -2,8 +2,9 @@
 
 import math
 import time
+from typing import cast
 
-from autopilot.core.records import Observation
+from autopilot.core.records import Facts, Observation
 from autopilot.training.step_metrics import StepMetrics
 
 
@@ -27,7 +28,7 @@ def step_observation(
         facts["overflow"] = True
     if snapshot_due and not facts.get("damaged"):
         facts["snapshot"] = True
-    return Observation("step", step, time.time(), metrics, facts)
+    return Observation("step", step, time.time(), metrics, cast(Facts, facts))
 
 
 def add_overrides(seen: Observation, lr_factor: float, clip_norm: float | None) -> None:

@@ -4,11 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from autopilot.core.records import Observation
+from autopilot.core.records import Facts, Observation
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
 from autopilot.runtime.rank_sync import RankSync
@@ -92,7 +92,7 @@ class UpdateCycle:
                 live.follow_unfreezing()
             update = controller.decide(seen, attempt)
             if candidate is not None:
-                taken = controller.save_snapshot_if_accepted(step - 1)
+                taken = step - 1 in controller.snapshot_steps
                 live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
             self._diagnoses.end_step(step)
             if update is Update.SKIP:
@@ -167,7 +167,7 @@ class UpdateCycle:
 
     def _decide_oom(self, facts: dict[str, Any]) -> OomReport:
         self._oom_step = self._controller.steps
-        return OomReport(facts, self._controller.report("oom", facts))
+        return OomReport(facts, self._controller.report("oom", cast(Facts, facts)))
 
     def _validate_now(self) -> None:
         # The buffers count as validated, unless a batch that is yet to be checked has changed them.
@@ -176,7 +176,7 @@ class UpdateCycle:
         self._decide_validation(self._meter.validation.take(), None)
 
     def _decide_validation(self, metrics: dict[str, float], attempt: Attempt | None) -> Update:
-        facts = {}
+        facts: Facts = {}
         if not math.isfinite(sum(metrics.values())):
             damage = self._ranks.gather(self._live.train_state.damage())
             facts["damaged"] = next(filter(None, damage), False)

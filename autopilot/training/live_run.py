@@ -1,6 +1,6 @@
 """The live run as actions see it: the user's objects, and the snapshots of their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -95,15 +95,10 @@ class LiveRun:
         if rewind_schedule and "schedule" in saved:
             self.train_state.load_schedule(saved["schedule"])
 
-    def restore_best(self) -> None:
-        """Loads the weights of the best validation, if there has been one."""
-        if self.has("best"):
-            self.restore("best")
-
-    def retain(self, steps: list[int], trial: bool) -> None:
-        """Frees the snapshots of all other steps, and the trial's unless one is open."""
-        self.store.retain(steps)
-        if not trial:
+    def retain(self, keys: Collection[Key]) -> None:
+        """Frees every other snapshot."""
+        self.store.retain(key for key in keys if isinstance(key, int))
+        if "trial" not in keys:
             self.store.drop("trial")
 
     def save_first(self, step: int) -> bool:

@@ -1,12 +1,9 @@
 """The only place where the golden traces touch the engine. Adapt it when the engine's API moves."""
 
 from autopilot.config_loading import load_config
+from autopilot.core.commands import SkipUpdate, records_in
 from autopilot.core.engine import Engine
-
-try:
-    from autopilot.core.rules import RULES_REVISION
-except ImportError:  # the first release, which recorded revision 1
-    RULES_REVISION = 1
+from autopilot.core.rules import RULES_REVISION
 
 __all__ = ["RULES_REVISION", "EngineAdapter", "load_config"]
 
@@ -19,12 +16,12 @@ class EngineAdapter:
 
     def observe(self, observation):
         """Returns the decisions and outcomes, and whether the update is withheld."""
-        results = self._engine.observe(observation)
-        return [result.record for result in results], any(result.withhold for result in results)
+        commands = self._engine.observe(observation)
+        return records_in(commands), SkipUpdate() in commands
 
     def finish(self, step):
         """Returns the outcomes that are judged when the run ends."""
-        return [result.record for result in self._engine.finish(step, 0.0)]
+        return records_in(self._engine.finish(step, 0.0))
 
     def in_force(self, rate):
         """The overrides for the next update, for which the loop has set `rate`."""

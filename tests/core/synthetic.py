@@ -4,6 +4,7 @@ import math
 import random
 
 from autopilot.config_loading import load_config
+from autopilot.core.commands import records_in
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation
 
@@ -26,8 +27,8 @@ def step_of(step, metrics, **facts):
 
 
 def feed(engine, observations):
-    rulings = [ruling for seen in observations for ruling in engine.observe(seen)]
-    return [ruling.record for ruling in rulings if isinstance(ruling.record, Decision)]
+    records = [record for seen in observations for record in records_in(engine.observe(seen))]
+    return [record for record in records if isinstance(record, Decision)]
 
 
 def findings(name, metrics_at, steps=600, settings=None, setup=None, facts_at=None):

@@ -357,4 +357,4 @@ def test_an_opening_blip_that_mends_itself_is_left_alone_and_hides_no_learning()
     engine, healthy = engine_for({"trainable": 900, "adaptive": True}), curve(noise=0.2)
     loss_at = lambda step: {2: 500.0, 3: 40.0}.get(step) or healthy(step)  # noqa: E731
     run = (step_of(s, {"loss": loss_at(s), "grad_norm": 20.0, "lr": 0.1}) for s in range(1, 200))
-    assert feed(engine, run) == [] and engine.panel.loss_stats.learned
+    assert feed(engine, run) == [] and engine.stats.loss_stats.learned

@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import autopilot
+from autopilot.core.commands import RestoreSnapshot, SaveSnapshot, SkipUpdate, Warn, records_in
 from autopilot.core.json_numbers import from_plain, to_plain
 from autopilot.core.records import Decision, Observation, Outcome
+from autopilot.core.registry import DETECTORS
 from tests.core.synthetic import curve, engine_for, feed, step_of
 
 
@@ -38,7 +41,7 @@ def test_the_ladder_honours_guards_limits_and_cooldowns():
         (50, "scale_lr"),
         (60, "rollback", "stop"),
     ]
-    assert engine.standing.gave_up
+    assert engine.gave_up
 
 
 def test_a_guard_reads_the_latest_value_of_any_metric():
@@ -81,9 +84,10 @@ def test_each_verdict_is_reached():
         for step in range(1, 460):
             loss = healthy(step) if step < 400 else 2.0 if step == 400 else after or 1.0
             alarm = step == 400 or (step == 410 and after is None)
-            for ruling in engine.observe(step_of(step, {"loss": loss, "alarm": float(alarm)})):
-                if isinstance(ruling.record, Outcome):
-                    return ruling.record.verdict
+            seen = step_of(step, {"loss": loss, "alarm": float(alarm)})
+            for record in records_in(engine.observe(seen)):
+                if isinstance(record, Outcome):
+                    return record.verdict
         return None
 
     verdicts = [verdict(after) for after in (1.0, None, 2.0, 5.0)]
@@ -95,7 +99,7 @@ def test_a_loss_that_changes_for_good_is_accepted_after_one_undone_rollback():
     run = (step_of(s, {"loss": healthy(s) + 20 * (s >= 400), "lr": 0.1}) for s in range(1, 3000))
     actions = [decision.actions[0] for decision in feed(engine, run) if decision.intervention]
     assert actions == ["rollback"] + ["skip_step"] * 49
-    assert engine.overrides.lr_factor == 1 and engine.standing.stop_reason is None
+    assert engine.overrides.lr_factor == 1 and engine.stop_reason is None
 
 
 def wild_run(seed, steps=400):
@@ -121,7 +125,7 @@ def wild_run(seed, steps=400):
 
 
 def records(engine, observations):
-    return [to_plain(asdict(r.record)) for seen in observations for r in engine.observe(seen)]
+    return [to_plain(asdict(r)) for seen in observations for r in records_in(engine.observe(seen))]
 
 
 configs = st.fixed_dictionaries(
@@ -143,13 +147,13 @@ def test_an_engine_restored_from_json_decides_as_the_original(seed, cut, config)
 def test_whatever_comes_no_nan_is_applied_and_rollbacks_go_to_held_snapshots(seed):
     engine = engine_for(clip_norm=1.0)
     for seen in wild_run(seed):
-        held, stopped = engine.ledger.steps, engine.standing.stop_reason
-        rulings = engine.observe(seen)
-        assert not engine.panel.failures
-        assert not (stopped and rulings) and len(engine.ledger.steps) <= 4
+        held, stopped = engine.snapshot_steps, engine.stop_reason
+        commands = engine.observe(seen)
+        assert not any(isinstance(command, Warn) for command in commands)
+        assert not (stopped and commands) and len(engine.snapshot_steps) <= 4
         if not stopped and not math.isfinite(seen.metrics.get("loss", 0.0)):
-            assert any(ruling.withhold for ruling in rulings)
-        for record in (ruling.record for ruling in rulings):
+            assert SkipUpdate() in commands
+        for record in records_in(commands):
             if isinstance(record, Decision) and "rollback" in record.actions:
                 assert record.restored_step in held and record.restored_step < seen.step
 
@@ -166,13 +170,13 @@ def test_the_state_does_not_grow_with_the_run():
 def test_bad_data_that_outlasts_a_rollback_is_waited_out_on_the_restored_weights():
     healthy, engine = curve(), engine_for()
     run = (step_of(s, {"loss": healthy(s) + (400 <= s < 430), "lr": 0.1}) for s in range(1, 900))
-    rulings = [ruling for seen in run for ruling in engine.observe(seen)]
-    decisions = [r.record for r in rulings if isinstance(r.record, Decision) and r.withhold]
+    made = [record for seen in run for record in records_in(engine.observe(seen))]
+    decisions = [record for record in made if isinstance(record, Decision) and record.acted]
     assert acts(decisions) == [
         (407, "rollback", "scale_lr"),
         *((s, "skip_step") for s in range(408, 430)),
     ]
-    assert not any(r.record.restored_step for r in rulings if isinstance(r.record, Outcome))
+    assert not any(record.restored_step for record in made if isinstance(record, Outcome))
 
 
 def test_a_leap_in_the_rate_is_cancelled_only_if_it_is_to_blame_and_until_the_next_stair():
@@ -209,7 +213,7 @@ def test_a_slow_relapse_goes_one_snapshot_further_back_and_no_more():
         for s in range(1, 470)
     ]
     feed(engine, run[:411])
-    held = engine.ledger.steps
+    held = engine.snapshot_steps
     targets = [d.restored_step for d in feed(engine, run[411:]) if "rollback" in d.actions]
     assert targets == [held[-2], held[-3]]
 
@@ -223,7 +227,7 @@ def test_a_change_that_barely_clears_the_noise_costs_no_lasting_cut_and_no_stop(
         )
         decisions = feed(engine, (step_of(step, {"loss": loss}) for step, loss in losses))
         assert sum("rollback" in decision.actions for decision in decisions) == 1
-        assert (engine.overrides.lr_factor, engine.standing.stop_reason) == (1, None)
+        assert (engine.overrides.lr_factor, engine.stop_reason) == (1, None)
 
 
 def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():
@@ -234,3 +238,40 @@ def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():
         loss = healthy(step) * (50 if used > 0.01 else 1)
         engine.observe(step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate}))
         assert step < 305 or used == pytest.approx(1e-3 if step < 400 else 1e-4)
+
+
+def test_an_alert_for_one_detector_does_not_disarm_another():
+    healthy, engine = curve(), engine_for(policies={"when": "loss_spike", "do": "alert"})
+    run = (step_of(s, {"loss": healthy(s) + 1.5 * (s >= 400), "lr": 0.1}) for s in range(1, 500))
+    decisions = feed(engine, run)
+    assert decisions[0].detector == "loss_spike"
+    assert any(d.detector == "divergence" and "rollback" in d.actions for d in decisions)
+
+
+def test_a_rollback_after_restore_best_does_not_bring_the_discarded_weights_back():
+    rule = {"metric": "val_loss", "above": 5}
+    healthy, engine = curve(), engine_for(policies={"when": rule, "do": "restore_best"})
+    commands = []
+    for step in range(1, 206):
+        facts = {"damaged": "a weight"} if step == 205 else {}
+        commands += engine.observe(step_of(step, {"loss": healthy(step)}, **facts))
+        if step in (100, 200):
+            commands += engine.observe(Observation("eval", step, 0.0, {"val_loss": step / 25}))
+    order = [(type(c), c.key) for c in commands if isinstance(c, SaveSnapshot | RestoreSnapshot)]
+    assert order[-3:] == [(RestoreSnapshot, "best"), (SaveSnapshot, 200), (RestoreSnapshot, 200)]
+
+
+def test_a_users_evidence_is_kept_and_has_no_meaning_for_the_engine(monkeypatch):
+    evidence = {"level": 0.001, "height": 9.0, "lasting": False, "onset": "soon", "rank": "high"}
+
+    class Once(autopilot.Detector):
+        name = "once"
+
+        def check(self, seen):
+            return self.found(seen, "now", **evidence) if seen.step == 300 else None
+
+    monkeypatch.setitem(DETECTORS, "once", Once)
+    healthy, engine = curve(), engine_for(policies={"when": "once", "do": "rollback"})
+    run = (step_of(s, {"loss": healthy(s)}, rank=1) for s in range(1, 450))
+    decision, outcome = (record for seen in run for record in records_in(engine.observe(seen)))
+    assert decision.evidence == evidence and outcome.verdict == "recovered"

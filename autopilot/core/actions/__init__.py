@@ -1,5 +1,1 @@
-"""The built-in actions. Importing a module registers those in it."""
-
-from autopilot.core.actions import hyperparams, recovery, reporting
-
-__all__ = ["hyperparams", "recovery", "reporting"]
+"""The actions: what a policy can do about a finding."""

@@ -1,4 +1,4 @@
-"""Actions that turn a number up or down."""
+"""Actions that change a hyperparameter: the rate, the clip, dropout, weight decay, loss scale."""
 
 import math
 from typing import Literal, Self
@@ -6,12 +6,13 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from autopilot.core.actions.base import Action, ActionContext, Run
+from autopilot.core.overrides import TemporaryScale
 from autopilot.core.records import Decision
 from autopilot.core.registry import register
 
 
 def _bounded(now: float, factor: float, low: float | None, high: float | None) -> float:
-    """`factor`, held so that it takes `now` past neither bound, and never reversed by one."""
+    """Limits `factor` so that `now * factor` passes neither bound. A cut never becomes a rise."""
     if not now > 0:
         return factor
     if factor < 1:
@@ -20,6 +21,8 @@ def _bounded(now: float, factor: float, low: float | None, high: float | None) -
 
 
 class _Scale(Action):
+    """An action that multiplies something by `factor`."""
+
     factor: PositiveFloat
     """What to multiply by."""
 
@@ -47,17 +50,17 @@ class ScaleLr(_Scale):
     """Cut further, if need be, to the highest rate that the weights have been trained at. After a
     rollback, those are the restored ones."""
 
-    def plan(self, turn: ActionContext) -> str:
-        overrides = turn.overrides
-        now = turn.context.schedule.rate * overrides.lr_factor
-        factor, proven = self.factor, turn.context.loss_stats.proven_rate
+    def plan(self, context: ActionContext) -> str:
+        overrides = context.overrides
+        now = context.stats.lr.rate * overrides.lr_factor
+        factor, proven = self.factor, context.stats.loss_stats.proven_rate
         if self.to_proven and 0 < proven < factor * now:
             factor = proven / now
         factor = _bounded(now, factor, self.min, self.max)
         if factor == 1:
             return "left the learning rate at its bound"
         if self.give_back:
-            overrides.loans.append([factor, self.give_back, 0])
+            overrides.temporary_lr_scales.append(TemporaryScale(factor, self.give_back))
         else:
             overrides.lr_scale *= factor
         words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
@@ -72,11 +75,11 @@ class UndoLrJump(Action):
 
     name = "undo_lr_jump"
 
-    def plan(self, turn: ActionContext) -> str:
-        jump = turn.overrides.undone_jump = turn.context.schedule.jump
-        turn.context.schedule.acquit()
+    def plan(self, context: ActionContext) -> str:
+        jump = context.overrides.cancelled_lr_jump = context.stats.lr.jump
+        context.stats.lr.note_jump_cancelled()
         return (
-            f"cancelled the {jump:.3g}-fold jump in the rate"
+            f"cancelled the {jump:,.0f}-fold jump in the rate"
             if jump > 1
             else "found the rate back at its level"
         )
@@ -94,15 +97,15 @@ class ScaleClipNorm(_Scale):
     max: PositiveFloat | Literal["grad_norm"] | None = None
     """Raise no further than this; `grad_norm` is the gradient norm in the evidence."""
 
-    def plan(self, turn: ActionContext) -> str:
-        now = turn.overrides.clip_norm
+    def plan(self, context: ActionContext) -> str:
+        now = context.overrides.clip_norm
         high = self.max
         if isinstance(high, str):
-            high = turn.decision.evidence.get(high) or turn.seen.metrics.get(high)
+            high = context.decision.evidence.get(high) or context.seen.metrics.get(high)
         factor = _bounded(now or 0.0, self.factor, self.min, high)
         if factor == 1:
             return "left the clip norm at its bound"
-        turn.overrides.clip_scale *= factor
+        context.overrides.clip_scale *= factor
         words = f"{'lowered' if factor < 1 else 'raised'} the clip norm"
         return words + (f" from {now:.3g} to {now * factor:.3g}" if now else f" by {factor:g}")
 
@@ -117,10 +120,10 @@ class ScaleDropout(_Scale):
     at_least: float = Field(0.0, ge=0, le=0.9)
     """The least probability afterwards, for modules that start at 0."""
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.overrides.dropout_scale *= self.factor
-        turn.overrides.dropout_floor = max(turn.overrides.dropout_floor, self.at_least)
-        return f"set dropout to {turn.overrides.dropout_scale:.3g} times the model's own"
+    def plan(self, context: ActionContext) -> str:
+        context.overrides.dropout_scale *= self.factor
+        context.overrides.dropout_floor = max(context.overrides.dropout_floor, self.at_least)
+        return f"set dropout to {context.overrides.dropout_scale:.3g} times the model's own"
 
 
 @register
@@ -130,9 +133,11 @@ class ScaleWeightDecay(_Scale):
     name = "scale_weight_decay"
     needs = "weight_decay"
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.overrides.weight_decay_scale *= self.factor
-        return f"set weight decay to {turn.overrides.weight_decay_scale:.3g} times the loop's own"
+    def plan(self, context: ActionContext) -> str:
+        context.overrides.weight_decay_scale *= self.factor
+        return (
+            f"set weight decay to {context.overrides.weight_decay_scale:.3g} times the loop's own"
+        )
 
 
 @register
@@ -148,9 +153,9 @@ class ResetScaler(Action):
     def _scale(self, decision: Decision) -> float | None:
         return self.scale or decision.evidence.get("working_scale") or None
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.withhold = True  # its gradients were made under the old scale
-        scale = self._scale(turn.decision)
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = True  # its gradients were made under the old scale
+        scale = self._scale(context.decision)
         return f"reset the loss scale to {scale:g}" if scale else "reset the loss scale"
 
     def apply(self, run: Run, decision: Decision) -> None:

@@ -1,4 +1,4 @@
-"""Actions that change which updates count, or whether there are any more."""
+"""Actions that skip an update, restore earlier weights, split a batch or end the run."""
 
 from pydantic import Field
 
@@ -13,9 +13,9 @@ class SkipStep(Action):
 
     name = "skip_step"
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.withhold = True
-        return "skipped the update" if turn.seen.kind == "step" else "found no update to skip"
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = True
+        return "skipped the update" if context.seen.kind == "step" else "found no update to skip"
 
 
 @register
@@ -29,19 +29,15 @@ class Rollback(Action):
     rewind_schedule: bool = False
     """Take the scheduler back too. It then ends later than the loop does."""
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.withhold = True
-        turn.decision.restored_step = step = turn.rewind()
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = True
+        context.decision.restored_step = step = context.restorer.roll_back(self.rewind_schedule)
         if step is not None:
             return f"rolled back to step {step}"
-        if turn.decision.dry_run:
+        if context.decision.dry_run:
             return "rolled back"
-        turn.stop = turn.decision.gave_up = True
+        context.stop = context.decision.gave_up = True
         return "found no good state to roll back to, and stopped the run"
-
-    def apply(self, run: Run, decision: Decision) -> None:
-        if decision.restored_step is not None:
-            run.restore(decision.restored_step, self.rewind_schedule)
 
 
 @register
@@ -50,15 +46,14 @@ class RestoreBest(Action):
 
     name = "restore_best"
 
-    def plan(self, turn: ActionContext) -> str:
-        if turn.best is None:
+    def plan(self, context: ActionContext) -> str:
+        best = context.restorer.restore_best()
+        if best is None:
             return "found no validation to restore"
-        turn.withhold = True
-        turn.decision.restored_step, value = turn.best
-        return f"restored the best weights, from step {turn.best[0]} ({value:.4g})"
-
-    def apply(self, run: Run, decision: Decision) -> None:
-        run.restore_best()
+        context.skip_update = True
+        step, value = best
+        context.decision.restored_step = step
+        return f"restored the best weights, from step {step} ({value:.4g})"
 
 
 @register
@@ -68,8 +63,8 @@ class Stop(Action):
     name = "stop"
     while_stuck = True
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.withhold = turn.stop = True
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = context.stop = True
         return "stopped the run"
 
 
@@ -83,8 +78,8 @@ class Restart(Action):
     exit_code: int = Field(75, ge=1, le=255)
     """The process's exit status."""
 
-    def plan(self, turn: ActionContext) -> str:
-        turn.withhold = True
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = True
         return f"exited with status {self.exit_code}, to be restarted"
 
     def apply(self, run: Run, decision: Decision) -> None:
@@ -98,10 +93,10 @@ class HalveBatch(Action):
 
     name = "halve_batch"
 
-    def plan(self, turn: ActionContext) -> str:
-        facts = turn.seen.facts
+    def plan(self, context: ActionContext) -> str:
+        facts = context.seen.facts
         rows = facts.get("rows")
         if not rows or rows == 1 or facts.get("obstacle"):
             return "could not halve the batch"
-        turn.overrides.micro_batch = half = (rows + 1) // 2
+        context.overrides.micro_batch = half = (rows + 1) // 2
         return f"halved the micro-batch from {rows} to {half} rows"

@@ -1,4 +1,4 @@
-"""Actions that leave training as it is."""
+"""Actions that report or record, and leave training as it is."""
 
 from autopilot.core.actions.base import Action, ActionContext, Run
 from autopilot.core.records import Decision
@@ -16,7 +16,7 @@ class Alert(Action):
     message: str | None = None
     """Your own words to go with it."""
 
-    def plan(self, turn: ActionContext) -> str:
+    def plan(self, context: ActionContext) -> str:
         return f"raised an alert: {self.message}" if self.message else "raised an alert"
 
 
@@ -28,7 +28,7 @@ class Checkpoint(Action):
     intervenes = False
     while_stuck = True
 
-    def plan(self, turn: ActionContext) -> str:
+    def plan(self, context: ActionContext) -> str:
         return "asked for a checkpoint"
 
     def apply(self, run: Run, decision: Decision) -> None:
@@ -42,5 +42,5 @@ class Diagnose(Action):
     name = "diagnose"
     intervenes = False
 
-    def plan(self, turn: ActionContext) -> str:
+    def plan(self, context: ActionContext) -> str:
         return "looked for the cause"

@@ -133,10 +133,18 @@ class Config(Settings):
     def settings_for(self, detector: str) -> Any:
         return self.detectors.get(detector) or DETECTORS[detector].Settings()
 
+    @property
+    def monitor(self) -> tuple[str, float]:
+        """The metric that picks the best weights, and the sign that makes lower values better."""
+        settings = self.settings_for("overfitting")
+        return settings.monitor, settings.sign
+
     def uses(self, action: str) -> bool:
+        """Whether any policy has this action."""
         return any(step.name == action for policy in self.policies for step in policy.do)
 
     def guards(self, detector: str) -> bool:
+        """Whether any policy answers this detector, without which it does not run."""
         return any(detector in policy.when for policy in self.policies)
 
     def dump(self) -> dict[str, Any]:

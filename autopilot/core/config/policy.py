@@ -1,4 +1,4 @@
-"""One rung of a ladder: when, if, do."""
+"""One policy of a config: `when` a detector reports, `if` its guards hold, `do` these actions."""
 
 from typing import Annotated, Any, Self
 

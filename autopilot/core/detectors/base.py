@@ -1,4 +1,4 @@
-"""What a detector is."""
+"""The base class of detectors, and the statistics that they share."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from autopilot.core import settings as base
 from autopilot.core.loss_stats import LossStats
 from autopilot.core.lr_tracker import LrTracker
 from autopilot.core.records import Finding, Observation
-from autopilot.core.registry import DETECTORS
 from autopilot.core.stateful import Stateful
 
 _LEAP = 15.0  # more than a stair of most warm-ups
@@ -19,23 +18,23 @@ class RunStats:
     """What every detector may read about the run, up to the step before the one it is shown."""
 
     loss_stats: LossStats
-    schedule: LrTracker
+    lr: LrTracker
 
     @property
     def rate_was_working(self) -> bool:
         """The latest leap in the rate was no part of getting started."""
-        before, jump = self.schedule.rate_before, self.schedule.last_jump
+        before, jump = self.lr.rate_before, self.lr.last_jump
         return self.loss_stats.learned or self.loss_stats.startup.spoils(before, before * jump)
 
     @property
     def leniency(self) -> float:
         """Scales how large a rise must be: less after a working rate has leapt."""
-        return 0.4 if self.schedule.recent_jump > _LEAP and self.rate_was_working else 1.0
+        return 0.4 if self.lr.recent_jump > _LEAP and self.rate_was_working else 1.0
 
     @property
     def familiar(self) -> float:
         """A loss that is no fault, since the run was there before a stretch of easy data."""
-        return self.loss_stats.familiar if self.schedule.recent_jump == 1 else -math.inf
+        return self.loss_stats.familiar if self.lr.recent_jump == 1 else -math.inf
 
     def onset(self, step: int, unprovoked: bool) -> int:
         """A run that blows itself up before it has learned loses nothing by starting again."""
@@ -43,24 +42,26 @@ class RunStats:
 
 
 class Detector(Stateful):
-    """Looks at observations and says when something is wrong.
+    """A rule that reads observations and reports when something is wrong.
 
-    Keep it pure (no clock, file or randomness), so that a replay finds the same. Attributes are
-    its state: they go back with a rollback, and those made of numbers, strings, lists, deques and
-    dicts survive a restart.
+    It changes nothing but its own attributes. Keep it pure (no clock, file or randomness), so that
+    a replay finds the same. Its attributes are its state: they go back with a rollback, and those
+    made of numbers, strings and Python's containers survive a resume.
     """
 
     class Settings(base.Settings):
         pass
 
     name: ClassVar[str]
-    # The kinds of observation that it is shown. `block` is the step that completes a `Block`.
+    # The kinds of observation that it is shown. `window` is the step that completes a `Window`,
+    # and `sample` one on which memory or activations were sampled.
     sees: ClassVar[tuple[str, ...]] = ("step",)
     evidence: ClassVar[tuple[str, ...]] = ()  # the keys that a policy's `if` can test
-    fatal: ClassVar[bool] = False  # training cannot go on past it
+    fatal: ClassVar[bool] = False  # when its policies are spent, the run stops
+    blocks_update: ClassVar[bool] = False  # whatever the policy, the update is not applied
     wants_progress: ClassVar[bool] = False  # a cure must lower the loss, not merely restore it
-    rewinds: ClassVar[bool] = True
-    priority: ClassVar[int] = 100  # lower looks first; a withheld update is hidden from the rest
+    rewinds: ClassVar[bool] = True  # its state goes back with a rollback
+    priority: ClassVar[int] = 100  # lower looks first; a skipped update is hidden from the rest
 
     constants = ("settings", "run")
     suspicious = False  # set while a fault may be building, so that no snapshot is taken
@@ -75,23 +76,24 @@ class Detector(Stateful):
         """Sets the state to that of a new run."""
 
     def check(self, seen: Observation) -> Finding | None:
+        """Returns what is wrong, as `self.found(...)` builds it, or None."""
         raise NotImplementedError
 
     def watches(self) -> tuple[str, ...]:
         """The user's metrics that it reads. Only these are shared between ranks."""
         return ()
 
-    def found(
-        self,
-        seen: Observation,
-        message: str,
-        *advice: str,
-        onset: int | None = None,
-        **evidence: Any,
-    ) -> Finding:
-        advice = tuple(filter(None, advice))
-        return Finding(self.name, seen.step, message, evidence, list(advice), onset)
+    def found(self, seen: Observation, message: str, *advice: str, **evidence: Any) -> Finding:
+        """A finding about `seen`, with every evidence key kept as given.
 
-    @staticmethod
-    def _table() -> dict[str, Any]:
-        return DETECTORS
+        Only `onset` also has a meaning: as a step, it sends a rollback to before that step.
+        """
+        onset = evidence.get("onset")
+        step = onset if type(onset) is int else None
+        return self._finding(seen, message, *advice, evidence=evidence, onset=step)
+
+    def _finding(
+        self, seen: Observation, message: str, *advice: str, evidence: dict[str, Any], **typed: Any
+    ) -> Finding:
+        """For built-in detectors, which also set the `typed` fields of a `Finding`."""
+        return Finding(self.name, seen.step, message, evidence, list(filter(None, advice)), **typed)

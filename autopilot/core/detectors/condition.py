@@ -1,22 +1,13 @@
-import math
-from collections.abc import Mapping
+"""The detector behind a condition on a metric, as in `when: {metric: loss, above: 0.6}`."""
 
 from autopilot.core.config.conditions import Condition
 from autopilot.core.detectors.base import Detector
+from autopilot.core.metrics import read_metric
 from autopilot.core.records import Finding, Observation
-
-_DERIVED = {"perplexity": "loss", "val_perplexity": "val_loss"}
-
-
-def read_metric(metrics: Mapping[str, float], name: str) -> float | None:
-    if name in metrics:
-        return metrics[name]
-    loss = metrics.get(_DERIVED.get(name, name))
-    return None if loss is None else math.exp(min(loss, 700.0))
 
 
 class ConditionDetector(Detector):
-    """Stands behind `when: {metric: ...}`."""
+    """Reports when its condition has held for `patience` values in a row."""
 
     name = "condition"
     sees = ("step", "eval")
@@ -32,7 +23,7 @@ class ConditionDetector(Detector):
         return (self.settings.metric,)
 
     def check(self, seen: Observation) -> Finding | None:
-        rule, schedule = self.settings, self.run.schedule
+        rule, schedule = self.settings, self.run.lr
         value = read_metric(seen.metrics, rule.metric)
         if value is None:
             return None

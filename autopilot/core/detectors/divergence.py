@@ -70,7 +70,7 @@ class Divergence(Detector):
                 return finding
         elif self.score and loss == loss:
             self.score, self.suspicious = 0.0, self.high_blocks > 0
-        if loss_stats.blocks and loss_stats.blocks[-1].last_step != self.judged_block:
+        if loss_stats.windows and loss_stats.windows[-1].last_step != self.judged_block:
             return self._climb(seen)
         return None
 
@@ -112,9 +112,9 @@ class Divergence(Detector):
 
     def _climb(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
-        block = loss_stats.blocks[-1]
+        block = loss_stats.windows[-1]
         self.judged_block = block.last_step
-        if self.run.schedule.restarting:
+        if self.run.lr.restarting:
             loss_stats.best, loss_stats.best_step = block.loss, block.last_step
         if loss_stats.best_step == block.last_step:
             self.best_spread, self.best_rate, self.best_norm = (
@@ -126,8 +126,8 @@ class Divergence(Detector):
         material = max(self.settings.share * loss_stats.gain, 0.2 * abs(loss_stats.best))
         high = rise > self.run.leniency * max(2 * self.best_spread, material)
         if high and not self.high_blocks:
-            self.onset = loss_stats.blocks[-2:][0].first_step
-            self.sudden = loss_stats.blocks[-3:][0].loss - loss_stats.best < rise / 3
+            self.onset = loss_stats.windows[-2:][0].first_step
+            self.sudden = loss_stats.windows[-3:][0].loss - loss_stats.best < rise / 3
         self.high_blocks = self.high_blocks + 1 if high else 0
         self.suspicious = high or self.score > 0
         if self.high_blocks < self.settings.blocks:
@@ -136,7 +136,7 @@ class Divergence(Detector):
             f"the loss has climbed from {loss_stats.best:.4g} at step {loss_stats.best_step} "
             f"to {block.loss:.4g}"
         )
-        driven = block.lr > 1.2 * self.best_rate or self.run.schedule.recent_jump > 1
+        driven = block.lr > 1.2 * self.best_rate or self.run.lr.recent_jump > 1
         # Harder data makes gradients somewhat larger, and never smaller.
         unnatural = block.grad_norm > 3 * self.best_norm or block.grad_norm < self.best_norm / 2
         lasting = (driven or unnatural or self.sudden) and not loss_stats.signed
@@ -158,17 +158,22 @@ class Divergence(Detector):
             else "Unless the task is meant to get harder, lower the rate."
         )
         onset = self.run.onset(self.onset, unprovoked)
-        finding = self.found(
-            seen,
-            message,
-            advice,
+        finding = self._finding(
+            (seen),
+            (message),
+            (advice),
+            evidence={
+                "level": rise[0],
+                "height": rise[1] - rise[0],
+                "lasting": lasting,
+                "unprovoked": unprovoked,
+            },
             onset=onset,
-            level=rise[0],
-            height=rise[1] - rise[0],
+            normal_loss=rise[0],
+            rise=rise[1] - rise[0],
             lasting=lasting,
-            unprovoked=unprovoked,
         )
         # A rollback recalls the old level; without one, a single report is enough.
         self.reset()
-        self.run.loss_stats.accept(seen.metrics.get("loss", math.nan))
+        finding.new_baseline = True
         return finding

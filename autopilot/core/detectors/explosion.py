@@ -117,15 +117,15 @@ class GradientExplosion(Detector):
         return times > ratio and norm >= 4 * self.record
 
     def _just_leapt(self, seen: Observation) -> bool:
-        since = seen.step - self.run.schedule.jump_step
+        since = seen.step - self.run.lr.jump_step
         return 0 < since <= _AFTER_LEAP_STEPS and self.run.leniency < 1
 
     def _loss_rose(self, seen: Observation) -> bool:
         loss_stats = self.run.loss_stats
         loss = seen.metrics.get("loss")
-        if loss is None or not loss_stats.blocks:
+        if loss is None or not loss_stats.windows:
             return loss is None or not loss <= loss_stats.start
-        block = loss_stats.blocks[-1]
+        block = loss_stats.windows[-1]
         return not loss <= block.mean + max(3 * block.spread, 0.2 * abs(block.mean))
 
     def _gives_in(self, seen: Observation, times: float) -> bool:
@@ -148,15 +148,20 @@ class GradientExplosion(Detector):
         if self.streak > 1:
             unbroken = seen.step - self.onset < self.streak
             message += f" ({self.streak} steps {'in a row' if unbroken else 'close together'})"
-        return self.found(
-            seen,
-            message,
-            blame_rate(self, self.run.loss_stats.unprovoked)
-            if self.streak > 1 or at_once
-            else "Look for an outlier in this batch.",
+        return self._finding(
+            (seen),
+            (message),
+            (
+                blame_rate(self, self.run.loss_stats.unprovoked)
+                if self.streak > 1 or at_once
+                else "Look for an outlier in this batch."
+            ),
+            evidence={
+                "grad_norm": seen.metrics["grad_norm"],
+                "peak": peak,
+                "streak": self.streak,
+                "lasting": lasting and self._loss_rose(seen),
+            },
             onset=self.onset,
-            grad_norm=seen.metrics["grad_norm"],
-            peak=peak,
-            streak=self.streak,
             lasting=lasting and self._loss_rose(seen),
         )

@@ -22,7 +22,7 @@ class GradientVanishing(Detector):
         """Also report every median below this (the textbook value is 1e-7)."""
 
     name = "gradient_vanishing"
-    sees = ("block",)
+    sees = ("window",)
     evidence = ("peak",)
     wants_progress = True
     settings: Settings
@@ -33,7 +33,7 @@ class GradientVanishing(Detector):
 
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
-        block = loss_stats.blocks[-1]
+        block = loss_stats.windows[-1]
         norm = block.grad_norm
         self.peak = max(self.peak, norm)
         unconverged = loss_stats.start - block.loss < 0.5 * abs(loss_stats.start)
@@ -43,15 +43,16 @@ class GradientVanishing(Detector):
         told, self.told = self.told, vanished
         if told or not vanished:
             return None
-        return self.found(
-            seen,
-            f"the gradient norm is {norm:.3g}, from a peak of {self.peak:.3g}",
-            "Exactly zero: look for a detached graph, dead ReLUs or an underflow."
-            if norm == 0
-            else "Look for saturated activations; add normalisation or residual connections.",
+        return self._finding(
+            (seen),
+            (f"the gradient norm is {norm:.3g}, from a peak of {self.peak:.3g}"),
+            (
+                "Exactly zero: look for a detached graph, dead ReLUs or an underflow."
+                if norm == 0
+                else "Look for saturated activations; add normalisation or residual connections."
+            ),
+            evidence={"grad_norm": norm, "peak": self.peak},
             onset=block.first_step,
-            grad_norm=norm,
-            peak=self.peak,
         )
 
 
@@ -90,23 +91,21 @@ class DeadNeurons(Detector):
             return None
         overdriven = self._overdriven(share)
         layer = seen.facts.get("dead_layer", "a layer")
-        return self.found(
-            seen,
-            f"{share:.0%} of the units in {layer} never fire",
-            "Units die when a large update pushes them below zero: lower the rate, or warm up.",
+        return self._finding(
+            (seen),
+            (f"{share:.0%} of the units in {layer} never fire"),
+            ("Units die when a large update pushes them below zero: lower the rate, or warm up."),
+            evidence={"overdriven": overdriven, "share": share, "layer": layer},
             onset=1 if overdriven else None,
-            overdriven=overdriven,
-            share=share,
-            layer=layer,
         )
 
     def _overdriven(self, share: float) -> bool:
         loss_stats = self.run.loss_stats
         if not (
-            loss_stats.blocks and loss_stats.kept <= 2 * LOOK_STEP and loss_stats.startup.blew_up()
+            loss_stats.windows and loss_stats.kept <= 2 * LOOK_STEP and loss_stats.startup.blew_up()
         ):
             return False
         # A wide layer can lose most of its units and still learn well.
         return share == 1 or (
-            share >= 0.9 and loss_stats.blocks[-1].loss > loss_stats.startup.first / 2
+            share >= 0.9 and loss_stats.windows[-1].loss > loss_stats.startup.first / 2
         )

@@ -88,7 +88,14 @@ class LossSpike(Detector):
         ratio = self.settings.ratio
         if ratio and finding is None and loss > ratio * previous > 0:
             message = f"the loss went from {previous:.4g} to {loss:.4g} in one step"
-            return self.found(seen, message, level=previous, height=loss - previous, lasting=False)
+            return self._finding(
+                (seen),
+                (message),
+                evidence={"level": previous, "height": loss - previous, "lasting": False},
+                normal_loss=previous,
+                rise=loss - previous,
+                lasting=False,
+            )
         return finding
 
     def _bars(self) -> tuple[float, float]:
@@ -96,7 +103,7 @@ class LossSpike(Detector):
         leniency = self.run.leniency
         gain = max(self.run.loss_stats.start - self.base, 0.0)
         material = leniency * max(0.2 * abs(self.base), 0.05 * gain)
-        if self.run.schedule.restarting:
+        if self.run.lr.restarting:
             material = max(0.75 * gain, abs(self.base))
         return (
             max(3 * math.sqrt(leniency) * self.noise, material),
@@ -128,38 +135,46 @@ class LossSpike(Detector):
         if self.told or height <= max(settings.sigmas * self.noise, serious, 2 * self.blip):
             return None
         self.told = True
-        return self.found(
-            seen,
-            f"the loss jumped from about {self.base:.4g} to {self.base + height:.4g}",
-            "If it falls back by itself, look for outliers or wrong labels in this batch.",
+        return self._finding(
+            (seen),
+            (f"the loss jumped from about {self.base:.4g} to {self.base + height:.4g}"),
+            ("If it falls back by itself, look for outliers or wrong labels in this batch."),
+            evidence={"level": self.base, "height": height, "lasting": False},
             onset=self.onset,
-            level=self.base,
-            height=height,
+            normal_loss=self.base,
+            rise=height,
             lasting=False,
         )
 
     def _lasting(self, seen: Observation, height: float, steps: int) -> Finding:
-        finding = self.found(
-            seen,
-            f"the loss rose from {self.base:.4g} to about {self.base + height:.4g} "
-            f"and has stayed high for {steps} steps",
-            blame_rate(self, self.unprovoked),
-            "If it comes at the same step in every run, look at the data there.",
+        finding = self._finding(
+            (seen),
+            (
+                f"the loss rose from {self.base:.4g} to about {self.base + height:.4g} "
+                f"and has stayed high for {steps} steps"
+            ),
+            (blame_rate(self, self.unprovoked)),
+            ("If it comes at the same step in every run, look at the data there."),
+            evidence={
+                "unprovoked": self.unprovoked,
+                "level": self.base,
+                "height": height,
+                "lasting": True,
+            },
             onset=self.run.onset(self.onset, self.unprovoked),
-            unprovoked=self.unprovoked,
-            level=self.base,
-            height=height,
+            normal_loss=self.base,
+            rise=height,
             lasting=True,
         )
         # A rollback recalls the old level; without one, a single report is enough.
         self._calm()
-        self.run.loss_stats.accept(seen.metrics["loss"])
+        finding.new_baseline = True
         return finding
 
 
 def blame_rate(detector: Detector, unprovoked: bool = False) -> str:
     """What the schedule suggests about a fault that a high rate could cause."""
-    schedule = detector.run.schedule
+    schedule = detector.run.lr
     if schedule.recent_jump > 1:
         return (
             f"The loop raised the rate {schedule.recent_jump:.3g}-fold at step "

@@ -31,6 +31,7 @@ class Nan(Detector):
     sees = ("step", "eval")
     evidence = ("what", "damaged", "streak", "lasting")
     fatal = True
+    blocks_update = True
     rewinds = False
     priority = 0
     settings: Settings
@@ -96,16 +97,19 @@ class Nan(Detector):
             advice = "Look for sqrt, norm, pow or a masked division at zero in the backward pass."
         else:
             advice = "Look in this batch for NaN, a fully masked target, or a log or division at 0."
-        return self.found(
-            seen,
-            message,
-            advice,
+        return self._finding(
+            (seen),
+            (message),
+            (advice),
+            evidence={
+                "what": what,
+                "damaged": bool(damaged),
+                "streak": streak,
+                "lasting": bool(damaged) or streak == self.settings.patience,
+                **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
+            },
             onset=self.onset if streak > 1 else None,
-            what=what,
-            damaged=bool(damaged),
-            streak=streak,
             lasting=bool(damaged) or streak == self.settings.patience,
-            **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
         )
 
 

@@ -25,7 +25,7 @@ class Oscillation(Detector):
         """How many times the earlier spread is a swing."""
 
     name = "oscillation"
-    sees = ("block",)
+    sees = ("window",)
     evidence = ("level", "spread")
     wants_progress = True
     settings: Settings
@@ -35,25 +35,27 @@ class Oscillation(Detector):
 
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
-        block = loss_stats.blocks[-1]
+        block = loss_stats.windows[-1]
         saws = block.zigzag < -0.6 and block.spread > 0.05 * abs(block.mean)
-        calm = max((earlier.spread for earlier in loss_stats.blocks[:3]), default=math.inf)
+        calm = max((earlier.spread for earlier in loss_stats.windows[:3]), default=math.inf)
         wide = block.spread > self.settings.ratio * calm and block.loss > loss_stats.best + calm
         swings = (saws or wide) and block.spread > 0.1 * loss_stats.gain
         self.streak = self.streak + 1 if swings else 0
         if self.streak < self.settings.blocks:
             return None
         self.streak = 0
-        first = loss_stats.blocks[-self.settings.blocks :][0]
+        first = loss_stats.windows[-self.settings.blocks :][0]
         if first.mean - block.mean > block.spread / 2:
             return None
-        return self.found(
-            seen,
-            f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling",
-            "It overshoots at every step: halve the rate."
-            if saws
-            else "Lower the rate or the momentum, or raise the batch size.",
+        return self._finding(
+            (seen),
+            (f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling"),
+            (
+                "It overshoots at every step: halve the rate."
+                if saws
+                else "Lower the rate or the momentum, or raise the batch size."
+            ),
+            evidence={"level": block.mean, "spread": block.spread},
             onset=first.first_step,
-            level=block.mean,
-            spread=block.spread,
+            normal_loss=block.mean,
         )

@@ -105,7 +105,7 @@ class Overfitting(Detector):
         clear = plain or rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
-        unstable = unstable and (bool(self.run.loss_stats.blocks) or not plain)  # too few to tell
+        unstable = unstable and (bool(self.run.loss_stats.windows) or not plain)  # too few to tell
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         if not (wide or (clear and not unstable)):
@@ -129,16 +129,16 @@ class Overfitting(Detector):
         )
         if clear and loss < self.loss_at_best:
             message += f" while the training loss fell from {self.loss_at_best:.3g} to {loss:.3g}"
-        return self.found(
-            seen,
-            message,
-            "It never improved: check that validation matches training, and lower the rate."
-            if self.best == self.first
-            else f"Train for about {self.best_step} steps, or add data, dropout or weight decay.",
+        return self._finding(
+            (seen),
+            (message),
+            (
+                "It never improved: check that validation matches training, and lower the rate."
+                if self.best == self.first
+                else f"Train for about {self.best_step} steps, or add data or regularisation."
+            ),
+            evidence={"value": value, "best": best, "best_step": self.best_step},
             onset=self.best_step + 1,
-            value=value,
-            best=best,
-            best_step=self.best_step,
         )
 
     def _note(self, step: int, value: float, loss: float) -> None:
@@ -153,7 +153,7 @@ class Overfitting(Detector):
         if value < self.best:
             self.values_to_best = self.values
             self.best, self.best_step, self.loss_at_best = value, step, loss
-            self.rate_at_best = self.run.schedule.rate
+            self.rate_at_best = self.run.lr.rate
         self.rises = self.rises + 1 if change > 0 else 0
         if self.values - self.values_to_best == 1:
             self.dip = turned
@@ -170,7 +170,7 @@ class Overfitting(Detector):
 
     def _may_pass(self, rise: float) -> bool:
         """Overfitting does not mend itself, and a rising rate explains a worse metric too."""
-        if -self.change > max(self._margin(), rise / 2) or self.run.schedule.warming_up:
+        if -self.change > max(self._margin(), rise / 2) or self.run.lr.warming_up:
             return True
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
@@ -183,7 +183,7 @@ class Overfitting(Detector):
         return loss > self.loss_at_best - fall or self._hotter()
 
     def _hotter(self) -> bool:
-        return self.run.schedule.rate > 1.2 * self.rate_at_best
+        return self.run.lr.rate > 1.2 * self.rate_at_best
 
     def _margin(self) -> float:
         settings = self.settings
@@ -197,16 +197,16 @@ class Overfitting(Detector):
 
     def _training_loss(self) -> float:
         loss_stats = self.run.loss_stats
-        if loss_stats.blocks and loss_stats.blocks[-1].spread > 0.5 * abs(
-            loss_stats.blocks[-1].mean
+        if loss_stats.windows and loss_stats.windows[-1].spread > 0.5 * abs(
+            loss_stats.windows[-1].mean
         ):
-            return moments([block.loss for block in loss_stats.blocks[-3:]])[0]  # tiny batches
-        if loss_stats.blocks and len(loss_stats.losses) < 5:
-            return loss_stats.blocks[-1].loss
+            return moments([block.loss for block in loss_stats.windows[-3:]])[0]  # tiny batches
+        if loss_stats.windows and len(loss_stats.losses) < 5:
+            return loss_stats.windows[-1].loss
         return median(loss_stats.losses[-10:])
 
     def _spreads(self) -> list[float]:
-        return [block.spread for block in self.run.loss_stats.blocks] or [0.0]
+        return [block.spread for block in self.run.loss_stats.windows] or [0.0]
 
 
 def _wobble(reversals: list[float]) -> float:

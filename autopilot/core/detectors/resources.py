@@ -94,22 +94,25 @@ class MemoryGrowth(Detector):
         # Steady, so that one large allocation among small ones is not taken for a leak.
         if any(new[2] - old[2] < grown / 30 for old, new in pairwise(floors)):
             return None
-        left = seen.facts.get(f"{where}_free", math.inf) * seconds / grown
+        free = seen.facts.get("host_free") if where == "host" else seen.facts.get("device_free")
+        left = (math.inf if free is None else free) * seconds / grown
         if not left < min(3600 * self.settings.hours, self.told.get(where, math.inf) / 2):
             return None
         self.told[where] = left
-        return self.found(
-            seen,
-            f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
-            f"about {_duration(left)}",
-            "Look for tensors kept from step to step, such as `total += loss` without `.item()`.",
-            "Loader workers copy Python lists as they read them: hold the data in arrays."
-            if where == "host" and seen.facts.get("workers")
-            else "",
+        return self._finding(
+            (seen),
+            (
+                f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
+                f"about {_duration(left)}"
+            ),
+            ("Look for tensors kept from step to step, such as `total += loss` without `.item()`."),
+            (
+                "Loader workers copy Python lists as they read them: hold the data in arrays."
+                if where == "host" and seen.facts.get("workers")
+                else ""
+            ),
+            evidence={"where": where, "seconds_left": left, "bytes_per_step": grown / steps},
             onset=int(floors[0][0]),
-            where=where,
-            seconds_left=left,
-            bytes_per_step=grown / steps,
         )
 
 
@@ -128,7 +131,7 @@ class Slowdown(Detector):
         """The least lost time worth a report."""
 
     name = "slowdown"
-    sees = ("block",)
+    sees = ("window",)
     evidence = ("usual", "ratio")
     rewinds = False
     settings: Settings
@@ -139,7 +142,7 @@ class Slowdown(Detector):
         self.lost = 0.0
 
     def check(self, seen: Observation) -> Finding | None:
-        block = self.run.loss_stats.blocks[-1]
+        block = self.run.loss_stats.windows[-1]
         pace, usual = block.step_time, self.usual
         if not pace > self.settings.ratio * usual > 0:
             # Up slowly, so that a creeping slowdown still comes to stand out.
@@ -155,15 +158,15 @@ class Slowdown(Detector):
         if self.streak < 3 or self.lost < self.settings.min_seconds:
             return None
         self.usual, self.streak, self.lost = pace, 0, 0.0
-        return self.found(
-            seen,
-            f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
-            f"{_duration(usual)}",
-            "Look for a starved loader, swapping, throttling or another job on the device.",
+        return self._finding(
+            (seen),
+            (
+                f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
+                f"{_duration(usual)}"
+            ),
+            ("Look for a starved loader, swapping, throttling or another job on the device."),
+            evidence={"step_time": pace, "usual": usual, "ratio": pace / usual},
             onset=self.onset,
-            step_time=pace,
-            usual=usual,
-            ratio=pace / usual,
         )
 
 

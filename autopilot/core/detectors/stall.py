@@ -41,7 +41,7 @@ class Stall(Detector):
         """The share of the loss by which a new best must improve to end a plateau."""
 
     name = "stall"
-    sees = ("block",)
+    sees = ("window",)
     evidence = ("kind", "level", "clipped_by")
     wants_progress = True
     settings: Settings
@@ -57,9 +57,9 @@ class Stall(Detector):
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
         self.values += WINDOW
-        if len(loss_stats.blocks) < 2:
+        if len(loss_stats.windows) < 2:
             return None
-        before, now = loss_stats.blocks[-2:]
+        before, now = loss_stats.windows[-2:]
         if now.lr != 0:
             self.moving_until = now.last_step
         if self._held_by_clip(before, now):
@@ -78,9 +78,13 @@ class Stall(Detector):
         if (due or not self.told) and (cause := self._frozen(before, now)):
             advice = "Check the schedule, and that the loss depends on the trained parameters."
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
-        if self.run.schedule.warming_up:
+        if self.run.lr.warming_up:
             return self._plateau(seen, now)
-        if len(loss_stats.blocks) == _OVERDRIVEN_BLOCKS and not self.told and self._overdriven(now):
+        if (
+            len(loss_stats.windows) == _OVERDRIVEN_BLOCKS
+            and not self.told
+            and self._overdriven(now)
+        ):
             message = f"the first updates overshot, and the loss is still {now.mean:.4g}"
             finding = self._report(seen, "overdriven", message, "Lower the rate, or warm up.")
             finding.onset = 1
@@ -114,7 +118,7 @@ class Stall(Detector):
             error > little and loss_stats.count < 3 * self.settings.patience
         ):  # noise could hide a fall
             return False
-        return fall < min(max(error, little), 2 * little) and not _fell(loss_stats.blocks[0], now)
+        return fall < min(max(error, little), 2 * little) and not _fell(loss_stats.windows[0], now)
 
     def _held_by_clip(self, before: Window, now: Window) -> bool:
         loss_stats = self.run.loss_stats
@@ -131,7 +135,7 @@ class Stall(Detector):
         )
         if not ratio >= limit or (loss_stats.learned and gain > 0.25 * abs(loss_stats.start)):
             return False
-        patient = self.values >= 5 * WINDOW and not self.run.schedule.warming_up
+        patient = self.values >= 5 * WINDOW and not self.run.lr.warming_up
         slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)
         return slow and (patient or now.grad_norm / now.clip_norm >= _UNMISTAKABLE * limit)
 
@@ -164,8 +168,10 @@ class Stall(Detector):
         self, seen: Observation, kind: str, message: str, *advice: str, **more: float
     ) -> Finding:
         self.values, self.told = 0, True
-        level = self.run.loss_stats.blocks[-1].mean
-        finding = self.found(seen, message, *advice, kind=kind, level=level)
+        level = self.run.loss_stats.windows[-1].mean
+        finding = self._finding(
+            (seen), (message), *advice, evidence={"kind": kind, "level": level}, normal_loss=level
+        )
         finding.evidence.update(more)
         return finding
 
@@ -189,7 +195,7 @@ class SlowConvergence(Detector):
         """The share of `total_steps` that a warm-up may take."""
 
     name = "slow_convergence"
-    sees = ("block",)
+    sees = ("window",)
     evidence = ("kind", "gain")
     wants_progress = True
     rewinds = False
@@ -205,7 +211,7 @@ class SlowConvergence(Detector):
         gain = loss_stats.gain / abs(loss_stats.start)
         fall, error = loss_stats.fall()
         planned = loss_stats.setup.get("total_steps")
-        warming = self.run.schedule.warming_up
+        warming = self.run.lr.warming_up
         slow = seen.step >= settings.after_steps and gain < settings.min_gain
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
             kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
