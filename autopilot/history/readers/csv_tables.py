@@ -1,6 +1,7 @@
 """Reads CSV and other delimited text, finding the separator, header and decimal mark."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from autopilot.history.readers import names, numbers, text_files
 from autopilot.history.readers.source import Cells, Entry, HistoryError, NoteCounter, Source
 
 SAMPLE_LINES = 1000  # the layout is worked out from these
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # such as #DIV/0!, which is no comment
 _FORMATS = {",": "CSV", ";": "CSV", "\t": "TSV", "|": "text table", " ": "text table"}
 
 
@@ -47,7 +49,7 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str
         nonlocal finished
         for line in lines:
             finished = line.endswith("\n")
-            if line.startswith("#") and not line.startswith("#N"):  # but for #N/A and #NUM!
+            if line.startswith("#") and not _SPREADSHEET_ERROR.match(line):
                 line = line[1:] if _is_header(line[1:].split(separator)) else ""
             yield line.strip() if separator == " " else line
 

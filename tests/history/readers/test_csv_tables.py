@@ -47,6 +47,7 @@ def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
         ("step,loss\n", "no header with rows"),
         ("1,2.5\n2,2.4\n", "no header with rows"),
         ("step,loss\n1,2.5\n2,#DIV/0!\n", "line 3: '#DIV/0!' in column 'loss' is not a number"),
+        ("loss,step\n2.5,1\n#REF!,2\n", "line 3: '#REF!' in column 'loss'"),
         ("step;loss\n1;2,125\n2;1,875\n", "line 2: '2,125' .* decimal comma or a thousands"),
         ("step;loss;lr\n1.000;2,5;0.1\n2.000;1,5;0.1\n", "line 2: '1.000' .* thousands"),
         ("step;loss;lr\n5;2,5;0.1\n1.000;2,5;0.1\n2.000;1,5;0.1\n", "line 3: '1.000'"),
