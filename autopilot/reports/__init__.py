@@ -1,1 +1,1 @@
-"""Views of the journal for people."""
+"""Shows a run to people: live on stderr, afterwards in the terminal, and as an HTML report."""

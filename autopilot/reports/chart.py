@@ -1,4 +1,4 @@
-"""Training and validation loss, drawn in the terminal."""
+"""Draws the training and validation loss as a chart in the terminal."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -28,6 +28,8 @@ Cells = dict[tuple[int, int], tuple[str, str]]  # (row, column) to (character, s
 
 @dataclass(frozen=True)
 class _Axes:
+    """The chart's ranges of steps and values, and their mapping to character cells."""
+
     first: float
     last: float
     low: float  # both as logarithms where `log` is set
@@ -36,12 +38,12 @@ class _Axes:
     width: int
 
     def x(self, steps: Floats) -> Floats:
-        """In braille dots, two to a column."""
+        """The horizontal positions of steps, in braille dots, of which a column has two."""
         share = np.clip((steps - self.first) / (self.last - self.first), 0, 1)
         return np.asarray(np.rint(share * (2 * self.width - 1)))
 
     def y(self, values: Floats) -> Floats:
-        """In braille dots, four to a row."""
+        """The vertical positions of values, in braille dots, of which a row has four."""
         scaled = np.log10(values.clip(10**self.low)) if self.log else values.clip(-_HUGE, _HUGE)
         share = (scaled.clip(self.low, self.high) - self.low) / (self.high - self.low)
         return np.asarray(np.rint(share * (4 * _HEIGHT - 1)))
@@ -54,15 +56,15 @@ class _Axes:
         return 10**scaled if self.log else scaled
 
 
-def print_chart(digest: RunSummary, console: Console) -> None:
-    """Where steps share a column, the line is their mean and a dim bar reaches any spike."""
-    series = digest.series()
+def print_chart(run: RunSummary, console: Console) -> None:
+    """Prints the chart. Steps that share a column are averaged, and a dim bar shows any spike."""
+    series = run.series()
     curves = {name: series[name].buckets() for name in ("loss", "val_loss") if name in series}
     if not any(np.isfinite(buckets[LOW]).any() for buckets in curves.values()):
         console.print(Text("There is no finite loss to draw.", "dim"))
         return
     width = max(10, min(console.width, _MAX_WIDTH) - _GUTTER - 2)
-    axes, peak = _fit(list(curves.values()), digest.steps, width)
+    axes, peak = _fit(list(curves.values()), run.steps, width)
     plain = console.options.ascii_only
     cells: Cells = {}
     legend = []
@@ -79,7 +81,7 @@ def print_chart(digest: RunSummary, console: Console) -> None:
             if np.isfinite(y):
                 cells[_HEIGHT - 1 - int(y) // 4, int(x) // 2] = "o", "bold yellow"
         legend.append(Text("o val loss", "bold yellow"))
-    marks, keys = _marks(digest, list(curves.values()), axes)
+    marks, keys = _marks(run, list(curves.values()), axes)
     notes = ["log scale"] if axes.log else []
     if peak is not None:
         notes.append(f"the peak of {wording.number(peak)} is cut off")
@@ -173,21 +175,21 @@ def _step_axis(axes: _Axes) -> list[Text]:
     return [Text(" " * _GUTTER + "└" + "".join(rule), "dim"), Text(labels, "dim")]
 
 
-def _marks(digest: RunSummary, curves: list[Floats], axes: _Axes) -> tuple[Text, list[Text]]:
+def _marks(run: RunSummary, curves: list[Floats], axes: _Axes) -> tuple[Text, list[Text]]:
     """The row under the axis and its legend. Later kinds of mark cover earlier ones."""
     decisions = [
         event.record
-        for event in digest.events.in_order()
+        for event in run.timeline.in_order()
         if isinstance(event.record, Decision) and not event.superseded
     ]
     acted = [(d.step, d.step) for d in decisions if d.intervention]
     told = [(d.step, d.step) for d in decisions if not d.intervention]
     bad = [(step, step) for curve in curves for step in middles(curve)[curve[BAD] > 0]]
-    real = digest.start is not None and not any(d.dry_run for d in decisions)
+    real = run.start is not None and not any(d.dry_run for d in decisions)
     row: list[str | tuple[str, str]] = [" "] * axes.width
     keys = []
     for mark, name, style, stretches in (
-        ("░", "discarded", "magenta", digest.discarded),
+        ("░", "discarded", "magenta", run.discarded),
         ("x", "not finite", "red", bad),
         ("!", "alert", "bold yellow", told),
         ("▲", "intervention" if real else "would intervene", "bold magenta", acted),

@@ -1,4 +1,4 @@
-"""Watches a live run from another shell."""
+"""Prints a live run's journal as it grows, for `autopilot replay --follow`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +10,12 @@ from rich.text import Text
 
 from autopilot.core.records import Observation, Outcome, Record
 from autopilot.journal import JournalError, Tail
+from autopilot.journal.timeline import Event, adds_information
 from autopilot.reports import wording
-from autopilot.reports.events import Event, is_news
 from autopilot.reports.rate_limiter import RateLimiter
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.terminal import (
-    Timeline,
+    TimelinePrinter,
     is_notable,
     print_chart,
     print_summary,
@@ -24,52 +24,54 @@ from autopilot.reports.terminal import (
 
 _PLAIN_SECONDS = 30.0  # between status lines where they cannot be redrawn
 _SILENT_SECONDS = 60.0
-_SILENT_STEPS = 20  # a silence this many steps long, and at least that many seconds, is odd
+_SILENT_STEPS = 20  # a pause is flagged once it exceeds both this many steps and those seconds
 
 
 def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> RunSummary:
-    """Prints the run so far, then what happens next, until it ends. A killed run never does."""
-    digest, tail = RunSummary(), Tail(Path(journal_path))
-    for record in _news(tail):
-        digest.add(record)
-    print_timeline(digest, console)
-    teller = _Teller(digest, console)
+    """Prints the run so far, then each new record, until the end record. A killed run has none."""
+    run, tail = RunSummary(), Tail(Path(journal_path))
+    for record in _new_records(tail):
+        run.add(record)
+    print_timeline(run, console)
+    printer = _LivePrinter(run, console)
     next_plain = 0.0
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        while digest.end is None:
+        while run.end is None:
             if console.is_interactive:
-                live.update(_status(digest), refresh=True)
+                live.update(_status(run), refresh=True)
             elif monotonic() >= next_plain:
                 next_plain = monotonic() + _PLAIN_SECONDS
-                console.print(_status(digest))
+                console.print(_status(run))
             sleep(poll_seconds)
-            for record in _news(tail):
-                digest.add(record)
-                teller.tell(record)
+            for record in _new_records(tail):
+                run.add(record)
+                printer.tell(record)
     console.print()
-    print_chart(digest, console)
+    print_chart(run, console)
     console.print()
-    print_summary(digest, console)
-    return digest
+    print_summary(run, console)
+    return run
 
 
-def _news(tail: Tail) -> Iterator[Record]:
+def _new_records(tail: Tail) -> Iterator[Record]:
     try:
         yield from tail.records()
     except OSError as error:
         raise JournalError(f"cannot follow {tail.path}: {error.strerror}") from None
 
 
-class _Teller:
-    def __init__(self, digest: RunSummary, console: Console) -> None:
-        self._digest = digest
-        self._timeline = Timeline(console, digest.steps, headed=bool(digest.start))
+class _LivePrinter:
+    """Prints new records as timeline entries, and holds back frequent repeats."""
+
+    def __init__(self, run: RunSummary, console: Console) -> None:
+        self._run = run
+        self._timeline = TimelinePrinter(console, run.steps, headed=bool(run.start))
         self._repeats = RateLimiter()
 
     def tell(self, record: Record) -> None:
         if isinstance(record, Outcome):
-            event = self._digest.events.find(record.decision)
-            if event and is_news(event.decision, record) and self._repeats.due(record):
+            event = self._run.timeline.find(record.decision)
+            if event and adds_information(event.decision, record) and self._repeats.due(record):
                 self._timeline.outcome(record, event.decision)
         elif not isinstance(record, Observation):
             event = Event(record, order=0)
@@ -77,11 +79,11 @@ class _Teller:
                 self._timeline.print(event)
 
 
-def _status(digest: RunSummary) -> Text:
-    if (seen := digest.latest) is None:
-        since = f", {_ago(digest.start.time)} after the start" if digest.start else ""
+def _status(run: RunSummary) -> Text:
+    if (seen := run.latest) is None:
+        since = f", {_ago(run.start.time)} after the start" if run.start else ""
         return Text(f"no step yet{since}", "dim")
-    total = digest.start.setup.get("total_steps") if digest.start else None
+    total = run.start.setup.get("total_steps") if run.start else None
     parts = [f"step {seen.step:,}" + (f"/{total:,}" if total else "")]
     metrics = seen.metrics
     parts += [

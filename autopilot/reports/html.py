@@ -1,6 +1,5 @@
-"""The report: one page that needs nothing else."""
+"""Writes the HTML report: one self-contained page with the verdict, charts and decisions."""
 
-import math
 import tempfile
 from datetime import UTC, datetime
 from functools import cache
@@ -13,14 +12,13 @@ import numpy as np
 import orjson
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.records import MEASURED, Decision, Note, Start
+from autopilot.core.records import MEASURED, Note, Start
+from autopilot.journal import FILE_NAME
 from autopilot.reports import wording
-from autopilot.reports.cards import lay_out
-from autopilot.reports.config_text import config_lines
-from autopilot.reports.events import Event
+from autopilot.reports.html_config import config_lines
+from autopilot.reports.html_episodes import cards_and_marks
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
-from autopilot.reports.summary import Summary
 
 _MAX_OWN_CHARTS = 8
 _CHARTS = (  # title, unit, and the metrics it draws
@@ -36,9 +34,15 @@ _MORE_CHARTS = (
 )
 
 
-def write_report(digest: RunSummary, out: Path) -> None:
-    """Replaces `out` in one move, so that a reader never sees half a page."""
-    page, out = render(digest), Path(out)
+def write_report(run: RunSummary, out: Path, name: str | None = None) -> None:
+    """Replaces `out` in one move, so that a reader never sees half a page.
+
+    `name` is the run's. A report that is written into a run folder takes the folder's by default.
+    """
+    out = Path(out)
+    if name is None and out.with_name(FILE_NAME).exists():
+        name = out.absolute().parent.name
+    page = render(run, name or "")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.is_symlink() or (out.exists() and not out.is_file()):  # such as /dev/stdout
@@ -52,29 +56,26 @@ def write_report(digest: RunSummary, out: Path) -> None:
         raise AutopilotError(f"cannot write the report to {out}: {error.strerror}") from None
 
 
-def render(digest: RunSummary) -> str:
-    summary, events = digest.summary(), digest.events.in_order()
-    decided = [event for event in events if isinstance(event.record, Decision)]
-    cards, marks = lay_out(digest.events)
+def render(run: RunSummary, name: str = "") -> str:
+    summary, events = run.summary(), run.timeline.in_order()
+    cards, marks = cards_and_marks(run.timeline)
     data = {
         "steps": summary.steps,
-        "charts": _charts(digest.series()),
-        "discarded": digest.discarded,
+        "charts": _charts(run.series()),
+        "discarded": run.discarded,
         "resumes": [e.record.step for e in events[1:] if isinstance(e.record, Start)],
         "marks": marks,
     }
-    start = digest.start
+    start = run.start
     return _template().render(
-        run=f"run {wording.clean(start.run_id)[:8]}" if start else "",
+        name=wording.clean(name),
+        run=f"id {wording.clean(start.run_id)[:8]}" if start else "",
         setup=wording.setup(start) if start else "",
         date=_date(start.time) if start else "",
         version=wording.clean(start.version) if start else "",
-        headline=summary.headline(),
-        reason=wording.clean(summary.message),
-        verdict=_verdict(summary, decided),
-        figures=summary.figures(digest.wants_perplexity),
+        verdict=summary.verdict,
+        figures=summary.figures(run.wants_perplexity),
         resumed=bool(data["resumes"]),
-        tallies=[wording.tallied(one) for one in summary.episodes + summary.alerts],
         cards=cards,
         notes=[
             (f"{note.step:,}", note.topic, wording.clean(note.message))
@@ -86,26 +87,6 @@ def render(digest: RunSummary) -> str:
         data=orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c"),
         asset=_asset,
     )
-
-
-def _verdict(summary: Summary, decided: list[Event]) -> dict[str, str]:
-    if summary.status in ("gave_up", "failed") or not math.isfinite(summary.final_loss or 0.0):
-        return {"tone": "bad", "word": "Needs attention"}
-    # What counts is how each detector's last intervention went.
-    last = {
-        decision.detector: event.verdict or ("ended" if "stop" in decision.actions else None)
-        for event in decided
-        if isinstance(decision := event.record, Decision)
-        and decision.intervention
-        and not (decision.dry_run or event.superseded)
-    }
-    if summary.alerts or not set(last.values()) <= {"recovered", "ended"}:
-        return {"tone": "warn", "word": "Worth a look"}
-    if summary.status in ("running", "interrupted"):
-        return {"tone": "warn", "word": "Unfinished"}
-    if "recovered" in last.values():
-        return {"tone": "good", "word": "Recovered"}
-    return {"tone": "good", "word": "Stopped by policy" if last else "No fault found"}
 
 
 def _charts(series: dict[str, Series]) -> list[dict[str, Any]]:
@@ -124,7 +105,7 @@ def _charts(series: dict[str, Series]) -> list[dict[str, Any]]:
 
 
 def _curve(name: str, buckets: Floats) -> dict[str, Any]:
-    """Non-finite values become nulls. Single precision is plenty, and halves the page."""
+    """One chart line as JSON data, in single precision, which halves the size of the page."""
 
     def single(values: Floats) -> Any:
         limit = np.finfo(np.float32).max

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from time import monotonic
 
 from autopilot.core.records import Decision, Note, Outcome, Record
-from autopilot.reports.events import allowance, kind
+from autopilot.journal.timeline import kind
+from autopilot.reports.repeats import shown_in_full
 
 _FULL = 3
 _QUIET_SECONDS = 60.0
@@ -16,12 +17,16 @@ _MAX_KINDS = 1000
 
 @dataclass(slots=True)
 class _Count:
+    """How many records of one kind came, and how many were printed."""
+
     seen: int = 0
     told: int = 0
     told_at: float = -math.inf
 
 
 class RateLimiter:
+    """Decides which of a run's repeated decisions and warnings a live view prints."""
+
     def __init__(self) -> None:
         self._counts: dict[Hashable, _Count] = {}
         self._untold: dict[int, None] = {}  # the ids of the latest decisions that were held back
@@ -29,7 +34,7 @@ class RateLimiter:
     def due(self, record: Record) -> bool:
         """True for the first few of a kind, the 10th, the 100th and so on, and once a minute.
 
-        An outcome is due where its decision was.
+        An outcome is printed if its decision was.
         """
         if isinstance(record, Outcome):
             return record.decision not in self._untold
@@ -37,7 +42,7 @@ class RateLimiter:
             return True
         count, now = self._count(record), monotonic()
         count.seen += 1
-        allowed = allowance(record, _FULL) if isinstance(record, Decision) else _FULL
+        allowed = shown_in_full(record, _FULL) if isinstance(record, Decision) else _FULL
         round_number = str(count.seen).rstrip("0") == "1"
         if count.seen <= allowed or round_number or now - count.told_at >= _QUIET_SECONDS:
             count.told, count.told_at = count.told + 1, now

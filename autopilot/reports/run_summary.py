@@ -1,4 +1,4 @@
-"""Folds a stream of records into what every view of a run needs."""
+"""Folds a run's records into its facts and metric curves, from which the views are drawn."""
 
 import math
 import threading
@@ -7,81 +7,88 @@ from operator import itemgetter
 
 import numpy as np
 
-from autopilot.core.records import MEASURED, Decision, End, Observation, Outcome, Record, Start
-from autopilot.reports.events import Events
-from autopilot.reports.kept_steps import KeptSteps
-from autopilot.reports.series import Series
-from autopilot.reports.summary import Summary, summarise
+from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start
+from autopilot.journal.run_facts import RunFacts
+from autopilot.journal.timeline import Timeline
+from autopilot.reports.series import LAST, Series
+from autopilot.reports.summary import Summary
+from autopilot.reports.verdict import RunVerdict, judge
 
-_BLOCK = 512  # observations wait until this many can be folded at once
-_MAX_SERIES = 100  # guards against names that hold a counter
-_CLOSE_UPS = 32  # so many decisions keep the steps around them unthinned
-_CLOSE_UP_STEPS = 40  # on each side
+_BLOCK = 512  # observations wait until this many can be added to the curves at once
+_MAX_SERIES = 100  # guards against metric names that hold a counter
+_FULL_DETAIL_DECISIONS = 32  # the steps around so many decisions are never downsampled
+_FULL_DETAIL_STEPS = 40  # on each side
 
 
 class RunSummary:
-    """Bounded in memory. One thread adds observations; others may add the rest, and read."""
+    """A run so far, in bounded memory. One thread adds observations; any may add the rest."""
 
     def __init__(self) -> None:
-        self.start: Start | None = None  # the latest; a scanned history has none
-        self.end: End | None = None
-        self.events = Events()
-        self.resumes = 0
-        self._lineage = KeptSteps()
-        self._latest: Observation | None = None
-        self._step = 0
+        self._facts = RunFacts()
         self._earlier_seconds = 0.0
         self._bests: deque[tuple[float, int]] = deque(maxlen=1000)
         self._waiting: list[Observation] = []
         self._series: dict[str, Series] = {}
-        self._close_ups: list[tuple[int, int]] = []
+        self._full_detail: list[tuple[int, int]] = []
         self._lock = threading.RLock()
 
     def add(self, record: Record) -> None:
         if isinstance(record, Observation):
             self._waiting.append(record)
-            if record.kind == "step":
-                self._latest = record
+            if record.kind == "step":  # no lock, since this runs on every update
+                self._facts.add(record)
+            else:
+                with self._lock:
+                    self._facts.add(record)
             if len(self._waiting) >= _BLOCK:
-                self._fold()
+                self._extend_curves()
             return
         with self._lock:
-            if isinstance(record, Decision | Outcome):
-                self._lineage.add(record)
-            if isinstance(record, Outcome):
-                self.events.judge(record)
-                return
             if isinstance(record, Start):
-                self._restart(record)
-            elif isinstance(record, End):
-                self.end = record
+                self._resume(record)
             elif isinstance(record, Decision):
-                self._keep_close_up(record.step)
-            self.events.add(record)
+                self._keep_in_full_detail(record.step)
+            self._facts.add(record)
+
+    @property
+    def start(self) -> Start | None:
+        """The latest start record. A scanned history has none."""
+        return self._facts.start
+
+    @property
+    def end(self) -> End | None:
+        return self._facts.end
 
     @property
     def latest(self) -> Observation | None:
         """The newest step since the latest start."""
-        return self._latest
+        return self._facts.latest
 
     @property
     def steps(self) -> int:
-        self._fold()
-        return max(self._step, self.end.step if self.end else 0)
+        return self._facts.steps
+
+    @property
+    def resumes(self) -> int:
+        return self._facts.resumes
+
+    @property
+    def timeline(self) -> Timeline:
+        return self._facts.timeline
 
     @property
     def seconds(self) -> float:
         """Time spent running, without the pauses before resumes; 0 where it is unknown."""
-        last = self.end or self._latest
+        last = self.end or self.latest
         if not (self.start and self.start.time and last):
             return self._earlier_seconds
         return self._earlier_seconds + max(0.0, last.time - self.start.time)
 
     @property
     def discarded(self) -> list[tuple[int, int]]:
-        """Stretches (restored step, last step): the updates after the first were thrown away."""
+        """Pairs (restored step, last discarded step), in order and without overlap."""
         with self._lock:
-            return self._lineage.discarded()
+            return self._facts.discarded()
 
     @property
     def wants_perplexity(self) -> bool:
@@ -90,20 +97,56 @@ class RunSummary:
     @property
     def best(self) -> tuple[float, int] | None:
         """The lowest validation loss and its step."""
-        self._fold()
+        self._extend_curves()
         return self._bests[-1] if self._bests else None
 
     def series(self) -> dict[str, Series]:
-        """As they stand now; later records do not reach them."""
+        """A copy of each metric's curve, which later records do not change."""
         with self._lock:
-            self._fold()
+            self._extend_curves()
             return {name: series.copy() for name, series in self._series.items() if len(series)}
+
+    def verdict(self, live: bool | None = None) -> RunVerdict:
+        """`live` says whether a run without an end record is still going, where that is known."""
+        with self._lock:
+            return judge(self._facts, live)
 
     def summary(self) -> Summary:
         with self._lock:
-            return summarise(self)
+            series, counts = self.series(), self.timeline.decision_counts()
+            step_time = series["step_time"].mean() if "step_time" in series else None
+            tokens = series["tokens"].mean() if "tokens" in series else None
+            best_val_loss, best_step = self.best or (None, None)
+            notes = (event.record for event in self.timeline.in_order())
+            warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
+            verdict = self.verdict()
+            restored = verdict.final.step if verdict.final.restored else None
+            own = {k: _reading(one, restored) for k, one in series.items() if k not in MEASURED}
+            episodes = self.timeline.episode_counts()
+            faults = [c for c in counts if not c.informational]
+            return Summary(
+                steps=self.steps,
+                status=self.end.status if self.end else "running",
+                message=self.end.message if self.end else "",
+                seconds=self.seconds,
+                best_val_loss=best_val_loss,
+                best_step=best_step,
+                final_loss=series["loss"].last if "loss" in series else None,
+                mean_step_time=step_time,
+                tokens_per_second=tokens / step_time if tokens and step_time else None,
+                discarded_steps=sum(last - first for first, last in self.discarded),
+                restored_step=restored,
+                resumes=self.resumes,
+                interventions=[c for c in counts if c.intervention and not c.dry_run],
+                episodes=[c for c in episodes if c.intervention and not c.dry_run],
+                alerts=[c for c in faults if c.dry_run or not c.intervention],
+                warnings=list(dict.fromkeys(warnings)),
+                metrics={name: value for name, (_, value) in own.items()},
+                metric_steps={name: step for name, (step, _) in own.items()},
+                verdict=verdict,
+            )
 
-    def _fold(self) -> None:
+    def _extend_curves(self) -> None:
         with self._lock:
             rows = self._waiting[:]
             if not rows:
@@ -111,14 +154,11 @@ class RunSummary:
             del self._waiting[: len(rows)]
             metrics = [row.metrics for row in rows]
             steps = np.array([row.step for row in rows], dtype=float)
-            # An oom or a hang bears the number of a step that has not been taken.
-            taken = (row.step for row in reversed(rows) if row.kind in ("step", "eval", "aside"))
-            self._step = max(self._step, next(taken, 0))
             for name in sorted(set().union(*metrics)):
                 if name not in self._series:
                     if len(self._series) >= _MAX_SERIES and name not in MEASURED:
                         continue
-                    self._series[name] = Series(self._close_ups)
+                    self._series[name] = Series(self._full_detail)
                 try:
                     at, values = steps, list(map(itemgetter(name), metrics))
                 except KeyError:
@@ -133,20 +173,26 @@ class RunSummary:
             if math.isfinite(value) and (not self._bests or value < self._bests[-1][0]):
                 self._bests.append((value, int(step)))
 
-    def _keep_close_up(self, step: int) -> None:
-        covered = self._close_ups and self._close_ups[-1][0] <= step <= self._close_ups[-1][1]
-        if not covered and len(self._close_ups) < _CLOSE_UPS:
-            self._close_ups.append((step - _CLOSE_UP_STEPS, step + _CLOSE_UP_STEPS))
+    def _keep_in_full_detail(self, step: int) -> None:
+        ranges = self._full_detail
+        covered = ranges and ranges[-1][0] <= step <= ranges[-1][1]
+        if not covered and len(ranges) < _FULL_DETAIL_DECISIONS:
+            ranges.append((step - _FULL_DETAIL_STEPS, step + _FULL_DETAIL_STEPS))
 
-    def _restart(self, start: Start) -> None:
-        self._fold()
+    def _resume(self, start: Start) -> None:
+        self._extend_curves()
         self._earlier_seconds = self.seconds
-        self.resumes += self.start is not None or start.step > 0
-        self.start, self.end, self._latest, self._step = start, None, None, start.step
-        # A step does not tell: a validation is judged before or after the checkpoint of its step.
-        self.events.resume(start.step, start.decisions)
-        self._lineage.resume(start.step, start.decisions)
         for series in self._series.values():
             series.drop_after(start.step)
         while self._bests and self._bests[-1][1] > start.step:
             self._bests.pop()
+
+
+def _reading(series: Series, restored: int | None) -> tuple[int, float]:
+    """The step and value of a metric that describe the restored weights, or else the last ones."""
+    if restored is not None:
+        # A metric observed between two updates, unless as validation, is filed under the second.
+        for step in (restored, restored + 1):
+            if (value := series.at(step)) is not None:
+                return step, value
+    return int(series.buckets()[LAST].max()), series.last

@@ -1,4 +1,4 @@
-"""One metric over a run of any length, in bounded memory."""
+"""The curve of one metric, downsampled so that a run of any length fits in bounded memory."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ Floats = NDArray[np.float64]
 FIRST, LAST, COUNT, TOTAL, LOW, HIGH, BAD = range(7)
 _MERGE = (np.minimum, np.maximum, np.add, np.add, np.fmin, np.fmax, np.add)
 
-_CAPACITY = 8192  # buckets; thinning brings them down to half
-_FRESH = 128  # the newest readings stay whole, since a decision may yet ask for them
+_CAPACITY = 8192  # buckets; downsampling brings them down to half
+_FRESH = 128  # the newest readings stay unmerged, since a decision may follow that needs them
 
 
 class Series:
@@ -22,7 +22,7 @@ class Series:
 
     def __init__(self, whole: Sequence[tuple[int, int]] = ()) -> None:
         self.last = math.nan
-        self._whole = whole  # stretches of steps that are never thinned; the owner adds to it
+        self._whole = whole  # ranges of steps that are never merged; the caller adds to it
         self._blocks: list[Floats] = [np.empty((len(_MERGE), 0))]
         self._size = 0
         self._width = 1.0
@@ -35,7 +35,7 @@ class Series:
         self._size += len(steps)
         self.last = float(values[-1])
         if self._size > _CAPACITY:
-            self._thin()
+            self._downsample()
 
     def buckets(self) -> Floats:
         """Rows `FIRST` to `BAD`, with the buckets in step order."""
@@ -67,15 +67,15 @@ class Series:
         self.last = float(means(kept)[-1]) if self._size else math.nan
 
     def copy(self) -> "Series":
-        """Cheap, since no block is ever changed in place."""
-        twin = Series()
-        twin.last, twin._blocks, twin._size = self.last, [self.buckets()], self._size
-        return twin
+        """A copy that shares the data, which is safe because no block is changed in place."""
+        copied = Series()
+        copied.last, copied._blocks, copied._size = self.last, [self.buckets()], self._size
+        return copied
 
     def __len__(self) -> int:
         return self._size
 
-    def _thin(self) -> None:
+    def _downsample(self) -> None:
         buckets = self.buckets()
         old, fresh = buckets[:, :-_FRESH], buckets[:, -_FRESH:]
         steps = old[FIRST]

@@ -1,26 +1,16 @@
-"""A run in a few lines."""
+"""The object that `pilot.summary()` returns, and how it prints."""
 
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from autopilot.core.records import MEASURED, Note, Status
+from autopilot.core.records import Status
+from autopilot.journal.decision_counts import DecisionCount
 from autopilot.reports import wording
-from autopilot.reports.series import LAST, Series
-from autopilot.reports.tally import Tally
-
-if TYPE_CHECKING:
-    from autopilot.reports.run_summary import RunSummary
+from autopilot.reports.verdict import RunVerdict, headline
 
 _MAX_LINES = 12  # of warnings, and of the user's metrics
-_ENDINGS = {
-    "finished": "Finished after",
-    "stopped": "Stopped early after",
-    "gave_up": "Gave up after",
-    "failed": "Failed after",
-    "interrupted": "Interrupted after",
-    "running": "Not ended after",
-}
+_MAX_INCIDENTS = 6
 
 
 @dataclass(repr=False)
@@ -39,25 +29,28 @@ class Summary:
     discarded_steps: int = 0
     restored_step: int | None = None  # whose weights the model has, where its last were discarded
     resumes: int = 0
-    interventions: list[Tally] = field(default_factory=list)  # by kind, with their outcomes
-    episodes: list[Tally] = field(default_factory=list)  # the same, counting each fault once
-    alerts: list[Tally] = field(default_factory=list)  # decisions that changed nothing
+    interventions: list[DecisionCount] = field(default_factory=list)  # by kind, with their outcomes
+    episodes: list[DecisionCount] = field(
+        default_factory=list
+    )  # the same, counting each fault once
+    alerts: list[DecisionCount] = field(default_factory=list)  # decisions that changed nothing
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # the user's own, of the model as it is
     metric_steps: dict[str, int] = field(default_factory=dict)  # the step that each is from
+    verdict: RunVerdict | None = None
 
     def headline(self) -> str:
-        ending = f"{_ENDINGS.get(self.status, 'Ended after')} {wording.plural(self.steps, 'step')}"
-        count = sum(tally.count for tally in self.interventions)
-        if not count:
-            return f"{ending}, with no intervention"
-        episodes = sum(tally.count for tally in self.episodes)
-        grouped = f" in {wording.plural(episodes, 'episode')}" if 0 < episodes < count else ""
-        return f"{ending}, with {wording.plural(count, 'intervention')}{grouped}"
+        interventions = sum(counted.count for counted in self.interventions)
+        episodes = sum(counted.count for counted in self.episodes)
+        return headline(self.status, self.steps, interventions, episodes)
 
     def figures(self, perplexity: bool = False) -> list[tuple[str, str, str]]:
-        """(label, value, remark) for each number that is known."""
+        """A (label, value, remark) for each number that is known."""
         rows, restored = [], self.restored_step is not None
+        final = self.verdict.final.metrics if self.verdict else {}
+        if "val_loss" in final:
+            ppl = f"perplexity {wording.perplexity(final['val_loss'])}" if perplexity else ""
+            rows.append(("final val loss", wording.number(final["val_loss"]), ppl))
         for label, loss, where in (
             ("best val loss", self.best_val_loss, [f"at step {self.best_step or 0:,}"]),
             ("final loss", self.final_loss, ["before the restore"] if restored else []),
@@ -81,20 +74,18 @@ class Summary:
         return rows
 
     def rows(self, perplexity: bool = False) -> list[tuple[str, str]]:
-        """(label, text); a label is empty where the one above goes on."""
-        rows = [("reason", wording.clean(self.message))] if self.message else []
+        """The lines under the headline, as (label, text). An empty label continues the last."""
+        rows = []
+        if verdict := self.verdict:
+            rows += [
+                ("weights", verdict.weights),
+                ("verdict", f"{verdict.label}. {verdict.reason}"),
+            ]
+            rows += _labelled("what happened", verdict.happened, _MAX_INCIDENTS)
+            rows += _labelled("next time", verdict.advice, _MAX_LINES)
         for label, value, remark in self.figures(perplexity):
             rows.append((label, f"{value} ({remark})" if remark else value))
-        warnings = [wording.clean(warning) for warning in self.warnings[:_MAX_LINES]]
-        if len(self.warnings) > _MAX_LINES:
-            warnings.append("and more, in the journal")
-        for label, lines in (
-            ("interventions", map(wording.tallied, self.episodes)),
-            ("alerts", map(wording.tallied, self.alerts)),
-            ("warnings", warnings),
-        ):
-            rows += [("" if index else label, line) for index, line in enumerate(lines)]
-        return rows
+        return rows + _labelled("warnings", list(map(wording.clean, self.warnings)), _MAX_LINES)
 
     def __repr__(self) -> str:
         rows = self.rows()
@@ -110,43 +101,7 @@ class Summary:
         return f"<p><b>{escape(self.headline())}</b></p><table>{rows}</table>"
 
 
-def summarise(digest: "RunSummary") -> Summary:
-    series, tallies = digest.series(), digest.events.tallies()
-    step_time = series["step_time"].mean() if "step_time" in series else None
-    tokens = series["tokens"].mean() if "tokens" in series else None
-    best_val_loss, best_step = digest.best or (None, None)
-    notes = (event.record for event in digest.events.in_order())
-    warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
-    discarded = digest.discarded
-    restored = discarded[-1][0] if discarded and discarded[-1][1] >= digest.steps else None
-    own = {name: _reading(one, restored) for name, one in series.items() if name not in MEASURED}
-    return Summary(
-        steps=digest.steps,
-        status=digest.end.status if digest.end else "running",
-        message=digest.end.message if digest.end else "",
-        seconds=digest.seconds,
-        best_val_loss=best_val_loss,
-        best_step=best_step,
-        final_loss=series["loss"].last if "loss" in series else None,
-        mean_step_time=step_time,
-        tokens_per_second=tokens / step_time if tokens and step_time else None,
-        discarded_steps=sum(last - first for first, last in discarded),
-        restored_step=restored,
-        resumes=digest.resumes,
-        interventions=[t for t in tallies if t.intervention and not t.dry_run],
-        episodes=[t for t in digest.events.episodes() if t.intervention and not t.dry_run],
-        alerts=[t for t in tallies if t.dry_run or not t.intervention],
-        warnings=list(dict.fromkeys(warnings)),
-        metrics={name: value for name, (_, value) in own.items()},
-        metric_steps={name: step for name, (step, _) in own.items()},
-    )
-
-
-def _reading(series: Series, restored: int | None) -> tuple[int, float]:
-    """The step and value that describe the restored model, or else the last."""
-    if restored is not None:
-        # What is observed between two updates, unless as validation, goes with the second.
-        for step in (restored, restored + 1):
-            if (value := series.at(step)) is not None:
-                return step, value
-    return int(series.buckets()[LAST].max()), series.last
+def _labelled(label: str, lines: list[str], limit: int) -> list[tuple[str, str]]:
+    if len(lines) > limit:
+        lines = [*lines[:limit], f"and {len(lines) - limit:,} more, in the journal"]
+    return [("" if index else label, line) for index, line in enumerate(lines)]

@@ -1,15 +1,16 @@
-"""A recorded run in the terminal. Text from the run is never read as markup."""
+"""Prints a recorded run's timeline and summary. Text from the run is never read as markup."""
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
+from autopilot.journal.decision_counts import DecisionCount
+from autopilot.journal.timeline import Event
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
-from autopilot.reports.events import Event, collapse
+from autopilot.reports.repeats import group_repeats
 from autopilot.reports.run_summary import RunSummary
-from autopilot.reports.tally import Tally
 
 __all__ = ["print_chart", "print_findings", "print_summary", "print_timeline"]
 
@@ -20,13 +21,13 @@ _STEP_WIDTH = 5
 Rows = list[tuple[str, str]]
 
 
-def print_timeline(digest: RunSummary, console: Console) -> None:
-    """Every decision with its evidence and outcome, among the starts, warnings and ends."""
-    events = [event for event in digest.events.in_order() if is_notable(event)]
-    timeline = Timeline(console, digest.steps)
-    for group in collapse(events, _FULL_REPEATS):
+def print_timeline(run: RunSummary, console: Console) -> None:
+    """Prints each decision with its evidence and outcome, among the starts, warnings and ends."""
+    events = [event for event in run.timeline.in_order() if is_notable(event)]
+    timeline = TimelinePrinter(console, run.steps)
+    for group in group_repeats(events, _FULL_REPEATS):
         if len(group) > 1:
-            timeline.repeats(digest.events.tally(group))
+            timeline.repeats(run.timeline.count_group(group))
         else:
             timeline.print(group[0])
     if not any(isinstance(event.record, Decision) for event in events):
@@ -34,8 +35,8 @@ def print_timeline(digest: RunSummary, console: Console) -> None:
 
 
 def print_findings(findings: list[Finding], console: Console) -> None:
-    """In step order; a detector that keeps firing is summed up after its first few."""
-    timeline = Timeline(console, max((finding.step for finding in findings), default=0))
+    """Prints findings in step order. A detector that keeps firing is counted after a few."""
+    timeline = TimelinePrinter(console, max((finding.step for finding in findings), default=0))
     ordered = sorted(findings, key=lambda finding: finding.step)
     by_detector: dict[str, list[Finding]] = {}
     for finding in ordered:
@@ -54,18 +55,18 @@ def print_findings(findings: list[Finding], console: Console) -> None:
         timeline.remark("No detector fired.")
 
 
-def print_summary(digest: RunSummary, console: Console) -> None:
-    summary = digest.summary()
+def print_summary(run: RunSummary, console: Console) -> None:
+    summary = run.summary()
     console.print(_text(console, summary.headline(), "bold"))
-    _print_trimmed(console, _details(console, summary.rows(digest.wants_perplexity)))
+    _print_trimmed(console, _details(console, summary.rows(run.wants_perplexity)))
 
 
 def is_notable(event: Event) -> bool:
     return not isinstance(event.record, Note) or event.record.topic != "checkpoint"
 
 
-class Timeline:
-    """Entries under a column of steps. Each piece of advice is given once."""
+class TimelinePrinter:
+    """Prints entries beside a column of step numbers. Each piece of advice is given once."""
 
     def __init__(self, console: Console, last_step: int, headed: bool = False) -> None:
         self._console = console
@@ -82,22 +83,22 @@ class Timeline:
             self.entry(record.step, title, wording.setup(record), [], "cyan")
         elif isinstance(record, End):
             colour = "red" if record.status in ("gave_up", "failed") else "cyan"
-            self.entry(record.step, wording.verdict(record.status), record.message, [], colour)
+            self.entry(record.step, wording.words(record.status), record.message, [], colour)
         else:
             colour = "yellow" if record.topic == "warning" else "cyan"
             self.entry(record.step, record.topic, record.message, [], colour)
 
-    def repeats(self, tally: Tally) -> None:
-        text = f"{tally.count:,} more in {wording.span(tally.first_step, tally.last_step)}"
-        rows = [("dry run" if tally.dry_run else "action", ", ".join(tally.actions))]
-        rows.append(("outcome", wording.verdicts(tally)))
-        colour = "magenta" if tally.intervention else "yellow"
-        self.entry(tally.first_step, tally.detector, text, rows, colour)
+    def repeats(self, counted: DecisionCount) -> None:
+        text = f"{counted.count:,} more in {wording.span(counted.first_step, counted.last_step)}"
+        rows = [("dry run" if counted.dry_run else "action", ", ".join(counted.actions))]
+        rows.append(("outcome", wording.verdicts(counted)))
+        colour = "magenta" if counted.intervention else "yellow"
+        self.entry(counted.first_step, counted.detector, text, rows, colour)
 
     def outcome(self, outcome: Outcome, decision: Decision) -> None:
         text = f"{decision.detector} at step {decision.step:,}: {outcome.message}".rstrip(": ")
         colour = "green" if outcome.verdict == "recovered" else "yellow"
-        self.entry(outcome.step, wording.verdict(outcome.verdict), text, [], colour)
+        self.entry(outcome.step, wording.words(outcome.verdict), text, [], colour)
 
     def entry(self, step: int, title: str, text: str, rows: Rows, colour: str) -> None:
         console = self._console
@@ -148,7 +149,7 @@ def _details(console: Console, rows: Rows, label_width: int = 0) -> Table:
 
 
 def _print_trimmed(console: Console, grid: Table) -> None:
-    """Without the padding that a table leaves at the end of its lines."""
+    """Prints a table without the padding at the end of its lines."""
     for segments in console.render_lines(grid, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()

@@ -1,4 +1,4 @@
-"""Numbers, names and decisions as people read them. Every view says things the same way."""
+"""Formats numbers, names and decisions as text, so that every view words them alike."""
 
 import math
 import re
@@ -7,8 +7,8 @@ from typing import Any
 
 from autopilot.core.records import Decision, Finding, Start
 from autopilot.core.redact import redact
-from autopilot.reports.events import Event
-from autopilot.reports.tally import Tally, cure
+from autopilot.journal.decision_counts import DecisionCount
+from autopilot.journal.timeline import Event
 
 # Control characters, direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,10 +17,31 @@ _MAX_ITEMS = 8
 
 
 def clean(text: object) -> str:
-    """One line that no terminal acts on, without credentials."""
+    """`text` on one line, with control characters spelled out and credentials removed."""
     line = redact(re.sub(r"[\t\r\n]+", " ", str(text)[: 2 * _MAX_TEXT]))
     line = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
     return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
+
+
+def shorten(text: object, limit: int) -> str:
+    """`clean(text)` in at most `limit` characters. It cuts between words, never in a number."""
+    line = clean(text)
+    if len(line) <= limit:
+        return line
+    head, space, _ = line[: limit - 2].rpartition(" ")
+    return (head if space else line[: limit - 3]).rstrip(" ,;:") + "..."
+
+
+def sentence(text: str) -> str:
+    """`text` with a full stop, and with a capital unless it opens with a name such as val_loss."""
+    if text.partition(" ")[0].rstrip(",").isalpha():
+        text = text[0].upper() + text[1:]
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def listed(items: list[str], last: str = "and") -> str:
+    """For example `a, b and c`."""
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def encodable(text: str, encoding: str) -> str:
@@ -97,7 +118,7 @@ def value_of(value: Any) -> str:
 
 
 def pairs(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Flattened, without what is empty."""
+    """A nested mapping as (dotted key, formatted value), without the empty values."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from pairs(value, f"{prefix}{key}.")
@@ -119,7 +140,11 @@ def evidence(about: Decision | Finding) -> list[tuple[str, str]]:
 
 
 def advice(about: Decision | Finding) -> list[str]:
-    """The diagnosis looked at the model, so it speaks first, and alone if it found the source."""
+    """The diagnosis's advice, then the detector's.
+
+    The detector has seen only the curves, so its guesses are left out once the diagnosis has found
+    the source of the fault.
+    """
     found = diagnosis(about).get("advice") or []
     lines = [*(found if isinstance(found, list | tuple) else [found])]
     lines += [] if lines and diagnosis(about).get("source") else about.advice
@@ -130,24 +155,25 @@ def done(decision: Decision) -> str:
     return clean("; ".join(decision.changes) or ", ".join(decision.actions) or "nothing")
 
 
-def verdict(name: str) -> str:
+def words(name: str) -> str:
+    """A name such as `no_effect` or `loss_spike`, with spaces."""
     return clean(name).replace("_", " ")
 
 
 def outcome(event: Event) -> str:
-    """Empty until a decision has been judged."""
+    """A decision's outcome in words. It is empty while there is none."""
     if not (judged := event.outcome):
         return ""
     if judged.persisted(event.decision):
         return "the fault persisted"
     if "stop" in event.decision.actions:  # its message only repeats the action
-        return verdict(judged.verdict)
-    text = f"{verdict(judged.verdict)} at step {judged.step:,}"
+        return words(judged.verdict)
+    text = f"{words(judged.verdict)} at step {judged.step:,}"
     return f"{text}: {clean(judged.message)}" if judged.message else text
 
 
 def setup(start: Start) -> str:
-    """For example `GPT, 124.0M parameters, AdamW, cuda:0, 8 ranks`."""
+    """What was trained, for example `GPT, 124.0M parameters, AdamW, cuda:0, 8 ranks`."""
     parameters, ranks = start.setup.get("parameters"), start.setup.get("world_size")
     parts = (
         start.setup.get("model"),
@@ -159,26 +185,7 @@ def setup(start: Start) -> str:
     return ", ".join(value_of(part) for part in parts if part)
 
 
-def verdicts(tally: Tally) -> str:
-    if tally.count == 1:
-        return "".join(map(verdict, tally.outcomes))
-    return ", ".join(f"{times:,} {verdict(name)}" for name, times in tally.outcomes.items())
-
-
-def tallied(tally: Tally) -> str:
-    """For example `nan: rollback after 2 x skip_step, steps 78-80 (recovered)`."""
-    tried, last = dict(tally.after), cure(tally.actions)
-    times = tally.count + tried.pop(last, 0)
-    text = f"{tally.detector}: {last}"
-    if tried:
-        text += " after " + " and ".join(f"{n:,} x {name}" for name, n in tried.items())
-    where = span(tally.first_step, tally.last_step)
-    if times > 1:
-        when = f", {times:,} times in {where}"
-    else:
-        when = f" at {where}" if tally.first_step == tally.last_step else f", {where}"
-    notes = ["dry run" if tally.dry_run else verdicts(tally)]
-    if 1 < tally.count < times:
-        notes.insert(0, plural(tally.count, "episode"))
-    remark = ": ".join(filter(None, notes))
-    return clean(text) + when + (f" ({remark})" if remark else "")
+def verdicts(counted: DecisionCount) -> str:
+    if counted.count == 1:
+        return "".join(map(words, counted.outcomes))
+    return ", ".join(f"{times:,} {words(name)}" for name, times in counted.outcomes.items())

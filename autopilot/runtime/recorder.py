@@ -1,7 +1,6 @@
 """Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -72,7 +71,12 @@ class Recorder:
         if self._writer is not None:
             with self.guarded("the trackers"):
                 self._publisher = trackers.start(
-                    self._config.tracker, self.run_dir, self.warn, flush=self.flush, **tracker_runs
+                    self._config.tracker,
+                    self.run_dir,
+                    self.warn,
+                    flush=self.flush,
+                    inform=self._console.inform,
+                    **tracker_runs,
                 )
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
@@ -125,8 +129,7 @@ class Recorder:
             return
         self._warned.add(message)
         if self.closed:  # nothing may follow the end record
-            with contextlib.suppress(OSError, ValueError):
-                print(f"autopilot: warning: {redact(message)}", file=sys.stderr)
+            self._console.warn(message)
         else:
             self.note("warning", message)
 

@@ -1,4 +1,4 @@
-"""MLflow and W&B as views of the journal. Neither is imported until it is used."""
+"""Publishes a run's journal to MLflow and W&B, and reads it back. Each is imported only if used."""
 
 from autopilot.trackers.fetch import fetch_history, fetch_journal
 from autopilot.trackers.publisher import Publisher, start

@@ -1,4 +1,4 @@
-"""Reads runs back: `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/ID`."""
+"""Downloads the journal or the metrics of `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/ID`."""
 
 import contextlib
 import math
@@ -14,12 +14,16 @@ from typing import Any
 from autopilot import journal
 from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import redact
-from autopilot.trackers import mlflow_store
+from autopilot.trackers import mlflow_artifacts, mlflow_store
+from autopilot.trackers.mlflow_private import own_settings
+from autopilot.trackers.retrying import error_text
 from autopilot.trackers.sync_state import prefix
-from autopilot.trackers.upload_worker import explain
+from autopilot.trackers.tracker_summary import FINAL
 
 # A trailing number picks one of several pilots that shared the run.
 _REFERENCE = re.compile(r"(mlflow:[\w-]+|wandb:[^/]+/[^/]+/[^/]+)(?:/([1-9]\d*))?")
+# System metrics count samples rather than updates, and the final metrics repeat a validation.
+_NOT_CURVES = re.compile(rf"system/|autopilot/(\d+/)?{FINAL}")
 _SPELLED = ("NaN", "Infinity", "-Infinity")
 
 Rows = defaultdict[int, dict[str, float]]
@@ -38,10 +42,11 @@ def fetch_journal(run: str, into: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=into) as folder:
             if tracker == "mlflow":
                 with _mlflow(run_id) as (client, _):
-                    listed = client.list_artifacts(run_id, prefix(slot).rstrip("/"))
-                    if name not in [file.path for file in listed]:
+                    inside = prefix(slot).rstrip("/")
+                    found = mlflow_artifacts.newest(client, run_id, inside, journal.FILE_NAME)
+                    if found is None:
                         raise missing
-                    path = Path(client.download_artifacts(run_id, name, folder))
+                    path = Path(client.download_artifacts(run_id, found, folder))
             else:
                 files = [file for file in _wandb(run_id).files(names=[name]) if file.size]
                 if not files:
@@ -79,7 +84,7 @@ def _mlflow_rows(run_id: str) -> Rows:
         histories = [
             sorted(client.get_metric_history(run_id, name), key=lambda point: point.timestamp)
             for name in run.data.metrics
-            if not name.startswith("system/")  # their steps count samples, not updates
+            if not _NOT_CURVES.match(name)
         ]
     stepless = not any(point.step for history in histories for point in history)
     clock = [point.timestamp for point in max(histories, key=len, default=[])]
@@ -126,7 +131,7 @@ def _reading(run: str) -> Iterator[None]:
     except AutopilotError:
         raise
     except Exception as error:
-        raise AutopilotError(f"cannot read {run}: {explain(error)}") from None
+        raise AutopilotError(f"cannot read {run}: {error_text(error)}") from None
 
 
 @contextlib.contextmanager
@@ -135,13 +140,13 @@ def _mlflow(run_id: str) -> Iterator[tuple[Any, Any]]:
     hint = "set MLFLOW_TRACKING_URI to the store that holds the run"
     if (file := mlflow_store.sqlite_file(uri)) and not file.exists():
         raise AutopilotError(f"there is no MLflow store at {file}; {hint}")
-    with mlflow_store.quietly():
+    with own_settings():
         client = mlflow_store.connect(uri)
         try:
             run = client.get_run(run_id)
         except Exception as error:
             raise AutopilotError(
-                f"cannot read run {run_id} from {redact(uri)}: {explain(error)}; {hint}"
+                f"cannot read run {run_id} from {redact(uri)}: {error_text(error)}; {hint}"
             ) from None
         yield client, run
 

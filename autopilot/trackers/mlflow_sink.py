@@ -1,13 +1,15 @@
-"""Publishes to MLflow."""
+"""Writes a run's metrics, verdict and files to MLflow."""
 
 import contextlib
 import getpass
 import json
 import math
 import os
-import re
+import shlex
 import sys
+import tempfile
 import threading
+import time
 from collections import defaultdict
 from itertools import count
 from pathlib import Path
@@ -16,21 +18,21 @@ from typing import TYPE_CHECKING, Any
 from autopilot.core.config.trackers import MlflowSettings
 from autopilot.core.records import Start
 from autopilot.core.redact import redact
-from autopilot.trackers import mlflow_store
-from autopilot.trackers.feed import Batch, legal
-from autopilot.trackers.mlflow_store import quietly
-from autopilot.trackers.sink import REPORT, Retry, snapshot
+from autopilot.trackers import mlflow_artifacts, mlflow_private, mlflow_store
+from autopilot.trackers.batch_reader import Batch
+from autopilot.trackers.metric_names import safe_name
+from autopilot.trackers.mlflow_description import merge_description
+from autopilot.trackers.mlflow_private import DESCRIPTION_TAG, TABLES_TAG, own_settings
+from autopilot.trackers.sink import REPORT, Link, Retry, frozen_copy
 from autopilot.trackers.sync_state import SyncCursor, prefix
-from autopilot.trackers.tracker_summary import COLUMNS, TOTAL, TrackerSummary
+from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _TABLE = "interventions.json"
-_DESCRIPTION = "mlflow.note.content"
-_TABLES = "mlflow.loggedArtifacts"
-_TAG_LENGTH = 8000
-_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # else the UI assumes GenAI
+_LOCAL_UI = "http://127.0.0.1:5000"  # where `mlflow ui` listens by default
+_TRAINING_VIEW = "?workflowType=machine_learning"  # else a fresh browser gets the GenAI pages
 _STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "gave_up": "FAILED", "failed": "FAILED"}
 
 # Pilots that share a run read and rewrite the same tags.
@@ -46,76 +48,81 @@ def open_run() -> tuple[str | None, str] | None:
 
 
 class MlflowSink:
+    """One MLflow run. Until `open`, it has not imported MLflow and can be pickled."""
+
     is_transient = staticmethod(mlflow_store.is_transient)
 
-    def __init__(self, settings: MlflowSettings, uri: str, place: SyncCursor, name: str) -> None:
-        mlflow_store.load()
-        self.place = place
+    def __init__(self, settings: MlflowSettings, uri: str, cursor: SyncCursor, name: str) -> None:
+        self.cursor = cursor
         self.thin = settings.thin
         self._settings = settings
         self._uri = uri
-        self._name = settings.run_name or name
+        self._name = redact(settings.run_name or name)
         self._experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._experiment_id = None if settings.experiment else _active_experiment_id(uri)
         self._refused: set[str] = set()
-        self._attached: set[str] = set()
+        self._attached: dict[str, str] = {}  # each file's path among the artifacts, by name
+        self._sent_table = ""
         self._client: MlflowClient
 
     @property
     def destination(self) -> str:
-        run = "" if self.place.owned else f" (your run {self._run[:8]})"
-        file, address = mlflow_store.sqlite_file(self._uri), self.place.address
+        run = "" if self.cursor.owned else f" (your run {self._run[:8]})"
+        file, address = mlflow_store.sqlite_file(self._uri), self.cursor.address
         with contextlib.suppress(ValueError, OSError):
             address = f"sqlite:///{file.relative_to(Path.cwd())}" if file else address
         return f"MLflow at {address}{run}"
 
     @property
     def _run(self) -> str:
-        assert self.place.run_id is not None
-        return self.place.run_id
+        assert self.cursor.run_id is not None
+        return self.cursor.run_id
 
     def _tag(self, name: str, slot: int | None = None) -> str:
-        return prefix(slot or self.place.slot).replace("/", ".") + name
+        return prefix(slot or self.cursor.slot).replace("/", ".") + name
 
-    def prepare(self) -> None:
-        if mlflow_store.sqlite_file(self._uri):
-            mlflow_store.connect(self._uri)
-        elif not self._uri.startswith(("http", "databricks")):
-            import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+    def link(self) -> Link | None:
+        page = f"/#/experiments/{self._experiment_id}/runs/{self._run}{_TRAINING_VIEW}"
+        address = self.cursor.address  # it holds no credentials
+        if address.startswith(("http://", "https://")):
+            return Link(address.partition("?")[0].rstrip("/") + page)
+        if address.startswith("databricks"):
+            return None
+        return Link(_LOCAL_UI + page, f"mlflow ui --backend-store-uri {shlex.quote(address)}")
 
-    @quietly()
+    @own_settings()
     def open(self, start: Start, retry: Retry) -> None:
         from mlflow.entities import Param, RunTag
 
         client = self._client = retry(mlflow_store.connect, self._uri)
-        if self.place.owned and self.place.run_id and retry(self._is_gone):
-            self.place.forget_run()
-        if self.place.run_id is None:
+        if self.cursor.owned and self.cursor.run_id and retry(self._is_gone):
+            self.cursor.forget_run()
+        if self.cursor.run_id is None:
             experiment = self._experiment_id or retry(self._find_experiment)
-            self.place.run_id = retry(self._find_run, experiment, start)
+            self.cursor.run_id = retry(self._find_run, experiment, start)
         with _tag_locks[self._run]:
             run = retry(client.get_run, self._run)
             self._experiment_id = run.info.experiment_id
-            self.place.slot = next(
+            self.cursor.slot = next(
                 slot
                 for slot in count(1)
                 if run.data.tags.get(self._tag("run_id", slot), start.run_id) == start.run_id
             )
-            tags = {legal(name): value for name, value in self._settings.tags.items()}
+            tags = {safe_name(name): value for name, value in self._settings.tags.items()}
             tags |= {self._tag("run_id"): start.run_id, self._tag("version"): start.version}
-            params = {self._tag(legal(name)): value for name, value in start.setup.items()}
+            params = {self._tag(safe_name(name)): value for name, value in start.setup.items()}
             retry(
                 client.log_batch,
                 self._run,
                 tags=[RunTag(name, redact(value)) for name, value in tags.items()],
                 params=[
-                    Param(name, str(value)[:500])
+                    Param(name, redact(str(value))[:500])
                     for name, value in params.items()
                     if value is not None and name not in run.data.params  # they cannot change
                 ],
                 synchronous=True,
             )
-        if self.place.owned and run.info.status != "RUNNING":
+        if self.cursor.owned and run.info.status != "RUNNING":
             retry(client.update_run, self._run, status="RUNNING")
 
     def _is_gone(self) -> bool:
@@ -129,21 +136,29 @@ class MlflowSink:
             return True
 
     def _find_experiment(self) -> str:
+        """Finds or creates the experiment. A deleted one keeps its name, so NAME-2 follows it."""
+        default = "/Shared/autopilot" if self._uri.startswith("databricks") else "autopilot"
+        name = redact(self._experiment or default)  # Databricks takes only absolute names
+        found, number = self._get_or_create_experiment(name), 1
+        while found.lifecycle_stage == "deleted":
+            number += 1
+            found = self._get_or_create_experiment(f"{name}-{number}")
+        return str(found.experiment_id)
+
+    def _get_or_create_experiment(self, name: str) -> Any:
         from mlflow.exceptions import MlflowException
 
-        name = self._experiment or "autopilot"
-        if (found := self._client.get_experiment_by_name(name)) is None:
-            file = mlflow_store.sqlite_file(self._uri)
-            # MLflow would put the files under whatever the working directory is by now.
-            location = (file.parent / "mlruns" / legal(name)).as_uri() if file else None
-            try:
-                return str(self._client.create_experiment(name, location, _TRAINING))
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-            found = self._client.get_experiment_by_name(name)
-            assert found is not None
-        return str(found.experiment_id)
+        if found := self._client.get_experiment_by_name(name):
+            return found
+        file = mlflow_store.sqlite_file(self._uri)
+        # MLflow would put the files under whatever the working directory is by now.
+        location = (file.parent / "mlruns" / safe_name(name)).as_uri() if file else None
+        try:
+            self._client.create_experiment(name, location, mlflow_private.TRAINING_EXPERIMENT_TAGS)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        return self._client.get_experiment_by_name(name)
 
     def _find_run(self, experiment: str, start: Start) -> str:
         """Searches first, because a request that seemed to fail may have created the run."""
@@ -157,16 +172,17 @@ class MlflowSink:
         run = self._client.create_run(experiment, int(start.time * 1000), tags, self._name)
         return str(run.info.run_id)
 
-    @quietly()
+    @own_settings()
     def log(self, batch: Batch, retry: Retry) -> list[str]:
         from mlflow.entities import Metric
 
         by_name = defaultdict(list)
-        for name, step, value, time in batch.points:
+        for name, step, value, seconds in batch.points:
             if name not in self._refused:
-                # MLflow stores an infinity as 1.8e308, which flattens the rest of the chart.
-                value = float(value) if math.isfinite(value) else math.nan
-                by_name[name].append(Metric(self.place.prefix + name, value, int(time * 1e3), step))
+                value = _chartable(value)
+                by_name[name].append(
+                    Metric(self.cursor.prefix + name, value, int(seconds * 1e3), step)
+                )
         if self._accepts([metric for metrics in by_name.values() for metric in metrics], retry):
             return []
         # One bad metric fails a whole request. So does a deleted run, and that must raise.
@@ -187,67 +203,93 @@ class MlflowSink:
             return False
         return True
 
-    @quietly()
-    def describe(self, story: TrackerSummary, retry: Retry) -> None:
+    @own_settings()
+    def describe(self, summary: TrackerSummary, retry: Retry) -> None:
         from mlflow.entities import RunTag
 
-        tags = {self._tag("status"): story.status, self._tag(TOTAL): str(story.counts[TOTAL])}
-        table = {"path": self.place.prefix + _TABLE, "type": "table"}
+        tags = {
+            self._tag("status"): summary.status,
+            self._tag("verdict"): summary.verdict().label,
+            self._tag(TOTAL): str(summary.counts[TOTAL]),
+        }
         refusal = None
-        if rows := story.table():
-            text = json.dumps({"columns": COLUMNS, "data": rows})
-            try:
-                retry(self._client.log_text, self._run, text, table["path"])
-                self._attached.add(_TABLE)
-            except Exception as error:  # the description matters more
-                refusal = error
+        try:
+            self._attach_table(summary, retry)
+        except Exception as error:  # the description matters more
+            refusal = error
         with _tag_locks[self._run]:
-            present = retry(self._client.get_run, self._run).data.tags
-            tables = json.loads(present.get(_TABLES, "[]"))
-            if _TABLE in self._attached and table not in tables:
-                tags[_TABLES] = json.dumps([*tables, table])
-            tags[_DESCRIPTION] = self._description(story, present.get(_DESCRIPTION, ""))
-            changed = [RunTag(k, v) for k, v in tags.items() if present.get(k, "") != v]
+            data = retry(self._client.get_run, self._run).data
+            tables = json.loads(data.tags.get(TABLES_TAG, "[]"))
+            table = {"path": self._attached.get(_TABLE), "type": "table"}
+            if table["path"] and table not in tables:
+                tags[TABLES_TAG] = json.dumps([*tables, table])
+            tags[DESCRIPTION_TAG] = merge_description(
+                data.tags.get(DESCRIPTION_TAG, ""),
+                self.cursor.slot,
+                lambda limit: summary.markdown(self._file_links(), limit),
+            )
+            changed = [RunTag(k, v) for k, v in tags.items() if data.tags.get(k, "") != v]
             retry(self._client.log_batch, self._run, tags=changed, synchronous=True)
+        if summary.closing:
+            self._accepts(self._final_metrics(summary, data.metrics), retry)
         if refusal:
             raise refusal
 
-    def _description(self, story: TrackerSummary, present: str) -> str:
-        """Replaces the text between two markers, so that the user's own stays."""
-        opening, closing = f"<!-- {self._tag('begin')} -->", f"<!-- {self._tag('end')} -->"
-        ours = re.search(f"{re.escape(opening)}.*?{re.escape(closing)}", present, re.DOTALL)
-        before, after = (
-            (present[: ours.start()], present[ours.end() :])
-            if ours
-            else (present + "\n\n" * bool(present), "")
-        )
+    def _final_metrics(self, summary: TrackerSummary, present: dict[str, float]) -> list[Any]:
+        from mlflow.entities import Metric
+
+        facts, ours = summary.facts, self.cursor.prefix + FINAL
+        # MLflow cannot delete those of an earlier end, which a resume has made untrue.
+        values = {name: math.nan for name in present if name.startswith(ours)}
+        values |= {ours + safe_name(k): _chartable(v) for k, v in summary.final_metrics().items()}
+        # MLflow shows the value with the highest step, and a resumed run may end at a lower one.
+        step = max([facts.steps, *self.cursor.newest.values()])
+        changed = {k: v for k, v in values.items() if repr(present.get(k)) != repr(v)}
+        return [Metric(name, v, int(time.time() * 1000), step) for name, v in changed.items()]
+
+    def _file_links(self) -> dict[str, str]:
         files = f"#/experiments/{self._experiment_id}/runs/{self._run}/artifacts/"
-        links = {
-            label: files + self.place.prefix + name
-            for label, name in (("Report", REPORT), ("Table", _TABLE))
-            if name in self._attached
+        labels = {REPORT: "Report", _TABLE: "Table"}
+        return {
+            labels[name]: files + self._attached[name] for name in labels if name in self._attached
         }
-        room = min(_TAG_LENGTH - len(before) - len(after) - 100, 3500)
-        text = f"{before}{opening}\n\n{story.markdown(links, room)}\n\n{closing}{after}"
-        return text if len(text) <= _TAG_LENGTH else present
 
-    @quietly()
+    def _attach_table(self, summary: TrackerSummary, retry: Retry) -> None:
+        rows = summary.table()
+        text = json.dumps({"columns": COLUMNS, "data": rows})
+        # A store that refuses overwrites would collect a copy for each decision.
+        piling_up = self._attached.get(_TABLE) not in (None, self.cursor.prefix + _TABLE)
+        if not rows or text == self._sent_table or (piling_up and not summary.closing):
+            return
+        with tempfile.TemporaryDirectory(prefix="autopilot-") as folder:
+            (file := Path(folder, _TABLE)).write_text(text, "utf-8")
+            self.attach(file, retry)
+        self._sent_table = text
+
+    @own_settings()
     def attach(self, file: Path, retry: Retry) -> None:
-        with snapshot(file) as copy:
-            retry(self._client.log_artifact, self._run, str(copy), self.place.prefix.rstrip("/"))
-        self._attached.add(file.name)
+        with frozen_copy(file) as copy:
+            folder = self.cursor.prefix.rstrip("/")
+            path = mlflow_artifacts.upload(self._client, self._run, copy, folder, retry)
+        self._attached[file.name] = path
 
-    @quietly()
-    def finish(self, story: TrackerSummary, retry: Retry) -> None:
-        if self.place.owned:
-            ended = int(story.end.time * 1000) if story.end else None
-            status = _STATUS.get(story.status, "KILLED")
+    @own_settings()
+    def set_end_status(self, summary: TrackerSummary, retry: Retry) -> None:
+        if self.cursor.owned:
+            ended = int(summary.facts.end.time * 1000) if summary.facts.end else None
+            status = _STATUS.get(summary.status, "KILLED")
             retry(self._client.set_terminated, self._run, status, ended)
+
+    def finish(self, summary: TrackerSummary, retry: Retry) -> None:
+        self.set_end_status(summary, retry)
+
+
+def _chartable(value: float) -> float:
+    """MLflow stores an infinity as 1.8e308, which flattens the rest of the chart."""
+    return float(value) if math.isfinite(value) else math.nan
 
 
 def _active_experiment_id(uri: str) -> str | None:
-    from mlflow.tracking import fluent
-
     if not mlflow_store.same(uri, mlflow_store.resolve(None)):  # an id holds in one store only
         return None
-    return getattr(fluent, "_active_experiment_id", None) or os.environ.get("MLFLOW_EXPERIMENT_ID")
+    return mlflow_private.active_experiment_id() or os.environ.get("MLFLOW_EXPERIMENT_ID")

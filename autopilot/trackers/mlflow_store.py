@@ -1,73 +1,61 @@
-"""Reaches an MLflow store without changing how MLflow behaves for the user."""
+"""Finds and opens an MLflow store, without changing how MLflow behaves for the user."""
 
-import contextlib
-import logging
 import os
 import shutil
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from autopilot.core.redact import redact
+from autopilot.trackers.mlflow_private import is_sql_store_loaded, own_settings
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _SQLITE = "sqlite:///"
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
-# MLflow has these only as process-wide settings. Its retries block for minutes, and both they and
-# its telemetry draw from Python's global generator, which would change the user's run.
-_OVERRIDES = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0,
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": 30,
-    "MLFLOW_DISABLE_TELEMETRY": True,
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True,
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": False,
-}
-_thread = threading.local()
 _creating = threading.Lock()
 
 
-def _is_ours() -> bool:
-    return getattr(_thread, "ours", False)
+def is_uri_set() -> bool:
+    """Whether the user has chosen a store. This does not import MLflow."""
+    mlflow = sys.modules.get("mlflow")
+    return bool(mlflow.is_tracking_uri_set() if mlflow else os.environ.get("MLFLOW_TRACKING_URI"))
 
 
-@cache
-def load() -> None:
-    """Imports MLflow and lets `quietly` override its settings for one thread."""
-    from mlflow import environment_variables
-
-    for name, value in _OVERRIDES.items():
-        variable = getattr(environment_variables, name, None)
-        if variable is not None:
-
-            def get(usual: Any = variable.get, name: str = name, value: Any = value) -> Any:
-                chosen = name.endswith("TIMEOUT") and name in os.environ
-                return value if _is_ours() and not chosen else usual()
-
-            variable.get = get
-    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: not _is_ours())
+def is_started(uri: str) -> bool:
+    """Whether this process could use the store at once, with nothing slow to import or create."""
+    if not uri.startswith(_DATABASES):
+        return "mlflow" in sys.modules
+    file = sqlite_file(uri)
+    return is_sql_store_loaded() and (file is None or file.exists())
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    load()
-    before, _thread.ours = _is_ours(), True
-    try:
-        yield
-    finally:
-        _thread.ours = before
+def load(uri: str) -> None:
+    """Imports what the store needs, and creates a SQLite file. It waits for no server."""
+    with own_settings():
+        if sqlite_file(uri) and not is_started(uri):
+            connect(uri)
+
+
+def _uri_in_force() -> str:
+    """What `mlflow.get_tracking_uri` returns, without importing MLflow for it."""
+    if mlflow := sys.modules.get("mlflow"):
+        return str(mlflow.get_tracking_uri())
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if any(file.parent.name.isdigit() for file in Path("mlruns").glob("*/meta.yaml")):
+        return Path("mlruns").absolute().as_uri()  # an old file store
+    return f"{_SQLITE}mlflow.db"
 
 
 def resolve(uri: str | None) -> str:
     """`uri`, or the one in force, in a form that a later `chdir` cannot change."""
-    import mlflow
-
-    uri = uri or mlflow.get_tracking_uri()
+    uri = uri or _uri_in_force()
     if (file := sqlite_file(uri)) is not None:
         query = uri.partition("?")[2]
         return f"{_uri_of(file)}{'?' if query else ''}{query}"
@@ -93,9 +81,10 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def connect(uri: str) -> "MlflowClient":
-    from mlflow import MlflowClient
+    """A client of the store. A SQLite file that does not exist is created."""
+    with own_settings():
+        from mlflow import MlflowClient
 
-    with quietly():
         if (file := sqlite_file(uri)) is not None:
             with _creating:
                 if not file.exists():
@@ -104,7 +93,10 @@ def connect(uri: str) -> "MlflowClient":
 
 
 def _create(file: Path) -> None:
-    """Built aside: a kill or a second process in mid-migration leaves a store nothing can open."""
+    """Builds the database elsewhere and then links it in.
+
+    A kill or a second process during MLflow's migrations would leave a store that nothing can open.
+    """
     from mlflow import MlflowClient
 
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,137 +12,163 @@ from autopilot.core.config.trackers import MlflowSettings, Trackers, WandbSettin
 from autopilot.core.records import Decision, Observation
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_sink, mlflow_store, wandb_sink
-from autopilot.trackers.sink import Sink
+from autopilot.trackers.retrying import error_text
+from autopilot.trackers.sink import Link, Sink
 from autopilot.trackers.sync_state import SyncCursor, SyncState
-from autopilot.trackers.upload_worker import UploadWorker, explain
+from autopilot.trackers.upload_process import ProcessUploader
+from autopilot.trackers.upload_worker import Listener, Uploader, UploadWorker
 
-_HANDOVER_SECONDS = 20.0
+_FLUSH_SECONDS = 20.0
 
 
 class Publisher:
-    """A run's channels. Nothing here raises, and in a forked child nothing here acts."""
+    """A live run's uploaders. Nothing here raises, and in a forked child nothing here acts."""
 
     def __init__(
-        self, run_dir: Path, warn: Callable[[str], None], flush: Callable[[], None] | None
+        self,
+        run_dir: Path,
+        warn: Callable[[str], None],
+        flush: Callable[[], None] | None,
+        inform: Callable[[str], None] | None,
     ) -> None:
         self._run_dir = run_dir
         self._warn = warn
         self._flush = flush
-        self._ledger = SyncState(run_dir)
-        self._channels: list[UploadWorker] = []
-        self._left_early: list[UploadWorker] = []
+        self._inform = inform
+        self._state = SyncState(run_dir)
+        self._listener = Listener(self._state.save, warn, self._show_link)
+        self._workers: list[Uploader] = []
+        self._finished_by_user: list[Uploader] = []
         self._pid = os.getpid()
         self._closed = False
 
     @property
     def destinations(self) -> list[str]:
-        return [channel.sink.destination for channel in self._channels]
+        return [worker.sink.destination for worker in self._workers]
+
+    @property
+    def url(self) -> str | None:
+        """The run's page on a tracker's server, once it is known. A local store has none."""
+        links = (worker.link for worker in self._workers)
+        return next((link.url for link in links if link and not link.server_command), None)
 
     def wake(self) -> None:
         """Says that a decision was just written."""
         if os.getpid() == self._pid:
-            for channel in self._channels:
-                channel.wake()
+            for worker in self._workers:
+                worker.wake()
 
     def close(self, deadline_seconds: float) -> None:
         """Sends the rest, attaches the journal and report, and ends the runs that it started."""
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        for channel in self._channels:
-            channel.close(deadline_seconds)
-        for channel in self._channels:
-            if not channel.wait():
-                channel.complain()
-            elif channel in self._left_early:
+        for worker in self._workers:
+            if worker.link:  # again, since the first has long scrolled away
+                self._show_link(worker.link)
+            worker.close(deadline_seconds)
+        for worker in self._workers:
+            if not worker.wait():
+                worker.warn_once()
+            elif worker in self._finished_by_user:
                 with contextlib.suppress(OSError, journal.JournalError):
-                    self._check_nothing_followed(channel)
-        self._ledger.lock.release()
+                    self._check_nothing_followed(worker)
+        self._state.lock.release()
 
-    def _check_nothing_followed(self, channel: UploadWorker) -> None:
-        place = channel.sink.place
-        tail = journal.Tail(self._run_dir / journal.FILE_NAME, place.offset)
+    def _show_link(self, link: Link) -> None:
+        if self._inform:
+            self._inform(link.sentence())
+
+    def _check_nothing_followed(self, worker: Uploader) -> None:
+        cursor = worker.sink.cursor
+        tail = journal.Tail(self._run_dir / journal.FILE_NAME, cursor.offset)
         if any(isinstance(record, Observation | Decision) for record in tail.records()):
-            channel.complain("the run was finished before training was")
+            worker.warn_once("the run was finished before training was")
         else:
-            place.complete = tail.offset
-            self._ledger.save()
+            cursor.complete = tail.offset
+            self._state.save()
 
-    def _hand_over(self, channel: UploadWorker) -> None:
-        """Runs on the user's thread, inside their `finish()`."""
-        if self._closed or os.getpid() != self._pid or channel in self._left_early:
+    def _flush_before_finish(self, worker: Uploader) -> None:
+        """Sends what has happened so far. It runs inside the user's `wandb.finish()`."""
+        if self._closed or os.getpid() != self._pid or worker in self._finished_by_user:
             return
-        self._left_early.append(channel)
+        self._finished_by_user.append(worker)
         if self._flush:
             self._flush()
-        channel.close(_HANDOVER_SECONDS)
-        channel.wait()
+        worker.close(_FLUSH_SECONDS)
+        worker.wait()
 
     def _start(self, settings: Trackers, mlflow_run: Any, wandb_run: Any) -> None:
         mlflow_run = mlflow_run or mlflow_sink.open_run()
         wandb_run = wandb_sink.open_run() if wandb_run is None else wandb_run
-        ledger = self._ledger
+        state = self._state
         with contextlib.suppress(OSError, NotImplementedError):  # it only keeps `sync` away
-            ledger.lock.acquire(timeout=0)
+            state.lock.acquire(timeout=0)
         with self._guarded("the earlier tracker runs"):
-            ledger.load()
+            state.load()
         wandb, mlflow = settings.wandb, settings.mlflow
         if settings.auto:
-            if wandb_run is not None or ledger.latest("wandb"):
+            if wandb_run is not None or state.latest("wandb"):
                 wandb = wandb or WandbSettings()
-            if mlflow_run or ledger.latest("mlflow") or not wandb:
+            if mlflow_run or state.latest("mlflow") or not wandb:
                 mlflow = mlflow or MlflowSettings()
         if mlflow:
             with self._guarded("MLflow"):
-                self._add(self._mlflow(mlflow, mlflow_run if mlflow.join else None))
+                self._add_mlflow(mlflow, mlflow_run if mlflow.join else None)
         if wandb:
             with self._guarded("W&B"):
                 sink = self._wandb(wandb, wandb_run if wandb.join else None)
-                channel = self._add(sink)
-                sink.before_finish(lambda: self._hand_over(channel))
-        with contextlib.suppress(OSError):
-            ledger.save()
+                sink.start_if_in_sweep(self._run_dir)
+                worker = self._add(UploadWorker, sink)
+                sink.before_finish(lambda: self._flush_before_finish(worker))
+        state.save()
 
-    def _mlflow(self, settings: MlflowSettings, run: tuple[str | None, str] | None) -> Sink:
-        import mlflow
-
-        known = self._ledger.latest("mlflow")
+    def _add_mlflow(self, settings: MlflowSettings, run: tuple[str | None, str] | None) -> None:
+        known = self._state.latest("mlflow")
         if known and not (known.owned or settings.join):
             known = None
         uri = mlflow_store.resolve(settings.uri or (run[0] if run else None))
         if run and mlflow_store.same(mlflow_store.resolve(run[0]), uri):
-            place = self._ledger.use(
+            cursor = self._state.use(
                 SyncCursor(tracker="mlflow", address=redact(uri), run_id=run[1], owned=False)
             )
         elif known and mlflow_store.same(known.address, uri):
-            place = known
-        elif known and not settings.uri and not mlflow.is_tracking_uri_set():
-            place, uri = known, known.address  # resumed from another working directory
+            cursor = known
+        elif known and not settings.uri and not mlflow_store.is_uri_set():
+            cursor, uri = known, known.address  # resumed from another working directory
         else:
-            place = self._ledger.use(SyncCursor(tracker="mlflow", address=redact(uri)))
-        return mlflow_sink.MlflowSink(settings, uri, place, self._run_dir.name)
+            cursor = self._state.use(SyncCursor(tracker="mlflow", address=redact(uri)))
+        sink = mlflow_sink.MlflowSink(settings, uri, cursor, self._run_dir.name)
+        # A Databricks notebook's credentials exist only in this process.
+        stays_here = uri.startswith("databricks") or getattr(sys, "frozen", False)
+        if not (stays_here or mlflow_store.is_started(uri)):
+            with contextlib.suppress(OSError):
+                self._add(ProcessUploader, sink)
+                return
+        mlflow_store.load(uri)  # not on the thread, where a fork would inherit its import locks
+        self._add(UploadWorker, sink)
 
     def _wandb(self, settings: WandbSettings, run: Any) -> wandb_sink.WandbSink:
-        known = self._ledger.latest("wandb")
+        known = self._state.latest("wandb")
         if run is not None:
             address = wandb_sink.address(run)
-            place = SyncCursor(tracker="wandb", address=address, run_id=run.id, owned=False)
+            cursor = SyncCursor(tracker="wandb", address=address, run_id=run.id, owned=False)
         else:
-            place = known if known and known.owned else SyncCursor(tracker="wandb")
-        return wandb_sink.WandbSink(settings, run, self._ledger.use(place), self._run_dir.name)
+            cursor = known if known and known.owned else SyncCursor(tracker="wandb")
+        return wandb_sink.WandbSink(settings, run, self._state.use(cursor), self._run_dir.name)
 
-    def _add(self, sink: Sink) -> UploadWorker:
-        channel = UploadWorker(sink, self._run_dir, self._ledger, self._warn)
-        channel.start()
-        self._channels.append(channel)
-        return channel
+    def _add(self, kind: type[Uploader], sink: Sink) -> Uploader:
+        worker = kind(sink, self._run_dir, self._listener)
+        worker.start()
+        self._workers.append(worker)
+        return worker
 
     @contextlib.contextmanager
     def _guarded(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._warn(f"cannot set up {what}: {explain(error)}; training goes on")
+            self._warn(f"cannot set up {what}: {error_text(error)}; training goes on")
 
 
 def start(
@@ -150,18 +177,19 @@ def start(
     warn: Callable[[str], None],
     *,
     flush: Callable[[], None] | None = None,
+    inform: Callable[[str], None] | None = None,
     mlflow_run: tuple[str | None, str] | None = None,
     wandb_run: Any = None,
 ) -> Publisher:
     """Starts publishing the journal in `run_dir`, which already holds its `Start` record.
 
-    Imports the trackers' clients but waits for no server. `warn` is called from any thread.
+    It waits for no server. `warn`, and `inform` with a link to the run, are called from any thread.
     `flush` empties the journal's buffer, for when the user finishes their W&B run first.
-    `mlflow_run` (URI and id) and `wandb_run` name runs to join in place of the open ones.
+    `mlflow_run` (URI and id) and `wandb_run` name runs to join in cursor of the open ones.
 
     Register an exit hook that closes the publisher after this call, so that it runs before W&B's.
     """
-    publisher = Publisher(run_dir.absolute(), warn, flush)
+    publisher = Publisher(run_dir.absolute(), warn, flush, inform)
     if settings.auto or settings.mlflow or settings.wandb:
         publisher._start(settings, mlflow_run, wandb_run)
     return publisher

@@ -1,20 +1,32 @@
-"""What a channel needs from a tracker."""
+"""The interface through which an upload worker writes to a tracker."""
 
 import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from autopilot.core.records import Start
-from autopilot.trackers.feed import Batch
+from autopilot.trackers.batch_reader import Batch
 from autopilot.trackers.sync_state import SyncCursor
 from autopilot.trackers.tracker_summary import TrackerSummary
 
 REPORT = "report.html"
 
 T = TypeVar("T")
+
+
+class Link(NamedTuple):
+    """The address of a run's page in its tracker."""
+
+    url: str
+    server_command: str = ""  # for a local store, what must be running for `url` to answer
+
+    def sentence(self) -> str:
+        if self.server_command:
+            return f"to view the run, start `{self.server_command}` and open {self.url}"
+        return f"view the run at {self.url}"
 
 
 class Retry(Protocol):
@@ -24,12 +36,12 @@ class Retry(Protocol):
 
 
 class Sink(Protocol):
-    """Built on the caller's thread without any request; the methods run on the channel's.
+    """One run in one tracker. It is built on the caller's thread and used on the worker's.
 
     After a failure a method is called again with the same arguments, so each must be repeatable.
     """
 
-    place: SyncCursor
+    cursor: SyncCursor
     thin: bool
 
     @property
@@ -38,25 +50,30 @@ class Sink(Protocol):
 
     def is_transient(self, error: BaseException) -> bool: ...
 
-    def prepare(self) -> None:
-        """Loads what is needed, without waiting for a server. A fork waits for this."""
-
     def open(self, start: Start, retry: Retry) -> None:
-        """Finds or creates the run, and notes it in `place`."""
+        """Finds or creates the run, and notes it in `cursor`."""
+
+    def link(self) -> Link | None:
+        """Where a browser shows the run, once it is open."""
 
     def log(self, batch: Batch, retry: Retry) -> list[str]:
         """Returns the names of the metrics that the tracker refused."""
 
-    def describe(self, story: TrackerSummary, retry: Retry) -> None: ...
+    def describe(self, summary: TrackerSummary, retry: Retry) -> None:
+        """Publishes the verdict, the table of decisions and the final metrics."""
 
-    def attach(self, file: Path, retry: Retry) -> None: ...
+    def attach(self, file: Path, retry: Retry) -> None:
+        """Uploads a file, in place of any earlier one of that name."""
 
-    def finish(self, story: TrackerSummary, retry: Retry) -> None:
+    def set_end_status(self, summary: TrackerSummary, retry: Retry) -> None:
+        """Marks autopilot's own run as ended, if the tracker still takes data afterwards."""
+
+    def finish(self, summary: TrackerSummary, retry: Retry) -> None:
         """Ends the run if it is autopilot's own."""
 
 
 @contextlib.contextmanager
-def snapshot(file: Path) -> Iterator[Path]:
-    """A copy that holds still: a file that grows during an upload breaks the request."""
+def frozen_copy(file: Path) -> Iterator[Path]:
+    """A temporary copy of `file`, since one that grows during an upload breaks the request."""
     with tempfile.TemporaryDirectory(prefix="autopilot-") as folder:
         yield shutil.copyfile(file, Path(folder) / file.name)

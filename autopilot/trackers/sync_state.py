@@ -1,5 +1,6 @@
 """Remembers, in the run folder, which tracker runs hold how much of the journal."""
 
+import contextlib
 import threading
 from pathlib import Path
 from typing import Literal
@@ -16,7 +17,7 @@ Tracker = Literal["mlflow", "wandb"]
 
 
 class SyncCursor(BaseModel):
-    """One tracker run, and how far it has been filled."""
+    """One tracker run, and how much of the journal it has been sent. Its fields are stored."""
 
     tracker: Tracker
     address: str = ""  # MLflow's URI without credentials, or W&B's entity/project
@@ -28,7 +29,7 @@ class SyncCursor(BaseModel):
     complete: int = 0  # the journal's size when it was last published in full
 
     def forget_run(self) -> None:
-        """For a run that the tracker no longer has: its successor needs everything."""
+        """Starts over, for a run that the tracker no longer has."""
         self.run_id, self.offset, self.newest, self.complete = None, 0, {}, 0
 
     @property
@@ -42,19 +43,25 @@ def prefix(slot: int) -> str:
 
 
 class _Header(BaseModel):
+    """The part of the file that every format has."""
+
     format: int
 
 
 class _File(_Header):
+    """The file in format 1."""
+
     places: list[SyncCursor]
 
 
 class SyncState:
+    """A run's cursors, kept in `trackers.json`. Whoever publishes the run holds `lock`."""
+
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / FILE_NAME
         self._writing = threading.Lock()
         self.lock: BaseFileLock = FileLock(run_dir / ".trackers.lock", thread_local=False)
-        self.places: list[SyncCursor] = []
+        self.cursors: list[SyncCursor] = []
 
     def load(self) -> None:
         if not self._path.exists():
@@ -63,27 +70,29 @@ class SyncState:
         try:
             if _Header.model_validate_json(text).format > FORMAT:
                 raise AutopilotError(f"{self._path} is from a newer release of torch-autopilot")
-            self.places = _File.model_validate_json(text).places
+            self.cursors = _File.model_validate_json(text).places
         except ValidationError:
             raise AutopilotError(
                 f"{self._path} is damaged; delete it to publish the run afresh"
             ) from None
 
     def latest(self, tracker: Tracker) -> SyncCursor | None:
-        return next((place for place in reversed(self.places) if place.tracker == tracker), None)
+        return next(
+            (cursor for cursor in reversed(self.cursors) if cursor.tracker == tracker), None
+        )
 
     def use(self, wanted: SyncCursor) -> SyncCursor:
-        """The known place that `wanted` means, else `wanted`. It becomes the latest."""
-        for place in reversed(self.places):
-            same_store = (place.tracker, place.address) == (wanted.tracker, wanted.address)
-            if same_store and (place.run_id == wanted.run_id if wanted.run_id else place.owned):
-                wanted = place
+        """The known cursor for the same tracker run, else `wanted`. It becomes the latest."""
+        for cursor in reversed(self.cursors):
+            same_store = (cursor.tracker, cursor.address) == (wanted.tracker, wanted.address)
+            if same_store and (cursor.run_id == wanted.run_id if wanted.run_id else cursor.owned):
+                wanted = cursor
                 break
-        self.places = [*(place for place in self.places if place is not wanted), wanted]
+        self.cursors = [*(cursor for cursor in self.cursors if cursor is not wanted), wanted]
         return wanted
 
     def save(self) -> None:
-        with self._writing:
+        with self._writing, contextlib.suppress(OSError):  # the journal reports a full disk
             draft = self._path.with_suffix(".tmp")
-            draft.write_text(_File(format=FORMAT, places=self.places).model_dump_json(), "utf-8")
+            draft.write_text(_File(format=FORMAT, places=self.cursors).model_dump_json(), "utf-8")
             draft.replace(self._path)

@@ -14,9 +14,10 @@ from autopilot.core.records import Start
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_store
 from autopilot.trackers.mlflow_sink import MlflowSink
+from autopilot.trackers.retrying import error_text
 from autopilot.trackers.sink import Sink
 from autopilot.trackers.sync_state import SyncCursor, SyncState
-from autopilot.trackers.upload_worker import UploadWorker, explain
+from autopilot.trackers.upload_worker import Listener, UploadWorker
 from autopilot.trackers.wandb_sink import WandbSink
 
 
@@ -33,31 +34,31 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
     file = journal.find(run_dir).absolute()
     if file.name != journal.FILE_NAME:
         raise AutopilotError(f"{file} is not in a run folder: name it {journal.FILE_NAME}")
-    settings, ledger = _settings(file), SyncState(file.parent)
+    settings, state = _settings(file), SyncState(file.parent)
     try:
-        ledger.lock.acquire(timeout=0)
+        state.lock.acquire(timeout=0)
     except Timeout:
         raise AutopilotError(f"{file.parent} is live and publishes itself") from None
     except OSError as error:
         raise AutopilotError(f"cannot write in {file.parent}: {error.strerror}") from None
     try:
-        ledger.load()
-        used = sorted({place.tracker for place in ledger.places}) or ["mlflow"]
+        state.load()
+        used = sorted({cursor.tracker for cursor in state.cursors}) or ["mlflow"]
         lines, failures = [], []
         for name in [tracker] if tracker else ["mlflow"] if uri else used:
             try:
                 if name == "mlflow":
-                    sink = _mlflow(settings.mlflow or MlflowSettings(), uri, ledger, file)
+                    sink = _mlflow(settings.mlflow or MlflowSettings(), uri, state, file)
                 else:
-                    sink = _wandb(settings.wandb or WandbSettings(), ledger, file)
-                lines += _publish(sink, ledger, file)
+                    sink = _wandb(settings.wandb or WandbSettings(), state, file)
+                lines += _publish(sink, state, file)
             except Exception as error:
-                failures.append(explain(error))
+                failures.append(error_text(error))
         if failures:
             raise AutopilotError("\n".join([*failures, *lines]))
         return lines
     finally:
-        ledger.lock.release()
+        state.lock.release()
 
 
 def _settings(file: Path) -> Trackers:
@@ -69,39 +70,43 @@ def _settings(file: Path) -> Trackers:
         return Trackers()
 
 
-def _mlflow(settings: MlflowSettings, uri: str | None, ledger: SyncState, file: Path) -> Sink:
-    known, environment = ledger.latest("mlflow"), os.environ.get("MLFLOW_TRACKING_URI")
+def _mlflow(settings: MlflowSettings, uri: str | None, state: SyncState, file: Path) -> Sink:
+    known, environment = state.latest("mlflow"), os.environ.get("MLFLOW_TRACKING_URI")
     if uri is None and known:
         undecided = known.run_id is None and settings.uri is None
         fits = environment and (undecided or mlflow_store.same(environment, known.address))
         uri = environment if fits else known.address
     uri = mlflow_store.resolve(uri)
     if known is None or not mlflow_store.same(known.address, uri):
-        known = ledger.use(SyncCursor(tracker="mlflow", address=redact(uri)))
+        known = state.use(SyncCursor(tracker="mlflow", address=redact(uri)))
     return MlflowSink(settings, uri, known, file.parent.name)
 
 
-def _wandb(settings: WandbSettings, ledger: SyncState, file: Path) -> Sink:
-    place = ledger.latest("wandb")
-    if place is None or not (place.owned or place.complete == file.stat().st_size):
+def _wandb(settings: WandbSettings, state: SyncState, file: Path) -> Sink:
+    cursor = state.latest("wandb")
+    if cursor is None or not (cursor.owned or cursor.complete == file.stat().st_size):
         # Reopening the user's run would mean ending it too.
-        place = ledger.use(SyncCursor(tracker="wandb"))
-    return WandbSink(settings.model_copy(update={"alerts": False}), None, place, file.parent.name)
+        cursor = state.use(SyncCursor(tracker="wandb"))
+    return WandbSink(settings.model_copy(update={"alerts": False}), None, cursor, file.parent.name)
 
 
-def _publish(sink: Sink, ledger: SyncState, file: Path) -> list[str]:
-    place, lines = sink.place, list[str]()
-    if place.complete == file.stat().st_size:
+def _publish(sink: Sink, state: SyncState, file: Path) -> list[str]:
+    cursor, lines, link = sink.cursor, list[str](), None
+    if cursor.complete == file.stat().st_size:
         result = "is up to date"
     else:
-        channel = UploadWorker(sink, file.parent, ledger, lines.append)
-        channel.close(math.inf)
-        channel.start()
-        if not channel.wait():
-            raise AutopilotError(f"cannot publish to {sink.destination}: {channel.problem}")
-        result = f"received {channel.sent:,} points and the journal"
-    project = f"{place.address}/" if place.tracker == "wandb" else ""
-    lines.append(f"{sink.destination} {result}: {place.tracker}:{project}{place.run_id}")
+        listener = Listener(state.save, lines.append, show_link=lambda _: None)
+        worker = UploadWorker(sink, file.parent, listener, process_alive=False)
+        worker.close(math.inf)
+        worker.start()
+        if not worker.wait():
+            raise AutopilotError(f"cannot publish to {sink.destination}: {worker.problem}")
+        result = f"received {worker.sent:,} points and the journal"
+        link = worker.link
+    project = f"{cursor.address}/" if cursor.tracker == "wandb" else ""
+    lines.append(f"{sink.destination} {result}: {cursor.tracker}:{project}{cursor.run_id}")
+    if link:
+        lines.append(link.sentence())
     if sink.destination.endswith("offline)"):
         lines.append("An offline run reaches W&B through `wandb sync`.")
     return lines

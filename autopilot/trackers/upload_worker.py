@@ -1,126 +1,136 @@
-"""Carries one journal to one tracker, on a thread of its own."""
+"""Uploads one journal to one tracker, on a thread of its own."""
 
-import contextlib
-import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tenacity
-
 from autopilot import journal
 from autopilot.core.records import Start
-from autopilot.core.redact import redact
-from autopilot.trackers.feed import Batch, Feed
-from autopilot.trackers.sink import REPORT, Sink, T
-from autopilot.trackers.sync_state import SyncState
+from autopilot.trackers.batch_reader import MAX_METRIC_NAMES, Batch, BatchReader, read_summary
+from autopilot.trackers.retrying import Retrier, error_text, once
+from autopilot.trackers.sink import REPORT, Link, Sink
 
 POLL_SECONDS = 3.0
+TOO_LATE = "it did not finish in time"
 _SLOWEST_POLL_SECONDS = 20.0
 _CPU_SHARE = 0.003  # rounds are spaced so as to take this much, since they hold the interpreter
 _PAUSE_SECONDS = 0.5  # the least time between rounds, however often it is woken
-_BACKOFF_SECONDS = 0.25
 _REFUSED_SECONDS = 60.0  # the wait after a failure that is not transient
 _ATTEMPTS_BEFORE_WARNING = 4
-_ATTEMPTS_AT_CLOSE = 5
-_FORK_WAIT_SECONDS = 15.0
-
-_preparing: dict[threading.Event, float] = {}
+_LARGE_BACKLOG_BYTES = 1 << 20
 
 
-def _wait_for_imports() -> None:
-    """A child forked in the middle of another thread's import inherits its lock for ever."""
-    for prepared, until in list(_preparing.items()):
-        prepared.wait(max(0.0, until - time.monotonic()))
+@dataclass(frozen=True)
+class Listener:
+    """What an uploader calls, from any thread."""
+
+    save: Callable[[], None]  # stores the sink's cursor, which has moved
+    warn: Callable[[str], None]
+    show_link: Callable[[Link], None]  # the tracker's run has been opened
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_imports, after_in_child=_preparing.clear)
+class Uploader(ABC):
+    """The upload of one journal to one tracker, as the training process controls it."""
+
+    def __init__(self, sink: Sink, run_dir: Path, listener: Listener) -> None:
+        self.sink = sink
+        self.link: Link | None = None
+        self.problem: str | None = None  # why the last round left something out
+        self._run_dir = run_dir
+        self._listener = listener
+        self._warned = False
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Asks for a round soon, because a decision was written."""
+
+    @abstractmethod
+    def close(self, seconds: float) -> None:
+        """Asks for the last round, which gets so many seconds."""
+
+    @abstractmethod
+    def wait(self) -> bool:
+        """Waits for the last round. True if everything arrived."""
+
+    def warn_once(self, problem: str | None = None) -> None:
+        if not self._warned:
+            self._warned = True
+            self._listener.warn(
+                f"cannot publish to {self.sink.destination}: {problem or self.problem}. The "
+                f"journal has everything, and `autopilot sync {self._run_dir}` uploads what is "
+                "missing after the run"
+            )
 
 
-class _Abandoned(Exception):
-    """The deadline has passed; `autopilot sync` takes over from here."""
+class _PastDeadline(Exception):
+    """Ends the upload when `close`'s time is up. `autopilot sync` takes over from there."""
 
 
-class UploadWorker:
-    """Holds one batch at most: through an outage, the journal is the queue."""
+class UploadWorker(Uploader):
+    """Sends what is new in rounds. It holds one batch at most: the journal is the queue."""
 
     def __init__(
-        self, sink: Sink, run_dir: Path, ledger: SyncState, warn: Callable[[str], None]
+        self, sink: Sink, run_dir: Path, listener: Listener, process_alive: bool = True
     ) -> None:
-        self.sink = sink
-        self.problem: str | None = None  # why the last round left something out
+        """`process_alive` is false where the training process has ended, as in `autopilot sync`."""
+        super().__init__(sink, run_dir, listener)
         self.sent = 0  # points
-        self._run_dir = run_dir
+        self.on_problem: Callable[[], None] = self.warn_once  # for one that lasts, in mid-run
+        self._process_alive = process_alive
         self._journal = run_dir / journal.FILE_NAME
-        self._ledger = ledger
-        self._warn = warn
-        self._warned = False
-        self._feed: Feed | None = None
+        self._reader: BatchReader | None = None
         self._batch: Batch | None = None
-        self._described = -1
-        self._attached = (0, 0)  # the story's revision and the journal's size
+        self._described = -1  # the summary's revision that the tracker shows
+        self._attached = (0, 0)  # the summary's revision and the journal's size at its last upload
         self._attach_after = time.monotonic() + 10
         self._deadline = float("inf")
         self._woken, self._closing = threading.Event(), threading.Event()
-        self._prepared = threading.Event()
+        self._retry = Retrier(sink.is_transient, self._closing, self._check_deadline, self._failed)
         self._thread = threading.Thread(
-            target=self._run, name=f"autopilot-{sink.place.tracker}", daemon=True
+            target=self._run, name=f"autopilot-{sink.cursor.tracker}", daemon=True
         )
 
     def start(self) -> None:
-        _preparing[self._prepared] = time.monotonic() + _FORK_WAIT_SECONDS
         self._thread.start()
 
     def wake(self) -> None:
         self._woken.set()
 
     def close(self, seconds: float) -> None:
-        """Asks for the last round; `wait` awaits it."""
         if not self._closing.is_set():
             self._deadline = time.monotonic() + seconds
             self._closing.set()
             self._woken.set()
 
     def wait(self) -> bool:
-        """True if everything arrived."""
         while self._thread.is_alive() and (left := self._deadline - time.monotonic()) > 0:
             self._thread.join(min(left, 60))
         if self._thread.is_alive():
-            self.problem = self.problem or "it did not finish in time"
+            self.problem = self.problem or TOO_LATE
         return self.problem is None
 
-    def complain(self, problem: str | None = None) -> None:
-        """Warns, once in a run."""
-        if not self._warned:
-            self._warned = True
-            self._warn(
-                f"cannot publish to {self.sink.destination}: {problem or self.problem}. The "
-                f"journal has everything, and `autopilot sync {self._run_dir}` uploads what is "
-                "missing after the run"
-            )
-
     def _run(self) -> None:
-        with contextlib.suppress(Exception):  # `open` meets the same failure and reports it
-            self.sink.prepare()
-        self._prepared.set()
-        _preparing.pop(self._prepared, None)
         while True:
             final = self._closing.is_set()
             self._woken.clear()
-            began = time.thread_time() if self._feed else None  # the first round has one-off costs
+            began = time.thread_time() if self._reader else None  # the first round costs extra
             try:
                 self._round(final)
-            except _Abandoned:
-                self.problem = self.problem or "it did not finish in time"
+            except _PastDeadline:
+                self.problem = self.problem or TOO_LATE
                 return
             except Exception as error:
-                self.problem = explain(error)
+                self.problem = error_text(error)
                 if final or (self._closing.is_set() and self.sink.is_transient(error)):
                     return
-                self.complain()
+                self.on_problem()
                 self._closing.wait(_REFUSED_SECONDS)
                 continue
             if final:
@@ -131,124 +141,102 @@ class UploadWorker:
                 self._woken.wait(rest - _PAUSE_SECONDS)
 
     def _round(self, final: bool) -> None:
-        size = self._journal.stat().st_size
-        feed = self._feed or self._open()
-        self._send(feed, final)
-        story, problems = feed.story, []
-        story.live = not final
+        size, problems = self._journal.stat().st_size, []
+        reader = self._reader or self._open()
 
         def attempt(task: Callable[..., None], *args: Any) -> None:
-            """A store that refuses files, say, still gets the metrics and the final status."""
+            """Notes a failure and goes on, so a store that refuses files still gets the rest."""
             try:
                 task(*args)
-            except _Abandoned:
+            except _PastDeadline:
                 raise
             except Exception as error:
-                problems.append(explain(error))
+                problems.append(error_text(error))
 
+        if final and size - self.sink.cursor.offset > _LARGE_BACKLOG_BYTES:
+            attempt(self._publish_ending_first)
+        if not self._send(reader, final):
+            return
+        summary = reader.summary
+        summary.closing, summary.process_alive = final, self._process_alive
         if final:
             attempt(self.sink.attach, self._journal, self._retry)
             if (self._run_dir / REPORT).exists():
                 attempt(self.sink.attach, self._run_dir / REPORT, self._retry)
-        if final or story.revision != self._described:
-            attempt(self.sink.describe, story, self._retry if final else _once)
-            self._described = -1 if problems else story.revision
+        if final or summary.revision != self._described:
+            attempt(self.sink.describe, summary, self._retry if final else once)
+            self._described = -1 if problems else summary.revision
         if final:
-            self.sink.finish(story, self._retry)
+            self.sink.finish(summary, self._retry)
             if not problems:
-                self.sink.place.complete = size
+                self.sink.cursor.complete = size
                 self._save()
         else:
-            attempt(self._attach_so_far, story.revision)
+            attempt(self._attach_so_far, summary.revision)
         self.problem = problems[0] if problems else None
 
-    def _open(self) -> Feed:
-        place = self.sink.place
+    def _open(self) -> BatchReader:
         start = next(journal.read(self._journal))
         assert isinstance(start, Start)
         self.sink.open(start, self._retry)
         self._save()
-        self._feed = Feed(self._journal, place, self.sink.thin)
-        return self._feed
+        if link := self.sink.link():
+            self.link = link
+            self._listener.show_link(link)
+        self._reader = BatchReader(self._journal, self.sink.cursor, self.sink.thin)
+        return self._reader
 
-    def _send(self, feed: Feed, final: bool) -> None:
-        place, more = self.sink.place, True
+    def _publish_ending_first(self) -> None:
+        """The deadline may cut off a backlog of metrics; it must not cut off the verdict too."""
+        summary = read_summary(self._journal)
+        summary.closing, summary.process_alive = True, self._process_alive
+        self.sink.describe(summary, self._retry)
+        self.sink.set_end_status(summary, self._retry)
+
+    def _send(self, reader: BatchReader, final: bool) -> bool:
+        """Sends the new metrics. Returns False if it broke off to let the last round begin."""
+        cursor, more, destination = self.sink.cursor, True, self.sink.destination
         while more:
-            batch = self._batch = self._batch or feed.read(final)
+            if not final and self._closing.is_set():
+                return False
+            batch = self._batch = self._batch or reader.read(final)
             if refused := self.sink.log(batch, self._retry):  # each name is refused only once
-                self._warn(f"{self.sink.destination} refuses the metrics {', '.join(refused)}")
+                self._listener.warn(f"{destination} refuses the metrics {', '.join(refused)}")
+            if batch.too_many_names:
+                self._listener.warn(
+                    f"{destination} gets only the first {MAX_METRIC_NAMES:,} of your metrics; the "
+                    "journal has them all, and the tracker setting `thin: false` sends them all"
+                )
             self._batch, more = None, batch.more
             self.sent += len(batch.points)
-            if (batch.offset, batch.newest) != (place.offset, place.newest):
-                place.offset, place.newest = batch.offset, batch.newest
+            if (batch.offset, batch.newest) != (cursor.offset, cursor.newest):
+                cursor.offset, cursor.newest = batch.offset, batch.newest
                 self._save()
             if more:  # a backlog must not starve training of the interpreter
                 self._closing.wait(_PAUSE_SECONDS)
+        return True
 
     def _attach_so_far(self, revision: int) -> None:
-        """So that a run that is killed can still be replayed from the tracker."""
+        """Uploads the journal now and then, so that a killed run can be replayed from there."""
         began, size = time.monotonic(), self._journal.stat().st_size
         stale = revision != self._attached[0] or size > 2 * self._attached[1]
         if not stale or began < self._attach_after:
             return
         try:
-            self.sink.attach(self._journal, _once)
+            self.sink.attach(self._journal, once)
             self._attached = (revision, size)
         finally:
             self._attach_after = began + max(30, 200 * (time.monotonic() - began))
 
     def _save(self) -> None:
         self._check_deadline()
-        with contextlib.suppress(OSError):  # the journal's writer reports a full disk
-            self._ledger.save()
+        self._listener.save()
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
-            raise _Abandoned
+            raise _PastDeadline
 
-    def _retry(self, request: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        attempts_at_close = 0
-
-        def stop(_: tenacity.RetryCallState) -> bool:
-            nonlocal attempts_at_close
-            attempts_at_close += self._closing.is_set()
-            return attempts_at_close >= _ATTEMPTS_AT_CLOSE
-
-        def failed(state: tenacity.RetryCallState) -> None:
-            assert state.outcome is not None
-            self.problem = explain(state.outcome.exception())
-            if state.attempt_number >= _ATTEMPTS_BEFORE_WARNING and not self._closing.is_set():
-                self.complain()
-
-        def sleep(seconds: float) -> None:
-            if self._closing.is_set():
-                time.sleep(_BACKOFF_SECONDS * 2 ** (attempts_at_close - 1))
-            else:
-                self._closing.wait(seconds)
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self.sink.is_transient),
-            # No jitter: tenacity draws it from the global generator.
-            wait=tenacity.wait_exponential(_BACKOFF_SECONDS, max=15),
-            stop=stop,
-            sleep=sleep,
-            before=lambda _: self._check_deadline(),
-            before_sleep=failed,
-            reraise=True,
-        )
-        return retrying(request, *args, **kwargs)
-
-
-def _once(request: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    return request(*args, **kwargs)
-
-
-def explain(error: BaseException | None) -> str:
-    """One short line without credentials. A network error is named by its root cause."""
-    cause = error
-    while cause is not None:
-        if isinstance(cause, ConnectionError | TimeoutError):
-            return redact(cause.strerror or str(cause)) or type(cause).__name__
-        cause = cause.__cause__ or cause.__context__
-    text = " ".join(redact(str(error)).split()).rstrip(".")
-    return text[:300] or type(error).__name__
+    def _failed(self, error: BaseException | None, attempt: int) -> None:
+        self.problem = error_text(error)
+        if attempt >= _ATTEMPTS_BEFORE_WARNING and not self._closing.is_set():
+            self.on_problem()

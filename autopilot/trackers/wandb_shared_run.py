@@ -8,14 +8,16 @@ newer ones replace older. Peaks, and whole curves at the end, keep what that wou
 import math
 from typing import Any
 
-from autopilot.trackers.thinning import Point
+from autopilot.trackers.downsampling import Point
 
-_PEAKS = ("loss", "grad_norm")
+PEAKS = ("loss", "grad_norm")
 _CURVES = ("loss", "val_loss", "grad_norm", "lr", "interventions")
 _CURVE_POINTS = 2000
 
 
 class SharedRunLogger:
+    """Adds autopilot's values to the user's current row, and collects curves for the end."""
+
     def __init__(self, run: Any, prefix: str) -> None:
         self._run = run
         self._prefix = prefix
@@ -32,7 +34,7 @@ class SharedRunLogger:
         row: dict[str, float] = {"step": max(point.step for point in points)}
         for name, step, value, _ in points:
             row[name] = value if math.isfinite(value) else math.nan
-            if name in _PEAKS and math.isfinite(value):
+            if name in PEAKS and math.isfinite(value):
                 self._peaks[name] = max(value, self._peaks.get(name, value))
             if name in _CURVES and math.isfinite(value):
                 self._remember(self._curves[name], (step, value))

@@ -28,11 +28,11 @@ def decision(number, at, detector="nan", actions=("skip_step",), message="loss i
     return Decision(number, at, detector, list(actions), message, **rest)
 
 
-def digest_of(records):
-    digest = RunSummary()
+def summary_of(records):
+    run = RunSummary()
     for record in records:
-        digest.add(record)
-    return digest
+        run.add(record)
+    return run
 
 
 def rescued_run():

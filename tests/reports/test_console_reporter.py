@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from autopilot.core.records import End, Note, Observation, Outcome
 from autopilot.reports.console_reporter import ConsoleReporter
-from autopilot.reports.progress import Progress
+from autopilot.reports.progress_line import ProgressLine
 from autopilot.reports.run_summary import RunSummary
 from tests.reports.records import (
     decision,
@@ -41,15 +41,15 @@ def ordinary_terminal_and_still_clock(monkeypatch):
 
 
 def narrate(records, mode="auto", perplexity=False):
-    digest = RunSummary()
-    narrator = ConsoleReporter(digest, mode, perplexity)
-    narrator.banner(["watching MLP", "logging to a folder"])
-    narrator.begin(200, None)
+    run = RunSummary()
+    reporter = ConsoleReporter(run, mode, perplexity)
+    reporter.banner(["watching MLP", "logging to a folder"])
+    reporter.begin(200, None)
     for record in records:
-        digest.add(record)
+        run.add(record)
         is_step = isinstance(record, Observation) and record.kind == "step"
-        (narrator.tick if is_step else narrator.tell)(record)
-    narrator.end()
+        (reporter.tick if is_step else reporter.tell)(record)
+    reporter.end()
 
 
 def test_a_log_file_gets_plain_lines_on_stderr(capsys):
@@ -85,7 +85,7 @@ def test_repeats_do_not_flood_or_hide_other_news(capsys):
     narrate([*records, decision(501, 501, "stall"), End(501, 0, "finished")])
     err = capsys.readouterr().err
     assert len(err.splitlines()) < 90
-    assert "step 501: stall" in err and "500 times in steps 1-500 (500 recurred)" in err
+    assert "step 501: stall" in err and "Steps 1-500, nan, 500 times" in err
 
 
 def test_outcomes_that_only_repeat_a_decision_are_not_printed(capsys):
@@ -103,6 +103,13 @@ def test_outcomes_that_only_repeat_a_decision_are_not_printed(capsys):
 def test_advice_is_given_once(capsys):
     narrate([decision(n, n, actions=[f"cure {n}"], advice=["look at the data"]) for n in (1, 2)])
     assert capsys.readouterr().err.count("look at the data") == 1
+
+
+def test_a_rise_that_is_the_datas_is_noted_without_alarm(capsys):
+    noted = decision(1, 1, "loss_spike", [], intervention=False, evidence={"cause": "data"})
+    narrate([start(), noted, step(2, loss=1.0), End(2, 0, "finished")])
+    err = capsys.readouterr().err
+    assert "step 1: loss_spike" in err and "healthy" in err and "No fault found" in err
 
 
 def test_health_line_tells_trends_memory_and_checkpoints(capsys):
@@ -131,7 +138,7 @@ def test_health_line_after_a_resume_ignores_the_steps_before_it(capsys):
 
 def test_progress_shows_language_metrics_and_fits_its_width():
     seen = step(10, loss=1.0, lr=3e-4, tokens=4096.0, token_accuracy=0.5, step_time=0.5)
-    progress = Progress(perplexity=True)
+    progress = ProgressLine(perplexity=True)
     progress.total_steps = 250
     assert progress.line(seen, 0.0, "healthy") == (
         "step 10/250  loss 1  ppl 2.718  tok acc 50.0%  lr 3e-4  8.2k tok/s  ETA 2m 00s  healthy"
@@ -140,7 +147,7 @@ def test_progress_shows_language_metrics_and_fits_its_width():
 
 
 def test_epoch_eta_learns_the_accumulation():
-    progress = Progress()
+    progress = ProgressLine()
     progress.begin(0, 100)
     progress.end(25)
     progress.begin(25, 100)
@@ -166,8 +173,8 @@ def test_an_open_tqdm_bar_keeps_the_line(monkeypatch):
 
 def test_a_print_replaces_the_progress_line_on_a_real_terminal():
     script = """
-from autopilot.reports.screen import Screen
-Screen().status("step 1")
+from autopilot.reports.stderr_writer import StderrWriter
+StderrWriter().status("step 1")
 print("mine")
 """
     ours, theirs = pty.openpty()

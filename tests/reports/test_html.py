@@ -5,17 +5,16 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.records import End, Outcome
-from autopilot.reports.html import render, write_report
+from autopilot.core.records import End
+from autopilot.reports.html import write_report
 from tests.reports.records import (
-    decision,
-    digest_of,
     hostile_run,
     rescued_run,
     start,
     step,
     steps,
     streak,
+    summary_of,
 )
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -44,7 +43,7 @@ def show(browser, tmp_path):
 
     def show(records, sandboxed=False):
         out = tmp_path / "report.html"
-        write_report(digest_of(records), out)
+        write_report(summary_of(records), out)
         if not sandboxed:
             page.goto(out.as_uri())
             return page
@@ -150,29 +149,6 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(show, tmp_path):
     assert page.evaluate("plots[0].scales.y.max") >= 500
 
 
-@pytest.mark.parametrize(
-    ("events", "status", "word"),
-    [
-        ([], "finished", "No fault found"),
-        ([], "interrupted", "Unfinished"),
-        ([decision(1, 5), Outcome(1, 5, "recovered", "")], "finished", "Recovered"),
-        ([decision(1, 5), Outcome(1, 5, "worse", "")], "finished", "Worth a look"),
-        ([decision(1, 5, intervention=False)], "finished", "Worth a look"),
-        (
-            [decision(1, 5, actions=["stop"]), Outcome(1, 5, "no_effect", "")],
-            "stopped",
-            "Stopped by policy",
-        ),
-        ([decision(1, 5, gave_up=True)], "gave_up", "Needs attention"),
-        ([step(6, loss=float("nan"))], "finished", "Needs attention"),
-    ],
-)
-def test_verdict(events, status, word):
-    assert f">{word}</span>" in render(
-        digest_of([start(), *steps(1, 5), *events, End(6, 0, status)])
-    )
-
-
 def test_an_unwritable_path_is_named(tmp_path):
     with pytest.raises(AutopilotError, match="cannot write the report to"):
-        write_report(digest_of([]), tmp_path)
+        write_report(summary_of([]), tmp_path)

@@ -12,7 +12,6 @@ from autopilot.reports.series import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
 from tests.reports.records import (
     EPOCH,
     decision,
-    digest_of,
     evaluation,
     hostile_run,
     rescued_run,
@@ -20,28 +19,37 @@ from tests.reports.records import (
     step,
     steps,
     streak,
+    summary_of,
 )
 
 
 def test_summary_of_a_rescued_run():
-    summary = digest_of(rescued_run()).summary()
+    summary = summary_of(rescued_run()).summary()
     assert (summary.steps, summary.status, summary.seconds) == (200, "finished", 200)
     assert (summary.best_val_loss, summary.best_step) == (0.25, 150)
     assert (summary.final_loss, summary.mean_step_time) == (0.05, 0.5)
     assert summary.discarded_steps == 30
     assert summary.warnings == ["the disk is nearly full"]
     assert summary.metrics == {"accuracy": 0.875}
-    assert "nan: rollback + scale_lr at step 80 (recovered)" in str(summary)
+    assert str(summary).splitlines()[:6] == [
+        "Finished after 200 steps, with 1 intervention",
+        "  weights         The model holds the weights of step 200, with val_loss 0.3.",
+        "  verdict         Recovered. The run recovered from nan.",
+        "  what happened   Step 80, nan: loss is NaN. fc1.weight holds NaN. Autopilot rolled back "
+        "to step 50 and rate x0.5. The run recovered.",
+        "  next time       check the init",
+        "                  lower the rate",
+    ]
     assert "87.5%" in str(summary)
     assert pickle.loads(pickle.dumps(summary)) == summary
 
 
 def test_summary_of_nothing():
-    assert str(RunSummary().summary()) == "Not ended after 0 steps, with no intervention"
+    assert RunSummary().summary().headline() == "Not ended after 0 steps, with no intervention"
 
 
 def test_summary_in_a_notebook_is_escaped():
-    page = digest_of(hostile_run()).summary()._repr_html_()
+    page = summary_of(hostile_run()).summary()._repr_html_()
     assert "&lt;img" in page and "<img" not in page and "hunter2" not in page
 
 
@@ -65,21 +73,21 @@ def test_thinning_keeps_extremes_mean_and_every_nan(length, block, stride, seed)
 
 
 def test_steps_around_a_decision_are_not_thinned():
-    digest = digest_of([*steps(1, 9000), decision(1, 9000), *steps(9001, 40_000)])
-    buckets = digest.series()["loss"].buckets()
+    run = summary_of([*steps(1, 9000), decision(1, 9000), *steps(9001, 40_000)])
+    buckets = run.series()["loss"].buckets()
     assert buckets[COUNT].max() > 1
     assert set(range(8960, 9041)) <= set(buckets[FIRST, buckets[COUNT] == 1])
 
 
 def test_readings_that_share_a_step_stay_bounded():
     asides = (Observation("aside", 5, 0, {"x": float(n)}) for n in range(20_000))
-    series = digest_of([decision(1, 5), *asides]).series()["x"]
+    series = summary_of([decision(1, 5), *asides]).series()["x"]
     assert len(series) <= 8192 and series.last == 19_999
 
 
 def test_names_with_a_counter_do_not_crowd_out_the_measured_ones():
-    digest = digest_of([*(step(n, **{f"a{n}": 1.0}) for n in range(1, 600)), evaluation(600, 1.0)])
-    assert len(digest.series()) == 101 and digest.best == (1.0, 600)
+    run = summary_of([*(step(n, **{f"a{n}": 1.0}) for n in range(1, 600)), evaluation(600, 1.0)])
+    assert len(run.series()) == 101 and run.best == (1.0, 600)
 
 
 def test_a_resume_supersedes_what_followed_its_checkpoint():
@@ -97,17 +105,17 @@ def test_a_resume_supersedes_what_followed_its_checkpoint():
         decision(2, 70),
         Outcome(2, 70, "recovered", ""),
     ]
-    digest = digest_of([*before, *lost, *after])
-    summary = digest.summary()
+    run = summary_of([*before, *lost, *after])
+    summary = run.summary()
     assert (summary.steps, summary.status, summary.resumes) == (70, "running", 1)
     assert (summary.best_val_loss, summary.discarded_steps, summary.seconds) == (0.5, 0, 101)
     assert [(one.count, one.outcomes) for one in summary.interventions] == [(2, {"recovered": 1})]
-    assert digest.series()["loss"].buckets()[FIRST].tolist() == list(range(1, 71))
+    assert run.series()["loss"].buckets()[FIRST].tolist() == list(range(1, 71))
 
 
 def test_a_decision_on_the_step_of_a_checkpoint_counts_once():
     cut = decision(1, 40, actions=["rollback"], restored_step=30)
-    summary = digest_of([start(), cut, start(40), cut]).summary()
+    summary = summary_of([start(), cut, start(40), cut]).summary()
     assert (summary.interventions[0].count, summary.discarded_steps) == (1, 10)
 
 
@@ -131,14 +139,14 @@ def undo(number, at, restored):
     ],
 )
 def test_only_steps_that_the_model_lost_are_discarded(later, discarded):
-    assert digest_of([decision(1, 120, restored_step=100), *later]).discarded == discarded
+    assert summary_of([decision(1, 120, restored_step=100), *later]).discarded == discarded
 
 
 def test_after_restore_best_the_metrics_are_the_restored_models():
     records = [start(), *steps(1, 40), evaluation(40, 0.5, accuracy=0.9), step(41, f1=0.8)]
     records += [*steps(42, 80), evaluation(80, 2.0, accuracy=0.3, recall=0.2)]
     records += [decision(1, 80, "overfitting", ["restore_best", "stop"], restored_step=40)]
-    summary = digest_of([*records, Observation("aside", 80, 0, {"f1": 0.1})]).summary()
+    summary = summary_of([*records, Observation("aside", 80, 0, {"f1": 0.1})]).summary()
     assert summary.metrics == {"accuracy": 0.9, "f1": 0.8, "recall": 0.2}
     assert {
         ("final loss", "0.125 (before the restore)"),
@@ -146,19 +154,19 @@ def test_after_restore_best_the_metrics_are_the_restored_models():
         ("accuracy", "90.0% (at step 40)"),
         ("recall", "0.2 (at step 80)"),
     } <= set(summary.rows())
-    trained_on = digest_of([*records, step(81, loss=1.0)]).summary()
+    trained_on = summary_of([*records, step(81, loss=1.0)]).summary()
     assert trained_on.restored_step is None and trained_on.metrics["accuracy"] == 0.3
 
 
 def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
     later = [decision(4, 300), Outcome(4, 320, "recurred", ""), *streak(5, 320, 3, rollback=False)]
-    summary = digest_of([*streak(1, 100, 2), *later, End(400, 0, "finished")]).summary()
-    assert str(summary).splitlines() == [
-        "Finished after 400 steps, with 7 interventions in 3 episodes",
-        "  discarded      7 steps",
-        "  interventions  nan: rollback after 2 x skip_step, steps 100-102 (recovered)",
-        "                 nan: skip_step, 4 times in steps 300-322 (2 episodes: 1 recurred, "
-        "1 recovered)",
+    summary = summary_of([*streak(1, 100, 2), *later, End(400, 0, "finished")]).summary()
+    assert summary.headline() == "Finished after 400 steps, with 7 interventions in 3 episodes"
+    assert [
+        (e.actions, e.first_step, e.last_step, e.after, e.outcomes) for e in summary.episodes
+    ] == [
+        (["rollback"], 100, 102, {"skip_step": 2}, {"recovered": 1}),
+        (["skip_step"], 300, 322, {"skip_step": 2}, {"recurred": 1, "recovered": 1}),
     ]
     assert [(one.count, one.outcomes) for one in summary.interventions] == [
         (6, {"recurred": 5, "recovered": 1}),
@@ -168,29 +176,29 @@ def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
 
 def test_a_resume_inside_an_episode_counts_each_decision_once():
     whole = streak(1, 100, 2)
-    resumed = digest_of([*whole, start(100, decisions=1), *whole[1:]]).summary()
-    assert resumed.episodes == digest_of(whole).summary().episodes
-    (cut_short,) = digest_of([*whole, start(100, decisions=1)]).summary().episodes
+    resumed = summary_of([*whole, start(100, decisions=1), *whole[1:]]).summary()
+    assert resumed.episodes == summary_of(whole).summary().episodes
+    (cut_short,) = summary_of([*whole, start(100, decisions=1)]).summary().episodes
     assert (cut_short.actions, cut_short.outcomes) == (["skip_step"], {})
 
 
 def test_episodes_that_are_not_kept_are_still_counted():
     records = [record for n in range(500) for record in streak(3 * n + 1, 100 * n + 10, 2)]
-    (total,) = digest_of(records).summary().episodes
+    (total,) = summary_of(records).summary().episodes
     assert (total.count, total.after) == (500, {"skip_step": 1000})
     assert (total.first_step, total.last_step, total.outcomes) == (10, 49_912, {"recovered": 500})
 
 
 def test_a_flood_of_decisions_is_counted_but_not_kept():
-    digest = RunSummary()
-    digest.add(decision(1, 1, detector="stall"))
+    run = RunSummary()
+    run.add(decision(1, 1, detector="stall"))
     for number in range(2, 1002):
-        digest.add(decision(number, number))
-        digest.add(Outcome(number, number, "recovered", ""))
-    stall, nan = digest.summary().interventions
+        run.add(decision(number, number))
+        run.add(Outcome(number, number, "recovered", ""))
+    stall, nan = run.summary().interventions
     assert (stall.count, nan.count, nan.outcomes) == (1, 1000, {"recovered": 1000})
-    assert len(digest.events.in_order()) == 201
+    assert len(run.timeline.in_order()) == 201
 
 
 def test_an_interrupted_update_is_not_a_step():
-    assert digest_of([*steps(1, 5), Observation("oom", 6, 0, {})]).steps == 5
+    assert summary_of([*steps(1, 5), Observation("oom", 6, 0, {})]).steps == 5

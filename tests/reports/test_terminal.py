@@ -16,12 +16,12 @@ from autopilot.reports.terminal import print_chart, print_findings, print_timeli
 from tests.reports.records import (
     EPOCH,
     decision,
-    digest_of,
     hostile_run,
     rescued_run,
     start,
     step,
     steps,
+    summary_of,
 )
 
 
@@ -35,7 +35,7 @@ def printed(view, subject, encoding="utf-8", width=80):
 
 
 def test_timeline_tells_the_whole_story():
-    assert printed(print_timeline, digest_of(rescued_run())).splitlines() == [
+    assert printed(print_timeline, summary_of(rescued_run())).splitlines() == [
         " step",
         "    0  started: MLP, 2.4k parameters, AdamW",
         "   80  nan: loss is NaN",
@@ -51,15 +51,15 @@ def test_timeline_tells_the_whole_story():
 
 
 def test_timeline_collapses_repeats_and_accounts_for_all():
-    text = printed(print_timeline, digest_of(decision(n, n) for n in range(1, 501)))
+    text = printed(print_timeline, summary_of(decision(n, n) for n in range(1, 501)))
     assert text.count("loss is NaN") == 3
     assert "497 more in steps 4-500" in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_text_from_the_run_stays_text(encoding):
-    digest = digest_of([*hostile_run(), decision(2, 1, message="損失")])
-    text = printed(print_timeline, digest, encoding, width=200)
+    run = summary_of([*hostile_run(), decision(2, 1, message="損失")])
+    text = printed(print_timeline, run, encoding, width=200)
     assert "[bold red]x[/nope] \\x1b[2J" in text and "\x1b" not in text and "hunter2" not in text
 
 
@@ -72,7 +72,7 @@ def test_findings():
 
 
 def test_chart_marks_the_intervention_where_it_happened():
-    lines = printed(print_chart, digest_of(rescued_run())).splitlines()
+    lines = printed(print_chart, summary_of(rescued_run())).splitlines()
     marks = lines[-3][10:]
     assert marks.index("░") == 50 * 69 // 200 and marks.index("▲") == 80 * 69 // 200
     assert sum(line.count("o") for line in lines[1:14]) == 3
@@ -81,12 +81,12 @@ def test_chart_marks_the_intervention_where_it_happened():
 
 @pytest.mark.parametrize("encoding", ["ascii", "latin-1", "cp1252"])
 def test_chart_without_unicode(encoding):
-    text = printed(print_chart, digest_of(rescued_run()), encoding)
+    text = printed(print_chart, summary_of(rescued_run()), encoding)
     assert text.isascii() and "^ intervention" in text and "***" in text
 
 
 def test_a_spike_does_not_flatten_the_chart():
-    text = printed(print_chart, digest_of([*steps(1, 99), step(100, loss=1e30), *steps(101, 200)]))
+    text = printed(print_chart, summary_of([*steps(1, 99), step(100, loss=1e30), *steps(101, 200)]))
     assert "the peak of 1e30 is cut off" in text
 
 
@@ -98,7 +98,7 @@ def test_a_spike_does_not_flatten_the_chart():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_chart_survives_any_values(readings, stride, width):
     records = [Observation("step", n * stride, 0, dict([one])) for n, one in enumerate(readings)]
-    text = printed(print_chart, digest_of(records), width=width)
+    text = printed(print_chart, summary_of(records), width=width)
     assert ("└" in text) == any(math.isfinite(value) for _, value in readings)
 
 
@@ -118,12 +118,12 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
 
     monkeypatch.setattr(follow, "sleep", train_on)
     monkeypatch.setattr(follow, "time", lambda: EPOCH + 7200)
-    digest = follow.follow(path, Console(file=file, width=80, force_terminal=False))
+    run = follow.follow(path, Console(file=file, width=80, force_terminal=False))
     writer.close()
     assert "resumed" in screens[0] and "last step 2h 00m ago  (busy, hung or killed?)" in screens[0]
     assert "loss is NaN" not in screens[0] and "loss is NaN" in screens[1]
     assert "recovered: nan at step 5: fine" in screens[2]
-    assert digest.end.step == 7 and "Finished after 7 steps" in file.getvalue()
+    assert run.end.step == 7 and "Finished after 7 steps" in file.getvalue()
 
 
 def test_follow_names_a_missing_journal(tmp_path):

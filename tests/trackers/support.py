@@ -40,11 +40,15 @@ class Run:
             self.writer.write(Observation("step", self.step, EPOCH + self.step / 1000, values))
         return self
 
-    def decide(self, detector="nan", message="The loss is NaN.", **fields):
+    def validate(self, **metrics):
+        self.writer.write(Observation("eval", self.step, EPOCH + self.step / 1000, metrics))
+        return self
+
+    def decide(self, detector="nan", message="The loss is NaN.", actions=("skip_step",), **fields):
         self.decisions += 1
         fields = {"changes": ["skipped the update"], "time": EPOCH + self.step / 1000, **fields}
         self.writer.write(
-            Decision(self.decisions, self.step, detector, ["skip_step"], message, **fields)
+            Decision(self.decisions, self.step, detector, list(actions), message, **fields)
         )
         self.publisher.wake()
         return self
@@ -58,12 +62,12 @@ class Run:
         return self
 
     @property
-    def place(self):
+    def cursor(self):
         return json.loads((self.dir / "trackers.json").read_text())["places"][-1]
 
     @property
     def id(self):
-        return self.place["run_id"]
+        return self.cursor["run_id"]
 
 
 def until(condition):
@@ -86,6 +90,11 @@ class OfflineRun:
         self.files = file.parent / "files"
         records = list(_records(file.read_bytes()))
         self.history = [_items(r.history.item) for r in records if r.HasField("history")]
+        self.axes = {
+            r.metric.name or r.metric.glob_name: r.metric.step_metric
+            for r in records
+            if r.HasField("metric")
+        }
         self.alerts = [r.alert for r in records if r.HasField("alert")]
         self.exit_codes = [r.exit.exit_code for r in records if r.HasField("exit")]
         self.summary, self.config = {}, {}

@@ -33,7 +33,7 @@ def train(tracker, steps=30, **keywords):
 
 def run_ids():
     places = json.loads(Path("run/trackers.json").read_text())["places"]
-    return [place["run_id"] for place in places]
+    return [cursor["run_id"] for cursor in places]
 
 
 def test_a_run_reaches_both_trackers_and_replays_from_mlflow(client):

@@ -9,6 +9,7 @@ import pytest
 from autopilot import trackers
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Outcome
+from autopilot.trackers import mlflow_sink, upload_worker
 from tests.trackers.support import Run, curve, until
 
 DESCRIPTION = "mlflow.note.content"
@@ -32,8 +33,8 @@ def test_a_run_shows_what_was_done_when_and_why(client):
     stairs = dict(curve(client, run.id, "autopilot/interventions"))
     assert (stairs[99], stairs[100], stairs[200]) == (0, 1, 1)
     description = found.data.tags[DESCRIPTION]
-    assert "Finished at step 200 with 1 intervention (nan: 1)" in description
-    assert "skipped the update** *(recovered)*. The loss is NaN. The input held NaN." in description
+    assert description.startswith("autopilot: Recovered. The model holds the weights of step 200.")
+    assert "The input held NaN. Autopilot skipped the update. The run recovered." in description
     assert "/artifacts/autopilot/report.html)" in description
     files = Path(client.download_artifacts(run.id, "autopilot"))
     assert (files / "decisions.jsonl").read_bytes() == run.journal.read_bytes()
@@ -41,6 +42,85 @@ def test_a_run_shows_what_was_done_when_and_why(client):
     (row,) = json.loads((files / "interventions.json").read_text())["data"]
     assert row[:4] == [100, "nan", "skipped the update", "recovered"]
     assert run.warnings == [] and mlflow.active_run() is None
+
+
+def stop_early(run):
+    run.train(40).validate(val_loss=0.52, accuracy=0.9).train(40).validate(val_loss=0.81)
+    return run.decide("overfitting", actions=["restore_best", "stop"], restored_step=40)
+
+
+def test_the_final_metrics_are_those_of_the_weights_that_were_kept(client):
+    run = stop_early(Run(tracker="mlflow")).end("stopped")
+    data = client.get_run(run.id).data
+    assert data.metrics["autopilot/val_loss"] == 0.81
+    assert {k: v for k, v in data.metrics.items() if "/final/" in k} == {
+        "autopilot/final/val_loss": 0.52,
+        "autopilot/final/accuracy": 0.9,
+    }
+    assert data.tags["autopilot.verdict"] == "Stopped by policy"
+    assert not any(
+        "final" in name for row in trackers.fetch_history(f"mlflow:{run.id}") for name in row
+    )
+
+    Run(tracker="mlflow", resume_at=40).train(10).validate(val_loss=0.4).end()
+    data = client.get_run(run.id).data
+    assert data.metrics["autopilot/final/val_loss"] == 0.4
+    assert math.isnan(data.metrics["autopilot/final/accuracy"])
+    assert data.tags[DESCRIPTION].count("The model holds") == 1
+
+
+def test_the_link_names_the_run_and_the_training_view(client):
+    said = []
+    run = Run(tracker="mlflow", inform=said.append).train(1).end()
+    experiment = client.get_run(run.id).info.experiment_id
+    assert set(said) == {
+        f"to view the run, start `mlflow ui --backend-store-uri {client.tracking_uri}` and open "
+        f"http://127.0.0.1:5000/#/experiments/{experiment}/runs/{run.id}"
+        "?workflowType=machine_learning"
+    }
+    assert run.publisher.url is None  # nobody else could open it
+
+
+def test_a_deleted_experiment_gets_a_successor(client):
+    client.delete_experiment(client.create_experiment("autopilot"))
+    run = Run(tracker="mlflow").train(3).end()
+    experiment = client.get_experiment(client.get_run(run.id).info.experiment_id)
+    assert experiment.name == "autopilot-2" and run.warnings == []
+
+
+def test_databricks_gets_an_absolute_experiment_name(client, monkeypatch):
+    monkeypatch.setattr("autopilot.trackers.mlflow_store.connect", lambda uri: client)
+    run = Run(tracker={"mlflow": {"uri": "databricks"}}).train(1).end(None)
+    experiment = client.get_experiment(client.get_run(run.id).info.experiment_id)
+    assert experiment.name == "/Shared/autopilot"
+
+
+def test_a_store_that_refuses_overwrites_gets_the_whole_journal(client, monkeypatch, tmp_path):
+    from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+    def write_once(self, file, folder, write=LocalArtifactRepository.log_artifact):
+        if Path(self.artifact_dir, folder, Path(file).name).exists():
+            raise Exception("UserError: Resource Conflict: ArtifactId already exists")
+        write(self, file, folder)
+
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", write_once)
+    Run(tracker="mlflow").train(1).decide().end()
+    for done in (1, 101):
+        run = Run(tracker="mlflow", resume_at=done, decisions=1).train(100).decide().end()
+        copy = trackers.fetch_journal(f"mlflow:{run.id}", tmp_path / "copy")
+        assert copy.read_bytes() == run.journal.read_bytes() and run.warnings == []
+
+
+def test_a_backlog_that_outlasts_close_does_not_leave_the_run_running(client, monkeypatch):
+    def too_slow(self, batch, retry):
+        raise upload_worker._PastDeadline
+
+    run = Run().train(12_000).end("gave_up")
+    monkeypatch.setattr(mlflow_sink.MlflowSink, "log", too_slow)
+    with pytest.raises(AutopilotError, match="did not finish in time"):
+        trackers.sync(run.dir)
+    found = client.get_run(run.id)
+    assert found.info.status == "FAILED" and "Gave up after 12,000" in found.data.tags[DESCRIPTION]
 
 
 def test_a_decision_shows_while_training_goes_on(client):
@@ -56,7 +136,7 @@ def test_a_decision_shows_while_training_goes_on(client):
 def test_two_pilots_share_the_users_run_and_leave_it_open(client, users_run, tmp_path):
     mlflow.log_metric("loss", 7, step=1)
     first = Run("first", "auto").train(5).decide()
-    until(lambda: first.place["offset"])
+    until(lambda: first.cursor["offset"])
     second = Run("second", "mlflow").train(5, loss=9.0).decide("stall")
     first.end(), second.end()
 
@@ -66,7 +146,7 @@ def test_two_pilots_share_the_users_run_and_leave_it_open(client, users_run, tmp
     assert (metrics["loss"], metrics["autopilot/loss"], metrics["autopilot/2/loss"]) == (7, 0.2, 9)
     description = found.data.tags[DESCRIPTION]
     assert description.startswith("My *notes*.")
-    assert description.count("(nan: 1)") == description.count("(stall: 1)") == 1
+    assert description.count("Step 5, nan") == description.count("Step 5, stall") == 1
     copy = trackers.fetch_journal(f"mlflow:{users_run}/2", tmp_path / "copy")
     assert copy.read_bytes() == second.journal.read_bytes()
     assert list(trackers.fetch_history(f"mlflow:{users_run}/2"))[-1]["autopilot/loss"] == 9
@@ -145,10 +225,10 @@ def test_a_refused_metric_does_not_silence_a_later_loss(client, monkeypatch):
 @pytest.mark.parametrize("fate", ["deleted", "unknown"])
 def test_a_resumed_run_whose_tracker_run_is_gone_is_published_afresh(client, fate):
     first = Run(tracker="mlflow").train(5).end()
-    old, ledger = first.id, first.dir / "trackers.json"
+    old, state = first.id, first.dir / "trackers.json"
     client.delete_run(old)
     if fate == "unknown":
-        ledger.write_text(ledger.read_text().replace(old, "0" * 32))
+        state.write_text(state.read_text().replace(old, "0" * 32))
     run = Run(tracker="mlflow", resume_at=5).train(5).end()
     assert run.warnings == [] and run.id != old
     assert [step for step, _ in curve(client, run.id, "autopilot/loss")] == list(range(1, 11))
@@ -174,7 +254,7 @@ def test_the_default_store_of_a_folder_with_a_percent_sign(template, tmp_path, m
 
 def test_a_deleted_run_warns_once(client):
     run = Run(tracker="mlflow").train(3).decide()
-    until(lambda: run.place["offset"])
+    until(lambda: run.cursor["offset"])
     client.delete_run(run.id)
     run.train(3).decide().end()
     assert len(run.warnings) == 1 and "deleted" in run.warnings[0]
@@ -200,11 +280,11 @@ def test_sync_publishes_an_untracked_run_once(client):
 
 
 @pytest.mark.parametrize(("version", "accepted"), [(1, True), (2, False)])
-def test_the_ledger_is_versioned(client, version, accepted):
+def test_the_progress_file_is_versioned(client, version, accepted):
     run = Run().train(1).end()
-    place = {"tracker": "mlflow", "address": client.tracking_uri, "run_id": "abc"}
-    place["complete"] = run.journal.stat().st_size
-    (run.dir / "trackers.json").write_text(json.dumps({"format": version, "places": [place]}))
+    cursor = {"tracker": "mlflow", "address": client.tracking_uri, "run_id": "abc"}
+    cursor["complete"] = run.journal.stat().st_size
+    (run.dir / "trackers.json").write_text(json.dumps({"format": version, "places": [cursor]}))
     if accepted:
         assert trackers.sync(run.dir)[0].endswith("is up to date: mlflow:abc")
     else:

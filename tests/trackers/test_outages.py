@@ -72,7 +72,7 @@ def test_a_real_server_that_comes_and_goes(client, port, tmp_path, monkeypatch, 
     survivor, casualty = (Run(name, settings).train(50).decide() for name in ("one", "two"))
     until(lambda: survivor.warnings and casualty.warnings)  # down at the start
     with mlflow_server(port, tmp_path):
-        until(lambda: survivor.place["offset"] and casualty.place["offset"])
+        until(lambda: survivor.cursor["offset"] and casualty.cursor["offset"])
     survivor.train(50).decide()
     casualty.train(50).decide().end()
     with pytest.raises(AutopilotError, match="Connection refused"):

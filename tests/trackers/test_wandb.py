@@ -23,7 +23,8 @@ def test_an_own_run_gets_curves_summary_alerts_and_files():
     assert run.publisher.destinations == ["W&B (project digits, offline)"]
     assert (501, 50) in found.curve("autopilot/loss")
     assert {(500, 0), (501, 1), (1001, 1)} <= set(found.curve("autopilot/interventions"))
-    assert found.summary["autopilot/headline"].startswith("Gave up at step 1,001 with 1 interv")
+    assert found.summary["autopilot/headline"].startswith("Gave up after 1,001 steps, with 1 ")
+    assert found.summary["autopilot/verdict"].startswith("Needs attention. ")
     table = next(found.files.rglob("intervention_table*.json"))
     assert "skipped the update" in table.read_text()
     (alert,) = found.alerts
@@ -34,13 +35,45 @@ def test_an_own_run_gets_curves_summary_alerts_and_files():
     assert "up to date" in trackers.sync(run.dir)[0]
 
 
+def test_the_summary_describes_the_weights_that_were_kept():
+    with wandb.init() as mine:  # it finishes before the pilot closes, as a trainer's run can
+        run = Run(tracker="auto").train(4).validate(val_loss=0.52).train(4).validate(val_loss=0.81)
+        run.decide("overfitting", actions=["restore_best", "stop"], restored_step=4)
+    run.end("stopped")
+    summary = OfflineRun(mine.id).summary
+    assert summary["autopilot/final/val_loss"] == 0.52
+    assert summary["autopilot/weights"].startswith("The model holds the weights of step 4, rest")
+
+
+def test_each_metric_gets_its_axis_by_name_beside_a_trainers_pattern():
+    with wandb.init() as mine:
+        mine.define_metric("*", step_metric="train/global_step")
+        Run(tracker="auto").train(5).end()
+    found = OfflineRun(mine.id)
+    logged = {name for name in found.history[0] if name.startswith("autopilot/")}
+    charted = {name for name in logged if "/curve/" not in name} - {"autopilot/step"}
+    assert {found.axes[name] for name in charted} == {"autopilot/step"}
+    assert [name for name in found.axes if "*" in name] == ["*"]
+
+
+def test_a_separate_run_beside_a_sweeps_trial(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial1")
+    with wandb.init() as trial:
+        run = Run(tracker={"wandb": {"join": False}}).train(5).end()
+        assert wandb.setup().settings.sweep_id == "sweep1"
+    assert trial.id == "trial1" != run.id and run.warnings == []
+    assert len(OfflineRun(run.id).curve("autopilot/loss")) == 5
+    assert OfflineRun("trial1").history == []
+
+
 def test_joining_loses_none_of_the_users_data():
     mine = wandb.init()
     run = Run(tracker="auto")
     for step in range(1, 7):
         mine.log({"mine": step}, step=step)
         run.train(3).decide()
-        until(lambda: run.place["offset"] == run.journal.stat().st_size)
+        until(lambda: run.cursor["offset"] == run.journal.stat().st_size)
     run.end()
     mine.log({"mine": 7}, step=7)
     mine.finish()

@@ -6,7 +6,7 @@ import sys
 import textwrap
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Literal, TextIO
 
 from autopilot.reports.wording import encodable
@@ -17,11 +17,11 @@ _PREFIX = "autopilot:"
 _COLOURS = {"plain": "36", "good": "32", "warn": "1;33", "bad": "1;31"}
 _ERASE = "\x1b[K"  # from the cursor to the end of the line
 _NOTEBOOK_WIDTH = 110
-_PATIENCE = 2.0  # seconds; a watchdog must not wait for a thread that hangs while writing
+_LOCK_SECONDS = 2.0  # seconds; a watchdog must not wait for a thread that hangs while writing
 
 
-class Screen:
-    """Lasting messages, and below them one status line that is redrawn in place."""
+class StderrWriter:
+    """Prints messages, and below them one status line that is redrawn in place. Never raises."""
 
     def __init__(self, plain: bool = False) -> None:
         self._plain = plain
@@ -41,7 +41,7 @@ class Screen:
             return _NOTEBOOK_WIDTH
 
     def say(self, head: str, rows: Sequence[tuple[str, str]] = (), tone: Tone = "plain") -> None:
-        """A message and its labelled details. A log file gets whole lines, which grep needs."""
+        """Prints a message and its labelled details. Lines wrap only on a terminal, for grep."""
         terminal = not self._plain and _is_terminal(sys.stderr)
         column = max((len(label) + 2 for label, _ in rows if label), default=0)
         parts = [(f"{_PREFIX} ", head, 2)]
@@ -71,7 +71,7 @@ class Screen:
             self._write("")
 
     def _write(self, message: str, status: str = "") -> None:
-        if not self._lock.acquire(timeout=_PATIENCE):
+        if not self._lock.acquire(timeout=_LOCK_SECONDS):
             return
         try:
             stream, shown = sys.stderr, self._shown
@@ -87,14 +87,37 @@ class Screen:
                 stream.write(message)
             stream.flush()
             if status and terminal:
-                _yield_the_line(stream, self.width() + 1 - len(status))
+                _let_next_print_overwrite(stream, self.width() + 1 - len(status))
         except Exception:  # a closed, broken or missing stderr must not end training
-            pass
+            _drop_unwritten(sys.stderr)
         finally:
             self._lock.release()
 
 
-def _yield_the_line(stream: TextIO, room: int) -> None:
+def _drop_unwritten(stream: TextIO) -> None:
+    """Empties the buffer of a stream that cannot be written, by flushing it to the null device.
+
+    Python flushes stderr again at exit, and if that fails it changes the exit status to 120.
+    """
+    with suppress(Exception), ExitStack() as undo:
+        descriptor = stream.fileno()
+        try:
+            original = os.dup(descriptor)
+        except OSError:  # it was closed, and is closed again afterwards
+            original = None
+        null = os.open(os.devnull, os.O_WRONLY)
+        if null != descriptor:
+            undo.callback(os.close, null)
+            os.dup2(null, descriptor)
+        if original is None:
+            undo.callback(os.close, descriptor)
+        else:
+            undo.callback(os.close, original)
+            undo.callback(os.dup2, original, descriptor)
+        stream.flush()
+
+
+def _let_next_print_overwrite(stream: TextIO, room: int) -> None:
     """Makes whatever is printed next replace the status line instead of running on from it.
 
     The cursor goes back to the margin, and an erase code is left unflushed in the buffer of each

@@ -1,4 +1,4 @@
-"""A run's config as a few lines in the style of YAML."""
+"""Formats a run's config for the HTML report, as compact lines in the style of YAML."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +20,7 @@ def config_lines(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _inline(value: Any, unset: bool = True) -> str:
-    """Without `unset`, keys that hold nothing are left out."""
+    """Formats a value on one line. With `unset` false, keys with empty values are left out."""
     if isinstance(value, Mapping):
         items = [(k, v) for k, v in value.items() if unset or v not in (None, {}, [])]
         return "{" + ", ".join(f"{key}: {_inline(item, unset)}" for key, item in items) + "}"

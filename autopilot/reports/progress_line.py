@@ -8,7 +8,9 @@ from autopilot.reports import wording
 _GAP = "  "
 
 
-class Progress:
+class ProgressLine:
+    """Builds that line. It measures the speed over the last 100 lines that it built."""
+
     def __init__(self, perplexity: bool = False) -> None:
         self.total_steps: int | None = None
         self._perplexity = perplexity

@@ -1,4 +1,4 @@
-"""Turns observations into few chart points without losing a spike."""
+"""Downsamples observations into few chart points, without losing a spike."""
 
 import math
 from collections.abc import Iterator
@@ -11,16 +11,18 @@ _MAX_SECONDS = 30.0
 
 
 class Point(NamedTuple):
+    """One value of one metric, as a tracker charts it."""
+
     name: str
     step: int
     value: float
     time: float
 
 
-class Stretch:
-    """Consecutive observations, drawn as the lowest and the highest value of each metric.
+class Downsampler:
+    """Collects a window of observations, and keeps each metric's lowest and highest value in it.
 
-    A stretch spans a sixteenth of the steps so far, or a second of a slow run, so the number
+    A window spans a sixteenth of the steps so far, or a second of a slow run, so the number
     of points grows with the logarithm of a run's length. Points keep their true step and time,
     which makes sending one twice harmless.
     """
@@ -33,7 +35,7 @@ class Stretch:
         self._last: dict[str, Point] = {}  # each metric's newest value, where that was left out
 
     def add(self, row: Observation) -> bool:
-        """True once the stretch is full."""
+        """True once the window is full."""
         if row.kind != "step":
             (self._rows if row.kind == "aside" else self._evals).append(row)
             return len(self._rows) + len(self._evals) >= _MAX_ROWS
@@ -47,7 +49,7 @@ class Stretch:
         )
 
     def take(self, keep_last: bool = False) -> list[Point]:
-        """Empties the stretch. With `keep_last`, each metric's newest value is among the points."""
+        """Empties the window. With `keep_last`, each metric's newest value is among the points."""
         rows, evals = self._rows, self._evals
         self._rows, self._evals = [], []
         # Validation is never thinned.

@@ -4,19 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autopilot.core.records import Decision, End, Observation, Outcome, Start
-from autopilot.trackers.feed import Feed
+from autopilot.core.records import Observation
+from autopilot.trackers.batch_reader import BatchReader
+from autopilot.trackers.downsampling import Downsampler
 from autopilot.trackers.sync_state import SyncCursor
-from autopilot.trackers.thinning import Stretch
-from autopilot.trackers.tracker_summary import TrackerSummary, plain
 from tests.trackers.support import EPOCH, Run
 
 
 def batches(run, thin=True):
-    feed = Feed(run.journal, SyncCursor(tracker="mlflow"), thin)
-    found = [feed.read(final=True)]
+    reader = BatchReader(run.journal, SyncCursor(tracker="mlflow"), thin)
+    found = [reader.read(final=True)]
     while found[-1].more:
-        found.append(feed.read(final=True))
+        found.append(reader.read(final=True))
     return found
 
 
@@ -79,72 +78,23 @@ def test_counters_rise_at_the_step_of_each_intervention():
 
 @given(st.lists(st.floats(), min_size=1, max_size=30))
 def test_thinning_keeps_the_extremes_and_the_first_fault(values):
-    stretch = Stretch(thin=True)
+    window = Downsampler(thin=True)
     for step, value in enumerate(values):
-        stretch.add(Observation("step", step, 0.0, {"loss": value}))
-    steps = [point.step for point in stretch.take()]
+        window.add(Observation("step", step, 0.0, {"loss": value}))
+    steps = [point.step for point in window.take()]
     finite = [value for value in values if math.isfinite(value)]
     faults = [step for step, value in enumerate(values) if not math.isfinite(value)]
     assert len(steps) <= 3 and set(faults[:1]) <= set(steps)
     assert not finite or {min(finite), max(finite)} <= {values[step] for step in steps}
 
 
-def test_a_flood_of_decisions_is_counted_but_not_held():
-    story = TrackerSummary()
-    for number in range(1, 2001):
-        story.add(Decision(number, number, "nan", ["skip_step"], "Long. " * 100))
-    text = story.markdown({}, 3500)
-    assert len(text) <= 3500 and "2,000 interventions" in text and "Step 2,000" in text
-    assert text.endswith("earlier decisions") and len(story.table()) == 500
-
-
-def told(*records):
-    story = TrackerSummary()
-    for record in records:
-        story.add(record)
-    return story
-
-
-def skip(number, step):
-    return Decision(number, step, "nan", ["skip_step"], "It is NaN.", changes=["skipped"])
-
-
-def test_an_episode_is_one_bullet_and_keeps_its_rows():
-    story = told(
-        *(skip(1, 10), Outcome(1, 11, "recurred", ""), skip(2, 11), Outcome(2, 12, "recurred", "")),
-        Decision(3, 12, "nan", ["rollback"], "It is NaN again.", changes=["rolled back"]),
-        Outcome(3, 40, "recurred", ""),
-        Decision(4, 40, "nan", ["stop"], "It is NaN."),
-        Outcome(4, 40, "no_effect", "stopped the run"),
-        End(40, 0, "stopped"),
-    )
-    assert story.markdown({}, 3500).splitlines() == [
-        "**autopilot: Stopped early at step 40 with 4 interventions (nan: 4) in 2 episodes**",
-        "",
-        "- **Steps 10-12, nan: skipped (2 times), then rolled back** *(recurred)*. "
-        "It is NaN again.",
-        "- **Step 40, nan: stop**. It is NaN.",
-    ]
-    assert [row[3] for row in story.table()] == ["persisted", "persisted", "recurred", ""]
-
-
-def test_a_resume_takes_back_what_followed_its_checkpoint():
-    resume = Start(1, "0.1.0", "run", 40, 0, {}, {}, {"standing": {"decisions": 1}})
-    story = told(
-        *(skip(1, 5), skip(2, 40), Outcome(1, 55, "worse", ""), skip(3, 70)),
-        *(resume, skip(2, 40), Outcome(2, 90, "recovered", "")),
-    )
-    assert story.headline() == "2 interventions (nan: 2) so far"
-    assert [row[3] for row in story.table()] == ["", "recovered", "superseded by a resume"]
-
-
-def test_the_users_words_stay_text_in_markdown():
-    from markdown_it import MarkdownIt
-
-    text = "<b>x</b> ![a](http://127.0.0.1/a) **b** _c_ `d` ~~e~~ &lt; --> val_loss"
-    (inline,) = [t for t in MarkdownIt().parse(plain(f"{text}\n\n# f")) if t.type == "inline"]
-    assert [(part.type, part.content) for part in inline.children] == [("text", f"{text} # f")]
-    assert "val_loss" in plain(text)
+def test_thousands_of_metric_names_are_cut_down_with_one_warning():
+    run = Run().train(3, **{f"layer{n}": 1.0 for n in range(5000)}).end()
+    found = batches(run)
+    names = {point.name for batch in found for point in batch.points}
+    assert len(names) == 503 and {"loss", "lr", "layer499"} <= names
+    assert sum(batch.too_many_names for batch in found) == 1
+    assert len(series(run, "layer4999", thin=False)) == 3
 
 
 def test_a_cut_is_drawn_as_an_edge():
@@ -159,4 +109,4 @@ def test_a_damaged_line_holds_nothing_back():
     run = Run(resume_at=3).train(3).end()
     assert len(series(run, "loss")) == 6
     recalled = SyncCursor(tracker="mlflow", offset=run.journal.stat().st_size)
-    assert Feed(run.journal, recalled, thin=True).story.status == "finished"
+    assert BatchReader(run.journal, recalled, thin=True).summary.status == "finished"

@@ -1,4 +1,4 @@
-"""The line after a validation: how things have moved since the previous such line."""
+"""The line printed after each validation: how losses and memory have moved since the last one."""
 
 import math
 
@@ -11,19 +11,21 @@ _MEMORY_GROWTH = 0.05
 _MAX_OWN = 4
 
 
-class Health:
-    def __init__(self, digest: RunSummary, perplexity: bool = False) -> None:
+class ValidationLine:
+    """Builds that line, and remembers its values for the next comparison."""
+
+    def __init__(self, run: RunSummary, perplexity: bool = False) -> None:
         self.checkpoint_saved = False
-        self._digest = digest
+        self._run = run
         self._perplexity = perplexity
         self._step = 0
         self._before: dict[str, float] = {}
 
     def line(self, seen: Observation) -> str:
-        series = self._digest.series()
+        series = self._run.series()
         now = {name: series[name].last for name in series if name.endswith("_memory")}
         # Steps before a rollback or a resume say little about the model as it is now.
-        start, discarded = self._digest.start, self._digest.discarded
+        start, discarded = self._run.start, self._run.discarded
         since = max(self._step, start.step if start else 0, discarded[-1][1] if discarded else 0)
         if "loss" in series and (loss := series["loss"].mean(after=since)) is not None:
             now["loss"] = loss
@@ -50,7 +52,7 @@ class Health:
         if (value := seen.metrics.get("val_loss")) is None:
             return ""
         notes = [f"ppl {wording.perplexity(value)}"] if self._perplexity else []
-        if "val_loss" in change and self._digest.best == (value, seen.step):
+        if "val_loss" in change and self._run.best == (value, seen.step):
             notes.append("best")
         trend = _trend(change.get("val_loss"))
         return f"val {trend}{wording.number(value)}" + (f" ({', '.join(notes)})" if notes else "")

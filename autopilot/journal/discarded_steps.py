@@ -1,4 +1,4 @@
-"""Which steps made the model as it is now, and which were thrown away."""
+"""Works out which updates the model no longer holds, after rollbacks and undone trials."""
 
 import math
 from collections import deque
@@ -8,13 +8,17 @@ from autopilot.core.records import Decision, Outcome
 
 
 class _Restore(NamedTuple):
+    """At `step`, the weights of step `restored` were loaded."""
+
     step: int
     restored: int
     decision: int
-    undoes: bool  # it takes that decision back
+    undoes: bool  # it takes that decision back, instead of carrying it out
 
 
-class KeptSteps:
+class DiscardedSteps:
+    """Collects a run's restores, and gives the ranges of steps that they threw away."""
+
     def __init__(self) -> None:
         self._restores: deque[_Restore] = deque(maxlen=10_000)
 
@@ -28,6 +32,12 @@ class KeptSteps:
         elif not record.dry_run:
             self._restores.append(_Restore(record.step, record.restored_step, record.id, False))
 
+    def cancel(self, decision_id: int | None, error: str) -> None:
+        """Forgets a decision's restore if `error` says that loading the weights failed."""
+        last = self._restores[-1] if self._restores else None
+        if last and last.decision == decision_id and error.startswith(("rollback", "restore_best")):
+            self._restores.pop()
+
     def resume(self, step: int, decisions: int) -> None:
         """Forgets what followed a checkpoint, taken after so many steps and decisions."""
         while self._restores:
@@ -36,19 +46,19 @@ class KeptSteps:
                 return
             self._restores.pop()
 
-    def discarded(self) -> list[tuple[int, int]]:
-        """Stretches (restored step, last step), in order and apart."""
-        stretches: list[tuple[int, int]] = []
+    def ranges(self) -> list[tuple[int, int]]:
+        """Pairs (restored step, last discarded step), in order and without overlap."""
+        ranges: list[tuple[int, int]] = []
         undone = set()
         for step, restored, decision, undoes in reversed(self._restores):
             # A restore counts only if it came before the state that the next one went back to.
-            went_back_to = stretches[-1][0] if stretches else math.inf
+            went_back_to = ranges[-1][0] if ranges else math.inf
             if step > went_back_to or decision in undone:
                 continue
             if undoes:
                 undone.add(decision)
             if step == went_back_to:
-                stretches[-1] = (restored, stretches[-1][1])
+                ranges[-1] = (restored, ranges[-1][1])
             elif restored < step:
-                stretches.append((restored, step))
-        return stretches[::-1]
+                ranges.append((restored, step))
+        return ranges[::-1]

@@ -1,12 +1,12 @@
-"""The report's cards, one for each episode, and the marks on its charts that lead to them."""
+"""The episodes as the HTML report shows them: a card for each, and marks on the charts."""
 
-from collections import defaultdict
 from typing import Any
 
 from autopilot.core.records import Decision
+from autopilot.journal.decision_counts import DecisionCount
+from autopilot.journal.timeline import Event, Timeline
 from autopilot.reports import wording
-from autopilot.reports.events import Event, Events, collapse
-from autopilot.reports.tally import Tally
+from autopilot.reports.repeats import group_repeats
 
 _FULL_REPEATS = 5
 _MAX_EARLIER = 5
@@ -14,40 +14,30 @@ _MAX_FACTS = 60
 _TONES = {"recovered": "good", "worse": "bad", "gave_up": "bad"}
 
 
-def lay_out(events: Events) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The cards and the marks."""
-    earlier: defaultdict[tuple[int, bool], list[Event]] = defaultdict(list)
-    endings = []
-    for event in events.in_order():
-        if event.continued_by is not None:
-            earlier[_episode(event)].append(event)
-        elif isinstance(event.record, Decision):
-            endings.append(event)
+def cards_and_marks(timeline: Timeline) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The template's data for the cards, and the script's data for the marks."""
+    episodes = timeline.episodes()
+    earlier = {episode.last.order: episode.earlier for episode in episodes}
     cards, marks = [], []
-    for number, group in enumerate(collapse(endings, _FULL_REPEATS), 1):
-        total = events.tally(group, episodes=True)
-        cards.append(_card(group[0], earlier[_episode(group[0])], total))
+    for number, group in enumerate(group_repeats([e.last for e in episodes], _FULL_REPEATS), 1):
+        total = timeline.count_group(group, episodes=True)
+        cards.append(_card(group[0], earlier[group[0].order], total))
         marks += [
-            _mark(event.decision, number if event is ending else None)
-            for ending in group
-            if not ending.superseded
-            for event in (*earlier[_episode(ending)], ending)
+            _mark(event.decision, number if event is last else None)
+            for last in group
+            if not last.superseded
+            for event in (*earlier[last.order], last)
         ]
     return cards, marks
 
 
-def _episode(event: Event) -> tuple[int, bool]:
-    """A resume can cut an episode in two."""
-    return (event.opener or event).order, event.superseded
-
-
 def _mark(decision: Decision, card: int | None) -> dict[str, Any]:
-    """One with a card gets a pin."""
+    """A line on the charts. With a card's number, it also gets a button that leads there."""
     label = wording.clean(decision.detector)
     return {"step": decision.step, "card": card, "label": label, "acted": decision.acted}
 
 
-def _card(event: Event, earlier: list[Event], total: Tally) -> dict[str, Any]:
+def _card(event: Event, earlier: list[Event], total: DecisionCount) -> dict[str, Any]:
     decision = event.decision
     restored = decision.restored_step
     card: dict[str, Any] = {
@@ -69,9 +59,9 @@ def _card(event: Event, earlier: list[Event], total: Tally) -> dict[str, Any]:
         k: v for k, v in wording.diagnosis(decision).items() if k not in ("summary", "advice")
     }
     verdict = "gave_up" if decision.gave_up else event.verdict or ""
-    listed = [_told(one.decision) for one in earlier[:_MAX_EARLIER]]
-    return (card | _told(decision)) | {
-        "verdict": wording.verdict(verdict),
+    listed = [_decision_fields(one.decision) for one in earlier[:_MAX_EARLIER]]
+    return (card | _decision_fields(decision)) | {
+        "verdict": wording.words(verdict),
         "tone": _TONES.get(verdict, "warn"),
         "outcome": wording.outcome(event),
         "details": list(wording.pairs(details))[:_MAX_FACTS],
@@ -81,7 +71,7 @@ def _card(event: Event, earlier: list[Event], total: Tally) -> dict[str, Any]:
     }
 
 
-def _told(decision: Decision) -> dict[str, Any]:
+def _decision_fields(decision: Decision) -> dict[str, Any]:
     return {
         "step": f"{decision.step:,}",
         "message": wording.clean(decision.message),

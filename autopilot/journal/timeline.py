@@ -1,0 +1,242 @@
+"""The timeline of a run: its decisions grouped into episodes, and what each resume superseded.
+
+An episode is one fault and everything that was done about it. It is an intervention together with
+those just before it that the fault outlasted at once, such as two skipped updates and a rollback.
+A resume goes back to a checkpoint, so the decisions taken after that checkpoint no longer count.
+Every view takes both from here.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from autopilot.core.records import Decision, End, Note, Outcome, Start, Verdict
+from autopilot.journal.decision_counts import DecisionCount, add_up, join_actions
+
+_KEPT = 100  # of each kind of event, this many of the first and as many of the latest
+
+EventRecord = Decision | Note | Start | End
+
+
+@dataclass(slots=True)
+class Event:
+    """A record on the timeline, with what later records said about it."""
+
+    record: EventRecord
+    order: int
+    outcome: Outcome | None = None
+    superseded: bool = False  # a resume went back to before it
+    retaken: bool = False  # it is superseded, and the resumed run took the same decision again
+    opener: "Event | None" = None  # the first event of its episode, where that is another
+    after: dict[str, int] = field(default_factory=dict)  # the actions that its episode tried before
+    continued_by: int | None = None  # the id of the next decision in its episode
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.outcome.verdict if self.outcome else None
+
+    @property
+    def decision(self) -> Decision:
+        assert isinstance(self.record, Decision)
+        return self.record
+
+    def as_count(self) -> DecisionCount:
+        decision = self.decision
+        return DecisionCount(
+            decision.detector,
+            list(decision.actions),
+            decision.intervention,
+            decision.dry_run,
+            count=1,
+            first_step=decision.step,
+            last_step=decision.step,
+            outcomes={self.verdict: 1} if self.verdict else {},
+            informational=is_informational(decision),
+        )
+
+    def as_episode_count(self) -> DecisionCount | None:
+        """The count of the episode that this event ends, or None if the episode goes on."""
+        if self.continued_by is not None:
+            return None
+        began = (self.opener or self).record.step
+        return replace(self.as_count(), first_step=began, after=self.after)
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """One fault and the decisions about it. The last decision's outcome is the episode's."""
+
+    last: Event
+    earlier: list[Event]  # those that are still kept, in order; `last.after` counts them all
+
+    @property
+    def first_step(self) -> int:
+        return (self.last.opener or self.last).record.step
+
+
+def kind(record: EventRecord) -> Hashable:
+    """A key that is equal for records that repeat one another."""
+    if isinstance(record, Decision):
+        flags = record.dry_run, record.gave_up, is_informational(record)
+        return record.detector, tuple(record.actions), *flags
+    return record.topic if isinstance(record, Note) else type(record).__name__
+
+
+def is_informational(decision: Decision) -> bool:
+    """Whether a decision neither changed the run nor reports a fault.
+
+    That is a rise that a test put down to the data, or a checkpoint that an operator asked for.
+    """
+    harmless = decision.evidence.get("cause") == "data" or decision.detector == "operator"
+    return harmless and not decision.intervention
+
+
+def adds_information(decision: Decision, outcome: Outcome) -> bool:
+    """False for an outcome that only repeats its own decision or the next one."""
+    return "stop" not in decision.actions and not outcome.persisted(decision)
+
+
+class _EventsOfOneKind:
+    """Keeps the first and the latest events of a kind, and only counts the decisions between."""
+
+    def __init__(self) -> None:
+        self.first: list[Event] = []
+        self.latest: deque[Event] = deque()
+        self.omitted: DecisionCount | None = None
+        self.omitted_episodes: DecisionCount | None = None
+
+    def add(self, event: Event) -> None:
+        (self.first if len(self.first) < _KEPT else self.latest).append(event)
+        if len(self.latest) <= _KEPT:
+            return
+        dropped = self.latest.popleft()
+        if isinstance(dropped.record, Decision) and not dropped.superseded:
+            self.omitted = add_up([self.omitted, dropped.as_count()])
+            self.omitted_episodes = add_up([self.omitted_episodes, dropped.as_episode_count()])
+
+    def kept(self) -> list[Event]:
+        return [*self.first, *self.latest]
+
+    def valid_decisions(self) -> list[Event]:
+        return [e for e in self.kept() if isinstance(e.record, Decision) and not e.superseded]
+
+
+class Timeline:
+    """All that happened in a run apart from its observations, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[Hashable, _EventsOfOneKind] = {}
+        self._order = count()
+        self._persisting: Event | None = None  # the next decision continues this one's episode
+        self._superseded: dict[Hashable, Event] = {}  # by `_identity`, until they are retaken
+
+    def add(self, record: EventRecord | Outcome) -> bool:
+        """Returns False for a decision that only repeats one which a resume superseded."""
+        if isinstance(record, Outcome):
+            self._add_outcome(record)
+            return True
+        if isinstance(record, Start):
+            self._resume(record.step, record.decisions)
+        event = Event(record, next(self._order))
+        if (key := kind(record)) not in self._by_kind:
+            self._by_kind[key] = _EventsOfOneKind()
+        self._by_kind[key].add(event)
+        if isinstance(record, Note):  # other threads write notes at any moment, also mid-episode
+            return True
+        previous, self._persisting = self._persisting, None
+        if not isinstance(record, Decision):
+            return True
+        if previous:
+            previous.continued_by = record.id
+            event.opener = previous.opener or previous
+            tried = join_actions(previous.decision.actions)
+            event.after = previous.after | {tried: previous.after.get(tried, 0) + 1}
+        if original := self._superseded.pop(_identity(record), None):
+            original.retaken = True
+        return original is None
+
+    def find(self, decision_id: int) -> Event | None:
+        """The event of a decision, unless it is superseded or no longer kept."""
+        for events in list(self._by_kind.values()):
+            for event in reversed(events.kept()):
+                if isinstance(event.record, Decision) and not event.superseded:
+                    if event.record.id == decision_id:
+                        return event
+                    if event.record.id < decision_id:
+                        break
+        return None
+
+    def in_order(self) -> list[Event]:
+        kept = (event for events in list(self._by_kind.values()) for event in events.kept())
+        return sorted(kept, key=lambda event: event.order)
+
+    def episodes(self) -> list[Episode]:
+        """The kept episodes, superseded ones included. An alert is an episode of one decision."""
+        earlier: dict[tuple[int, bool], list[Event]] = {}
+        episodes = []
+        for event in self.in_order():
+            if isinstance(event.record, Decision):
+                key = (event.opener or event).order, event.superseded  # a resume can split one
+                if event.continued_by is None:
+                    episodes.append(Episode(event, earlier.pop(key, [])))
+                else:
+                    earlier.setdefault(key, []).append(event)
+        return episodes
+
+    def count_group(self, group: list[Event], episodes: bool = False) -> DecisionCount:
+        """Counts events of one kind. A group of several includes those that were not kept."""
+        parts = [event.as_episode_count() if episodes else event.as_count() for event in group]
+        if len(group) > 1 and not group[0].superseded:
+            events = self._by_kind[kind(group[0].record)]
+            parts.append(events.omitted_episodes if episodes else events.omitted)
+        total = add_up(parts)
+        assert total is not None
+        return total
+
+    def decision_counts(self) -> list[DecisionCount]:
+        """The number of decisions of each kind, without the superseded ones."""
+        totals = (
+            add_up([*map(Event.as_count, events.valid_decisions()), events.omitted])
+            for events in list(self._by_kind.values())
+        )
+        return [total for total in totals if total]
+
+    def episode_counts(self) -> list[DecisionCount]:
+        """The number of episodes, by the kind of decision that ended them."""
+        totals = (
+            add_up(
+                [*map(Event.as_episode_count, events.valid_decisions()), events.omitted_episodes]
+            )
+            for events in list(self._by_kind.values())
+        )
+        return sorted(filter(None, totals), key=lambda total: total.first_step)
+
+    def _add_outcome(self, outcome: Outcome) -> None:
+        if (event := self.find(outcome.decision)) is None:
+            return
+        if not outcome.is_moot(event.decision):
+            event.outcome = outcome
+        if outcome.persisted(event.decision):
+            self._persisting = event
+
+    def _resume(self, step: int, decisions: int) -> None:
+        """Supersedes what followed a checkpoint, taken after so many steps and decisions.
+
+        The step alone would not do: a validation is judged before or after its step's checkpoint.
+        """
+        for event in self.in_order():
+            if not isinstance(event.record, Decision) or event.superseded:
+                continue
+            if event.record.id > decisions:
+                event.superseded = True
+                self._superseded[_identity(event.record)] = event
+            elif (event.continued_by or 0) > decisions:
+                event.continued_by = event.outcome = None
+            elif event.outcome and event.outcome.step > step and not event.continued_by:
+                event.outcome = None
+
+
+def _identity(decision: Decision) -> Hashable:
+    """A key that is equal where a resumed run takes the same decision again."""
+    return decision.id, decision.step, decision.detector

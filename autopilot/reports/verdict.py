@@ -1,0 +1,177 @@
+"""The verdict on a run, which the terminal, the report, the trackers and `autopilot runs` share.
+
+It says which weights the user is left with, whether the run needs a look and why, what happened,
+and what to change next time. All of its text is single lines, cleaned by `wording.clean`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from autopilot.journal.run_facts import FinalWeights, RunFacts
+from autopilot.reports import wording
+from autopilot.reports.incidents import Incident, State, incidents
+
+Level = Literal["bad", "warn", "good"]
+
+_MAX_METRICS = 6
+_MAX_ADVICE = 4
+_ADVICE_PER_INCIDENT = 2
+_ENDINGS = {
+    "finished": "Finished after",
+    "stopped": "Stopped early after",
+    "gave_up": "Gave up after",
+    "failed": "Failed after",
+    "interrupted": "Interrupted after",
+    "running": "Not ended after",
+    "live": "Running for",
+    "died": "Died after",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class RunVerdict:
+    """How a run went, in words for people."""
+
+    status: str  # the end record's; without one `live`, `died`, or `running` if that is unknown
+    level: Level
+    label: str  # such as "Recovered" or "Needs attention"
+    reason: str  # one sentence that justifies the label
+    cause: str  # the same in a few words; empty for a run without a fault
+    headline: str  # such as "Finished after 200 steps, with 1 intervention"
+    weights: str  # which weights the model holds, and how they validated
+    happened: list[str]  # a few sentences for each incident, the most serious first
+    advice: list[str]  # what to change next time
+    final: FinalWeights
+    interventions: int
+
+
+def judge(facts: RunFacts, live: bool | None = None) -> RunVerdict:
+    """`live` says whether a run without an end record is still going, where that is known."""
+    status = facts.end.status if facts.end else {True: "live", False: "died", None: "running"}[live]
+    found, final = incidents(facts.timeline), facts.final_weights()
+    level, label, reason, cause = (
+        _serious_trouble(facts, status, final, found)
+        or _doubts(facts, status, found)
+        or _all_is_well(status, found)
+    )
+    interventions, episodes = (
+        sum(one.count for one in counts if one.intervention and not one.dry_run)
+        for counts in (facts.timeline.decision_counts(), facts.timeline.episode_counts())
+    )
+    advice = [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
+    return RunVerdict(
+        status=status,
+        level=level,
+        label=label,
+        reason=wording.sentence(reason),
+        cause=cause,
+        headline=headline(status, facts.steps, interventions, episodes),
+        weights=_weights(facts, status, final),
+        happened=[incident.text for incident in found],
+        advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
+        final=final,
+        interventions=interventions,
+    )
+
+
+def headline(status: str, steps: int, interventions: int, episodes: int) -> str:
+    ending = f"{_ENDINGS.get(status, 'Ended after')} {wording.plural(steps, 'step')}"
+    if not interventions:
+        return f"{ending}, with no intervention"
+    grouped = f" in {wording.plural(episodes, 'episode')}" if 0 < episodes < interventions else ""
+    return f"{ending}, with {wording.plural(interventions, 'intervention')}{grouped}"
+
+
+_Grade = tuple[Level, str, str, str]  # level, label, reason and cause
+
+
+def _serious_trouble(
+    facts: RunFacts, status: str, final: FinalWeights, found: list[Incident]
+) -> _Grade | None:
+    message = wording.shorten(facts.end.message, 400) if facts.end else ""
+    loss = facts.latest.metrics.get("loss", 0.0) if facts.latest else 0.0
+    if status == "gave_up":
+        cause = ", ".join(_detectors(found, "gave_up")) or message
+        reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
+    elif status == "failed":
+        reason, cause = f"an error ended the run: {message or 'see its output'}", message
+    elif status == "died":
+        reason = "the process is gone and recorded no end, as after a kill"
+        cause = ", ".join([*_detectors(found, "unresolved", "alert"), "no end recorded"])
+    elif final.validation and (names := final.validation.non_finite()):
+        cause = f"{wording.clean(names[0])} not finite"
+        reason = f"{wording.clean(names[0])} was not finite in the last validation"
+    elif final.skipped > 1 and status != "live":
+        cause = f"last {final.skipped:,} updates skipped"
+        reason = f"the last {final.skipped:,} updates were all skipped"
+    elif not math.isfinite(loss) and not (final.skipped or final.restored):
+        reason, cause = "the loss of the last update was not finite", "loss not finite"
+    else:
+        return None
+    return "bad", "Needs attention", reason, cause
+
+
+def _doubts(facts: RunFacts, status: str, found: list[Incident]) -> _Grade | None:
+    reasons = []
+    if unresolved := _detectors(found, "gave_up", "unresolved"):
+        reasons.append(f"no recovery was seen after {wording.listed(unresolved)}")
+    if alerts := _detectors(found, "alert"):
+        reasons.append(f"autopilot reported {wording.listed(alerts)} and did not intervene")
+    if reasons:
+        cause = ", ".join(dict.fromkeys(unresolved + alerts))
+        return "warn", "Worth a look", "; ".join(reasons), cause
+    if facts.end and status == "interrupted":
+        message = wording.shorten(facts.end.message, 400)
+        return "warn", "Unfinished", f"the run was interrupted: {message}".rstrip(": "), message
+    if status == "running":
+        return "warn", "Unfinished", "the run is still going, or was killed", ""
+    return None
+
+
+def _all_is_well(status: str, found: list[Incident]) -> _Grade:
+    repaired, stopped = _detectors(found, "repaired"), _detectors(found, "stopped")
+    steered = _detectors(found, "steered")
+    reasons = [f"the run recovered from {wording.listed(repaired)}"] if repaired else []
+    if stopped == ["operator"]:
+        label, reasons = "Stopped by operator", [*reasons, "an operator stopped the run"]
+    elif stopped:
+        label = "Stopped by policy"
+        reasons.append(f"a policy stopped the run on {wording.listed(stopped)}")
+    else:
+        label = "Recovered" if repaired else "No fault found"
+        reasons = reasons or [f"no detector found a fault{' so far' * (status == 'live')}"]
+        reasons += ["an operator changed the run"] if steered else []
+    return "good", label, "; ".join(reasons), ", ".join(dict.fromkeys(stopped + repaired + steered))
+
+
+def _detectors(found: list[Incident], *states: State) -> list[str]:
+    return list(dict.fromkeys(one.detector for one in found if one.state in states))
+
+
+def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
+    which = f"the weights of step {final.step:,}" if final.step else "its initial weights"
+    cut_off = status in ("failed", "interrupted", "died")
+    text = f"The model {'held' if cut_off else 'holds'} {which}"
+    if final.restored:
+        text += f", restored in place of those of step {facts.steps:,}"
+    if final.validation is None:
+        text += ". They were not validated."
+    elif final.metrics:
+        text += f", with {_metrics(final.metrics)}."
+    else:
+        earlier = final.validation
+        text += (
+            f". They were not validated; those of step {earlier.step:,} had "
+            f"{_metrics(earlier.metrics)}."
+        )
+    if cut_off and facts.checkpoint_step is not None:
+        text += f" The last checkpoint is from step {facts.checkpoint_step:,}."
+    return text
+
+
+def _metrics(metrics: dict[str, float]) -> str:
+    names = sorted(metrics, key=lambda name: name != "val_loss")
+    shown = [f"{wording.clean(n)} {wording.metric(n, metrics[n])}" for n in names[:_MAX_METRICS]]
+    more = len(names) - len(shown)
+    return wording.listed(shown + ([wording.plural(more, "more metric")] if more else []))
