@@ -64,6 +64,22 @@ def replay(
     raise typer.Exit(0 if runs.replay(run, config, follow, as_json) else 1)
 
 
+@app.command("runs")
+def list_runs(
+    directory: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[DIR]", help="Where to look. By default autopilot-runs, else this folder."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List every run under a folder, those in trouble first."""
+    from autopilot.cli import run_table
+
+    run_table.list_runs(directory, as_json)
+
+
 @app.command()
 def scan(
     history: Annotated[

@@ -22,6 +22,7 @@ from autopilot.core.records import (
 from autopilot.core.redact import redact
 from autopilot.reports.banner import banner_lines
 from autopilot.reports.console_reporter import ConsoleReporter
+from autopilot.reports.overview import save_overview
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
 from autopilot.trackers.sink import REPORT
@@ -157,6 +158,8 @@ class Recorder:
         if writer is None:
             return
         writer.close()
+        with self.guarded("the overview"):
+            save_overview(self.run_dir, self._summary.verdict(), self._summary.steps)
         if self._config.report:
             with self.guarded("the report"):
                 from autopilot.reports.html import write_report
