@@ -20,7 +20,7 @@ from autopilot.pilot import Pilot
 from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.session import Session
 from autopilot.runtime.trainer_microbatch import TrainerMicroBatcher
-from autopilot.training.microbatch.runner import is_out_of_memory
+from autopilot.training.microbatch.oom import is_out_of_memory
 from autopilot.training.objects import TrainingObjects
 
 RunDir = str | os.PathLike[str] | None

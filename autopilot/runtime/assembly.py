@@ -23,6 +23,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_cycle import UpdateCycle
 from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.data_position import DataPosition
+from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.live_run import LiveRun
@@ -43,6 +44,7 @@ class Components:
 
     objects: TrainingObjects
     ranks: Ranks
+    layout: RankLayout
     recorder: Recorder
     live: LiveRun
     meter: StepMeter
@@ -64,9 +66,10 @@ def assemble(
 ) -> Components:
     """Opens the run in `run_dir`. Nothing is hooked yet, and no thread watches it."""
     recorder = Recorder(run_dir, config, ranks.rank)
+    layout = RankLayout(objects, ranks)
     live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
-    files = CheckpointFiles(objects, ranks, live, recorder, config.checkpoint.keep)
-    best_weights = BestWeights(objects, ranks, live, config.checkpoint.keep)
+    files = CheckpointFiles(objects, ranks, layout, live, recorder, config.checkpoint.keep)
+    best_weights = BestWeights(layout, ranks, live, config.checkpoint.keep)
     position = DataPosition(objects, recorder.warn)
 
     earlier = recorder.read_earlier() if options.resume else None
@@ -97,7 +100,7 @@ def assemble(
     recorder.open(start, options.tracker_runs)
 
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
-    meter = StepMeter(objects, live.train_state, hyperparams, recorder.warn)
+    meter = StepMeter(objects, layout, live.train_state, hyperparams, recorder.warn)
     diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
     controller = Controller(engine, config, recorder, live, meter, hyperparams, diagnoses, step)
     checkpoint_step = checkpoint.step if checkpoint else 0
@@ -106,13 +109,14 @@ def assemble(
     cycle = UpdateCycle(
         objects, ranks, recorder, live, meter, hyperparams, diagnoses, controller, sync, heartbeat
     )
-    ranks.share(controller.watched_metrics, objects.sharded)
+    ranks.share(controller.watched_metrics, layout.combine_norms)
     if checkpoint:
         position.resume(checkpoint.position)
         meter.validation.add(checkpoint.validation)
     return Components(
         objects=objects,
         ranks=ranks,
+        layout=layout,
         recorder=recorder,
         live=live,
         meter=meter,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from autopilot.runtime.recorder import Recorder
 from autopilot.training.checkpoints.directory import CheckpointDirectory
 from autopilot.training.checkpoints.writer import CheckpointWriter
+from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
@@ -23,13 +24,20 @@ class CheckpointFiles:
     """The checkpoints of one run. Every rank calls each method at the same point."""
 
     def __init__(
-        self, objects: TrainingObjects, ranks: Ranks, live: LiveRun, recorder: Recorder, keep: int
+        self,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        layout: RankLayout,
+        live: LiveRun,
+        recorder: Recorder,
+        keep: int,
     ) -> None:
         self._ranks, self._live, self._recorder = ranks, live, recorder
         self._directory = CheckpointDirectory(recorder.run_dir, keep)
         self._writer = CheckpointWriter(
             objects,
             ranks,
+            layout,
             live.train_state,
             live.store,
             self._directory,

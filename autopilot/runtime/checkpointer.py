@@ -22,7 +22,7 @@ class Checkpointer:
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._files, self._schedule = parts.checkpoint_files, parts.checkpoint_schedule
         self._position, self._sigterm = parts.position, parts.sigterm
-        self._sharded = parts.objects.sharded
+        self._layout = parts.layout
         self._on_sigterm = config.checkpoint.on_sigterm
         self._close_seconds = config.close_seconds
         resumable = options.resume and not options.saved  # else from a trainer's checkpoints
@@ -67,7 +67,7 @@ class Checkpointer:
             return
         ranks = self._ranks
         together = self._all_ranks_arrive()
-        if not together and (ranks.rank or self._sharded):
+        if not together and (ranks.rank or not self._layout.one_rank_has_all):
             if self._in_use:
                 self._recorder.warn(
                     "the ranks did not close together, so there is no last checkpoint: close the "
@@ -93,8 +93,9 @@ class Checkpointer:
     def _write_last(self, without_stop: bool = False) -> None:
         self._files.wait()
         step = self._controller.steps
-        # One rank holds only its own shards, and must not replace a checkpoint written by all.
-        pointless = self._ranks.is_alone and (self._sharded or self._written_step == step)
+        # One rank may hold only a part, and must not replace a checkpoint written by all.
+        partial = not self._layout.one_rank_has_all
+        pointless = self._ranks.is_alone and (partial or self._written_step == step)
         if step and not pointless:
             self._write(last=True, without_stop=without_stop)
 

@@ -10,14 +10,8 @@ from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.torch_utils import compat
 from autopilot.training.hooks import UpdateHooks
-from autopilot.training.microbatch.runner import (
-    LossFn,
-    MicroBatchRunner,
-    OomInfo,
-    Weight,
-    free_memory,
-    is_out_of_memory,
-)
+from autopilot.training.microbatch.oom import OomInfo, free_memory, is_out_of_memory
+from autopilot.training.microbatch.runner import LossFn, MicroBatchRunner, Weight
 
 _IN_UPDATE = (
     "The optimizer's own state does not fit, which a smaller batch cannot cure: use an optimizer "

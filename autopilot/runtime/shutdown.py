@@ -10,7 +10,7 @@ from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.recorder import Recorder
 from autopilot.training import run_folder
-from autopilot.training.microbatch.runner import OomInfo, is_out_of_memory
+from autopilot.training.microbatch.oom import OomInfo, is_out_of_memory
 from autopilot.training.sigterm import Sigterm, Terminated
 from autopilot.training.snapshot_store import SnapshotStore
 from autopilot.training.watchdog import Watchdog

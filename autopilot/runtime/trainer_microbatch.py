@@ -14,15 +14,14 @@ from torch import Tensor
 
 from autopilot.runtime.session import Session
 from autopilot.torch_utils import compat
-from autopilot.training.microbatch.runner import (
-    MicroBatchRunner,
+from autopilot.training.microbatch.oom import (
     OomInfo,
-    Weight,
     free_memory,
     is_out_of_memory,
     obstacle_to_halving,
 )
-from autopilot.training.microbatch.splitting import count_rows
+from autopilot.training.microbatch.runner import MicroBatchRunner, Weight
+from autopilot.training.microbatch.splitting import count_rows, obstacle_to_splitting
 from autopilot.training.objects import TrainingObjects
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.
@@ -91,7 +90,7 @@ class TrainerMicroBatcher:
         """Returns where a policy has halved the micro-batch, and raises the error otherwise."""
         session, rows = self._session, count_rows(part)
         rows = min(rows, most) if rows and most else rows
-        why = obstacle or obstacle_to_halving(rows)
+        why = obstacle or obstacle_to_halving(rows) or obstacle_to_splitting(part)
         words = why and (why if rows == 1 else f"{why} {self._advice}")
         before = session.micro_batch
         facts = OomInfo(type(error), str(error), rows, obstacle=words).facts()

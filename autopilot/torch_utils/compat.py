@@ -7,6 +7,7 @@ contract test for each one here, so that a torch release that renames one fails 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -38,6 +39,23 @@ def is_dtensor(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, sharing its memory; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
+    """The tensors inside a wrapper subclass such as torchao's, by name. None for a plain one."""
+    if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names, _ = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+
+
+def with_inner_tensors(tensor: Any, inner: dict[str, Tensor]) -> Tensor:
+    """A new wrapper subclass like `tensor`, around other `inner_tensors`."""
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names} | inner
+    made: Tensor = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    return made
 
 
 def saved_input(node: Any) -> Tensor:
@@ -96,6 +114,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 def is_fsdp1(module: nn.Module) -> bool:
     return FSDP1_CHILD in module._modules
+
+
+def is_fsdp1_parameter(parameter: Tensor) -> bool:
+    """Whether FSDP version 1 manages it, as a flat parameter or as a view of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -169,6 +192,16 @@ def step_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_step_pre_hooks.values()
 
 
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """False for an optimizer that does not call `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def zero_overlaps_with_ddp(optimizer: Optimizer) -> bool:
+    """Whether a ZeroRedundancyOptimizer makes its update inside DDP's backward pass."""
+    return getattr(optimizer, "_overlap_with_ddp", False)
+
+
 def is_hook_table(attribute: str) -> bool:
     """Whether an optimizer's attribute of this name holds registered hooks."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
@@ -228,6 +261,15 @@ def default_store() -> Any:
 def group_stores() -> Sequence[tuple[Any, Any]]:
     """Each process group of this rank, with the store through which its members connected."""
     return [(group, store) for group, (_, store) in dist.distributed_c10d._world.pg_map.items()]
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """How long a process group's collectives wait. None for a backend that does not tell."""
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        backends = [group._get_backend(device) for device in group._device_types]
+        timeout: timedelta = max(backend.options._timeout for backend in backends)
+        return timeout
+    return None
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:

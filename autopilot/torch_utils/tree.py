@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopilot.torch_utils.compat import local
+from autopilot.torch_utils.subclasses import plain_tensors
 
 KeyPath = tuple[Any, ...]
 
@@ -44,7 +44,7 @@ def rebuild(container: Any, parts: Mapping[Any, Any]) -> Any:
         return mapping
     if isinstance(container, list | tuple):
         kind = type(container)
-        return kind(*parts.values()) if is_named_tuple(container) else kind(parts.values())
+        return kind(*parts.values()) if is_named_tuple(container) else kind([*parts.values()])
     record = copy.copy(container)
     for name, part in parts.items():
         object.__setattr__(record, name, part)  # it may be frozen
@@ -104,4 +104,4 @@ def named_tensors(tree: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]
 
 def size_of(tensors: Iterable[Tensor]) -> int:
     """The bytes that this rank holds of these tensors."""
-    return sum(local(tensor).numel() * tensor.element_size() for tensor in tensors)
+    return sum(t.numel() * t.element_size() for tensor in tensors for t in plain_tensors(tensor))

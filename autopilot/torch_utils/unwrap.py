@@ -29,8 +29,9 @@ def wrapper_chain(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's or buffer's name without the parts that wrappers add to it."""
-    for part in _WRAPPED_AS:
+    """A tensor's name without the parts that compiling and activation checkpointing add."""
+    # FSDP version 1 takes its own part out of a state dict, and stored snapshots have it in.
+    for part in (compat.COMPILED_CHILD, compat.CHECKPOINTED_CHILD):
         name = name.replace(f"{part}.", "")
     return name
 
@@ -61,6 +62,16 @@ def optimizer_chain(optimizer: Any) -> list[Any]:
     while isinstance(inner := getattr(chain[-1], "optimizer", None), Optimizer):
         chain.append(inner)
     return chain
+
+
+def delegates_of(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """The optimizers that `optimizer` steps in its turn and that have state of their own, by
+    attribute. ZeroRedundancyOptimizer keeps all of its state in one."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, Optimizer) and getattr(value, "state", None) is not optimizer.state
+    }
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -1,81 +1,94 @@
-"""Undoes what a forward pass did to buffers such as BatchNorm's running statistics."""
+"""Undoing what a forward pass did to buffers, such as BatchNorm's running statistics."""
 
 import torch
 from torch import Tensor, nn
 
-from autopilot.training.objects import is_sharded, plain_name
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.subclasses import copy_data, same_form
+from autopilot.torch_utils.unwrap import plain_name
 
-_SMALL = 1 << 16  # elements; larger ones are masks and tables, which snapshots cover
+_SMALL_ELEMENTS = 1 << 16  # larger buffers are masks and tables, which snapshots cover
 _TINY_VARIANCE = 1e-3
 
 
 class Buffers:
-    """Holds a copy, on the device, of each small buffer as the last update left it."""
+    """A model's buffers, with an on-device copy of each small one as the last update left it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.refresh()
 
     def refresh(self) -> None:
-        # Looked up by owner and key each time, since modules may assign a new tensor.
+        """Lists the buffers again, and takes their present values as those of the last update."""
+        # Each is looked up in its module's table every time, since a module may assign a new one.
         self._slots = {
-            plain_name(f"{prefix}.{key}" if prefix else key): (module._buffers, key)
+            plain_name(f"{prefix}.{key}" if prefix else key): (compat.buffer_table(module), key)
             for prefix, module in self._model.named_modules()
-            for key, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
+            for key, buffer in compat.buffer_table(module).items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.is_meta
         }
         self._small = {
-            name: slot
-            for name, slot in self._slots.items()
-            if (buffer := slot[0][slot[1]]) is not None
-            and buffer.numel() <= _SMALL
-            and buffer.layout == torch.strided
-            and not is_sharded(buffer)
+            name: (table, key)
+            for name, (table, key) in self._slots.items()
+            if _is_small_and_plain(table[key])
         }
-        live = self._live()
+        live = self._live_small()
         self._copies = [buffer.detach().clone() for buffer in live]
         self._shapes = [buffer.shape for buffer in live]
         self._variances = [i for i, name in enumerate(self._small) if name.endswith("running_var")]
 
     def keep(self) -> None:
+        """Accepts the forward passes so far, so that `restore` comes back to this point."""
         if not self._small:
             return
-        live = self._live()
+        live = self._live_small()
         if [buffer.shape for buffer in live] != self._shapes:
             self.refresh()
             return
         with torch.no_grad():
-            torch._foreach_copy_(self._copies, live)
+            compat.foreach_copy_(self._copies, live)
+
+    def restore(self) -> None:
+        """Undoes the forward passes since `keep`."""
+        self.load(dict(zip(self._small, self._copies, strict=True)))
 
     def variance_growth(self) -> Tensor | None:
-        """The most by which any layer's running variance has grown since the last update."""
-        if not self._variances or len(live := self._live()) != len(self._copies):
+        """The largest factor by which a layer's running variance has grown since `keep`."""
+        if not self._variances or len(live := self._live_small()) != len(self._copies):
             return None
         both = [tensors[i] for tensors in (live, self._copies) for i in self._variances]
         try:
-            now, before = torch.stack(torch._foreach_norm(both)).float().chunk(2)
+            now, before = torch.stack(compat.foreach_norm(both)).float().chunk(2)
         except RuntimeError:  # they are on several devices
             return None
         return (now / (before + _TINY_VARIANCE)).max()
 
-    def restore(self) -> None:
-        self.load(dict(zip(self._small, self._copies, strict=True)))
-
     def load(self, saved: dict[str, Tensor]) -> None:
+        """Copies saved values into the buffers of the same names."""
         for name, value in saved.items():
-            owner, key = self._slots.get(name, ({}, ""))
-            buffer = owner.get(key)
+            table, key = self._slots.get(name, ({}, ""))
+            buffer = table.get(key)
             # A cache that has been rebuilt at another size is left as it is.
-            if buffer is not None and buffer.shape == value.shape and not buffer.is_inference():
-                buffer.data.copy_(value)
+            if buffer is not None and same_form(buffer, value) and not buffer.is_inference():
+                copy_data(buffer.data, value)
 
     def live(self) -> dict[str, Tensor]:
+        """Every buffer as it is now."""
         slots = self._slots.items()
-        return {name: b for name, (owner, key) in slots if (b := owner.get(key)) is not None}
+        return {name: b for name, (table, key) in slots if (b := table.get(key)) is not None}
 
     def settled(self) -> dict[str, Tensor]:
-        """Every buffer, without the effect of the forward passes since the last update."""
+        """Every buffer, without the effect of the forward passes since `keep`."""
         return self.live() | dict(zip(self._small, self._copies, strict=True))
 
-    def _live(self) -> list[Tensor]:
-        return [b for owner, key in self._small.values() if (b := owner.get(key)) is not None]
+    def _live_small(self) -> list[Tensor]:
+        return [b for table, key in self._small.values() if (b := table.get(key)) is not None]
+
+
+def _is_small_and_plain(buffer: Tensor | None) -> bool:
+    return (
+        buffer is not None
+        and buffer.numel() <= _SMALL_ELEMENTS
+        and buffer.layout == torch.strided
+        and compat.inner_tensors(buffer) is None
+    )

@@ -134,11 +134,11 @@ class DataPosition:
 
     def _capture(self) -> dict[str, Any]:
         own = [(generator.initial_seed(), generator.get_state()) for generator in self._own]
-        return rng.capture(self._objects.device) | {"own": own}
+        return rng.capture(self._objects.devices) | {"own": own}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            rng.restore(state, self._objects.device)
+            rng.restore(state, self._objects.devices)
             for generator, (_, own) in zip(self._own, state["own"], strict=False):
                 generator.set_state(own.clone())
 

@@ -1,124 +1,148 @@
-"""One walk over the gradients, shared by judging and clipping."""
+"""Measuring the gradient norm and clipping to it, with one walk over the gradients for both."""
 
 import math
 from collections import defaultdict
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopilot.training.objects import TrainingObjects, is_sharded, local
+from autopilot.torch_utils import compat
+from autopilot.training.distributed.layout import RankLayout
+from autopilot.training.objects import TrainingObjects
 
-_SQUARES_OVERFLOW = 1e18
+_SQUARES_OVERFLOW = 1e18  # the square of a larger norm is near the limit of float32
+_ORDINARY_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 _is_sparse = attrgetter("is_sparse")
-_ORDINARY = (torch.float32, torch.float64, torch.bfloat16)
 
 
 class Gradients:
-    def __init__(self, objects: TrainingObjects) -> None:
+    """The gradients of the optimizer's parameters, held from `measure` until `release`."""
+
+    def __init__(self, objects: TrainingObjects, layout: RankLayout) -> None:
         self._objects = objects
-        self._size = -1
+        self._layout = layout
+        self._count = -1  # of the optimizer's parameters, when they were last listed
         self._parameters: list[Tensor] = []
-        self._uniform = False
+        self._copies: list[int] = []  # for each, the ranks that count it towards the norm
+        self._uniform = False  # plain parameters of one ordinary dtype, on one device
         self._grads: list[Tensor] = []
-        self._plain = False  # dense, and of one ordinary type on one device
+        self._fast = False  # `_uniform`, and no gradient is sparse
         self._norms: list[Tensor] = []
-        self._active: set[int] = set()  # the parameters that have ever had a gradient
-        self._idle: list[Tensor] = []
-        self.grew = False  # one has just had its first, and the run had begun without it
+        self._ever_had_grad: set[int] = set()
+        self._never_had_grad: list[Tensor] = []
+        self.grew = False
+        """Whether a parameter has just had its first gradient, later than the others."""
 
     def measure(self) -> list[Tensor]:
-        """Norms, on the device, whose squares add up to the square of the whole."""
-        size = 0
+        """Norms, on the device, whose squares add up to the square of this rank's part."""
+        count = 0
         for group in self._objects.optimizer.param_groups:
-            size += len(group["params"])
-        if size != self._size:
-            self._list_parameters(size)
+            count += len(group["params"])
+        if count != self._count:
+            self._list_parameters(count)
         grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
         self.grew = False
-        if self._idle and len(idle := [p for p in self._idle if p.grad is None]) < len(self._idle):
-            self.grew = bool(self._active)
-            self._active.update(id(p) for p in self._idle if p.grad is not None)
-            self._idle, self._uniform = idle, _uniform(self._parameters)
-        self._plain = self._uniform and True not in map(_is_sparse, grads)
+        if self._never_had_grad:
+            self._notice_first_gradients()
+        self._fast = self._uniform and True not in map(_is_sparse, grads)
         if not grads:
             self._norms = []
-        elif self._plain:
-            self._norms = list(torch._foreach_norm(grads))
+        elif self._fast:
+            self._norms = list(compat.foreach_norm(grads))
         else:
-            self._norms = [total_norm([_values(grad) for grad in grads], _replicas(grads))]
+            pairs = zip(self._parameters, self._copies, strict=True)
+            counted = [(_counted(p.grad, p), copies) for p, copies in pairs if p.grad is not None]
+            self._norms = [total_norm([v for v, _ in counted], [copies for _, copies in counted])]
         return self._norms
 
     def exact_norm(self, measured: float) -> float:
-        """Finite gradients can have a norm that overflows; this tells them from infinite ones."""
-        values = [_values(grad) for grad in self._grads if grad.numel()]
-        if not all(bool(torch.isfinite(value).all()) for value in values):
+        """The norm of finite gradients whose squares overflowed. Otherwise `measured`."""
+        values = [value for grad in self._grads if (value := _local_values(grad)).numel()]
+        if not values or not all(bool(torch.isfinite(value).all()) for value in values):
             return measured
-        largest = max(float(value.abs().max()) for value in values if value.numel())
+        largest = max(float(value.abs().max()) for value in values)
+        if not largest:  # the overflow came from another rank's term of a partial gradient
+            return measured
         squares = sum(float(((value / largest).float().abs() ** 2).sum()) for value in values)
         return largest * math.sqrt(squares)
 
     def clip(self, limit: float, norm: float, scale: float, whole: bool) -> None:
-        """`norm` is unscaled. Where this rank measured the `whole` of it, the result has the bits
-        that `clip_grad_norm_(model.parameters())` gives."""
+        """Scales the gradients down to `limit`, given their unscaled `norm` over all ranks.
+
+        Where this rank measured the `whole` norm, the result has the same bits as that of
+        `clip_grad_norm_(model.parameters())`.
+        """
         if not 0.98 * limit - 1e-6 < norm < math.inf or not self._norms:  # bfloat16 rounds by 1%
             return
         factor: Tensor | float = min(1.0, limit / (norm + 1e-6))
-        if whole and norm * scale < _SQUARES_OVERFLOW:
+        if whole and not self._layout.splits_model and norm * scale < _SQUARES_OVERFLOW:
             total = torch.linalg.vector_norm(torch.stack(self._norms))
             factor = (limit / ((total if scale == 1 else total / scale) + 1e-6)).clamp(max=1.0)
-        if self._plain:
-            torch._foreach_mul_(self._grads, factor)
+        if self._fast:
+            compat.foreach_mul_(self._grads, factor)
             return
-        for grad in self._grads:
-            local(grad).mul_(factor.to(grad.device) if isinstance(factor, Tensor) else factor)
+        for grad in map(compat.local, self._grads):
+            grad.mul_(factor.to(grad.device) if isinstance(factor, Tensor) else factor)
 
     def release(self) -> None:
-        """Lets go of them, so that `zero_grad` frees their memory as it would without us."""
+        """Drops the references to the gradients, so that `zero_grad` can free their memory."""
         self._grads = []
 
-    def _list_parameters(self, size: int) -> None:
-        held = {id(p) for p in self._objects.optimized()}
-        self._parameters = [p for p in self._objects.named_parameters().values() if id(p) in held]
+    def _list_parameters(self, count: int) -> None:
+        named = self._objects.named_parameters()
+        optimized = {id(p) for p in self._objects.optimized()}
+        self._parameters = [p for p in named.values() if id(p) in optimized]
         if self._objects.norm_by_group:
             self._parameters = list(self._objects.optimized())
-        self._idle = [p for p in self._parameters if id(p) not in self._active]
-        self._size = size
-        self._uniform = _uniform(self._parameters)
+        names = {id(p): name for name, p in named.items()}
+        self._copies = [self._layout.copies_of(p, names.get(id(p), "")) for p in self._parameters]
+        self._never_had_grad = [p for p in self._parameters if id(p) not in self._ever_had_grad]
+        self._count = count
+        self._uniform = self._is_uniform()
+
+    def _notice_first_gradients(self) -> None:
+        waiting = [p for p in self._never_had_grad if p.grad is None]
+        if len(waiting) < len(self._never_had_grad):
+            self.grew = bool(self._ever_had_grad)
+            self._ever_had_grad.update(id(p) for p in self._never_had_grad if p.grad is not None)
+            self._never_had_grad, self._uniform = waiting, self._is_uniform()
+
+    def _is_uniform(self) -> bool:
+        trained = [p for p in self._parameters if p.requires_grad]
+        return (
+            len({(p.device, p.dtype) for p in trained}) == 1
+            and trained[0].dtype in _ORDINARY_DTYPES
+            and not any(map(compat.is_dtensor, trained))
+            and set(self._copies) == {1}
+        )
 
 
-def total_norm(tensors: list[Tensor], replicas: list[int] | None = None) -> Tensor:
-    """Over any mix of devices and types. What several ranks hold counts for its share."""
+def total_norm(tensors: list[Tensor], copies: list[int] | None = None) -> Tensor:
+    """The norm over any mix of devices and dtypes. Each square is divided by its `copies`."""
     groups: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype, replicas[index] if replicas else 1].append(tensor)
+        groups[tensor.device, tensor.dtype, copies[index] if copies else 1].append(tensor)
     norms = []
-    for (_, dtype, copies), group in groups.items():
+    for (_, dtype, count), group in groups.items():
         wide = torch.float32 if dtype == torch.float16 else None  # its norm overflows easily
-        each = torch.stack(torch._foreach_norm(group, 2, dtype=wide)).to(tensors[0].device)
-        norms.append(each if copies == 1 else each / math.sqrt(copies))
+        each = torch.stack(compat.foreach_norm(group, 2, dtype=wide)).to(tensors[0].device)
+        norms.append(each if count == 1 else each / math.sqrt(count))
     norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
     return norm
 
 
-def _uniform(parameters: list[Tensor]) -> bool:
-    kinds = {(p.device, p.dtype, is_sharded(p)) for p in parameters if p.requires_grad}
-    return len(kinds) == 1 and all(dtype in _ORDINARY and not cut for _, dtype, cut in kinds)
+def _counted(grad: Any, parameter: Any) -> Tensor:
+    """This rank's values of a gradient, laid out over the ranks as its parameter is.
+
+    Under sequence parallelism each rank holds one term of a sum, and a sum's norm does not follow
+    from those of its terms. So a copy is reduced, which is a collective.
+    """
+    if compat.is_dtensor(grad) and grad.placements != parameter.placements:
+        grad = grad.redistribute(placements=parameter.placements)
+    return _local_values(grad)
 
 
-def _values(grad: Tensor) -> Tensor:
-    return grad.coalesce().values() if grad.is_sparse else local(grad)
-
-
-def _replicas(grads: list[Tensor]) -> list[int] | None:
-    """With sharding, the ranks' squared norms are added, so each element must count once."""
-    if not any(map(is_sharded, grads)):
-        return None
-    world = torch.distributed.get_world_size()
-    return [world // _shards(grad) for grad in grads]
-
-
-def _shards(grad: Tensor) -> int:
-    placements = enumerate(getattr(grad, "placements", ()))
-    mesh = getattr(grad, "device_mesh", None)
-    return math.prod(mesh.size(i) for i, p in placements if mesh and not p.is_replicate())
+def _local_values(grad: Tensor) -> Tensor:
+    return grad.coalesce().values() if grad.is_sparse else compat.local(grad)

@@ -1,4 +1,4 @@
-"""How much memory the run uses, and how much is left."""
+"""Measuring how much host and device memory the run uses, and how much is left."""
 
 import contextlib
 import multiprocessing.process
@@ -38,7 +38,7 @@ def workers() -> list[psutil.Process]:
 
 
 class _WorkerMemory:
-    """What the workers hold of their own.
+    """The memory that loader workers hold of their own, apart from their parent's.
 
     A forked worker's resident size includes its parent's pages, and does not grow as it copies
     them, which is how a dataset of Python objects leaks.
@@ -64,10 +64,17 @@ class _WorkerMemory:
 
 
 class MemoryGauge:
-    def __init__(self, device: torch.device) -> None:
+    """Samples the memory of this process, its loader workers and the model's devices."""
+
+    def __init__(self, devices: list[torch.device]) -> None:
         self._process = psutil.Process()
         self._workers = _WorkerMemory()
-        self._device = device
+        backends = {device: getattr(torch, device.type, None) for device in devices}
+        self._backends: dict[torch.device, Any] = {
+            device: module
+            for device, module in backends.items()
+            if hasattr(module, "memory_allocated")
+        }
         self._host_free: float | None = None
         self._device_free: float | None = None
         self._free_until = 0.0
@@ -80,14 +87,15 @@ class MemoryGauge:
             if found := workers():
                 numbers["host_memory"] += self._workers.total(found)
                 reading.workers = float(len(found))
-            device = self._device
-            backend = getattr(torch, device.type, None)
-            if backend is not None and hasattr(backend, "memory_allocated"):
-                numbers["device_memory"] = float(backend.memory_allocated(device))
+            used = {d: float(backend.memory_allocated(d)) for d, backend in self._backends.items()}
+            if used:
+                numbers["device_memory"] = sum(used.values())
             if time.monotonic() > self._free_until:
                 self._free_until = time.monotonic() + _FREE_SECONDS
                 self._host_free = host_free()
-                if backend is not None and hasattr(backend, "memory_allocated"):
-                    total = backend.get_device_properties(device).total_memory
-                    self._device_free = total - numbers["device_memory"]
+                free = (
+                    backend.get_device_properties(device).total_memory - used[device]
+                    for device, backend in self._backends.items()
+                )
+                self._device_free = min(free, default=None)  # the fullest device fails first
         reading.host_free, reading.device_free = self._host_free, self._device_free

@@ -1,4 +1,4 @@
-"""State to and from files that load without running pickled code."""
+"""Saving state to files that load with `weights_only=True`, so that no pickled code runs."""
 
 import copy
 import io
@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
-from autopilot.training.objects import local
+from autopilot.torch_utils.compat import local
+from autopilot.torch_utils.subclasses import is_wrapper_subclass
 
 _TAG = "__autopilot__"
 _SAFE = (int, float, bool, str, bytes, type(None), complex, torch.dtype, torch.device, torch.Size)
 
 
 def save_file(tree: Any, path: Path, durable: bool = True) -> None:
+    """Writes `tree`, or leaves no file. A `durable` one has reached the disk on return."""
     try:
         with path.open("wb") as file:
             torch.save(pack(tree), file)
@@ -35,13 +37,17 @@ def save_file(tree: Any, path: Path, durable: bool = True) -> None:
 
 
 def load_file(path: Path) -> Any:
+    """Reads what `save_file` wrote. The tensors are on the host, and memory-mapped."""
     return _unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
 
 
 def pack(item: Any) -> Any:
     """`item` in the types that `weights_only=True` accepts. Raises where there is no such form."""
     if isinstance(item, Tensor):
-        return local(item).detach()
+        item = local(item).detach()
+        if is_wrapper_subclass(item) and type(item) not in torch.serialization.get_safe_globals():
+            raise _not_loadable(item)
+        return item
     if type(item) in _SAFE:
         return item
     if isinstance(item, dict):
@@ -63,10 +69,15 @@ def pack(item: Any) -> Any:
         torch.save(item, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        raise AutopilotError(
-            f"it holds a {type(item).__name__}, which cannot be loaded without running pickled code"
-        ) from None
+        raise _not_loadable(item) from None
     return item
+
+
+def _not_loadable(item: Any) -> AutopilotError:
+    return AutopilotError(
+        f"it holds a {type(item).__name__}, which cannot be loaded without running pickled code; "
+        "allow it with torch.serialization.add_safe_globals"
+    )
 
 
 def _unpack(item: Any) -> Any:

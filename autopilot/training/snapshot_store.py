@@ -1,4 +1,4 @@
-"""Holds copies of the state: in host memory under a budget, else in the run folder."""
+"""Where snapshots of the training state are kept, and how often one is taken."""
 
 import contextlib
 import math
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from autopilot.training.objects import size_of
+from autopilot.torch_utils.tree import size_of, tensors_in
+from autopilot.training.host_copy import host_copy
 from autopilot.training.serialization import load_file, save_file
-from autopilot.training.train_state import Tree
-from autopilot.training.trees import host_copy, tensors_in
+from autopilot.training.train_state import UNCHECKED, Tree
 
 Key = int | str  # a step, "best" or "trial"
 
@@ -23,13 +23,15 @@ _SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that run
 
 
 class SnapshotStore:
+    """Copies of the state by key: in host memory up to `budget` bytes, and beyond it on disk."""
+
     def __init__(self, budget: float, folder: Path, warn: Callable[[str], None]) -> None:
         self.budget = budget
         self._folder = folder
         self._warn = warn
         self._held: dict[Key, Tree | Path] = {}
         self._sizes: dict[Key, int] = {}  # of those in memory
-        self._spare: Tree | None = None  # the latest dropped, for its buffers
+        self._spare: Tree | None = None  # the last one dropped, whose tensors the next reuses
         shutil.rmtree(folder, ignore_errors=True)  # left by a killed process
 
     def __contains__(self, key: Key) -> bool:
@@ -44,11 +46,14 @@ class SnapshotStore:
         return sum(self._sizes.values())
 
     def put(self, key: Key, tree: Tree) -> int:
-        """Returns its size in bytes."""
+        """Stores a copy of `tree`, and returns its size in bytes. A failure is only a warning."""
         self.drop(key)
-        size = size_of(tensors_in(tree))
+        size = 0
         spare, self._spare = self._spare, None
         try:
+            if tree.get(UNCHECKED):
+                raise ValueError("it could not be checked for NaN")
+            size = size_of(tensors_in(tree))
             if self.bytes_in_memory + size <= self.budget:
                 self._held[key], self._sizes[key] = host_copy(tree, spare), size
                 return size
@@ -57,11 +62,12 @@ class SnapshotStore:
             path = self._folder / f"{key}.pt"
             save_file(tree, path, durable=False)
             self._held[key] = path
-        except Exception as error:  # no room for a snapshot must not end the run
+        except Exception as error:
             self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
         return size
 
     def get(self, key: Key) -> Tree:
+        """The stored tree, with its tensors on the host. It must not be changed."""
         held = self._held[key]
         tree: Tree = load_file(held) if isinstance(held, Path) else held
         return tree
@@ -76,11 +82,12 @@ class SnapshotStore:
             self._spare = held
 
     def retain(self, steps: Iterable[int]) -> None:
+        """Drops the snapshots of all other steps."""
         for step in set(self.steps) - set(steps):
             self.drop(step)
 
     def extend(self, weights: dict[str, torch.Tensor]) -> None:
-        """Adds weights that start to train only now: in every earlier state they were as now."""
+        """Adds newly unfrozen weights to every snapshot, since they have not changed so far."""
         for key in list(self._held):
             tree = self.get(key)
             self.drop(key)
@@ -88,7 +95,7 @@ class SnapshotStore:
             self.put(key, {**tree, "weights": {**weights, **tree["weights"]}})
 
     def small(self, limit: int) -> dict[Key, Tree]:
-        """All but the best weights, if they are in memory and come to less than `limit` bytes."""
+        """Every snapshot but "best", if all are in memory and fit in `limit` bytes; else none."""
         keys = [key for key in self._held if key != "best"]
         fits = sum(self._sizes.get(key, math.inf) for key in keys) <= limit
         return {key: self.get(key) for key in keys} if fits else {}
@@ -110,6 +117,7 @@ class SnapshotInterval:
         self.due_at = (every_steps or _FIRST_INTERVAL) + 1
 
     def start(self) -> None:
+        """Call it before a snapshot is copied, and `stop` with its size afterwards."""
         self._began = time.perf_counter()
 
     def stop(self, size: int) -> None:
@@ -118,6 +126,7 @@ class SnapshotInterval:
         self._costs = [*self._costs[-2:], cost] if self._costs[-1] else [cost]
 
     def interval(self, step: int, step_seconds: float) -> int:
+        """The number of steps until the next snapshot."""
         cost = min(self._costs)  # the least, since a busy machine only ever adds
         affordable = math.ceil(cost / (_TIME_SHARE * step_seconds)) if step_seconds > 0 else 0
         # A longer run can spare more steps to a rollback: one in twenty of those so far.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.memory import MemoryGauge
@@ -27,19 +28,20 @@ class StepMeter:
     def __init__(
         self,
         objects: TrainingObjects,
+        layout: RankLayout,
         train_state: TrainState,
         hyperparams: HyperparamOverride,
         warn: Callable[[str], None],
     ) -> None:
         self.training = MetricBuffer()  # metrics that go with the next update
         self.validation = MetricBuffer()  # on several ranks, these wait for the next update too
-        self.gradients = Gradients(objects)
+        self.gradients = Gradients(objects, layout)
         self.grad_scale = 1.0  # the gradients in hand are the true ones times this
         self._rows = 0
         self._train_state = train_state
         self._hyperparams = hyperparams
         self._warn = warn
-        self._memory = MemoryGauge(objects.device)
+        self._memory = MemoryGauge(objects.devices)
         self._clock = time.perf_counter()
         self._memory_due = 0.0
         self._last_norm = 0.0

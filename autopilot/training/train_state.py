@@ -1,204 +1,260 @@
-"""What a run has learned: reading it, checking it, and putting it back."""
+"""The state that training changes: listing it, checking that it is finite, and restoring it."""
 
-import copy
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.subclasses import copy_data, plain_tensors
+from autopilot.torch_utils.tree import KeyPath, size_of, tensors_in, tensors_with_paths
+from autopilot.torch_utils.unwrap import delegates_of, reshard
+from autopilot.training import optimizer_state
 from autopilot.training.buffers import Buffers
 from autopilot.training.gradients import total_norm
-from autopilot.training.objects import TrainingObjects, is_sharded, local, reshard, size_of
-from autopilot.training.trees import leaves, tensors_in
+from autopilot.training.host_copy import placed_like
+from autopilot.training.objects import TrainingObjects
 
 Tree = dict[str, Any]
 
-# Schedules write these, and the schedule stays on the loop's clock.
+# The key that is true in a view if the last `probe` failed. Such a view cannot become a snapshot.
+UNCHECKED = "unchecked"
+
+# A rollback leaves these group values alone, since the schedule stays on the loop's clock.
 _SCHEDULED = {"params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay"}
+# Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
+# changed by hand, as a teacher's are.
+_FROZEN_BASE_SHARE = 0.6
 
 
 def follows_data(item: Any) -> bool:
-    """Loaders, samplers and generators move on at a rollback; only a resume restores them."""
+    """Whether a `state` object moves on at a rollback, as loaders, generators and schedulers do."""
     data = isinstance(item, Iterable | torch.Generator) and not isinstance(item, nn.Module)
     return data or hasattr(item, "last_epoch")
 
 
 class TrainState:
-    def __init__(self, objects: TrainingObjects) -> None:
+    """The weights, buffers, optimizer state, loss scale and `state` objects of a run.
+
+    A check that cannot be made is reported through `warn`, and never raises.
+    """
+
+    def __init__(
+        self, objects: TrainingObjects, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
         self._objects = objects
+        self._warn = warn
         self.buffers = Buffers(objects.model)
         self._state_objects = {
-            k: item for k, item in objects.state.items() if not follows_data(item)
+            name: item for name, item in objects.state.items() if not follows_data(item)
         }
-        self._mine: dict[str, Tensor] = {}
+        self._owned: dict[str, Tensor] = {}
+        self._probe_failed = False
         self.refresh()
-        # Masks, forbidden classes and observers hold infinities by design.
-        self._exempt = {
-            path
-            for path, tensor in leaves(self.view())
-            if path[0] != "optimizer" and not _finite(tensor)
-            if path[0] != "weights" or not local(tensor).isnan().any()
-        }
+        self._infinite_by_design: set[KeyPath] = set()
+        try:
+            self._infinite_by_design = _masks_in(self.view())
+        except Exception as error:
+            self._check_failed(error)
 
     def refresh(self) -> dict[str, Tensor]:
-        """Lists what can change, and returns the parameters that are new to the list."""
-        named = self._objects.named_parameters()
-        held = {id(p) for p in self._objects.optimized()}
-        frozen = {name for name, p in named.items() if not p.requires_grad} - set(self._mine)
-        # A few frozen weights may be changed by hand, as a teacher's are. A frozen base is not.
-        if size_of(named[name] for name in frozen) <= 0.6 * size_of(named.values()):
+        """Lists the parameters that can change, and returns those that are new to the list."""
+        # Offloaded weights are on the meta device between passes, and hold nothing to copy.
+        named = {n: p for n, p in self._objects.named_parameters().items() if not p.is_meta}
+        optimized = {id(p) for p in self._objects.optimized()}
+        frozen = {name for name, p in named.items() if not p.requires_grad} - set(self._owned)
+        if size_of(named[name] for name in frozen) <= _FROZEN_BASE_SHARE * size_of(named.values()):
             frozen = set()
         self._changing = {name: p for name, p in named.items() if name not in frozen}
-        # What another optimizer trains is its own pilot's to roll back.
-        mine = {n: p for n, p in self._changing.items() if id(p) in held or not p.requires_grad}
-        new = {name: p for name, p in mine.items() if name not in self._mine}
-        self._mine = mine
+        # What another optimizer trains is for that optimizer's pilot to roll back.
+        owned = {
+            n: p for n, p in self._changing.items() if id(p) in optimized or not p.requires_grad
+        }
+        new = {name: p for name, p in owned.items() if name not in self._owned}
+        self._owned = owned
         return new
 
     def weights(self) -> Tree:
-        return {"weights": dict(self._changing), "buffers": self.buffers.settled()}
+        """References to what a validation measures: weights, buffers and a trainer's averages."""
+        tree = {"weights": dict(self._changing), "buffers": self.buffers.settled()}
+        if averages := self._objects.averages:
+            tree["objects"] = self._read_objects(averages)
+        return tree
 
     def view(self) -> Tree:
-        """References to the live state, as of the last update."""
+        """References to the whole live state, as of the last update."""
         optimizer, scaler = self._objects.optimizer, self._objects.scaler
-        state = optimizer.state
         return {
-            "weights": dict(self._mine),
+            "weights": dict(self._owned),
             "buffers": self.buffers.settled(),
-            "optimizer": {name: state[p] for name, p in self._mine.items() if p in state},
+            "optimizer": optimizer_state.state_by_name(optimizer, self._owned),
+            "delegates": {
+                name: optimizer_state.state_by_name(delegate, self._owned)
+                for name, delegate in delegates_of(optimizer).items()
+            },
             "groups": [
                 {key: value for key, value in group.items() if key not in _SCHEDULED}
                 for group in optimizer.param_groups
             ],
-            "objects": {name: item.state_dict() for name, item in self._state_objects.items()},
-            "scaler": [scaler._scale, scaler._growth_tracker] if scaler else [None, None],
+            "objects": self._read_objects(self._state_objects),
+            "scaler": [compat.loss_scale(scaler), compat.growth_tracker(scaler)]
+            if scaler
+            else [None, None],
+            UNCHECKED: self._probe_failed,
         }
 
     def schedule(self) -> Tree:
+        """The scheduler's state and each group's rate."""
         scheduler = self._objects.scheduler
         groups = self._objects.optimizer.param_groups
         state = scheduler.state_dict() if scheduler else None
         return {"scheduler": state, "rates": [group.get("lr") for group in groups]}
 
     def probe(self, view: Tree) -> Tensor:
-        """One number, on the device, that is not finite if anything in the state is not."""
-        if self._exempt:
-            tensors = [tensor for path, tensor in leaves(view) if path not in self._exempt]
-        else:
-            tensors = tensors_in(view)
-        with torch.no_grad():
-            return total_norm([local(t) for t in tensors if _checkable(t)])
+        """One number, on the device, that is not finite if anything in `view` is not."""
+        self._probe_failed = False
+        try:
+            return self._norm(view)
+        except Exception as error:
+            self._check_failed(error)
+            self._probe_failed = True
+            return torch.zeros(())
 
     def damage(self, view: Tree | None = None, healthy: bool = False) -> str | None:
         """The first part of the state that is not finite, in words.
 
         Minus infinity in a weight or buffer of a `healthy` step is a mask that was built late.
         """
-        view = view or self.view()
-        if bool(self.probe(view).isfinite()) and not self._exempt:
+        try:
+            return self._find_damage(view or self.view(), healthy)
+        except Exception as error:
+            self._check_failed(error)
             return None
-        for path, tensor in leaves(view):
-            if _finite(tensor):
-                continue
-            if healthy and path[0] in ("weights", "buffers") and (local(tensor) < torch.inf).all():
-                self._exempt.add(path)
-            if path not in self._exempt or (path[0] == "weights" and local(tensor).isnan().any()):
-                return _in_words(path)
-        return None
 
     def damaged_buffer(self) -> str | None:
-        return self.damage({"buffers": self.buffers.live(), "zero": torch.zeros(())})
+        """As `damage`, for the buffers as the latest forward pass left them."""
+        return self.damage({"buffers": self.buffers.live()})
 
     @torch.no_grad()
     def load(self, saved: Tree) -> None:
-        """Copies in place, so that compiled graphs, DDP's buckets and `saved` all stay valid."""
+        """Restores a copy of `view()` or of `weights()`.
+
+        It copies in place, so that compiled graphs, DDP's buckets and `saved` all stay valid.
+        """
         reshard(self._objects.model)
         for name, value in saved["weights"].items():
             if name in self._changing:
-                local(self._changing[name]).copy_(value)
+                copy_data(self._changing[name], value)
         self.buffers.load(saved["buffers"])
         self.buffers.keep()
-        if "optimizer" not in saved:
-            return
-        self._load_optimizer(saved)
-        for name, state in saved["objects"].items():
-            if name in self._state_objects:
-                self._state_objects[name].load_state_dict(
-                    placed_like(self._state_objects[name].state_dict(), state)
-                )
-        scaler = self._objects.scaler
-        if scaler is not None and scaler._scale is not None and scaler._growth_tracker is not None:
-            scale, growth = saved["scaler"]
-            if scale is not None:  # else it had not found its level yet, and keeps the one it has
-                scaler._scale.copy_(scale)
-                scaler._growth_tracker.copy_(growth)
+        if "optimizer" in saved:
+            self._load_optimizer(saved)
+            self._load_scaler(*saved["scaler"])
+        for name, state in saved.get("objects", {}).items():
+            if (item := self._state_objects.get(name)) is not None:
+                item.load_state_dict(placed_like(item.state_dict(), state))
 
     def load_schedule(self, saved: Tree) -> None:
-        if self._objects.scheduler and saved["scheduler"]:
-            self._objects.scheduler.load_state_dict(copy.deepcopy(saved["scheduler"]))
-        for group, rate in zip(self._objects.optimizer.param_groups, saved["rates"], strict=False):
-            group["lr"] = placed_like(group["lr"], rate)
+        """Restores a copy of `schedule()`."""
+        if (scheduler := self._objects.scheduler) and saved["scheduler"]:
+            scheduler.load_state_dict(placed_like(scheduler.state_dict(), saved["scheduler"]))
+        rates = [{} if rate is None else {"lr": rate} for rate in saved["rates"]]
+        optimizer_state.restore_group_values(self._objects.optimizer, rates)
+
+    def _read_objects(self, names: Iterable[str]) -> Tree:
+        states = {}
+        for name in names:
+            try:
+                states[name] = self._state_objects[name].state_dict()
+            except Exception as error:
+                self._warn(f"state['{name}'] is left out of a snapshot: {error}")
+        return states
 
     def _load_optimizer(self, saved: Tree) -> None:
         optimizer = self._objects.optimizer
-        for group, values in zip(optimizer.param_groups, saved["groups"], strict=False):
-            group.update({key: placed_like(group.get(key), value) for key, value in values.items()})
-        on_device = {
-            id(p)
-            for group in optimizer.param_groups
-            if group.get("fused") or group.get("capturable")
-            for p in group["params"]
-        }
-        for name, parameter in self._mine.items():
-            live = optimizer.state.pop(parameter, {})  # Adam has none before its first update
-            for key, value in saved["optimizer"].get(name, {}).items():
-                if isinstance(value, Tensor) and live.get(key) is None:
-                    live[key] = _blank(
-                        parameter, value, key != "step" or id(parameter) in on_device
-                    )
-                optimizer.state[parameter][key] = placed_like(live.get(key), value, in_place=True)
+        optimizer_state.restore_group_values(optimizer, saved["groups"])
+        optimizer_state.restore_by_name(optimizer, self._owned, saved["optimizer"])
+        delegates = delegates_of(optimizer)
+        for name, state in saved.get("delegates", {}).items():
+            optimizer_state.restore_by_name(delegates[name], self._owned, state)
+
+    def _load_scaler(self, scale: Tensor | None, growth: Tensor | None) -> None:
+        # A snapshot from before the first scaled loss has no scale, and the present one stays.
+        if scaler := self._objects.scaler:
+            pairs = (compat.loss_scale(scaler), scale), (compat.growth_tracker(scaler), growth)
+            for live, saved in pairs:
+                if live is not None and saved is not None:
+                    live.copy_(saved)
+
+    def _norm(self, view: Tree) -> Tensor:
+        if exempt := self._infinite_by_design:
+            tensors = [tensor for path, tensor in tensors_with_paths(view) if path not in exempt]
+        else:
+            tensors = tensors_in(view)
+        floats = [plain for tensor in tensors for plain in _floats_in(tensor)]
+        with torch.no_grad():
+            return total_norm(floats) if floats else torch.zeros(())
+
+    def _find_damage(self, view: Tree, healthy: bool) -> str | None:
+        exempt = self._infinite_by_design
+        if not exempt and math.isfinite(self._norm(view)):
+            return None
+        for path, tensor in tensors_with_paths(view):
+            if _is_finite(tensor):
+                continue
+            if healthy and path[0] in ("weights", "buffers") and _is_below_infinity(tensor):
+                exempt.add(path)
+            if path not in exempt or (path[0] == "weights" and _has_nan(tensor)):
+                return _in_words(path)
+        return None
+
+    def _check_failed(self, error: Exception) -> None:
+        cause = str(error).partition("\n")[0]
+        self._warn(f"the state could not be checked for NaN ({type(error).__name__}: {cause})")
 
 
-def placed_like(live: Any, saved: Any, in_place: bool = False) -> Any:
-    """A copy of `saved` whose tensors are placed as those of `live` are."""
-    if isinstance(saved, Tensor) and isinstance(live, Tensor):
-        if local(live).shape != saved.shape or saved.layout != torch.strided:
-            return saved.to(live.device, copy=True)
-        target = live if in_place else torch.empty_like(live)
-        local(target).copy_(saved)
-        return target
-    if isinstance(saved, dict) and isinstance(live, dict):
-        placed = copy.copy(saved)
-        for key, value in saved.items():
-            placed[key] = placed_like(live.get(key), value)
-        return placed
-    if type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
-        return type(saved)(map(placed_like, live, saved))
-    return copy.deepcopy(saved)
+def _masks_in(view: Tree) -> set[KeyPath]:
+    """What is not finite from the start, as masks, forbidden classes and observers are."""
+    return {
+        path
+        for path, tensor in tensors_with_paths(view)
+        if path[0] not in ("optimizer", "delegates") and not _is_finite(tensor)
+        if path[0] != "weights" or not _has_nan(tensor)
+    }
 
 
-def _blank(parameter: Tensor, saved: Tensor, on_device: bool) -> Tensor:
-    if is_sharded(parameter) and saved.shape == local(parameter).shape:
-        return torch.empty_like(parameter, dtype=saved.dtype)
-    return torch.empty_like(saved, device=parameter.device if on_device else "cpu")
+def _floats_in(tensor: Tensor) -> list[Tensor]:
+    """The parts of a tensor that can be checked. A quantized tensor shows damage in its scales."""
+    return [
+        plain
+        for plain in plain_tensors(tensor)
+        if (plain.is_floating_point() and plain.element_size() > 1) or plain.is_complex()
+        if plain.layout == torch.strided
+    ]
 
 
-def _checkable(tensor: Tensor) -> bool:
-    wide = tensor.is_floating_point() and tensor.element_size() > 1
-    return (wide or tensor.is_complex()) and tensor.layout == torch.strided
+def _is_finite(tensor: Tensor) -> bool:
+    return all(bool(torch.isfinite(plain).all()) for plain in _floats_in(tensor))
 
 
-def _finite(tensor: Tensor) -> bool:
-    return not _checkable(tensor) or bool(torch.isfinite(local(tensor)).all())
+def _has_nan(tensor: Tensor) -> bool:
+    return any(bool(plain.isnan().any()) for plain in _floats_in(tensor))
 
 
-def _in_words(path: tuple[Any, ...]) -> str:
-    section, name, *rest = path
-    if section == "optimizer":
-        return f"the optimizer's {rest[0]} for '{name}'"
-    if section == "objects":
-        return f"state['{name}']"
-    return {"weights": f"the parameter '{name}'", "buffers": f"the buffer '{name}'"}.get(
-        section, section
-    )
+def _is_below_infinity(tensor: Tensor) -> bool:
+    return all(not p.is_complex() and bool((p < torch.inf).all()) for p in _floats_in(tensor))
+
+
+def _in_words(path: KeyPath) -> str:
+    match path:
+        case ("optimizer", name, key, *_) | ("delegates", _, name, key, *_):
+            return f"the optimizer's {key} for '{name}'"
+        case ("objects", name, *_):
+            return f"state['{name}']"
+        case ("weights", name):
+            return f"the parameter '{name}'"
+        case ("buffers", name):
+            return f"the buffer '{name}'"
+    return str(path[0])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import autopilot
-from autopilot.training.objects import local
+from autopilot.torch_utils.compat import local
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import autopilot
 from autopilot.core.records import End, Start
+from autopilot.torch_utils.compat import local
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job
@@ -34,7 +35,7 @@ def fly(kind, run_dir, crash_at=None, signal_at=None, **ddp):
         if step == 9 and job.rank == 0:  # still waiting for the other ranks at the checkpoint
             job.pilot.observe(val_loss=1.0)
         if step == 12 and job.rank == 1:
-            autopilot.training.objects.local(job.plain[0].weight.data).fill_(torch.nan)
+            local(job.plain[0].weight.data).fill_(torch.nan)
 
     with job.wrap(run_dir, resume=True, checkpoint={"every_steps": 4}):
         job.train(15, before)

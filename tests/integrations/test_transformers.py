@@ -9,7 +9,7 @@ from accelerate.utils import DistributedType
 
 import autopilot
 from autopilot.integrations.transformers import AutopilotCallback
-from autopilot.training.trees import tensors_in
+from autopilot.torch_utils.tree import tensors_in
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
 

@@ -1,7 +1,8 @@
-"""What a checkpoint holds, taken from the live run and put back into it."""
+"""What a checkpoint holds: taking it from the live run, and loading it back."""
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,158 +10,223 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
-from autopilot.training import generators
+from autopilot.torch_utils import rng
+from autopilot.torch_utils.subclasses import is_wrapper_subclass
+from autopilot.torch_utils.tree import tensors_in
+from autopilot.torch_utils.unwrap import plain_name
+from autopilot.training import optimizer_state
+from autopilot.training.checkpoints import model_state, rank_files
 from autopilot.training.checkpoints.directory import BEST, MODEL, TRAINING
-from autopilot.training.distributed.ddp import Reduction
+from autopilot.training.distributed.ddp import DdpReduction
+from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
-from autopilot.training.objects import TrainingObjects, plain_name
+from autopilot.training.host_copy import host_copy, placed_like
+from autopilot.training.objects import TrainingObjects
 from autopilot.training.serialization import load_file, pack
 from autopilot.training.snapshot_store import SnapshotStore
-from autopilot.training.train_state import TrainState, Tree, follows_data, placed_like
-from autopilot.training.trees import host_copy
+from autopilot.training.train_state import TrainState, Tree, follows_data
 
-_SNAPSHOT_BYTES = 64 << 20  # up to here they go along, so that a resume rolls back the same way
+# Snapshots up to this size are stored too, so that a resumed run rolls back the same way.
+_SNAPSHOT_BYTES = 64 << 20
 
 
+@dataclass(slots=True)
 class Contents:
+    """One checkpoint as this rank sees it, with references to the live tensors."""
+
+    manifest: dict[str, Any]
+    files: Tree  # by file name, for rank 0 to write
+    own: Tree  # for this rank's own file, if the ranks differ
+    shards: Tree | None  # the weights, where torch.distributed.checkpoint writes them
+
+
+class CheckpointContents:
+    """Collects and loads the contents of checkpoints. Both are collectives."""
+
     def __init__(
         self,
         objects: TrainingObjects,
         ranks: Ranks,
-        learned: TrainState,
+        layout: RankLayout,
+        train_state: TrainState,
         warn: Callable[[str], None],
     ) -> None:
-        self._objects = objects
-        self._ranks = ranks
-        self._learned = learned
+        self._objects, self._ranks, self._layout = objects, ranks, layout
+        self._train_state = train_state
         self._warn = warn
-        self._taught: list[int] = []
+        self._loaded_bucket_order: list[int] = []
 
-    def layout(self) -> dict[str, Any]:
-        """What must match for a checkpoint to be this run's."""
-        weights = self._objects.model.state_dict().items()
-        return {
-            "shapes": {
-                plain_name(name): list(tensor.shape)
-                for name, tensor in weights
-                if isinstance(tensor, Tensor) and not torch.nn.parameter.is_lazy(tensor)
-            },
-            "optimizer": type(self._objects.optimizer).__name__,
-            "groups": [len(group["params"]) for group in self._objects.optimizer.param_groups],
-        }
-
-    def check_layout(self, path: Path, stored: dict[str, Any]) -> None:
-        mine = self.layout()
-        names = {plain_name(name) for name in self._objects.model.state_dict()}
-        problems = [
-            f"{name} has shape {stored['shapes'].get(name, 'none')} there and {shape} here"
-            for name, shape in mine["shapes"].items()
-            if stored["shapes"].get(name) != shape
-        ]
-        problems += [f"{name} is only there" for name in stored["shapes"] if name not in names]
-        if problems:
-            more = f", and {len(problems) - 1} more differ" if problems[1:] else ""
-            raise AutopilotError(f"{path} is a checkpoint of another model: {problems[0]}{more}")
-        if (stored["optimizer"], stored["groups"]) != (mine["optimizer"], mine["groups"]):
-            raise AutopilotError(
-                f"{path} is a checkpoint of another optimizer: {stored['optimizer']} with groups "
-                f"of {stored['groups']} parameters, not {mine['optimizer']} with {mine['groups']}"
-            )
-
-    def state_dict(self, values: Tree) -> dict[str, Any]:
-        """The plain model's state dict, with `values` in place of the live weights and buffers."""
-        live = self._objects.named_parameters() | self._learned.buffers.live()
-        given = values.get("weights", {}) | values["buffers"]
-        swap = {id(live[name]): value for name, value in given.items() if name in live}
-        entries = self._objects.model.state_dict(keep_vars=True).items()
-        return {
-            plain_name(name): swap.get(id(item), item).detach() if torch.is_tensor(item) else item
-            for name, item in entries
-        }
-
-    def best(self, store: SnapshotStore) -> dict[str, Any]:
-        weights = self.state_dict(store.get("best"))
-        if not self._objects.sharded:
-            return weights
-        from autopilot.training.checkpoints.sharded import whole
-
-        live = {plain_name(name): t for name, t in self._objects.model.state_dict().items()}
-        gathered = ((name, whole(live[name], shard)) for name, shard in weights.items())
-        return {name: tensor for name, tensor in gathered if self._ranks.rank == 0}
-
-    def training(self, store: SnapshotStore, loop: dict[str, Any]) -> Tree:
-        """Everything but the weights. A collective, since each rank has generators and data."""
+    def collect(self, store: SnapshotStore, loop: dict[str, Any], with_best: bool) -> Contents:
+        """`loop` is this rank's place in the data, which `load` hands back."""
         objects, ranks = self._objects, self._ranks
-        common: Tree = {
-            "scheduler": objects.scheduler.state_dict() if objects.scheduler else None,
-            "scaler": objects.scaler.state_dict() if objects.scaler else None,
-            "objects": {} if objects.sharded else self._state_objects(of_data=False),
-            "snapshots": {},
-            "bucket_order": self._bucket_order(),
-        }
-        drawn = generators.capture(objects.device)
-        own = {**loop, "objects": self._state_objects(of_data=True)}
-        generators.restore(drawn, objects.device)  # asking torchdata's loader can draw a seed
-        if objects.sharded:
+        own_weights = self._layout.weights_differ() or self._has_quantized_shards()
+        own_optimizer = own_weights or self._layout.optimizers_differ()
+        sharded = objects.sharded and not own_weights
+        layout = model_state.describe_layout(objects)
+        if own_weights:
+            layout = layout | {"ranks": ranks.gather(layout)}
+        weights = self._state_dict({"buffers": self._train_state.buffers.settled()})
+        training = self._training(store, loop, own_weights, own_optimizer)
+        contents = Contents({}, {TRAINING: training}, {}, weights if sharded else None)
+        if sharded:
             from autopilot.training.checkpoints.sharded import plain_optimizer_state
 
-            common["optimizer"] = plain_optimizer_state(objects)
-            own["objects"] |= self._state_objects(of_data=False)
+            training["optimizer"] = plain_optimizer_state(objects)
         else:
-            common["optimizer"] = objects.optimizer.state_dict()
-        if ranks.size == 1 or ranks.is_alone or (objects.ddp and objects.ddp.broadcast_buffers):
-            common["snapshots"] = store.small(_SNAPSHOT_BYTES)
-        else:  # each rank has shards or buffers of its own
-            own["buffers"] = self._learned.buffers.settled()
-            snapshots = store.small(_SNAPSHOT_BYTES // ranks.size)
-            if len(set(ranks.gather(frozenset(snapshots)))) == 1:
-                own["snapshots"] = snapshots
-        return common | {"ranks": ranks.gather_to_rank0(host_copy(own) if ranks.size > 1 else own)}
+            holder = contents.own if own_optimizer else training
+            holder["optimizer"] = optimizer_state.local_state_dict(objects.optimizer)
+        if own_weights:
+            contents.own |= {"weights": weights} | (
+                {"best": store.get("best")} if with_best else {}
+            )
+        else:
+            contents.files |= {} if sharded else {MODEL: weights}
+            contents.files |= {BEST: self.best(store)} if with_best else {}
+        contents.manifest = {
+            "layout": layout,
+            "sharded": sharded,
+            "world_size": ranks.size,
+            "rank_files": sorted(contents.own),
+        }
+        return contents
+
+    def best(self, store: SnapshotStore) -> dict[str, Any]:
+        """The best weights as a state dict. Shards are gathered, and only rank 0 gets them."""
+        weights = self._state_dict(store.get("best"))
+        if not self._objects.sharded:
+            return weights
+        from autopilot.training.checkpoints.sharded import full_tensor
+
+        live = {plain_name(name): t for name, t in self._objects.model.state_dict().items()}
+        gathered = ((name, full_tensor(live[name], shard)) for name, shard in weights.items())
+        return {name: tensor for name, tensor in gathered if self._ranks.rank == 0}
+
+    def check_layout(self, path: Path, stored: dict[str, Any]) -> None:
+        """Raises on every rank if the checkpoint does not fit the model on any."""
+        ranks = self._ranks
+        if "ranks" in stored:
+            if len(stored["ranks"]) != ranks.size:
+                raise AutopilotError(
+                    f"{path} holds different weights for each of {len(stored['ranks'])} ranks, "
+                    f"and there are now {ranks.size}; resume it on as many as wrote it"
+                )
+            stored = stored["ranks"][ranks.rank]
+        mismatches = ranks.gather(model_state.layout_mismatch(self._objects, stored))
+        if mismatch := next(filter(None, mismatches), None):
+            raise AutopilotError(f"{path} is a checkpoint of {mismatch}")
 
     def load(self, path: Path, manifest: dict[str, Any], store: SnapshotStore) -> dict[str, Any]:
-        """Returns the `loop` that this rank gave to `training`."""
+        """Loads a checkpoint into the live objects and `store`, and returns this rank's `loop`."""
         objects = self._objects
         training = copy.deepcopy(load_file(path / TRAINING))  # off the file, which may be pruned
-        if manifest["sharded"]:
-            from autopilot.training.checkpoints import sharded
-
-            sharded.load(objects, path, training["optimizer"])
-        elif objects.sharded:
-            raise AutopilotError(f"{path} was written without sharding; resume it without, too")
-        else:
-            weights = load_file(path / MODEL)
-            names = objects.model.state_dict().keys()
-            objects.model.load_state_dict({name: weights[plain_name(name)] for name in names})
-            objects.optimizer.load_state_dict(training["optimizer"])
-        if objects.scheduler and training["scheduler"]:
-            objects.scheduler.load_state_dict(training["scheduler"])
+        self._load_model_and_optimizer(path, manifest, training)
+        if (scheduler := objects.scheduler) and training["scheduler"]:
+            scheduler.load_state_dict(placed_like(scheduler.state_dict(), training["scheduler"]))
         if objects.scaler and training["scaler"]:
             objects.scaler.load_state_dict(training["scaler"])
         if objects.ddp and self._ranks.size > 2:
-            self._taught = training["bucket_order"]
-            Reduction(objects.ddp).teach(self._taught)
+            self._loaded_bucket_order = training["bucket_order"]
+            DdpReduction(objects.ddp).set_bucket_order(self._loaded_bucket_order)
         own = self._own_part(training["ranks"], manifest["world_size"])
-        self._learned.buffers.load(own.get("buffers", {}))
-        self._learned.buffers.refresh()
-        self._learned.refresh()
+        self._train_state.buffers.load(own.get("buffers", {}))
+        self._train_state.buffers.refresh()
+        self._train_state.refresh()
         self._load_objects(training["objects"] | own["objects"])
-        same_form = manifest["sharded"] == objects.sharded
-        for key, tree in own.get("snapshots", training["snapshots"]).items() if same_form else ():
-            store.put(key, tree)
-        if BEST in manifest["files"]:
-            store.put("best", self._as_snapshot(load_file(path / BEST)))
+        self._load_snapshots(path, manifest, own.get("snapshots", training["snapshots"]), store)
         position = own["position"]
         if position["generators"]:
-            generators.restore(position["generators"], objects.device)
+            rng.restore(position["generators"], objects.devices)
         loaded = [item for name, item in objects.state.items() if name in own["objects"]]
         position["keeps_its_place"] = any(
             follows_data(item) and isinstance(item, Iterable) for item in loaded
         )
         return {"position": position, "validation": own["validation"]}
 
+    def _has_quantized_shards(self) -> bool:
+        """torch.distributed.checkpoint would load them back as floats."""
+        if not self._objects.sharded:
+            return False
+        state = tensors_in(list(self._objects.optimizer.state.values()))
+        return any(self._ranks.gather(any(map(is_wrapper_subclass, state))))
+
+    def _state_dict(self, values: Tree) -> dict[str, Any]:
+        """The model's state dict, with `values` in place of the live weights and buffers."""
+        live = self._objects.named_parameters() | self._train_state.buffers.live()
+        given = values.get("weights", {}) | values["buffers"]
+        replacements = {id(live[name]): value for name, value in given.items() if name in live}
+        return model_state.state_dict_with(self._objects.model, replacements)
+
+    def _training(
+        self, store: SnapshotStore, loop: dict[str, Any], own_weights: bool, own_optimizer: bool
+    ) -> Tree:
+        """Everything but the weights and the optimizer, with each rank's generators and data."""
+        objects, ranks = self._objects, self._ranks
+        common: Tree = {
+            "scheduler": objects.scheduler.state_dict() if objects.scheduler else None,
+            "scaler": objects.scaler.state_dict() if objects.scaler else None,
+            "objects": {},
+            "snapshots": {},
+            "bucket_order": self._bucket_order(),
+        }
+        with rng.preserved(objects.devices):  # torchdata's loader can draw a seed when it is asked
+            own = {**loop, "objects": self._state_objects(of_data=True)}
+        holder = own if objects.sharded or own_weights else common
+        holder["objects"] |= self._state_objects(of_data=False)
+        replicated = objects.ddp and objects.ddp.broadcast_buffers and not own_optimizer
+        if ranks.size == 1 or ranks.is_alone or replicated:
+            common["snapshots"] = store.small(_SNAPSHOT_BYTES)
+        else:
+            own["buffers"] = self._train_state.buffers.settled()
+            snapshots = store.small(_SNAPSHOT_BYTES // ranks.size)
+            if len(set(ranks.gather(frozenset(snapshots)))) == 1:
+                own["snapshots"] = snapshots
+        return common | {"ranks": ranks.gather_to_rank0(host_copy(own) if ranks.size > 1 else own)}
+
+    def _load_model_and_optimizer(
+        self, path: Path, manifest: dict[str, Any], training: Tree
+    ) -> None:
+        objects, ranks = self._objects, self._ranks
+        if "rank_files" not in manifest and self._layout.weights_differ():
+            self._warn(
+                "the ranks' weights differ, and this checkpoint of an earlier release has only one "
+                "set: if each rank trains its own part of a model, start the run again"
+            )
+        if manifest["sharded"]:
+            from autopilot.training.checkpoints import sharded
+
+            sharded.load(objects, path, training["optimizer"])
+            return
+        per_rank = manifest.get("rank_files", ())
+        if "weights" in per_rank:
+            weights = rank_files.read(path, ranks.rank)["weights"]
+        elif objects.sharded:
+            raise AutopilotError(f"{path} was written without sharding; resume it without, too")
+        else:
+            weights = load_file(path / MODEL)
+        model_state.load_weights(objects.model, weights, path)
+        if "optimizer" in per_rank:
+            state = rank_files.read_optimizer(
+                path, manifest["world_size"], ranks, objects.optimizer
+            )
+        else:
+            state = training["optimizer"]
+        optimizer_state.load_state_dict(objects.optimizer, state)
+
+    def _load_snapshots(
+        self, path: Path, manifest: dict[str, Any], snapshots: Tree, store: SnapshotStore
+    ) -> None:
+        per_rank = manifest.get("rank_files", ())
+        if "weights" in per_rank or manifest["sharded"] == self._objects.sharded:
+            for key, tree in snapshots.items():
+                store.put(key, tree)
+        if "best" in per_rank:
+            store.put("best", rank_files.read(path, self._ranks.rank)["best"])
+        elif BEST in manifest["files"]:
+            store.put("best", self._as_snapshot(load_file(path / BEST)))
+
     def _bucket_order(self) -> list[int]:
         ddp = self._objects.ddp
-        return (Reduction(ddp).bucket_order() if ddp else []) or self._taught
+        return (DdpReduction(ddp).bucket_order() if ddp else []) or self._loaded_bucket_order
 
     def _own_part(self, stored: list[Tree], world_size: int) -> Tree:
         if len(stored) == world_size == self._ranks.size:
@@ -173,13 +239,16 @@ class Contents:
         return {"objects": {}, "position": position, "validation": stored[0]["validation"]}
 
     def _as_snapshot(self, weights: dict[str, Tensor]) -> Tree:
-        live = self._learned.weights()
+        live = self._train_state.weights()
         if self._objects.sharded:
             from autopilot.training.checkpoints.sharded import shard_of
 
             like = live["weights"]
             weights = {name: shard_of(like.get(name), full) for name, full in weights.items()}
-        return {part: {n: weights[n] for n in live[part] if n in weights} for part in live}
+        return {
+            part: {name: weights[name] for name in live[part] if name in weights}
+            for part in ("weights", "buffers")
+        }
 
     def _state_objects(self, of_data: bool) -> dict[str, Any]:
         states = {}

@@ -1,4 +1,4 @@
-"""The folder of checkpoints. One appears whole or not at all, and is checked before it is used."""
+"""The folder that holds a run's checkpoints."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ from typing import Any
 
 from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import from_plain, to_plain
+from autopilot.training.checkpoints import rank_files
 from autopilot.training.serialization import load_file
 
 FORMAT = 1
@@ -24,18 +25,24 @@ _NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 
 class CheckpointDirectory:
+    """Creates, lists, verifies and prunes checkpoints.
+
+    Each is written as a draft and then renamed, so it appears whole or not at all. Its manifest
+    has a checksum for every file.
+    """
+
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._run_dir = run_dir
         self._folder = run_dir / "checkpoints"
         self._keep = keep
 
     def listed(self) -> list[Path]:
-        """Oldest first."""
+        """The checkpoints, oldest first."""
         names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*")))
         return [self._folder / m[0] for m in sorted(names, key=lambda m: (int(m[1]), not m[2]))]
 
     def draft(self, step: int, alone: bool) -> Path | None:
-        """Of several ranks that each want to write a step `alone`, the first gets a folder."""
+        """A folder to write into. Of several ranks that write `alone`, only the first gets one."""
         path = self._folder / f"partial-{step:09d}{'-alone' * alone}"
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -45,6 +52,7 @@ class CheckpointDirectory:
         return path
 
     def commit(self, draft: Path, manifest: dict[str, Any]) -> Path:
+        """Turns a draft into a checkpoint, and deletes the oldest ones beyond `keep`."""
         files = {
             path.relative_to(draft).as_posix(): _fingerprint(path)
             for path in sorted(draft.rglob("*"))
@@ -71,6 +79,7 @@ class CheckpointDirectory:
         return final
 
     def newest_good(self, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that passes its checksums, with its manifest."""
         listed = self.listed()
         for path in reversed(listed):
             try:
@@ -128,7 +137,7 @@ def _verified(path: Path) -> dict[str, Any]:
     for name, fingerprint in manifest["files"].items():
         if _fingerprint(path / name) != fingerprint:
             raise ValueError(f"{name} fails its checksum")
-        if name in (MODEL, TRAINING, BEST):
+        if name in (MODEL, TRAINING, BEST) or rank_files.FILE_NAME.fullmatch(name):
             load_file(path / name)  # mapped, so this reads little
     if manifest["sharded"]:
         from autopilot.training.checkpoints.sharded import read_index
@@ -150,7 +159,7 @@ def _fingerprint(path: Path) -> dict[str, int]:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every system can
+    with contextlib.suppress(OSError):  # not every system can sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Sharded weights and optimizer state, through torch.distributed.checkpoint."""
+"""Saving and loading sharded weights and optimizer state with torch.distributed.checkpoint."""
 
 import pickle
 from collections.abc import Callable
@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from autopilot.training.objects import TrainingObjects, is_sharded, local, plain_name
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.unwrap import plain_name
+from autopilot.training import optimizer_state
+from autopilot.training.objects import TrainingObjects
 
 FOLDER = "sharded"
 _METADATA_CLASSES = {
     ("torch", "Size"),
-    ("torch.serialization", "_get_layout"),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    *compat.DCP_INDEX_CLASSES,
     ("pathlib", "PosixPath"),
     ("pathlib._local", "PosixPath"),
 }
@@ -29,13 +31,14 @@ _METADATA_CLASSES = {
 def start_saving(
     objects: TrainingObjects, weights: dict[str, Any], draft: Path, group: Any, background: bool
 ) -> Callable[[], None]:
-    """The shards are on disk once the function that this returns has been called."""
+    """Starts to write this rank's shards. The function that it returns waits until all have."""
     tensors = {f"model/{name}": t for name, t in weights.items() if isinstance(t, Tensor)}
     for name, parameter in objects.named_parameters().items():
         for key, value in objects.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
-    where = {"checkpoint_id": draft / FOLDER, "process_group": group}
+    # Without a writer of our own, the background thread would open a CUDA context on GPU 0.
+    where = {"storage_writer": FileSystemWriter(draft / FOLDER), "process_group": group}
     saving: Any = state_dict_saver.async_save(tensors, **where) if background else None
 
     def finish() -> None:
@@ -49,7 +52,7 @@ def start_saving(
 
 
 def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
-    """What is not a tensor. It is stored apart, since DCP would pickle it."""
+    """The optimizer's state apart from its tensors. It is stored apart, as DCP would pickle it."""
     optimizer = objects.optimizer
     return {
         "param_groups": optimizer.state_dict()["param_groups"],
@@ -62,7 +65,7 @@ def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
 
 
 def load(objects: TrainingObjects, path: Path, plain: dict[str, Any]) -> None:
-    """Into a model that is sharded over any number of ranks, or not at all."""
+    """Loads into a model that is sharded over any number of ranks, or not at all."""
     stored = read_index(path).state_dict_metadata
     live = objects.model.state_dict()
     tensors = {f"model/{plain_name(name)}": t for name, t in live.items() if isinstance(t, Tensor)}
@@ -79,15 +82,15 @@ def load(objects: TrainingObjects, path: Path, plain: dict[str, Any]) -> None:
                 else torch.empty(about.size, dtype=dtype)
             )
     state_dict_loader.load(tensors, storage_reader=_Reader(path / FOLDER))
-    objects.optimizer.load_state_dict({"state": state, "param_groups": plain["param_groups"]})
+    optimizer_state.load_state_dict(objects.optimizer, plain | {"state": state})
 
 
-def whole(like: Tensor, shard: Tensor) -> Tensor:
+def full_tensor(like: Tensor, shard: Tensor) -> Tensor:
     """The full tensor of which each rank holds a `shard`. A collective."""
     if not isinstance(like, DTensor):
         return shard
     spread = DTensor.from_local(
-        local(shard).detach().to(like.device),
+        compat.local(shard).detach().to(like.device),
         like.device_mesh,
         like.placements,
         shape=like.shape,
@@ -97,9 +100,11 @@ def whole(like: Tensor, shard: Tensor) -> Tensor:
 
 
 def shard_of(like: Any, full: Tensor) -> Tensor:
-    if not is_sharded(like):
+    """This rank's shard of `full`, if `like` is a DTensor. It needs no communication."""
+    if not compat.is_dtensor(like):
         return full
-    return local(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None))
+    spread = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)
+    return compat.local(spread)
 
 
 def read_index(path: Path) -> Metadata:
@@ -112,11 +117,15 @@ def read_index(path: Path) -> Metadata:
 
 
 class _Reader(FileSystemReader):
+    """A reader that takes the index from `read_index`."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return read_index(Path(self.path).parent)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every class that an index has no need of."""
+
     def find_class(self, module: str, name: str) -> Any:
         record = module == Metadata.__module__ and "." not in name
         found = super().find_class(module, name) if record or module == "torch" else None

@@ -1,8 +1,8 @@
-"""Keeps a rank in step with DDP's collectives when its own pass was split or cut short.
+"""Keeping a rank in step with DDP's collectives when its own pass was split or cut short.
 
-In each step DDP broadcasts the buffers once and reduces every gradient bucket once. A rank that ran
-out of memory still owes its part in both, or the others wait for ever. It pays with zeros, and all
-ranks then discard that step's gradients.
+In each step DDP broadcasts the buffers once and reduces every gradient bucket once. A rank that has
+run out of memory must still take part in both, or the others wait for ever. It contributes zeros,
+and all ranks then discard that step's gradients.
 """
 
 from contextlib import AbstractContextManager
@@ -13,82 +13,83 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from autopilot.torch_utils import compat
 
-class Reduction:
+
+class DdpReduction:
+    """Controls when DDP all-reduces the gradients, through passes that add nothing to them."""
+
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
 
-    def begin(self) -> None:
+    def begin_step(self) -> None:
+        """Call it before the forward pass, so that a failure can be traced to its phase."""
         # DDP sets this to a bool when its forward pass ends, so an int shows that it has not.
         vars(self._ddp)["require_forward_param_sync"] = int(self._ddp.require_forward_param_sync)
 
-    def postponed(self) -> AbstractContextManager[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = self._ddp.no_sync()
         return context
 
-    def catch_up(self) -> None:
-        """Reduces the gradients as they stand, through a pass that adds nothing to them."""
-        ddp = self._ddp
+    def reduce_now(self) -> None:
+        """All-reduces the gradients as they stand."""
         parameters = self._trained()
-        if ddp.find_unused_parameters:
+        if self._ddp.find_unused_parameters:
             parameters = [p for p in parameters if p.grad is not None] or parameters
-        self._pass_over(parameters)
+        self._empty_pass(parameters)
 
     def bucket_order(self) -> list[int]:
         """The order of the gradients in DDP's buckets, once it has learned it from a pass."""
-        buckets = self._ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
-        return [int(index) for index in buckets.replace(",", " ").split()]
+        return compat.bucket_order(self._ddp)
 
-    def teach(self, order: list[int]) -> None:
-        """Gives a new DDP the buckets of an old one: how three or more ranks' sum rounds depends
-        on a gradient's place in them."""
+    def set_bucket_order(self, order: list[int]) -> None:
+        """Gives a new DDP the buckets of an old one, so that a resumed run has the same bits.
+
+        How the sum over three or more ranks rounds depends on a gradient's place in its bucket.
+        """
         parameters = self._trained()
         if sorted(order) == list(range(len(parameters))) and not self._ddp.static_graph:
             # Autograd runs the latest operation first.
-            self._pass_over([parameters[index] for index in reversed(order)])
+            self._empty_pass([parameters[index] for index in reversed(order)])
             self._ddp.zero_grad(set_to_none=True)
 
-    def _pass_over(self, parameters: list[Tensor]) -> None:
-        ddp = self._ddp
-        members = vars(ddp.module)
-        shadowed = {name: members.get(name) for name in ("_call_impl", "_compiled_call_impl")}
-        members.update(_call_impl=lambda *_: _zero(parameters), _compiled_call_impl=None)
-        try:
-            with torch.enable_grad():
-                DistributedDataParallel.forward(ddp, None).backward()
-        finally:
-            for name, value in shadowed.items():
-                del members[name]
-                if value is not None:
-                    members[name] = value
+    def complete_after_failure(self, traceback_code: set[CodeType], was_syncing: bool) -> bool:
+        """Takes part in the collectives that a failed pass left out. False where it cannot.
 
-    def rescue(self, places: set[CodeType], synchronous: bool) -> bool:
-        """Pays what a failed pass owes. `places` is the code on the failure's traceback."""
+        `was_syncing` is false for a pass under `no_sync`.
+        """
         try:
-            return self._pay(places, synchronous)
+            return self._complete(traceback_code, was_syncing)
         except (RuntimeError, MemoryError):  # not even the gradients fit
             return False
 
-    def _pay(self, places: set[CodeType], synchronous: bool) -> bool:
+    def _complete(self, traceback_code: set[CodeType], was_syncing: bool) -> bool:
         ddp: Any = self._ddp
         if ddp.static_graph:
             return False
-        in_forward = DistributedDataParallel.forward.__code__ in places
-        if synchronous and isinstance(ddp.require_forward_param_sync, bool) and not in_forward:
-            if ddp.find_unused_parameters:  # which ones DDP has already written off is not known
+        in_forward = DistributedDataParallel.forward.__code__ in traceback_code
+        if was_syncing and isinstance(ddp.require_forward_param_sync, bool) and not in_forward:
+            if ddp.find_unused_parameters:  # which ones DDP has already marked unused is not known
                 return False
             waiting = [p for p in self._trained() if p.grad is None]
             if waiting:
-                _zero(waiting).backward()
+                _zero_loss(waiting).backward()
             return bool(waiting)
         if in_forward:  # the broadcast comes first, so it has been made
             ddp.require_forward_param_sync = False
-        self.catch_up()
+        self.reduce_now()
         return True
+
+    def _empty_pass(self, parameters: list[Tensor]) -> None:
+        """Runs DDP's forward and backward pass around a stand-in for the model."""
+        stand_in = compat.call_replaced(self._ddp.module, lambda *_: _zero_loss(parameters))
+        with stand_in, torch.enable_grad():
+            DistributedDataParallel.forward(self._ddp, None).backward()
 
     def _trained(self) -> list[Tensor]:
         return [p for p in self._ddp.module.parameters() if p.requires_grad]
 
 
-def _zero(parameters: list[Tensor]) -> Tensor:
+def _zero_loss(parameters: list[Tensor]) -> Tensor:
+    """A loss that gives each of `parameters` a gradient of zero."""
     return torch.stack([p.sum().float() for p in parameters]).sum() * 0.0

@@ -17,10 +17,6 @@ def _worst(values: list[float]) -> float:
     return math.nan if any(map(math.isnan, values)) else max(values)
 
 
-def _hypot(values: list[float]) -> float:
-    return math.hypot(*values)
-
-
 # How each of `StepMetrics.numbers` is combined.
 _METRICS: dict[str, Combine] = {
     "loss": _mean,
@@ -51,9 +47,9 @@ class MergeLayout:
     columns. `metrics` are the user's that the config reads; the others do not travel.
     """
 
-    def __init__(self, metrics: list[str], sharded: bool) -> None:
+    def __init__(self, metrics: list[str], combine_norms: Combine) -> None:
         self._metrics = dict.fromkeys(metrics, _mean) | _METRICS
-        self._metrics["grad_norm"] = _hypot if sharded else _worst
+        self._metrics["grad_norm"] = combine_norms
         self._validation = sorted({"val_loss", *metrics})
 
     def pack(self, mine: StepMetrics) -> list[float]:

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
-from autopilot.training.distributed.merging import MergeLayout, merge_facts
+from autopilot.training.distributed.merging import Combine, MergeLayout, merge_facts
+from autopilot.training.distributed.process_group import new_gloo_group, wait_for_all_ranks
 from autopilot.training.step_metrics import StepMetrics
 
 Result = TypeVar("Result")
@@ -27,9 +28,11 @@ class Ranks:
         self.rank = dist.get_rank() if many else 0
         self.size = dist.get_world_size() if many else 1
         self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        if many:
+            wait_for_all_ranks()
         # A group of its own, on the host: it cannot interleave with the model's collectives.
-        self._group = dist.new_group(backend="gloo") if many else None
-        self._layout = MergeLayout([], sharded=False)
+        self._group = new_gloo_group() if many else None
+        self._layout = MergeLayout([], max)
         self.is_alone = False
         self.background_group: Any = None
         # What must work while other ranks are stuck or gone goes through the rendezvous store.
@@ -41,7 +44,7 @@ class Ranks:
 
     def open_background_group(self) -> None:
         """Opens a second process group, for collectives on the checkpoint thread."""
-        self.background_group = dist.new_group(backend="gloo") if self.size > 1 else None
+        self.background_group = new_gloo_group() if self.size > 1 else None
 
     def close(self) -> None:
         """Lets go of the connections, so that `destroy_process_group` ends them."""
@@ -108,9 +111,9 @@ class Ranks:
                 return str(self._store.get("error").decode())
         return None
 
-    def share(self, metrics: list[str], sharded: bool) -> None:
+    def share(self, metrics: list[str], combine_norms: Combine) -> None:
         """Sets which of the user's metrics travel. The others stay on the rank that saw them."""
-        self._layout = MergeLayout(metrics, sharded)
+        self._layout = MergeLayout(metrics, combine_norms)
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's `value`, in the order of the ranks."""

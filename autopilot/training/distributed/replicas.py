@@ -1,6 +1,6 @@
-"""Notices that DDP's copies of the weights have parted.
+"""Detecting that DDP's replicas of the weights have drifted apart.
 
-DDP shares gradients and never weights, so damage on one rank that is finite stays there for good.
+DDP shares gradients and never weights, so finite damage on one rank stays there for good.
 """
 
 import math
@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.subclasses import plain_tensors
 from autopilot.training.gradients import total_norm
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.step_metrics import StepMetrics
@@ -16,42 +18,50 @@ _TOLERANCE = 1e-4  # of the norm; unlike devices may round differently
 
 
 class Replicas:
+    """Compares the norm of each rank's weights, whenever a snapshot is due."""
+
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects = objects
         self._warn = warn
         ddp = objects.ddp
         # Local SGD, experts and renormed embeddings differ between ranks by design.
-        self._alike = (
+        self._comparable = (
             ddp is not None
-            and not (ddp.parameters_to_ignore or ddp._comm_hooks)
+            and not (ddp.parameters_to_ignore or compat.has_comm_hook(ddp))
             and not any(getattr(module, "max_norm", None) for module in objects.model.modules())
         )
-        self._agreed = self._norm() if self._alike else math.nan
-        self._alike = math.isfinite(self._agreed)  # a mask among the weights hides the rest
-        self._parted = False
+        self._last_common_norm = self._norm() if self._comparable else math.nan
+        self._comparable = math.isfinite(
+            self._last_common_norm
+        )  # a mask among the weights hides the rest
+        self._drifted = False
 
     def sign(self, reading: StepMetrics) -> None:
-        if self._alike:
+        """Adds this rank's norm to its measurements, ahead of the merge."""
+        if self._comparable:
             reading.weight_norm = self._norm()
 
     def compare(self, merged: StepMetrics) -> None:
-        """Adds the facts of damage to a reading whose ranks disagree."""
+        """Adds the facts of damage to the merged measurements, if the ranks' norms differ."""
         norms = merged.weight_norms
-        if not norms or merged.facts.get("damaged"):
+        if not norms or merged.facts.get("damaged") or any(map(math.isnan, norms)):
             return
         if max(norms) - min(norms) <= _TOLERANCE * min(norms):
-            self._agreed, self._parted = norms[0], False
-        elif self._parted:
-            self._alike = False
+            self._last_common_norm, self._drifted = norms[0], False
+        elif self._drifted:
+            self._comparable = False
             self._warn("the ranks' weights differ again, so this is taken to be by design")
         else:
-            self._parted = True
-            usual = sorted([*norms, self._agreed])[len(norms) // 2]
+            self._drifted = True
+            usual = sorted([*norms, self._last_common_norm])[len(norms) // 2]
             rank = max(range(len(norms)), key=lambda rank: abs(norms[rank] - usual))
             merged.facts.update(damaged="one rank's copy of the weights", parted=True, rank=rank)
 
     def _norm(self) -> float:
         with torch.no_grad():
-            return float(
-                total_norm([p for p in self._objects.model.parameters() if p.requires_grad])
-            )
+            trained = (p for p in self._objects.model.parameters() if p.requires_grad)
+            parts = [t for p in trained for t in plain_tensors(p) if t.element_size() > 1]
+            try:
+                return float(total_norm([t for t in parts if t.is_floating_point()]))
+            except RuntimeError:  # no norm exists for these tensors, so they are not compared
+                return math.nan

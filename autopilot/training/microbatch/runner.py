@@ -1,115 +1,87 @@
-"""Forward and backward over a batch, in as many parts as memory needs."""
+"""Running the forward and backward pass over a batch, whole or as micro-batches."""
 
 import contextlib
-import gc
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from autopilot.core.errors import AutopilotError
-from autopilot.training.distributed.ddp import Reduction
-from autopilot.training.microbatch.splitting import count_rows, split
+from autopilot.torch_utils import compat
+from autopilot.training.distributed.ddp import DdpReduction
+from autopilot.training.microbatch.oom import (
+    OomInfo,
+    free_memory,
+    is_out_of_memory,
+    obstacle_to_halving,
+)
+from autopilot.training.microbatch.splitting import count_rows, obstacle_to_splitting, split
 from autopilot.training.objects import TrainingObjects
 
 LossFn = Callable[[Any], Tensor]
+# Gives a part of a batch its share of the mean loss, such as its number of tokens.
 Weight = Callable[[Any], Any] | None
-
-_OUT_OF_MEMORY = (
-    "DefaultCPUAllocator: can't allocate memory",
-    "DefaultCPUAllocator: not enough memory",
-    "std::bad_alloc",
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "HIP out of memory",
-    "MPS backend out of memory",
-    "XPU out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-    "CUFFT_ALLOC_FAILED",
-    "CUSPARSE_STATUS_ALLOC_FAILED",
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class OomInfo:
-    """An allocation failure as text only: the exception would keep the step's tensors alive."""
-
-    kind: type[Exception]
-    text: str
-    rows: int | None
-    phase: str = "batch"
-    obstacle: str | None = None  # why a smaller micro-batch cannot help
-    stranded: bool = False  # the other ranks wait in a collective that this one cannot join
-
-    @staticmethod
-    def kind_of(error: BaseException) -> type[Exception]:
-        kinds = (torch.OutOfMemoryError, MemoryError)
-        return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
-
-    def facts(self) -> dict[str, Any]:
-        facts = {"rows": self.rows, "phase": self.phase, "error": self.text[:300]}
-        special = {"obstacle": self.obstacle, "stranded": self.stranded}
-        return facts | {name: value for name, value in special.items() if value}
 
 
 class MicroBatchRunner:
+    """Accumulates a batch's gradients in parts, so that they equal those of the whole batch."""
+
     def __init__(self, objects: TrainingObjects, ranks: int, warn: Callable[[str], None]) -> None:
         self._objects = objects
         self._warn = warn
-        self._reduction = Reduction(objects.ddp) if objects.ddp else None
-        self._collective = ranks > 1 and (
-            objects.sharded or not objects.ddp or _syncs(objects.model)
-        )
-        batch_norm = nn.modules.batchnorm._BatchNorm
-        self._has_batch_norm = any(isinstance(m, batch_norm) for m in objects.model.modules())
+        self._reduction = DdpReduction(objects.ddp) if objects.ddp else None
+        modules = list(objects.model.modules())
+        syncs = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        # Then every rank must run the same number of passes, so none can split its batch.
+        self._pass_has_collectives = ranks > 1 and (objects.sharded or not objects.ddp or syncs)
+        self._has_batch_norm = any(isinstance(module, compat.BatchNorm) for module in modules)
 
     def run(
         self, loss_fn: LossFn, batch: Any, most: int | None, weight: Weight
     ) -> Tensor | OomInfo:
-        """Leaves the batch's gradients in place and returns its loss, detached."""
+        """Leaves the batch's gradients in place, and returns its loss or the lack of memory.
+
+        `most` is the largest number of rows in one pass.
+        """
         rows = count_rows(batch) if most else None
         pieces = [(batch, rows, 1.0)]
-        if rows and most and rows > most and not self._collective:
+        if rows and most and rows > most and not self._pass_has_collectives:
             pieces = self.pieces(batch, rows, most, weight)
         whole = pieces[0][0] is batch
         reduction = self._reduction
         size = rows
         if reduction:
-            reduction.begin()
+            reduction.begin_step()
         try:
             total = None
-            with reduction.postponed() if reduction and not whole else contextlib.nullcontext():
+            with reduction.no_sync() if reduction and not whole else contextlib.nullcontext():
                 for piece, size, share in pieces:  # noqa: B007 (`size` is read on failure)
                     loss = self._backward(loss_fn(piece), share)
                     total = loss if total is None else total + loss
             if reduction and not whole:
-                reduction.catch_up()
+                reduction.reduce_now()
             assert total is not None
             return total
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             kind, text = OomInfo.kind_of(error), str(error)
-            places = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+            code = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
         free_memory()
-        stranded = self._collective or bool(reduction and not reduction.rescue(places, whole))
+        stranded = self._pass_has_collectives or bool(
+            reduction and not reduction.complete_after_failure(code, was_syncing=whole)
+        )
         size = min(size, most) if size and most else count_rows(batch)
-        return OomInfo(kind, text, size, "batch", obstacle_to_halving(size, stranded), stranded)
+        obstacle = obstacle_to_halving(size, stranded) or obstacle_to_splitting(batch)
+        return OomInfo(kind, text, size, "batch", obstacle, stranded)
 
     def pieces(
         self, batch: Any, rows: int, most: int, weight: Weight
     ) -> list[tuple[Any, int | None, float]]:
+        """The micro-batches, each with its number of rows and its share of the loss."""
+        if obstacle_to_splitting(batch):
+            return [(batch, rows, 1.0)]
         if self._has_batch_norm:
             self._warn(
                 "BatchNorm now takes its statistics over each micro-batch, so updates are close "
@@ -124,7 +96,7 @@ class MicroBatchRunner:
         total = sum(weights)
         if not total:
             weights, total = [size for _, size in pieces], rows
-        # A part with no weight, all padding say, has a mean of 0/0 and nothing to teach.
+        # A part with no weight, such as one of only padding, has a mean of 0/0 and is left out.
         return [(p, size, w / total) for (p, size), w in zip(pieces, weights, strict=True) if w]
 
     def _backward(self, loss: Any, share: float) -> Tensor:
@@ -137,32 +109,3 @@ class MicroBatchRunner:
         (scaler.scale(loss) if scaler else loss).backward()
         detached: Tensor = loss.detach()
         return detached
-
-
-def _syncs(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-
-
-def obstacle_to_halving(rows: int | None, stranded: bool = False) -> str | None:
-    if stranded:
-        return (
-            "The other ranks wait inside a collective that cannot be retried (sharded weights, "
-            "SyncBatchNorm, find_unused_parameters, static_graph, or a DDP wrapper that was not "
-            "given to wrap): restart with a smaller batch."
-        )
-    if rows is None:
-        return (
-            "This batch cannot be split: it has no tensors or lists that share a first dimension."
-        )
-    if rows == 1:
-        return (
-            "The micro-batch is already of size 1, a single row: use shorter inputs, a smaller "
-            "model or activation checkpointing."
-        )
-    return None

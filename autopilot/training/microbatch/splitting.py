@@ -1,21 +1,22 @@
-"""Cuts a batch of any usual shape into parts, along its rows."""
+"""Splitting a batch of any usual shape into micro-batches, along its rows."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from autopilot.torch_utils.tree import children, is_named_tuple, rebuild
 
 _ARRAYS = (Tensor, np.ndarray)
 
 
 def count_rows(batch: Any) -> int | None:
-    """The first dimension that most of the batch's tensors share; None where there is none."""
+    """The first dimension that most of the batch's tensors share. None where there is none."""
     if type(batch) in (list, tuple) and len(batch) == 2:  # the usual case, at every step
         first, second = batch
         if type(first) is Tensor and type(second) is Tensor and first.ndim:
@@ -26,31 +27,65 @@ def count_rows(batch: Any) -> int | None:
     return votes.most_common(1)[0][0] if votes and None not in votes else None
 
 
+def obstacle_to_splitting(batch: Any) -> str | None:
+    """Why this batch cannot be split by rows, in words, though it has rows. None where it can.
+
+    A tensor with another first dimension is taken to be the same for all rows, and goes to every
+    part whole. That is wrong for one that holds the items of all rows end to end.
+    """
+    rows = count_rows(batch)
+    if not rows or _is_list_of_samples(batch):
+        return None
+    tensors = dict(_fields_with_rows(batch, "batch"))
+    for name, tensor in tensors.items():
+        if len(tensor) != rows and (
+            "pixel_values" in name or any(_counts(tensor, rows, by) for by in tensors.values())
+        ):
+            return (
+                f"This batch cannot be split: {name} has {len(tensor)} entries for {rows} rows, "
+                "and it is not known which belong to which."
+            )
+    return None
+
+
+def _fields_with_rows(item: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Each field that is a tensor with a first dimension. Lists with a tensor a row are not."""
+    for key, field in (children(item) or {}).items():
+        if isinstance(field, Tensor) and field.ndim and not field.is_nested:
+            yield f"{name}[{key!r}]", field
+        elif not _is_plain_sequence(field):
+            yield from _fields_with_rows(field, f"{name}[{key!r}]")
+
+
+def _counts(flat: Tensor, rows: int, by: Tensor) -> bool:
+    """Whether `by` accounts for the entries of `flat`, as each row's offset, count or grid."""
+    if len(flat) < rows or by.dtype not in (torch.int32, torch.int64) or by.is_sparse:
+        return False
+    if by.shape == (rows + 1,):
+        return int(by[0]) == 0 and int(by[-1]) == len(flat) and by is not flat
+    if len(by) != rows or by[0].numel() > 3 or flat.ndim == 1:  # class weights may fit by chance
+        return False
+    counts = by.reshape(rows, -1).prod(1)
+    return bool((counts > 0).all()) and int(counts.sum()) == len(flat)
+
+
 def split(batch: Any, rows: int, most: int, least: int = 1) -> list[tuple[Any, int]]:
-    """Parts of near-equal size, each with its number of rows: `most` at most if `least` allows."""
+    """Parts of near-equal size, each with its number of rows.
+
+    No part has fewer than `least` rows, and within that none has more than `most`.
+    """
     count = max(1, min(-(-rows // most), rows // least))
     edges = [rows * index // count for index in range(count + 1)]
     spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    whole = _is_list_of_samples(batch)
+    of_samples = _is_list_of_samples(batch)
     return [
-        (batch[span] if whole else _cut(batch, rows, span, top=True), span.stop - span.start)
+        (batch[span] if of_samples else _slice(batch, rows, span, top=True), span.stop - span.start)
         for span in spans
     ]
 
 
-def _fields(item: Any, top: bool) -> list[Any] | None:
-    """What a container of fields holds. Below the top, a plain list may be a column instead."""
-    if isinstance(item, Mapping):
-        return list(item.values())
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return [getattr(item, field.name) for field in dataclasses.fields(item)]
-    if isinstance(item, list | tuple) and (top or hasattr(item, "_fields")):
-        return list(item)
-    return None
-
-
 def _is_list_of_samples(batch: Any) -> bool:
-    """As a loader yields when it does not collate: texts, dicts, pairs or ragged tensors."""
+    """Whether this is a batch that was not collated: texts, dicts, pairs or ragged tensors."""
     if type(batch) is not list or len({type(item) for item in batch}) != 1:
         return False
     first = batch[0]
@@ -63,20 +98,26 @@ def _is_list_of_samples(batch: Any) -> bool:
     return isinstance(first, str | int | float) or (type(first) is tuple and len(batch) != 2)
 
 
+def _is_plain_sequence(item: Any) -> bool:
+    """Inside a batch, such a sequence may hold one entry for each row rather than fields."""
+    return isinstance(item, list | tuple) and not is_named_tuple(item)
+
+
 def _lengths(item: Any, top: bool = False) -> Iterator[int | None]:
+    """Each field's vote for the number of rows. None vetoes splitting."""
     if isinstance(item, PackedSequence):
         yield None  # its rows are interleaved
     elif isinstance(item, _ARRAYS):
         yield from item.shape[:1]
-    elif (fields := _fields(item, top)) is not None:
-        arrays = {f.shape[0] for f in fields if isinstance(f, _ARRAYS) and f.ndim}
-        for field in fields:
-            if not isinstance(field, list | tuple) or hasattr(field, "_fields"):
+    elif (top or not _is_plain_sequence(item)) and (fields := children(item)):
+        arrays = {f.shape[0] for f in fields.values() if isinstance(f, _ARRAYS) and f.ndim}
+        for field in fields.values():
+            if not _is_plain_sequence(field):
                 yield from _lengths(field)
-            elif _shared_rows(field) is not None and (
-                _shared_rows(field) in arrays or (not arrays and type(field) is tuple)
+            elif (shared := _shared_rows(field)) is not None and (
+                shared in arrays or (not arrays and type(field) is tuple)
             ):
-                yield _shared_rows(field)  # several views of the same rows
+                yield shared  # several views of the same rows
             elif field and (not arrays or len(field) in arrays):
                 yield len(field)
 
@@ -86,30 +127,15 @@ def _shared_rows(items: list[Any] | tuple[Any, ...]) -> int | None:
     return rows.pop() if len(rows) == 1 else None
 
 
-def _cut(item: Any, rows: int, span: slice, top: bool = False) -> Any:
+def _slice(item: Any, rows: int, span: slice, top: bool = False) -> Any:
     if isinstance(item, _ARRAYS):
         if not item.ndim or item.shape[0] != rows:
             return item
         if isinstance(item, Tensor) and item.is_sparse:
             return item.narrow_copy(0, span.start, span.stop - span.start)
         return item[span]
-    if isinstance(item, Mapping):
-        parts = {key: _cut(value, rows, span) for key, value in item.items()}
-        if not isinstance(item, MutableMapping):
-            return parts
-        mapping = copy.copy(item)  # a BatchEncoding stays one
-        for key, value in parts.items():
-            mapping[key] = value
-        return mapping
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        record = copy.copy(item)
-        for field in dataclasses.fields(item):
-            object.__setattr__(record, field.name, _cut(getattr(item, field.name), rows, span))
-        return record
-    if not isinstance(item, list | tuple):
-        return item
-    if hasattr(item, "_fields"):
-        return type(item)(*(_cut(value, rows, span) for value in item))
-    if not top and len(item) == rows and _shared_rows(item) != rows:
+    if not top and _is_plain_sequence(item) and len(item) == rows and _shared_rows(item) != rows:
         return item[span]
-    return type(item)(_cut(value, rows, span) for value in item)
+    if (fields := children(item)) is None:
+        return item
+    return rebuild(item, {key: _slice(field, rows, span) for key, field in fields.items()})

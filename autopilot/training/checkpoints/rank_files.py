@@ -1,0 +1,64 @@
+"""A checkpoint's files with one rank's own weights or optimizer state.
+
+Pipeline stages and experts have weights of their own, and ZeRO divides the optimizer's state.
+"""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autopilot.core.errors import AutopilotError
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.optimizer_state import parameters_of, zero_shard
+from autopilot.training.serialization import load_file, save_file
+
+FILE_NAME = re.compile(r"rank-\d+\.pt")
+
+
+def write(draft: Path, ranks: Ranks, own: dict[str, Any]) -> None:
+    """Every rank writes its file. It returns when all have, and raises on all if one could not."""
+    problem = None
+    try:
+        save_file(own, draft / f"rank-{ranks.rank}.pt")
+    except Exception as error:
+        problem = f"rank {ranks.rank}: {getattr(error, 'strerror', None) or error}"
+    if problems := list(filter(None, ranks.gather(problem))):
+        raise OSError(problems[0])
+
+
+def read(path: Path, rank: int) -> dict[str, Any]:
+    """One rank's file, memory-mapped."""
+    own: dict[str, Any] = load_file(path / f"rank-{rank}.pt")
+    return own
+
+
+def read_optimizer(
+    path: Path, world_size: int, ranks: Ranks, optimizer: Optimizer
+) -> dict[str, Any]:
+    """This rank's optimizer state dict. At another world size it is put together from all files."""
+    if world_size == ranks.size and zero_shard(optimizer) is None:
+        own: dict[str, Any] = copy.deepcopy(read(path, ranks.rank)["optimizer"])
+        return own
+    stored = [read(path, rank)["optimizer"] for rank in reversed(range(world_size))]
+    state = {number: values for each in stored for number, values in each["state"].items()}
+    parameters = parameters_of(optimizer)
+    if (shard := zero_shard(optimizer)) is not None:
+        held = {id(p) for p in parameters_of(shard)}
+        state = {
+            number: values for number, values in state.items() if id(parameters[number]) in held
+        }
+    elif any(_is_sliced(values, parameters[number]) for number, values in state.items()):
+        raise AutopilotError(
+            f"{path} holds a slice of the optimizer's state for each of {world_size} ranks; "
+            "resume it on as many"
+        )
+    return copy.deepcopy({"state": state, "param_groups": stored[-1]["param_groups"]})
+
+
+def _is_sliced(state: dict[str, Any], parameter: Tensor) -> bool:
+    tensors = [value for value in state.values() if isinstance(value, Tensor) and value.ndim]
+    return bool(tensors) and all(value.shape != parameter.shape for value in tensors)
