@@ -1,4 +1,4 @@
-"""The checks that run off the training thread: hangs, a SIGTERM left waiting, a failed rank."""
+"""The checks that run off the training thread: hangs, SIGTERM, failed ranks, a lost folder."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from typing import cast
 
 import psutil
 
+from autopilot import journal
 from autopilot.core.records import Facts
 from autopilot.runtime.assembly import Components
 from autopilot.training import stacks
@@ -37,9 +38,11 @@ class LivenessChecks:
     def stop(self) -> None:
         """The session is closing, so a hang that is being described is no longer reported."""
         self._stopped = True
+        self._warn_if_deleted()
 
     def poll(self) -> None:
         controller = self._controller
+        self._warn_if_deleted()
         if self._sigterm.received_at is not None:
             self._enforce_sigterm_deadline(time.monotonic() - self._sigterm.received_at)
         if self._ranks.rank == 0 and (cause := self._ranks.peer_error()):
@@ -53,6 +56,13 @@ class LivenessChecks:
                 controller.report("hang", cast(Facts, facts))
             if self._live.exit_code is not None:
                 self._exit_process(self._live.exit_code)
+
+    def _warn_if_deleted(self) -> None:
+        path = self._recorder.run_dir / journal.FILE_NAME
+        if self._ranks.rank == 0 and not path.exists():
+            self._recorder.warn(
+                f"{path} has been deleted or moved, so the run has no journal there"
+            )
 
     def _enforce_sigterm_deadline(self, waited: float) -> None:
         limit = _SIGTERM_SECONDS * (1 if self._model.training else _EVAL_PATIENCE)

@@ -26,6 +26,7 @@ from autopilot.runtime.update_types import Update
 from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
+from autopilot.training.interrupts import InterruptHold
 from autopilot.training.microbatch.runner import LossFn, Weight
 from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
@@ -76,7 +77,7 @@ class Session:
         if config.guards("hang"):
             settings = config.settings_for("hang")
             watchdog = Watchdog(settings, parts.heartbeat, self.run_dir, ranks.rank, ranks.size)
-            period = min(period, watchdog.timeout / 10)
+            period = watchdog.period
         self._liveness = LivenessChecks(parts, watchdog)
         seconds = config.close_seconds
         resources = Resources(parts.recorder, parts.live.store, parts.sigterm, watchdog, seconds)
@@ -133,7 +134,7 @@ class Session:
         self._heartbeat.beats += 1
         if "loss" not in metrics:
             if any(name in self.watched_metrics or is_validation_metric(name) for name in metrics):
-                self._cycle.validate(metrics)
+                self._validate(metrics)
             else:
                 self.add_metrics(metrics)
             return
@@ -144,14 +145,15 @@ class Session:
         if not self._batch_loop.training:
             self._idle.count()
         if validation:
-            self._cycle.validate(validation)
+            self._validate(validation)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Adds training metrics to the next update."""
         self._meter.training.add(metrics)
 
     def validate_on_all_ranks(self, metrics: Mapping[str, Any]) -> None:
-        self._cycle.validate_on_all_ranks(metrics)
+        with InterruptHold():
+            self._cycle.validate_on_all_ranks(metrics)
 
     def count_rows(self, batch: Any) -> None:
         self._meter.count_rows(count_rows(batch))
@@ -226,12 +228,18 @@ class Session:
         """Removes every hook and ends the run. `error` is what ended it, if anything did."""
         if self.closed or os.getpid() != self._pid:
             return
-        self.closed = True
         mid_update = self._hooks.mid_update
-        self._hooks.remove()
-        self._liveness.stop()
-        self._monitor.stop()
-        self._shutdown.run(error, mid_update)
+        self._hooks.abandon()
+        with InterruptHold():
+            self.closed = True
+            self._hooks.remove()
+            self._liveness.stop()
+            self._monitor.stop()
+            self._shutdown.run(error, mid_update)
+
+    def _validate(self, metrics: Mapping[str, Any]) -> None:
+        with InterruptHold():
+            self._cycle.validate(metrics)
 
     def _between_updates(self) -> None:
         if self.closed:

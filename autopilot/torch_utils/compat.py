@@ -178,6 +178,9 @@ def has_compiled() -> bool:
     return bool(dynamo and dynamo.counters.get("frames"))
 
 
+# The function, by module and name, in which a strict export first looks for forward hooks.
+EXPORT_ENTRY = ("torch._dynamo.convert_frame", "get_traced_fn")
+
 # The files that are on the stack while `torch.compile` compiles.
 COMPILER_FILES = (
     "torch/_dynamo/convert_frame",

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
+from autopilot.training.interrupts import InterruptHold, is_within
 
 
 class UpdateListener(Protocol):
@@ -44,6 +45,7 @@ class UpdateHooks:
         self._listener = listener
         self._allowed: bool | None = None  # decided before `optimizer.step` was called
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
+        self._hold: InterruptHold | None = None  # on Ctrl-C, for as long as that call lasts
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -61,12 +63,10 @@ class UpdateHooks:
             handle.remove()
         if self._scaler is not None:
             _ScalerStep.on(self._scaler).release(id(self._optimizer))
-        self.abandon()
 
     def abandon(self) -> None:
         """Cleans up after an update that raised."""
-        self._inside = None
-        self._listener.exit_update()
+        self._leave()
 
     def update(self, allowed: bool) -> None:
         """Runs the optimizer for an update that has been checked already."""
@@ -86,9 +86,10 @@ class UpdateHooks:
         scale, stage = compat.loss_scale(scaler), compat.scaler_stage(scaler, optimizer)
         if scale is None or stage is OptState.STEPPED:
             return step(optimizer, *args, **kwargs)  # a misuse, which torch explains
-        if self._allowed is None:
-            self._allowed = self._listener.allows_update(scale, stage is OptState.READY)
+        hold = InterruptHold()
         try:
+            if self._allowed is None:
+                self._allowed = self._listener.allows_update(scale, stage is OptState.READY)
             if self._allowed:
                 return step(optimizer, *args, **kwargs)
             # A skipped update says nothing about the scale: a run of bad batches must not ruin it.
@@ -96,40 +97,47 @@ class UpdateHooks:
             return optimizer.step(*args, **kwargs)
         finally:
             self._allowed = None
+            hold.release()
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         caller = sys._getframe(1)
         if self._inside is not None:
-            if _is_within(caller, self._inside):  # a subclass calls its parent's hooked `step`
+            if is_within(caller, self._inside):  # a subclass calls its parent's hooked `step`
                 return None
             self.abandon()
         replaced = None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if callable(closure):  # as Lightning passes: the gradients do not exist until it has run
             replaced = _with_closure_run(closure, args, kwargs)
-        allowed = self._allowed
-        if allowed is None:
-            # Set on a fused optimizer, under a scaler that `wrap` was not given.
-            scale = getattr(optimizer, "grad_scale", None)
-            allowed = self._listener.allows_update(scale, scale is not None)
-        if not allowed:
-            optimizer.zero_grad(set_to_none=True)  # then nothing moves, not even by weight decay
-        self._inside = caller
-        self._listener.enter_update()
+        self._hold = InterruptHold(caller)
+        try:
+            allowed = self._allowed
+            if allowed is None:
+                # Set on a fused optimizer, under a scaler that `wrap` was not given.
+                scale = getattr(optimizer, "grad_scale", None)
+                allowed = self._listener.allows_update(scale, scale is not None)
+            if not allowed:
+                optimizer.zero_grad(set_to_none=True)  # then nothing moves, even by weight decay
+            self._inside = caller
+            self._listener.enter_update()
+        except BaseException:
+            self._leave()
+            raise
         return replaced
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._inside is sys._getframe(1):
-            self._inside = None
+            self._leave()
+
+    def _leave(self) -> None:
+        hold, self._hold, self._inside = self._hold, None, None
+        try:
             self._listener.exit_update()
-
-
-def _is_within(frame: FrameType | None, outer: FrameType) -> bool:
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is not None
+        finally:
+            if hold is not None:
+                hold.release()
 
 
 def _with_closure_run(

@@ -15,7 +15,7 @@ class HyperparamOverride:
 
     def __init__(self, objects: TrainingObjects) -> None:
         self._objects = objects
-        self._replaced: list[tuple[dict[str, Any], str, Any]] = []
+        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
         self._own_dropout: list[tuple[Any, str, float]] = []
         self._dropout = (1.0, 0.0)
 
@@ -35,13 +35,15 @@ class HyperparamOverride:
         for key, factor in (("lr", lr), ("weight_decay", weight_decay)):
             for group in self._objects.optimizer.param_groups if factor != 1 else ():
                 if group.get(key) is not None:
-                    self._replaced.append((group, key, group[key]))
-                    group[key] = group[key] * factor
+                    scaled = group[key] * factor
+                    self._replaced.append((group, key, group[key], scaled))
+                    group[key] = scaled
 
     def undo_multiply(self) -> None:
         while self._replaced:
-            group, key, value = self._replaced.pop()
-            group[key] = value
+            group, key, own, scaled = self._replaced.pop()
+            if group[key] is scaled:  # after an update that raised, the user may have set another
+                group[key] = own
 
     def set_dropout(self, overrides: Overrides | None) -> None:
         """Sets every dropout probability. None returns to the model's own."""

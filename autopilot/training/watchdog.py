@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
-from autopilot.torch_utils import compat
 from autopilot.training import stacks
+from autopilot.training.forward_watch import FORWARD_WATCH
 from autopilot.training.memory import host_free, workers
 
+_MAX_PERIOD = 1.0
 _EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
 _PEER_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
 
@@ -52,8 +53,8 @@ class Watchdog:
         self._reported = False
         self._forward_mark: tuple[int, ...] | None = None
         self._others_mark = ""
-        self._forward_hook: Any = None
-        self._saw_forward = False
+        self._forward_passes: int | None = None  # at the last poll of this silence
+        self.period = min(_MAX_PERIOD, self.timeout / 10)  # seconds between polls
 
     @property
     def timeout(self) -> float:
@@ -64,7 +65,9 @@ class Watchdog:
     def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
         """Returns the facts of a hang, once for each hang, and otherwise None."""
         now, heartbeat = time.monotonic(), self._heartbeat
-        asleep, self._polled_at = now - self._polled_at > 30, now  # the process was suspended
+        # A poll that comes late shows that the whole process was suspended, which is no hang.
+        asleep = max(now - self._polled_at - 2 * self.period, 0.0)
+        self._moved_at, self._polled_at = min(self._moved_at + asleep, now), now
         if step != self._step:
             self._step, self._stepped_at = step, now
         if heartbeat.beats != self._beats or not heartbeat.beats:
@@ -74,7 +77,7 @@ class Watchdog:
             self._moved_at = self._beat_at = now
             self.disarm()
         silent = now - self._beat_at >= self.timeout / 4
-        if asleep or (silent and self._is_working(stacks.frames_of(heartbeat.thread))):
+        if silent and self._is_working(stacks.frames_of(heartbeat.thread)):
             self._moved_at = now
         if now - self._stepped_at < self.timeout / 4:
             return None
@@ -91,23 +94,18 @@ class Watchdog:
 
     def disarm(self) -> None:
         """Removes the forward hook that is set during a long silence."""
-        if self._forward_hook is not None:
-            self._forward_hook.remove()
-            self._forward_hook = None
+        FORWARD_WATCH.disarm(self)
+        self._forward_passes = None
 
     def _is_working(self, frames: list[Any]) -> bool:
-        saw_forward, self._saw_forward = self._saw_forward, False
-        # Validation shows in forward passes. The hook exists only during a long silence, and never
-        # beside compiled code, which it could recompile.
-        if self._forward_hook is None and not compat.has_compiled():
-            self._forward_hook = register_module_forward_pre_hook(self._on_forward)
+        excused = self._heartbeat.long_phases > 0 or stacks.is_excused(frames)
+        before, self._forward_passes = self._forward_passes, FORWARD_WATCH.passes
+        if not (excused or torch.compiler.is_compiling()):
+            FORWARD_WATCH.arm(self)
         mark = stacks.forward_mark(frames)
         moved = mark is not None and self._forward_mark not in (None, mark)
         self._forward_mark = mark or self._forward_mark
-        return saw_forward or moved or self._heartbeat.long_phases > 0 or stacks.is_excused(frames)
-
-    def _on_forward(self, module: nn.Module, args: Any) -> None:
-        self._saw_forward = True
+        return excused or moved or before not in (None, self._forward_passes)
 
     def _tell_other_ranks(self, now: float) -> None:
         """They wait in a collective while this one validates or saves, and cannot be asked."""

@@ -152,8 +152,8 @@ def test_the_timeout_is_learned_from_the_longest_pause(monkeypatch, tmp_path):
 
     def first_alarm(seconds):
         pulse.beat()
-        for second in range(0, seconds, 10):
-            clock.now += 10
+        for second in range(0, seconds, 2):
+            clock.now += 2
             if dog.poll(model, 1):
                 return second
         return None

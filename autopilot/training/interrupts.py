@@ -1,0 +1,60 @@
+"""Delays Ctrl-C until the end of a stretch of code that must not be left half done."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on its enums
+import sys
+from types import FrameType, TracebackType
+
+
+class InterruptHold:
+    """Holds back the first Ctrl-C while `frame` runs, and raises it at `release`.
+
+    A second Ctrl-C is raised at once. It does nothing off the main thread, inside another hold,
+    or where the program has a SIGINT handler of its own. As a `with` block it holds for the block.
+    """
+
+    __slots__ = ("_frame", "_pending")
+
+    def __init__(self, frame: FrameType | None = None) -> None:
+        self._frame: FrameType | None = None
+        self._pending = False
+        if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+            self._frame = frame or sys._getframe(1)
+            try:
+                _signal.signal(_signal.SIGINT, self)
+            except ValueError:  # not the main thread
+                self._frame = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # An error may have ended the stretch without a `release`.
+        if self._pending or self._frame is None or not is_within(frame, self._frame):
+            self._pending = True
+            self.release()
+        self._pending = True
+
+    def release(self) -> None:
+        if self._frame is not None and _signal.getsignal(_signal.SIGINT) is self:
+            try:
+                _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            except ValueError:  # another thread is cleaning up; the next Ctrl-C will do it
+                return
+        pending, self._pending, self._frame = self._pending, False, None
+        if pending:
+            raise KeyboardInterrupt
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.release()
+
+
+def is_within(frame: FrameType | None, outer: FrameType) -> bool:
+    """Whether `frame` is `outer`, or was called from it."""
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None

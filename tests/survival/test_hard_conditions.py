@@ -1,0 +1,116 @@
+"""A pause, a backup, a lost folder or a daemon's closed streams do a healthy run no harm."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import autopilot
+from autopilot import journal
+from autopilot.core.registry import DETECTORS
+from autopilot.history.replay import replay
+from autopilot.training import run_folder, watchdog
+from tests import toy
+from tests.survival import launch
+
+
+def wrapped(**arguments):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return autopilot.wrap(model, optimizer, config=toy.QUIET, **arguments), model, optimizer
+
+
+@pytest.fixture
+def dog(monkeypatch, tmp_path):
+    """Calling it lets time pass and polls a watchdog with a timeout of 5 s."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    heartbeat, model = watchdog.Heartbeat(), toy.network()
+    settings = DETECTORS["hang"].Settings(seconds=5)
+    polled = watchdog.Watchdog(settings, heartbeat, tmp_path, rank=0, ranks=1)
+    heartbeat.beat()
+
+    def after(seconds):
+        clock.now += seconds
+        return polled.poll(model, 1)
+
+    yield after
+    polled.disarm()
+
+
+@pytest.mark.parametrize("suspended", [3, 8, 3600])
+def test_the_time_that_a_process_is_suspended_is_no_hang(dog, suspended):
+    assert not any([*(dog(0.5) for _ in range(6)), dog(suspended), dog(0.5), dog(0.5)])
+    assert any(dog(0.5) for _ in range(4))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_strict_export_works_after_a_pause(dog, monkeypatch):
+    monkeypatch.setattr("autopilot.torch_utils.compat.has_compiled", lambda: False)
+    for _ in range(6):
+        dog(0.5)
+    assert torch.nn.modules.module._global_forward_pre_hooks
+    model, x = toy.network(), toy.batch(0)[0]
+    assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+
+
+def test_default_folders_never_collide(monkeypatch):
+    names = iter(["aaaa", "aaaa", "aaaa", "bbbb"])
+    monkeypatch.setattr(run_folder, "time", SimpleNamespace(strftime=lambda form: "now"))
+    ids = SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=next(names)))
+    monkeypatch.setattr(run_folder, "uuid", ids)
+    with wrapped()[0] as first, wrapped()[0] as second:
+        assert (first.run_dir.name, second.run_dir.name) == ("now-aaaa", "now-bbbb")
+
+
+def test_a_deleted_folder_gets_a_warning(capsys):
+    pilot, model, optimizer = wrapped(run_dir="run")
+    with pilot:
+        shutil.rmtree("run")
+        toy.train(pilot, model, optimizer, 3)
+    assert "has been deleted" in pilot.summary().warnings[0]
+    assert "has been deleted" in capsys.readouterr().err
+
+
+def expect_refusal():
+    with pytest.raises(autopilot.AutopilotError, match="in use by a live run"):
+        wrapped(run_dir="run", resume=True)
+
+
+def test_a_backup_of_the_folder_does_not_free_its_lock():
+    with wrapped(run_dir="run")[0]:
+        shutil.copytree("run", "backup")
+        assert launch.run(expect_refusal) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_does_not_keep_the_lock():
+    folder = run_folder.claim("run", resume=False)
+    if not (child := os.fork()):
+        Path("forked").touch()
+        time.sleep(60)
+        os._exit(0)
+    try:
+        launch.wait_until(Path("forked").exists)
+        run_folder.release(folder)
+        run_folder.release(run_folder.claim("run", resume=True))
+    finally:
+        os.kill(child, 9)
+        os.waitpid(child, 0)
+
+
+def train_as_a_daemon():
+    os.close(1), os.close(2)
+    pilot, model, optimizer = wrapped(run_dir="run")
+    with pilot:
+        os.write(1, b"printed\n"), os.write(2, b"printed\n")
+        toy.train(pilot, model, optimizer, 3)
+
+
+def test_nothing_is_printed_into_the_journal_after_stderr_was_closed():
+    assert launch.run(train_as_a_daemon) == 0
+    assert replay(journal.read(Path("run"))).verified
