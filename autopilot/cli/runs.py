@@ -1,13 +1,15 @@
-"""`replay` and `report`."""
+"""The commands `replay` and `report`, which read a run's journal."""
 
 import contextlib
+import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 
-import autopilot
 from autopilot import journal
 from autopilot.cli import support
 from autopilot.config_loading import load_config
@@ -37,7 +39,18 @@ def _journal_of(run: str) -> Iterator[Path]:
         yield trackers.fetch_journal(run, Path(folder))
 
 
+@contextlib.contextmanager
+def _while_output_is_read() -> Iterator[None]:
+    """Ends printing quietly where a pipe closes, as under `head`: status 1 means "not verified"."""
+    try:
+        yield
+        sys.stdout.flush()
+    except (BrokenPipeError, SystemExit):  # rich turns the first into the second
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
+    """Shows a run, and returns whether its journal is verified."""
     other = load_config(config, strict=False) if config else None
     console = support.console()
     if follow and (as_json or other or not Path(run).exists()):
@@ -46,21 +59,17 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
         if follow:
             from autopilot.reports.follow import follow as follow_journal
 
-            follow_journal(path, console)
+            with _while_output_is_read():
+                follow_journal(path, console)
         result = replay_records(journal.read(path))
         imagined = what_if(journal.read(path), other, result) if other else None
-    if as_json:
-        _print_json(result, imagined)
-        return result.verified
-    if not follow:
-        digest = imagined.digest if imagined else result.digest
-        print_chart(digest, console)
-        print_timeline(digest, console)
-    if imagined:
-        _print_parting(imagined, console)
-    elif not follow:
-        print_summary(result.digest, console)
-    _print_verdict(result, console)
+    with _while_output_is_read():
+        if as_json:
+            _print_json(result, imagined)
+        else:
+            if not follow:
+                _print_run(result, imagined, console)
+            _print_verdict(result, console)
     return result.verified
 
 
@@ -87,11 +96,22 @@ def _print_json(result: Replay, imagined: WhatIf | None) -> None:
         "superseded": result.superseded,
         "difference": result.difference,
         "problem": result.problem,
+        "checks": result.checks,
     }
     if imagined:
         data |= {"recorded": result.decisions, "parting": imagined.parting}
         data["caveat"] = _NO_PREDICTION if imagined.parting else None
     support.print_json(data)
+
+
+def _print_run(result: Replay, imagined: WhatIf | None, console: Console) -> None:
+    digest = imagined.digest if imagined else result.digest
+    print_chart(digest, console)
+    print_timeline(digest, console)
+    if imagined:
+        _print_parting(imagined, console)
+    else:
+        print_summary(digest, console)
 
 
 def _print_parting(imagined: WhatIf, console: Console) -> None:
@@ -106,21 +126,22 @@ def _print_parting(imagined: WhatIf, console: Console) -> None:
 
 
 def _print_verdict(result: Replay, console: Console) -> None:
-    count = len(result.decisions) + len(result.superseded)
+    table = Table.grid(padding=(0, 2))
+    for check in result.checks:
+        style = {"failed": "red", "skipped": "dim"}.get(check.result)
+        table.add_row(check.result, check.name, wording.clean(check.detail), style=style)
+    console.print()
+    console.print(table)
+    console.print()
     if result.verified:
-        decisions = f"the same {count:,} decision{'s' * (count != 1)}" if count else "no decision"
-        console.print(f"\nVerified: the recorded observations lead to {decisions}.", style="green")
-        return
-    if difference := result.difference:
-        console.print(
-            f"\nNot verified: the first difference is at step {difference.step}.", style="red"
-        )
+        how = "the audit and by re-derivation" if result.rederived else "the audit alone"
+        how += " of a part" if 0 < result.rederived < len(result.starts) else ""
+        so_far = "" if result.digest.end else ", as far as it goes: it has no end record"
+        console.print(f"Verified by {how}{so_far}.", style="green")
+    elif difference := result.difference:
+        first = f"Not verified: the first difference is at step {difference.step}."
+        console.print(first, style="red")
         console.print(wording.clean(f"recorded: {difference.recorded}"))
-        console.print(wording.clean(f"derived: {difference.derived}"))
+        console.print(wording.clean(f"expected: {difference.derived}"))
     else:
-        console.print()
         console.print(wording.clean(f"Not verified: {result.problem}"), style="red")
-    if others := sorted({start.version for start in result.starts} - {autopilot.__version__}):
-        console.print(
-            wording.clean(f"It was recorded by version {others[0]}, whose rules may differ.")
-        )

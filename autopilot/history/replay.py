@@ -1,149 +1,121 @@
-"""Feeds a journal's observations through the core again, and compares the decisions."""
+"""Verifies a journal: its checksums, the audit, and re-derivation where the rules are today's."""
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
-from autopilot.config_loading import load_config
-from autopilot.core.commands import records_in
-from autopilot.core.config.model import Config
-from autopilot.core.engine import Engine
-from autopilot.core.errors import ConfigError
-from autopilot.core.json_numbers import to_plain
-from autopilot.core.records import (
-    Decision,
-    End,
-    Observation,
-    Outcome,
-    Record,
-    Start,
-    keep_decisions,
-)
-from autopilot.core.redact import redact
+from autopilot import journal
+from autopilot.core.records import Decision, Observation, Record, Start, keep_decisions
+from autopilot.history.audit import CHECKS, Audit
+from autopilot.history.rederivation import Difference, Rederivation
 from autopilot.reports.run_summary import RunSummary
 
 
-@dataclass(slots=True)
-class Difference:
-    """The first place where the journal and the engine part."""
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    """How one check went. `detail` says what it has shown, what is wrong, or why it did not run."""
 
-    step: int
-    recorded: str
-    derived: str
+    name: str
+    result: Literal["passed", "failed", "skipped"]
+    detail: str
 
 
 @dataclass(slots=True)
 class Replay:
+    """What a journal says, and whether it holds up."""
+
     digest: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)  # those that a resume has not undone
     superseded: list[Decision] = field(default_factory=list)
-    difference: Difference | None = None
-    problem: str | None = None  # why it cannot be verified at all
     starts: list[Start] = field(default_factory=list)  # the first, and one for each resume
+    checks: list[CheckResult] = field(default_factory=list)
+    rederived: int = 0  # how many parts of the run, each from a start record on
+    difference: Difference | None = None  # the earliest record that is not what it should be
+    problem: str | None = None  # any other reason why it is not verified
 
     @property
     def verified(self) -> bool:
-        return self.difference is None and self.problem is None
+        """Whether every check that applies has passed."""
+        return not any(check.result == "failed" for check in self.checks)
 
 
 def replay(records: Iterable[Record]) -> Replay:
-    result = Replay()
-    check = _Check(result)
-    add = result.digest.add
-    for record in records:
-        add(record)
-        if type(record) is Observation:
-            check.observe(record)
-            continue
-        check.compare(record)
-        result.superseded += keep_decisions(result.decisions, record)
-        if isinstance(record, Start):
-            result.starts.append(record)
+    """Checksums are verified only where `records` comes straight from `journal.read`."""
+    result, audit, rederivation = Replay(), Audit(), Rederivation()
+    for number, record in enumerate(records, 1):
+        result.digest.add(record)
+        audit.add(record)
+        try:
+            if audit.records_are_missing:
+                pass
+            elif type(record) is Observation:
+                rederivation.observe(record)
+            else:
+                rederivation.compare(record)
+        except Exception as error:  # the engine trusts values that the reader cannot check
+            cause = f"{type(error).__name__}: {error}"
+            rederivation.give_up(f"the engine cannot go on from line {number} ({cause})")
+        if type(record) is not Observation:
+            result.superseded += keep_decisions(result.decisions, record)
+            if isinstance(record, Start):
+                result.starts.append(record)
+    result.checks = [
+        _checksums(records, result.starts),
+        *_audited(audit),
+        _rederived(rederivation, audit),
+    ]
+    result.rederived = rederivation.parts
+    _name_first_failure(result, audit, rederivation)
     return result
 
 
-class _Check:
-    def __init__(self, result: Replay) -> None:
-        self._result = result
-        self._engine: Engine | None = None
-        self._derived: deque[Decision | Outcome] = deque()
-        self._step = 0
-
-    def observe(self, seen: Observation) -> None:
-        if self._engine is None:
-            return
-        if seen.kind == "step":
-            if self._derived:
-                self._differ(None, self._derived[0])
-                return
-            if seen.step != self._step + 1:
-                self._result.problem = f"step {seen.step} follows step {self._step} in the journal"
-                self._engine = None
-                return
-            self._step = seen.step
-        if commands := self._engine.observe(seen):
-            self._derived += records_in(commands)
-
-    def compare(self, record: Record) -> None:
-        if isinstance(record, Start):
-            self._derived.clear()  # a kill can come between an observation and its decision
-            if self._result.verified:
-                self._begin(record)
-        elif self._engine is None:
-            return
-        elif isinstance(record, Decision | Outcome):
-            if isinstance(record, Outcome) and not self._derived:  # judged at close
-                closing = self._engine.finish(record.step, record.time)
-                self._derived += records_in(closing)
-            derived = self._derived.popleft() if self._derived else None
-            if derived is None or _essence(derived) != _essence(record):
-                self._differ(record, derived)
-        elif isinstance(record, End) and self._derived:
-            self._differ(None, self._derived[0])
-
-    def _begin(self, start: Start) -> None:
-        self._step = start.step
-        try:
-            config: Config = load_config({**start.config, "tracker": "none"}, strict=False)
-        except ConfigError as error:
-            self._result.problem = f"its config does not load; --import may help ({error})"
-            self._engine = None
-            return
-        self._engine = Engine(config, start.setup)
-        if start.engine and not self._engine.load_state_dict(start.engine):
-            self._engine = None
-
-    def _differ(
-        self, recorded: Decision | Outcome | None, derived: Decision | Outcome | None
-    ) -> None:
-        step = min(record.step for record in (recorded, derived) if record)
-        words = describe(recorded), describe(derived)
-        if recorded and derived and words[0] == words[1]:
-            ours, theirs = _essence(recorded), _essence(derived)
-            key = next(key for key in ours if ours[key] != theirs[key])
-            words = f"{words[0]}, {key} {ours[key]}", f"{words[1]}, {key} {theirs[key]}"
-        self._result.difference = Difference(step, *words)
-        self._engine = None
+def _checksums(records: Iterable[Record], starts: list[Start]) -> CheckResult:
+    if not isinstance(records, journal.Reader):
+        return CheckResult("checksums", "skipped", "the records were not read from a file")
+    found = records.checksums
+    if found.problem:
+        return CheckResult("checksums", "failed", found.problem)
+    if not found.last_good_line:
+        return CheckResult("checksums", "skipped", f"journal format {starts[0].format} has none")
+    lines = f"lines 1 to {found.last_good_line:,} of {found.lines:,}"
+    whole = found.last_good_line == found.lines
+    return CheckResult("checksums", "passed", f"{'all lines' if whole else lines} are unchanged")
 
 
-def describe(record: Decision | Outcome | None) -> str:
-    if isinstance(record, Decision):
-        return f"{record.detector} at step {record.step}: {', '.join(record.actions)}"
-    if isinstance(record, Outcome):
-        return f"the outcome {record.verdict} of decision {record.decision} at step {record.step}"
-    return "nothing"
+def _audited(audit: Audit) -> Iterable[CheckResult]:
+    for check in CHECKS:
+        if violation := audit.violations.get(check.name):
+            yield CheckResult(check.name, "failed", str(violation))
+        elif audit.records_are_missing:
+            yield CheckResult(check.name, "skipped", "the sequence of records is broken")
+        else:
+            yield CheckResult(check.name, "passed", check.claim)
 
 
-def _essence(record: Decision | Outcome) -> dict[str, Any]:
-    """What must agree. Wording may change between releases, and a diagnosis is not derived."""
-    if isinstance(record, Outcome):
-        names: tuple[str, ...] = ("decision", "step", "verdict", "restored_step")
-        return {name: getattr(record, name) for name in names}
-    names = ("id", "step", "detector", "actions", "restored_step", "gave_up")
-    evidence = {
-        key: redact(value) if isinstance(value, str) else to_plain(value)
-        for key, value in record.evidence.items()
-        if isinstance(value, int | float | str) and key != "diagnosis"
-    }
-    return {name: getattr(record, name) for name in names} | {"evidence": to_plain(evidence)}
+def _rederived(derivation: Rederivation, audit: Audit) -> CheckResult:
+    name, count = "rederivation", derivation.decisions
+    if found := derivation.difference:
+        detail = f"at step {found.step} the journal has {found.recorded}; derived {found.derived}"
+        return CheckResult(name, "failed", detail)
+    if derivation.problem:
+        return CheckResult(name, "failed", derivation.problem)
+    if audit.records_are_missing:
+        return CheckResult(name, "skipped", "the sequence of records is broken")
+    if not derivation.parts:
+        return CheckResult(name, "skipped", "".join(derivation.left_out[:1]))
+    decisions = f"the same {count:,} decision{'s' * (count != 1)}" if count else "no decision"
+    detail = f"the recorded observations lead to {decisions}"
+    if derivation.left_out:
+        parts = f"{derivation.parts} of its {derivation.parts + len(derivation.left_out)} parts"
+        detail += f" in {parts}; the rest is only audited, since {derivation.left_out[0]}"
+    return CheckResult(name, "passed", detail)
+
+
+def _name_first_failure(result: Replay, audit: Audit, rederivation: Rederivation) -> None:
+    differences = [rederivation.difference] if rederivation.difference else []
+    for name, violation in audit.violations.items():
+        if name != "sequence":
+            differences.append(Difference(violation.step, violation.recorded, violation.expected))
+    result.difference = min(differences, key=lambda found: found.step, default=None)
+    failed = {check.name: check.detail for check in result.checks if check.result == "failed"}
+    result.problem = failed.get("sequence") or rederivation.problem or failed.get("checksums")

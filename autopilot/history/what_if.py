@@ -1,4 +1,4 @@
-"""What other policies would have decided on a recorded run."""
+"""Works out what other policies would have decided on a recorded run, by today's rules."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,19 +8,23 @@ from autopilot.core.commands import records_in
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation, Record, Start
-from autopilot.core.state import read_state
-from autopilot.history.replay import Difference, Replay, describe
+from autopilot.history.audit.base import describe
+from autopilot.history.rederivation import Difference
+from autopilot.history.replay import Replay
 from autopilot.reports.run_summary import RunSummary
 
 
 @dataclass(slots=True)
 class WhatIf:
+    """The decisions of the other policies, and where they first differ from the recorded ones."""
+
     digest: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)
     parting: Difference | None = None  # the first intervention that differs
 
 
 def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> WhatIf:
+    """`recorded` is the replay of the same records, which tells where the run was resumed."""
     result = WhatIf()
     first = recorded.starts[0]
     engine = Engine(config, first.setup)
@@ -28,12 +32,12 @@ def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> What
     for record in _surviving(records, recorded.starts):
         if isinstance(record, Start):
             if record.engine:  # not every snapshot comes through a resume
-                kept = [snapshot.step for snapshot in read_state(record.engine).snapshots]
+                kept = [snapshot["step"] for snapshot in record.engine["snapshots"]]
                 engine.resume([*kept, "best", "trial"])
             continue
         result.digest.add(record)
         for made in records_in(engine.observe(record)):
-            if isinstance(made, Decision):  # outcomes would judge another run's curve
+            if isinstance(made, Decision):  # an outcome would rest on losses they did not cause
                 made.dry_run = True
                 result.decisions.append(made)
                 result.digest.add(made)
@@ -42,7 +46,7 @@ def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> What
 
 
 def _surviving(records: Iterable[Record], starts: list[Start]) -> Iterator[Observation | Start]:
-    """Leaves out what lay between a checkpoint and a kill, which the resumed run did again."""
+    """Yields each step once: those between a checkpoint and a kill were done again."""
     later = [start.step for start in starts]
     last = math.inf
     validated: tuple[int, set[str]] | None = None  # the latest validation's step and metrics

@@ -1,36 +1,27 @@
-"""One record to one line of JSON, and back."""
+"""Turns a record into one line of JSON, and a line of any released format into a record."""
 
 import math
 from dataclasses import fields
-from types import UnionType
 from typing import Any
 
-import orjson
+from orjson import OPT_APPEND_NEWLINE, dumps, loads
 
 from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import NON_FINITE, from_plain, to_plain
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.core.redact import redact
+from autopilot.journal.migrations import upgraded
+from autopilot.journal.validation import LAST_STEP, LAST_TIME, check_facts, check_fields
 
 FILE_NAME = "decisions.jsonl"
-FORMAT = 1
+FORMAT = 2
+ROUTINE_KINDS = ("step", "aside")  # the observations that are written in batches
 
 _TYPES: dict[str, type[Record]] = {
     cls.__name__.lower(): cls for cls in (Start, Observation, Decision, Outcome, Note, End)
 }
 _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _TYPES.values()}
-_FIELD_TYPES: dict[str, type | UnionType] = {
-    **dict.fromkeys(("id", "step", "decision"), int),
-    **dict.fromkeys(("version", "run_id", "detector", "verdict", "topic", "status"), str),
-    **dict.fromkeys(("intervention", "dry_run", "gave_up"), bool),
-    **dict.fromkeys(("config", "setup", "evidence"), dict),
-    **dict.fromkeys(("actions", "changes"), list),
-    "advice": list | str,  # as a user's detector gave it
-    "time": int | float,
-    "restored_step": int | None,
-    "engine": dict | None,
-}
-_NUMERIC_FIELDS = {"metrics", "facts", "evidence", "engine"}
+_MAY_HOLD_NON_FINITE = {"evidence", "guard_inputs", "effects", "engine"}
 
 
 class JournalError(AutopilotError):
@@ -50,12 +41,12 @@ def encode(record: Record) -> bytes:
         if record.facts:
             line["facts"] = _storable(record.facts)
         try:
-            return orjson.dumps(line, default=str, option=orjson.OPT_APPEND_NEWLINE)
+            return dumps(line, str, OPT_APPEND_NEWLINE)
         except TypeError:
-            pass  # a metric's name is not UTF-8, which the slower way mends
+            pass  # a metric's name is not UTF-8, which the general way below repairs
     line = {"type": type(record).__name__.lower()}
     line.update({name: _storable(getattr(record, name)) for name in _FIELDS[type(record)]})
-    return orjson.dumps(line, default=str, option=orjson.OPT_APPEND_NEWLINE)
+    return dumps(line, str, OPT_APPEND_NEWLINE)
 
 
 def _storable(value: Any) -> Any:
@@ -71,39 +62,55 @@ def _storable(value: Any) -> Any:
 
 
 def _utf8(text: str) -> str:
-    """File names that are not UTF-8 reach messages and metric names as lone surrogates."""
+    """Replaces lone surrogates, which come from file names that are not UTF-8."""
     return text.encode(errors="replace").decode()
 
 
 def decode(line: bytes) -> Record:
-    """Raises ValueError where the line is not a record."""
-    data = orjson.loads(line)
+    """Raises ValueError, with the cause, where the line is not a sound record."""
+    data = loads(line)
     try:
-        if data["type"] == "observation":
-            metrics = data["metrics"]
-            try:
-                sum(metrics.values())
-            except TypeError:
-                metrics = {k: NON_FINITE[v] if type(v) is str else +v for k, v in metrics.items()}
-            facts: Any = from_plain(data["facts"]) if "facts" in data else {}
-            step, time = data["step"], data["time"]
-            if (type(data["kind"]), type(step), type(facts)) != (str, int, dict):
-                raise ValueError("its kind, step or facts have the wrong type")
-            return Observation(data["kind"], step, time + 0.0, metrics, facts)
-        cls = _TYPES[data["type"]]
-        if cls is Start and data["format"] > FORMAT:
-            raise JournalError(
-                f"the journal has format {data['format']} and this release reads up to {FORMAT}: "
-                "upgrade torch-autopilot"
-            )
-        values: dict[str, Any] = {
-            name: from_plain(data[name]) if name in _NUMERIC_FIELDS else data[name]
-            for name in _FIELDS[cls]
-            if name in data
-        }
-        for name, value in values.items():
-            if not isinstance(value, _FIELD_TYPES.get(name, object)):
-                raise ValueError(f"its {name} cannot be {value!r:.40}")
-        return cls(**values)
-    except (KeyError, TypeError, AttributeError) as error:
+        return _observation(data) if data["type"] == "observation" else _other_record(data)
+    except KeyError as error:
         raise ValueError(f"missing or unknown {error}") from None
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it has the wrong shape: {error}") from None
+
+
+def _observation(data: dict[str, Any]) -> Observation:
+    """Nearly every line is one of these, so the checks are written out for speed."""
+    kind, step, time, metrics = data["kind"], data["step"], data["time"], data["metrics"]
+    if type(kind) is not str or type(step) is not int or not 0 <= step <= LAST_STEP:
+        raise ValueError(f"its kind and step cannot be {kind!r:.40} and {step!r:.40}")
+    if type(time) not in (float, int) or not 0 <= time <= LAST_TIME:
+        raise ValueError(f"its time cannot be {time!r:.40}")
+    try:
+        sum(metrics.values())
+    except TypeError:
+        metrics = {name: _number(name, value) for name, value in metrics.items()}
+    facts = check_facts(kind, from_plain(data["facts"])) if "facts" in data else {}
+    return Observation(kind, step, time + 0.0, metrics, facts)  # type: ignore[arg-type]
+
+
+def _number(name: str, value: Any) -> float:
+    number = NON_FINITE.get(value, value) if isinstance(value, str) else value
+    if not isinstance(number, int | float):
+        raise ValueError(f"its metric {name!r:.40} cannot be {value!r:.40}")
+    return number
+
+
+def _other_record(data: dict[str, Any]) -> Record:
+    cls = _TYPES[data["type"]]
+    if cls is Start and type(data["format"]) is int and data["format"] > FORMAT:
+        raise JournalError(
+            f"the journal has format {data['format']} and this release reads up to {FORMAT}: "
+            "upgrade torch-autopilot"
+        )
+    values = {
+        name: from_plain(data[name]) if name in _MAY_HOLD_NON_FINITE else data[name]
+        for name in _FIELDS[cls]
+        if name in data
+    }
+    values = upgraded(cls, values)
+    check_fields(cls, values)
+    return cls(**values)

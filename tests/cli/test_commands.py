@@ -12,6 +12,7 @@ import autopilot
 from autopilot import cli
 from tests import toy
 from tests.core.synthetic import curve
+from tests.journal import editing
 
 UNTIMED = "detectors: {slowdown: {min_seconds: 1e9}}\n"  # else a busy machine adds an alert
 
@@ -114,7 +115,8 @@ def test_replay_under_other_policies(command, run):
 
 def test_a_run_with_an_unknown_detector_is_shown_and_verifies_once_it_is_imported(command, run):
     path = run / "decisions.jsonl"
-    path.write_text(path.read_text().replace('"when":["overfitting"]', '"when":["my_rule"]'))
+    renamed = json.dumps(editing.load(path)).replace('["overfitting"]', '["my_rule"]')
+    editing.save(path, json.loads(renamed))
     code, text = command("replay", run)
     assert code == 1 and "rolled back" in text and "--import" in text
     Path("mine.py").write_text(

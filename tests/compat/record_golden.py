@@ -26,8 +26,7 @@ def curve_records(scenario):
     """The journal of a made-up run, which obeys the engine as a live one does."""
     config = load_config(scenario["config"] | {"tracker": "none"}).dump()
     start = Start(journal.FORMAT, autopilot.__version__, "0", 0, 0.0, config, scenario["setup"])
-    if RULES_REVISION > 1:
-        start.rules = RULES_REVISION
+    start.rules = RULES_REVISION
     yield start
     engine, rng = EngineAdapter(config, scenario["setup"]), random.Random(0)
     run, status, last = SimpleNamespace(lr=0.0, rollbacks=0), "finished", 0

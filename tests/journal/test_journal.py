@@ -1,5 +1,6 @@
 import json
 import math
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from autopilot.core.records import Decision, End, Note, Observation, Start
 from autopilot.core.redact import redact
 
 START = Start(journal.FORMAT, "0", "id", 0, 0.0, {}, {})
+START_LINE = {"type": "start", **asdict(START)}
+OBSERVATION = {"type": "observation", "kind": "oom", "step": 1, "time": 0, "metrics": {}}
 PATH = Path(journal.FILE_NAME)
 
 words = st.text(st.characters(codec="utf-8", exclude_characters="@="), max_size=12)
@@ -53,7 +56,9 @@ def test_a_torn_last_line_costs_only_itself(written, torn):
     PATH.write_bytes(PATH.read_bytes()[:-torn])
     assert plain(journal.read(".")) == plain([START, *written[:-1]])
     write([End(1, 0.0, "finished")])
-    assert plain(journal.read(".")) == plain([START, *written[:-1], End(1, 0.0, "finished")])
+    reader = journal.read(".")
+    assert plain(reader) == plain([START, *written[:-1], End(1, 0.0, "finished")])
+    assert reader.checksums.last_good_line == len(written) + 1 and not reader.checksums.problem
 
 
 def test_a_decision_is_in_the_file_at_once_with_the_steps_before_it():
@@ -74,6 +79,14 @@ def test_a_decision_is_in_the_file_at_once_with_the_steps_before_it():
         '{"type": "observation", "kind": [], "step": 1, "time": 0, "metrics": {}}',
         '{"type": "end", "step": "1", "time": 0, "status": "finished"}',
         '{"type": "decision", "id": 1, "step": 1, "detector": "", "actions": null, "message": ""}',
+        '{"type": "decision", "id": 1, "step": 1, "detector": "", "actions": [1], "message": ""}',
+        '{"type": "end", "step": 1, "time": 1e300, "status": "finished"}',
+        '{"type": "end", "step": 1, "time": 0, "status": "over"}',
+        json.dumps(OBSERVATION | {"facts": {"rows": "many"}}),
+        json.dumps(OBSERVATION | {"step": -1}),
+        json.dumps(START_LINE | {"setup": {"trainable": "x"}}),
+        json.dumps(START_LINE | {"config": {"policies": [{"when": ["nan"], "do": [5]}]}}),
+        json.dumps(START_LINE | {"engine": {"standing": "x"}}),
     ],
 )
 def test_damage_is_named_by_its_line(line):
@@ -81,6 +94,25 @@ def test_damage_is_named_by_its_line(line):
     PATH.write_text(PATH.read_text() + line + "\n")
     with pytest.raises(journal.JournalError, match="line 3"):
         list(journal.read("."))
+
+
+def test_a_checksum_is_the_crc_of_all_the_bytes_before_it():
+    write([START, *(Observation("step", step, 0.0, {"loss": 1.0}) for step in range(1, 600))])
+    before, _, last = PATH.read_bytes().rpartition(b',"crc32":"')
+    assert last == b'%08x"}\n' % zlib.crc32(before)
+
+
+def test_a_changed_step_is_placed_between_two_checksums():
+    write([START, *(Observation("step", step, 0.0, {"loss": step}) for step in range(1, 600))])
+    PATH.write_bytes(PATH.read_bytes().replace(b'"loss":300}', b'"loss":301}'))
+    reader = journal.read(".")
+    assert len(list(reader)) == 600 and "lines 258 to 513" in reader.checksums.problem
+
+
+def test_what_a_users_detector_gave_as_words_is_read_as_text():
+    write([START, Decision(1, 1, "mine", ["alert"], 5, advice=[["a"]], changes=[None])])
+    _, decision = journal.read(".")
+    assert (decision.message, decision.advice, decision.changes) == ("5", ["['a']"], ["None"])
 
 
 def test_values_that_json_writers_refuse_do_not_raise():
@@ -97,8 +129,7 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_a_full_disk_is_reported_once_and_raises_nothing(monkeypatch):
-    monkeypatch.setattr("autopilot.journal.writer._drop_torn_line", lambda path: None)
+def test_a_full_disk_is_reported_once_and_raises_nothing():
     warnings = []
     writer = journal.Writer(Path("/dev/full"), warnings.append)
     for _ in range(3):

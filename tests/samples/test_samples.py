@@ -21,7 +21,7 @@ SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
 CONFIG = toy.QUIET | {"clip_norm": 1.0, "checkpoint": {"every_steps": 40, "keep": 1}}
 
 
-def fly(run_dir, until):
+def train(run_dir, until):
     model = toy.network(batch_norm=True)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 50, 0.5)
@@ -62,15 +62,15 @@ def test_a_stored_run_is_read_whole(sample):
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_stored_run_resumes_with_its_weights_and_its_cut(sample):
-    pilot, model = fly(shutil.copytree(sample, "run"), until=100)
+    pilot, model = train(shutil.copytree(sample, "run"), until=100)
     assert pilot.steps == 100 and len(pilot.decisions) == 2 and toy.warnings(pilot) == []
     # The scheduler's half, and the cut of a half with 9 of its 20 steps of return done.
     assert toy.logged(pilot, "lr")[100] == pytest.approx(0.01 * 0.5 * 0.5 ** (11 / 20))
-    assert toy.val_loss(model) == pytest.approx(toy.val_loss(fly("fresh", 100)[1]), abs=0.01)
+    assert toy.val_loss(model) == pytest.approx(toy.val_loss(train("fresh", 100)[1]), abs=0.01)
     toy.network(batch_norm=True).load_state_dict(torch.load(sample / "best.pt", weights_only=True))
 
 
 if __name__ == "__main__":
-    fly(sys.argv[1], until=45)
-    fly(sys.argv[1], until=90)
+    train(sys.argv[1], until=45)
+    train(sys.argv[1], until=90)
     Path(sys.argv[1], ".lock").unlink()

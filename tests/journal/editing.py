@@ -1,0 +1,27 @@
+"""Edits journals as a careful forger would, so that tests reach the checks behind the checksums."""
+
+import json
+from pathlib import Path
+
+from autopilot.journal.checksum import seal
+
+
+def load(path):
+    """The lines as dicts, without their checksums."""
+    lines = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+    return [{key: value for key, value in line.items() if key != "crc32"} for line in lines]
+
+
+def save(path, lines, checksums=True):
+    """Writes the lines, each with a right checksum unless `checksums` is false."""
+    encoded, running = [], 0
+    for line in lines:
+        text = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        if checksums:
+            text, running = seal(text, running)
+        encoded.append(text)
+    Path(path).write_bytes(b"".join(encoded))
+
+
+def first(lines, kind, **fields):
+    return next(x for x in lines if x["type"] == kind and fields.items() <= x.items())
