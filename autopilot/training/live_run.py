@@ -36,7 +36,7 @@ class LiveRun:
     ) -> None:
         self._objects = objects
         self._warn = warn
-        self.train_state = TrainState(objects)
+        self.train_state = TrainState(objects, warn)
         megabytes = config.snapshots.memory_mb
         budget = host_free() / 4 / ranks.on_this_machine if megabytes is None else megabytes * 2**20
         self.store = SnapshotStore(budget, run_dir / "snapshots" / f"rank-{ranks.rank}", warn)
