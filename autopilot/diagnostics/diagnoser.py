@@ -59,13 +59,16 @@ class Diagnoser:
         batch: Any = None,
         grad_scale: float = 1.0,
         rng_state: Tensor | None = None,
+        norms_before_clip: dict[int, float] | None = None,
     ) -> dict[str, Any]:
         """The diagnosis of this step, as plain data. Call it before any action is taken.
 
         `grad_scale` is the factor still on the gradients, and `rng_state` the CPU generator's
         state before the forward pass. Without `loss_fn` the step cannot be run again.
         """
-        capture = StepCapture(self._model, self._optimizer, batch, grad_scale or 1.0)
+        capture = StepCapture(
+            self._model, self._optimizer, batch, grad_scale or 1.0, norms_before_clip or {}
+        )
         notes: dict[str, Any] = {}
         if loss_fn is not None and detector != "oom":  # that batch has just failed to fit
             try:

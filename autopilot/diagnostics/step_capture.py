@@ -1,5 +1,6 @@
 """The data that a diagnosis reads (`StepCapture`) and the result that it gives (`Cause`)."""
 
+import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,7 @@ class StepCapture:
     optimizer: torch.optim.Optimizer | None = None
     batch: Any = None
     grad_scale: float = 1.0
+    norms_before_clip: dict[int, float] = field(default_factory=dict)  # by the gradient's id
     loss: float | None = None
     events: list[TraceEvent] = field(default_factory=list)
     activations: list[Activation] = field(default_factory=list)
@@ -73,10 +75,20 @@ class StepCapture:
         """
         held = set(parameters_of(self.optimizer) if self.optimizer else self.parameters.values())
         updated = {name: p for name, p in self.parameters.items() if p in held}
-        own = {
-            n: measure(p.grad, self.grad_scale) for n, p in updated.items() if p.grad is not None
-        }
+        own = {n: self._measure(p.grad) for n, p in updated.items() if p.grad is not None}
         return own or {n: stats for n, stats in self.rerun_gradients.items() if n in updated}
+
+    def _measure(self, gradient: Tensor) -> TensorStats:
+        """A clip by a norm that is not finite ruins every gradient; their norms tell what was."""
+        norm = self.norms_before_clip.get(id(gradient), math.nan)
+        if self._clip_spread and math.isfinite(norm) and (count := gradient.numel()):
+            rms = norm / math.sqrt(count)
+            return TensorStats(count, std=rms, low=-rms, high=rms)
+        return measure(gradient, self.grad_scale)
+
+    @cached_property
+    def _clip_spread(self) -> bool:
+        return not math.isfinite(sum(self.norms_before_clip.values()))
 
     @cached_property
     def inputs(self) -> dict[str, TensorStats]:

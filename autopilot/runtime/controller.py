@@ -50,7 +50,7 @@ class Controller:
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._dry_run = config.dry_run
         self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
-        self._apply_dropout()
+        self._apply_overrides()
 
     # What the engine has decided so far.
 
@@ -127,7 +127,7 @@ class Controller:
         for command in commands:
             self._carry_out(command, attempt)
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
-            self._apply_dropout()
+            self._apply_overrides()
             self._exit_if_asked(seen)
         return Update.SKIP if SkipUpdate() in commands else Update.APPLY
 
@@ -140,7 +140,7 @@ class Controller:
         """At the end of the run: records the outcomes that are still open."""
         for command in self._engine.finish(self.steps, time.time()):
             self._carry_out(command, None)
-        self._hyperparams.set_dropout(None)
+        self._hyperparams.set_overrides(None)
 
     def warn_of_missing_metrics(self) -> None:
         for name in self.watched_metrics if self.steps else ():
@@ -151,7 +151,7 @@ class Controller:
         match command:
             case WriteRecord(record):
                 if isinstance(record, Decision):
-                    self._diagnoses.explain(record, self._meter.grad_scale, attempt)
+                    self._diagnoses.explain(record, self._meter, attempt)
                 self._recorder.write(record)
             case SaveSnapshot(key) if key != "best" or self._keeps_best:
                 self._live.save(key)
@@ -182,6 +182,6 @@ class Controller:
         if self._live.exit_code is not None and not deferred:
             raise SystemExit(self._live.exit_code)
 
-    def _apply_dropout(self) -> None:
+    def _apply_overrides(self) -> None:
         if not self._dry_run:
-            self._hyperparams.set_dropout(self._engine.overrides)
+            self._hyperparams.set_overrides(self._engine.overrides)

@@ -12,6 +12,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.step_meter import StepMeter
 
 _EXPLAINED = {
     "nan",
@@ -41,7 +42,7 @@ class DiagnosisRunner:
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
         self._looks: dict[str, tuple[int, int]] = {}
 
-    def explain(self, decision: Decision, grad_scale: float, attempt: Attempt | None) -> None:
+    def explain(self, decision: Decision, meter: StepMeter, attempt: Attempt | None) -> None:
         """Adds a diagnosis to the evidence. Every rank calls it; the one at fault does the work."""
         if decision.detector in _WITHOUT_GRADIENTS:
             return
@@ -56,7 +57,8 @@ class DiagnosisRunner:
                     decision.step,
                     loss_fn=loss_fn,
                     batch=batch,
-                    grad_scale=grad_scale,
+                    grad_scale=meter.grad_scale,
+                    norms_before_clip=meter.norms_before_clip(),
                     rng_state=generator,
                 )
         diagnosis = next(filter(None, self._ranks.gather(diagnosis)), {})

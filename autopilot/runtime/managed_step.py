@@ -10,6 +10,7 @@ from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.torch_utils import compat
 from autopilot.training.hooks import UpdateHooks
+from autopilot.training.interrupts import InterruptHold
 from autopilot.training.microbatch.oom import OomInfo, free_memory, is_out_of_memory
 from autopilot.training.microbatch.runner import LossFn, MicroBatchRunner, Weight
 
@@ -39,15 +40,14 @@ class ManagedStep:
             rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
             attempt = Attempt(rerun, batch, torch.default_generator.get_state())
             result = self._runner.run(loss_fn, batch, micro_batch, weight)
-            if isinstance(result, OomInfo):
-                answer = self._report_oom(result)
-            else:
-                answer = self._check(result, attempt)
-            if isinstance(answer, Update):
-                if isinstance(result, OomInfo):  # a validation with this step stopped the run
-                    return self._no_loss()
-                self._update(answer)
-                return result
+            with InterruptHold():
+                if isinstance(result, OomInfo):
+                    answer = self._report_oom(result)
+                    if isinstance(answer, Update):  # a validation with this step stopped the run
+                        return self._no_loss()
+                elif isinstance(answer := self._check(result, attempt), Update):
+                    self._update(answer)
+                    return result
             if controller.stop_reason is None and not self._dry_run:
                 if controller.micro_batch != micro_batch:
                     continue
@@ -73,7 +73,7 @@ class ManagedStep:
             return
         except Exception as error:
             if not is_out_of_memory(error):
-                self._cycle.exit_update()
+                self._hooks.abandon()
                 raise
             oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
         self._objects.optimizer.zero_grad(set_to_none=True)

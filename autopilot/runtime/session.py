@@ -69,6 +69,7 @@ class Session:
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
         self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
         self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self)
+        parts.meter.start(self._count_batch)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         if config.checkpoint.on_sigterm:
             parts.sigterm.install()
@@ -131,8 +132,8 @@ class Session:
     def observe(self, metrics: dict[str, Any]) -> None:
         """Sorts what `Pilot.observe` is given into training and validation metrics."""
         self._refuse_if_closed()
-        self._heartbeat.beats += 1
         if "loss" not in metrics:
+            self._heartbeat.beats += 1
             if any(name in self.watched_metrics or is_validation_metric(name) for name in metrics):
                 self._validate(metrics)
             else:
@@ -142,8 +143,8 @@ class Session:
         if len(metrics) > 1:
             validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
         self._meter.training.add(metrics)
-        if not self._batch_loop.training:
-            self._idle.count()
+        self._meter.loss_capture.stop()
+        self._count_batch()
         if validation:
             self._validate(validation)
 
@@ -233,9 +234,15 @@ class Session:
         with InterruptHold():
             self.closed = True
             self._hooks.remove()
+            self._meter.close()
             self._liveness.stop()
             self._monitor.stop()
             self._shutdown.run(error, mid_update)
+
+    def _count_batch(self) -> None:
+        self._heartbeat.beats += 1
+        if not self._batch_loop.training:  # which counts its own
+            self._idle.count()
 
     def _validate(self, metrics: Mapping[str, Any]) -> None:
         with InterruptHold():

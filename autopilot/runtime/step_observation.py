@@ -31,8 +31,8 @@ def step_observation(
     return Observation("step", step, time.time(), metrics, cast(Facts, facts))
 
 
-def add_overrides(seen: Observation, lr_factor: float, clip_norm: float | None) -> None:
-    """Writes the rate and the clip norm that are in force into the observation."""
+def add_overrides(seen: Observation, lr_factor: float, *clip_norms: float | None) -> None:
+    """Writes the rate in force, and the tightest of the clips, into the observation."""
     metrics = seen.metrics
     # The engine reads these two, so a metric of the user's cannot stand under their names.
     metrics.pop("clip_norm", None)
@@ -42,5 +42,6 @@ def add_overrides(seen: Observation, lr_factor: float, clip_norm: float | None) 
         del metrics["lr"]
     elif lr_factor != 1:
         metrics["scheduled_lr"], metrics["lr"] = rate, rate * lr_factor
-    if clip_norm is not None:
-        metrics["clip_norm"] = clip_norm
+    for limit in clip_norms:
+        if limit is not None and limit < metrics.get("clip_norm", math.inf):
+            metrics["clip_norm"] = limit

@@ -82,10 +82,11 @@ class UpdateCycle:
                 if not isinstance(agreed, StepMetrics):
                     return agreed
                 reading = agreed
+            self._choose_loss(reading)
             seen = step_observation(step, reading, scale is not None, candidate is not None)
             lr_factor, decay_factor, clip_norm = controller.overrides_for(seen.metrics["lr"])
             self._factors = (lr_factor, decay_factor)
-            add_overrides(seen, lr_factor, clip_norm)
+            add_overrides(seen, lr_factor, clip_norm, reading.loop_clip_norm)
             if dead:
                 seen.facts["dead_layer"] = dead[1]
             if reading.unfrozen:
@@ -99,12 +100,11 @@ class UpdateCycle:
                 live.revert_buffers()
                 return update
             if clip_norm is not None:
-                norm, factor = seen.metrics["grad_norm"], self._meter.grad_scale
-                self._meter.gradients.clip(clip_norm, norm, factor, self._has_whole_norm)
+                self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
             live.keep_buffers()
             return update
         finally:
-            self._meter.gradients.release()
+            self._meter.end_update()
 
     def enter_update(self) -> None:
         """Applies the rate and weight decay in force, for the optimizer's `step` only."""
@@ -149,6 +149,15 @@ class UpdateCycle:
         agreed = self._agree(StepMetrics({}, {"oom": facts}, self._meter.validation.take()), None)
         return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
 
+    def _choose_loss(self, reading: StepMetrics) -> None:
+        """A loss that the loop reports, on any rank, overrides the one seen in `backward`."""
+        if "loss" in reading.numbers:
+            self._meter.loss_capture.stop()
+        elif reading.captured_loss is not None:
+            reading.numbers["loss"] = reading.captured_loss
+        elif reading.numbers["grad_norm"]:
+            self._meter.loss_capture.note_missing()
+
     def _agree(
         self, mine: StepMetrics, attempt: Attempt | None
     ) -> StepMetrics | Update | OomReport:
@@ -171,7 +180,7 @@ class UpdateCycle:
 
     def _validate_now(self) -> None:
         # The buffers count as validated, unless a batch that is yet to be checked has changed them.
-        if not self._meter.training.holds("loss"):
+        if not self._meter.has_batch_in_hand():
             self._live.keep_buffers()
         self._decide_validation(self._meter.validation.take(), None)
 

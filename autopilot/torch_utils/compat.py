@@ -8,7 +8,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,8 @@ from torch.fx import _symbolic_trace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Tensors
 
@@ -181,12 +183,47 @@ def has_compiled() -> bool:
 # The function, by module and name, in which a strict export first looks for forward hooks.
 EXPORT_ENTRY = ("torch._dynamo.convert_frame", "get_traced_fn")
 
+
+def never_compile(function: Function) -> Function:
+    """Has `torch.compile` leave this function's own frame alone, at no cost to each call."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def never_compile_below(function: Function) -> Function:
+    """As `never_compile`, and also for everything that the function calls."""
+    from torch._C._dynamo.eval_frame import (
+        _FrameAction,
+        _FrameExecStrategy,
+        set_code_exec_strategy,
+    )
+
+    strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 # The files that are on the stack while `torch.compile` compiles.
 COMPILER_FILES = (
     "torch/_dynamo/convert_frame",
     "torch/_inductor/compile",
     "torch/_inductor/codecache",
 )
+
+# Backward passes and clipping
+
+# Functions that torch looks up by name at each call, as (module, name), so that they can be hooked.
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+TOTAL_NORM_IN_CLIP = (torch.nn.utils.clip_grad, "_get_total_norm")
+SCALING_IN_CLIP = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+
+
+def is_outer_backward(keywords: dict[str, Any]) -> bool:
+    """Whether a call to `BACKWARD_ENTRY` fills `.grad`, and is not inside another backward pass."""
+    return keywords.get("accumulate_grad", False) and torch._C._current_graph_task_id() == -1
+
 
 # Optimizers and loaders
 

@@ -18,7 +18,7 @@ _is_sparse = attrgetter("is_sparse")
 
 
 class Gradients:
-    """The gradients of the optimizer's parameters, held from `measure` until `release`."""
+    """The gradients of the optimizer's parameters, held from `collect` until `release`."""
 
     def __init__(self, objects: TrainingObjects, layout: RankLayout) -> None:
         self._objects = objects
@@ -35,8 +35,13 @@ class Gradients:
         self.grew = False
         """Whether a parameter has just had its first gradient, later than the others."""
 
-    def measure(self) -> list[Tensor]:
-        """Norms, on the device, whose squares add up to the square of this rank's part."""
+    @property
+    def plain(self) -> bool:
+        """Whether the collected gradients' own norms are all that their total norm needs."""
+        return self._fast
+
+    def collect(self) -> list[Tensor]:
+        """Takes hold of the gradients that are in place, and returns them."""
         count = 0
         for group in self._objects.optimizer.param_groups:
             count += len(group["params"])
@@ -47,9 +52,15 @@ class Gradients:
         if self._never_had_grad:
             self._notice_first_gradients()
         self._fast = self._uniform and True not in map(_is_sparse, grads)
-        if not grads:
-            self._norms = []
-        elif self._fast:
+        self._norms = []
+        return grads
+
+    def norms(self) -> list[Tensor]:
+        """Norms, on the device, whose squares add up to the square of this rank's part."""
+        grads = self._grads
+        if self._norms or not grads:
+            return self._norms
+        if self._fast:
             self._norms = list(compat.foreach_norm(grads))
         else:
             pairs = zip(self._parameters, self._copies, strict=True)
@@ -74,7 +85,7 @@ class Gradients:
         Where this rank measured the `whole` norm, the result has the same bits as that of
         `clip_grad_norm_(model.parameters())`.
         """
-        if not 0.98 * limit - 1e-6 < norm < math.inf or not self._norms:  # bfloat16 rounds by 1%
+        if not 0.98 * limit - 1e-6 < norm < math.inf or not self.norms():  # bfloat16 rounds by 1%
             return
         factor: Tensor | float = min(1.0, limit / (norm + 1e-6))
         if whole and not self._layout.splits_model and norm * scale < _SQUARES_OVERFLOW:

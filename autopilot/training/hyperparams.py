@@ -14,6 +14,7 @@ class HyperparamOverride:
     """Changes hyperparameters in place, and remembers the user's own values to put them back."""
 
     def __init__(self, objects: TrainingObjects) -> None:
+        self.clip_scale = 1.0  # the factor on the limit of the loop's own clip
         self._objects = objects
         self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
         self._own_dropout: list[tuple[Any, str, float]] = []
@@ -45,8 +46,9 @@ class HyperparamOverride:
             if group[key] is scaled:  # after an update that raised, the user may have set another
                 group[key] = own
 
-    def set_dropout(self, overrides: Overrides | None) -> None:
-        """Sets every dropout probability. None returns to the model's own."""
+    def set_overrides(self, overrides: Overrides | None) -> None:
+        """Sets the overrides that hold between updates too. None returns to the user's values."""
+        self.clip_scale = overrides.clip_scale if overrides else 1.0
         wanted = (overrides.dropout_scale, overrides.dropout_floor) if overrides else (1.0, 0.0)
         if wanted == self._dropout:
             return

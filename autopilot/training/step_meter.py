@@ -4,11 +4,14 @@ import math
 import time
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
+from autopilot.training.loop_clip import ClipRecord, LoopClip
+from autopilot.training.loss_capture import LossCapture
 from autopilot.training.memory import MemoryGauge
 from autopilot.training.metric_buffer import MetricBuffer
 from autopilot.training.objects import TrainingObjects
@@ -36,7 +39,12 @@ class StepMeter:
         self.training = MetricBuffer()  # metrics that go with the next update
         self.validation = MetricBuffer()  # on several ranks, these wait for the next update too
         self.gradients = Gradients(objects, layout)
-        self.grad_scale = 1.0  # the gradients in hand are the true ones times this
+        self.loss_capture = LossCapture(objects, warn)
+        self.loop_clip = LoopClip(objects, layout, hyperparams, warn)
+        # What the gradients of the update in hand have been multiplied by:
+        self.loss_scale = 1.0  # the GradScaler's scale, unless the loop has unscaled them
+        self.clip_factor = 1.0  # the loop's own clip
+        self._clip: ClipRecord | None = None
         self._rows = 0
         self._train_state = train_state
         self._hyperparams = hyperparams
@@ -46,6 +54,45 @@ class StepMeter:
         self._memory_due = 0.0
         self._last_norm = 0.0
         self._same_norms = 0
+
+    @property
+    def grad_scale(self) -> float:
+        """The gradients in hand are the true ones times this.
+
+        Where the loop has clipped parts of them separately, it is the ratio of the two norms.
+        """
+        return self.loss_scale * self.clip_factor
+
+    def has_batch_in_hand(self) -> bool:
+        """Whether a training batch has gone through the model since the last update."""
+        return self.loss_capture.pending or self.training.holds("loss")
+
+    def norms_before_clip(self) -> dict[int, float]:
+        """Each true gradient's norm by the gradient's id, where the loop's clip has hidden it."""
+        clip = self._clip
+        if clip is None or len(clip.norms) != len(clip.gradient_ids):
+            return {}
+        norms = torch.stack(clip.norms).tolist()
+        return {key: n / self.loss_scale for key, n in zip(clip.gradient_ids, norms, strict=True)}
+
+    def clip(self, limit: float, true_norm: float, whole: bool) -> None:
+        """Clips the gradients in hand to `limit`, on top of any clip of the loop's own."""
+        self.gradients.clip(limit, true_norm * self.clip_factor, self.loss_scale, whole)
+
+    def end_update(self) -> None:
+        """Lets go of the gradients, and forgets backward passes that diagnosis has run."""
+        self.gradients.release()
+        self.loss_capture.reset()
+        self._clip = None
+
+    def start(self, on_backward: Callable[[], None]) -> None:
+        """Begins to watch the loop's own backward passes and clips."""
+        self.loss_capture.start(on_backward)
+        self.loop_clip.start()
+
+    def close(self) -> None:
+        self.loss_capture.stop()
+        self.loop_clip.stop()
 
     def count_rows(self, rows: int | None) -> None:
         """Adds samples to the next update, for its throughput."""
@@ -75,26 +122,40 @@ class StepMeter:
             wanted["state_norm"] = train_state.probe(candidate)
         if (growth := train_state.buffers.variance_growth()) is not None:
             wanted["variance_growth"] = growth
-        numbers, values = self.training.take_with([*wanted.values(), *self.gradients.measure()])
+        if (loss := self.loss_capture.take()) is not None:
+            wanted["loss"] = loss
+        gradients, clip = self.gradients.collect(), self.loop_clip.take()
+        self._clip, before = clip, clip.norms if clip else []
+        if clip is not None and clip.total_norm is not None and clip.explains(gradients):
+            wanted["clip_total"], norms = clip.total_norm, []
+        else:
+            norms = self.gradients.norms()
+        numbers, values = self.training.take_with([*wanted.values(), *before, *norms])
         own = dict(zip(wanted, values, strict=False))
-        norms = values[len(wanted) :]
+        norms_start = len(wanted) + len(before)
         # These replace whatever the user has reported under the same names.
-        # `hypot` alone would let an infinity hide a NaN.
-        numbers["grad_norm"] = math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
         numbers["lr"] = own["lr"] if isinstance(rate, Tensor) else rate
         if scale is not None:
             numbers["loss_scale"] = own["loss_scale"]
-        reading = StepMetrics(numbers)
+        self.loss_scale, self.clip_factor = own["loss_scale"] if scaled else 1.0, 1.0
+        reading = StepMetrics(numbers, captured_loss=own.get("loss"))
+        norm = _total(values[norms_start:])
+        if norm == math.inf:
+            norm = self.gradients.exact_norm(norm)
+        norm = _divided(norm, self.loss_scale)
+        if clip is not None:
+            clip_scale = own.get("loss_scale", 1.0) if scaled or clip.loss_scaled else 1.0
+            unclipped = _divided(_total(values[len(wanted) : norms_start]), clip_scale)
+            norm = self._undo_clip(clip, unclipped, norm, own.get("clip_total"))
+            reading.loop_clip_norm = clip.limit
+        numbers["grad_norm"] = norm
         if growth is not None and _VARIANCE_LEAP < own["variance_growth"] < math.inf:
             reading.facts["variance_leap"] = own["variance_growth"]
-        if not math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
+        if not math.isfinite(norm + numbers.get("loss", reading.captured_loss or 0.0)):
             self._find_damage(reading, under_scaler=scale is not None)
         in_doubt = candidate is not None and not math.isfinite(own["state_norm"])
         if in_doubt and not reading.facts and (damage := train_state.damage(healthy=True)):
             reading.facts["damaged"] = damage
-        factor = self.grad_scale = numbers["loss_scale"] if scaled else 1.0
-        if factor != 1:
-            numbers["grad_norm"] = numbers["grad_norm"] / factor if factor else math.nan
         if self.gradients.grew:
             reading.unfrozen = 1.0
         if self._rows:
@@ -106,23 +167,34 @@ class StepMeter:
             self._memory_due = now + _MEMORY_SECONDS
         if self.validation:
             reading.validation = self.validation.take()
-        if self._same_norms < _SAME_NORMS:
-            self._notice_clipping(numbers["grad_norm"])
+        if clip is None and self._same_norms < _SAME_NORMS:
+            self._notice_unseen_clip(norm)
         return reading
+
+    def _undo_clip(
+        self, clip: ClipRecord, before: float, now: float, total_norm: float | None
+    ) -> float:
+        """Sets `clip_factor`, and returns the norm to judge by.
+
+        With `total_norm`, only the clip has touched the gradients, and `now` was not measured.
+        """
+        if total_norm is not None:
+            self.clip_factor = clip.factor(total_norm) or 1.0
+            return before
+        if not 0 < now < before < math.inf:  # the loop has changed them in some other way too
+            return now
+        self.clip_factor = now / before
+        return before
 
     def _find_damage(self, reading: StepMetrics, under_scaler: bool) -> None:
         """After a loss or norm that is not finite, finds out whether the state is too."""
-        numbers = reading.numbers
-        if numbers["grad_norm"] == math.inf:
-            numbers["grad_norm"] = self.gradients.exact_norm(math.inf)
-        if math.isfinite(numbers["grad_norm"] + numbers.get("loss", 0.0)):
-            return
         reading.facts["damaged"] = self._train_state.damage() or False
         # With no loss to go by, this is all that tells a bad batch from a routine overflow.
         if under_scaler and (buffer := self._train_state.damaged_buffer()):
             reading.facts["buffer"] = buffer
 
-    def _notice_clipping(self, norm: float) -> None:
+    def _notice_unseen_clip(self, norm: float) -> None:
+        """A clip that is written by hand, or compiled, shows only as a norm that never changes."""
         last, self._last_norm = self._last_norm, norm
         if not (0 < norm < math.inf and abs(norm - last) < 1e-4 * norm):
             return
@@ -130,7 +202,16 @@ class StepMeter:
             self._same_norms += 1
         if self._same_norms == _SAME_NORMS:
             self._warn(
-                f"the gradient norm keeps being {norm:.2g}, so the loop seems to clip before "
-                "optimizer.step(). That hides explosions and leaves scale_clip_norm nothing to do: "
-                f"remove the clip from the loop and set `clip_norm: {norm:.2g}`"
+                f"the gradient norm keeps being {norm:.2g}, so the loop seems to clip in a way "
+                "that autopilot cannot see, which hides explosions: use clip_grad_norm_ outside "
+                f"compiled code, or remove the clip and set `clip_norm: {norm:.2g}`"
             )
+
+
+def _total(norms: list[float]) -> float:
+    # `hypot` alone would let an infinity hide a NaN.
+    return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
+
+
+def _divided(norm: float, scale: float) -> float:
+    return norm / scale if scale else math.nan

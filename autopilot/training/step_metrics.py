@@ -23,6 +23,8 @@ class StepMetrics:
     validation: dict[str, float] = field(default_factory=dict)  # reported since the last update
 
     # The fields below steer the run and are not logged. None means not measured in this update.
+    captured_loss: float | None = None  # from `backward`; a loss that the loop reports overrides it
+    loop_clip_norm: float | None = None  # the limit of the loop's own clip
     rows: float | None = None  # samples that went into the update
     unfrozen: float | None = None  # 1 where a parameter has had its first gradient
     host_free: float | None = None  # bytes

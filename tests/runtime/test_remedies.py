@@ -34,17 +34,19 @@ def test_a_tight_clip_that_adam_does_not_feel_is_left_alone():
     assert pilot.decisions == [] and toy.val_loss(model) < 0.4
 
 
-def test_a_loop_that_clips_first_is_told_to_move_the_clip():
+def test_a_clip_that_is_written_by_hand_gets_a_warning():
     model = toy.network()
-    optimizer = sgd(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with toy.wrap(model, optimizer) as pilot:
-        for step in range(15):
-            toy.loss_of(model)(toy.batch(step)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-            optimizer.step()
+        for step in range(20):
             optimizer.zero_grad()
+            toy.loss_of(model)(toy.batch(step)).backward()
+            norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+            for parameter in model.parameters():
+                parameter.grad *= 0.05 / norm
+            optimizer.step()
     (warning,) = toy.warnings(pilot)
-    assert "`clip_norm: 0.05`" in warning
+    assert "clip_grad_norm_" in warning and "clip_norm: 0.05" in warning
 
 
 def test_the_automatic_clip_follows_the_run_and_blunts_an_outlier():

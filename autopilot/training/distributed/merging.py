@@ -29,6 +29,8 @@ _METRICS: dict[str, Combine] = {
 }
 # How each of the typed fields of `StepMetrics` is combined.
 _FIELDS: dict[str, Combine] = {
+    "captured_loss": _mean,
+    "loop_clip_norm": min,
     "rows": sum,
     "unfrozen": max,
     "host_free": min,
@@ -78,7 +80,8 @@ class MergeLayout:
                 setattr(merged, name, _FIELDS[name]([*by_rank.values()]))
         if len(fields["weight_norm"]) == len(rows):
             merged.weight_norms = [*fields["weight_norm"].values()]
-        return merged, _outliers(metrics["loss"]) or _outliers(metrics["grad_norm"])
+        losses = metrics["loss"] or fields["captured_loss"]
+        return merged, _outliers(losses) or _outliers(metrics["grad_norm"])
 
     @staticmethod
     def any_facts(rows: list[list[float]]) -> bool:

@@ -1,0 +1,116 @@
+"""Follows the loop's own gradient clip, to see the norm before it and to scale its limit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+
+from autopilot.torch_utils import compat
+from autopilot.training import loop_hooks
+from autopilot.training.distributed.layout import RankLayout
+from autopilot.training.gradients import Gradients
+from autopilot.training.hyperparams import HyperparamOverride
+from autopilot.training.objects import TrainingObjects
+
+_CLIP_EPSILON = 1e-6  # what torch adds to the norm before it divides by it
+
+
+@dataclass(slots=True)
+class ClipRecord:
+    """What the loop's clip found in the gradients of one update, and what it did to them."""
+
+    norms: list[Tensor]  # before the clip; their squares add up to the square of the whole
+    gradient_ids: list[int]
+    loss_scaled: bool  # the gradients still carried the GradScaler's scale
+    limit: float | None  # set where one clip by the 2-norm took in all the gradients
+    total_norm: Tensor | None  # what it compared with that limit, where that can be read here
+    versions: list[int] = field(default_factory=list)  # of the gradients, after the clip
+
+    def explains(self, gradients: list[Tensor]) -> bool:
+        """Whether `gradients` are the measured ones times one known factor, so need no new walk."""
+        return (
+            self.total_norm is not None
+            and list(map(id, gradients)) == self.gradient_ids
+            and list(map(compat.version, gradients)) == self.versions
+        )
+
+    def factor(self, total_norm: float) -> float:
+        """What the clip multiplied the gradients by, given its `total_norm` as a number."""
+        return min(1.0, (self.limit or 0.0) / (total_norm + _CLIP_EPSILON))
+
+
+class LoopClip(loop_hooks.LoopListener):
+    """Records each clip that the loop applies to this optimizer's gradients."""
+
+    def __init__(
+        self,
+        objects: TrainingObjects,
+        layout: RankLayout,
+        hyperparams: HyperparamOverride,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._objects, self._hyperparams, self._warn = objects, hyperparams, warn
+        self._gradients = Gradients(objects, layout)
+        self._record: ClipRecord | None = None
+        self._clipping: list[Tensor] = []  # the gradients, while a clip of ours is under way
+
+    def start(self) -> None:
+        loop_hooks.subscribe(self)
+
+    def stop(self) -> None:
+        loop_hooks.unsubscribe(self)
+
+    def take(self) -> ClipRecord | None:
+        """The record of the update in hand, if the loop has clipped its gradients."""
+        record, self._record = self._record, None
+        return record
+
+    def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
+        if self._record is not None:  # it is out of date if this pass has added to the gradients
+            ours = self._gradients.collect()
+            self._gradients.release()
+            record = self._record
+            if [*map(id, ours), *map(_version, ours)] != record.gradient_ids + record.versions:
+                self._record = None
+
+    def before_clip(self, call: loop_hooks.ClipCall) -> float | None:
+        ours = self._gradients.collect()
+        try:
+            ids = list(map(id, ours))
+            clipped = {id(p.grad) for p in call.parameters}
+            if clipped.isdisjoint(ids):
+                return None
+            factor = self._hyperparams.clip_scale
+            if self._record is None:
+                self._record = self._new_record(call, ids, clipped.issuperset(ids), factor)
+            else:  # a second clip, as of another parameter group
+                self._record.limit = self._record.total_norm = None
+            self._clipping = ours
+            return factor
+        finally:
+            self._gradients.release()
+
+    def after_clip(self, call: loop_hooks.ClipCall) -> None:
+        if self._clipping and self._record is not None:
+            self._record.versions = list(map(_version, self._clipping))
+        self._clipping = []
+
+    def failed(self, error: Exception) -> None:
+        self._record, self._clipping = None, []
+        self._warn(f"the loop's clip cannot be followed ({error}); norms are taken after it")
+
+    def _new_record(
+        self, call: loop_hooks.ClipCall, ids: list[int], whole: bool, factor: float
+    ) -> ClipRecord:
+        shared = whole and self._gradients.plain and all(map(call.norms.__contains__, ids))
+        norms = [call.norms[key] for key in ids] if shared else self._gradients.norms()
+        limit = call.max_norm * factor if whole and call.max_norm is not None else None
+        scaler, optimizer = self._objects.scaler, self._objects.optimizer
+        scaled = scaler is not None and compat.scaler_stage(scaler, optimizer) is OptState.READY
+        return ClipRecord(norms, ids, scaled, limit, call.total_norm if shared and limit else None)
+
+
+def _version(gradient: Tensor) -> int:
+    return compat.version(compat.local(gradient))

@@ -1,0 +1,150 @@
+"""Finds the loss of each update by watching `backward`, so that the loop need not report it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from autopilot.torch_utils import compat
+from autopilot.training import loop_hooks
+from autopilot.training.objects import TrainingObjects
+
+_SAMPLE = 4  # parameters whose gradients are watched
+_MISSES_TO_WARN = 2  # a loop that reports its loss after the update has none at the first
+
+Marks = list[tuple[int, int] | None]
+
+
+def gradient_marks(parameters: Sequence[Tensor]) -> Marks:
+    """Values that change when a gradient is replaced, dropped or written to. No device is read."""
+    return [
+        None if (grad := p.grad) is None else (id(grad), compat.version(compat.local(grad)))
+        for p in parameters
+    ]
+
+
+class LossCapture(loop_hooks.LoopListener):
+    """Adds up the losses whose gradients are in the optimizer's parameters.
+
+    A backward pass counts if it writes to those gradients, and stops counting once they are
+    zeroed. So the micro-batches of an accumulation add up, and in a GAN the generator's loss is not
+    taken for the discriminator's. The sum is the function whose gradient the update follows.
+    """
+
+    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
+        self._objects, self._warn = objects, warn
+        self._scaler = objects.scaler
+        self._watched = list(objects.optimized())
+        self._may_sample = True
+        self._marks: Marks = []
+        self._passes = 0  # that count, since the last update
+        self._total: Tensor | None = None  # None with `_passes` where one had no scalar loss
+        self._scaling: tuple[GradScaler, Any, Tensor] | None = None  # scaler, its output, its input
+        self._misses = 0
+        self._active = False
+        self._on_backward: Callable[[], None] = lambda: None
+
+    @property
+    def pending(self) -> bool:
+        """Whether a backward pass has run since the last update."""
+        return self._passes > 0
+
+    def start(self, on_backward: Callable[[], None]) -> None:
+        """Begins to listen. `on_backward` is called after each pass that counts."""
+        self._active, self._on_backward = True, on_backward
+        loop_hooks.subscribe(self)
+
+    def stop(self) -> None:
+        """For good: a loss that the loop reports may be on another scale, so the two never mix."""
+        if self._active:
+            self._active = False
+            self.reset()
+            loop_hooks.unsubscribe(self)
+
+    def reset(self) -> None:
+        self._passes, self._total, self._scaling = 0, None, None
+
+    def take(self) -> Tensor | None:
+        """The loss of the update in hand, as a scalar on the device, if it is known."""
+        if not self._active:
+            return None
+        total, passes = self._total, self._passes
+        self.reset()
+        if not passes:  # the sample may be of parameters that this update has not used
+            self._watched, self._may_sample = list(self._objects.optimized()), False
+        elif self._may_sample and (used := [p for p in self._watched if p.grad is not None]):
+            last = len(used) - 1
+            places = sorted({last * index // (_SAMPLE - 1) for index in range(_SAMPLE)})
+            self._watched, self._may_sample = [used[place] for place in places], False
+        return total
+
+    def note_missing(self) -> None:
+        """An update had gradients and no loss, on any rank."""
+        self._misses += 1
+        if self._active and self._misses == _MISSES_TO_WARN:
+            self._warn(
+                "the loss cannot be seen, since these gradients do not come from backward() on a "
+                "scalar; only the gradients are judged until you call pilot.observe(loss=...)"
+            )
+
+    def loss_scaled(self, scaler: GradScaler, loss: Tensor, scaled: Tensor) -> None:
+        if isinstance(scaled, Tensor):
+            self._scaling = (scaler, weakref.ref(scaled), loss.detach())
+
+    def before_backward(self, tensors: Sequence[Any]) -> None:
+        marks = gradient_marks(self._watched)
+        if marks != self._marks:  # zeroed since the last pass
+            self._passes, self._total, self._marks = 0, None, marks
+
+    def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
+        marks = gradient_marks(self._watched)
+        if marks != self._marks:
+            self._marks = marks
+            loss = self._loss_of(tensors, gradients)
+            if not self._passes:
+                self._total = loss
+            elif self._total is not None:
+                self._total = None if loss is None else self._total + loss
+            self._passes += 1
+            self._on_backward()
+        self._scaling = None
+
+    def before_clip(self, call: loop_hooks.ClipCall) -> None:
+        if self._passes:
+            self.before_backward(())
+
+    def after_clip(self, call: loop_hooks.ClipCall) -> None:
+        if self._passes:  # a clip between micro-batches writes to them, but zeroes nothing
+            self._marks = gradient_marks(self._watched)
+
+    def failed(self, error: Exception) -> None:
+        self.stop()
+        self._warn(f"the loss cannot be seen ({error}); call pilot.observe(loss=...)")
+
+    def _loss_of(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> Tensor | None:
+        """The roots of a pass, unscaled and added up. None unless each is one real number."""
+        if self._scaling is not None:  # also of a scaler that `wrap` was not given
+            self._scaler = self._scaling[0]
+        scale = compat.loss_scale(self._scaler) if self._scaler else None
+        total = None
+        for root, gradient in zip(tensors, gradients, strict=True):
+            if not isinstance(root, Tensor) or root.numel() != 1 or root.is_complex():
+                return None
+            if self._scaling is not None and self._scaling[1]() is root:
+                loss = _as_scalar(self._scaling[2])  # exact, even where the product overflowed
+            else:
+                loss = _as_scalar(root) if scale is None else _as_scalar(root) / _as_scalar(scale)
+            # The product is also a copy, which the loop cannot go on to change in place.
+            loss = loss * _as_scalar(gradient)
+            total = loss if total is None else total + loss
+        return total
+
+
+def _as_scalar(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and tensor.dtype is torch.float32 and not tensor.ndim:
+        return tensor.detach() if tensor.requires_grad else tensor
+    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+    return compat.local(tensor).detach().to(dtype).reshape(())
