@@ -122,6 +122,33 @@ def report(
 
 
 @app.command()
+def steer(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a live run.")],
+    actions: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ACTION...", help='As in YAML: stop, rollback, "scale_lr: 0.5".'),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Load this file's policies instead.")
+    ] = None,
+    trial: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Undo it if the run gets worse within N steps."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for the run.")
+    ] = 120.0,
+    as_json: Json = False,
+    imports: Imports = None,
+) -> None:
+    """Change a live run, and wait for its answer."""
+    from autopilot.cli import steering, support
+
+    support.import_all(imports)
+    steering.steer(run, actions or [], config, trial, timeout, as_json)
+
+
+@app.command()
 def sync(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
     uri: Annotated[

@@ -1,6 +1,6 @@
 """Turns what a user hands over (a path, a dict, a `Config` or nothing) into a resolved config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from autopilot.config_loading.yaml_file import YamlFile
+from autopilot.core.actions.base import Action
 from autopilot.core.config.model import Config
 from autopilot.core.errors import ConfigError
 from autopilot.core.redact import redact
@@ -45,11 +46,22 @@ def load_config(
     for number, policy in enumerate(config.policies if strict else ()):
         for index, action in enumerate(policy.do):
             # Without a scaler, scale_collapse never fires, so one file can serve every precision.
-            harmless = policy.when == ("scale_collapse",) or bool(getattr(action, "at_least", 0))
-            if action.needs in lacking and not harmless:
-                problem = f"{action.name} cannot apply: {_LACKING[action.needs]}"
+            if policy.when != ("scale_collapse",) and (problem := unmet_need(action, lacking)):
                 raise ConfigError(_located(("policies", number, "do", index), problem, file))
     return _resolved(config, lacking & {"clip_norm"})
+
+
+def load_unresolved(path: Path) -> Config:
+    """A policy file as it is written, without the default policies."""
+    file = YamlFile(path)
+    return _validate(file.data, file)
+
+
+def unmet_need(action: Action, lacks: Collection[str]) -> str | None:
+    """Why an action cannot apply to a run that lacks these things, or None if it can."""
+    if action.needs and action.needs in lacks and not getattr(action, "at_least", 0):
+        return f"{action.name} cannot apply: {_LACKING[action.needs]}"
+    return None
 
 
 def _validate(data: Any, file: YamlFile | None) -> Config:

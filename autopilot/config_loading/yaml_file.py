@@ -16,6 +16,7 @@ from autopilot.core.errors import ConfigError
 _MAX_BYTES = 256 * 1024
 _MAX_VALUES = 10_000
 _MAX_DEPTH = 30
+_MAX_INLINE = 1000  # characters
 
 
 class YamlFile:
@@ -121,6 +122,19 @@ class YamlFile:
                     raise self._error(line, f"the key '{key.value}' is repeated from line {first}")
                 lines[key.value] = line
                 self._check_keys(value)
+
+
+def parse_value(text: str) -> Any:
+    """Parses a few words of YAML from the command line or a tag."""
+    if len(text) > _MAX_INLINE:
+        raise ConfigError(f"{text[:40]!r}... is over {_MAX_INLINE:,} characters")
+    try:
+        if any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
+            raise ValueError("an alias (*) is not allowed here")  # it could expand without limit
+        return YAML(typ="safe", pure=True).load(text)
+    except Exception as error:  # a bad tag, escape or directive raises all kinds
+        problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
+        raise ConfigError(f"{text[:80]!r} is not valid YAML: {problem}") from None
 
 
 def _encoding(raw: bytes) -> str:

@@ -7,17 +7,19 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autopilot.core import engine_state
+from autopilot.core import engine_state, operator_commands
 from autopilot.core.actions.base import Action
 from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
 from autopilot.core.commands import Command, RetainSnapshots, SaveSnapshot, Warn
 from autopilot.core.config.model import Config
+from autopilot.core.config.steering import SteeringCommand, fingerprint
 from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
 from autopilot.core.policy_chain import NoPolicy
 from autopilot.core.records import Finding, Observation
 from autopilot.core.snapshot_index import SnapshotKey
+from autopilot.core.state import StoredPolicies, read_state
 
 
 class Engine:
@@ -27,7 +29,8 @@ class Engine:
     """
 
     def __init__(self, config: Config, setup: dict[str, Any]) -> None:
-        self.config = config
+        self.config = self._configured = config
+        self._operator_policies: StoredPolicies | None = None
         self._state = state = EngineState.new(config, setup)
         self.overrides, self.stats = state.overrides, state.stats
         self.findings: list[Finding] = []  # of the latest observation
@@ -80,7 +83,7 @@ class Engine:
             return []
         self._run.latest_metrics.update(seen.metrics)
         if seen.kind == "step":
-            self._observe_step(seen)
+            self._observe_step(seen, "steer" in seen.facts and self._obey(seen))
         elif seen.kind == "failed":
             failed = self._state.outcomes.action_failed(seen.facts["decision"], seen.facts["error"])
             self._decider.record_outcomes(failed, seen)
@@ -99,28 +102,49 @@ class Engine:
     def state_dict(self, retry: bool = False) -> dict[str, Any]:
         """The state as JSON, but for non-finite numbers. With `retry`, a stop is left out."""
         stored = engine_state.store(self._state, lambda text: self._decider.emit(Warn(text)))
+        stored.operator_policies = self._operator_policies
         if retry:
             stored.progress.stop_reason, stored.progress.gave_up = None, False
         return stored.model_dump()
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Takes a state of any released format. Returns whether its cache could be used too."""
+        self._use_policies(read_state(state).operator_policies)
         return engine_state.load(self._state, self.config, state)
 
     def resume(self, held: Iterable[SnapshotKey]) -> None:
-        """Goes on after `load_state_dict` with only the `held` snapshots, and retries a give-up."""
+        """Goes on after `load_state_dict` with only the `held` snapshots.
+
+        A give-up is retried, and a run that an operator stopped trains on.
+        """
         engine_state.keep_snapshots(self._state, set(held))
-        if self._run.gave_up:
+        if self._run.gave_up or operator_commands.stopped_by_operator(self._run.stop_reason):
             self._run.stop_reason, self._run.gave_up = None, False
 
-    def _observe_step(self, seen: Observation) -> None:
+    def _obey(self, seen: Observation) -> bool:
+        """Decides on an operator's command. Returns whether the update is to be skipped."""
+        command = SteeringCommand.model_validate(seen.facts["steer"])
+        if command.policies is not None:
+            replaces = fingerprint(self._configured)
+            self._use_policies(StoredPolicies(loaded=command.policies, replaces=replaces))
+        return operator_commands.decide(command, seen, self._state, self._decider)
+
+    def _use_policies(self, stored: StoredPolicies | None) -> None:
+        config = operator_commands.config_in_force(self._configured, stored)
+        if config is not self.config:
+            self.config = config
+            self._operator_policies = None if config is self._configured else stored
+            operator_commands.use_policies(self._state, config)
+            self._detectors = self._state.detectors
+
+    def _observe_step(self, seen: Observation, skipped: bool) -> None:
         run, detectors, stats, facts = self._run, self._detectors, self.stats, seen.facts
         outcomes, decisions = self._state.outcomes, run.decisions
         stats.lr.add(seen)
         if self.overrides.cancelled_lr_jump != stats.lr.jump:  # that jump is over
             self.overrides.cancelled_lr_jump = 1.0
         memory = detectors.memory() if facts and facts.get("snapshot") else None
-        skipped = self._consult(detectors.seeing["step"], seen)
+        skipped = skipped or self._consult(detectors.seeing["step"], seen)
         if not skipped and outcomes.pending and (trial := outcomes.trial):
             skipped = trial.waiting and detectors.suspicious() and self._wait_out(trial, seen)
         if not skipped and stats.loss_stats.add(seen):

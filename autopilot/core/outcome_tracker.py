@@ -110,4 +110,5 @@ class OutcomeTracker:
 
     def _end_trial(self, pending: PendingOutcome, verdict: Verdict, message: str) -> Judged:
         judged = self._close(pending, verdict, message)
-        return judged._replace(undo=verdict != "recovered" and pending.before_trial is not None)
+        failed = verdict == "worse" if pending.undo_only_if_worse else verdict != "recovered"
+        return judged._replace(undo=failed and pending.before_trial is not None)

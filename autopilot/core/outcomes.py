@@ -43,6 +43,7 @@ class PendingOutcome:
     proven_rate: float = math.nan  # the highest that the restored weights were trained at
     discarded: int = 0  # steps that must be learned again before a verdict is fair
     before_trial: BeforeTrial | None = None
+    undo_only_if_worse: bool = False  # else a trial that has no effect is undone too
     losses: list[float] = field(default_factory=list)
     steps: int = 0
 

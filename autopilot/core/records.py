@@ -37,6 +37,7 @@ class Facts(TypedDict, total=False):
     unfrozen: bool  # some parameters have had their first gradient
     variance_leap: float  # the factor by which this batch raised BatchNorm's running variance
     rank: int  # the rank at fault
+    steer: dict[str, Any]  # an operator's `SteeringCommand`, which takes effect at this step
     # About a step on which memory or activations were sampled:
     sampled: bool
     dead_layer: str

@@ -121,6 +121,13 @@ class StoredSnapshot(_Stored):
     detectors: StoredDetectors
 
 
+class StoredPolicies(_Stored):
+    """The policies that an operator loaded into the live run."""
+
+    loaded: dict[str, Any]  # as in a config
+    replaces: str  # a fingerprint of the configured ones; once the user edits those, theirs hold
+
+
 class StoredState(_Stored):
     """The whole state of an engine."""
 
@@ -133,6 +140,7 @@ class StoredState(_Stored):
     detectors: StoredDetectors
     snapshots: list[StoredSnapshot]
     cache: dict[str, Any]  # interventions that await their outcome; only under the same rules
+    operator_policies: StoredPolicies | None = None
 
 
 def read_state(state: Any) -> StoredState:

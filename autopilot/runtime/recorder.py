@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autopilot import journal, trackers
+from autopilot import journal, notifications, trackers
 from autopilot.core.config.model import Config
 from autopilot.core.records import (
     Decision,
@@ -29,7 +29,7 @@ from autopilot.trackers.sink import REPORT
 
 
 class Recorder:
-    """Writes the journal, and feeds the console, the trackers and the report.
+    """Writes the journal, and feeds the console, the trackers, the notifications and the report.
 
     Only rank 0 writes or prints. A fault in one of these views never reaches the caller.
     """
@@ -48,6 +48,7 @@ class Recorder:
         self._rank = rank
         self._writer: journal.Writer | None = None
         self._publisher: trackers.Publisher | None = None
+        self._notifier: notifications.Notifier | None = None
         self._early: list[Record] | None = []  # held until the start record is written
         self._warned: set[str] = set()
 
@@ -78,6 +79,11 @@ class Recorder:
                     flush=self.flush,
                     inform=self._console.inform,
                     **tracker_runs,
+                )
+            with self.guarded("the notifications"):
+                addresses = [address.get_secret_value() for address in self._config.notify]
+                self._notifier = notifications.Notifier(
+                    addresses, self.run_dir, self._url, self.warn
                 )
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
@@ -118,6 +124,12 @@ class Recorder:
                 self._remember(record)
                 if self._rank == 0:
                     self._console.tell(record)
+            if self._rank == 0:
+                with self.guarded("logging"):
+                    notifications.log_record(record, self.run_dir.name)
+            if self._notifier is not None:
+                with self.guarded("the notifications"):
+                    self._notifier.add(record)
             if self._publisher is not None and isinstance(record, Decision):
                 self._publisher.wake()
 
@@ -168,6 +180,15 @@ class Recorder:
         if self._publisher is not None:
             with self.guarded("the trackers"):
                 self._publisher.close(max(seconds - (time.monotonic() - began), seconds / 2))
+        if self._notifier is not None:  # its threads have been sending since the end record
+            self._notifier.close(seconds - (time.monotonic() - began))
+
+    def mlflow_run(self) -> tuple[Any, str] | None:
+        """A client of the MLflow store and the run's id there, once that run exists."""
+        return self._publisher.mlflow_run() if self._publisher else None
+
+    def _url(self) -> str | None:
+        return self._publisher.url if self._publisher else None
 
     def _remember(self, record: Record) -> None:
         keep_decisions(self.decisions, record)

@@ -81,6 +81,10 @@ class MlflowSink:
     def _tag(self, name: str, slot: int | None = None) -> str:
         return prefix(slot or self.cursor.slot).replace("/", ".") + name
 
+    def connect(self) -> "MlflowClient":
+        """A new client of the store, for use on another thread."""
+        return mlflow_store.connect(self._uri)
+
     def link(self) -> Link | None:
         page = f"/#/experiments/{self._experiment_id}/runs/{self._run}{_TRAINING_VIEW}"
         address = self.cursor.address  # it holds no credentials

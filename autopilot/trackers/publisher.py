@@ -52,6 +52,13 @@ class Publisher:
         links = (worker.link for worker in self._workers)
         return next((link.url for link in links if link and not link.server_command), None)
 
+    def mlflow_run(self) -> tuple[Any, str] | None:
+        """A client of the MLflow store and the run's id there, once that run exists."""
+        for worker in self._workers:
+            if isinstance(sink := worker.sink, mlflow_sink.MlflowSink) and sink.cursor.run_id:
+                return sink.connect(), sink.cursor.run_id
+        return None
+
     def wake(self) -> None:
         """Says that a decision was just written."""
         if os.getpid() == self._pid:

@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
 )
 
+from autopilot.core.config.notify import Addresses
 from autopilot.core.config.policy import Policy, detector_name
 from autopilot.core.config.trackers import Trackers
 from autopilot.core.redact import redact
@@ -71,6 +72,9 @@ class Config(Settings):
 
     tracker: Trackers = Field(default_factory=Trackers)
     """`auto`, `mlflow`, `wandb`, `none`, a list, or a mapping with settings."""
+    notify: Addresses = Field((), exclude=True, repr=False)
+    """Addresses to tell of a give-up, a stop, a crash, a hang, a mistake or an intervention. An
+    `http(s)://` one gets a JSON POST, and any other is an Apprise URL. They are stored nowhere."""
     clip_norm: float | Literal["auto"] | None = None
     """Clip gradients to this norm; `auto` follows the run's own norms. Off by default."""
     policies: tuple[Policy, ...] = ()
@@ -96,7 +100,7 @@ class Config(Settings):
     report: bool = True
     """Write report.html into the run folder at close."""
     close_seconds: PositiveFloat = 20.0
-    """How long `close` waits for trackers."""
+    """How long `close` waits for trackers and notifications."""
 
     @field_validator("clip_norm", mode="plain")
     @classmethod

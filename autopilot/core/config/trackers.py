@@ -44,6 +44,10 @@ class MlflowSettings(_TrackerSettings):
         default=None, description="Name of a new run. Default: the run folder's name."
     )
     tags: dict[str, str] = Field(default_factory=dict, description="Tags to set on the run.")
+    steer: bool = Field(
+        default=False,
+        description="Take built-in actions, such as `stop`, from the run's tag `autopilot.steer`.",
+    )
 
 
 class WandbSettings(_TrackerSettings):

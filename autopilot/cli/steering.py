@@ -1,0 +1,41 @@
+"""The `steer` command: sends actions or new policies to a live run, and prints its answer."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from autopilot import journal
+from autopilot.cli import support
+from autopilot.core.errors import AutopilotError
+from autopilot.reports import wording
+from autopilot.steering import mailbox
+from autopilot.steering.parsing import parse_actions, parse_policies
+
+
+def steer(
+    run: str,
+    actions: list[str],
+    config: Path | None,
+    trial: int | None,
+    timeout: float,
+    as_json: bool,
+) -> None:
+    if bool(actions) == (config is not None):
+        raise AutopilotError('give either actions, such as "scale_lr: 0.5", or --config FILE')
+    if run.startswith(("mlflow:", "wandb:")):
+        raise AutopilotError("steer takes the run's folder, since the command travels through it")
+    ignored: list[str] = []
+    if config is None:
+        command = parse_actions(actions, trial)
+    else:
+        command, ignored = parse_policies(config, trial)
+    answer = mailbox.send(journal.find(run).parent, command, timeout)
+    if not answer.applied:
+        raise AutopilotError(wording.clean(f"the run refused the command: {answer.message}"))
+    if as_json:
+        support.print_json(asdict(answer) | {"trial": trial, "ignored_keys": ignored})
+        return
+    print(wording.clean(f"At step {answer.step:,} the run {answer.message}."))
+    if trial:
+        print(f"If it gets worse within {trial:,} steps, that is undone, weights included.")
+    if ignored:
+        print(f"It keeps the {', '.join(ignored)} that it started with.")
