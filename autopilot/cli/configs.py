@@ -8,6 +8,7 @@ from autopilot.core.config.conditions import MetricTest
 from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.config.schema import json_schema
 from autopilot.core.errors import AutopilotError
+from autopilot.core.redact import printable, redact, redact_within
 
 _HEAD = """\
 # Use it with autopilot.wrap(model, optimizer, config="{name}").
@@ -45,7 +46,7 @@ def init(file: Path, force: bool) -> None:
 def validate(file: Path, as_json: bool) -> None:
     config = load_config(file)
     if as_json:
-        support.print_json({"valid": True, "config": config.dump()})
+        support.print_json({"valid": True, "config": redact_within(config.dump())})
         return
     print(f"{file} is valid. The policies in force, each detector's in the order they are tried:")
     chains: dict[str, list[Policy]] = {}
@@ -53,7 +54,8 @@ def validate(file: Path, as_json: bool) -> None:
         for trigger in policy.when:
             chains.setdefault(trigger_name(trigger), []).append(policy)
     for name, policies in chains.items():
-        print(f"\n{name}", *(f"  {_describe(policy)}" for policy in policies), sep="\n")
+        lines = ["", name, *(f"  {_describe(policy)}" for policy in policies)]
+        print(*(printable(redact(line)) for line in lines), sep="\n")
 
 
 def schema() -> None:

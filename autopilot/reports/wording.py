@@ -6,20 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autopilot.core.records import Decision, Finding, Start
-from autopilot.core.redact import redact
+from autopilot.core.redact import printable, redact
 from autopilot.journal.decision_counts import DecisionCount
 from autopilot.journal.timeline import Event
 
-# Control characters, direction overrides and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_TEXT = 2000
 _MAX_ITEMS = 8
 
 
 def clean(text: object) -> str:
     """`text` on one line, with control characters spelled out and credentials removed."""
-    line = redact(re.sub(r"[\t\r\n]+", " ", str(text)[: 2 * _MAX_TEXT]))
-    line = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
+    line = redact(str(text))[: 2 * _MAX_TEXT]  # cut first, a URI could lose its @
+    line = printable(re.sub(r"[\t\r\n]+", " ", line))
     return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
 
 

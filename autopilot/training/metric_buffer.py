@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopilot.core.errors import AutopilotError
+from autopilot.core.redact import redact
 from autopilot.torch_utils.compat import local
 
 _MOST_WAITING = 10_000
@@ -29,7 +30,8 @@ class MetricBuffer:
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
-            self.put(name, _scalar(name, value))
+            # A name is stored and shown everywhere, so it loses any credentials here.
+            self.put(redact(name) if "@" in name or "=" in name else name, _scalar(name, value))
         if len(self._names) + len(self._numbers) > _MOST_WAITING:  # the optimizer is not stepping
             self._numbers = list(self.take().items())
 

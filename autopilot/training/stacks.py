@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+from autopilot.core.redact import redact
 from autopilot.torch_utils import compat
 
 _PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
@@ -81,9 +82,10 @@ def user_line(frames: list[FrameType]) -> str:
 
 
 def dump_all() -> str:
-    """Every thread's stack, as text."""
+    """Every thread's stack, as text, without the credentials that a source line may hold."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return "\n".join(
+    stacks = "\n".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
         for ident, frame in sys._current_frames().items()
     )
+    return redact(stacks)
