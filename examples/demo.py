@@ -159,15 +159,16 @@ def with_autopilot(scenario: Scenario) -> tuple[str, str]:
     return job.result(), "; ".join(counted) or "nothing"
 
 
-def prepare_output() -> None:
-    """Left to itself, MLflow would keep the runs' artifacts in ./mlruns."""
+def prepare_output() -> str:
+    """Returns the experiment's id. Left to itself, MLflow would keep artifacts in ./mlruns."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
     OUTPUT.mkdir(exist_ok=True)
     client = MlflowClient(STORE)
-    if client.get_experiment_by_name("demo") is None:
-        client.create_experiment("demo", (OUTPUT / "artifacts").resolve().as_uri())
+    if found := client.get_experiment_by_name("demo"):
+        return found.experiment_id
+    return client.create_experiment("demo", (OUTPUT / "artifacts").resolve().as_uri())
 
 
 def command(tool: str, *arguments: str) -> str:
@@ -178,7 +179,7 @@ def command(tool: str, *arguments: str) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)  # the models are tiny, and new threads would not fit the memory limit
-    prepare_output()
+    experiment = prepare_output()
     console = Console(highlight=False)
     title = "Validation loss and accuracy of the final model"
     table = Table("Fault", "Without autopilot", "With autopilot", "What it did", title=title)
@@ -191,8 +192,9 @@ def main() -> None:
         table.add_row(scenario.name, without_autopilot(scenario), *with_autopilot(scenario))
         replays.append(command("autopilot", "replay", str(OUTPUT / scenario.name)))
     console.print("", table)
-    print("\nSee the runs in MLflow, at http://127.0.0.1:5000 under the experiment 'demo':")
+    print("\nTo see the runs in MLflow, start its server and open the link:")
     print(" ", command("mlflow", "ui", "--backend-store-uri", STORE))
+    print(f"  http://127.0.0.1:5000/#/experiments/{experiment}/runs?workflowType=machine_learning")
     print("\nReplay a run's decisions and verify them:", *replays, sep="\n  ")
 
 

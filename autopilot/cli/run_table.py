@@ -62,6 +62,8 @@ def _run_folders(folder: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
     if is_run := FILE_NAME in entries or LOCK_FILE in entries:
         yield folder
     skipped = _NOT_SEARCHED | _PARTS_OF_A_RUN if is_run else _NOT_SEARCHED
+    if folder.name == "artifacts":  # of an MLflow run, in a store of any name
+        skipped = skipped | {"autopilot"}
     for name, is_folder in sorted(entries.items()):
         if is_folder and name not in skipped and not name.startswith("."):
             yield from _run_folders(folder / name, seen)

@@ -76,13 +76,14 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 def report(run: str, output: Path) -> None:
     from autopilot.reports.html import write_report
 
-    digest = RunSummary()
+    summary = RunSummary()
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")
         for record in journal.read(path):
-            digest.add(record)
-    write_report(digest, output)
+            summary.add(record)
+        name = path.resolve().parent.name if Path(run).exists() else run
+    write_report(summary, output, name)
     print(f"wrote {output}")
 
 
@@ -105,13 +106,14 @@ def _print_json(result: Replay, imagined: WhatIf | None) -> None:
 
 
 def _print_run(result: Replay, imagined: WhatIf | None, console: Console) -> None:
-    digest = imagined.digest if imagined else result.digest
-    print_chart(digest, console)
-    print_timeline(digest, console)
+    run = imagined.digest if imagined else result.digest
+    if not imagined:
+        print_summary(run, console)
+        console.print()
+    print_chart(run, console)
+    print_timeline(run, console)
     if imagined:
         _print_parting(imagined, console)
-    else:
-        print_summary(digest, console)
 
 
 def _print_parting(imagined: WhatIf, console: Console) -> None:

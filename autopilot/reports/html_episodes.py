@@ -9,7 +9,8 @@ from autopilot.reports import wording
 from autopilot.reports.repeats import group_repeats
 
 _FULL_REPEATS = 5
-_MAX_EARLIER = 5
+_MAX_EARLIER = 5  # of an episode's earlier decisions, the latest so many are listed
+_MAX_MEMBERS = 20  # and so many on a card that stands for several episodes
 _MAX_FACTS = 60
 _TONES = {"recovered": "good", "worse": "bad", "gave_up": "bad"}
 
@@ -21,7 +22,9 @@ def cards_and_marks(timeline: Timeline) -> tuple[list[dict[str, Any]], list[dict
     cards, marks = [], []
     for number, group in enumerate(group_repeats([e.last for e in episodes], _FULL_REPEATS), 1):
         total = timeline.count_group(group, episodes=True)
-        cards.append(_card(group[0], earlier[group[0].order], total))
+        several = total.count > 1
+        body = _several(group, total) if several else _single(group[0], earlier[group[0].order])
+        cards.append(_heading(group[0], total) | body)
         marks += [
             _mark(event.decision, number if event is last else None)
             for last in group
@@ -37,11 +40,11 @@ def _mark(decision: Decision, card: int | None) -> dict[str, Any]:
     return {"step": decision.step, "card": card, "label": label, "acted": decision.acted}
 
 
-def _card(event: Event, earlier: list[Event], total: DecisionCount) -> dict[str, Any]:
+def _heading(event: Event, total: DecisionCount) -> dict[str, Any]:
     decision = event.decision
     restored = decision.restored_step
-    card: dict[str, Any] = {
-        "detector": wording.clean(decision.detector),
+    return {
+        "detector": wording.words(decision.detector),
         "where": wording.span(total.first_step, total.last_step),
         "first": total.first_step if restored is None else min(restored, total.first_step),
         "last": total.last_step,
@@ -49,33 +52,41 @@ def _card(event: Event, earlier: list[Event], total: DecisionCount) -> dict[str,
         "dry_run": decision.dry_run,
         "superseded": event.superseded,
     }
-    if total.count > 1:
-        return card | {
-            "message": f"{total.count:,} more like the ones before.",
-            "action": wording.clean(", ".join(decision.actions)),
-            "outcome": wording.verdicts(total),
-        }
-    details = {
-        k: v for k, v in wording.diagnosis(decision).items() if k not in ("summary", "advice")
-    }
-    verdict = "gave_up" if decision.gave_up else event.verdict or ""
-    listed = [_decision_fields(one.decision) for one in earlier[:_MAX_EARLIER]]
-    return (card | _decision_fields(decision)) | {
-        "verdict": wording.words(verdict),
-        "tone": _TONES.get(verdict, "warn"),
-        "outcome": wording.outcome(event),
+
+
+def _single(event: Event, earlier: list[Event]) -> dict[str, Any]:
+    diagnosis = wording.diagnosis(event.decision)
+    details = {key: value for key, value in diagnosis.items() if key not in ("summary", "advice")}
+    # Their outcome is always that the fault persisted.
+    listed = [_decision(one) | {"verdict": "", "outcome": ""} for one in earlier[-_MAX_EARLIER:]]
+    return _decision(event) | {
         "details": list(wording.pairs(details))[:_MAX_FACTS],
-        "advice": wording.advice(decision),
+        "advice": wording.advice(event.decision),
         "earlier": listed,
         "unlisted": sum(event.after.values()) - len(listed),
     }
 
 
-def _decision_fields(decision: Decision) -> dict[str, Any]:
+def _several(group: list[Event], total: DecisionCount) -> dict[str, Any]:
+    members = [_decision(event) for event in group[-_MAX_MEMBERS:]]
+    return {
+        "message": f"{total.count:,} more like the ones before.",
+        "outcome": wording.verdicts(total),
+        "members": members,
+        "unlisted": total.count - len(members),
+    }
+
+
+def _decision(event: Event) -> dict[str, Any]:
+    decision = event.decision
+    verdict = "gave_up" if decision.gave_up else event.verdict or ""
     return {
         "step": f"{decision.step:,}",
         "message": wording.clean(decision.message),
         "action": wording.done(decision),
         "cause": wording.cause(decision),
         "evidence": wording.evidence(decision)[:_MAX_FACTS],
+        "verdict": wording.words(verdict),
+        "tone": _TONES.get(verdict, "warn"),
+        "outcome": wording.outcome(event),
     }

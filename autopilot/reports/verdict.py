@@ -132,7 +132,7 @@ def _doubts(facts: RunFacts, status: str, found: list[Incident]) -> _Grade | Non
 def _all_is_well(status: str, found: list[Incident]) -> _Grade:
     repaired, stopped = _detectors(found, "repaired"), _detectors(found, "stopped")
     steered = _detectors(found, "steered")
-    reasons = [f"the run recovered from {wording.listed(repaired)}"] if repaired else []
+    reasons = [f"autopilot repaired what it found ({', '.join(repaired)})"] if repaired else []
     if stopped == ["operator"]:
         label, reasons = "Stopped by operator", [*reasons, "an operator stopped the run"]
     elif stopped:

@@ -54,7 +54,7 @@ def test_trouble_comes_first_in_80_columns():
     write("all/killed", trained)
     write("all/sweep/a-very-long-name-lr=0.001-seed=7", [*trained, alert, End(80, 0, "finished")])
     write("all/oom", [start(), End(0, 0, "failed", "RuntimeError: out of memory in the loader")])
-    write("all/mlruns/1/artifacts/autopilot", rescued_run())
+    write("all/store/1/artifacts/autopilot", rescued_run())
     Path("all/sweep/loop").symlink_to("..")
     assert table("all").splitlines() == [
         "run                    status    steps  val_loss   acted  cause",

@@ -5,9 +5,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.records import End
+from autopilot.core.records import End, Outcome
 from autopilot.reports.html import write_report
 from tests.reports.records import (
+    decision,
     hostile_run,
     rescued_run,
     start,
@@ -89,6 +90,73 @@ def test_dragging_zooms_every_chart_and_a_double_click_undoes_it(show):
     assert ranges(page) == [[0, 200]] * 3
 
 
+def test_the_first_screen_names_the_run_its_weights_and_the_cause(show, tmp_path):
+    (tmp_path / "decisions.jsonl").touch()  # which makes it a run folder
+    page = show(rescued_run())
+    expect(page.locator("#name")).to_have_text(tmp_path.name)
+    expect(page.locator("#summary dd").first).to_contain_text("step 200, with val_loss 0.3")
+    for text in ("fc1.weight holds NaN", "check the init"):
+        expect(page.locator("#summary").get_by_text(text)).to_be_in_viewport()
+    assert "scale_lr" not in page.locator("header").inner_text()
+    expect(page.locator(".figures div").first).to_have_text("final val loss0.3")
+
+
+def test_captions_follow_the_view_and_name_their_step(show):
+    page = show(rescued_run())
+    captions = page.locator(".caption").first.locator("span")
+    whole = ["loss 0.05 at step 200", "val_loss 0.3 at step 200"]
+    expect(captions).to_have_text(whole)
+    page.get_by_text("Show on charts").dispatch_event("click")
+    expect(captions).to_have_text(["loss 0.08333 at step 120", "val_loss 0.5 at step 79"])
+    page.get_by_text("Whole run").click()
+    expect(captions).to_have_text(whole)
+
+
+@pytest.mark.parametrize("values", [(6.6, 7.2), (2.3, 7.9), (1.1e-4, 1.1e-4)])
+def test_a_narrow_range_on_the_log_axis_has_ticks(show, values):
+    page = show([step(n, loss=values[n % 2], grad_norm=values[n % 2]) for n in range(10)])
+    for button in page.get_by_text("linear").all()[::-1]:
+        button.click()
+    page.wait_for_function("() => plots.every(plot => plot.axes[1]._splits?.length >= 2)")
+    assert page.evaluate("plots.map(plot => plot.scales.y.distr)") == [100, 100]
+
+
+def test_a_finger_zooms(show):
+    page = show(rescued_run())
+    box, touch = page.locator(".u-over").first.bounding_box(), page.context.new_cdp_session(page)
+    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    for kind, share in (("Start", 0.25), ("Move", 0.3), ("Move", 0.5), ("End", None)):
+        points = [{"x": box["x"] + share * box["width"], "y": box["y"] + 50}] if share else []
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    expect(page.locator("#range")).to_have_text("Steps 50 to 100")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_text_colour_has_enough_contrast(show, scheme):
+    def luminance(name):
+        colour = page.evaluate(f"colour('{name}')")
+        parts = [int(colour[at : at + 2], 16) / 255 for at in (1, 3, 5)]
+        linear = [v / 12.92 if v <= 0.04045 else ((v + 0.055) / 1.055) ** 2.4 for v in parts]
+        return 0.05 + 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    page = show(rescued_run())
+    page.emulate_media(color_scheme=scheme)
+    for name in ("first", "second", "quiet", "good", "warn", "bad"):
+        low, high = sorted(map(luminance, (name, "panel")))
+        assert high / low >= 4.5, name
+
+
+def test_the_decisions_of_a_folded_card_can_be_opened(show):
+    records = [start(), *steps(1, 100)]
+    for n in range(1, 8):
+        records += [decision(n, 10 * n, "stall", ["scale_clip_norm"], f"flat number {n}")]
+        records += [Outcome(n, 10 * n + 5, "recovered" if n > 5 else "no_effect", "")]
+    folded = show(records).locator("#card-6")
+    expect(folded.locator("summary .badge")).to_have_text(["recovered"] * 2)
+    folded.get_by_text("Step 70").click()
+    expect(folded.get_by_text("flat number 7")).to_be_visible()
+
+
 def test_the_discarded_stretch_is_shaded(show):
     opacity = """step => {
         const plot = plots[0];
@@ -104,10 +172,10 @@ def test_an_episode_has_one_card_and_one_pin_and_hides_no_decision(show):
     expect(page.locator("h1")).to_contain_text("31 interventions in 1 episode")
     expect(page.locator(".pin")).to_have_text(["1"])
     expect(page.locator(".card .badge")).to_have_text(["recovered"])
-    for text in ("steps 100-130", "NaN number 31", "and 25 more, in the journal"):
+    for text in ("steps 100-130", "NaN number 31", "25 earlier ones are only in the journal"):
         expect(page.locator(".card")).to_contain_text(text)
-    page.get_by_text("Step 101: skip_step").click()
-    expect(page.get_by_text("NaN number 2")).to_be_visible()
+    page.get_by_text("Step 129: skip_step").click()
+    expect(page.get_by_text("NaN number 30")).to_be_visible()
     assert page.evaluate("run.marks.map(mark => mark.step)") == list(range(100, 131))
 
 

@@ -34,7 +34,7 @@ def test_summary_of_a_rescued_run():
     assert str(summary).splitlines()[:6] == [
         "Finished after 200 steps, with 1 intervention",
         "  weights         The model holds the weights of step 200, with val_loss 0.3.",
-        "  verdict         Recovered. The run recovered from nan.",
+        "  verdict         Recovered. Autopilot repaired what it found (nan).",
         "  what happened   Step 80, nan: loss is NaN. fc1.weight holds NaN. Autopilot rolled back "
         "to step 50 and rate x0.5. The run recovered.",
         "  next time       check the init",

@@ -18,7 +18,7 @@ def test_trackers_give_the_terminals_verdict_and_advice():
     assert summary.verdict() == summary_of(rescued_run()).verdict()
     assert summary.markdown({"Report": "#r"}, 3500).splitlines() == [
         "Recovered. The model holds the weights of step 200, with val_loss 0.3. Finished after 200 "
-        "steps, with 1 intervention. The run recovered from nan. [Report](#r)",
+        "steps, with 1 intervention. Autopilot repaired what it found (nan). [Report](#r)",
         "",
         "**What happened**",
         "",

@@ -12,6 +12,7 @@ let view = whole;
 
 const LOG_RATIO = 100; // positive values that span more than this start on a log scale
 const PIN_GAP = 36; // pixels
+const TAP_WIDTH = 10; // pixels; a finger that moves less is tapping
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const role = (curve, at) => (at === 0 && curve.name !== "val_loss" ? "first" : "second");
@@ -44,7 +45,10 @@ function zoom(min, max) {
   document.getElementById("range").textContent = zoomed
     ? `Steps ${count(view.min)} to ${count(view.max)}`
     : "Drag across a chart to zoom.";
-  for (const plot of plots) plot.setScale("x", view);
+  for (const plot of plots) {
+    plot.setCursor({ left: -10, top: -10 }); // it would point at another step now
+    plot.setScale("x", view);
+  }
 }
 
 const inView = (step) => step >= view.min && step <= view.max;
@@ -120,18 +124,17 @@ function reading(curve, index, unit) {
   return low === high ? low : `${format(mean, unit)} (${low} to ${high})`;
 }
 
-// The caption shows the values under the cursor, and otherwise the last ones.
+// The caption shows the values under the cursor, and otherwise the last ones in view.
 function showReadings(plot, chart, labels) {
   const hovering = plot.cursor.left >= 0;
   chart.series.forEach((curve, at) => {
     const step = hovering ? plot.posToVal(plot.cursor.left, "x") : view.max;
-    const index = nearest(curve, step);
-    if (isPatchy(curve) && Math.abs(curve.step[index] - step) > (view.max - view.min) / 100 + 1) {
-      labels[at].textContent = curve.name;
-      return;
-    }
-    const where = hovering ? ` at ${count(curve.step[index])}` : "";
-    labels[at].textContent = `${curve.name} ${reading(curve, index, chart.unit)}${where}`;
+    const index = hovering ? nearest(curve, step) : curve.step.findLastIndex((one) => one <= step);
+    const far = Math.abs(curve.step[index] - step) > (view.max - view.min) / 100 + 1;
+    labels[at].textContent =
+      index < 0 || (isPatchy(curve) && far)
+        ? curve.name
+        : `${curve.name} ${reading(curve, index, chart.unit)} at step ${count(curve.step[index])}`;
   });
 }
 
@@ -184,7 +187,38 @@ function logTicks(plot, _, min, max) {
   for (let power = Math.floor(Math.log10(min) / every) * every; 10 ** power <= max; power += every) {
     ticks.push(...factors.map((factor) => factor * 10 ** power));
   }
-  return ticks.filter((tick) => tick >= min && tick <= max);
+  const shown = ticks.filter((tick) => tick >= min && tick <= max);
+  return shown.length >= 2 ? shown : evenTicks(min, max, room);
+}
+
+// For a range too narrow to hold two of the round values of a log scale.
+function evenTicks(min, max, room) {
+  const least = (max - min) / Math.max(room, 5);
+  const power = 10 ** Math.floor(Math.log10(least));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= least);
+  const first = Math.ceil(min / gap);
+  return Array.from({ length: Math.floor(max / gap) - first + 1 }, (_, n) => (first + n) * gap);
+}
+
+// uPlot listens to the mouse only. A sideways drag selects; an upward one still scrolls the page.
+function zoomOnTouch(plot) {
+  const position = (event) => event.clientX - plot.over.getBoundingClientRect().left;
+  const on = (type, handle) =>
+    plot.over.addEventListener(type, (event) => event.pointerType === "touch" && handle(event));
+  let from = 0;
+  const selection = (event) => ({
+    left: Math.min(from, position(event)),
+    width: Math.abs(position(event) - from),
+    top: 0,
+    height: plot.over.clientHeight,
+  });
+  on("pointerdown", (event) => (from = position(event)));
+  on("pointermove", (event) => plot.setSelect(selection(event), false));
+  on("pointercancel", () => plot.setSelect({ width: 0, height: 0 }, false));
+  on("pointerup", (event) => {
+    const selected = selection(event);
+    plot.setSelect(selected.width > TAP_WIDTH ? selected : { width: 0, height: 0 });
+  });
 }
 
 function options(chart, log, width, labels) {
@@ -222,7 +256,9 @@ function options(chart, log, width, labels) {
     hooks: {
       drawAxes: [drawEvents],
       draw: [(plot) => drawNonFinite(plot, chart), (plot) => leading && placePins(plot)],
+      init: [zoomOnTouch],
       setCursor: [(plot) => showReadings(plot, chart, labels)],
+      setScale: [(plot) => showReadings(plot, chart, labels)],
       setSelect: [
         (plot) => {
           const { left, width: selected } = plot.select;
