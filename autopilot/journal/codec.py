@@ -29,24 +29,27 @@ class JournalError(AutopilotError):
 
 
 def encode(record: Record) -> bytes:
-    if type(record) is Observation and record.kind == "step":
-        metrics = record.metrics
-        line = {
-            "type": "observation",
-            "kind": "step",
-            "step": record.step,
-            "time": record.time,
-            "metrics": metrics if math.isfinite(sum(metrics.values())) else to_plain(metrics),
-        }
-        if record.facts:
-            line["facts"] = _storable(record.facts)
-        try:
-            return dumps(line, str, OPT_APPEND_NEWLINE)
-        except TypeError:
-            pass  # a metric's name is not UTF-8, which the general way below repairs
     line = {"type": type(record).__name__.lower()}
     line.update({name: _storable(getattr(record, name)) for name in _FIELDS[type(record)]})
     return dumps(line, str, OPT_APPEND_NEWLINE)
+
+
+def encode_step(seen: Observation) -> bytes:
+    """A quicker `encode` for an observation of the kind `step`."""
+    metrics = seen.metrics
+    line = {
+        "type": "observation",
+        "kind": "step",
+        "step": seen.step,
+        "time": seen.time,
+        "metrics": metrics if math.isfinite(sum(metrics.values())) else to_plain(metrics),
+    }
+    if seen.facts:
+        line["facts"] = _storable(seen.facts)
+    try:
+        return dumps(line, str, OPT_APPEND_NEWLINE)
+    except TypeError:  # a metric's name is not UTF-8, which the general way repairs
+        return encode(seen)
 
 
 def _storable(value: Any) -> Any:

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from autopilot.core.records import Observation, Record
 from autopilot.journal.checksum import seal
-from autopilot.journal.codec import ROUTINE_KINDS, encode
+from autopilot.journal.codec import ROUTINE_KINDS, encode, encode_step
 
 DROPPED_STEPS = "dropped_steps"  # the fact, [first, last], of the `aside` that stands for them
 
@@ -71,15 +71,17 @@ class Writer:
         lines = bytearray()
         while waiting:
             record = waiting.popleft()
-            routine = type(record) is Observation and record.kind in ROUTINE_KINDS
-            if full and routine:
+            if full and type(record) is Observation and record.kind in ROUTINE_KINDS:
                 self._drop(record)
                 continue
             if self._gap is not None:
                 lines += encode(self._gap)
                 self._gap = None
+            if type(record) is Observation and record.kind == "step":
+                lines += encode_step(record)
+                continue
             lines += encode(record)
-            if not routine:
+            if type(record) is not Observation or record.kind not in ROUTINE_KINDS:
                 self._seal(lines)
         if lines:
             self._seal(lines)
@@ -89,8 +91,8 @@ class Writer:
         self._pending += sealed
         lines.clear()
 
-    def _drop(self, record: Record) -> None:
-        if isinstance(record, Observation) and record.kind == "step":
+    def _drop(self, record: Observation) -> None:
+        if record.kind == "step":
             first = self._gap.step if self._gap else record.step
             facts = {DROPPED_STEPS: [first, record.step]}
             self._gap = Observation("aside", first, record.time, {}, facts)  # type: ignore[arg-type]
