@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from autopilot.config_loading import load_config
+from autopilot.core.engine import Engine
 from autopilot.journal.checksum import seal
 
 
@@ -25,3 +27,10 @@ def save(path, lines, checksums=True):
 
 def first(lines, kind, **fields):
     return next(x for x in lines if x["type"] == kind and fields.items() <= x.items())
+
+
+def engine_state(decisions):
+    """A whole stored state, for the start record of a made-up resume."""
+    state = Engine(load_config({"defaults": False}), {}).state_dict()
+    state["progress"]["decisions"] = decisions
+    return state

@@ -2,13 +2,14 @@
 
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Start
 from autopilot.reports.run_summary import RunSummary
+from tests.journal.editing import engine_state
 
 EPOCH = 1_700_000_000.0
 HOSTILE = "[bold red]x[/nope] \x1b[2J</script><img src=x onerror=alert(1)>"
 
 
 def start(step=0, decisions=0, **setup):
-    engine = {"standing": {"decisions": decisions}} if step else None
+    engine = engine_state(decisions) if step else None
     return Start(1, "0.1.0", "run", step, EPOCH + step, {"clip_norm": 1.0}, setup, engine)
 
 

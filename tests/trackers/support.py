@@ -9,6 +9,7 @@ from pathlib import Path
 from autopilot import journal, trackers
 from autopilot.core.config.trackers import Trackers
 from autopilot.core.records import Decision, End, Observation, Start
+from tests.journal.editing import engine_state
 
 EPOCH = 1_800_000_000.0
 PATIENCE = 300  # seconds; only a failing test waits that long
@@ -26,7 +27,7 @@ class Run:
         settings = Trackers.model_validate(tracker)
         self.writer = journal.Writer(self.journal, self.warnings.append)
         config = {"tracker": settings.model_dump()}
-        engine = {"standing": {"decisions": decisions}} if resume_at else None
+        engine = engine_state(decisions) if resume_at else None
         setup = {"model": "Linear"}
         self.writer.write(Start(1, "0.1.0", run_id, self.step, EPOCH, config, setup, engine))
         self.publisher = trackers.start(
