@@ -203,5 +203,7 @@ def main() -> None:
     try:
         app(prog_name="autopilot")
     except (AutopilotError, OSError) as error:
-        print(f"autopilot: error: {error}", file=sys.stderr)
+        # Later lines are indented, so that a newline in the input cannot forge a message.
+        message = str(AutopilotError(str(error))).replace("\n", "\n  ")
+        print(f"autopilot: error: {message}", file=sys.stderr)
         sys.exit(2)

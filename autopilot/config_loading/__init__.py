@@ -12,7 +12,7 @@ from autopilot.config_loading.yaml_file import YamlFile
 from autopilot.core.actions.base import Action
 from autopilot.core.config.model import Config
 from autopilot.core.errors import ConfigError
-from autopilot.core.redact import redact
+from autopilot.core.redact import printable
 from autopilot.core.registry import DETECTORS
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
@@ -82,7 +82,7 @@ def _validate(data: Any, file: YamlFile | None) -> Config:
             # A list whose only item is invalid is reported as empty too.
             if problem["type"] != "too_short" or error.error_count() == 1
         ]
-        raise ConfigError(redact("\n".join(problems[:10]))) from None
+        raise ConfigError("\n".join(map(printable, problems[:10]))) from None
 
 
 def _in_words(problem: Mapping[str, Any]) -> str:
