@@ -8,6 +8,8 @@ from autopilot.core.records import Decision, End, Note, Observation, Outcome, Re
 from autopilot.journal.discarded_steps import DiscardedSteps
 from autopilot.journal.timeline import Timeline
 
+# The kinds of observation whose metrics are charted. Others are for the engine alone.
+CHARTED_KINDS = ("step", "eval", "aside")
 _KEPT_VALIDATIONS = 2000
 
 
@@ -64,7 +66,7 @@ class RunFacts:
                 self.latest = record
                 if record.step > self.steps:
                     self.steps = record.step
-            elif record.kind in ("eval", "aside"):  # other kinds can bear a step not yet taken
+            elif record.kind in CHARTED_KINDS:  # other kinds can bear a step not yet taken
                 self.steps = max(self.steps, record.step)
                 if record.kind == "eval":
                     self._add_validation(record)

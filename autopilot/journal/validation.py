@@ -64,8 +64,8 @@ def check_fields(cls: type, values: dict[str, Any]) -> None:
     for name, value in values.items():
         _check(name, _adapter(cls, name), value)
     if cls is Start:
-        _check("setup", TypeAdapter(_Setup), values["setup"])
-        _check("config", TypeAdapter(_Config), values["config"])
+        _check("setup", _adapter_of(_Setup), values["setup"])
+        _check("config", _adapter_of(_Config), values["config"])
 
 
 def check_facts(kind: str, facts: Any) -> Any:
@@ -77,6 +77,11 @@ def check_facts(kind: str, facts: Any) -> Any:
         if name in types and not isinstance(value, types[name]):
             raise ValueError(f"its fact {name} cannot be {value!r:.40}")
     return facts
+
+
+@cache
+def _adapter_of(model: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(model)
 
 
 @cache

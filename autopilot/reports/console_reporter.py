@@ -54,7 +54,7 @@ class ConsoleReporter:
             self._stderr.say(head.removeprefix("autopilot: "), [("", line) for line in rest])
 
     def inform(self, message: str) -> None:
-        """Prints a line that is not part of the journal, such as a link. Any thread may call it."""
+        """Prints a line that needs no attention, such as a link. Any thread may call it."""
         if not self._quiet:
             self._stderr.say(wording.clean(message))
 
@@ -157,8 +157,12 @@ class ConsoleReporter:
     def _tell_note(self, note: Note) -> None:
         if note.topic == "checkpoint":
             self._validation.checkpoint_saved = True
-        elif note.topic == "warning" and self._repeats.due(note):
+        elif not self._repeats.due(note):
+            return
+        elif note.topic == "warning":
             self.warn(note.message)
+        else:
+            self.inform(f"step {note.step:,}: {note.message}")
 
     def _tell_validation(self, seen: Observation) -> None:
         now = monotonic()

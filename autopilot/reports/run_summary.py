@@ -8,7 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start
-from autopilot.journal.run_facts import RunFacts
+from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import Timeline
 from autopilot.reports.series import LAST, Series
 from autopilot.reports.summary import Summary
@@ -34,7 +34,8 @@ class RunSummary:
 
     def add(self, record: Record) -> None:
         if isinstance(record, Observation):
-            self._waiting.append(record)
+            if record.kind in CHARTED_KINDS:
+                self._waiting.append(record)
             if record.kind == "step":  # no lock, since this runs on every update
                 self._facts.add(record)
             else:

@@ -90,7 +90,9 @@ def _serious_trouble(
     facts: RunFacts, status: str, final: FinalWeights, found: list[Incident]
 ) -> _Grade | None:
     message = wording.shorten(facts.end.message, 400) if facts.end else ""
-    loss = facts.latest.metrics.get("loss", 0.0) if facts.latest else 0.0
+    # After an overflow, the GradScaler has skipped the update itself.
+    last = facts.latest if facts.latest and not facts.latest.facts.get("overflow") else None
+    loss = last.metrics.get("loss", 0.0) if last else 0.0
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"

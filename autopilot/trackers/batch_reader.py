@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autopilot.core.records import MEASURED, Decision, Note, Observation, Record, Start
 from autopilot.journal import Tail
+from autopilot.journal.run_facts import CHARTED_KINDS
 from autopilot.journal.skim import skim
 from autopilot.trackers.downsampling import Downsampler, Point
 from autopilot.trackers.metric_names import metric_name, safe_name
@@ -60,7 +61,9 @@ class BatchReader:
         """The next batch. With `final`, no point is held back for a later one."""
         batch, count = self._batch, 0
         for count, record in enumerate(self._tail.records(on_damage=_pass_over), 1):
-            if type(record) is Observation:
+            if type(record) is Observation and record.kind not in CHARTED_KINDS:
+                self.summary.add(record)
+            elif type(record) is Observation:
                 self.summary.add(record)
                 if self._thin and record.kind != "eval" and record.metrics.keys() - self._names:
                     record = self._limit_names(record)

@@ -40,7 +40,7 @@ def ordinary_terminal_and_still_clock(monkeypatch):
         monkeypatch.setattr(f"autopilot.reports.{module}.monotonic", lambda: 0.0)
 
 
-def narrate(records, mode="auto", perplexity=False):
+def report_live(records, mode="auto", perplexity=False):
     run = RunSummary()
     reporter = ConsoleReporter(run, mode, perplexity)
     reporter.banner(["watching MLP", "logging to a folder"])
@@ -53,7 +53,7 @@ def narrate(records, mode="auto", perplexity=False):
 
 
 def test_a_log_file_gets_plain_lines_on_stderr(capsys):
-    narrate(rescued_run())
+    report_live(rescued_run())
     out, err = capsys.readouterr()
     assert out == "" and "\r" not in err and "\x1b" not in err
     for expected in (
@@ -72,7 +72,7 @@ def test_a_log_file_gets_plain_lines_on_stderr(capsys):
 
 
 def test_off_keeps_only_interventions_and_warnings(capsys):
-    narrate(rescued_run(), "off")
+    report_live(rescued_run(), "off")
     heads = [line for line in capsys.readouterr().err.splitlines() if line.startswith("autopilot")]
     assert [line.split(": ")[1] for line in heads] == ["step 80", "step 150", "warning"]
 
@@ -82,7 +82,7 @@ def test_repeats_do_not_flood_or_hide_other_news(capsys):
     for n in range(1, 501):
         records += [decision(n, n), Outcome(n, n + 2, "recurred", ""), evaluation(n, 1.0)]
         records.append(Note("warning", n, 0, f"{n} metrics are waiting"))
-    narrate([*records, decision(501, 501, "stall"), End(501, 0, "finished")])
+    report_live([*records, decision(501, 501, "stall"), End(501, 0, "finished")])
     err = capsys.readouterr().err
     assert len(err.splitlines()) < 90
     assert "step 501: stall" in err and "Steps 1-500, nan, 500 times" in err
@@ -90,7 +90,7 @@ def test_repeats_do_not_flood_or_hide_other_news(capsys):
 
 def test_outcomes_that_only_repeat_a_decision_are_not_printed(capsys):
     stop = [decision(4, 200, actions=["stop"]), Outcome(4, 200, "no_effect", "stopped the run")]
-    narrate([*streak(1, 100, 2), *stop], "off")
+    report_live([*streak(1, 100, 2), *stop], "off")
     assert [line for line in capsys.readouterr().err.splitlines() if line[0] != " "] == [
         "autopilot: step 100: nan: NaN number 1",
         "autopilot: step 101: nan: NaN number 2",
@@ -101,22 +101,24 @@ def test_outcomes_that_only_repeat_a_decision_are_not_printed(capsys):
 
 
 def test_advice_is_given_once(capsys):
-    narrate([decision(n, n, actions=[f"cure {n}"], advice=["look at the data"]) for n in (1, 2)])
+    report_live(
+        [decision(n, n, actions=[f"cure {n}"], advice=["look at the data"]) for n in (1, 2)]
+    )
     assert capsys.readouterr().err.count("look at the data") == 1
 
 
 def test_a_rise_that_is_the_datas_is_noted_without_alarm(capsys):
     noted = decision(1, 1, "loss_spike", [], intervention=False, evidence={"cause": "data"})
-    narrate([start(), noted, step(2, loss=1.0), End(2, 0, "finished")])
+    report_live([start(), noted, step(2, loss=1.0), End(2, 0, "finished")])
     err = capsys.readouterr().err
     assert "step 1: loss_spike" in err and "healthy" in err and "No fault found" in err
 
 
-def test_health_line_tells_trends_memory_and_checkpoints(capsys):
+def test_validation_line_tells_trends_memory_and_checkpoints(capsys):
     records = [step(1, loss=2.0, host_memory=2.0**30), evaluation(1, 2.0)]
     records += [step(2, loss=1.0, host_memory=2.0**30), Note("checkpoint", 2, 0, "")]
     records += [evaluation(2, 1.0), step(3, loss=1.0, host_memory=2.0**31), evaluation(3, 1.0)]
-    narrate(records, perplexity=True)
+    report_live(records, perplexity=True)
     assert capsys.readouterr().err.splitlines()[-2:] == [
         "autopilot: step 2: loss fell to 1, val fell to 1 (ppl 2.718, best), memory stable, "
         "checkpoint saved",
@@ -125,14 +127,16 @@ def test_health_line_tells_trends_memory_and_checkpoints(capsys):
     ]
 
 
-def test_health_line_ignores_steps_that_were_rolled_back(capsys):
+def test_validation_line_ignores_steps_that_were_rolled_back(capsys):
     ruin = [step(2, loss=900.0), decision(1, 2, restored_step=1)]
-    narrate([step(1, loss=2.0), evaluation(1, 2.0), *ruin, step(3, loss=1.0), evaluation(3, 1.0)])
+    report_live(
+        [step(1, loss=2.0), evaluation(1, 2.0), *ruin, step(3, loss=1.0), evaluation(3, 1.0)]
+    )
     assert "step 3: loss fell to 1," in capsys.readouterr().err
 
 
-def test_health_line_after_a_resume_ignores_the_steps_before_it(capsys):
-    narrate([start(), step(1, loss=900.0), start(1), step(2, loss=1.0), evaluation(2, 1.0)])
+def test_validation_line_after_a_resume_ignores_the_steps_before_it(capsys):
+    report_live([start(), step(1, loss=900.0), start(1), step(2, loss=1.0), evaluation(2, 1.0)])
     assert "step 2: loss 1, val 1" in capsys.readouterr().err
 
 
@@ -157,7 +161,7 @@ def test_epoch_eta_learns_the_accumulation():
 @pytest.mark.parametrize(("mode", "redrawn"), [("auto", True), ("plain", False)])
 def test_only_auto_redraws_on_a_terminal(monkeypatch, mode, redrawn):
     monkeypatch.setattr(sys, "stderr", Terminal())
-    narrate(steps(1, 3), mode)
+    report_live(steps(1, 3), mode)
     assert "step 1/200" in sys.stderr.getvalue()
     assert ("\rstep 1/200" in sys.stderr.getvalue()) == redrawn
 
@@ -165,7 +169,7 @@ def test_only_auto_redraws_on_a_terminal(monkeypatch, mode, redrawn):
 def test_an_open_tqdm_bar_keeps_the_line(monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     with tqdm(total=3, desc="mine"):
-        narrate([start(), *steps(1, 3), decision(1, 3)])
+        report_live([start(), *steps(1, 3), decision(1, 3)])
         written = sys.stderr.getvalue()
     assert "\rstep" not in written
     assert "mine" in written.split("skip_step\n")[1]
@@ -190,7 +194,7 @@ print("mine")
 
 
 def test_text_from_the_run_stays_text(capsys):
-    narrate(hostile_run())
+    report_live(hostile_run())
     err = capsys.readouterr().err
     assert "\x1b" not in err and "hunter2" not in err and r"[/nope] \x1b[2J" in err
 
@@ -198,7 +202,7 @@ def test_text_from_the_run_stays_text(capsys):
 def test_an_ascii_stream_still_gets_the_message(monkeypatch):
     raw = io.BytesIO()
     monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(raw, "ascii"))
-    narrate([decision(1, 1, message="Größe")])
+    report_live([decision(1, 1, message="Größe")])
     assert rb"Gr\xf6\xdfe" in raw.getvalue()
 
 
@@ -212,7 +216,7 @@ def test_a_closed_broken_or_missing_stderr_is_passed_over(monkeypatch, capsys):
             with monkeypatch.context() as patch:
                 patch.setattr(sys, "stderr", stream)
                 try:
-                    narrate(rescued_run())
+                    report_live(rescued_run())
                 except BrokenPipeError:
                     pytest.fail("a broken stderr reached the training loop")
     assert capsys.readouterr() == ("", "")

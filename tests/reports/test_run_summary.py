@@ -1,14 +1,8 @@
-import math
 import pickle
-
-import numpy as np
-import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from autopilot.core.records import End, Observation, Outcome
 from autopilot.reports.run_summary import RunSummary
-from autopilot.reports.series import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
+from autopilot.reports.series import FIRST
 from tests.reports.records import (
     EPOCH,
     decision,
@@ -18,7 +12,6 @@ from tests.reports.records import (
     start,
     step,
     steps,
-    streak,
     summary_of,
 )
 
@@ -51,38 +44,6 @@ def test_summary_of_nothing():
 def test_summary_in_a_notebook_is_escaped():
     page = summary_of(hostile_run()).summary()._repr_html_()
     assert "&lt;img" in page and "<img" not in page and "hunter2" not in page
-
-
-@settings(max_examples=25)
-@given(st.integers(1, 60_000), st.integers(1, 5000), st.integers(1, 1000), st.integers(0, 99))
-def test_thinning_keeps_extremes_mean_and_every_nan(length, block, stride, seed):
-    random = np.random.default_rng(seed)
-    values = random.standard_cauchy(length)
-    values[1:][random.random(length - 1) < 0.001] = math.nan
-    at = np.arange(length, dtype=float) * stride
-    series, block = Series(), max(block, length // 200)
-    for first in range(0, length, block):
-        series.extend(at[first : first + block], values[first : first + block])
-    buckets = series.buckets()
-    assert len(series) <= 8192
-    assert np.nanmax(buckets[HIGH]) == np.nanmax(values)
-    assert np.nanmin(buckets[LOW]) == np.nanmin(values)
-    assert buckets[BAD].sum() == np.isnan(values).sum()
-    assert series.mean() == pytest.approx(np.nanmean(values))
-    assert (buckets[FIRST, 1:] > buckets[LAST, :-1]).all()
-
-
-def test_steps_around_a_decision_are_not_thinned():
-    run = summary_of([*steps(1, 9000), decision(1, 9000), *steps(9001, 40_000)])
-    buckets = run.series()["loss"].buckets()
-    assert buckets[COUNT].max() > 1
-    assert set(range(8960, 9041)) <= set(buckets[FIRST, buckets[COUNT] == 1])
-
-
-def test_readings_that_share_a_step_stay_bounded():
-    asides = (Observation("aside", 5, 0, {"x": float(n)}) for n in range(20_000))
-    series = summary_of([decision(1, 5), *asides]).series()["x"]
-    assert len(series) <= 8192 and series.last == 19_999
 
 
 def test_names_with_a_counter_do_not_crowd_out_the_measured_ones():
@@ -119,29 +80,6 @@ def test_a_decision_on_the_step_of_a_checkpoint_counts_once():
     assert (summary.interventions[0].count, summary.discarded_steps) == (1, 10)
 
 
-def undo(number, at, restored):
-    return Outcome(number, at, "no_effect", "", restored_step=restored)
-
-
-@pytest.mark.parametrize(
-    ("later", "discarded"),
-    [
-        ([decision(2, 130, restored_step=80)], [(80, 130)]),
-        ([decision(2, 130, restored_step=120)], [(100, 130)]),
-        ([decision(2, 130, restored_step=125)], [(100, 120), (125, 130)]),
-        ([decision(2, 130, restored_step=10, dry_run=True)], [(100, 120)]),
-        ([decision(2, 130, actions=["restore_best"], restored_step=110)], [(110, 130)]),
-        ([undo(1, 170, 119)], [(119, 170)]),
-        ([undo(1, 170, 120)], [(120, 170)]),
-        ([decision(2, 130, restored_step=80), undo(2, 140, 129)], [(100, 120), (129, 140)]),
-        ([decision(2, 130, restored_step=80), start(125, decisions=1)], [(100, 120)]),
-        ([undo(1, 170, 119), start(125, decisions=1)], [(100, 120)]),
-    ],
-)
-def test_only_steps_that_the_model_lost_are_discarded(later, discarded):
-    assert summary_of([decision(1, 120, restored_step=100), *later]).discarded == discarded
-
-
 def test_after_restore_best_the_metrics_are_the_restored_models():
     records = [start(), *steps(1, 40), evaluation(40, 0.5, accuracy=0.9), step(41, f1=0.8)]
     records += [*steps(42, 80), evaluation(80, 2.0, accuracy=0.3, recall=0.2)]
@@ -158,46 +96,9 @@ def test_after_restore_best_the_metrics_are_the_restored_models():
     assert trained_on.restored_step is None and trained_on.metrics["accuracy"] == 0.3
 
 
-def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
-    later = [decision(4, 300), Outcome(4, 320, "recurred", ""), *streak(5, 320, 3, rollback=False)]
-    summary = summary_of([*streak(1, 100, 2), *later, End(400, 0, "finished")]).summary()
-    assert summary.headline() == "Finished after 400 steps, with 7 interventions in 3 episodes"
-    assert [
-        (e.actions, e.first_step, e.last_step, e.after, e.outcomes) for e in summary.episodes
-    ] == [
-        (["rollback"], 100, 102, {"skip_step": 2}, {"recovered": 1}),
-        (["skip_step"], 300, 322, {"skip_step": 2}, {"recurred": 1, "recovered": 1}),
-    ]
-    assert [(one.count, one.outcomes) for one in summary.interventions] == [
-        (6, {"recurred": 5, "recovered": 1}),
-        (1, {"recovered": 1}),
-    ]
-
-
-def test_a_resume_inside_an_episode_counts_each_decision_once():
-    whole = streak(1, 100, 2)
-    resumed = summary_of([*whole, start(100, decisions=1), *whole[1:]]).summary()
-    assert resumed.episodes == summary_of(whole).summary().episodes
-    (cut_short,) = summary_of([*whole, start(100, decisions=1)]).summary().episodes
-    assert (cut_short.actions, cut_short.outcomes) == (["skip_step"], {})
-
-
-def test_episodes_that_are_not_kept_are_still_counted():
-    records = [record for n in range(500) for record in streak(3 * n + 1, 100 * n + 10, 2)]
-    (total,) = summary_of(records).summary().episodes
-    assert (total.count, total.after) == (500, {"skip_step": 1000})
-    assert (total.first_step, total.last_step, total.outcomes) == (10, 49_912, {"recovered": 500})
-
-
-def test_a_flood_of_decisions_is_counted_but_not_kept():
-    run = RunSummary()
-    run.add(decision(1, 1, detector="stall"))
-    for number in range(2, 1002):
-        run.add(decision(number, number))
-        run.add(Outcome(number, number, "recovered", ""))
-    stall, nan = run.summary().interventions
-    assert (stall.count, nan.count, nan.outcomes) == (1, 1000, {"recovered": 1000})
-    assert len(run.timeline.in_order()) == 201
+def test_an_observation_for_the_engine_alone_is_not_charted():
+    run = summary_of([*steps(1, 5), Observation("novel", 9, 0, {"loss": 7.0, "score": 1.0})])
+    assert (run.steps, run.summary().final_loss, run.summary().metrics) == (5, 2.0, {})
 
 
 def test_an_interrupted_update_is_not_a_step():

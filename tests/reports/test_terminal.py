@@ -34,7 +34,7 @@ def printed(view, subject, encoding="utf-8", width=80):
     return text
 
 
-def test_timeline_tells_the_whole_story():
+def test_timeline_gives_evidence_cause_action_and_outcome():
     assert printed(print_timeline, summary_of(rescued_run())).splitlines() == [
         " step",
         "    0  started: MLP, 2.4k parameters, AdamW",

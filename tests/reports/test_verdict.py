@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -35,6 +36,7 @@ def alert(detector, number=1, **rest):
         ([decision(1, 5, "overfitting", ["stop"])], "stopped", "Stopped by policy", "overfitting"),
         ([decision(1, 5, gave_up=True)], "gave_up", "Needs attention", "could not repair"),
         ([NAN_STEP], "finished", "Needs attention", "last update was not finite"),
+        ([replace(NAN_STEP, facts={"overflow": True})], "finished", "No fault found", "No det"),
         ([NAN_STEP, decision(1, 6)], "finished", "Recovered", "found (nan)"),
         ([decision(1, 5), NAN_STEP, decision(2, 6)], "finished", "Needs attention", "last 2 upd"),
         ([evaluation(4, 0.5), evaluation(5, math.nan)], "finished", "Needs attention", "val_loss"),

@@ -97,6 +97,12 @@ def test_thousands_of_metric_names_are_cut_down_with_one_warning():
     assert len(series(run, "layer4999", thin=False)) == 3
 
 
+def test_an_observation_for_the_engine_alone_is_not_charted():
+    run = Run().train(3)
+    run.writer.write(Observation("novel", 9, EPOCH, {"loss": 7.0}))
+    assert series(run.end(), "loss")[-1] == (3, 1 / 3)
+
+
 def test_a_cut_is_drawn_as_an_edge():
     run = Run().train(1000).decide().train(100, lr=0.05).end()
     assert {(1000, 0.1), (1001, 0.05)} <= set(series(run, "lr"))
