@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from autopilot import notifications
 from autopilot.cli import support
 from autopilot.config_loading import DEFAULTS_FILE, load_config
 from autopilot.core.config.conditions import MetricTest
@@ -17,6 +18,7 @@ _HEAD = """\
 tracker: auto          # or mlflow, wandb, none
 # clip_norm: 1.0       # or auto; off by default
 # dry_run: true        # record what would be done, and do none of it
+# notify: [https://example.com/hook]  # or set AUTOPILOT_NOTIFY, since it is a secret
 # checkpoint: {{every_steps: 1000}}
 # detectors:
 #   overfitting: {{monitor: val_accuracy, mode: max}}
@@ -45,6 +47,11 @@ def init(file: Path, force: bool) -> None:
 
 def validate(file: Path, as_json: bool) -> None:
     config = load_config(file)
+    for index, address in enumerate(config.notify):
+        try:
+            notifications.make_sender(address.get_secret_value())
+        except notifications.AddressError as error:
+            raise AutopilotError(f"{file}: notify[{index}]: {error}") from None
     if as_json:
         support.print_json({"valid": True, "config": redact_within(config.dump())})
         return
@@ -56,6 +63,8 @@ def validate(file: Path, as_json: bool) -> None:
     for name, policies in chains.items():
         lines = ["", name, *(f"  {_describe(policy)}" for policy in policies)]
         print(*(printable(redact(line)) for line in lines), sep="\n")
+    if count := len(config.notify):
+        print(f"\nNotifications go to {count} address{'es' * (count > 1)}.")
 
 
 def schema() -> None:

@@ -91,7 +91,7 @@ class Decider:
                 decision.changes.append(action.plan(context))
             restorer.commands.append(RunAction(action, decision))
         decision.gave_up = context.stop and (decision.gave_up or detector.fatal)
-        decision.effects |= state.overrides.in_force()
+        decision.effects = state.overrides.in_force()
         if self._dry_run:
             run.muted += [finding.detector] * context.stop
             self.emit(WriteRecord(decision))

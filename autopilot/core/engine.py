@@ -109,7 +109,11 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Takes a state of any released format. Returns whether its cache could be used too."""
-        self._use_policies(read_state(state).operator_policies)
+        stored = read_state(state).operator_policies
+        self._use_policies(stored)
+        if stored and self._operator_policies is None:
+            warning = "the config's policies have changed, and replace those that `steer` loaded"
+            self._decider.emit(Warn(warning))
         return engine_state.load(self._state, self.config, state)
 
     def resume(self, held: Iterable[SnapshotKey]) -> None:

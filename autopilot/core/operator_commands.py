@@ -3,8 +3,6 @@
 A command arrives in the facts of a step, so every rank and every replay takes it at that step.
 """
 
-from typing import Any
-
 from autopilot.core import engine_state
 from autopilot.core.actions.base import Action, ActionContext
 from autopilot.core.config.model import Config
@@ -28,15 +26,12 @@ class _Operator(Detector):
 
 
 class _LoadPolicies(Action):
-    """Records in its decision the policies that the engine has just loaded."""
+    """Stands in a decision for the policies that the engine has just loaded."""
 
     name = "load_policies"
     intervenes = False
 
-    policies: dict[str, Any]
-
     def plan(self, context: ActionContext) -> str:
-        context.decision.effects["config"] = self.policies
         return "loaded new policies"
 
 
@@ -44,7 +39,7 @@ def decide(
     command: SteeringCommand, seen: Observation, state: EngineState, decider: Decider
 ) -> bool:
     """Makes the command's decision. Returns whether the update in hand is to be skipped."""
-    actions = command.actions or (_LoadPolicies(policies=command.policies or {}),)
+    actions = command.actions or (_LoadPolicies(),)
     message = f"a command came from {command.source}"
     if command.trial:
         message += f", on trial for {command.trial.steps:,} steps"

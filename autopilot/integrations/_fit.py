@@ -55,11 +55,14 @@ class Fit:
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.pilot = Pilot(session)
         self.accumulator = TrainerMicroBatcher(session, objects, options.oom_advice)
-        self.watched = session.watched_metrics
         if loaded.progress == "auto":
             session.leave_progress_to_trainer()
         if requested and not options.resume and requested != session.run_dir:
             session.warn(f"{requested} holds another run, so this one is in {session.run_dir}")
+
+    @property
+    def watched(self) -> frozenset[str]:
+        return self._session.watched_metrics
 
     @property
     def open(self) -> bool:

@@ -20,6 +20,7 @@ from autopilot.runtime.diagnosis_runner import DiagnosisRunner
 from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.steering import CommandSources, Steering
 from autopilot.runtime.update_cycle import UpdateCycle
 from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.data_position import DataPosition
@@ -51,6 +52,8 @@ class Components:
     diagnoses: DiagnosisRunner
     controller: Controller
     cycle: UpdateCycle
+    steering: Steering
+    command_sources: CommandSources
     heartbeat: Heartbeat
     position: DataPosition
     sigterm: Sigterm
@@ -97,6 +100,7 @@ def assemble(
         engine.state_dict() if saved else None,
         RULES_REVISION,
     )
+    sources = CommandSources(config, recorder, ranks.rank)
     recorder.open(start, options.tracker_runs)
 
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
@@ -106,10 +110,31 @@ def assemble(
     checkpoint_step = checkpoint.step if checkpoint else 0
     schedule = CheckpointSchedule(config.checkpoint, live, sigterm, ranks.size, checkpoint_step)
     sync = RankSync(ranks, controller, recorder, schedule, heartbeat)
-    cycle = UpdateCycle(
-        objects, ranks, recorder, live, meter, hyperparams, diagnoses, controller, sync, heartbeat
+
+    def is_resumable() -> bool:
+        asked = options.resume and not options.saved and config.checkpoint.on_sigterm
+        return bool(asked or config.checkpoint.every_steps or files.newest_name())
+
+    def share_metrics() -> None:
+        ranks.share(controller.watched_metrics, layout.combine_norms)
+
+    steering = Steering(
+        sources.mailbox, config, objects, live, controller, recorder, is_resumable, share_metrics
     )
-    ranks.share(controller.watched_metrics, layout.combine_norms)
+    cycle = UpdateCycle(
+        objects,
+        ranks,
+        recorder,
+        live,
+        meter,
+        hyperparams,
+        diagnoses,
+        controller,
+        sync,
+        heartbeat,
+        steering,
+    )
+    share_metrics()
     if checkpoint:
         position.resume(checkpoint.position)
         meter.validation.add(checkpoint.validation)
@@ -123,6 +148,8 @@ def assemble(
         diagnoses=diagnoses,
         controller=controller,
         cycle=cycle,
+        steering=steering,
+        command_sources=sources,
         heartbeat=heartbeat,
         position=position,
         sigterm=sigterm,

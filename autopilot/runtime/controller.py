@@ -49,7 +49,7 @@ class Controller:
         self._engine, self._recorder, self._live = engine, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._dry_run = config.dry_run
-        self._keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
+        self.keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
         self._apply_overrides()
 
     # What the engine has decided so far.
@@ -153,7 +153,7 @@ class Controller:
                 if isinstance(record, Decision):
                     self._diagnoses.explain(record, self._meter, attempt)
                 self._recorder.write(record)
-            case SaveSnapshot(key) if key != "best" or self._keeps_best:
+            case SaveSnapshot(key) if key != "best" or self.keeps_best:
                 self._live.save(key)
             case RetainSnapshots(keys):
                 self._live.retain(keys)

@@ -63,7 +63,6 @@ class Session:
         self._parts = parts = assemble(objects, config, options, ranks, self.run_dir)
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._recorder, self._heartbeat = parts.recorder, parts.heartbeat
-        self.watched_metrics = frozenset(parts.controller.watched_metrics)
         self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._idle = IdleCounter(config, self._report_idle)
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
@@ -81,7 +80,14 @@ class Session:
             period = watchdog.period
         self._liveness = LivenessChecks(parts, watchdog)
         seconds = config.close_seconds
-        resources = Resources(parts.recorder, parts.live.store, parts.sigterm, watchdog, seconds)
+        resources = Resources(
+            parts.recorder,
+            parts.live.store,
+            parts.sigterm,
+            parts.command_sources,
+            watchdog,
+            seconds,
+        )
         self._shutdown = Shutdown(parts, checkpointer, resources, options.oom_advice)
         self._monitor = MonitorThread(self, parts.recorder, period, resources.release, seconds)
 
@@ -94,6 +100,11 @@ class Session:
     @property
     def epoch(self) -> int:
         return self._parts.position.epoch
+
+    @property
+    def watched_metrics(self) -> frozenset[str]:
+        """The user's metrics that the policies read. An operator's new policies can change them."""
+        return frozenset(self._controller.watched_metrics)
 
     @property
     def should_stop(self) -> bool:
@@ -134,7 +145,10 @@ class Session:
         self._refuse_if_closed()
         if "loss" not in metrics:
             self._heartbeat.beats += 1
-            if any(name in self.watched_metrics or is_validation_metric(name) for name in metrics):
+            if any(
+                name in self._controller.watched_metrics or is_validation_metric(name)
+                for name in metrics
+            ):
                 self._validate(metrics)
             else:
                 self.add_metrics(metrics)
@@ -223,6 +237,7 @@ class Session:
     # Called by the monitor thread.
 
     def poll(self) -> None:
+        self._parts.steering.poll()
         self._liveness.poll()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -237,6 +252,7 @@ class Session:
             self._meter.close()
             self._liveness.stop()
             self._monitor.stop()
+            self._parts.steering.close()
             self._shutdown.run(error, mid_update)
 
     def _count_batch(self) -> None:

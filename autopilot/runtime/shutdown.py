@@ -9,6 +9,7 @@ from autopilot.core.records import Observation, Status
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.steering import CommandSources
 from autopilot.training import run_folder
 from autopilot.training.microbatch.oom import OomInfo, is_out_of_memory
 from autopilot.training.sigterm import Sigterm, Terminated
@@ -23,6 +24,7 @@ class Resources:
     recorder: Recorder
     snapshots: SnapshotStore
     sigterm: Sigterm
+    command_sources: CommandSources
     watchdog: Watchdog | None
     close_seconds: float
 
@@ -30,6 +32,7 @@ class Resources:
         if self.watchdog is not None:
             self.watchdog.disarm()
         self.snapshots.close()
+        self.command_sources.close()
         self.recorder.close(status, message, self.close_seconds)
         run_folder.release(self.recorder.run_dir)
         self.sigterm.remove()

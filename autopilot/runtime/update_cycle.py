@@ -13,6 +13,7 @@ from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.steering import Steering
 from autopilot.runtime.step_observation import add_overrides, step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.training.distributed.ranks import Ranks
@@ -40,7 +41,9 @@ class UpdateCycle:
         controller: Controller,
         rank_sync: RankSync,
         heartbeat: Heartbeat,
+        steering: Steering,
     ) -> None:
+        self._steering = steering
         self._objects, self._ranks, self._recorder, self._live = objects, ranks, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
@@ -77,6 +80,8 @@ class UpdateCycle:
                 step_time = controller.usual_step_time() or reading.numbers["step_time"]
                 reading.snapshot_interval = live.affordable_interval(step, step_time)
                 self._replicas.sign(reading)
+            if self._steering.waiting:
+                self._steering.offer(reading.facts)
             if self._ranks.size > 1:
                 agreed = self._agree(reading, attempt)
                 if not isinstance(agreed, StepMetrics):
@@ -92,6 +97,8 @@ class UpdateCycle:
             if reading.unfrozen:
                 live.follow_unfreezing()
             update = controller.decide(seen, attempt)
+            if "steer" in seen.facts:
+                self._steering.confirm()
             if candidate is not None:
                 taken = step - 1 in controller.snapshot_steps
                 live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)

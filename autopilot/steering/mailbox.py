@@ -8,15 +8,13 @@ exactly one of the two happens. The answer is `ID.answer`.
 import contextlib
 import json
 import os
-import socket
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import psutil
-
 from autopilot.core.config.steering import SteeringCommand
 from autopilot.core.errors import AutopilotError
+from autopilot.journal.liveness import is_live
 
 FOLDER = "steering"
 _LIVE = "live"
@@ -49,7 +47,7 @@ class Mailbox:
         self._folder.mkdir(exist_ok=True)
         for stale in self._folder.iterdir():  # a command to an earlier process is not for this one
             stale.unlink(missing_ok=True)
-        _write(self._folder / _LIVE, json.dumps([socket.gethostname(), os.getpid()]))
+        (self._folder / _LIVE).touch()
 
     def has_requests(self) -> bool:
         """It also shows a waiting sender that the run is alive, however long its step takes."""
@@ -95,14 +93,15 @@ def send(run_dir: Path, command: SteeringCommand, timeout: float) -> Answer:
     request = folder / f"{time.time_ns():020}-{command.id}.request"
     answer = folder / f"{command.id}.answer"
     _write(request, command.model_dump_json())
-    began = time.monotonic()
+    began, silent_since = time.monotonic(), 0.0
     try:
         while not answer.exists():
             waited, now_marked = time.monotonic() - began, _marked_at(folder)
-            silent = now_marked == marked
-            died = waited > _SIGN_OF_LIFE_SECONDS and _process_is_gone(folder)
-            # In a container the process id may mean nothing, so a sign of life outweighs it.
-            over = now_marked is None or (died and _is_old(now_marked))
+            if now_marked != marked:
+                marked, silent_since = now_marked, waited
+            silent = waited - silent_since >= min(_SIGN_OF_LIFE_SECONDS, timeout)
+            # Some file systems show no lock to another machine, so a sign of life outweighs that.
+            over = marked is None or (silent and is_live(run_dir) is False)
             if (over or waited > timeout) and _withdraw(request):
                 if over:
                     raise not_live
@@ -143,21 +142,6 @@ def _marked_at(folder: Path) -> int | None:
         return (folder / _LIVE).stat().st_mtime_ns
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _is_old(marked: int) -> bool:
-    return time.time_ns() - marked > _SIGN_OF_LIFE_SECONDS * 1e9
-
-
-def _process_is_gone(folder: Path) -> bool:
-    """False where that is not known, as for a run on another machine."""
-    try:
-        host, pid = json.loads((folder / _LIVE).read_bytes())
-        return host == socket.gethostname() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-    except (OSError, ValueError, TypeError, psutil.Error):
-        return False
 
 
 def _write(path: Path, text: str) -> None:

@@ -7,7 +7,7 @@ from autopilot.core.records import Decision, End, Observation, Outcome, Start
 from autopilot.history.audit.base import OPERATOR, Check, ViolationError, describe, stops_the_run
 from autopilot.history.audit.recorded_config import RecordedConfig
 
-_ONLY_REPORT = {"alert", "checkpoint", "diagnose"}
+_ONLY_REPORT = {"alert", "checkpoint", "diagnose", "load_policies"}
 _INTERVENE = {
     *("skip_step", "rollback", "restore_best", "stop", "restart", "halve_batch", "reset_scaler"),
     *("scale_lr", "undo_lr_jump", "scale_clip_norm", "scale_dropout", "scale_weight_decay"),
@@ -24,10 +24,24 @@ class Policies(Check):
 
     def start(self, start: Start) -> None:
         self._config, self._format = RecordedConfig(start), start.format
+        self._asked: tuple[int, list[str]] | None = None  # the step and actions of a command
+
+    def step(self, seen: Observation) -> None:
+        if "steer" in seen.facts:
+            command = seen.facts["steer"]
+            names = [next(iter(do)) if isinstance(do, dict) else do for do in command["actions"]]
+            self._asked = seen.step, ["load_policies"] if self._config.follow(command) else names
 
     def decision(self, decision: Decision) -> None:
         self._check_flags(decision)
-        if decision.detector == OPERATOR or self._is_the_engines_own(decision):
+        if decision.detector == OPERATOR and decision.policy is None and self._format >= 2:
+            asked, self._asked = self._asked, None
+            if asked != (decision.step, decision.actions):
+                raise ViolationError(
+                    decision.step, describe(decision), "a command that asks for it"
+                )
+            return
+        if self._is_the_engines_own(decision):
             return
         candidates = self._config.candidates(decision)
         if not candidates:
@@ -75,13 +89,16 @@ class NonFiniteSteps(Check):
     def start(self, start: Start) -> None:
         progress = start.engine["progress"] if start.engine else {}
         over = progress.get("stop_reason") or "nan" in progress.get("muted_detectors", ())
-        self._watching = RecordedConfig(start).watches("nan") and not over
+        self._config = RecordedConfig(start)
+        self._watching = self._config.watches("nan") and not over
         self._unanswered: int | None = None  # a kill may come between a step and its decision
 
     def step(self, seen: Observation) -> None:
         if self._unanswered is not None:
             self._fail(self._unanswered)
         get, facts = seen.metrics.get, seen.facts
+        if "steer" in facts and self._config.follow(facts["steer"]):
+            self._watching = self._config.watches("nan")
         if self._watching and (
             not math.isfinite(get("loss", 0.0))
             or not (math.isfinite(get("grad_norm", 0.0)) or facts.get("overflow"))

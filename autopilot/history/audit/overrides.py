@@ -57,6 +57,8 @@ class OverridesInForce(Check):
             self._in_force[name].permanent = Interval.around(stored[name])
 
     def step(self, seen: Observation) -> None:
+        if "steer" in seen.facts:
+            self._config.follow(seen.facts["steer"])
         get = seen.metrics.get
         used, clip_norm = get("lr"), get("clip_norm")
         rate = get("scheduled_lr", used)

@@ -41,8 +41,18 @@ class RecordedConfig:
     def __init__(self, start: Start) -> None:
         self.dry_run = bool(start.config.get("dry_run"))
         self.clip_norm = start.config.get("clip_norm")
-        self.policies = [_policy(*each) for each in enumerate(start.config.get("policies", ()))]
+        steered = (start.engine or {}).get("operator_policies")
+        self._load(steered["loaded"] if steered else start.config)
         self._names_its_policy = start.format >= 2
+
+    def follow(self, command: dict[str, Any]) -> bool:
+        """Takes over the policies in an operator's command. Returns whether it has any."""
+        if policies := command.get("policies"):
+            self._load(policies)
+        return bool(policies)
+
+    def _load(self, config: dict[str, Any]) -> None:
+        self.policies = [_policy(*each) for each in enumerate(config.get("policies", ()))]
 
     def watches(self, detector: str) -> bool:
         return any(detector in policy.detectors for policy in self.policies)
