@@ -222,6 +222,9 @@ def test_names_and_kinds_that_this_release_does_not_know_are_audited(todays):
     asked |= {"actions": ["scale_lr"], "changes": ["cut"], "restored_step": None, "policy": None}
     news = {"type": "observation", "kind": "command", "step": 130, "time": 0, "metrics": {}}
     lines[-1:-1] = [news, asked | {"effects": {"lr_factor": 0.1}}]
+    assert failing(lines) == {"policies"}  # no command asked for it
+    step = next(line for line in lines if line.get("kind") == "step" and line["step"] == 130)
+    step["facts"] = step.get("facts", {}) | {"steer": {"actions": [{"scale_lr": {"factor": 0.2}}]}}
     assert failing(lines) == set()
     assert results(EDITED)["rederivation"] == "skipped"
 
