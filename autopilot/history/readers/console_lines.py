@@ -29,6 +29,7 @@ _LEAD_IN = re.compile(
     r"""(?:\ is|\ of)?['"\]]?\s*[:=]?\s*\#?(?:(?:tensor|array|np\.float\d+)\()?['"\[]?\s*$"""
 )
 _SEPARATOR = re.compile(r"""[|,;:={}\[\]'"<>\t*#]|\s-+\s|-{2,}|\.\s|\.{2,}|^\s*\)|\((?![^()]*\))""")
+_BLANKS = re.compile(r"\s+")  # squeezed first, since `_LEAD_IN` backtracks over long runs of them
 _LOG_LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING)\b")
 _NAME = re.compile(r"[^\W\d_][\w ./@()%-]*$")
 _COUNTED = re.compile(r"(?:^|(?<!per) )((?:global )?step|iter|iteration|epoch|batch)$", re.I)
@@ -89,7 +90,8 @@ def _read_name(before: str) -> tuple[str, str | None]:
 
     The phase is a word such as "val", empty for training, and None where the text names neither.
     """
-    text = _LEAD_IN.sub("", _LOG_LEVEL.sub("", before), count=1)
+    text = _BLANKS.sub(lambda blanks: "\t" if "\t" in blanks[0] else " ", before)
+    text = _LEAD_IN.sub("", _LOG_LEVEL.sub("", text), count=1)
     *context, last = _SEPARATOR.split(text)
     found = _NAME.search(last)
     name = " ".join(found[0].split()).removesuffix(" value") if found else ""

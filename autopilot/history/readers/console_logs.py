@@ -4,6 +4,7 @@
 a heading, the step in a progress bar, and which lines are summaries.
 """
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
@@ -11,12 +12,13 @@ from pathlib import Path
 
 from autopilot.history.readers import names, numbers, text_files
 from autopilot.history.readers.console_lines import ConsoleLine, parse_line
-from autopilot.history.readers.source import Cells, Entry, Source
+from autopilot.history.readers.source import Cells, Entry, HistoryError, Source
 
 SAMPLE_LINES = 100_000  # a file is recognised by these; some trainers print thousands first
 _SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 1 << 20  # of a line, which can be a whole JSON document
 _BAR_STEP = "progress bar step"
-_JSON = re.compile(r"""\s*[\[{,\s]*"[^"]*"\s*:""")
+_JSON = re.compile(r"""[\[{,\s]*"[^"]*"\s*:""")
 _TQDM = re.compile(r"\d+/\d+ \[[\d:]+<")
 _KERAS = re.compile(r"\s*\d+/(\d+|Unknown)\b.* - [\w ]+: ")
 _KERAS_HEADING = re.compile(r"\s*Epoch \d+/\d+")
@@ -27,16 +29,16 @@ def is_console_log(path: Path) -> bool:
     """Whether more of the first lines are printed metrics than rows of a table or of JSON."""
     printed = structured = 0
     header = ""
-    for text in islice(text_files.lines(path), SAMPLE_LINES):
+    for text in _first_lines(path):
         if not text.strip():
             continue
         if _JSON.match(text):
-            structured += any(map(names.is_known, re.findall(r'"([^"]*)"\s*:', text[:2000])))
+            structured += any(map(names.is_known, re.findall(r'"([^"]*)"\s*:', text)))
         elif header and _is_row_under(header, text):
             structured += 1
         elif _holds_metrics(parse_line(text)):
             printed += 1
-        elif any(map(names.is_known, re.findall(r"\w+", text[:2000]))):
+        elif any(map(names.is_known, re.findall(r"\w+", text))):
             header = text
         if max(printed, structured) >= _SAMPLE_ROWS:
             break
@@ -51,6 +53,13 @@ def read_console(path: Path) -> Source:
     entries = _with_bar_steps(_entries(path), bars_fit)
     aliases = {"norm": "grad_norm"}  # as llm.c and its relatives print it
     return Source("console log", entries, chronological=True, aliases=aliases)
+
+
+def _first_lines(path: Path) -> Iterator[str]:
+    # A JSON document may be one line of over the limit. Any other fault comes up again later.
+    with contextlib.suppress(HistoryError):
+        for text in islice(text_files.lines(path), SAMPLE_LINES):
+            yield text[:_SAMPLE_CHARACTERS]
 
 
 def _is_row_under(header: str, text: str) -> bool:

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError, json_files
+from autopilot.history.readers import HistoryError, json_files, text_files
 
 RECORDS = [{"step": 1, "loss": 3}, {"step": 2, "loss": 2, "val_loss": 4}]
 COLUMNS = {"loss": [3, 2], "val_loss": [None, 4]}
@@ -87,6 +87,11 @@ def test_in_a_trainer_state_a_null_loss_was_nan_and_the_summary_is_no_step(read)
 def test_unreadable_documents_name_the_cause(read, content, message):
     with pytest.raises(HistoryError, match=message):
         read(content)
+
+
+def test_a_document_on_one_line_is_not_held_to_the_limit_on_lines(series, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE", 20)
+    assert series(SAME["wrapped list"]) == {1: 3, 2: 2}
 
 
 def test_the_size_limit_is_for_documents_only(read, series, monkeypatch):
