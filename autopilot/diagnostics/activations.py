@@ -9,6 +9,7 @@ from torch import nn
 from autopilot.diagnostics.module_names import ROOT
 from autopilot.diagnostics.tensor_stats import TensorStats, measure, values
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.chunks import chunks
 from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
@@ -48,8 +49,9 @@ class ActivationRecorder:
             return
         saturated = 0.0
         if isinstance(module, nn.Sigmoid | nn.Tanh):
-            centred = data * 2 - 1 if isinstance(module, nn.Sigmoid) else data
-            saturated = float((centred.abs() > 0.99).float().mean())
+            centred = (c * 2 - 1 if isinstance(module, nn.Sigmoid) else c for c in chunks(data))
+            flat = sum((chunk.abs() > 0.99).count_nonzero() for chunk in centred)
+            saturated = int(flat) / max(data.numel(), 1)
         layer = name if call == 1 else f"{name} #{call}"
         kind = type(module).__name__
         self.seen.append(Activation(layer, kind, tuple(data.shape), measure(data), saturated))

@@ -95,7 +95,8 @@ class DeadUnitRecorder:
         unit_peaks = self._peaks.get(key)
         if unit_peaks is not None and unit_peaks.calls >= MAX_CALLS:
             return
-        peaks = data.abs().amax([d for d in range(data.ndim) if d != axis % data.ndim])
+        others = [d for d in range(data.ndim) if d != axis % data.ndim]
+        peaks = torch.maximum(data.amax(others).abs(), data.amin(others).abs())  # with no copy
         unit_peaks = self._peaks.setdefault(key, _UnitPeaks(peaks))
         unit_peaks.peaks = torch.maximum(unit_peaks.peaks, peaks)
         unit_peaks.rows += data.numel() // units

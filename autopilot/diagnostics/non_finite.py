@@ -1,12 +1,13 @@
 """Finds where a NaN or an infinity came from."""
 
 import math
+from itertools import compress
 
 from torch import Tensor, nn
 
 from autopilot.diagnostics.module_names import ROOT, display_name, layer_of, named_buffers
 from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
-from autopilot.diagnostics.tensor_stats import count_non_finite
+from autopilot.diagnostics.tensor_stats import count_all_non_finite, count_non_finite
 from autopilot.diagnostics.trace import TraceEvent, first_non_finite
 from autopilot.torch_utils.tree import named_tensors
 
@@ -52,16 +53,18 @@ def explain_non_finite(capture: StepCapture) -> Cause:
 def _bad_state(capture: StepCapture) -> dict[str, str]:
     """For each parameter whose optimizer state is non-finite, the first such entry."""
     state = capture.optimizer.state if capture.optimizer else {}
-    return {
-        name: key
+    tensors = {
+        (name, key): value
         for name, parameter in capture.parameters.items()
         for key, value in reversed(state.get(parameter, {}).items())
-        if isinstance(value, Tensor) and count_non_finite(value)
+        if isinstance(value, Tensor)
     }
+    return dict(compress(tensors, count_all_non_finite([*tensors.values()])))
 
 
 def _weights(capture: StepCapture) -> Cause | None:
-    names = [name for name, p in capture.parameters.items() if count_non_finite(p)]
+    parameters = capture.parameters
+    names = list(compress(parameters, count_all_non_finite([*parameters.values()])))
     if not names:
         return None
     details = {"parameters": names[:10]}

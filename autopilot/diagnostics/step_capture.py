@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from autopilot.diagnostics import module_names
 from autopilot.diagnostics.activations import Activation, ActivationRecorder
-from autopilot.diagnostics.autograd import gradients
+from autopilot.diagnostics.autograd import gradient_stats
 from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.dead_units import DeadUnitRecorder, DeadUnitStats
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
-from autopilot.diagnostics.tensor_stats import TensorStats, measure
+from autopilot.diagnostics.tensor_stats import TensorStats, measure_all
 from autopilot.diagnostics.trace import Trace, TraceEvent
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
@@ -65,7 +65,7 @@ class StepCapture:
 
     @cached_property
     def weights(self) -> dict[str, TensorStats]:
-        return {name: measure(parameter) for name, parameter in self.parameters.items()}
+        return measure_all(self.parameters)
 
     @cached_property
     def gradients(self) -> dict[str, TensorStats]:
@@ -75,16 +75,18 @@ class StepCapture:
         """
         held = set(parameters_of(self.optimizer) if self.optimizer else self.parameters.values())
         updated = {name: p for name, p in self.parameters.items() if p in held}
-        own = {n: self._measure(p.grad) for n, p in updated.items() if p.grad is not None}
+        found = {name: p.grad for name, p in updated.items() if p.grad is not None}
+        measured = measure_all(found, self.grad_scale)
+        own = {name: self._before_clip(found[name]) or stats for name, stats in measured.items()}
         return own or {n: stats for n, stats in self.rerun_gradients.items() if n in updated}
 
-    def _measure(self, gradient: Tensor) -> TensorStats:
+    def _before_clip(self, gradient: Tensor) -> TensorStats | None:
         """A clip by a norm that is not finite ruins every gradient; their norms tell what was."""
         norm = self.norms_before_clip.get(id(gradient), math.nan)
         if self._clip_spread and math.isfinite(norm) and (count := gradient.numel()):
             rms = norm / math.sqrt(count)
             return TensorStats(count, std=rms, low=-rms, high=rms)
-        return measure(gradient, self.grad_scale)
+        return None
 
     @cached_property
     def _clip_spread(self) -> bool:
@@ -92,7 +94,7 @@ class StepCapture:
 
     @cached_property
     def inputs(self) -> dict[str, TensorStats]:
-        return {n: measure(t) for n, t in named_tensors(self.batch) if t.is_floating_point()}
+        return measure_all({n: t for n, t in named_tensors(self.batch) if t.is_floating_point()})
 
     @property
     def forward(self) -> list[TraceEvent]:
@@ -118,16 +120,12 @@ class StepCapture:
             ):
                 loss = loss_fn(copy_batch(self.batch)).mean()
             trace.follow_loss(loss)
-            found = gradients(loss * self.grad_scale, list(trainable.values()))
+            scale = self.grad_scale
+            self.rerun_gradients = gradient_stats(loss * scale, trainable, scale)
             self.loss = float(loss.detach())
             self.events = trace.read()
             self.activations = outputs.seen
             self.dead_units = units.read()
-            self.rerun_gradients = {
-                name: measure(gradient, self.grad_scale)
-                for name, gradient in zip(trainable, found, strict=True)
-                if gradient is not None
-            }
 
 
 def join_names(names: list[str], limit: int = 3) -> str:

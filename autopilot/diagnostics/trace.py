@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from autopilot.diagnostics.tensor_stats import dtype_name, values
+from autopilot.torch_utils import chunks
 from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
@@ -33,7 +34,7 @@ class TraceEvent:
     caller: str | None  # the module that called `module`
     names: list[str]  # of the tensors, or of the operation
     dtype: str
-    extremes: list[tuple[Any, Any]]  # on the device until `Trace.read`
+    extremes: list[Any]  # pairs of low and high, on the device until `Trace.read`
 
     @property
     def peak(self) -> float:
@@ -79,8 +80,10 @@ class Trace:
     def read(self) -> list[TraceEvent]:
         """The latest step's events, with their extremes as floats."""
         events = list(self._events or self._previous)
-        for event in events:
-            event.extremes = [(float(low), float(high)) for low, high in event.extremes]
+        unread = [event for event in events if isinstance(event.extremes[0], Tensor)]
+        read = iter(chunks.read_all([pair for event in unread for pair in event.extremes]))
+        for event in unread:
+            event.extremes = [tuple(next(read)) for _ in event.extremes]
         return events
 
     def follow_loss(self, loss: Tensor) -> None:
@@ -140,7 +143,7 @@ class Trace:
         floats = ((n, values(t)) for n, t in found if t is not None and t.is_floating_point())
         kept = list(islice(((n, t) for n, t in floats if t.numel()), MAX_TENSORS))
         if kept:
-            extremes: list[tuple[Any, Any]] = [tensor.aminmax() for _, tensor in kept]
+            extremes = [chunks.extremes(tensor) for _, tensor in kept]
             names = [name for name, _ in kept]
             self._events.append(
                 TraceEvent(place, module, caller, names, dtype_name(kept[0][1]), extremes)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.chunks import chunks, extremes, read_all
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.objects import TrainingObjects
 
@@ -70,13 +71,14 @@ class Gradients:
 
     def exact_norm(self, measured: float) -> float:
         """The norm of finite gradients whose squares overflowed. Otherwise `measured`."""
-        values = [value for grad in self._grads if (value := _local_values(grad)).numel()]
-        if not values or not all(bool(torch.isfinite(value).all()) for value in values):
+        values = [chunk for grad in self._grads for chunk in chunks(_local_values(grad))]
+        ends = [abs(end) for pair in read_all([*map(extremes, values)]) for end in pair]
+        if not ends or not all(map(math.isfinite, ends)):
             return measured
-        largest = max(float(value.abs().max()) for value in values)
+        largest: float = max(ends)
         if not largest:  # the overflow came from another rank's term of a partial gradient
             return measured
-        squares = sum(float(((value / largest).float().abs() ** 2).sum()) for value in values)
+        squares = sum(read_all([(v / largest).abs().float().square().sum() for v in values]))
         return largest * math.sqrt(squares)
 
     def clip(self, limit: float, norm: float, scale: float, whole: bool) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.chunks import chunks, extremes, read_all
 from autopilot.torch_utils.subclasses import copy_data, plain_tensors
 from autopilot.torch_utils.tree import KeyPath, size_of, tensors_in, tensors_with_paths
 from autopilot.torch_utils.unwrap import delegates_of, reshard
@@ -154,7 +155,9 @@ class TrainState:
             self._load_scaler(*saved["scaler"])
         for name, state in saved.get("objects", {}).items():
             if (item := self._state_objects.get(name)) is not None:
-                item.load_state_dict(placed_like(item.state_dict(), state))
+                # A module copies from the host by itself, without a second copy on the device.
+                direct = isinstance(item, nn.Module) and _is_plain(item.state_dict())
+                item.load_state_dict(state if direct else placed_like(item.state_dict(), state))
 
     def load_schedule(self, saved: Tree) -> None:
         """Restores a copy of `schedule()`."""
@@ -193,7 +196,7 @@ class TrainState:
             tensors = [tensor for path, tensor in tensors_with_paths(view) if path not in exempt]
         else:
             tensors = tensors_in(view)
-        floats = [plain for tensor in tensors for plain in _floats_in(tensor)]
+        floats = [chunk for t in tensors for plain in _floats_in(t) for chunk in chunks(plain)]
         with torch.no_grad():
             return total_norm(floats) if floats else torch.zeros(())
 
@@ -201,12 +204,10 @@ class TrainState:
         exempt = self._infinite_by_design
         if not exempt and math.isfinite(self._norm(view)):
             return None
-        for path, tensor in tensors_with_paths(view):
-            if _is_finite(tensor):
-                continue
-            if healthy and path[0] in ("weights", "buffers") and _is_below_infinity(tensor):
+        for path, greatest in _not_finite(view).items():
+            if healthy and path[0] in ("weights", "buffers") and greatest < math.inf:
                 exempt.add(path)
-            if path not in exempt or (path[0] == "weights" and _has_nan(tensor)):
+            if path not in exempt or (path[0] == "weights" and math.isnan(greatest)):
                 return _in_words(path)
         return None
 
@@ -219,9 +220,9 @@ def _masks_in(view: Tree) -> set[KeyPath]:
     """What is not finite from the start, as masks, forbidden classes and observers are."""
     return {
         path
-        for path, tensor in tensors_with_paths(view)
-        if path[0] not in ("optimizer", "delegates") and not _is_finite(tensor)
-        if path[0] != "weights" or not _has_nan(tensor)
+        for path, greatest in _not_finite(view).items()
+        if path[0] not in ("optimizer", "delegates")
+        if path[0] != "weights" or not math.isnan(greatest)
     }
 
 
@@ -235,16 +236,23 @@ def _floats_in(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    return all(bool(torch.isfinite(plain).all()) for plain in _floats_in(tensor))
+def _not_finite(view: Tree) -> dict[KeyPath, float]:
+    """The tensors that are not finite, each with its greatest value, which is NaN if any is."""
+    parts = [(path, p) for path, t in tensors_with_paths(view) for p in _floats_in(t) if p.numel()]
+    found: dict[KeyPath, float] = {}
+    for (path, _), ends in zip(parts, read_all([extremes(p) for _, p in parts]), strict=True):
+        if not all(map(math.isfinite, ends)):
+            earlier = found.get(path, -math.inf)
+            found[path] = earlier if math.isnan(earlier) or earlier > ends[1] else ends[1]
+    return found
 
 
-def _has_nan(tensor: Tensor) -> bool:
-    return any(bool(plain.isnan().any()) for plain in _floats_in(tensor))
-
-
-def _is_below_infinity(tensor: Tensor) -> bool:
-    return all(not p.is_complex() and bool((p < torch.inf).all()) for p in _floats_in(tensor))
+def _is_plain(state: Tree) -> bool:
+    """Whether a state dict has only ordinary tensors, and so none that a module would keep."""
+    return all(
+        isinstance(t, Tensor) and not compat.is_dtensor(t) and compat.inner_tensors(t) is None
+        for t in state.values()
+    )
 
 
 def _in_words(path: KeyPath) -> str:

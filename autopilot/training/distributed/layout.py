@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.chunks import chunks
 from autopilot.torch_utils.subclasses import plain_tensors
 from autopilot.torch_utils.tree import tensors_with_paths
 from autopilot.training.distributed.ranks import Ranks
@@ -133,9 +134,10 @@ def _fingerprint(named: Iterable[tuple[Any, Tensor]]) -> int:
         for plain in plain_tensors(tensor):
             if plain.layout != torch.strided or plain.is_quantized or not plain.numel():
                 continue
-            flat = plain.detach().reshape(-1)
-            values = flat[:: max(flat.numel() // _SAMPLED_ELEMENTS, 1)].tolist()
-            if flat.is_floating_point() and flat.element_size() > 1:
-                values.append(float(torch.linalg.vector_norm(flat)))
-            checksum = zlib.crc32(repr(values).encode(), checksum)
+            for chunk in chunks(plain.detach()):
+                flat = chunk.reshape(-1)
+                values = flat[:: max(flat.numel() // _SAMPLED_ELEMENTS, 1)].tolist()
+                if flat.is_floating_point() and flat.element_size() > 1:
+                    values.append(float(torch.linalg.vector_norm(flat)))
+                checksum = zlib.crc32(repr(values).encode(), checksum)
     return checksum
