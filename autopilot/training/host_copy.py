@@ -61,15 +61,15 @@ class _Copier:
 
 def placed_like(live: Any, saved: Any) -> Any:
     """A deep copy of `saved` whose tensors are on the devices, and sharded, as `live`'s are."""
-    if isinstance(saved, Tensor) and isinstance(live, Tensor):
+    if isinstance(saved, Tensor):
         if compat.is_dtensor(live) and same_form(live, saved):
             target = torch.empty_like(live)
             copy_data(target, saved)
             return target
-        return moved_to(live.device, saved)
-    parts, lives = _parts(saved), _parts(live)
-    if parts is None or lives is None:
+        return moved_to((live if isinstance(live, Tensor) else saved).device, saved)
+    if (parts := _parts(saved)) is None:
         return copy.deepcopy(saved)
+    lives = _parts(live) or {}
     return rebuild(saved, {key: placed_like(lives.get(key), part) for key, part in parts.items()})
 
 

@@ -28,7 +28,7 @@ class Hoarding(torch.utils.data.Dataset):
         return toy.batch(index)
 
 
-class StepMetrics(Hoarding):
+class Reading(Hoarding):
     def __init__(self):
         self.held = torch.ones(ITEMS, ITEM_FLOATS)
 
@@ -37,7 +37,7 @@ class StepMetrics(Hoarding):
         return toy.batch(index)
 
 
-class Dirtying(StepMetrics):
+class Dirtying(Reading):
     """Writes to its parent's pages, as the reference counts of Python objects do."""
 
     def __getitem__(self, index):
@@ -72,4 +72,4 @@ def test_a_leak_in_a_loader_worker_is_found(dataset):
 
 
 def test_a_worker_that_only_reads_its_parents_memory_is_no_leak():
-    assert leaks(StepMetrics) == []
+    assert leaks(Reading) == []

@@ -1,6 +1,5 @@
 """What a checkpoint holds: taking it from the live run, and loading it back."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +117,7 @@ class CheckpointContents:
     def load(self, path: Path, manifest: dict[str, Any], store: SnapshotStore) -> dict[str, Any]:
         """Loads a checkpoint into the live objects and `store`, and returns this rank's `loop`."""
         objects = self._objects
-        training = copy.deepcopy(load_file(path / TRAINING))  # off the file, which may be pruned
+        training = host_copy(load_file(path / TRAINING))  # off the file, which may be pruned
         self._load_model_and_optimizer(path, manifest, training)
         if (scheduler := objects.scheduler) and training["scheduler"]:
             scheduler.load_state_dict(placed_like(scheduler.state_dict(), training["scheduler"]))

@@ -3,7 +3,6 @@
 Pipeline stages and experts have weights of their own, and ZeRO divides the optimizer's state.
 """
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
 from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.host_copy import host_copy
 from autopilot.training.optimizer_state import parameters_of, zero_shard
 from autopilot.training.serialization import load_file, save_file
 
@@ -41,8 +41,7 @@ def read_optimizer(
 ) -> dict[str, Any]:
     """This rank's optimizer state dict. At another world size it is put together from all files."""
     if world_size == ranks.size and zero_shard(optimizer) is None:
-        own: dict[str, Any] = copy.deepcopy(read(path, ranks.rank)["optimizer"])
-        return own
+        return dict(host_copy(read(path, ranks.rank)["optimizer"]))
     stored = [read(path, rank)["optimizer"] for rank in reversed(range(world_size))]
     state = {number: values for each in stored for number, values in each["state"].items()}
     parameters = parameters_of(optimizer)
@@ -56,7 +55,7 @@ def read_optimizer(
             f"{path} holds a slice of the optimizer's state for each of {world_size} ranks; "
             "resume it on as many"
         )
-    return copy.deepcopy({"state": state, "param_groups": stored[-1]["param_groups"]})
+    return dict(host_copy({"state": state, "param_groups": stored[-1]["param_groups"]}))
 
 
 def _is_sliced(state: dict[str, Any], parameter: Tensor) -> bool:

@@ -1,0 +1,213 @@
+"""Ranks that hold different parts of a model or an optimizer. Each launch runs many cases."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import autopilot
+from tests import toy
+from tests.distributed import cluster
+from tests.distributed.cluster import whole
+from tests.survival import launch
+from tests.survival.launch import assert_same_bits
+
+CONFIG = toy.QUIET | {
+    "checkpoint": {"every_steps": 4},
+    "snapshots": {"every_steps": 3, "trust_after": 1},
+}
+
+
+def train(build, run_dir, steps, crash_at=None, before=None):
+    model, optimizer = build()
+    pilot = autopilot.wrap(model, optimizer, config=CONFIG, run_dir=run_dir, resume=True)
+    first = pilot.steps
+    with contextlib.suppress(KeyError), pilot:
+        for step in pilot.batches(range(first + 1, steps + 1)):
+            if step == crash_at:
+                raise KeyError
+            if before:
+                before(step, optimizer)
+            pilot.step(toy.loss_of(model), toy.batch(100 * step + dist.get_rank()))
+    dist.barrier()
+    return [whole(p) for p in model.parameters()], pilot, first
+
+
+def resumes_with_the_same_bits(build, name):
+    expected, *_ = train(build, f"{name}-whole", 10)
+    train(build, name, 10, crash_at=7)
+    resumed, pilot, first = train(build, name, 10)
+    assert first == 4 and toy.warnings(pilot) == []
+    assert_same_bits(resumed, expected)
+    return expected
+
+
+def norm_and_clip_are_true(model, name, true_norm, loss=None):
+    """`true_norm()` gives the norm of the gradients as they are."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    config = toy.QUIET | {"clip_norm": 0.01}
+    with autopilot.wrap(model, optimizer, config=config, run_dir=name) as pilot:
+        (loss or toy.loss_of(model))(toy.batch(dist.get_rank())).backward()
+        expected = true_norm()
+        optimizer.step()
+        assert true_norm() == pytest.approx(0.01, rel=1e-3)
+    if dist.get_rank() == 0:
+        assert toy.logged(pilot, "grad_norm") == {1: pytest.approx(expected, rel=1e-5)}
+
+
+def own_norm(parameters):
+    return float(torch.cat([whole(p.grad).flatten() for p in parameters]).norm())
+
+
+def norm_over(model, ranks):
+    norms = cluster.gather(own_norm(model.parameters()))
+    return float(torch.tensor([norms[rank] for rank in ranks]).norm())
+
+
+def stage():
+    """Each rank has weights of its own, and the last has another shape."""
+    model = toy.network(seed=dist.get_rank())
+    if dist.get_rank():
+        model.append(nn.Linear(3, 3))
+    return model, torch.optim.Adam(model.parameters(), 0.01)
+
+
+def equal_stage():
+    model = toy.network(seed=dist.get_rank())
+    return model, torch.optim.Adam(model.parameters(), 0.01)
+
+
+def zero():
+    model = DistributedDataParallel(toy.network())
+    return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+
+
+def unsharded():
+    model = DistributedDataParallel(toy.network())
+    return model, torch.optim.Adam(model.parameters(), 0.01)
+
+
+def quantized_shards():
+    from torchao.optim import AdamW8bit
+
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 3)))
+    return model, AdamW8bit(model.parameters())
+
+
+def zero_rolls_back_as_the_plain_optimizer_does():
+    def ruin(step, optimizer):
+        for state in getattr(optimizer, "optim", optimizer).state.values() if step == 8 else ():
+            state["exp_avg"].view(-1)[0] = torch.nan
+
+    weights, pilot, _ = train(zero, "zero-ruined", 14, before=ruin)
+    assert [d.actions[0] for d in pilot.decisions] == ["rollback"]
+    assert_same_bits(weights, train(unsharded, "plain-ruined", 14, before=ruin)[0])
+    model = DistributedDataParallel(toy.network())
+    overlapped = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.Adam, overlap_with_ddp=True, lr=0.01
+    )
+    with pytest.raises(autopilot.AutopilotError, match="overlap_with_ddp"):
+        toy.wrap(model, overlapped)
+
+
+def fsdp1_is_refused_where_it_shards():
+    inner = toy.network()
+    model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=True)
+    for given in (model, inner):
+        with pytest.raises(autopilot.AutopilotError, match="fully_shard"):
+            toy.wrap(given, torch.optim.SGD(model.parameters()))
+    model = FullyShardedDataParallel(
+        toy.network(), device_id=torch.device("cpu"), sharding_strategy=ShardingStrategy.NO_SHARD
+    )
+    norm_and_clip_are_true(model, "no-shard", lambda: own_norm(model.parameters()))
+
+
+def partial_gradients():
+    mesh = init_device_mesh("cpu", (2,))
+    plan = {"0": SequenceParallel(use_local_output=True)}
+    model = parallelize_module(nn.Sequential(nn.LayerNorm(8)), mesh, plan)
+
+    def loss(batch):
+        return (model(batch[0][None]) - 1).square().mean()
+
+    norm_and_clip_are_true(model, "partial", lambda: own_norm(model.parameters()), loss)
+
+
+def experts_beside_shared_weights():
+    plain = toy.network(seed=dist.get_rank())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(plain, ["4.weight"])
+    model = DistributedDataParallel(plain)
+
+    def true_norm():
+        shared = own_norm(p for p in plain.parameters() if p is not plain[4].weight)
+        return float(torch.tensor([shared, *cluster.gather(own_norm([plain[4].weight]))]).norm())
+
+    norm_and_clip_are_true(model, "experts", true_norm)
+
+
+def a_stage_writes_no_checkpoint_alone():
+    model, optimizer = equal_stage()
+    config = CONFIG | {"close_seconds": 0.2}
+    pilot = autopilot.wrap(model, optimizer, config=config, run_dir="apart")
+    toy.train(pilot, model, optimizer, 2)
+    for rank in range(2):
+        if rank == dist.get_rank():
+            pilot.close()
+        dist.barrier()
+    assert launch.checkpoints("apart") == []
+
+
+def on_two_ranks():
+    resumes_with_the_same_bits(stage, "stages")
+    resumes_with_the_same_bits(equal_stage, "equal-stages")
+    model, _ = stage()
+    norm_and_clip_are_true(model, "stage-norm", lambda: norm_over(model, (0, 1)))
+    a_stage_writes_no_checkpoint_alone()
+    experts_beside_shared_weights()
+    weights = resumes_with_the_same_bits(zero, "zero")
+    assert_same_bits(weights, train(unsharded, "unsharded", 10)[0])
+    zero_rolls_back_as_the_plain_optimizer_does()
+    fsdp1_is_refused_where_it_shards()
+    partial_gradients()
+    with torch.compiler.set_stance("force_eager"):
+        resumes_with_the_same_bits(quantized_shards, "quantized")
+
+
+def on_four_ranks():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+
+    def sharded_stage():
+        model = fully_shard(toy.network(), mesh=mesh["dp"])  # equal at first, and then not
+        return model, torch.optim.Adam(model.parameters(), 0.01)
+
+    model, _ = sharded_stage()
+    norm_and_clip_are_true(model, "pp-fsdp-norm", lambda: norm_over(model, (0, 2)))
+    resumes_with_the_same_bits(sharded_stage, "pp-fsdp")
+    group, seed = mesh["dp"].get_group(), dist.get_rank() // 2
+    model = DistributedDataParallel(toy.network(seed), process_group=group)
+    norm_and_clip_are_true(model, "pp-ddp-norm", lambda: norm_over(model, (0, 2)))
+    model = fully_shard(toy.network(), mesh=mesh)
+    norm_and_clip_are_true(model, "hsdp-norm", lambda: own_norm(model.parameters()))
+
+    with pytest.raises(autopilot.AutopilotError, match="different weights for each of 2 ranks"):
+        train(equal_stage, "equal-stages", 12)
+    weights, _, first = train(zero, "zero", 12)
+    assert first == 10
+    assert_same_bits(weights, train(unsharded, "unsharded", 12)[0])
+
+
+def test_stages_experts_and_zero_have_the_true_norm_and_their_own_state():
+    assert cluster.run(2, on_two_ranks) == [0, 0]
+    files = {path.name for path in Path("stages/checkpoints/step-000000010").iterdir()}
+    assert files == {"manifest.json", "training.pt", "rank-0.pt", "rank-1.pt"}
+    assert not list(Path("unsharded/checkpoints").glob("*/rank-*"))
+    assert cluster.run(4, on_four_ranks) == [0] * 4

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+import autopilot
+from tests import toy
+
+
+def test_an_optimizer_that_takes_no_hooks_is_refused():
+    class Standalone(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            self.param_groups = [{"params": list(parameters)}]
+
+    model = toy.network()
+    with pytest.raises(autopilot.AutopilotError, match=r"Standalone does not call .*__init__"):
+        toy.wrap(model, Standalone(model.parameters()))
+
+
+def test_a_model_that_is_not_materialized_is_refused():
+    model = toy.network().to("meta")
+    with pytest.raises(autopilot.AutopilotError, match="meta device"):
+        toy.wrap(model, torch.optim.SGD(model.parameters()))
