@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.chunks import chunks, read_all
+from autopilot.torch_utils.subclasses import is_wrapper_subclass, plain_tensors
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -24,11 +25,21 @@ def _stored(tensor: Tensor) -> Tensor:
         tensor = tensor.coalesce().values()
     elif tensor.is_nested or tensor.layout != torch.strided:
         tensor = tensor.values()
+    elif is_wrapper_subclass(tensor):
+        tensor = _unquantized(tensor)
     return tensor
 
 
 def _real(tensor: Tensor) -> Tensor:
     return tensor.abs() if tensor.is_complex() else tensor
+
+
+def _unquantized(tensor: Tensor) -> Tensor:
+    """The values of a subclass such as torchao's, on which few operators work."""
+    floats = [plain for plain in plain_tensors(tensor) if plain.is_floating_point()]
+    if type(tensor).dequantize is not Tensor.dequantize:
+        return tensor.dequantize()
+    return max(floats, key=Tensor.numel, default=torch.empty(0))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Adapters from training frameworks to a Pilot."""
+"""Callbacks that put Lightning and the Hugging Face Trainer under autopilot."""

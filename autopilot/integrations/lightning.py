@@ -1,39 +1,39 @@
-"""autopilot under Lightning: `Trainer(callbacks=[AutopilotCallback()])`."""
+"""The callback for Lightning: `Trainer(callbacks=[AutopilotCallback()])`."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-try:
-    from lightning.pytorch import Callback
-except ModuleNotFoundError as missing:
-    missing.add_note('Install it with: pip install "torch-autopilot[lightning]"')
-    raise
-from lightning.pytorch import LightningModule
-from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from autopilot.config_loading import ConfigSource
 from autopilot.core.records import MEASURED
-from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations import _lightning_compat as compat
+from autopilot.integrations._averages import SwaState, add_averaged_models
+from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
 from autopilot.pilot import Pilot
 from autopilot.training.microbatch.runner import Weight
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.sigterm import Terminated
 
+try:
+    from lightning.pytorch import Callback
+except ModuleNotFoundError:
+    if not TYPE_CHECKING:
+        try:
+            from pytorch_lightning import Callback
+        except ModuleNotFoundError as missing:
+            missing.add_note('Install it with: pip install "torch-autopilot[lightning]"')
+            raise
+
 __all__ = ["AutopilotCallback"]
 
-_ADVICE = (
+_OOM_ADVICE = (
     "Lower the DataLoader's batch_size and raise the Trainer's accumulate_grad_batches by the "
     "same factor."
 )
-_MANUAL_ADVICE = (
+_MANUAL_OOM_ADVICE = (
     "With manual optimization the step is the module's own and cannot be retried: lower the "
     "DataLoader's batch_size and accumulate in training_step."
 )
@@ -47,77 +47,76 @@ class AutopilotCallback(Callback):
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
         weight: when memory runs out and a batch is split, `weight(part)` gives a part's share of
             the mean loss: its number of tokens, say. The default is its number of rows.
+        state: more objects that a rollback restores, as in `wrap`. The averages of Lightning's own
+            callbacks are found without it.
     """
 
     def __init__(
-        self, config: ConfigSource = None, run_dir: RunDir = None, *, weight: Weight = None
+        self,
+        config: ConfigSource = None,
+        run_dir: RunDir = None,
+        *,
+        weight: Weight = None,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
-        self._config, self._run_dir, self._weight = config, run_dir, weight
+        self._config, self._run_dir, self._weight, self._state = config, run_dir, weight, state
         self._fit: Fit | None = None
         self._resumed: str | None = None
 
     @property
     def pilot(self) -> Pilot | None:
-        """That of the present or the latest fit; None before the first."""
+        """The pilot of the present or the latest fit. It is None before the first."""
         return self._fit.pilot if self._fit else None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
-        self._fit = self._resumed = None
-        name = type(trainer.strategy).__name__
-        if isinstance(trainer.strategy, DeepSpeedStrategy) or "XLA" in name:
-            raise unserved(name, "it reduces and applies the gradients out of autopilot's sight")
-        if isinstance(trainer.strategy, FSDPStrategy):
-            raise unserved(name, "its flat shards cannot be judged; use ModelParallelStrategy")
+        if stage == "fit":
+            self._fit = self._resumed = None
+            _refuse_unserved_strategy(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if len(trainer.optimizers) != 1:
-            why = "it guards exactly one; call autopilot.wrap for each in on_train_start"
-            raise unserved(f"{len(trainer.optimizers)} optimizers", why)
-        scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        objects = TrainingObjects.of(trainer.model, trainer.optimizers[0], scheduler, scaler)
-        objects.norm_by_group = True
+        objects = _training_objects(trainer, pl_module, self._state)
         automatic = pl_module.automatic_optimization
-        plan = plan_for(
+        options = session_options(
             self._run_dir,
             self._resumed,
             trainer.estimated_stepping_batches - trainer.global_step,
-            _ADVICE if automatic else _MANUAL_ADVICE,
+            _OOM_ADVICE if automatic else _MANUAL_OOM_ADVICE,
             **_tracker_runs(trainer),
         )
         clip_norm = _plain_clip_norm(trainer, pl_module)
-        self._fit = fit = Fit(objects, self._config, plan, clip_norm)
+        self._fit = fit = Fit(objects, self._config, options, clip_norm)
         if clip_norm:
-            fit.borrow(trainer, "gradient_clip_val", None)
+            fit.patch(trainer, "gradient_clip_val", None)
         if automatic:  # no callback hook spans the forward and the backward pass
-            loop = trainer.fit_loop.epoch_loop.automatic_optimization
-            make = partial(_make_closure, fit, trainer, self._weight, loop._make_closure)
-            fit.borrow(loop, "_make_closure", make)
+            loop = compat.optimization_loop(trainer)
+            make = getattr(loop, compat.MAKE_CLOSURE)
+            fit.patch(
+                loop, compat.MAKE_CLOSURE, partial(_closure, fit, trainer, self._weight, make)
+            )
         else:  # `on_before_backward` gets the loss only after the scaler has multiplied it
             backward = partial(_manual_backward, fit, trainer.strategy.backward)
-            fit.borrow(trainer.strategy, "backward", backward)
-        self._pass_on_stop(trainer)
+            fit.patch(trainer.strategy, "backward", backward)
+        self._stop_if_told(trainer)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._pass_on_stop(trainer)
+        self._stop_if_told(trainer)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.alive()
+            self._fit.heartbeat()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:  # there is none yet during the sanity check
-            self._fit.validated(_logged_in_this_stage(trainer))
-            self._pass_on_stop(trainer)
+            self._fit.report_validation(compat.metrics_of_this_stage(trainer))
+            self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on_stop(trainer)
+        self._stop_if_told(trainer)
         self._close(trainer, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        signalled = isinstance(exception, SIGTERMException)  # an exit with status 0
+        exceptions = compat.package_module(trainer, "utilities.exceptions")
+        signalled = isinstance(exception, exceptions.SIGTERMException)  # an exit with status 0
         self._close(trainer, Terminated() if signalled else exception)
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,44 +128,69 @@ class AutopilotCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None}  # spawned ranks get a copy of the callback
 
-    def _pass_on_stop(self, trainer: Any) -> None:
+    def _stop_if_told(self, trainer: Any) -> None:
         if self._fit and self._fit.open and self._fit.must_stop():
             trainer.should_stop = True
             # A stop is final, and Lightning would train on until these are met.
-            self._fit.borrow(trainer.fit_loop, "min_epochs", 0)
-            self._fit.borrow(trainer.fit_loop.epoch_loop, "min_steps", None)
+            self._fit.patch(trainer.fit_loop, "min_epochs", 0)
+            self._fit.patch(trainer.fit_loop.epoch_loop, "min_steps", None)
 
     def _close(self, trainer: Any, error: BaseException | None) -> None:
         if not self._fit:
             return
-        if trainer.checkpoint_callbacks:  # they come after this one, and may still save
+        # They run after this callback and may still save, so the best weights go to disk now.
+        if trainer.checkpoint_callbacks:
             self._fit.state()
         self._fit.close(error)
 
 
+def _refuse_unserved_strategy(trainer: Any) -> None:
+    strategies, name = compat.package_module(trainer, "strategies"), type(trainer.strategy).__name__
+    if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) or "XLA" in name:
+        raise unserved(name, "it reduces and applies the gradients out of autopilot's sight")
+    if isinstance(trainer.strategy, strategies.FSDPStrategy):
+        raise unserved(name, "its flat shards cannot be judged; use ModelParallelStrategy")
+
+
+def _training_objects(trainer: Any, module: Any, state: Any) -> TrainingObjects:
+    if len(trainer.optimizers) != 1:
+        why = "it guards exactly one; call autopilot.wrap for each in on_train_start"
+        raise unserved(f"{len(trainer.optimizers)} optimizers", why)
+    scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    objects = TrainingObjects.of(trainer.model, trainer.optimizers[0], scheduler, scaler, state)
+    objects.norm_by_group = True
+    add_averaged_models(objects, trainer.callbacks)
+    swa = compat.package_module(trainer, "callbacks").StochasticWeightAveraging
+    for callback in trainer.callbacks:
+        if isinstance(callback, swa):
+            average = SwaState(callback, compat.swa_average(callback), module)
+            objects.state[type(callback).__name__] = average
+    return objects
+
+
 def _plain_clip_norm(trainer: Any, module: Any) -> float | None:
-    """The Trainer's clip, unless it is by value or the module does its own."""
-    own = is_overridden("configure_gradient_clipping", module, LightningModule)
+    """The Trainer's clip. It is None where that is by value, or the module does its own."""
+    base = compat.package_module(trainer, "core").LightningModule
+    is_overridden = compat.package_module(trainer, "utilities.model_helpers").is_overridden
+    own = is_overridden("configure_gradient_clipping", module, base)
     by_norm = trainer.gradient_clip_algorithm in (None, "norm")
     return max(trainer.gradient_clip_val or 0, 0) if by_norm and not own else None
 
 
 def _tracker_runs(trainer: Any) -> dict[str, Any]:
+    """The MLflow and W&B runs that the trainer's loggers have opened."""
     runs: dict[str, Any] = {}
+    loggers = compat.package_module(trainer, "loggers")
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        if isinstance(logger, MLFlowLogger):
-            runs.setdefault("mlflow_run", (logger._tracking_uri, logger.run_id))
-        elif isinstance(logger, WandbLogger):
+        if isinstance(logger, loggers.MLFlowLogger):
+            runs.setdefault("mlflow_run", (compat.tracking_uri(logger), logger.run_id))
+        elif isinstance(logger, loggers.WandbLogger):
             runs.setdefault("wandb_run", logger.experiment)
     return runs
 
 
-def _logged_in_this_stage(trainer: Any) -> dict[str, Tensor]:
-    """`trainer.callback_metrics` mixes training with validation, and keeps stale values."""
-    return dict(trainer._logger_connector.metrics["callback"])
-
-
-def _make_closure(
+def _closure(
     fit: Fit,
     trainer: Any,
     weight: Weight,
@@ -174,40 +198,41 @@ def _make_closure(
     kwargs: OrderedDict[str, Any],
     optimizer: Any,
     batch_idx: int,
-) -> Closure:
-    """A closure that runs Lightning's own on the batch, or on each part of it."""
+) -> Any:
+    """A closure that runs Lightning's own on the batch, or on each micro-batch of it."""
+    closure_class, result_class = compat.closure_classes(trainer)
     batch = kwargs.get("batch")
     extra: dict[str, Any] = {}
     zeroed = False
 
-    def attempt(part: Any, share: float) -> Tensor | None:
+    def run_part(part: Any, share: float) -> Tensor | None:
         nonlocal zeroed
         arguments = kwargs if part is batch else OrderedDict(kwargs, batch=part)
         closure = make(arguments, optimizer, batch_idx)
         if zeroed:
-            closure._zero_grad_fn = None
-        if share != 1 and (backward := closure._backward_fn):
-            closure._backward_fn = lambda loss: backward(loss * share)
+            compat.skip_zero_grad(closure)
+        if share != 1:
+            compat.scale_backward(closure, share)
         result = closure.closure()
         zeroed = True
         extra.update(result.extra)
         return None if result.loss is None else result.loss * share
 
-    def run() -> ClosureResult:
+    def run_batch() -> Any:
         obstacle = None if "batch" in kwargs else "This training_step fetches its own batches."
-        loss = fit.accumulator.run(batch, attempt, weight, obstacle)
-        fit.trained_on(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
+        loss = fit.micro_batcher.run(batch, run_part, weight, obstacle)
+        fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
-            logged = _logged_in_this_stage(trainer)
-            fit.measured({name: logged[name] for name in wanted if name in logged})
-        return ClosureResult(loss, extra=extra)
+            logged = compat.metrics_of_this_stage(trainer)
+            fit.add_metrics({name: logged[name] for name in wanted if name in logged})
+        return result_class(loss, extra=extra)
 
-    return Closure(run)
+    return closure_class(run_batch)
 
 
 def _manual_backward(
     fit: Fit, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if loss.numel() == 1:
-        fit.trained_on(None, loss)
+        fit.report_batch(None, loss)
     return backward(loss, *args, **kwargs)

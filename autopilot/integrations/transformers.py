@@ -1,4 +1,4 @@
-"""autopilot under the Hugging Face Trainer: `Trainer(..., callbacks=[AutopilotCallback()])`."""
+"""The callback for the Hugging Face Trainer: `Trainer(..., callbacks=[AutopilotCallback()])`."""
 
 import inspect
 import re
@@ -17,17 +17,20 @@ except ModuleNotFoundError as missing:
 
 from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
-from autopilot.integrations._fit import Fit, RunDir, plan_for, swapped, unserved
+from autopilot.integrations import _transformers_compat as compat
+from autopilot.integrations._averages import add_averaged_models
+from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
+from autopilot.integrations._transformers_batches import TrainingStep
 from autopilot.pilot import Pilot
-from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
 
 __all__ = ["AutopilotCallback"]
 
-# Not the class's name: under that, the Trainer may replace the callback with a new object.
+# The key of our state in trainer_state.json. Under the class's name, the Trainer might replace the
+# callback with a new object on a resume.
 _STATE_KEY = "autopilot"
 _TIMINGS = re.compile(r"epoch|num_input_tokens_seen|.*_(runtime|per_second|preparation_time)")
-_ADVICE = (
+_OOM_ADVICE = (
     "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor, "
     "or, if it struck in evaluation, lower per_device_eval_batch_size."
 )
@@ -39,15 +42,27 @@ class AutopilotCallback(TrainerCallback):
     Args:
         config: a YAML path, a dict or a `Config`. None means the default policies.
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
+        state: more objects that a rollback restores, as in `wrap`. An `AveragedModel` that another
+            callback holds is found without it.
+        split_batches: whether a batch may be split by rows when memory runs out. By default it is
+            only where the loss is the Trainer's own, or that of TRL's `SFTTrainer`.
     """
 
-    def __init__(self, config: ConfigSource = None, run_dir: RunDir = None) -> None:
-        self._config, self._run_dir = config, run_dir
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        run_dir: RunDir = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        split_batches: bool | None = None,
+    ) -> None:
+        self._config, self._run_dir, self._state = config, run_dir, state
+        self._split_batches = split_batches
         self._fit: Fit | None = None
 
     @property
     def pilot(self) -> Pilot | None:
-        """That of the present or the latest training; None before the first."""
+        """The pilot of the present or the latest training. It is None before the first."""
         return self._fit.pilot if self._fit else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -55,28 +70,33 @@ class AutopilotCallback(TrainerCallback):
         self._close()
         _refuse_unserved(trainer)
         _open_tracker_runs(trainer)
+        model, scaler = trainer.model_wrapped, trainer.accelerator.scaler
         objects = TrainingObjects.of(
-            trainer.model_wrapped,
-            trainer.optimizer,
-            trainer.lr_scheduler,
-            trainer.accelerator.scaler,
+            model, trainer.optimizer, trainer.lr_scheduler, scaler, self._state
         )
+        add_averaged_models(objects, trainer.callback_handler.callbacks)
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
-        plan = plan_for(self._run_dir, saved, state.max_steps - state.global_step, _ADVICE)
-        clip_norm = max(args.max_grad_norm or 0, 0)
-        self._fit = fit = Fit(objects, self._config, plan, clip_norm)
+        steps_left = state.max_steps - state.global_step
+        options = session_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
+        own_clip = _overrides(trainer, compat.CLIP_GRAD_NORM)
+        clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
+        self._fit = fit = Fit(objects, self._config, options, clip_norm)
+        # In a search, a hopeless trial ends with the score of its last good weights.
+        fit.raises_on_giving_up = not state.is_hyper_param_search
         # The Trainer's events carry no loss, batch or error, and come after its clip.
-        for name, stand_in in _STAND_INS.items():
-            fit.borrow(trainer, name, partial(stand_in, fit, trainer, getattr(trainer, name)))
-        fit.borrow(trainer, "_clip_grad_norm", partial(_norm_without_clipping, trainer, objects))
-        self._pass_on_stop(control)
+        fit.patch(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
+        for name, wrapper in _METHOD_WRAPPERS.items():
+            fit.patch(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
+        if not own_clip:
+            fit.patch(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
+        self._stop_if_told(control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._pass_on_stop(control)
+        self._stop_if_told(control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.alive()
+            self._fit.heartbeat()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._fit:
@@ -87,13 +107,13 @@ class AutopilotCallback(TrainerCallback):
                 metrics[name] = value
             if not _TIMINGS.fullmatch(name):
                 metrics[re.sub("^eval_", "val_", name)] = value
-        self._fit.validated(metrics)
-        self._pass_on_stop(control)
+        self._fit.report_validation(metrics)
+        self._stop_if_told(control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
 
-    def _pass_on_stop(self, control: Any) -> None:
+    def _stop_if_told(self, control: Any) -> None:
         if self._fit and self._fit.open and self._fit.must_stop():
             control.should_training_stop = True
 
@@ -103,7 +123,7 @@ class AutopilotCallback(TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """The Trainer gives its callbacks everything but itself."""
+    """The Trainer up the stack. It gives its callbacks everything but itself."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(trainer := frame.f_locals.get("self"), Trainer):
@@ -112,7 +132,12 @@ def _calling_trainer() -> Any:
     raise AutopilotError("this AutopilotCallback works only inside transformers.Trainer.train()")
 
 
+def _overrides(trainer: Any, method: str) -> bool:
+    return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
+
+
 def _refuse_unserved(trainer: Any) -> None:
+    compat.require_known_trainer(trainer)
     accelerator = trainer.accelerator
     kind = accelerator.distributed_type.value
     if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
@@ -124,54 +149,20 @@ def _refuse_unserved(trainer: Any) -> None:
 
 
 def _open_tracker_runs(trainer: Any) -> None:
-    """A tracker's callback that is listed after this one has not started its run yet."""
+    """Starts the runs of tracker callbacks that are listed after this one, so as to join them."""
     from transformers.integrations.integration_utils import MLflowCallback, WandbCallback
 
     trackers: tuple[type[Any], ...] = (MLflowCallback, WandbCallback)
     for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, trackers) and not callback._initialized:
+        if isinstance(callback, trackers) and not compat.has_started_run(callback):
             callback.setup(trainer.args, trainer.state, trainer.model)
 
 
-def _training_step(
-    fit: Fit,
-    trainer: Any,
-    step: Callable[..., Tensor],
-    model: Any,
-    inputs: Any,
-    num_items_in_batch: Any = None,
-) -> Tensor:
-    def attempt(part: Any, share: float) -> Tensor:
-        if share == 1:
-            return step(model, part, num_items_in_batch)
-        # A loss may be a sum over the update's item count, or ignore that count and be a mean.
-        # Taking the share of both the count and the loss is right for either.
-        items = None if num_items_in_batch is None else num_items_in_batch * share
-        whole = trainer.accelerator.backward
-        with swapped(trainer.accelerator, "backward", lambda loss, **k: whole(loss * share, **k)):
-            return step(model, part, items) * share
+def _unclipped_norm(trainer: Any, objects: TrainingObjects, model: Any) -> Tensor | None:
+    """The gradient norm for the Trainer's log, in the place of its clip.
 
-    obstacle = None if isinstance(inputs, Mapping) else "This Trainer's batch is not a mapping."
-    loss = fit.accumulator.run(inputs, attempt, partial(_items, trainer), obstacle)
-    assert loss is not None
-    fit.trained_on(inputs, loss * trainer.current_gradient_accumulation_steps)
-    return loss
-
-
-def _items(trainer: Any, part: Any) -> Any:
-    """What the loss is a mean over: the labels that count, else the rows."""
-    labels = part.get("shift_labels", part.get("labels"))
-    if not isinstance(labels, Tensor):
-        return count_rows(part)
-    model = trainer.model
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    if generates and not model.config.is_encoder_decoder and "shift_labels" not in part:
-        labels = labels[..., 1:]  # a causal model predicts all but the first
-    return labels.ne(-100).sum()
-
-
-def _norm_without_clipping(trainer: Any, objects: TrainingObjects, model: Any) -> Tensor | None:
-    """For the Trainer's log. Given None it measures for itself, which spreads a NaN to all."""
+    Given None, the Trainer measures with a clip at infinity, which spreads one NaN to all.
+    """
     if objects.sharded:
         return None
     trainer.accelerator.unscale_gradients()
@@ -184,7 +175,7 @@ def _get_batch_samples(fit: Fit, trainer: Any, get: Callable[..., Any], *a: Any,
     return ([], None) if fit.pilot.should_stop else get(*a, **k)
 
 
-def _closing_on_error(fit: Fit, trainer: Any, work: Callable[..., Any], *a: Any, **k: Any) -> Any:
+def _close_on_error(fit: Fit, trainer: Any, work: Callable[..., Any], *a: Any, **k: Any) -> Any:
     try:
         return work(*a, **k)
     except BaseException as error:
@@ -201,18 +192,18 @@ def _save_checkpoint(fit: Fit, trainer: Any, save: Callable[..., Any], *a: Any, 
             del trainer.state.stateful_callbacks[_STATE_KEY]
 
 
-def _closing_first(fit: Fit, trainer: Any, finalize: Callable[..., Any], *a: Any, **k: Any) -> Any:
+def _close_first(fit: Fit, trainer: Any, finalize: Callable[..., Any], *a: Any, **k: Any) -> Any:
     # The trackers' callbacks hear of the end before this one does, and end their runs.
     fit.must_stop()
     fit.close()
     return finalize(*a, **k)
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "training_step": _training_step,
+# Each is called with the fit, the trainer and the method that it wraps, then the arguments.
+_METHOD_WRAPPERS: dict[str, Callable[..., Any]] = {
     "get_batch_samples": _get_batch_samples,
-    "_run_epoch": _closing_on_error,
-    "_evaluate": _closing_on_error,
-    "_save_checkpoint": _save_checkpoint,
-    "_finalize_training": _closing_first,
+    compat.RUN_EPOCH: _close_on_error,
+    compat.EVALUATE: _close_on_error,
+    compat.SAVE_CHECKPOINT: _save_checkpoint,
+    compat.FINALIZE_TRAINING: _close_first,
 }

@@ -24,6 +24,8 @@ _PLACES = (
     ("torch/utils/data/", "data"),
     ("torchdata/", "data"),
     ("torch/autograd/", "backward"),
+    # On a GPU `backward` returns at once, and the host waits for it in our read of the metrics.
+    ("autopilot/training/metric_buffer.py", "backward"),
     ("torch/optim/", "update"),
 )
 

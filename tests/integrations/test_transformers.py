@@ -1,4 +1,5 @@
 import json
+import weakref
 from pathlib import Path
 
 import peft
@@ -84,7 +85,8 @@ def test_a_split_batch_is_weighed_by_its_tokens(kind):
     calls = []
     settings = {"kind": kind, "optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
     whole = train(gpt(), **settings)
-    model, callback = gpt(), AutopilotCallback(QUIET)
+    opt_in = None if kind is transformers.Trainer else True
+    model, callback = gpt(), AutopilotCallback(QUIET, split_batches=opt_in)
     model.transformer.h[0].mlp.register_forward_hook(limit)
     split = train(model, callback, **settings)
     assert [d.actions for d in callback.pilot.decisions] == [["halve_batch"]] * 2
@@ -149,3 +151,51 @@ def test_deepspeed_is_refused():
     with pytest.raises(autopilot.AutopilotError, match="cannot serve DEEPSPEED"):
         train(gpt(), UnderDeepSpeed(), AutopilotCallback(QUIET))
     assert not Path("autopilot-runs").exists()
+
+
+def test_a_subclass_that_clips_for_itself_still_does():
+    class ByValue(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+
+    job, framework = Job(4, clip=1.0, sgd=True), kit.Transformers()
+    plain = kit.weights(framework.train(job, trainer=ByValue))
+    guarded = kit.weights(framework.train(job, AutopilotCallback(QUIET), trainer=ByValue))
+    assert torch.equal(guarded, plain)
+
+
+def test_a_hopeless_trial_does_not_end_a_search_and_no_trial_keeps_its_memory():
+    class Watcher(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            left_over.append(sum(tensor() is not None for tensor in held))
+
+        def on_step_end(self, args, state, control, model, optimizer, **kwargs):
+            tensors = [model.last.weight, *optimizer.state.get(model.last.weight, {}).values()]
+            held.extend(map(weakref.ref, tensors))
+
+        def on_train_end(self, args, state, control, **kwargs):
+            pilots.append(callback.pilot)
+
+    def model_init(trial):
+        net = Job().build()
+        if trial and trial.number == 1:
+            net.last.register_forward_hook(lambda module, args, output: output * torch.nan)
+        return net
+
+    held, left_over, pilots = [], [], []
+    callback = AutopilotCallback(
+        QUIET | {"policies": {"when": "nan", "do": "rollback", "limit": 1}}
+    )
+    kit.reset_accelerate()
+    settings = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    trainer = transformers.Trainer(
+        args=transformers.TrainingArguments("saved", max_steps=6, **settings),
+        model_init=model_init,
+        train_dataset=kit.rows(64, 0),
+        eval_dataset=kit.VALIDATION,
+        callbacks=[Watcher(), callback],
+    )
+    best = trainer.hyperparameter_search(lambda trial: {}, lambda m: m["eval_loss"], n_trials=3)
+    assert [pilot.summary().status for pilot in pilots] == ["finished", "gave_up", "finished"]
+    assert best.run_id != "1"
+    assert left_over == [0, 0, 0]

@@ -100,7 +100,9 @@ def run(build, steps, run_dir=None, ruin_at=None, crash_at=None):
         "snapshots": {"every_steps": 3, "trust_after": 1},
         "policies": {"when": "nan", "do": "rollback"},
     }
-    pilot = run_dir and autopilot.wrap(model, optimizer, config=config, run_dir=run_dir, resume=True)
+    pilot = run_dir and autopilot.wrap(
+        model, optimizer, config=config, run_dir=run_dir, resume=True
+    )
     steps = range(1, steps + 1) if isinstance(steps, int) else steps
     with contextlib.suppress(KeyError), pilot or contextlib.nullcontext():
         for step in pilot.batches(steps) if pilot else steps:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from autopilot.training.microbatch.splitting import count_rows, split
+from autopilot.training.microbatch.splitting import count_rows, obstacle_to_splitting, split
 
 Pair = namedtuple("Pair", "x y")
 
@@ -91,3 +91,24 @@ def test_a_batch_encoding_stays_one_and_is_not_changed():
 @pytest.mark.parametrize("batch", [3, object(), {}, (pack_sequence(ragged(3)[::-1]), ids(3))])
 def test_what_has_no_rows_is_not_split(batch):
     assert count_rows(batch) is None
+
+
+GRID = torch.tensor([[1, 2, 2], [1, 4, 2], [1, 2, 2], [1, 2, 4]])
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"pixel_values": torch.zeros(64, 12)},
+        {"patches": torch.zeros(24, 12), "grid": GRID},
+        {"nested": {"nodes": torch.zeros(9, 5), "counts": torch.tensor([1, 2, 3, 3])}},
+        {"tokens": ids(9), "offsets": torch.tensor([0, 1, 3, 6, 9])},
+    ],
+)
+def test_items_that_lie_end_to_end_forbid_splitting(extra):
+    assert "for 4 rows" in obstacle_to_splitting({"x": wide(4), "y": ids(4), "z": ids(4)} | extra)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_usual_batches_have_no_obstacle(shape):
+    assert obstacle_to_splitting(SHAPES[shape][0](5)) is None
