@@ -19,7 +19,7 @@ from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
 from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._averages import add_averaged_models
-from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
+from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
 from autopilot.integrations._transformers_batches import TrainingStep
 from autopilot.pilot import Pilot
 from autopilot.training.objects import TrainingObjects
@@ -77,26 +77,24 @@ class AutopilotCallback(TrainerCallback):
         add_averaged_models(objects, trainer.callback_handler.callbacks)
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
-        options = session_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
+        options = plan_for(self._run_dir, saved, steps_left, _OOM_ADVICE)
         own_clip = _overrides(trainer, compat.CLIP_GRAD_NORM)
         clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
-        # In a search, a hopeless trial ends with the score of its last good weights.
-        fit.raises_on_giving_up = not state.is_hyper_param_search
         # The Trainer's events carry no loss, batch or error, and come after its clip.
-        fit.patch(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
+        fit.borrow(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
         for name, wrapper in _METHOD_WRAPPERS.items():
-            fit.patch(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
+            fit.borrow(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
         if not own_clip:
-            fit.patch(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
-        self._stop_if_told(control)
+            fit.borrow(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
+        self._stop_if_told(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop_if_told(control)
+        self._stop_if_told(state, control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.heartbeat()
+            self._fit.alive()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._fit:
@@ -107,14 +105,14 @@ class AutopilotCallback(TrainerCallback):
                 metrics[name] = value
             if not _TIMINGS.fullmatch(name):
                 metrics[re.sub("^eval_", "val_", name)] = value
-        self._fit.report_validation(metrics)
-        self._stop_if_told(control)
+        self._fit.validated(metrics)
+        self._stop_if_told(state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
 
-    def _stop_if_told(self, control: Any) -> None:
-        if self._fit and self._fit.open and self._fit.must_stop():
+    def _stop_if_told(self, state: Any, control: Any) -> None:
+        if self._fit and self._fit.open and _must_stop(self._fit, state):
             control.should_training_stop = True
 
     def _close(self) -> None:
@@ -130,6 +128,11 @@ def _calling_trainer() -> Any:
             return trainer
         frame = frame.f_back
     raise AutopilotError("this AutopilotCallback works only inside transformers.Trainer.train()")
+
+
+def _must_stop(fit: Fit, state: Any) -> bool:
+    """Giving up raises, except in a search: there the trial is scored on its last good weights."""
+    return fit.pilot.should_stop if state.is_hyper_param_search else fit.must_stop()
 
 
 def _overrides(trainer: Any, method: str) -> bool:
@@ -194,7 +197,7 @@ def _save_checkpoint(fit: Fit, trainer: Any, save: Callable[..., Any], *a: Any, 
 
 def _close_first(fit: Fit, trainer: Any, finalize: Callable[..., Any], *a: Any, **k: Any) -> Any:
     # The trackers' callbacks hear of the end before this one does, and end their runs.
-    fit.must_stop()
+    _must_stop(fit, trainer.state)
     fit.close()
     return finalize(*a, **k)
 
