@@ -91,7 +91,7 @@ def _wandb(settings: WandbSettings, state: SyncState, file: Path) -> Sink:
 
 
 def _publish(sink: Sink, state: SyncState, file: Path) -> list[str]:
-    cursor, lines, link = sink.cursor, list[str](), None
+    cursor, lines = sink.cursor, list[str]()
     if cursor.complete == file.stat().st_size:
         result = "is up to date"
     else:
@@ -102,11 +102,10 @@ def _publish(sink: Sink, state: SyncState, file: Path) -> list[str]:
         if not worker.wait():
             raise AutopilotError(f"cannot publish to {sink.destination}: {worker.problem}")
         result = f"received {worker.sent:,} points and the journal"
-        link = worker.link
+        if worker.link:  # before the result, whose last word programs take as the run's reference
+            lines.append(worker.link.sentence())
     project = f"{cursor.address}/" if cursor.tracker == "wandb" else ""
     lines.append(f"{sink.destination} {result}: {cursor.tracker}:{project}{cursor.run_id}")
-    if link:
-        lines.append(link.sentence())
     if sink.destination.endswith("offline)"):
         lines.append("An offline run reaches W&B through `wandb sync`.")
     return lines

@@ -265,7 +265,7 @@ def test_a_deleted_run_warns_once(client):
 def test_sync_publishes_an_untracked_run_once(client):
     run = Run().train(300).decide().end()
     assert not (run.dir / "trackers.json").exists()
-    assert "received" in trackers.sync(run.dir)[0]
+    assert "received" in trackers.sync(run.dir)[-1]
     sent = curve(client, run.id, "autopilot/loss")
     assert sent[-1] == (300, 1 / 300)
     assert "up to date" in trackers.sync(run.dir)[0]
