@@ -1,7 +1,7 @@
 """The functions that `autopilot` exports."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def wrap(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     scheduler: Any = None,
     *,
     scaler: GradScaler | None = None,
@@ -34,6 +34,8 @@ def wrap(
     """Hooks the optimizer and the scaler in place, and starts to guard and log the run.
 
     Args:
+        optimizer: one, or a list of those that train the model together.
+        scheduler: one, or a list.
         config: a YAML path, a dict or a `Config`. None means the default policies.
         run_dir: by default a new folder under ./autopilot-runs.
         state: more objects with `state_dict` and `load_state_dict`, such as an EMA or a loader.

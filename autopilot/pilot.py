@@ -1,6 +1,6 @@
 """`Pilot`, the object that `autopilot.wrap` returns."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -20,7 +20,12 @@ class Pilot:
     """The user's handle on a guarded run. `autopilot.wrap` makes it."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._own_session = session
+
+    @property
+    def _session(self) -> Session:
+        """Its own, until that has joined the session of another optimizer of the same model."""
+        return self._own_session.successor or self._own_session
 
     @property
     def steps(self) -> int:
@@ -36,6 +41,11 @@ class Pilot:
     def should_stop(self) -> bool:
         """True once a policy has stopped the run, or autopilot has given up on it."""
         return self._session.should_stop
+
+    @property
+    def gave_up(self) -> bool:
+        """True where the stop came because a fault could not be repaired."""
+        return self._session.gave_up
 
     @property
     def decisions(self) -> list[Decision]:
@@ -76,13 +86,31 @@ class Pilot:
         """Declares a stretch, such as an export or an upload, that is not a hang however long."""
         return self._session.long_phase()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The step count, cuts, clip, micro-batch, limits and baseline, for your own checkpoints.
+
+        It holds no weights, and loads with `weights_only=True`.
+        """
+        return self._session.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a `state_dict()`. Call it on every rank, after loading the weights."""
+        self._session.load_state_dict(state)
+
+    def best_state_dict(self) -> dict[str, Any] | None:
+        """A copy of the model's state dict at its best validation, also after `close`.
+
+        It is None before the first validation, and in a dry run, which copies no weights.
+        """
+        return self._session.best_state_dict()
+
     def summary(self) -> Summary:
         """Best validation loss, final loss, mean step time, warnings and interventions."""
         return self._session.summary()
 
     def close(self) -> None:
         """Removes every hook, and flushes within `close_seconds`. It also runs at exit."""
-        self._session.close()
+        self._own_session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,5 +121,5 @@ class Pilot:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        self._session.close(error)
+        self._own_session.close(error)
         return isinstance(error, TrainingStopped) and not error.gave_up and self.should_stop

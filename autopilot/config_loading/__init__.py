@@ -42,13 +42,19 @@ def load_config(
     config = _validate(file.data if file else source, file)
     if clip_norm and config.clip_norm is None:
         config = config.model_copy(update={"clip_norm": float(clip_norm)})
-    lacking = {*lacks, *(["clip_norm"] if config.clip_norm is None else [])}
     for number, policy in enumerate(config.policies if strict else ()):
         for index, action in enumerate(policy.do):
             # Without a scaler, scale_collapse never fires, so one file can serve every precision.
-            if policy.when != ("scale_collapse",) and (problem := unmet_need(action, lacking)):
+            if policy.when != ("scale_collapse",) and (problem := unmet_need(action, lacks)):
                 raise ConfigError(_located(("policies", number, "do", index), problem, file))
-    return _resolved(config, lacking & {"clip_norm"})
+    return _resolved(config)
+
+
+def expects_a_clip(config: Config) -> bool:
+    """Whether a policy of the user's scales a clip. Only the first update shows if there is one."""
+    defaults = [policy.do for policy in _defaults().policies]
+    own = [policy for policy in config.policies if policy.do not in defaults]
+    return any(action.needs == "clip_norm" for policy in own for action in policy.do)
 
 
 def load_unresolved(path: Path) -> Config:
@@ -106,11 +112,11 @@ def _located(location: Sequence[str | int], problem: str, file: YamlFile | None)
     return f"{where}: {key.lstrip('.')}: {problem}" if key else f"{where}: {problem}"
 
 
-def _resolved(config: Config, lacking: set[str]) -> Config:
+def _resolved(config: Config) -> Config:
     policies = list(config.policies)
     for policy in _defaults().policies if config.defaults else ():
         when = tuple(name for name in policy.when if not config.guards(str(name)))
-        if when and not any(action.needs in lacking for action in policy.do):
+        if when:
             policies.append(policy.model_copy(update={"when": when}))
     in_force = {name for policy in policies for name in policy.when if isinstance(name, str)}
     detectors = {

@@ -1,6 +1,7 @@
 """Prints a live run's progress, decisions, warnings and final summary to stderr."""
 
 import math
+from collections.abc import Callable
 from time import monotonic
 from typing import Literal
 
@@ -31,11 +32,12 @@ class ConsoleReporter:
         run: RunSummary,
         mode: Literal["auto", "plain", "off"] = "auto",
         perplexity: bool = False,
+        run_name: Callable[[], str] = str,
     ) -> None:
         self._run = run
         self._quiet = mode == "off"
         self._perplexity = perplexity
-        self._stderr = StderrWriter(plain=mode == "plain")
+        self._stderr = StderrWriter(mode == "plain", lambda: wording.clean(run_name()))
         self._progress = ProgressLine(perplexity)
         self._validation = ValidationLine(run, perplexity)
         self._in_pass = False
@@ -57,6 +59,10 @@ class ConsoleReporter:
         """Prints a line that needs no attention, such as a link. Any thread may call it."""
         if not self._quiet:
             self._stderr.say(wording.clean(message))
+
+    def announce(self, message: str) -> None:
+        """As `inform`, for a line that matters too much to be left out in the mode `off`."""
+        self._stderr.say(wording.clean(message))
 
     def warn(self, message: str) -> None:
         self._stderr.say(f"warning: {wording.clean(message)}", tone="warn")

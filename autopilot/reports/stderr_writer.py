@@ -5,7 +5,7 @@ import os
 import sys
 import textwrap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, TextIO
 
@@ -23,7 +23,9 @@ _LOCK_SECONDS = 2.0  # seconds; a watchdog must not wait for a thread that hangs
 class StderrWriter:
     """Prints messages, and below them one status line that is redrawn in place. Never raises."""
 
-    def __init__(self, plain: bool = False) -> None:
+    def __init__(self, plain: bool = False, run_name: Callable[[], str] = str) -> None:
+        """`run_name()`, unless empty, ends each line of a log, or each heading on a terminal."""
+        self._run_name = run_name
         self._plain = plain
         self._shown = 0  # the length of the status line on screen
         self._lock = threading.RLock()
@@ -46,8 +48,10 @@ class StderrWriter:
         column = max((len(label) + 2 for label, _ in rows if label), default=0)
         parts = [(f"{_PREFIX} ", head, 2)]
         parts += [(f"  {label:{column}}", text, column + 2) for label, text in rows]
-        lines = []
-        for lead, text, indent in parts:
+        lines: list[str] = []
+        name = self._run_name()
+        for lead, words, indent in parts:
+            text = f"{words}  [{name}]" if name and not (terminal and lines) else words
             if terminal:
                 lines += textwrap.wrap(
                     lead + text,

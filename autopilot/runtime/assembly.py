@@ -4,7 +4,6 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import autopilot
 from autopilot import journal
@@ -12,17 +11,20 @@ from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Start
 from autopilot.core.rules import RULES_REVISION
-from autopilot.core.snapshot_index import SnapshotKey
 from autopilot.runtime.checkpoint_files import CheckpointFiles
 from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.ending import Ending
+from autopilot.runtime.loaded_weights import SETUP_KEY, WeightsAtWrap
 from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.resume import Resumer
 from autopilot.runtime.steering import CommandSources, Steering
 from autopilot.runtime.update_cycle import UpdateCycle
 from autopilot.training.checkpoints.best import BestWeights
+from autopilot.training.checkpoints.final_weights import FinalWeights
 from autopilot.training.data_position import DataPosition
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
@@ -32,11 +34,6 @@ from autopilot.training.objects import TrainingObjects
 from autopilot.training.sigterm import Sigterm
 from autopilot.training.step_meter import StepMeter
 from autopilot.training.watchdog import Heartbeat
-
-_OTHER_RULES = (
-    "The checkpoint was written under other rules. Its cuts, limits and baseline hold; the "
-    "detectors' statistics start afresh, and interventions that awaited an outcome get none."
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,6 +58,9 @@ class Components:
     checkpoint_schedule: CheckpointSchedule
     checkpoint_step: int  # of the checkpoint that was resumed, else 0
     best_weights: BestWeights
+    final_weights: FinalWeights
+    ending: Ending
+    resumer: Resumer
     start: Start
 
 
@@ -74,21 +74,26 @@ def assemble(
     files = CheckpointFiles(objects, ranks, layout, live, recorder, config.checkpoint.keep)
     best_weights = BestWeights(layout, ranks, live, config.checkpoint.keep)
     position = DataPosition(objects, recorder.warn)
+    resumer = Resumer(config, ranks, live, best_weights, recorder)
+    final_weights = FinalWeights(objects, ranks, layout, live, run_dir, files.wait)
+    ending = Ending(final_weights, recorder)
 
     earlier = recorder.read_earlier() if options.resume else None
+    at_wrap = WeightsAtWrap(objects, live, resuming=earlier is not None and not options.saved)
     checkpoint = files.load_newest() if options.resume and not options.saved else None
+    if checkpoint and earlier:
+        writes, path = earlier.setup.get(SETUP_KEY), str(files.newest_name())
+        if warning := at_wrap.replacement_warning(writes, f"{path}, of step {checkpoint.step}"):
+            recorder.warn(warning)
     saved = checkpoint._asdict() if checkpoint else options.saved
     step = saved["step"] if saved else 0
     total_steps = options.total_steps or getattr(objects.scheduler, "total_steps", None)
     setup = objects.describe() | {"world_size": ranks.size, "total_steps": total_steps}
+    setup[SETUP_KEY] = at_wrap.writes
     setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.save_first(step)))
     engine = Engine(config, setup)
     if saved:
-        if not engine.load_state_dict(saved["engine"]):
-            recorder.note("info", _OTHER_RULES, step)
-        if options.saved and config.uses("restore_best") and not config.dry_run:
-            _load_best_weights(engine, options.saved, best_weights, live, ranks, recorder)
-        engine.resume(_held_snapshots(live, config, step if setup["snapshot"] else None))
+        resumer.resume(engine, saved, bool(setup["snapshot"]))
     start = Start(
         journal.FORMAT,
         autopilot.__version__,
@@ -101,12 +106,15 @@ def assemble(
         RULES_REVISION,
     )
     sources = CommandSources(config, recorder, ranks.rank)
-    recorder.open(start, options.tracker_runs)
+    open_run = recorder.open_when_needed if earlier and not saved else recorder.open
+    open_run(start, options.tracker_runs)
 
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
     meter = StepMeter(objects, layout, live.train_state, hyperparams, recorder.warn)
     diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
-    controller = Controller(engine, config, recorder, live, meter, hyperparams, diagnoses, step)
+    controller = Controller(
+        engine, config, recorder, live, meter, hyperparams, diagnoses, ending, step
+    )
     checkpoint_step = checkpoint.step if checkpoint else 0
     schedule = CheckpointSchedule(config.checkpoint, live, sigterm, ranks.size, checkpoint_step)
     sync = RankSync(ranks, controller, recorder, schedule, heartbeat)
@@ -157,35 +165,8 @@ def assemble(
         checkpoint_schedule=schedule,
         checkpoint_step=checkpoint_step,
         best_weights=best_weights,
+        final_weights=final_weights,
+        ending=ending,
+        resumer=resumer,
         start=start,
     )
-
-
-def _held_snapshots(live: LiveRun, config: Config, step: int | None) -> list[SnapshotKey]:
-    """The snapshots that came through a resume. A dry run copies none, so it imagines them."""
-    if config.dry_run:
-        return ["best"] if step is None else ["best", step]
-    named: tuple[SnapshotKey, ...] = ("best", "trial")
-    return [*live.store.steps, *(key for key in named if live.has(key))]
-
-
-def _load_best_weights(
-    engine: Engine,
-    saved: dict[str, Any],
-    best_weights: BestWeights,
-    live: LiveRun,
-    ranks: Ranks,
-    recorder: Recorder,
-) -> None:
-    """A trainer's checkpoint holds only the latest weights, so the best are in the run folder."""
-    best = engine.best
-    if best is None:
-        return
-    with recorder.guarded("loading the best weights"):
-        best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
-    if not all(ranks.gather(live.has("best"))):
-        live.store.drop("best")
-        recorder.warn(
-            f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; restore_best "
-            "can go back only to the best validation from here on"
-        )

@@ -3,7 +3,11 @@
 from typing import Any, NamedTuple
 
 from autopilot.runtime.recorder import Recorder
+from autopilot.torch_utils.optimizer_group import (
+    members_of,
+)
 from autopilot.training.checkpoints.directory import CheckpointDirectory
+from autopilot.training.checkpoints.model_state import OTHER_OPTIMIZERS
 from autopilot.training.checkpoints.writer import CheckpointWriter
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
@@ -33,6 +37,8 @@ class CheckpointFiles:
         keep: int,
     ) -> None:
         self._ranks, self._live, self._recorder = ranks, live, recorder
+        self.awaits_optimizers = False  # the resumed checkpoint has more than the run has yet
+        self._objects = objects
         self._directory = CheckpointDirectory(recorder.run_dir, keep)
         self._writer = CheckpointWriter(
             objects,
@@ -54,6 +60,8 @@ class CheckpointFiles:
             contents = self._writer.contents
             contents.check_layout(path, manifest["layout"])
             loop = contents.load(path, manifest, self._live.store)
+            stored = 1 + len(manifest["layout"].get(OTHER_OPTIMIZERS, ()))
+            self.awaits_optimizers = stored > len(members_of(self._objects.optimizer))
             self._live.schedule_snapshot(manifest["snapshot_due_at"])
             state = LoopState(
                 manifest["step"], manifest["engine"], loop["position"], loop["validation"]
@@ -63,6 +71,7 @@ class CheckpointFiles:
 
     def write(self, state: LoopState, last: bool) -> None:
         """Writes in the background, but the `last` of a run is on disk when this returns."""
+        self.awaits_optimizers = False
         manifest = {
             "step": state.step,
             "engine": state.engine,

@@ -3,9 +3,10 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autopilot.config_loading import expects_a_clip
 from autopilot.core.commands import (
     Command,
     RestoreSnapshot,
@@ -20,6 +21,7 @@ from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Facts, Kind, Observation
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.ending import Ending
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt, Update
 from autopilot.training.hyperparams import HyperparamOverride
@@ -41,6 +43,7 @@ class Controller:
         meter: StepMeter,
         hyperparams: HyperparamOverride,
         diagnoses: DiagnosisRunner,
+        ending: Ending,
         steps: int,
     ) -> None:
         self.steps = steps  # updates attempted so far
@@ -49,8 +52,9 @@ class Controller:
         self._engine, self._recorder, self._live = engine, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._dry_run = config.dry_run
-        self.keeps_best = config.uses("restore_best") or bool(config.checkpoint.every_steps)
+        self._ending = ending
         self._apply_overrides()
+        self._notice_stop(())
 
     # What the engine has decided so far.
 
@@ -80,6 +84,11 @@ class Controller:
     @property
     def snapshot_steps(self) -> list[int]:
         return self._engine.snapshot_steps
+
+    @property
+    def has_clip(self) -> bool:
+        """Whether the config clips the gradients, or the loop has been seen to."""
+        return bool(self._engine.config.clip_norm) or "clip_norm" in self._engine.latest_metrics
 
     def overrides_for(self, rate: float) -> tuple[float, float, float | None]:
         """The factors on `rate` and on weight decay, and the clip norm, for the coming update."""
@@ -111,6 +120,14 @@ class Controller:
         with self.lock:
             self._engine.load_state_dict(state)
 
+    def restart(self, step: int, load: Callable[[Engine], None]) -> None:
+        """Goes on from `step`, with the state that `load` puts into the engine."""
+        with self.lock:
+            load(self._engine)
+            self.steps = step
+        self._apply_overrides()
+        self._notice_stop(())
+
     # Observations in, decisions out.
 
     def decide(self, seen: Observation, attempt: Attempt | None = None) -> Update:
@@ -126,6 +143,10 @@ class Controller:
             return Update.APPLY
         for command in commands:
             self._carry_out(command, attempt)
+        if seen.kind != "failed":  # that comes in the middle of another observation's commands
+            self._notice_stop(commands)
+        if seen.kind not in ("hang", "failed"):
+            self._ending.save_weights(together=seen.kind in ("step", "eval"))
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
             self._apply_overrides()
             self._exit_if_asked(seen)
@@ -142,6 +163,14 @@ class Controller:
             self._carry_out(command, None)
         self._hyperparams.set_overrides(None)
 
+    def warn_of_missing_clip(self, loop_clip_norm: float | None) -> None:
+        config = self._engine.config
+        if expects_a_clip(config) and config.clip_norm is None and loop_clip_norm is None:
+            self._recorder.warn(
+                "scale_clip_norm has no clip to scale: the loop has not called clip_grad_norm_ on "
+                "all its gradients, and clip_norm is not set"
+            )
+
     def warn_of_missing_metrics(self) -> None:
         for name in self.watched_metrics if self.steps else ():
             if name not in _DERIVED_METRICS and name not in self._engine.latest_metrics:
@@ -153,7 +182,7 @@ class Controller:
                 if isinstance(record, Decision):
                     self._diagnoses.explain(record, self._meter, attempt)
                 self._recorder.write(record)
-            case SaveSnapshot(key) if key != "best" or self.keeps_best:
+            case SaveSnapshot(key):
                 self._live.save(key)
             case RetainSnapshots(keys):
                 self._live.retain(keys)
@@ -175,6 +204,12 @@ class Controller:
             problem = f"{what} failed ({type(error).__name__}: {error})"
             self._recorder.warn(problem)
             self.report("failed", {"decision": decision, "error": problem})
+
+    def _notice_stop(self, commands: Sequence[Command]) -> None:
+        if self.stop_reason is not None:
+            restored = [one.key for one in commands if isinstance(one, RestoreSnapshot)]
+            best = restored[-1:] == ["best"] and self._live.has("best")
+            self._ending.stopped(self.stop_reason, self.gave_up, restored_best=best)
 
     def _exit_if_asked(self, seen: Observation) -> None:
         # With a checkpoint asked for too, the exit waits until that has been written.

@@ -42,6 +42,11 @@ class DiagnosisRunner:
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
         self._looks: dict[str, tuple[int, int]] = {}
 
+    def follow(self, objects: TrainingObjects) -> None:
+        """The run has gained an optimizer."""
+        self._diagnoser.close()
+        self._diagnoser = Diagnoser(objects.outer, objects.optimizer, self._recorder.run_dir)
+
     def explain(self, decision: Decision, meter: StepMeter, attempt: Attempt | None) -> None:
         """Adds a diagnosis to the evidence. Every rank calls it; the one at fault does the work."""
         if decision.detector in _WITHOUT_GRADIENTS:

@@ -1,6 +1,7 @@
 """Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from autopilot.reports.console_reporter import ConsoleReporter
 from autopilot.reports.overview import save_overview
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
+from autopilot.runtime.sweeps import ChangedRates, RunName
 from autopilot.trackers.sink import REPORT
 
 
@@ -39,9 +41,10 @@ class Recorder:
         self.step = 0
         self.closed = False
         self._summary = RunSummary()
+        name = RunName(run_dir)
         self.decisions: list[Decision] = []
         self._console = ConsoleReporter(
-            self._summary, "off" if rank else config.progress, config.perplexity
+            self._summary, "off" if rank else config.progress, config.perplexity, name.shown
         )
         self.lock = threading.RLock()
         self._config = config
@@ -50,7 +53,10 @@ class Recorder:
         self._publisher: trackers.Publisher | None = None
         self._notifier: notifications.Notifier | None = None
         self._early: list[Record] | None = []  # held until the start record is written
+        self._deferred: tuple[Start, dict[str, Any]] | None = None  # the arguments of `open`
         self._warned: set[str] = set()
+        self._status: tuple[Status, str] | None = None  # known before the close, after a stop
+        self._rates = ChangedRates()
 
     def read_earlier(self) -> Start | None:
         """Takes in the journal of the run that is being resumed, and returns its first record."""
@@ -89,11 +95,39 @@ class Recorder:
         with self.guarded("the display"):
             self._console.banner(banner_lines(self._config, self.run_dir, destinations, start.step))
 
+    def open_when_needed(self, start: Start, tracker_runs: dict[str, Any]) -> None:
+        """As `open`, but not before there is something to record.
+
+        A start at step 0 supersedes all that an earlier journal holds, and the script may be about
+        to load a state from which that run goes on.
+        """
+        if self._early:
+            self.open(start, tracker_runs)
+        else:
+            self._deferred = (start, tracker_runs)
+
+    def restart(self, start: Start) -> None:
+        """Records that the run goes on from a state that the script has loaded."""
+        self._status, self.step = None, start.step
+        if self._deferred is not None:
+            self._deferred = (start, self._deferred[1])
+            self._open_deferred()
+        else:
+            self.write(start)
+
+    def set_status(self, status: Status, message: str) -> None:
+        """Sets how the run has ended, before it is closed."""
+        self._status = (status, redact(message))
+
     def summary(self) -> Summary:
-        return self._summary.summary()
+        summary = self._summary.summary()
+        if self._status is None or self.closed:
+            return summary
+        return dataclasses.replace(summary, status=self._status[0], message=self._status[1])
 
     def begin_progress(self, batches: int | None) -> None:
         """Shows the progress of a pass over the data."""
+        self._open_deferred()
         self._console.begin(None, batches)
 
     def end_progress(self) -> None:
@@ -104,7 +138,11 @@ class Recorder:
         self._console.leave_progress()
 
     def write_step(self, seen: Observation) -> None:
+        if self._deferred is not None:
+            self._open_deferred()
         self.step = seen.step
+        if "scheduled_lr" in seen.metrics:
+            self._rates.add(seen.metrics)
         if self._writer is not None:
             self._writer.write(seen)
         try:
@@ -115,6 +153,7 @@ class Recorder:
 
     def write(self, record: Record) -> None:
         with self.lock:
+            self._open_deferred()
             if self._early is not None:
                 self._early.append(record)
                 return
@@ -135,6 +174,12 @@ class Recorder:
 
     def note(self, topic: Any, message: str, step: int | None = None) -> None:
         self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
+
+    def announce(self, message: str) -> None:
+        """Records a note that is printed even where progress is off."""
+        self.note("info", message)
+        if self._rank == 0 and self._config.progress == "off":
+            self._console.announce(redact(message))
 
     def warn(self, message: str) -> None:
         """Records a warning, unless the same one has been given already."""
@@ -159,12 +204,17 @@ class Recorder:
             self._writer.flush()
 
     def close(self, status: Status, message: str, seconds: float) -> None:
-        """Writes the end record and the report, and gives the trackers `seconds` to finish."""
+        """Writes the end record and the report, and gives the trackers `seconds` to finish.
+
+        A status that was set before stands in the place of `status`.
+        """
         began = time.monotonic()
         with self.lock:
             if self.closed:
                 return
-            self.write(End(self.step, time.time(), status, redact(message)))
+            if words := self._rates.in_words():
+                self.announce(words)
+            self.write(End(self.step, time.time(), *(self._status or (status, redact(message)))))
             self.closed = True
             writer, self._writer = self._writer, None
         if writer is None:
@@ -186,6 +236,12 @@ class Recorder:
     def mlflow_run(self) -> tuple[Any, str] | None:
         """A client of the MLflow store and the run's id there, once that run exists."""
         return self._publisher.mlflow_run() if self._publisher else None
+
+    def _open_deferred(self) -> None:
+        with self.lock:
+            deferred, self._deferred = self._deferred, None
+            if deferred is not None:
+                self.open(*deferred)
 
     def _url(self) -> str | None:
         return self._publisher.url if self._publisher else None

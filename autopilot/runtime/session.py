@@ -1,28 +1,37 @@
 """One wrapped run, from its start record to its end record."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from autopilot.core.config.model import Config
-from autopilot.core.errors import AutopilotError, TrainingStopped
+from autopilot.core.errors import AutopilotError
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision
 from autopilot.reports.summary import Summary
+from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
 from autopilot.runtime.batch_loop import Batch, BatchLoop
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.idle_counter import IdleCounter
+from autopilot.runtime.joining import obstacle_to_joining, take_over
 from autopilot.runtime.liveness import LivenessChecks
 from autopilot.runtime.managed_step import ManagedStep
 from autopilot.runtime.monitor import MonitorThread
+from autopilot.runtime.optimizer_turns import OptimizerTurns
 from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.shutdown import Resources, Shutdown
 from autopilot.runtime.update_types import Update
+from autopilot.torch_utils.optimizer_group import (
+    members_of,
+)
 from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
@@ -44,7 +53,9 @@ class Session:
 
     def __init__(self, objects: TrainingObjects, config: Config, options: SessionOptions) -> None:
         refuse_if_wrapped(objects.optimizer)
+        self.objects, self._config = objects, config
         self.closed = False
+        self.successor: Session | None = None  # the session that has taken its optimizer over
         self._pid = os.getpid()
         ranks = Ranks()
         self.world_size = ranks.size
@@ -70,8 +81,10 @@ class Session:
         self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self)
         parts.meter.start(self._count_batch)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
-        if config.checkpoint.on_sigterm:
-            parts.sigterm.install()
+        self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None
+        self._best_at_close: dict[str, Any] | None = None
+        if config.checkpoint.on_sigterm and not config.dry_run:
+            parts.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
         ranks.prepare_for_restart()
         watchdog, period = None, _POLL_SECONDS
         if config.guards("hang"):
@@ -90,6 +103,10 @@ class Session:
         )
         self._shutdown = Shutdown(parts, checkpointer, resources, options.oom_advice)
         self._monitor = MonitorThread(self, parts.recorder, period, resources.release, seconds)
+        older = siblings.register(self)
+        self._sibling_watch = siblings.SiblingWatch(self, older) if older else None
+        if older and older[0].awaits_optimizers:
+            older[0].join(self)
 
     # Where the run stands.
 
@@ -125,18 +142,63 @@ class Session:
     def summary(self) -> Summary:
         return self._recorder.summary()
 
+    @property
+    def awaits_optimizers(self) -> bool:
+        """Whether it has just resumed a checkpoint of more optimizers than it was given."""
+        files, step = self._parts.checkpoint_files, self._parts.checkpoint_step
+        return files.awaits_optimizers and self.steps == step
+
+    def best_state_dict(self) -> dict[str, Any] | None:
+        if self.closed:
+            return copy.deepcopy(self._best_at_close)
+        return self._parts.final_weights.best_state_dict()
+
     def state_dict(self) -> dict[str, Any]:
-        """What a trainer's checkpoint must carry. JSON-able, apart from non-finite numbers."""
+        """What a trainer's or a script's checkpoint must carry. It is plain data."""
         self._recorder.flush()
-        with self._recorder.guarded("saving the best weights"):
-            self._parts.best_weights.save(self.run_dir, self._controller.best, self.steps)
+        if self._config.uses("restore_best"):
+            with self._recorder.guarded("saving the best weights"):
+                self._parts.best_weights.save(self.run_dir, self._controller.best, self.steps)
         where = {"run_id": self._parts.start.run_id, "run_dir": str(self.run_dir)}
-        return {"step": self.steps, "engine": self._controller.engine_state(), **where}
+        counts = {"step": self.steps, "epoch": self.epoch}
+        return {**counts, "engine": self._controller.engine_state(), **where}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._refuse_if_closed()
+        parts = self._parts
+        parts.resumer.check(state, parts.start)
+        if self._cycle.highest_step is not None and state["step"] > self._cycle.highest_step:
+            raise AutopilotError(
+                f"this state is from step {state['step']}, and the run has only come to step "
+                f"{self._cycle.highest_step}; load it before the first update"
+            )
+        with InterruptHold():
+            load = partial(parts.resumer.restart, saved=state, start=parts.start)
+            self._cycle.restart(state["step"], load)
+            parts.checkpoint_schedule.restart(self.steps)
+            parts.position.epoch = state.get("epoch", 0)
 
     def raise_if_stopped(self) -> None:
         if (reason := self._controller.stop_reason) is not None:
             self._cycle.discard_batch()  # the loop may have run another forward pass
-            raise TrainingStopped(reason, self.gave_up)
+            raise self._parts.ending.error(reason, self.gave_up)
+
+    def join(self, other: "Session") -> None:
+        """Takes over the optimizer of a later session of the same model, and closes it."""
+        if obstacle := obstacle_to_joining(
+            self.objects, other.objects, self._config, other._config
+        ):
+            self.warn(
+                f"another pilot's optimizer trains this model too, but {obstacle}, so each is "
+                "rolled back on its own; wrap(model, [one, other]) guards them together"
+            )
+            return
+        take_over(self._parts, other._parts)
+        other._recorder.set_status("finished", f"went on as a part of {self.run_dir}")
+        other.successor = self
+        other.close()
+        self._hooks.add(other.objects.optimizer)
+        self._turns = self._turns or OptimizerTurns(self._parts)
 
     # What the loop or the trainer reports.
 
@@ -220,7 +282,12 @@ class Session:
 
     # Called by the optimizer's hooks.
 
-    def allows_update(self, scale: Tensor | None, scaled: bool) -> bool:
+    def allows_update(self, optimizer: Optimizer, scale: Tensor | None, scaled: bool) -> bool:
+        if self._turns is None:
+            return self._check_update(scale, scaled)
+        return self._turns.allows_step(optimizer, scale, scaled, self._check_update)
+
+    def _check_update(self, scale: Tensor | None, scaled: bool) -> bool:
         self.raise_if_stopped()
         # Without `batches`, the start of an update stands for the end of the one before.
         if not self._batch_loop.training and self._controller.steps:
@@ -250,10 +317,15 @@ class Session:
             self.closed = True
             self._hooks.remove()
             self._meter.close()
+            for listener in (self._turns, self._sibling_watch):
+                if listener is not None:
+                    listener.close()
             self._liveness.stop()
             self._monitor.stop()
             self._parts.steering.close()
-            self._shutdown.run(error, mid_update)
+            with self._recorder.guarded("keeping the best weights"):
+                self._best_at_close = self._parts.final_weights.best_state_dict(copied=False)
+            self._shutdown.run(error, may_save=not mid_update and self.successor is None)
 
     def _count_batch(self) -> None:
         self._heartbeat.beats += 1

@@ -11,6 +11,7 @@ from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import CommandSources
 from autopilot.training import run_folder
+from autopilot.training.checkpoints.directory import BEST
 from autopilot.training.microbatch.oom import OomInfo, is_out_of_memory
 from autopilot.training.sigterm import Sigterm, Terminated
 from autopilot.training.snapshot_store import SnapshotStore
@@ -51,27 +52,41 @@ class Shutdown:
         )
         self._live, self._meter, self._cycle = parts.live, parts.meter, parts.cycle
         self._diagnoses, self._sigterm = parts.diagnoses, parts.sigterm
-        self._checkpoint_files = parts.checkpoint_files
+        self._checkpoint_files, self._ending = parts.checkpoint_files, parts.ending
+        self._final_weights = parts.final_weights
         self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
 
-    def run(self, error: BaseException | None, mid_update: bool) -> None:
-        """`error` is what ended the run. A state that is `mid_update` is not fit to be saved."""
+    def run(self, error: BaseException | None, may_save: bool) -> None:
+        """`error` is what ended the run. Without `may_save`, no weights are written."""
         recorder = self._recorder
         self._diagnoses.close()
         if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
             self._ranks.publish_error(_in_words(error))
-        if not mid_update and isinstance(error, TrainingStopped | None):
+        if may_save and isinstance(error, TrainingStopped | None):
             with recorder.guarded("the last checkpoint"):
                 self._checkpointer.finish()
-        signalled = self._sigterm.received_at is not None
+        signalled = self._sigterm.received
         with recorder.guarded("closing"), contextlib.suppress(SystemExit):
             self._record_leftovers(error)
         self._checkpoint_files.wait()
+        if may_save:
+            self._save_weights()
         self._controller.finish()
         self._resources.release(*self._status(error, signalled))
         self._ranks.close()
         if self._sigterm.pass_on() and error is None:
             raise Terminated
+
+    def _save_weights(self) -> None:
+        self._ending.save_weights(together=False)  # after a stop that another thread decided
+        # A run that was only told of its overfitting ends on worse weights than it had.
+        overfitted = any(
+            decision.detector == "overfitting" for decision in self._recorder.decisions
+        )
+        if overfitted and self._controller.stop_reason is None:
+            with self._recorder.guarded("saving the best weights"):
+                if path := self._final_weights.save_best(BEST):
+                    self._recorder.announce(f"the best validation's weights are in {path}")
 
     def _record_leftovers(self, error: BaseException | None) -> None:
         left = self._meter.training.take() | self._meter.validation.take()
@@ -84,9 +99,7 @@ class Shutdown:
         self._controller.warn_of_missing_metrics()
 
     def _status(self, error: BaseException | None, signalled: bool) -> tuple[Status, str]:
-        controller = self._controller
-        if controller.stop_reason is not None:
-            return "gave_up" if controller.gave_up else "stopped", controller.stop_reason
+        """The status of a run that no policy has stopped. The recorder knows of a stop."""
         if cause := self._ranks.peer_error():
             return "failed", cause
         if signalled or isinstance(error, Terminated):

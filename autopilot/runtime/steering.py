@@ -130,7 +130,7 @@ class Steering:
         """Raises ConfigError for what this run cannot do. New policies get their defaults."""
         if self._config.dry_run:
             raise ConfigError("it is a dry run, which changes nothing")
-        lacks = [*self._objects.lacks(), *["clip_norm"] * (self._config.clip_norm is None)]
+        lacks = [*self._objects.lacks(), *([] if self._controller.has_clip else ["clip_norm"])]
         if command.policies is not None:
             return command.model_copy(update={"policies": self._resolve(command.policies, lacks)})
         for action in command.actions:
@@ -153,6 +153,4 @@ class Steering:
                 raise ConfigError(f"{name} cannot be switched on or tuned after the start")
         if new.monitor != old.monitor:
             raise ConfigError("overfitting's monitor and mode cannot change after the start")
-        if new.uses("restore_best") and not self._controller.keeps_best:
-            raise ConfigError("restore_best cannot apply: this run does not keep its best weights")
         return policy_keys(new)

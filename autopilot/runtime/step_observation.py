@@ -31,8 +31,10 @@ def step_observation(
     return Observation("step", step, time.time(), metrics, cast(Facts, facts))
 
 
-def add_overrides(seen: Observation, lr_factor: float, *clip_norms: float | None) -> None:
-    """Writes the rate in force, and the tightest of the clips, into the observation."""
+def add_overrides(
+    seen: Observation, lr_factor: float, clip_norm: float | None, loop_clip_norm: float | None
+) -> None:
+    """Writes the rate in force, and the config's clip or else the loop's, into the observation."""
     metrics = seen.metrics
     # The engine reads these two, so a metric of the user's cannot stand under their names.
     metrics.pop("clip_norm", None)
@@ -42,6 +44,5 @@ def add_overrides(seen: Observation, lr_factor: float, *clip_norms: float | None
         del metrics["lr"]
     elif lr_factor != 1:
         metrics["scheduled_lr"], metrics["lr"] = rate, rate * lr_factor
-    for limit in clip_norms:
-        if limit is not None and limit < metrics.get("clip_norm", math.inf):
-            metrics["clip_norm"] = limit
+    if (limit := clip_norm or loop_clip_norm) and limit < math.inf:
+        metrics["clip_norm"] = limit

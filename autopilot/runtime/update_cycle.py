@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from torch import Tensor
@@ -52,6 +52,7 @@ class UpdateCycle:
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
         self._oom_step: int | None = None
+        self._highest_before: int | None = None
 
     @property
     def oom_reported(self) -> bool:
@@ -88,6 +89,8 @@ class UpdateCycle:
                     return agreed
                 reading = agreed
             self._choose_loss(reading)
+            if step == self._first_step:
+                controller.warn_of_missing_clip(reading.loop_clip_norm)
             seen = step_observation(step, reading, scale is not None, candidate is not None)
             lr_factor, decay_factor, clip_norm = controller.overrides_for(seen.metrics["lr"])
             self._factors = (lr_factor, decay_factor)
@@ -112,6 +115,21 @@ class UpdateCycle:
             return update
         finally:
             self._meter.end_update()
+
+    @property
+    def highest_step(self) -> int | None:
+        """The furthest that this session has trained, or None before its first update."""
+        steps = self._controller.steps
+        return (
+            max(steps, self._highest_before or 0)
+            if steps >= self._first_step
+            else self._highest_before
+        )
+
+    def restart(self, step: int, load: Callable[[Any], None]) -> None:
+        """Goes on from another state (see `Controller.restart`). Its next update is a first."""
+        self._highest_before, self._first_step = self.highest_step, step + 1
+        self._controller.restart(step, load)
 
     def enter_update(self) -> None:
         """Applies the rate and weight decay in force, for the optimizer's `step` only."""

@@ -270,7 +270,12 @@ def initial_loss_scale(scaler: GradScaler) -> float:
 
 
 def scaler_stage(scaler: GradScaler, optimizer: Optimizer) -> OptState:
-    """READY while the gradients carry the scale, then UNSCALED, then STEPPED."""
+    """READY while the gradients carry the scale, then UNSCALED, then STEPPED.
+
+    For a group of optimizers, it is the stage of the one that is furthest on.
+    """
+    if members := getattr(optimizer, "members", None):
+        return max((scaler_stage(scaler, one) for one in members), key=lambda stage: stage.value)
     stage: OptState = scaler._per_optimizer_states[id(optimizer)]["stage"]
     return stage
 

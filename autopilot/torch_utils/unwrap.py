@@ -57,11 +57,14 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def optimizer_chain(optimizer: Any) -> list[Any]:
-    """`optimizer`, then each one that it wraps, as Accelerate's and Lightning's do."""
+    """`optimizer`, then each one that it wraps, as Accelerate's, Lightning's and SAM do."""
     chain = [optimizer]
-    while isinstance(inner := getattr(chain[-1], "optimizer", None), Optimizer):
+    while True:
+        # SAM's `first_step` only perturbs the weights. The update is its base optimizer's.
+        name = "base_optimizer" if hasattr(chain[-1], "first_step") else "optimizer"
+        if not isinstance(inner := getattr(chain[-1], name, None), Optimizer):
+            return chain
         chain.append(inner)
-    return chain
 
 
 def delegates_of(optimizer: Optimizer) -> dict[str, Optimizer]:

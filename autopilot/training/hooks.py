@@ -12,13 +12,16 @@ from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.optimizer_group import (
+    members_of,
+)
 from autopilot.training.interrupts import InterruptHold, is_within
 
 
 class UpdateListener(Protocol):
     """What the hooks call around each update."""
 
-    def allows_update(self, scale: Tensor | None, scaled: bool) -> bool:
+    def allows_update(self, optimizer: Optimizer, scale: Tensor | None, scaled: bool) -> bool:
         """Whether to apply the update. `scaled` gradients still carry the loss `scale`."""
 
     def enter_update(self) -> None:
@@ -29,7 +32,7 @@ class UpdateListener(Protocol):
 
 
 def refuse_if_wrapped(optimizer: Optimizer) -> None:
-    hooks = compat.step_pre_hooks(optimizer)
+    hooks = [hook for one in members_of(optimizer) for hook in compat.step_pre_hooks(one)]
     if any(isinstance(getattr(hook, "__self__", None), UpdateHooks) for hook in hooks):
         raise AutopilotError("this optimizer is already wrapped; close its pilot first")
 
@@ -40,19 +43,24 @@ class UpdateHooks:
     def __init__(
         self, optimizer: Optimizer, scaler: GradScaler | None, listener: UpdateListener
     ) -> None:
-        self._optimizer = optimizer
+        self._optimizers: list[Optimizer] = []
         self._scaler = scaler
         self._listener = listener
         self._allowed: bool | None = None  # decided before `optimizer.step` was called
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
         self._hold: InterruptHold | None = None  # on Ctrl-C, for as long as that call lasts
-        self._handles = [
-            optimizer.register_step_pre_hook(self._before),
-            optimizer.register_step_post_hook(self._after),
-        ]
-        # On an overflow the scaler never calls an ordinary optimizer, so it is hooked too.
-        if scaler is not None:
-            _ScalerStep.on(scaler).guards[id(optimizer)] = self._scaler_step
+        self._handles: list[Any] = []
+        self.add(optimizer)
+
+    def add(self, optimizer: Optimizer) -> None:
+        """Hooks one more optimizer, or each of a group."""
+        for one in members_of(optimizer):
+            self._optimizers.append(one)
+            self._handles.append(one.register_step_pre_hook(self._before))
+            self._handles.append(one.register_step_post_hook(self._after))
+            # On an overflow the scaler never calls an ordinary optimizer, so it is hooked too.
+            if self._scaler is not None:
+                _ScalerStep.on(self._scaler).guards[id(one)] = self._scaler_step
 
     @property
     def mid_update(self) -> bool:
@@ -62,26 +70,31 @@ class UpdateHooks:
         for handle in self._handles:
             handle.remove()
         if self._scaler is not None:
-            _ScalerStep.on(self._scaler).release(id(self._optimizer))
+            for optimizer in self._optimizers:
+                _ScalerStep.on(self._scaler).release(id(optimizer))
 
     def abandon(self) -> None:
         """Cleans up after an update that raised."""
         self._leave()
 
     def update(self, allowed: bool) -> None:
-        """Runs the optimizer for an update that has been checked already."""
-        self._allowed = allowed
+        """Runs the optimizers for an update that has been checked already."""
         try:
-            if self._scaler is None:
-                self._optimizer.step()
-            else:
-                self._scaler.step(self._optimizer)
+            for optimizer in self._optimizers:
+                self._allowed = allowed
+                if self._scaler is None:
+                    optimizer.step()
+                else:
+                    self._scaler.step(optimizer)
+            if self._scaler is not None:
                 self._scaler.update()
         finally:
             self._allowed = None
 
-    def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        scaler, optimizer = self._scaler, self._optimizer
+    def _scaler_step(
+        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        scaler = self._scaler
         assert scaler is not None
         scale, stage = compat.loss_scale(scaler), compat.scaler_stage(scaler, optimizer)
         if scale is None or stage is OptState.STEPPED:
@@ -89,7 +102,9 @@ class UpdateHooks:
         hold = InterruptHold()
         try:
             if self._allowed is None:
-                self._allowed = self._listener.allows_update(scale, stage is OptState.READY)
+                self._allowed = self._listener.allows_update(
+                    optimizer, scale, stage is OptState.READY
+                )
             if self._allowed:
                 return step(optimizer, *args, **kwargs)
             # A skipped update says nothing about the scale: a run of bad batches must not ruin it.
@@ -117,7 +132,7 @@ class UpdateHooks:
             if allowed is None:
                 # Set on a fused optimizer, under a scaler that `wrap` was not given.
                 scale = getattr(optimizer, "grad_scale", None)
-                allowed = self._listener.allows_update(scale, scale is not None)
+                allowed = self._listener.allows_update(optimizer, scale, scale is not None)
             if not allowed:
                 optimizer.zero_grad(set_to_none=True)  # then nothing moves, even by weight decay
             self._inside = caller
@@ -174,7 +189,7 @@ class _ScalerStep:
         guard = self.guards.get(id(optimizer))
         if guard is None:
             return self._step(optimizer, *args, **kwargs)
-        return guard(self._step, *args, **kwargs)
+        return guard(self._step, optimizer, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._scaler, "step")  # a copy of the scaler is an unhooked one

@@ -10,6 +10,7 @@ from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
 from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.host_copy import host_copy
 from autopilot.training.memory import host_free
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.snapshot_store import Key, SnapshotInterval, SnapshotStore
@@ -41,6 +42,7 @@ class LiveRun:
         budget = host_free() / 4 / ranks.on_this_machine if megabytes is None else megabytes * 2**20
         self.store = SnapshotStore(budget, run_dir / "snapshots" / f"rank-{ranks.rank}", warn)
         self._interval = SnapshotInterval(config.snapshots.every_steps)
+        self._first_due = self._interval.due_at
         self.checkpoint_wanted = False
         self.exit_code: int | None = None
         actions = [action for policy in config.policies for action in policy.do]
@@ -100,6 +102,27 @@ class LiveRun:
         self.store.retain(key for key in keys if isinstance(key, int))
         if "trial" not in keys:
             self.store.drop("trial")
+
+    def forget_snapshots(self, step: int) -> None:
+        """Frees them all, for a run that goes on from other weights at `step`."""
+        self.retain(())
+        self.store.drop("best")
+        self._interval.due_at = step + self._first_due
+
+    def absorb(self, other: "LiveRun") -> None:
+        """Adds to every snapshot what `other`, whose optimizer has joined this run, began with."""
+        self.train_state.refresh()
+        if not other.store.steps:
+            return
+        theirs = other.store.get(other.store.steps[0])
+        keys: list[Key] = [*self.store.steps, "trial"]
+        for key in filter(self.has, keys):
+            ours = self.store.get(key)
+            joint = {
+                part: theirs[part] | ours[part] for part in ("weights", "optimizer", "objects")
+            }
+            joint |= {"groups": ours["groups"] + theirs["groups"], "delegates": {}}
+            self.store.put(key, host_copy(ours | joint))  # the store reuses the old one's memory
 
     def save_first(self, step: int) -> bool:
         """Takes the snapshot at `wrap`. Returns False where the state is not finite."""

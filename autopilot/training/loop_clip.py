@@ -62,10 +62,17 @@ class LoopClip(loop_hooks.LoopListener):
     def stop(self) -> None:
         loop_hooks.unsubscribe(self)
 
-    def take(self) -> ClipRecord | None:
-        """The record of the update in hand, if the loop has clipped its gradients."""
+    def take(self, gradients: list[Tensor]) -> ClipRecord | None:
+        """The record of the update with these `gradients`, if the loop has clipped them."""
         record, self._record = self._record, None
-        return record
+        if record is None or len(gradients) == len(record.gradient_ids):
+            return record
+        # Some have been dropped since, or are another optimizer's and no part of this update.
+        by_id = dict(zip(record.gradient_ids, record.norms, strict=False))
+        ids = list(map(id, gradients))
+        if len(record.norms) != len(record.gradient_ids) or not by_id.keys() >= set(ids):
+            return None
+        return ClipRecord([by_id[key] for key in ids], ids, record.loss_scaled, None, None)
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         if self._record is not None:  # it is out of date if this pass has added to the gradients

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat, unwrap
-from autopilot.training.optimizer_state import zero_shard
+from autopilot.torch_utils.optimizer_group import (
+    OptimizerGroup,
+    members_of,
+)
+from autopilot.training.optimizer_state import parameters_of, zero_shard
 from autopilot.training.refusals import refuse_unserved
 
 # Their update is proportional to the gradient, where Adam's hardly depends on its scale.
@@ -26,7 +31,7 @@ class TrainingObjects:
     model: nn.Module  # the plain model
     outer: nn.Module  # the model as it was given, wrappers included
     ddp: DistributedDataParallel | None
-    optimizer: Optimizer
+    optimizer: Optimizer  # an `OptimizerGroup` where there are several
     scheduler: Any
     scaler: GradScaler | None
     state: dict[str, Any]
@@ -42,11 +47,14 @@ class TrainingObjects:
         """Raises `AutopilotError` for an argument of the wrong kind, or an unserved set-up."""
         if not isinstance(model, nn.Module):
             raise AutopilotError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        *wrappers, optimizer = unwrap.optimizer_chain(optimizer)
-        for wrapper in wrappers:  # Accelerate's holds the scaler
-            scaler = scaler or getattr(wrapper, "scaler", None)
-        scheduler = getattr(scheduler, "scheduler", scheduler)
-        _check_arguments(optimizer, scheduler, scaler, state)
+        optimizers = []
+        for given in _listed(optimizer) or [optimizer]:
+            *wrappers, inner = unwrap.optimizer_chain(given)
+            optimizers.append(inner)
+            for wrapper in wrappers:  # Accelerate's holds the scaler
+                scaler = scaler or getattr(wrapper, "scaler", None)
+        schedulers = [getattr(one, "scheduler", one) for one in _listed(scheduler)]
+        _check_arguments(optimizers, schedulers, scaler, state)
         plain, ddp = model, None
         for plain in unwrap.wrapper_chain(model):
             if isinstance(plain, DistributedDataParallel):
@@ -54,9 +62,36 @@ class TrainingObjects:
             elif compat.is_fsdp1(plain):  # it holds the parameters, so it cannot be taken off
                 break
         unwrap.reshard(plain)
-        refuse_unserved(plain, optimizer)
+        for each in optimizers:
+            refuse_unserved(plain, each)
+        if obstacle := group_obstacle(optimizers):
+            raise AutopilotError(f"these optimizers cannot be guarded together: {obstacle}")
+        optimizer = OptimizerGroup(optimizers) if optimizers[1:] else optimizers[0]
         scaler = scaler if scaler and scaler.is_enabled() else None
-        return cls(plain, model, ddp, optimizer, scheduler, scaler, dict(state or {}))
+        objects = cls(plain, model, ddp, optimizer, None, scaler, dict(state or {}))
+        for each in schedulers:
+            objects._add_scheduler(each)
+        return objects
+
+    def add_optimizer(self, other: "TrainingObjects") -> None:
+        """Takes in the optimizer, scheduler and `state` of other objects of the same model."""
+        self.optimizer = OptimizerGroup(members_of(self.optimizer) + members_of(other.optimizer))
+        if other.scheduler is not None:
+            self._add_scheduler(other.scheduler)
+        for name, item in other.state.items():
+            self._add_state(name, item)
+
+    def _add_scheduler(self, scheduler: Any) -> None:
+        """Those after the first are kept in `state`, through which checkpoints carry them."""
+        if self.scheduler is None:
+            self.scheduler = scheduler
+        else:
+            self._add_state("scheduler", scheduler)
+
+    def _add_state(self, name: str, item: Any) -> None:
+        if all(item is not held for held in self.state.values()):
+            names = chain([name], (f"{name} {number}" for number in count(2)))
+            self.state[next(free for free in names if free not in self.state)] = item
 
     def optimized(self) -> Iterator[Tensor]:
         """The parameters that the optimizer holds, in its order."""
@@ -105,8 +140,11 @@ class TrainingObjects:
             "model": type(self.model).__name__,
             "parameters": sum(p.numel() for p in parameters),
             "trainable": sum(p.numel() for p in parameters if p.requires_grad),
-            "optimizer": type(self.optimizer).__name__,
-            "adaptive": not isinstance(zero_shard(self.optimizer) or self.optimizer, _NOT_ADAPTIVE),
+            "optimizer": "+".join(type(one).__name__ for one in members_of(self.optimizer)),
+            "adaptive": not all(
+                isinstance(zero_shard(one) or one, _NOT_ADAPTIVE)
+                for one in members_of(self.optimizer)
+            ),
             "scheduler": type(self.scheduler).__name__ if self.scheduler else None,
             "scaler": self.scaler is not None,
             "device": str(self.device),
@@ -126,19 +164,37 @@ def dropouts(model: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
-def _check_arguments(optimizer: Any, scheduler: Any, scaler: Any, state: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer).__name__
-        hint = "; call wrap once for each" if isinstance(optimizer, list | tuple) else ""
-        raise AutopilotError(f"optimizer must be a torch.optim.Optimizer, not {kind}{hint}")
+def group_obstacle(optimizers: list[Optimizer]) -> str | None:
+    """Why these optimizers cannot be restored as one, or None if they can."""
+    held = [{id(p) for p in parameters_of(optimizer)} for optimizer in optimizers]
+    if sum(map(len, held)) != len(set().union(*held)):
+        return "they have parameters in common"
+    if optimizers[1:] and any(zero_shard(optimizer) for optimizer in optimizers):
+        return "a ZeroRedundancyOptimizer needs a pilot of its own"
+    return None
+
+
+def _listed(given: Any) -> list[Any]:
+    return [
+        one for one in (given if isinstance(given, list | tuple) else [given]) if one is not None
+    ]
+
+
+def _check_arguments(optimizers: list[Any], schedulers: list[Any], scaler: Any, state: Any) -> None:
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            kind = type(optimizer).__name__
+            raise AutopilotError(f"optimizer must be a torch.optim.Optimizer, not {kind}")
     if scaler is not None and not isinstance(scaler, GradScaler):
         raise AutopilotError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     if not isinstance(state, Mapping | None):
         raise AutopilotError('state must map names to objects, as in {"ema": ema}')
-    if unwrap.optimizer_chain(getattr(scheduler, "optimizer", optimizer))[-1] is not optimizer:
-        raise AutopilotError("the scheduler belongs to another optimizer")
-    named = {f"state['{name}']": item for name, item in (state or {}).items()}
-    for name, item in (({"scheduler": scheduler} if scheduler else {}) | named).items():
+    for scheduler in schedulers:
+        own = unwrap.optimizer_chain(getattr(scheduler, "optimizer", optimizers[0]))[-1]
+        if all(own is not optimizer for optimizer in optimizers):
+            raise AutopilotError("the scheduler belongs to another optimizer")
+    named = [(f"state['{name}']", item) for name, item in (state or {}).items()]
+    for name, item in [*(("scheduler", one) for one in schedulers), *named]:
         stateful = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
         if not (stateful or isinstance(item, torch.Generator)):
             raise AutopilotError(

@@ -8,6 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.optimizer_group import (
+    MEMBERS,
+    OptimizerGroup,
+    split_state_dict,
+)
 from autopilot.torch_utils.subclasses import is_wrapper_subclass, same_form
 from autopilot.training.host_copy import moved_to, restored_into
 
@@ -81,6 +86,8 @@ def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Loads a state dict from a file. It may hold shards, and under ZeRO other ranks' state."""
+    if MEMBERS in saved and not isinstance(optimizer, OptimizerGroup):  # the others are yet to come
+        saved = split_state_dict(saved, saved[MEMBERS])[0]
     tensors = [
         {key: value for key, value in group.items() if isinstance(value, Tensor)}
         for group in optimizer.param_groups

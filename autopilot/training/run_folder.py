@@ -12,7 +12,7 @@ from pathlib import Path
 from autopilot.core.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 
-_DEFAULT_PARENT = "autopilot-runs"
+DEFAULT_PARENT = "autopilot-runs"
 
 _held: dict[Path, int] = {}  # the descriptor of each lock that this process holds
 
@@ -51,7 +51,7 @@ def release(folder: Path) -> None:
 def _new_default_folder() -> Path:
     while True:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        folder = Path(_DEFAULT_PARENT, name)
+        folder = Path(DEFAULT_PARENT, name)
         try:
             folder.mkdir(parents=True)
         except OSError:  # `claim` names any cause other than a name that is taken

@@ -21,22 +21,32 @@ class Sigterm:
     """Notes the time of a SIGTERM, for the training thread to act on between two updates."""
 
     def __init__(self) -> None:
-        self.received_at: float | None = None
+        self.received = False
+        self.received_at: float | None = None  # set only for a signal that is being held
+        self._holds = False
         self._pid = os.getpid()
         self._previous: Any = None
         self._on_child: Any = None
         self._active = False
         self._passed_on = False
 
-    def install(self) -> None:
-        """Becomes the handler, unless the signal is ignored or this is not the main thread."""
-        self._previous = signal.getsignal(signal.SIGTERM)
+    def install(self, before_own_handler: bool) -> None:
+        """Becomes the handler, unless the signal is ignored or this is not the main thread.
+
+        Where the program has a handler of its own, the signal is only noted and handed on at once,
+        unless a checkpoint is to come `before_own_handler`.
+        """
+        own = self._previous = signal.getsignal(signal.SIGTERM)
+        while isinstance(own, Sigterm):
+            own = own._previous
+        self._holds = before_own_handler or not callable(own)
         self._active = _on_main_thread() and self._previous not in (signal.SIG_IGN, None)
         if self._active:
             signal.signal(signal.SIGTERM, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._active and not self._passed_on and os.getpid() == self._pid:
+        self.received = True
+        if self._active and self._holds and not self._passed_on and os.getpid() == self._pid:
             if self.received_at is None:
                 self.received_at = time.monotonic()
                 self._overlook_dying_workers()

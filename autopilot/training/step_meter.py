@@ -1,12 +1,17 @@
 """Measures an update (loss, gradient norm, rate, time, memory) with one read from the device."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from autopilot.torch_utils.optimizer_group import (
+    OptimizerGroup,
+)
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
@@ -45,6 +50,8 @@ class StepMeter:
         self.loss_scale = 1.0  # the GradScaler's scale, unless the loop has unscaled them
         self.clip_factor = 1.0  # the loop's own clip
         self._clip: ClipRecord | None = None
+        self._objects, self._layout = objects, layout
+        self._by_member: dict[int, Gradients] = {}
         self._rows = 0
         self._train_state = train_state
         self._hyperparams = hyperparams
@@ -76,8 +83,27 @@ class StepMeter:
         return {key: n / self.loss_scale for key, n in zip(clip.gradient_ids, norms, strict=True)}
 
     def clip(self, limit: float, true_norm: float, whole: bool) -> None:
-        """Clips the gradients in hand to `limit`, on top of any clip of the loop's own."""
-        self.gradients.clip(limit, true_norm * self.clip_factor, self.loss_scale, whole)
+        """Clips each optimizer's gradients to `limit`, on top of any clip of the loop's own."""
+        norm, optimizer = true_norm * self.clip_factor, self._objects.optimizer
+        if not isinstance(optimizer, OptimizerGroup) or not whole:
+            self.gradients.clip(limit, norm, self.loss_scale, whole)
+            return
+        for gradients in map(self.gradients_of, optimizer.members):
+            gradients.collect()
+            gradients.clip(limit, norm, self.loss_scale, whole)  # by the norm that it measures
+            gradients.release()
+
+    def gradients_of(self, member: Optimizer) -> Gradients:
+        """The gradients of one optimizer in a group."""
+        if id(member) not in self._by_member:
+            own = dataclasses.replace(self._objects, optimizer=member)
+            self._by_member[id(member)] = Gradients(own, self._layout)
+        return self._by_member[id(member)]
+
+    def forget_backward(self) -> None:
+        """Leaves the backward passes and clips so far out of the next update."""
+        self.loss_capture.reset()
+        self.loop_clip.take([])
 
     def end_update(self) -> None:
         """Lets go of the gradients, and forgets backward passes that diagnosis has run."""
@@ -124,7 +150,8 @@ class StepMeter:
             wanted["variance_growth"] = growth
         if (loss := self.loss_capture.take()) is not None:
             wanted["loss"] = loss
-        gradients, clip = self.gradients.collect(), self.loop_clip.take()
+        gradients = self.gradients.collect()
+        clip = self.loop_clip.take(gradients)
         self._clip, before = clip, clip.norms if clip else []
         if clip is not None and clip.total_norm is not None and clip.explains(gradients):
             wanted["clip_total"], norms = clip.total_norm, []

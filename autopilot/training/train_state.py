@@ -11,6 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.chunks import chunks, extremes, read_all
+from autopilot.torch_utils.optimizer_group import OptimizerGroup
 from autopilot.torch_utils.subclasses import copy_data, plain_tensors
 from autopilot.torch_utils.tree import KeyPath, size_of, tensors_in, tensors_with_paths
 from autopilot.torch_utils.unwrap import delegates_of, reshard
@@ -51,9 +52,6 @@ class TrainState:
         self._objects = objects
         self._warn = warn
         self.buffers = Buffers(objects.model)
-        self._state_objects = {
-            name: item for name, item in objects.state.items() if not follows_data(item)
-        }
         self._owned: dict[str, Tensor] = {}
         self._probe_failed = False
         self.refresh()
@@ -65,6 +63,9 @@ class TrainState:
 
     def refresh(self) -> dict[str, Tensor]:
         """Lists the parameters that can change, and returns those that are new to the list."""
+        self._state_objects = {
+            name: item for name, item in self._objects.state.items() if not follows_data(item)
+        }
         # Offloaded weights are on the meta device between passes, and hold nothing to copy.
         named = {n: p for n, p in self._objects.named_parameters().items() if not p.is_meta}
         optimized = {id(p) for p in self._objects.optimized()}
@@ -117,7 +118,8 @@ class TrainState:
         scheduler = self._objects.scheduler
         groups = self._objects.optimizer.param_groups
         state = scheduler.state_dict() if scheduler else None
-        return {"scheduler": state, "rates": [group.get("lr") for group in groups]}
+        others = {name: item.state_dict() for name, item in self._other_schedulers().items()}
+        return {"scheduler": state, "others": others, "rates": [g.get("lr") for g in groups]}
 
     def probe(self, view: Tree) -> Tensor:
         """One number, on the device, that is not finite if anything in `view` is not."""
@@ -151,9 +153,12 @@ class TrainState:
         It copies in place, so that compiled graphs, DDP's buckets and `saved` all stay valid.
         """
         reshard(self._objects.model)
+        # Where optimizers take turns, the next may yet run backward through an earlier forward
+        # pass. Its update is skipped, but autograd must not notice the write.
+        unnoticed = isinstance(self._objects.optimizer, OptimizerGroup)
         for name, value in saved["weights"].items():
-            if name in self._changing:
-                copy_data(self._changing[name], value)
+            if (parameter := self._changing.get(name)) is not None:
+                copy_data(parameter.data if unnoticed else parameter, value)
         self.buffers.load(saved["buffers"])
         self.buffers.keep()
         if "optimizer" in saved:
@@ -170,8 +175,17 @@ class TrainState:
         """Restores a copy of `schedule()`."""
         if (scheduler := self._objects.scheduler) and saved["scheduler"]:
             scheduler.load_state_dict(placed_like(scheduler.state_dict(), saved["scheduler"]))
+        for name, item in self._other_schedulers().items():
+            if name in saved.get("others", ()):
+                item.load_state_dict(placed_like(item.state_dict(), saved["others"][name]))
         rates = [{} if rate is None else {"lr": rate} for rate in saved["rates"]]
         optimizer_state.restore_group_values(self._objects.optimizer, rates)
+
+    def _other_schedulers(self) -> dict[str, Any]:
+        """Those of a group's further optimizers, which are kept in `state`."""
+        optimizer, state = self._objects.optimizer, self._objects.state
+        members = optimizer.members if isinstance(optimizer, OptimizerGroup) else []
+        return {n: item for n, item in state.items() if getattr(item, "optimizer", None) in members}
 
     def _read_objects(self, names: Iterable[str]) -> Tree:
         states = {}

@@ -108,9 +108,9 @@ def test_whatever_the_parser_raises_is_a_config_error(text):
 
 
 def test_an_action_that_cannot_apply_is_caught():
-    with pytest.raises(autopilot.ConfigError, match=r"line 3: .*no clip_norm"):
-        load("policies:\n- when: stall\n  do: [scale_clip_norm: 2]\n")
-    assert not load_config(None).uses("scale_clip_norm")
+    with pytest.raises(autopilot.ConfigError, match=r"line 3: .*no GradScaler"):
+        Path("p.yaml").write_text("policies:\n- when: nan\n  do: [reset_scaler]\n")
+        load_config("p.yaml", lacks=["scaler"])
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))

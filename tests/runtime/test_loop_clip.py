@@ -74,6 +74,40 @@ def test_with_clip_norm_as_well_both_clips_apply():
     assert set(toy.logged(pilot, "clip_norm").values()) == {0.05}
 
 
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_scale_clip_norm_scales_the_loops_limit(dry_run):
+    policy = {"when": {"metric": "loss", "above": 0}, "do": {"scale_clip_norm": 2}, "limit": 1}
+    left = []
+
+    def clip(model):
+        clip_grad_norm_(model.parameters(), 0.01)
+        left.append(get_total_norm([p.grad for p in model.parameters()]).item())
+
+    _, pilot, _ = train(clip, 3, {"policies": [policy], "dry_run": dry_run})
+    expected = [0.01, 0.01, 0.01] if dry_run else [0.01, 0.02, 0.02]
+    assert left == pytest.approx(expected, rel=1e-4)
+    assert list(toy.logged(pilot, "clip_norm").values()) == expected
+    assert pilot.decisions[0].changes == ["raised the clip norm from 0.01 to 0.02"]
+    assert toy.verified(pilot)
+
+
+def test_a_policy_that_scales_a_clip_that_is_not_there_gets_a_warning():
+    policy = {"when": "stall", "do": {"scale_clip_norm": 2}}
+    _, pilot, _ = train(lambda model: None, 3, {"policies": [policy]})
+    (warning,) = toy.warnings(pilot)
+    assert "scale_clip_norm has no clip to scale" in warning
+
+
+def test_the_default_policies_loosen_a_loops_clip_that_is_far_too_tight():
+    def tight(model):
+        clip_grad_norm_(model.parameters(), 1e-4)
+
+    model, (weights, pilot, _) = toy.network(), train(tight, 300, {})
+    model.load_state_dict(weights)
+    assert toy.verified(pilot)
+    assert toy.val_loss(model) < 0.6  # it stays near 1.1 on its own
+
+
 def test_a_nan_that_the_clip_has_spread_is_traced_to_its_own_layer():
     def poison(step, model):
         if step == 3:

@@ -13,15 +13,12 @@ MISUSES = {
     "needs a closure": lambda m, o: toy.wrap(m, torch.optim.LBFGS(m.parameters())),
     "none of this model's": lambda m, o: toy.wrap(toy.network(), o),
     "must be a torch.nn.Module": lambda m, o: toy.wrap(o, m),
-    "once for each": lambda m, o: toy.wrap(m, [o, o]),
+    "parameters in common": lambda m, o: toy.wrap(m, [o, o]),
     "must be a GradScaler": lambda m, o: toy.wrap(m, o, scaler=2.0),
     "another optimizer": lambda m, o: toy.wrap(
         m, o, torch.optim.lr_scheduler.StepLR(torch.optim.SGD(m.parameters()), 1)
     ),
     r"state\['step'\] is a int": lambda m, o: toy.wrap(m, o, state={"step": 0}),
-    "no clip_norm": lambda m, o: toy.wrap(
-        m, o, policies={"when": "stall", "do": {"scale_clip_norm": 2}}
-    ),
     "no GradScaler": lambda m, o: toy.wrap(m, o, policies={"when": "nan", "do": "reset_scaler"}),
     "no dropout": lambda m, o: toy.wrap(
         m, o, policies={"when": "overfitting", "do": {"scale_dropout": 2}}

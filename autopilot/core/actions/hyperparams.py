@@ -87,7 +87,7 @@ class UndoLrJump(Action):
 
 @register
 class ScaleClipNorm(_Scale):
-    """Multiplies `clip_norm`."""
+    """Multiplies `clip_norm`, and the limit of the loop's own `clip_grad_norm_`."""
 
     name = "scale_clip_norm"
     needs = "clip_norm"
@@ -98,7 +98,7 @@ class ScaleClipNorm(_Scale):
     """Raise no further than this; `grad_norm` is the gradient norm in the evidence."""
 
     def plan(self, context: ActionContext) -> str:
-        now = context.overrides.clip_norm
+        now = context.overrides.clip_norm or context.seen.metrics.get("clip_norm")
         high = self.max
         if isinstance(high, str):
             high = context.decision.evidence.get(high) or context.seen.metrics.get(high)

@@ -9,22 +9,31 @@ from torch import Tensor, nn
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
+from autopilot.torch_utils.optimizer_group import (
+    members_of,
+)
 from autopilot.torch_utils.subclasses import copy_data, is_wrapper_subclass, same_form
 from autopilot.torch_utils.unwrap import plain_name
 from autopilot.training.objects import TrainingObjects
 
+OTHER_OPTIMIZERS = "other_optimizers"
+
 
 def describe_layout(objects: TrainingObjects) -> dict[str, Any]:
     """The shapes and parameter groups that must match for a checkpoint to be this run's."""
+    first, *others = (
+        [type(one).__name__, [len(group["params"]) for group in one.param_groups]]
+        for one in members_of(objects.optimizer)
+    )
     return {
         "shapes": {
             plain_name(name): list(tensor.shape)
             for name, tensor in objects.model.state_dict().items()
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
         },
-        "optimizer": type(objects.optimizer).__name__,
-        "groups": [len(group["params"]) for group in objects.optimizer.param_groups],
-    }
+        "optimizer": first[0],
+        "groups": first[1],
+    } | ({OTHER_OPTIMIZERS: others} if others else {})
 
 
 def layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | None:
@@ -45,6 +54,10 @@ def layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | N
             f"another optimizer: {stored['optimizer']} with groups of {stored['groups']} "
             f"parameters, not {mine['optimizer']} with {mine['groups']}"
         )
+    # It may have more: where each optimizer has its own `wrap`, they arrive one by one.
+    others, stored_others = mine.get(OTHER_OPTIMIZERS, []), stored.get(OTHER_OPTIMIZERS, [])
+    if stored_others[: len(others)] != others:
+        return f"other optimizers: after the first it has {stored_others}, not {others}"
     return None
 
 

@@ -1,0 +1,38 @@
+"""What follows a stop or a give-up at once: the status, the weights on disk, and the error."""
+
+from pathlib import Path
+
+from autopilot.core.errors import TrainingStopped
+from autopilot.runtime import sweeps
+from autopilot.runtime.recorder import Recorder
+from autopilot.training.checkpoints.directory import BEST
+from autopilot.training.checkpoints.final_weights import LAST, FinalWeights
+
+
+class Ending:
+    """Makes sure that a stopped run's weights are saved, whatever the script does next."""
+
+    def __init__(self, weights: FinalWeights, recorder: Recorder) -> None:
+        self._weights, self._recorder = weights, recorder
+        self._name: str | None = None  # of the file, while it is yet to be written
+        self._path: Path | None = None
+
+    def stopped(self, reason: str, gave_up: bool, restored_best: bool) -> None:
+        """Any thread may call it."""
+        self._recorder.set_status("gave_up" if gave_up else "stopped", reason)
+        self._name = BEST if restored_best else LAST
+
+    def save_weights(self, together: bool) -> None:
+        """After `stopped`, writes them once. `together` says that every rank is calling it."""
+        name, self._name = self._name, None
+        if name is not None:
+            with self._recorder.guarded("saving the final weights"):
+                self._path = self._weights.save_current(name, together)
+                self._recorder.announce(f"the weights that the run ended with are in {self._path}")
+
+    def error(self, reason: str, gave_up: bool) -> TrainingStopped:
+        """The exception for a loop that goes on after the stop."""
+        self.save_weights(together=False)
+        if self._path is not None:
+            reason += f". The weights that the run ended with are in {self._path}"
+        return sweeps.stop_error_class()(reason, gave_up)

@@ -1,0 +1,111 @@
+"""Presents several optimizers of one model as a single optimizer."""
+
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autopilot.torch_utils.unwrap import delegates_of
+
+# The key, in a group's state dict, of the number of parameter groups that each member has.
+MEMBERS = "members"
+
+
+class OptimizerGroup(Optimizer):
+    """The parameter groups and state of `members`, which have no parameter in common.
+
+    It is for reading and restoring them together. The loop goes on stepping each member itself.
+    """
+
+    def __init__(self, members: Sequence[Optimizer]) -> None:
+        self.members = list(members)
+        self.defaults = {}
+        self.state = _JointState(self.members)  # type: ignore[assignment]
+        for index, member in enumerate(members):  # so that `delegates_of` finds them here too
+            vars(self).update({f"{index}.{n}": one for n, one in delegates_of(member).items()})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for member in self.members for group in member.param_groups]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for member in self.members:
+            member.zero_grad(set_to_none=set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """In torch's format, with the parameters numbered through all the members."""
+        joint: dict[str, Any] = {"state": {}, "param_groups": [], MEMBERS: []}
+        offset = 0
+        for member in self.members:
+            own = member.state_dict()
+            joint["state"].update({number + offset: one for number, one in own["state"].items()})
+            joint["param_groups"] += _renumbered(own["param_groups"], offset)
+            joint[MEMBERS].append(len(own["param_groups"]))
+            offset += sum(len(group["params"]) for group in own["param_groups"])
+        return joint
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        counts = [len(member.param_groups) for member in self.members]
+        for member, own in zip(self.members, split_state_dict(state_dict, counts), strict=True):
+            member.load_state_dict(own)
+
+
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that the loop steps."""
+    return optimizer.members if isinstance(optimizer, OptimizerGroup) else [optimizer]
+
+
+def split_state_dict(joint: dict[str, Any], counts: Sequence[int]) -> list[dict[str, Any]]:
+    """The state dicts of members that have `counts` parameter groups each."""
+    parts, groups, offset = [], joint["param_groups"], 0
+    for count in counts:
+        own, groups = groups[:count], groups[count:]
+        end = offset + sum(len(group["params"]) for group in own)
+        state = {n - offset: one for n, one in joint["state"].items() if offset <= n < end}
+        parts.append({"state": state, "param_groups": _renumbered(own, -offset)})
+        offset = end
+    return parts
+
+
+def _renumbered(groups: list[dict[str, Any]], offset: int) -> list[dict[str, Any]]:
+    return [group | {"params": [n + offset for n in group["params"]]} for group in groups]
+
+
+class _JointState(MutableMapping[Tensor, Any]):
+    """Each parameter's state, in the table of the member that holds the parameter."""
+
+    def __init__(self, members: list[Optimizer]) -> None:
+        self._members = members
+        self._owners: dict[int, Optimizer] = {}
+
+    def __contains__(self, parameter: object) -> bool:
+        return any(parameter in member.state for member in self._members)
+
+    def __getitem__(self, parameter: Tensor) -> Any:
+        return self._owner(parameter).state[parameter]  # which makes an empty one, as torch does
+
+    def __setitem__(self, parameter: Tensor, value: Any) -> None:
+        self._owner(parameter).state[parameter] = value
+
+    def __delitem__(self, parameter: Tensor) -> None:
+        del self._owner(parameter).state[parameter]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (key for member in self._members for key in member.state if isinstance(key, Tensor))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def get(self, parameter: Tensor, default: Any = None) -> Any:
+        return next((m.state[parameter] for m in self._members if parameter in m.state), default)
+
+    def _owner(self, parameter: Tensor) -> Optimizer:
+        if id(parameter) not in self._owners:  # a parameter group may have been added
+            self._owners = {
+                id(p): member
+                for member in self._members
+                for group in member.param_groups
+                for p in group["params"]
+            }
+        return self._owners[id(parameter)]

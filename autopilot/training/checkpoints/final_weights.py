@@ -1,0 +1,98 @@
+"""The weights that a run ends with, and its best weights, as state dicts of the plain model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autopilot.core.errors import AutopilotError
+from autopilot.torch_utils.unwrap import reshard
+from autopilot.training.checkpoints import model_state
+from autopilot.training.distributed.layout import RankLayout
+from autopilot.training.distributed.ranks import Ranks
+from autopilot.training.host_copy import host_copy
+from autopilot.training.live_run import LiveRun
+from autopilot.training.objects import TrainingObjects
+from autopilot.training.serialization import save_file
+from autopilot.training.train_state import Tree
+
+LAST = "last.pt"
+
+
+class FinalWeights:
+    """Writes such a state dict into the run folder, or hands it to the user.
+
+    `wait` returns once no checkpoint is being written, since that may replace `best.pt`.
+    """
+
+    def __init__(
+        self,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        layout: RankLayout,
+        live: LiveRun,
+        run_dir: Path,
+        wait: Callable[[], None],
+    ) -> None:
+        self._objects, self._ranks, self._layout, self._live = objects, ranks, layout, live
+        self._run_dir, self._wait = run_dir, wait
+
+    def best_state_dict(self, copied: bool = True) -> dict[str, Any] | None:
+        """Of a sharded model, this rank's shards. Unless `copied`, it shares their memory."""
+        if not self._live.has("best"):
+            return None
+        weights = self._state_dict(self._live.store.get("best"))
+        return host_copy(weights) if copied else weights
+
+    def save_best(self, name: str) -> Path | None:
+        """Without a collective, and so only where one rank has the whole model."""
+        if self._layout.splits_model or self._ranks.rank or not self._live.has("best"):
+            return None
+        return self._write(self._state_dict(self._live.store.get("best")), name)
+
+    def save_current(self, name: str, together: bool) -> Path:
+        """Returns the file, or for a sharded model the folder, that holds the present weights."""
+        ranks = self._ranks
+        weights = self._state_dict({"buffers": self._live.train_state.buffers.settled()})
+        together = together and not ranks.is_alone
+        try:
+            if self._objects.sharded:
+                return self._write_shards(weights, name, together)
+            if self._layout.splits_model:
+                return self._write(weights, f"{Path(name).stem}-rank-{ranks.rank}.pt")
+            return self._run_dir / name if ranks.rank else self._write(weights, name)
+        finally:
+            if together:  # the first rank to exit has the others killed
+                ranks.gather(None)
+
+    def _state_dict(self, values: Tree) -> dict[str, Any]:
+        """The model's state dict, with `values` in place of the live weights and buffers."""
+        reshard(self._objects.model)
+        live = self._objects.named_parameters() | self._live.train_state.buffers.live()
+        given = values.get("weights", {}) | values["buffers"]
+        replacements = {id(live[name]): value for name, value in given.items() if name in live}
+        return model_state.state_dict_with(self._objects.model, replacements)
+
+    def _write(self, weights: dict[str, Any], name: str) -> Path:
+        self._wait()
+        path, draft = self._run_dir / name, self._run_dir / f"partial-{name}"
+        try:
+            save_file(weights, draft)
+            return draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _write_shards(self, weights: dict[str, Any], name: str, together: bool) -> Path:
+        from torch.distributed.checkpoint import state_dict_saver
+        from torch.distributed.checkpoint.api import CheckpointException
+
+        if self._ranks.size > 1 and not together:
+            raise AutopilotError("one rank cannot save a sharded model without the others")
+        self._wait()
+        path = self._run_dir / f"{Path(name).stem}-sharded"
+        try:
+            state_dict_saver.save(
+                weights, checkpoint_id=path, process_group=self._ranks.background_group
+            )
+        except CheckpointException as error:  # not an Exception
+            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+        return path

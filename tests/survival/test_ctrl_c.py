@@ -1,0 +1,114 @@
+"""After Ctrl-C at any moment, a notebook's loop can go on and the run still replays."""
+
+import contextlib
+import random
+import signal
+import sys
+
+import pytest
+import torch
+
+import autopilot
+from autopilot import journal
+from tests import toy
+
+CONFIG = toy.QUIET | {
+    "snapshots": {"every_steps": 2, "trust_after": 1},
+    "checkpoint": {"every_steps": 7},
+}
+
+
+@pytest.fixture(autouse=True)
+def python_handles_sigint():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+class Interrupter:
+    """Counts the function calls in a block, and sends a real SIGINT at the one numbered `at`."""
+
+    def __init__(self, at=None):
+        self.at, self.calls, self.interrupted = at, 0, False
+
+    def __call__(self, frame, event, argument):
+        if event == "call":
+            self.calls += 1
+            if self.calls == self.at:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    def run(self, work):
+        sys.setprofile(self)
+        try:
+            work()
+        except KeyboardInterrupt:
+            self.interrupted = True
+        finally:
+            sys.setprofile(None)
+
+
+def trial(moment, style, at, folder):
+    model = toy.network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    pilot = autopilot.wrap(model, optimizer, config=CONFIG, run_dir=folder, resume=True)
+
+    def train(steps=1):
+        toy.train(pilot, model, optimizer, steps, style=style, first=pilot.steps + 1)
+
+    train(5)
+    toy.poison(model, 0)(0, None, None)
+    train({"rollback": 0, "checkpoint": 2, "update at a cut rate": 3, "close": 3}[moment])
+    interrupter = Interrupter(at)
+    interrupter.run(pilot.close if moment == "close" else train)
+    assert interrupter.interrupted == (at is not None and interrupter.calls >= at)
+    assert optimizer.param_groups[0]["lr"] == 0.01
+    if moment != "close":
+        train(3)
+    pilot.close()
+    assert all(p.isfinite().all() for p in model.parameters())
+    assert len({int(state["step"]) for state in optimizer.state.values()}) == 1
+    assert list(journal.read(pilot.run_dir))[-1].status == "finished" and toy.verified(pilot)
+    with autopilot.wrap(model, optimizer, config=CONFIG, run_dir=folder, resume=True) as again:
+        assert again.steps == pilot.steps
+    return interrupter.calls
+
+
+@pytest.mark.parametrize("style", ["own", "step"])
+@pytest.mark.parametrize("moment", ["update at a cut rate", "rollback", "checkpoint", "close"])
+def test_a_sweep_of_interrupt_points(moment, style):
+    trial(moment, style, None, "warm")  # the first has the imports in it
+    calls = trial(moment, style, None, "whole")
+    for at in random.Random(0).sample(range(1, calls), 4):
+        trial(moment, style, at, f"at-{at}")
+
+
+def test_a_rate_set_by_hand_after_a_failed_update_stands():
+    model = toy.network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 3, before=toy.poison(model, 3))
+        hook = optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            toy.train(pilot, model, optimizer, 1)
+        hook.remove()
+        with pytest.raises(KeyboardInterrupt):  # that update no longer holds it back
+            signal.raise_signal(signal.SIGINT)
+        optimizer.param_groups[0]["lr"] = 1e-4
+        toy.train(pilot, model, optimizer, 1)
+    assert optimizer.param_groups[0]["lr"] == 1e-4
+
+
+def test_a_second_ctrl_c_is_not_held_back():
+    model, reached = toy.network(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def press_twice(*_):
+        for press in (1, 2):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(press)
+
+    with toy.wrap(model, optimizer), pytest.raises(KeyboardInterrupt):
+        optimizer.register_step_pre_hook(press_twice)
+        toy.train(None, model, optimizer, 1)
+    assert reached == [1]
