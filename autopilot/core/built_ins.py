@@ -7,6 +7,7 @@ from autopilot.core.detectors import (
     gradients,
     liveness,
     loss_spike,
+    mistakes,
     nan,
     oscillation,
     overfitting,
@@ -19,4 +20,5 @@ MODULES = (
     *(hyperparams, recovery, reporting),
     *(divergence, explosion, gradients, liveness, loss_spike, nan, oscillation, overfitting),
     *(resources, scale_collapse, stall),
+    *mistakes.MODULES,
 )

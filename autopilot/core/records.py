@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-Kind = Literal["step", "eval", "oom", "hang", "no_updates", "failed", "aside"]
+Kind = Literal["step", "eval", "oom", "hang", "no_updates", "check", "failed", "aside"]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
 Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
 
@@ -49,6 +49,9 @@ class Facts(TypedDict, total=False):
     phase: str
     obstacle: str  # why a smaller micro-batch cannot help
     stranded: bool  # the other ranks wait in a collective that this one cannot join
+    # About a check of the loop:
+    check: str  # the detector that judges it
+    measured: dict[str, Any]
     # About a hang, batches without an update, or an action that failed:
     where: str
     seconds: float
@@ -63,7 +66,8 @@ class Observation:
 
     Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
     `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
-    not be carried out; `aside` holds metrics that are logged but not judged.
+    not be carried out; `check` is what a check of the loop measured, up to the update `step`, which
+    is still in hand; `aside` holds metrics that are logged but not judged.
     """
 
     kind: Kind

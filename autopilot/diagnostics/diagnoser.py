@@ -1,5 +1,6 @@
 """The entry point of root-cause diagnosis, which explains a decision when it is made."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,7 @@ _EXPLAINERS: dict[str, Callable[[StepCapture], Cause | None]] = {
     "loss_spike": magnitudes.explain_growth,
     "divergence": magnitudes.explain_growth,
     "gradient_vanishing": magnitudes.explain_vanishing,
+    "stall": magnitudes.explain_vanishing_with_depth,
     "dead_neurons": magnitudes.explain_dead_units,
 }
 _TRACED_DETECTORS = ("nan", "gradient_explosion")
@@ -44,6 +46,7 @@ class Diagnoser:
         self._trace: Trace | None = None
         self._trace_until = 0
         self._traces = 0
+        self._traced_fault: tuple[int, Cause] | None = None  # the latest in a backward operation
 
     @property
     def armed(self) -> bool:
@@ -59,16 +62,19 @@ class Diagnoser:
         batch: Any = None,
         grad_scale: float = 1.0,
         rng_state: Tensor | None = None,
+        loss: float | None = None,
         norms_before_clip: dict[int, float] | None = None,
     ) -> dict[str, Any]:
         """The diagnosis of this step, as plain data. Call it before any action is taken.
 
         `grad_scale` is the factor still on the gradients, and `rng_state` the CPU generator's
         state before the forward pass. Without `loss_fn` the step cannot be run again.
+        `loss` is the step's own, where it is known.
         """
         capture = StepCapture(
             self._model, self._optimizer, batch, grad_scale or 1.0, norms_before_clip or {}
         )
+        capture.reported_loss = loss
         notes: dict[str, Any] = {}
         if loss_fn is not None and detector != "oom":  # that batch has just failed to fit
             try:
@@ -86,7 +92,8 @@ class Diagnoser:
             except (AutopilotError, OSError, RuntimeError) as error:
                 notes["batch_not_saved"] = str(error)[:300]
         if loss_fn is None and detector in _TRACED_DETECTORS:
-            self._trace_if_inconclusive(cause, step, traced=bool(capture.events))
+            in_backward = detector == "nan" and loss is not None and math.isfinite(loss)
+            self._trace_if_inconclusive(cause, step, bool(capture.events), in_backward)
         named = {"source": cause.source, "where": cause.where} if cause.source else {}
         summary = re.sub(r"^layer ", "Layer ", cause.summary)
         found = {"summary": summary, "advice": cause.advice, **named, **cause.details}
@@ -104,13 +111,24 @@ class Diagnoser:
             self._trace.close()
             self._trace = None
 
-    def _trace_if_inconclusive(self, cause: Cause, step: int, traced: bool) -> None:
+    def _trace_if_inconclusive(
+        self, cause: Cause, step: int, traced: bool, in_backward: bool
+    ) -> None:
         if cause.conclusive:
             if traced:
                 self.close()
+                self._traced_fault = (step, cause) if "operation" in cause.details else None
+            return
+        if self._traced_fault and in_backward:
+            when, known = self._traced_fault
+            cause.summary += (
+                f" When traced at step {when}, it began in {known.details['operation']}."
+            )
+            cause.advice = known.advice
             return
         if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._model):
             self._trace = Trace(self._model)
+            self._trace.follow_loops_losses()
             self._trace_until = step + TRACE_STEPS
             self._traces += 1
         if self.armed:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ LARGE_GAIN = 20.0  # a freshly initialised layer has a gain near 1
 SMALL_GAIN = 0.01
 JUMP_FACTOR = 100.0
 VANISHED_SHARE = 1e-4  # of the largest layer's typical gradient
+MIN_VANISHED_LAYERS = 3
 VANISHED_RMS = 1e-8
 
 
@@ -189,6 +191,27 @@ def explain_vanishing(capture: StepCapture) -> Cause:
     return cause
 
 
+def explain_vanishing_with_depth(capture: StepCapture) -> Cause | None:
+    """Finds a gradient that dies away before the first layers, as in a deep plain network.
+
+    Small gradients in the middle of a model are usual, as in a residual branch that starts small.
+    """
+    layers = layer_norms(capture)
+    if not layers or _has_non_finite(capture):
+        return None
+    best = max(layer.grad_rms for layer in layers)
+    first = list(takewhile(lambda layer: 0 < layer.grad_rms < best * VANISHED_SHARE, layers))
+    if len(first) < MIN_VANISHED_LAYERS:
+        return None
+    names = join_names([display_name(layer.name) for layer in first])
+    summary = (
+        f"The gradient vanishes on its way to {names}: it is {first[0].grad_rms:.2g} a weight in "
+        f"the first, against {best:.2g} further on."
+    )
+    advice = _vanishing_advice(capture, everywhere=False)
+    return Cause(summary, advice, "gradient", first[-1].name, _details(first))
+
+
 def _vanishing_advice(capture: StepCapture, everywhere: bool) -> list[str]:
     advice = []
     if everywhere:
@@ -198,7 +221,7 @@ def _vanishing_advice(capture: StepCapture, everywhere: bool) -> list[str]:
         advice.append(f"Each of {squashing} sigmoid or tanh layers shrinks it: use ReLU or GELU.")
     if capture.grad_scale == 1 and any(event.dtype == "float16" for event in capture.backward):
         advice.append("Small gradients round to zero in float16: use a GradScaler or bfloat16.")
-    return advice or ["Add residual connections or normalisation, and check the initialisation."]
+    return advice or ["Use Kaiming initialisation, normalisation or residual connections."]
 
 
 def _dead(capture: StepCapture, share: float = 0.9) -> Cause | None:

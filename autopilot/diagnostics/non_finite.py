@@ -266,6 +266,10 @@ def _gradients(capture: StepCapture) -> Cause | None:
         )
         advice = f"Look around {display_name(bad[-1])} for a root, log or division at zero."
         return Cause(summary, [advice], "gradient", bad[-1], details, conclusive=False)
+    if capture.reported_loss is not None and math.isfinite(capture.reported_loss):
+        summary = "The loss was finite, so the gradient became non-finite in the backward pass."
+        advice = "Look near the loss for a root, norm, log or division at zero."
+        return Cause(summary, [advice], details=details, conclusive=False)
     summary = (
         "The weights are finite and every layer's gradient is non-finite, so the fault is in "
         "the batch, the forward pass or the loss."

@@ -1,6 +1,7 @@
 """`preflight`, a checklist that runs on one batch before a long run."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics.preflight_checks import data, forward, learning
+from autopilot.diagnostics.preflight_checks import data, forward, gradients, learning
 from autopilot.diagnostics.preflight_checks import optimizer as optimizer_checks
 from autopilot.diagnostics.preflight_checks.report import Check, PreflightReport
 from autopilot.diagnostics.preflight_checks.schedule import preview_schedule
@@ -47,11 +48,15 @@ def preflight(
     with ExitStack() as undo:
         preserve_rng(model, undo)
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
-    checks = [
-        schedule,
-        *optimizer_checks.check_parameters(capture, optimizer),
-        *forward.check_mode(model),
-    ]
+    checks = [schedule, *forward.check_mode(model)]
+    trial = None
+    check_rate = partial(
+        learning.check_rate,
+        parameters=capture.parameters,
+        optimizer=optimizer,
+        peaks=peaks,
+        clip_norm=fixed_clip,
+    )
     why_skipped = "Needs a finite loss and gradients."
     try:
         with torch.inference_mode(False), ExitStack() as undo:
@@ -60,15 +65,14 @@ def preflight(
             if not model.training:
                 model.train()
             checks += forward.check_pass(capture, loss_fn)
-            trial = (
-                learning.OneBatchTrainer(capture, loss_fn) if forward.is_finite(capture) else None
-            )
-            if trial is not None:
-                checks += _check_learning(trial, capture.loss or 0.0)
-            checks.append(learning.check_rate(trial, optimizer, peaks, fixed_clip))
+            if forward.is_finite(capture):
+                trial = learning.OneBatchTrainer(capture, loss_fn)
+                checks += _check_learning(trial, optimizer)
+            checks.append(check_rate(trial))
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
-        checks.append(learning.check_rate(None, optimizer, peaks, fixed_clip))
+        checks.append(check_rate(None))
+    checks += optimizer_checks.check_parameters(capture, optimizer)
     checks += data.check_data(capture, tolerated=forward.is_finite(capture))
     checks += optimizer_checks.check_weight_decay(capture, optimizer, peaks)
     checks.append(optimizer_checks.check_clipping(capture, clip_norm))
@@ -77,12 +81,12 @@ def preflight(
     return PreflightReport(sorted(checks, key=lambda check: _ORDER.index(check.name)))
 
 
-def _check_learning(trial: learning.OneBatchTrainer, first_loss: float) -> list[Check]:
+def _check_learning(trial: learning.OneBatchTrainer, optimizer: Optimizer) -> list[Check]:
     try:
-        overfit = learning.check_overfit(trial, first_loss)
+        overfit = learning.check_overfit(trial, trial.capture.loss or 0.0)
     except Exception as error:  # Adam's state may not fit in memory, for one
         overfit = Check("overfit", "skipped", f"The trial raised {forward.describe(error)}")
-    return [overfit, *learning.check_gradients(trial)]
+    return [overfit, *gradients.check_gradients(trial, optimizer)]
 
 
 def _check_arguments(model: Any, optimizer: Any, loss_fn: Any, total_steps: Any) -> None:

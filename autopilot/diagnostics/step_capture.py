@@ -42,11 +42,13 @@ class StepCapture:
     batch: Any = None
     grad_scale: float = 1.0
     norms_before_clip: dict[int, float] = field(default_factory=dict)  # by the gradient's id
-    loss: float | None = None
+    loss: float | None = None  # of the rerun
+    reported_loss: float | None = None  # of the step itself
     events: list[TraceEvent] = field(default_factory=list)
     activations: list[Activation] = field(default_factory=list)
     dead_units: list[DeadUnitStats] = field(default_factory=list)
     rerun_gradients: dict[str, TensorStats] = field(default_factory=dict)
+    leaf_ids: set[int] = field(default_factory=set)  # of the tensors in the loss's graph
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -18,6 +18,7 @@ from autopilot.torch_utils import chunks
 from autopilot.torch_utils.forward_hooks import ForwardHooks
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
+from autopilot.training import loop_hooks
 
 MAX_EVENTS = 20_000
 MAX_TENSORS = 8  # for each call: a model may return every layer's cache
@@ -58,7 +59,7 @@ def _severity(low: float, high: float) -> int:
     return int(low == -math.inf and high != 0)
 
 
-class Trace:
+class Trace(loop_hooks.LoopListener):
     """Hooks that record events. They keep two scalars a tensor, on the device until `read`."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -73,6 +74,7 @@ class Trace:
 
     def close(self) -> None:
         self._hooks.close()
+        loop_hooks.unsubscribe(self)
 
     def next_step(self) -> None:
         self._previous, self._events = self._events, deque(maxlen=MAX_EVENTS)
@@ -89,6 +91,14 @@ class Trace:
     def follow_loss(self, loss: Tensor) -> None:
         """Also records the backward operations between `loss` and the model."""
         self._hook_new_nodes([loss], None)
+
+    def follow_loops_losses(self) -> None:
+        """From now on, also follows each loss that the loop calls `backward` on."""
+        loop_hooks.subscribe(self)
+
+    def before_backward(self, tensors: Sequence[Any]) -> None:
+        if self._events:  # else it is another model's loss
+            self._hook_new_nodes([t for t in tensors if isinstance(t, Tensor)], None)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         caller = self._calls[-1] if self._calls else None

@@ -25,6 +25,8 @@ from autopilot.runtime.steering import CommandSources, Steering
 from autopilot.runtime.update_cycle import UpdateCycle
 from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.checkpoints.final_weights import FinalWeights
+from autopilot.training.checks.base import LoopState
+from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.data_position import DataPosition
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
@@ -47,6 +49,7 @@ class Components:
     live: LiveRun
     meter: StepMeter
     diagnoses: DiagnosisRunner
+    checks: CheckRunner
     controller: Controller
     cycle: UpdateCycle
     steering: Steering
@@ -129,6 +132,8 @@ def assemble(
     steering = Steering(
         sources.mailbox, config, objects, live, controller, recorder, is_resumable, share_metrics
     )
+    loop = LoopState(objects, step + 1, options.total_steps, ranks.size)
+    checks = CheckRunner(loop, config.guards, recorder.warn)
     cycle = UpdateCycle(
         objects,
         ranks,
@@ -141,6 +146,7 @@ def assemble(
         sync,
         heartbeat,
         steering,
+        checks,
     )
     share_metrics()
     if checkpoint:
@@ -154,6 +160,7 @@ def assemble(
         live=live,
         meter=meter,
         diagnoses=diagnoses,
+        checks=checks,
         controller=controller,
         cycle=cycle,
         steering=steering,

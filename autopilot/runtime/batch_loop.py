@@ -31,7 +31,7 @@ class BatchLoop:
             parts.meter,
         )
         self._heartbeat, self._position = parts.heartbeat, parts.position
-        self._model = parts.objects.model
+        self._model, self._checks = parts.objects.model, parts.checks
         self._checkpointer, self._idle, self._between_updates = checkpointer, idle, between_updates
 
     def iterate(self, iterable: Iterable[Batch]) -> Iterator[Batch]:
@@ -43,6 +43,7 @@ class BatchLoop:
         if self._controller.stop_reason is not None:
             return
         self.training = True
+        self._checks.begin_epoch(iterable)
         self._recorder.begin_progress(length_of(iterable))
         try:
             yield from self._training_pass(iterable)

@@ -21,6 +21,7 @@ _EXPLAINED = {
     "loss_spike",
     "divergence",
     "dead_neurons",
+    "stall",
 }
 _WITHOUT_GRADIENTS = ("hang", "no_updates", "oom")  # no update is in hand to look at
 _FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
@@ -65,9 +66,11 @@ class DiagnosisRunner:
                     grad_scale=meter.grad_scale,
                     norms_before_clip=meter.norms_before_clip(),
                     rng_state=generator,
+                    loss=decision.evidence.get("loss"),
                 )
         diagnosis = next(filter(None, self._ranks.gather(diagnosis)), {})
-        if diagnosis:
+        unasked = decision.detector == "stall" and "diagnose" not in decision.actions
+        if diagnosis and ("source" in diagnosis or not unasked):  # most stalls have no such cause
             decision.evidence["diagnosis"] = diagnosis
 
     def sample(self, step: int, loss_stats: LossStats) -> tuple[float, str] | None:

@@ -317,6 +317,7 @@ class Session:
             self.closed = True
             self._hooks.remove()
             self._meter.close()
+            self._parts.checks.close()
             for listener in (self._turns, self._sibling_watch):
                 if listener is not None:
                     listener.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Observation, Status
+from autopilot.diagnostics.out_of_memory import validation_advice
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.recorder import Recorder
@@ -53,7 +54,7 @@ class Shutdown:
         self._live, self._meter, self._cycle = parts.live, parts.meter, parts.cycle
         self._diagnoses, self._sigterm = parts.diagnoses, parts.sigterm
         self._checkpoint_files, self._ending = parts.checkpoint_files, parts.ending
-        self._final_weights = parts.final_weights
+        self._final_weights, self._loop = parts.final_weights, parts.checks.loop
         self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
 
     def run(self, error: BaseException | None, may_save: bool) -> None:
@@ -94,7 +95,9 @@ class Shutdown:
         if left:
             self._recorder.write(Observation("aside", self._controller.steps, time.time(), left))
         if error is not None and is_out_of_memory(error) and not self._cycle.oom_reported:
-            oom = OomInfo(RuntimeError, str(error), None, obstacle=self._oom_advice)
+            validating = self._loop.began_in_train_mode and not self._loop.objects.model.training
+            advice = validation_advice(error) if validating else self._oom_advice
+            oom = OomInfo(RuntimeError, str(error), None, obstacle=advice)
             self._cycle.report_oom(oom.facts())
         self._controller.warn_of_missing_metrics()
 

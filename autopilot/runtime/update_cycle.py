@@ -16,6 +16,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
 from autopilot.runtime.step_observation import add_overrides, step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
+from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.distributed.replicas import Replicas
 from autopilot.training.hyperparams import HyperparamOverride
@@ -42,8 +43,9 @@ class UpdateCycle:
         rank_sync: RankSync,
         heartbeat: Heartbeat,
         steering: Steering,
+        checks: CheckRunner,
     ) -> None:
-        self._steering = steering
+        self._steering, self._checks = steering, checks
         self._objects, self._ranks, self._recorder, self._live = objects, ranks, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
@@ -73,8 +75,12 @@ class UpdateCycle:
             self._heartbeat.thread = threading.get_ident()
             live.retake_first(step - 1)
         candidate = live.snapshot_candidate(step)
+        checking = self._checks.before_read(step, scale is not None, self._meter.training)
+        update = Update.SKIP
         try:
             reading = self._meter.read(step, scale, scaled, candidate)
+            if checking:
+                self._checks.after_read(reading, self._ranks.rank)
             if dead := controller.sample_dead_units(step):
                 reading.numbers["dead_fraction"] = dead[0]
             if candidate is not None:
@@ -91,6 +97,7 @@ class UpdateCycle:
             self._choose_loss(reading)
             if step == self._first_step:
                 controller.warn_of_missing_clip(reading.loop_clip_norm)
+            measured = self._checks.take_measurements(reading.facts) if reading.facts else ()
             seen = step_observation(step, reading, scale is not None, candidate is not None)
             lr_factor, decay_factor, clip_norm = controller.overrides_for(seen.metrics["lr"])
             self._factors = (lr_factor, decay_factor)
@@ -105,6 +112,10 @@ class UpdateCycle:
             if candidate is not None:
                 taken = step - 1 in controller.snapshot_steps
                 live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
+            for facts in measured:
+                check = Observation("check", step, time.time(), {}, facts)
+                if controller.decide(check, attempt) is Update.SKIP:
+                    update = Update.SKIP
             self._diagnoses.end_step(step)
             if update is Update.SKIP:
                 live.revert_buffers()
@@ -115,6 +126,8 @@ class UpdateCycle:
             return update
         finally:
             self._meter.end_update()
+            if checking:
+                self._checks.end_update(applied=update is Update.APPLY)
 
     @property
     def highest_step(self) -> int | None:
@@ -130,6 +143,7 @@ class UpdateCycle:
         """Goes on from another state (see `Controller.restart`). Its next update is a first."""
         self._highest_before, self._first_step = self.highest_step, step + 1
         self._controller.restart(step, load)
+        self._checks.restart(step + 1)
 
     def enter_update(self) -> None:
         """Applies the rate and weight decay in force, for the optimizer's `step` only."""
@@ -147,6 +161,7 @@ class UpdateCycle:
     def validate(self, metrics: Mapping[str, Any]) -> None:
         """A single process decides on a validation at once; several do with the next update."""
         self._meter.validation.add(metrics)
+        self._checks.validated(self._controller.steps)
         self._meter.restart_clock()
         if self._ranks.size == 1:
             self._validate_now()
@@ -155,6 +170,7 @@ class UpdateCycle:
         """Decides on a validation at once. Every rank must call it, as under a trainer."""
         waiting = self._meter.validation
         waiting.add(metrics)
+        self._checks.validated(self._controller.steps)
         for reported in self._ranks.gather(waiting.take()):
             waiting.add(reported)
         self._meter.restart_clock()
@@ -197,6 +213,8 @@ class UpdateCycle:
             self._live.revert_buffers()
             return instead
         self._replicas.compare(merged)
+        if merged.gradients_differ:
+            self._checks.gradients_differ(self._controller.steps + 1)
         return merged
 
     def _decide_oom(self, facts: dict[str, Any]) -> OomReport:

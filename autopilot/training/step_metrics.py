@@ -34,3 +34,4 @@ class StepMetrics:
     checkpoint_request: float | None = None  # a `CheckpointRequest`
     weight_norm: float | None = None  # of this rank's DDP replica
     weight_norms: list[float] | None = None  # after a merge: every rank's, in order
+    gradients_differ: bool = False  # after a merge: the ranks' gradient norms are not all equal

@@ -97,3 +97,43 @@ def test_dead_units_are_sampled_and_explained(style):
 def test_an_outlier_is_named_as_the_cause_of_an_explosion():
     found = train(mlp(), batches_with(1e5, 110, count=115), "pilot.step")[0]
     assert (found["source"], found["where"]) == ("input", "batch[0]")
+
+
+def test_a_root_at_zero_in_the_loss_is_named_and_remembered():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with autopilot.wrap(model, optimizer, config={"tracker": "none"}) as pilot:
+        for step in range(1, 20):
+            optimizer.zero_grad()
+            (model(rows()[0]).square() * bool(step % 5)).sqrt().mean().backward()
+            optimizer.step()
+    first, second, third = (d.evidence["diagnosis"] for d in pilot.decisions)
+    assert "backward pass" in first["summary"] and "missing values" not in str(first["advice"])
+    assert second["operation"] == "SqrtBackward0" and "SqrtBackward0" in third["summary"]
+
+
+def test_a_stall_names_a_vanishing_gradient():
+    deep = (part for _ in range(12) for part in (torch.nn.ReLU(), torch.nn.Linear(32, 32)))
+    model = mlp(body=torch.nn.Sequential(*deep))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with autopilot.wrap(model, optimizer, config={"tracker": "none"}) as pilot:
+        while not pilot.decisions and pilot.steps < 400:
+            pilot.step(classify(model), rows())
+    assert "vanishes on its way to first" in pilot.decisions[0].evidence["diagnosis"]["summary"]
+
+
+@pytest.mark.parametrize(("grad", "words"), [(True, "but gradients on"), (False, "smaller batch")])
+def test_running_out_of_memory_in_validation_is_named(grad, words):
+    def allocate(x):
+        if not model.training:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x
+
+    model = mlp(odd=Apply(allocate))
+    pilot = autopilot.wrap(model, torch.optim.AdamW(model.parameters()), config={"tracker": "none"})
+    with pytest.raises(torch.OutOfMemoryError), pilot:
+        pilot.step(classify(model), rows())
+        with torch.set_grad_enabled(grad):
+            model.eval()(rows()[0])
+    [advice] = pilot.decisions[0].advice
+    assert "in validation" in advice and words in advice and "pilot.step" not in advice

@@ -96,11 +96,39 @@ def test_weights_that_cannot_matter_are_only_a_warning():
     assert "stays zero for weight_hh_l0_reverse," in said(report, "gradients", "warning")
 
 
-def test_an_idle_expert_is_a_warning_and_an_unused_layer_a_failure():
-    for name, status in (("experts", "warning"), ("layers", "failed")):
-        model = nn.ModuleDict({name: nn.ModuleList([mlp(), nn.Linear(8, 3)])})
-        report = run(model, rows(4), classify(model[name][0]))
-        assert f"{name}.1.weight" in said(report, "gradients", status)
+def test_a_layer_that_is_never_called_is_only_a_warning():
+    model = nn.ModuleList([mlp(), nn.Linear(8, 3)])
+    assert "1.weight" in said(run(model, rows(4), classify(model[0])), "gradients", "warning")
+
+
+def test_a_second_optimizer_passes():
+    model = mlp(odd=Apply(torch.Tensor.detach))
+    optimizers = Adam(model.head.parameters()), Adam(model.first.parameters())
+    assert said(run(model, optimizer=optimizers[0]), "gradients", "ok")
+    model = mlp()
+    optimizers = Adam(model.first.parameters()), Adam(model.head.parameters())
+    assert "holds 288 trainable" in said(run(model, optimizer=optimizers[0]), "parameters", "ok")
+
+
+def test_a_linear_probe_is_only_a_warning():
+    model = mlp()
+    report = run(model, optimizer=Adam(model.head.parameters()))
+    assert "first.weight" in said(report, "parameters", "warning")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words"),
+    [(torch.bfloat16, "rounds away the updates of norm.weight"), (torch.float16, "eps of 1e-08")],
+)
+def test_half_precision_is_named_and_not_the_rate(dtype, words):
+    model, (x, y) = mlp(norm=nn.LayerNorm(32)).to(dtype), rows()
+    assert words in said(run(model, (x.to(dtype), y)), "rate")
+
+
+def test_a_deep_plain_network_has_its_vanishing_gradient_named():
+    model = mlp(body=nn.Sequential(*(m for _ in range(14) for m in (nn.ReLU(), nn.Linear(32, 32)))))
+    text = said(run(model, rows(8), optimizer=SGD(model.parameters(), 0.01)), "gradients")
+    assert "vanishes on its way to first, body.1" in text
 
 
 def test_unusual_but_sound_batches_and_losses_pass():
@@ -205,6 +233,7 @@ def test_unscaled_inputs_are_a_warning():
         (lambda out, y: F.nll_loss(out, y), "not log-probabilities"),
         (lambda out, y: F.cross_entropy(out[:, :1], y * 0), "single class"),
         (lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid(), out * 0), "sigmoid"),
+        (lambda out, y: (out[:, :1] - y).square().mean(), "broadcast against its target"),
         pytest.param(
             lambda out, y: F.mse_loss(out[:, :1], y.float()),
             "same shape",

@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopilot.core.detectors.mistakes.loss import LossMisuse
 from autopilot.core.redact import redact
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.preflight_checks.data import fix_for
+from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.forward_hooks import ForwardHooks
-from autopilot.torch_utils.graph import graph_nodes
-
-_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "ToCopy", "Clone")
-_APPLIED_TWICE = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
+from autopilot.torch_utils.graph import leaves, operation
+from autopilot.training.checks.loss_graph import measure_loss_graph
 
 
 def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
@@ -45,7 +45,9 @@ def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     if unusable := _unusable(loss):
         yield unusable
         return
-    problems = [*_misuse(loss, [str(warning.message) for warning in warned]), *_implausible(loss)]
+    misuse = failures("loss", LossMisuse, measure_loss_graph(loss, capture.model))
+    problems = list(misuse)[:1] or [*_broadcast_warnings(warned), *_implausible(loss)]
+    capture.leaf_ids = set(map(id, leaves(loss)))
     del loss
     try:
         capture.rerun(loss_fn)
@@ -103,31 +105,18 @@ def _unusable(loss: Any) -> Check | None:
     return None
 
 
-def _operation(node: Any) -> str:
-    return str(node.name()).partition("Backward")[0] if node is not None else ""
-
-
-def _misuse(loss: Tensor, warned: list[str]) -> Iterator[Check]:
-    for text in warned:
+def _broadcast_warnings(warned: list[warnings.WarningMessage]) -> Iterator[Check]:
+    """torch's own warning covers shapes that the graph alone does not prove wrong."""
+    for text in (str(warning.message) for warning in warned):
         if text.startswith("Using a target size"):
-            message = f"{text.partition('. ')[0]}, so every row is compared with every other."
+            message = f"{text.partition('. ')[0]}, so one is broadcast against the other."
             yield Check("loss", "failed", message, "Give the output and target the same shape.")
-            break
-    for node in graph_nodes(loss):
-        if twice := _APPLIED_TWICE.get(_operation(node)):
-            source = node.next_functions[0][0]
-            while source is not None and _operation(source).endswith(_RESHAPES):
-                source = source.next_functions[0][0]
-            if _operation(source) == twice:
-                name = twice.lower()
-                message = f"The output goes through {name}, and the loss applies {name} again."
-                yield Check("loss", "failed", message, f"Remove the model's last {name}.")
-                return
+            return
 
 
 def _implausible(loss: Tensor) -> Iterator[Check]:
     node: Any = loss.grad_fn
-    if not _operation(node).startswith("NllLoss"):
+    if not operation(node).startswith("NllLoss"):
         return
     scores = compat.saved_input(node).detach()
     classes = scores.shape[1 if scores.ndim > 1 else 0]

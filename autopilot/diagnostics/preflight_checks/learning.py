@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from autopilot.core.detectors.mistakes.gradients import LostUpdates, ScalerMisuse
 from autopilot.diagnostics.autograd import gradients
 from autopilot.diagnostics.clone import clone_without_hooks, memo_sharing_parameters
 from autopilot.diagnostics.preflight_checks.forward import describe
-from autopilot.diagnostics.preflight_checks.report import Check, counted
+from autopilot.diagnostics.preflight_checks.mistakes import failures
+from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.preflight_checks.schedule import rates_of
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
-from autopilot.diagnostics.step_capture import StepCapture, join_names
+from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.diagnostics.tensor_stats import values
+from autopilot.training.checks.base import Measurement
+from autopilot.training.checks.detached import Cut, DetachFinder
+from autopilot.training.checks.lost_updates import WeightMovement
+from autopilot.training.checks.scaler import measure_eps
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50
@@ -30,7 +36,7 @@ class OneBatchTrainer:
     """Trains on one batch for a few steps inside a sandbox, and notes which weights learn."""
 
     def __init__(self, capture: StepCapture, loss_fn: LossFn) -> None:
-        self._scene = capture
+        self.capture = capture
         self._loss_fn = loss_fn
         self.trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
         self.partly_frozen = len(self.trainable) < len(capture.parameters)
@@ -43,21 +49,41 @@ class OneBatchTrainer:
         half = any(weight.dtype == torch.float16 for weight in weights)
         adam = torch.optim.Adam(weights, rate, eps=1e-3 if half else 1e-8)
         losses = []
-        with sandbox(self._scene.model, weights):
+        with sandbox(self.capture.model, weights):
             for loss in islice(self._train(adam, None, dense=True), FIT_STEPS):
                 losses.append(loss)
                 if loss <= goal and len(losses) >= MIN_FIT_STEPS:
                     break
+        adam.param_groups.clear()  # else it could pass for a second optimizer of the user's
         return losses
 
-    def try_optimizer(self, optimizer: Optimizer, clip_norm: float | None) -> list[float]:
-        with sandbox(self._scene.model, self.trainable.values()):
-            return list(islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS))
+    def try_optimizer(
+        self, optimizer: Optimizer, clip_norm: float | None
+    ) -> tuple[list[float], Measurement | None]:
+        """The losses under `optimizer`, and how its half-precision weights moved."""
+        movement, losses = WeightMovement(self.trainable, optimizer), []
+        with sandbox(self.capture.model, self.trainable.values()):
+            for loss in islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS):
+                losses.append(loss)
+                movement.after_update()
+                movement.before_update()
+        counts = {name: pair.tolist() for name, pair in movement.counts().items()}
+        return losses, movement.measure(counts, max(rates_of(optimizer))) if counts else None
+
+    def find_cut(self, names: list[str]) -> Cut | None:
+        """The `detach` that keeps the gradient from some of these parameters, if there is one."""
+        batch = copy_batch(self.capture.batch)
+        with (
+            sandbox(self.capture.model),
+            DetachFinder({n: self.trainable[n] for n in names}) as finder,
+        ):
+            self._loss_fn(batch)
+        return next(iter(finder.cuts), None)
 
     def _train(self, optimizer: Optimizer, clip_norm: float | None, dense: bool) -> Iterator[float]:
         def closure() -> float:
             torch.clear_autocast_cache()  # it would serve the weights from before the update
-            loss = self._loss_fn(copy_batch(self._scene.batch))
+            loss = self._loss_fn(copy_batch(self.capture.batch))
             found = gradients(loss, list(self.trainable.values()))
             present = [values(gradient) for gradient in found if gradient is not None]
             norm = float(torch.nn.utils.get_total_norm(present)) if clip_norm else 0.0
@@ -107,40 +133,12 @@ def check_overfit(trial: OneBatchTrainer, first: float) -> Check:
     return Check("overfit", "failed", message, fix)
 
 
-def check_gradients(trial: OneBatchTrainer) -> Iterator[Check]:
-    """Checks that each parameter had a gradient in some step. Call it after the trials."""
-    still = [name for name in trial.trainable if name not in trial.moved]
-    owner = {name: name.rpartition(".")[0] for name in trial.trainable}
-    learning = {owner[name] for name in trial.moved}
-    routed = any("expert" in layer for layer in learning)
-    # Such as an expert that got no row, or a bias that cancels out of a ranking loss.
-    idle = [
-        name
-        for name in still
-        if (routed and "expert" in name) or (name in trial.reached and owner[name] in learning)
-    ]
-    faulty = [name for name in still if name not in idle]
-    if unreached := [name for name in faulty if name not in trial.reached]:
-        fix = "Use them in the loss, with no detach() or no_grad() on the way, or freeze them."
-        yield Check("gradients", "failed", f"No gradient reaches {join_names(unreached, 6)}.", fix)
-    if zero := [name for name in faulty if name in trial.reached]:
-        fix = "Look after them for dead ReLUs, weights that all start at zero, round() or sign()."
-        yield Check(
-            "gradients", "failed", f"The gradient stays zero for {join_names(zero, 6)}.", fix
-        )
-    if idle:
-        message = (
-            f"The gradient stays zero for {join_names(idle, 6)}, though their neighbours learn."
-        )
-        fix = "None if they serve other batches or cannot affect the loss; else check their input."
-        yield Check("gradients", "warning", message, fix)
-    if not still:
-        count = counted(len(trial.trainable), "parameter")
-        yield Check("gradients", "ok", f"Finite and non-zero for all {count}.")
-
-
 def check_rate(
-    trial: OneBatchTrainer | None, optimizer: Optimizer, peaks: list[float], clip_norm: float | None
+    trial: OneBatchTrainer | None,
+    parameters: dict[str, Tensor],
+    optimizer: Optimizer,
+    peaks: list[float],
+    clip_norm: float | None,
 ) -> Check:
     """Judges each group's highest scheduled rate, by its size and by trying it."""
     kind = type(optimizer).__name__
@@ -151,13 +149,16 @@ def check_rate(
     if not rate > 0:
         return Check("rate", "failed", f"{subject} changes nothing.", "Set a positive rate.")
     high = isinstance(optimizer, _ADAPTIVE) and rate > 0.05
-    losses = []
+    if underflow := list(failures("rate", ScalerMisuse, [measure_eps(parameters, optimizer)])):
+        return underflow[0]
+    losses: list[float] = []
+    movement = None
     try:
         if trial is not None:
             copied = clone_without_hooks(optimizer, memo_sharing_parameters(optimizer))
             for group, peak in zip(copied.param_groups, peaks, strict=True):
                 group["lr"] = peak
-            losses = trial.try_optimizer(copied, clip_norm)
+            losses, movement = trial.try_optimizer(copied, clip_norm)
     except Exception as error:
         message = f"A trial of {kind} raised {describe(error)}"
         if "does not support" in str(error):
@@ -171,6 +172,8 @@ def check_rate(
             if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
                 return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
             return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
+    if rounded := list(failures("rate", LostUpdates, [movement])):
+        return rounded[0]
     if high or rate < 1e-7:
         message = f"{subject} is very {'high' if high else 'low'} for {kind}."
         usual = "1e-5 to 1e-2" if isinstance(optimizer, _ADAPTIVE) else "1e-4 to 1"

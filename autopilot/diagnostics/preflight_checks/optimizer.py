@@ -7,29 +7,45 @@ from collections.abc import Iterator
 import torch
 from torch.optim import Optimizer
 
+from autopilot.core.detectors.mistakes.parameters import UntrainedParameters
 from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.module_names import layer_of
+from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check, counted
 from autopilot.diagnostics.step_capture import StepCapture, join_names
+from autopilot.training.checks.untrained_parameters import ParameterCensus
 
 
 def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Check]:
+    """Call it after the pass, since a parameter that the loss does not use needs no optimizer."""
     held = Counter(id(parameter) for parameter in parameters_of(optimizer))
-    trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
-    missing = [name for name, p in trainable.items() if not held[id(p)]]
+    trainable = {
+        name: p for name, p in capture.parameters.items() if held[id(p)] and p.requires_grad
+    }
     repeated = [name for name, p in trainable.items() if held[id(p)] > 1]
+    census = ParameterCensus(capture.model, optimizer)
+    used = [n for n in census.left_out if capture.loss is None or n in capture.rerun_gradients]
+    used += [name for name, p in census.unregistered.items() if id(p) in capture.leaf_ids]
+    missing = census.measure(used) if used else None
     if missing:
-        fix = "Build the optimizer after the model is complete, or set requires_grad to False."
-        yield Check("parameters", "failed", f"Not in the optimizer: {join_names(missing, 6)}.", fix)
+        message = f"No optimizer holds {join_names(used, 6)}."
+        fix = (
+            "None if they are to stay as they are; requires_grad=False then saves their gradients."
+        )
+        mistakes = list(failures("parameters", UntrainedParameters, [missing]))
+        yield from mistakes or [Check("parameters", "warning", message, fix)]
     if repeated:
         message = f"In the optimizer twice, and so updated twice: {join_names(repeated, 6)}."
         yield Check("parameters", "failed", message, "List each tied parameter once.")
     if not trainable:
-        yield Check("parameters", "failed", "Every parameter is frozen.", "Unfreeze some.")
+        yield Check(
+            "parameters", "failed", "Every parameter of the optimizer is frozen.", "Unfreeze some."
+        )
     elif not missing and not repeated:
         count = sum(parameter.numel() for parameter in trainable.values())
-        frozen = sum(parameter.numel() for parameter in capture.parameters.values()) - count
-        message = f"The optimizer holds all {counted(count, 'trainable weight')}"
+        frozen = sum(p.numel() for p in capture.parameters.values() if not p.requires_grad)
+        share = "" if census.left_out else "all "
+        message = f"The optimizer holds {share}{counted(count, 'trainable weight')}"
         yield Check("parameters", "ok", message + (f"; {frozen:,} are frozen." if frozen else "."))
 
 

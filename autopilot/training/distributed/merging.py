@@ -80,6 +80,8 @@ class MergeLayout:
                 setattr(merged, name, _FIELDS[name]([*by_rank.values()]))
         if len(fields["weight_norm"]) == len(rows):
             merged.weight_norms = [*fields["weight_norm"].values()]
+        norms = metrics["grad_norm"].values()
+        merged.gradients_differ = bool(norms) and min(norms) < (1 - 1e-4) * max(norms)
         losses = metrics["loss"] or fields["captured_loss"]
         return merged, _outliers(losses) or _outliers(metrics["grad_norm"])
 

@@ -17,19 +17,23 @@ from autopilot.training.step_metrics import StepMetrics
 _TOLERANCE = 1e-4  # of the norm; unlike devices may round differently
 
 
+def replicas_should_agree(objects: TrainingObjects) -> bool:
+    """False without DDP, and for local SGD, experts and renormed embeddings, which may differ."""
+    ddp = objects.ddp
+    return (
+        ddp is not None
+        and not (ddp.parameters_to_ignore or compat.has_comm_hook(ddp))
+        and not any(getattr(module, "max_norm", None) for module in objects.model.modules())
+    )
+
+
 class Replicas:
     """Compares the norm of each rank's weights, whenever a snapshot is due."""
 
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects = objects
         self._warn = warn
-        ddp = objects.ddp
-        # Local SGD, experts and renormed embeddings differ between ranks by design.
-        self._comparable = (
-            ddp is not None
-            and not (ddp.parameters_to_ignore or compat.has_comm_hook(ddp))
-            and not any(getattr(module, "max_norm", None) for module in objects.model.modules())
-        )
+        self._comparable = replicas_should_agree(objects)
         self._last_common_norm = self._norm() if self._comparable else math.nan
         self._comparable = math.isfinite(
             self._last_common_norm
@@ -48,6 +52,8 @@ class Replicas:
             return
         if max(norms) - min(norms) <= _TOLERANCE * min(norms):
             self._last_common_norm, self._drifted = norms[0], False
+        elif merged.gradients_differ:  # not damage, and no rollback would mend it
+            self._drifted = True
         elif self._drifted:
             self._comparable = False
             self._warn("the ranks' weights differ again, so this is taken to be by design")

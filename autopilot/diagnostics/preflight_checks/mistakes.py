@@ -1,0 +1,21 @@
+"""Preflight's use of the measurements and rules with which a live run names mistakes."""
+
+from collections.abc import Iterable, Iterator
+
+from autopilot.core.detectors.mistakes.base import Measured, MistakeDetector
+from autopilot.diagnostics.preflight_checks.report import Check
+
+
+def failures(
+    name: str, detector: type[MistakeDetector], measurements: Iterable[Measured | None]
+) -> Iterator[Check]:
+    """Yields a failed check for each of the measurements in which `detector` finds a mistake."""
+    for measured in measurements:
+        if measured and (mistake := detector.judge(measured)):
+            lead = mistake.message.partition(" ")[0]
+            is_word = lead.isalpha()  # and not a name such as nll_loss or bfloat16
+            message = (
+                mistake.message[0].upper() + mistake.message[1:] if is_word else mistake.message
+            )
+            place = f" ({measured['where']})" if measured.get("where") else ""
+            yield Check(name, "failed", f"{message}{place}.", mistake.fix)

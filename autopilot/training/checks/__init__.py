@@ -1,0 +1,1 @@
+"""The checks that measure a training loop for silent mistakes. `core.detectors.mistakes` judges."""

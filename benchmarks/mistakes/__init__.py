@@ -1,0 +1,1 @@
+"""The benchmark of silent mistakes, and of sound scripts that resemble them."""

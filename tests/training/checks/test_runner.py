@@ -1,0 +1,114 @@
+"""What the checks say, what they cost, and what they leave behind."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import autopilot
+from autopilot.training.checks import runner
+from autopilot.training.checks.stale_gradients import StaleGradientsCheck
+from tests import toy
+
+
+def never_zeroing(model, optimizer, steps):
+    for step in range(steps):
+        toy.loss_of(model)(toy.batch(step)).backward()
+        optimizer.step()
+
+
+def test_an_alert_has_the_users_line_and_replays():
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        never_zeroing(model, optimizer, 20)
+    [decision] = pilot.decisions
+    line = inspect.getsourcelines(never_zeroing)[1] + 2
+    assert decision.message.endswith(f"test_runner.py:{line})")
+    assert "0.weight" in decision.message and "zero_grad()" in decision.advice[0]
+    assert decision.step == 5 and toy.verified(pilot)
+
+
+def test_a_policy_can_stop_on_a_mistake():
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters())
+    pilot = toy.wrap(model, optimizer, policies=[{"when": "stale_gradients", "do": "stop"}])
+    with pytest.raises(autopilot.TrainingStopped, match="stale_gradients at step 5"):
+        never_zeroing(model, optimizer, 20)
+    pilot.close()
+    assert toy.verified(pilot)
+
+
+def test_a_check_that_fails_costs_only_itself(monkeypatch):
+    monkeypatch.setattr(StaleGradientsCheck, "before_update", lambda self: 1 / 0)
+    model = nn.Sequential(toy.network(), nn.Softmax(1))
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 10)
+    assert [decision.detector for decision in pilot.decisions] == ["loss_misuse"]
+    [warning] = toy.warnings(pilot)
+    assert re.match("a check for stale_gradients failed .ZeroDivisionError", warning)
+
+
+def with_idle_layer():
+    """Every check that hooks, traces or reads something has work to do on this one."""
+    model = toy.network(batch_norm=True, dropout=0.2)
+    model[0].idle = nn.Linear(2, 2)
+    return model.bfloat16()
+
+
+def test_the_bits_are_kept_with_no_read_added_and_no_hook_left(monkeypatch):
+    reads, tolist = [], torch.Tensor.tolist
+
+    def train(watched):
+        reads.clear()
+        model = with_idle_layer()
+        optimizer = torch.optim.Adam(model.parameters(), 0.02)
+        pilot = toy.wrap(model, optimizer) if watched else None
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "tolist", lambda t: reads.append(1) or tolist(t))
+            for name in ("item", "__bool__", "__float__", "__int__", "numpy"):
+                real = getattr(torch.Tensor, name)
+                patch.setattr(torch.Tensor, name, lambda t, f=real: reads.append(1) or f(t))
+            for step in range(20):
+                x, y = toy.batch(step)
+                optimizer.zero_grad(set_to_none=False)
+                toy.loss_of(model)((x.bfloat16(), y)).backward()
+                optimizer.step()
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+        if pilot:
+            pilot.close()
+            assert pilot.decisions == [] and toy.warnings(pilot) == []
+        return toy.weights(model) | {"next draw": torch.rand(1)}
+
+    bare = train(watched=False)
+    assert toy.same(bare, train(watched=True))
+    with_checks = len(reads)
+    monkeypatch.setattr(runner, "CHECKS", ())
+    train(watched=True)
+    assert len(reads) == with_checks > 20
+
+
+@pytest.mark.parametrize("given", ["compiled", "plain"])
+def test_nothing_is_compiled_again(given):
+    torch._dynamo.reset()
+    model, counter = toy.network(dropout=0.1), CompileCounter()
+    model[0].idle = nn.Linear(2, 2)
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(compiled if given == "compiled" else model, optimizer) as pilot:
+        toy.train(pilot, compiled, optimizer, 25)
+    assert counter.frame_count == 1 and pilot.decisions == []
+
+
+def test_a_preflight_in_mid_run_is_not_taken_for_a_validation_in_train_mode():
+    model = toy.network(batch_norm=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 10)
+        assert autopilot.preflight(model, optimizer, toy.loss_of(model), toy.batch(0)).ok
+        toy.train(pilot, model, optimizer, 10)
+    assert pilot.decisions == []
