@@ -12,6 +12,7 @@ from autopilot.core.records import MEASURED
 from autopilot.integrations import _lightning_compat as compat
 from autopilot.integrations._averages import SwaState, add_averaged_models
 from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.pilot import Pilot
 from autopilot.training.microbatch.runner import Weight
 from autopilot.training.objects import TrainingObjects
@@ -47,7 +48,7 @@ class AutopilotCallback(Callback):
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
         weight: when memory runs out and a batch is split, `weight(part)` gives a part's share of
             the mean loss: its number of tokens, say. The default is its number of rows.
-        state: more objects that a rollback restores, as in `wrap`. The averages of Lightning's own
+        state: more objects to roll back and resume, as in `wrap`. The averages of Lightning's own
             callbacks are found without it.
     """
 
@@ -79,7 +80,7 @@ class AutopilotCallback(Callback):
         options = plan_for(
             self._run_dir,
             self._resumed,
-            trainer.estimated_stepping_batches - trainer.global_step,
+            trainer.estimated_stepping_batches - trainer.global_step // len(trainer.optimizers),
             _OOM_ADVICE if automatic else _MANUAL_OOM_ADVICE,
             **_tracker_runs(trainer),
         )
@@ -93,7 +94,8 @@ class AutopilotCallback(Callback):
             fit.borrow(
                 loop, compat.MAKE_CLOSURE, partial(_closure, fit, trainer, self._weight, make)
             )
-        else:  # `on_before_backward` gets the loss only after the scaler has multiplied it
+        elif len(trainer.optimizers) == 1:  # several may each have a loss, which `backward` tells
+            # `on_before_backward` gets the loss only after the scaler has multiplied it.
             backward = partial(_manual_backward, fit, trainer.strategy.backward)
             fit.borrow(trainer.strategy, "backward", backward)
         self._stop_if_told(trainer)
@@ -120,10 +122,12 @@ class AutopilotCallback(Callback):
         self._close(trainer, Terminated() if signalled else exception)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": self._fit.state()} if self._fit else {}
+        objects = {"objects": read_states(self._state)} if self._state else {}
+        return {"state": self._fit.state(), **objects} if self._fit else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict["state"]
+        load_states(self._state, state_dict.get("objects", {}))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None}  # spawned ranks get a copy of the callback
@@ -153,12 +157,11 @@ def _refuse_unserved_strategy(trainer: Any) -> None:
 
 
 def _training_objects(trainer: Any, module: Any, state: Any) -> TrainingObjects:
-    if len(trainer.optimizers) != 1:
-        why = "it guards exactly one; call autopilot.wrap for each in on_train_start"
-        raise unserved(f"{len(trainer.optimizers)} optimizers", why)
-    scheduler = next((each.scheduler for each in trainer.lr_scheduler_configs), None)
+    if not trainer.optimizers:
+        raise unserved("a module without an optimizer", "there is no update to guard")
+    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    objects = TrainingObjects.of(trainer.model, trainer.optimizers[0], scheduler, scaler, state)
+    objects = TrainingObjects.of(trainer.model, trainer.optimizers, schedulers, scaler, state)
     objects.norm_by_group = True
     add_averaged_models(objects, trainer.callbacks)
     swa = compat.package_module(trainer, "callbacks").StochasticWeightAveraging

@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,21 +16,25 @@ try:
 except ModuleNotFoundError as missing:
     missing.add_note('Install it with: pip install "torch-autopilot[transformers]"')
     raise
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
 from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._averages import add_averaged_models
 from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.integrations._transformers_batches import TrainingStep
 from autopilot.pilot import Pilot
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.serialization import load_file, save_file
 
 __all__ = ["AutopilotCallback"]
 
 # The key of our state in trainer_state.json. Under the class's name, the Trainer might replace the
 # callback with a new object on a resume.
 _STATE_KEY = "autopilot"
+_OBJECTS_FILE = "autopilot_state.pt"  # in each of the Trainer's checkpoints
 _TIMINGS = re.compile(r"epoch|num_input_tokens_seen|.*_(runtime|per_second|preparation_time)")
 _OOM_ADVICE = (
     "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor, "
@@ -42,7 +48,7 @@ class AutopilotCallback(TrainerCallback):
     Args:
         config: a YAML path, a dict or a `Config`. None means the default policies.
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
-        state: more objects that a rollback restores, as in `wrap`. An `AveragedModel` that another
+        state: more objects to roll back and resume, as in `wrap`. An `AveragedModel` that another
             callback holds is found without it.
         split_batches: whether a batch may be split by rows when memory runs out. By default it is
             only where the loss is the Trainer's own, or that of TRL's `SFTTrainer`.
@@ -70,6 +76,9 @@ class AutopilotCallback(TrainerCallback):
         self._close()
         _refuse_unserved(trainer)
         _open_tracker_runs(trainer)
+        resumed = _resumed_folder() if self._state else None
+        if resumed and (resumed / _OBJECTS_FILE).exists():
+            load_states(self._state, load_file(resumed / _OBJECTS_FILE))
         model, scaler = trainer.model_wrapped, trainer.accelerator.scaler
         objects = TrainingObjects.of(
             model, trainer.optimizer, trainer.lr_scheduler, scaler, self._state
@@ -91,6 +100,11 @@ class AutopilotCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop_if_told(state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if self._state and args.should_save and folder.is_dir():
+            save_file(read_states(self._state), folder / _OBJECTS_FILE)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._fit:
@@ -137,6 +151,15 @@ def _must_stop(fit: Fit, state: Any) -> bool:
 
 def _overrides(trainer: Any, method: str) -> bool:
     return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
+
+
+def _resumed_folder() -> Path | None:
+    """The checkpoint that the calling Trainer has resumed, of which it tells no callback."""
+    for frame, _ in traceback.walk_stack(None):
+        folder = frame.f_locals.get("resume_from_checkpoint")
+        if isinstance(frame.f_locals.get("self"), Trainer) and isinstance(folder, str | Path):
+            return Path(folder)
+    return None
 
 
 def _refuse_unserved(trainer: Any) -> None:

@@ -34,8 +34,8 @@ class WeightsAtWrap:
         own = f" (its optimizer was at step {self._step})" if self._step else ""
         return (
             f"resume=True has replaced the weights that the script had loaded{own} with those of "
-            f"{checkpoint}. To go on from your own checkpoints, set `checkpoint: false` and use a "
-            "run_dir without autopilot's; pilot.load_state_dict carries its cuts over"
+            f"{checkpoint}. To go on from your own checkpoint, load it after wrap, together with "
+            "pilot.load_state_dict"
         )
 
     def _weight_norm(self) -> float:

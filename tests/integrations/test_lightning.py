@@ -4,8 +4,8 @@ import signal
 import pytest
 import torch
 
-import autopilot
 from autopilot.integrations.lightning import AutopilotCallback
+from tests import toy
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
 
@@ -127,13 +127,25 @@ def test_lightnings_exit_on_sigterm_is_not_recorded_as_a_finish(lightning):
     assert (end.step, end.status, end.message) == (4, "interrupted", "SIGTERM")
 
 
-def test_several_optimizers_are_refused(lightning):
+def test_several_optimizers_are_rolled_back_together(lightning):
     class Two(Manual):
         def configure_optimizers(self):
-            return [torch.optim.SGD(part.parameters()) for part in (self.net.first, self.net.last)]
+            parts = (self.net.first, self.net.last)
+            return [torch.optim.Adam(part.parameters(), 0.01) for part in parts]
 
-    with pytest.raises(autopilot.AutopilotError, match="cannot serve 2 optimizers"):
-        lightning.train(Job(), AutopilotCallback(QUIET), module=Two)
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 5:
+                self.net.last.weight.data[0, 0] = torch.nan
+            self.zero_grad()
+            self.manual_backward(self.net(**batch)["loss"])
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    callback, job = AutopilotCallback(QUIET), Job(12)  # Lightning counts each optimizer's step
+    net = lightning.train(job, callback, module=Two)
+    assert [(d.step, d.restored_step) for d in callback.pilot.decisions] == [(6, 0)]
+    assert toy.same(net.state_dict(), job.build().state_dict()) and kit.replays(callback.pilot)
+    assert len(kit.series(callback.pilot, "loss")) == 6
 
 
 def test_after_a_fit_the_trainer_validates_saves_and_pickles(lightning):
