@@ -143,10 +143,11 @@ class Controller:
             return Update.APPLY
         for command in commands:
             self._carry_out(command, attempt)
-        if seen.kind != "failed":  # that comes in the middle of another observation's commands
+        # A "failed" comes in the middle of another observation's commands.
+        if self.stop_reason is not None and seen.kind != "failed":
             self._notice_stop(commands)
-        if seen.kind not in ("hang", "failed"):
-            self._ending.save_weights(together=seen.kind in ("step", "eval"))
+            if seen.kind != "hang":
+                self._ending.save_weights(together=seen.kind in ("step", "eval"))
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
             self._apply_overrides()
             self._exit_if_asked(seen)
