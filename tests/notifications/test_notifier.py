@@ -40,6 +40,17 @@ def test_an_intervention_is_told_and_the_remedy_stays(hook):
     assert all(message[key] in message["text"] for key in ("run", "cause", "action", "link"))
 
 
+def test_a_mistake_in_the_loop_is_named(hook):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    with toy.wrap(model, optimizer, notify=[hook.url]):
+        for step in range(60):  # with no zero_grad
+            toy.loss_of(model)(toy.batch(step)).backward()
+            optimizer.step()
+    [message] = [message for message in hook.received if message["event"] == "mistake"]
+    assert message["detector"] == "stale_gradients" and "zero_grad" in message["text"]
+
+
 def test_a_healthy_run_sends_nothing_and_leaves_no_thread(hook):
     train(10, notify=hook.url)
     assert hook.attempts == 0
