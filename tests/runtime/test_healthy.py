@@ -128,6 +128,7 @@ def test_sparse_frozen_tied_unused_and_late_parameters():
         optimizer = torch.optim.SGD(early, 0.05)
         pilot = wrapped and toy.wrap(model, optimizer, clip_norm=1e6)
         for step in range(60):
+            model["late"].requires_grad_(step >= 30)
             if step == 30:
                 optimizer.add_param_group({"params": model["late"].parameters()})
             model.zero_grad()

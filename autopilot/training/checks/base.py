@@ -29,7 +29,7 @@ class LoopState:
     grad_norm: float = 0.0  # likewise
     applied: bool = False  # the update before `step` was carried out
     through_scaler: bool = False  # this update was asked for with `scaler.step`
-    backward_calls: int = 0  # so far, for any model
+    backward_calls: int = 0  # for any model, while a check was listening
     validated_at: int = -1  # the update that followed the latest validation
     validations: int = 0
     epochs: int = 0  # passes that `pilot.batches` has begun
@@ -109,6 +109,7 @@ class TriggeredCheck(LoopCheck):
     """A check that a test at every update can wake. That test must cost next to nothing."""
 
     armed = False  # whether there is anything to test
+    counts_backward: ClassVar[bool] = False  # the test needs `backward_calls` between samples
 
     def triggered(self) -> bool:
         raise NotImplementedError

@@ -97,6 +97,7 @@ class BatchNormPassesCheck(TriggeredCheck):
     """
 
     detector = "wrong_mode"
+    counts_backward = True
 
     def setup(self) -> None:
         self._counter: Tensor | None = None

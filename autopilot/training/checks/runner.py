@@ -57,6 +57,7 @@ class CheckRunner(loop_hooks.LoopListener):
         self._sizes: dict[LoopCheck, dict[str, int]] = {}  # of the tensors that are being read
         self._reports: Counter[tuple[str, str]] = Counter()
         self._events = 0
+        self._listening = False
         self.restart(loop.first_step)
 
     def restart(self, first_step: int) -> None:
@@ -69,8 +70,6 @@ class CheckRunner(loop_hooks.LoopListener):
         self._checks = list(self._all.values())  # those that have not failed
         self._sync_check = self._all.get(GradientSyncCheck.__name__)
         self.end_update(applied=False)
-        if self._checks:
-            loop_hooks.subscribe(self)
 
     # The loop's events.
 
@@ -181,6 +180,7 @@ class CheckRunner(loop_hooks.LoopListener):
         self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
         if not self._awake:
             loop.loader = None
+        self._listen(bool(self._awake) or any(check.counts_backward for check in self._triggers))
         # Never in the first update: that is when `torch.compile` traces, hooks included.
         wanted = loop.step >= loop.first_step and any(c.watches_forward for c in self._awake)
         self._calls.between_updates(wanted, loop.compiled)
@@ -193,11 +193,16 @@ class CheckRunner(loop_hooks.LoopListener):
             self._next_wake = min(self._next_wake, check.wake_at)
 
     def close(self) -> None:
-        loop_hooks.unsubscribe(self)
+        self._listen(False)
         self._each(lambda check: check.close(), always=True)
         self._calls.close()
         self._all, self._checks, self._awake, self._triggers = {}, [], [], []
         self._next_wake, self._sync_check, self.loop.loader = NEVER, None, None
+
+    def _listen(self, wanted: bool) -> None:
+        if wanted != self._listening:
+            self._listening = wanted
+            (loop_hooks.subscribe if wanted else loop_hooks.unsubscribe)(self)
 
     def _wake(self, check: LoopCheck) -> None:
         check.wake_at = check.updates = 0

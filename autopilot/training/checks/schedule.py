@@ -6,8 +6,9 @@ from torch.optim import Optimizer, lr_scheduler
 
 from autopilot.training.checks.base import LoopCheck, Values
 
-_EVERY = 16  # updates between two looks
-_EARLY_EVERY, _EARLY = 4, 128  # and in the first updates, where most mistakes show
+_MIN_GAP = 4  # updates between two looks, which then grow with the run's age
+_GAPS_PER_AGE = 32
+_GRACE = 16  # updates before a scheduler's count is held against it
 _LOW = 1e-6  # of the peak; under it, the rate is followed at every update
 _FIRST_REPORT = 10  # updates at a low rate; it is reported again each time that they double
 
@@ -58,7 +59,7 @@ class ScheduleCheck(LoopCheck):
         self._low_for = 0
         if stepped is not None and self._age:
             self._compare_with_horizon(stepped)
-        return self.sleep(loop.step + (_EARLY_EVERY if self._age < _EARLY else _EVERY))
+        return self.sleep(loop.step + max(_MIN_GAP, self._age // _GAPS_PER_AGE))
 
     @property
     def _age(self) -> int:
@@ -90,14 +91,14 @@ class ScheduleCheck(LoopCheck):
         # A loop that sets the rate by hand, as in a warm-up, may step the scheduler later.
         if not stepped and not self._first_count and self._constant:
             # It is reported at the first look, and again with each pass over the data.
-            if self._age >= _EVERY and self._passes != (loop.epochs, loop.validations > 1):
+            if self._age >= _GRACE and self._passes != (loop.epochs, loop.validations > 1):
                 self._passes = (loop.epochs, loop.validations > 1)
                 passes = {"epochs": loop.epochs, "validations": loop.validations}
                 by_batch = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
                 described = self._describe(stepped) | passes
                 self.report("never_stepped", horizon=horizon, by_batch=by_batch, **described)
         elif (
-            horizon and scheduler.last_epoch > horizon + _EVERY / 2 and self._overrun_due <= stepped
+            horizon and scheduler.last_epoch > horizon + _GRACE / 2 and self._overrun_due <= stepped
         ):
             self._overrun_due = 2 * stepped
             self.report("overrun", horizon=horizon, **self._describe(stepped))
