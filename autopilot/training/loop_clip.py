@@ -101,7 +101,8 @@ class LoopClip(loop_hooks.LoopListener):
 
     def after_clip(self, call: loop_hooks.ClipCall) -> None:
         if self._clipping and self._record is not None:
-            self._record.versions = list(map(_version, self._clipping))
+            version = compat.version if self._gradients.plain else _version
+            self._record.versions = list(map(version, self._clipping))
         self._clipping = []
 
     def failed(self, error: Exception) -> None:

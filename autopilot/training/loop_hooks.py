@@ -55,6 +55,9 @@ class LoopListener:
 
 # Weak, so that a run that is dropped without `close` is freed.
 _listeners: tuple["weakref.ref[LoopListener]", ...] = ()
+# For each method, those of them that override it. Most calls then find nobody to tell.
+_hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
+_METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
 _lock = threading.RLock()
 
 
@@ -74,6 +77,7 @@ def subscribe(listener: LoopListener) -> None:
     with _lock:
         if not any(held() is listener for held in _listeners):
             _listeners = (*_listeners, weakref.ref(listener, lambda _: unsubscribe(None)))
+        _sort_by_method()
         for patch in _PATCHES:
             patch.apply()
 
@@ -83,16 +87,25 @@ def unsubscribe(listener: LoopListener | None) -> None:
     global _listeners
     with _lock:
         _listeners = tuple(held for held in _listeners if held() not in (listener, None))
+        _sort_by_method()
         if not _listeners:
             for patch in _PATCHES:
                 patch.revert()
+
+
+def _sort_by_method() -> None:
+    for method in _METHODS:
+        default = getattr(LoopListener, method)
+        _hearing[method] = [
+            held for held in _listeners if getattr(type(held()), method, default) is not default
+        ]
 
 
 @compat.never_compile_below
 def _notify(method: str, *args: Any) -> float:
     """Returns the product of the factors that the listeners return."""
     factor = 1.0
-    for held in _listeners:
+    for held in _hearing[method]:
         if (listener := held()) is not None:
             try:
                 factor *= getattr(listener, method)(*args) or 1.0
