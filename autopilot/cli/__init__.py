@@ -47,6 +47,28 @@ def _options(
     pass
 
 
+@app.command(
+    "run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
+)
+def run_script(
+    script: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...", help="A script or -m MODULE, then its own arguments."
+        ),
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use these policies.")] = None,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. By default a new one in autopilot-runs."),
+    ] = None,
+) -> None:
+    """Protect a training script without editing it."""
+    from autopilot.launcher.command import launch
+
+    launch(script or [], config, run_dir)
+
+
 @app.command()
 def replay(
     run: Run,

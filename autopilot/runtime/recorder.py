@@ -10,6 +10,7 @@ from typing import Any
 
 from autopilot import journal, notifications, trackers
 from autopilot.core.config.model import Config
+from autopilot.core.config.trackers import Trackers
 from autopilot.core.records import (
     Decision,
     End,
@@ -118,6 +119,15 @@ class Recorder:
     def set_status(self, status: Status, message: str) -> None:
         """Sets how the run has ended, before it is closed."""
         self._status = (status, redact(message))
+
+    def join_tracker_runs(
+        self, settings: Trackers, mlflow_run: tuple[str | None, str] | None
+    ) -> bool:
+        """Also publishes to runs that the user has opened since. Returns whether one is new."""
+        joined = self._publisher.join(settings, mlflow_run) if self._publisher else []
+        for destination in joined:
+            self._console.inform(f"logging to {destination}")
+        return bool(joined)
 
     def summary(self) -> Summary:
         summary = self._summary.summary()

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from autopilot.runtime.batch_loop import Batch, BatchLoop
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.idle_counter import IdleCounter
 from autopilot.runtime.joining import obstacle_to_joining, take_over
+from autopilot.runtime.launched import LaunchedSession
 from autopilot.runtime.liveness import LivenessChecks
 from autopilot.runtime.managed_step import ManagedStep
 from autopilot.runtime.monitor import MonitorThread
@@ -34,7 +35,7 @@ from autopilot.torch_utils.optimizer_group import (
 )
 from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
-from autopilot.training.hooks import UpdateHooks, refuse_if_wrapped
+from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
 from autopilot.training.interrupts import InterruptHold
 from autopilot.training.microbatch.runner import LossFn, Weight
 from autopilot.training.microbatch.splitting import count_rows
@@ -52,7 +53,11 @@ class Session:
     """
 
     def __init__(self, objects: TrainingObjects, config: Config, options: SessionOptions) -> None:
+        for holder in listeners_of(objects.optimizer):
+            if isinstance(holder, Session) and holder.launched is not None:
+                holder.launched.make_way()
         refuse_if_wrapped(objects.optimizer)
+        self.launched: LaunchedSession | None = None  # set where `autopilot run` has opened it
         self.objects, self._config = objects, config
         self.closed = False
         self.successor: Session | None = None  # the session that has taken its optimizer over
@@ -182,6 +187,12 @@ class Session:
         if (reason := self._controller.stop_reason) is not None:
             self._cycle.discard_batch()  # the loop may have run another forward pass
             raise self._parts.ending.error(reason, self.gave_up)
+
+    def mark_launched(self, close: Callable[[], None]) -> LaunchedSession:
+        """For `autopilot run`. `close` is called if the script wraps the optimizer itself."""
+        self.launched = LaunchedSession(self._parts, close)
+        self._shutdown.always_saves_best = True
+        return self.launched
 
     def join(self, other: "Session") -> None:
         """Takes over the optimizer of a later session of the same model, and closes it."""

@@ -56,6 +56,7 @@ class Shutdown:
         self._checkpoint_files, self._ending = parts.checkpoint_files, parts.ending
         self._final_weights, self._loop = parts.final_weights, parts.checks.loop
         self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
+        self.always_saves_best = False  # for a script that has no pilot to ask for them
 
     def run(self, error: BaseException | None, may_save: bool) -> None:
         """`error` is what ended the run. Without `may_save`, no weights are written."""
@@ -84,7 +85,7 @@ class Shutdown:
         overfitted = any(
             decision.detector == "overfitting" for decision in self._recorder.decisions
         )
-        if overfitted and self._controller.stop_reason is None:
+        if (overfitted or self.always_saves_best) and self._controller.stop_reason is None:
             with self._recorder.guarded("saving the best weights"):
                 if path := self._final_weights.save_best(BEST):
                     self._recorder.announce(f"the best validation's weights are in {path}")

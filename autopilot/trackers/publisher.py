@@ -41,6 +41,8 @@ class Publisher:
         self._finished_by_user: list[Uploader] = []
         self._pid = os.getpid()
         self._closed = False
+        self._named_runs: tuple[Any, Any] = (None, None)  # a trainer's, in MLflow and in W&B
+        self._joined: set[str] = set()  # the trackers in which a run of the user's has been met
 
     @property
     def destinations(self) -> list[str]:
@@ -58,6 +60,31 @@ class Publisher:
             if isinstance(sink := worker.sink, mlflow_sink.MlflowSink) and sink.cursor.run_id:
                 return sink.connect(), sink.cursor.run_id
         return None
+
+    def join(self, settings: Trackers, mlflow_run: tuple[str | None, str] | None) -> list[str]:
+        """Joins runs that the user has opened since the start, and returns where they are.
+
+        It joins one run of each tracker at most, which gets the journal from its beginning.
+        """
+        if self._closed or os.getpid() != self._pid:
+            return []
+        before = len(self._workers)
+        if "mlflow" not in self._joined and (settings.mlflow or settings.auto):
+            run = self._named_runs[0] or mlflow_sink.open_run() or mlflow_run
+            if run:
+                with self._joining("mlflow", "MLflow"):
+                    mlflow = settings.mlflow or MlflowSettings()
+                    store = mlflow_store.resolve(run[0])
+                    wanted = mlflow_store.resolve(mlflow.uri or store)
+                    if mlflow.join and mlflow_store.same(store, wanted):
+                        self._add_mlflow(mlflow, run)
+        if "wandb" not in self._joined and (settings.wandb or settings.auto):
+            wandb_run = self._named_runs[1] or wandb_sink.open_run()
+            if wandb_run is not None:
+                with self._joining("wandb", "W&B"):
+                    if (wandb := settings.wandb or WandbSettings()).join:
+                        self._add_wandb(wandb, wandb_run)
+        return self.destinations[before:]
 
     def wake(self) -> None:
         """Says that a decision was just written."""
@@ -109,26 +136,45 @@ class Publisher:
         mlflow_run = mlflow_run or mlflow_sink.open_run()
         wandb_run = wandb_sink.open_run() if wandb_run is None else wandb_run
         state = self._state
-        with contextlib.suppress(OSError, NotImplementedError):  # it only keeps `sync` away
-            state.lock.acquire(timeout=0)
-        with self._guarded("the earlier tracker runs"):
-            state.load()
+        self._load_state()
         wandb, mlflow = settings.wandb, settings.mlflow
         if settings.auto:
             if wandb_run is not None or state.latest("wandb"):
                 wandb = wandb or WandbSettings()
             if mlflow_run or state.latest("mlflow") or not wandb:
                 mlflow = mlflow or MlflowSettings()
+        met = {"mlflow": mlflow and mlflow_run, "wandb": wandb and wandb_run}
+        self._joined = {tracker for tracker, run in met.items() if run}
         if mlflow:
             with self._guarded("MLflow"):
                 self._add_mlflow(mlflow, mlflow_run if mlflow.join else None)
         if wandb:
             with self._guarded("W&B"):
-                sink = self._wandb(wandb, wandb_run if wandb.join else None)
-                sink.start_if_in_sweep(self._run_dir)
-                worker = self._add(UploadWorker, sink)
-                sink.before_finish(lambda: self._flush_before_finish(worker))
+                self._add_wandb(wandb, wandb_run if wandb.join else None)
         state.save()
+
+    def _load_state(self) -> None:
+        with contextlib.suppress(OSError, NotImplementedError):  # it only keeps `sync` away
+            self._state.lock.acquire(timeout=0)
+        with self._guarded("the earlier tracker runs"):
+            self._state.load()
+
+    @contextlib.contextmanager
+    def _joining(self, tracker: str, title: str) -> Iterator[None]:
+        self._joined.add(tracker)
+        if not (self._workers or self._state.lock.is_locked):
+            self._load_state()
+        if self._flush:
+            self._flush()
+        with self._guarded(title):
+            yield
+        self._state.save()
+
+    def _add_wandb(self, settings: WandbSettings, run: Any) -> None:
+        sink = self._wandb(settings, run)
+        sink.start_if_in_sweep(self._run_dir)
+        worker = self._add(UploadWorker, sink)
+        sink.before_finish(lambda: self._flush_before_finish(worker))
 
     def _add_mlflow(self, settings: MlflowSettings, run: tuple[str | None, str] | None) -> None:
         known = self._state.latest("mlflow")
@@ -192,11 +238,12 @@ def start(
 
     It waits for no server. `warn`, and `inform` with a link to the run, are called from any thread.
     `flush` empties the journal's buffer, for when the user finishes their W&B run first.
-    `mlflow_run` (URI and id) and `wandb_run` name runs to join in cursor of the open ones.
+    `mlflow_run` (URI and id) and `wandb_run` name runs to join in place of the open ones.
 
     Register an exit hook that closes the publisher after this call, so that it runs before W&B's.
     """
     publisher = Publisher(run_dir.absolute(), warn, flush, inform)
+    publisher._named_runs = (mlflow_run, wandb_run)
     if settings.auto or settings.mlflow or settings.wandb:
         publisher._start(settings, mlflow_run, wandb_run)
     return publisher

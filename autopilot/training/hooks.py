@@ -31,9 +31,16 @@ class UpdateListener(Protocol):
         """It has returned or raised."""
 
 
+def listeners_of(optimizer: Optimizer) -> list[UpdateListener]:
+    """Whoever guards this optimizer, or a member of it, now."""
+    hooked = filter(compat.takes_step_hooks, members_of(optimizer))
+    hooks = [hook for one in hooked for hook in compat.step_pre_hooks(one)]
+    owners = (getattr(hook, "__self__", None) for hook in hooks)
+    return [owner._listener for owner in owners if isinstance(owner, UpdateHooks)]
+
+
 def refuse_if_wrapped(optimizer: Optimizer) -> None:
-    hooks = [hook for one in members_of(optimizer) for hook in compat.step_pre_hooks(one)]
-    if any(isinstance(getattr(hook, "__self__", None), UpdateHooks) for hook in hooks):
+    if listeners_of(optimizer):
         raise AutopilotError("this optimizer is already wrapped; close its pilot first")
 
 

@@ -67,6 +67,11 @@ class LossCapture(loop_hooks.LoopListener):
     def reset(self) -> None:
         self._passes, self._total, self._scaling = 0, None, None
 
+    def continue_from(self, earlier: "LossCapture") -> None:
+        """Takes over the passes that another capture has seen of the same optimizer."""
+        self._passes, self._total = earlier._passes, earlier._total
+        self._marks = gradient_marks(self._watched)
+
     def take(self) -> Tensor | None:
         """The loss of the update in hand, as a scalar on the device, if it is known."""
         if not self._active:
