@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from torch import Tensor
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Decision
 from autopilot.reports.summary import Summary
+from autopilot.runtime.closed_session import ClosedSession
 from autopilot.runtime.session import Session
 
 Batch = TypeVar("Batch")
@@ -21,6 +22,10 @@ class Pilot:
 
     def __init__(self, session: Session) -> None:
         self._own_session = session
+        session.close_listeners.append(self._keep_results_only)
+
+    def _keep_results_only(self, results: ClosedSession) -> None:
+        self._own_session = cast(Session, results)
 
     @property
     def _session(self) -> Session:

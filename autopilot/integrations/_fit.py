@@ -1,4 +1,4 @@
-"""What the trainers' callbacks share: one fit under a pilot, from its folder to its last record."""
+"""What the two trainers' callbacks share: one fit, from its run folder to its end record."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from autopilot.core.config.model import Checkpoints, Config
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import MEASURED
 from autopilot.pilot import Pilot
+from autopilot.runtime.closed_session import ClosedSession
 from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.session import Session
 from autopilot.runtime.trainer_microbatch import TrainerMicroBatcher
@@ -50,11 +51,12 @@ class Fit:
         options.run_dir, options.resume = _folder(requested, options.saved)
         self._session = session = Session(objects, loaded, options)
         self._advice = options.oom_advice
-        self._replaced = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()
         self._monitor = loaded.settings_for("overfitting").monitor
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.pilot = Pilot(session)
-        self.accumulator = TrainerMicroBatcher(session, objects, options.oom_advice)
+        self.micro_batcher = TrainerMicroBatcher(session, objects, options.oom_advice)
+        session.close_listeners.append(self._keep_results_only)
         if loaded.progress == "auto":
             session.leave_progress_to_trainer()
         if requested and not options.resume and requested != session.run_dir:
@@ -62,31 +64,31 @@ class Fit:
 
     @property
     def watched(self) -> frozenset[str]:
-        return self._session.watched_metrics
+        return self._session.watched_metrics if self.open else frozenset()
 
     @property
     def open(self) -> bool:
         return not self._session.closed
 
-    def borrow(self, owner: object, name: str, value: object) -> None:
+    def patch(self, owner: object, name: str, value: object) -> None:
         """Sets an attribute of one of the trainer's objects until the fit ends."""
-        self._replaced.enter_context(swapped(owner, name, value))
+        self._patches.enter_context(patched(owner, name, value))
 
-    def trained_on(self, batch: Any, loss: Tensor | None) -> None:
-        """`loss` is the batch's own, not divided for accumulation."""
+    def report_batch(self, batch: Any, loss: Tensor | None) -> None:
+        """Reports a training batch and its own loss, which is not divided for accumulation."""
         self._session.count_rows(batch)
         if loss is not None:
             self.pilot.observe(loss=loss)
 
-    def measured(self, metrics: Mapping[str, Any]) -> None:
-        """Training metrics, which go with the next update."""
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Reports training metrics, which go with the next update."""
         self._session.add_metrics(metrics)
 
-    def alive(self) -> None:
+    def heartbeat(self) -> None:
         self._session.heartbeat()
 
-    def validated(self, metrics: Mapping[str, Any]) -> None:
-        """Every rank calls it at the end of a validation."""
+    def report_validation(self, metrics: Mapping[str, Any]) -> None:
+        """Reports a validation that has ended. Every rank must call it."""
         if not self.open or self.pilot.should_stop:
             return
         named = {
@@ -101,30 +103,35 @@ class Fit:
                 "a validation has no val_loss, so overfitting goes unseen there; log one, or set "
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
-        self.alive()
+        self.heartbeat()
         self._session.validate_on_all_ranks(named)
 
     def must_stop(self) -> bool:
-        """True after an early stop. Giving up raises, so that it cannot pass for success."""
-        if self._session.gave_up:
+        """Whether the run has stopped. Giving up raises, so that it cannot pass for success."""
+        if self._session.gave_up and self.open:
             self._session.raise_if_stopped()
         return self._session.should_stop
 
     def state(self) -> str:
-        """For the trainer's checkpoint. As text it survives any format and any key order."""
+        """The state for the trainer's checkpoint, as JSON text, which survives any file format."""
         return json.dumps(self._session.state_dict())
 
     def close(self, error: BaseException | None = None) -> None:
         if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
             error.add_note(f"autopilot: out of memory. {self._advice}")
-        self._replaced.close()
+        self._patches.close()
         self._session.close(error)
 
+    def _keep_results_only(self, results: ClosedSession) -> None:
+        """The callback outlives the fit, and must not keep a finished trial's model alive."""
+        self._session = cast(Session, results)
+        del self.micro_batcher
 
-def plan_for(
+
+def session_options(
     run_dir: RunDir, state: str | None, steps_left: float, oom_advice: str, **tracker_runs: Any
 ) -> SessionOptions:
-    """`state` is `Fit.state()` from the checkpoint that the trainer has resumed, if it has."""
+    """The options of a fit. `state` is `Fit.state()` from the checkpoint that was resumed."""
     saved = json.loads(state) if state else None
     known = 0 < steps_left < float("inf")
     total = int(steps_left) + (saved["step"] if saved else 0) if known else None
@@ -134,7 +141,7 @@ def plan_for(
 
 
 @contextlib.contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute of an instance for a while. It may shadow a method."""
     own = {name: vars(owner)[name]} if name in vars(owner) else {}
     setattr(owner, name, value)
@@ -146,6 +153,7 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def unserved(what: str, why: str) -> AutopilotError:
+    """The error for a set-up that a callback cannot guard."""
     return AutopilotError(f"AutopilotCallback cannot serve {what}: {why}")
 
 
@@ -156,7 +164,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _leaving_checkpoints_to_the_trainer(config: Config) -> Config:
-    """Of the `checkpoint` settings, only those that the user has spelled out are in force."""
+    """The config with only those `checkpoint` settings in force that the user has spelled out."""
     given = config.checkpoint.model_dump(exclude_unset=True)
     if "checkpoint" in config.model_fields_set and not given:  # `checkpoint: true`
         return config

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autopilot.integrations._fit import Fit, swapped
+from autopilot.integrations._fit import Fit, patched
 from autopilot.training.microbatch.splitting import count_rows
 
 # The classes whose loss is a mean over independent rows. A preference trainer's is not: its batch
@@ -29,9 +29,9 @@ class TrainingStep:
         trainer = self._trainer
         run_part = partial(self._run_part, model, num_items_in_batch)
         weight = partial(_counted_items, trainer)
-        loss = self._fit.accumulator.run(inputs, run_part, weight, self._obstacle(inputs))
+        loss = self._fit.micro_batcher.run(inputs, run_part, weight, self._obstacle(inputs))
         assert loss is not None
-        self._fit.trained_on(inputs, loss * trainer.current_gradient_accumulation_steps)
+        self._fit.report_batch(inputs, loss * trainer.current_gradient_accumulation_steps)
         return loss
 
     def _run_part(self, model: Any, items: Any, part: Any, share: float) -> Tensor:
@@ -41,7 +41,7 @@ class TrainingStep:
         # Taking the share of both the count and the loss is right for either.
         accelerator = self._trainer.accelerator
         backward = accelerator.backward
-        with swapped(accelerator, "backward", lambda loss, **k: backward(loss * share, **k)):
+        with patched(accelerator, "backward", lambda loss, **k: backward(loss * share, **k)):
             return self._step(model, part, None if items is None else items * share) * share
 
     def _obstacle(self, inputs: Any) -> str | None:

@@ -11,7 +11,7 @@ from autopilot.config_loading import ConfigSource
 from autopilot.core.records import MEASURED
 from autopilot.integrations import _lightning_compat as compat
 from autopilot.integrations._averages import SwaState, add_averaged_models
-from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.pilot import Pilot
 from autopilot.training.microbatch.runner import Weight
@@ -77,7 +77,7 @@ class AutopilotCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         objects = _training_objects(trainer, pl_module, self._state)
         automatic = pl_module.automatic_optimization
-        options = plan_for(
+        options = session_options(
             self._run_dir,
             self._resumed,
             trainer.estimated_stepping_batches - trainer.global_step // len(trainer.optimizers),
@@ -87,17 +87,17 @@ class AutopilotCallback(Callback):
         clip_norm = _plain_clip_norm(trainer, pl_module)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
         if clip_norm:
-            fit.borrow(trainer, "gradient_clip_val", None)
+            fit.patch(trainer, "gradient_clip_val", None)
         if automatic:  # no callback hook spans the forward and the backward pass
             loop = compat.optimization_loop(trainer)
             make = getattr(loop, compat.MAKE_CLOSURE)
-            fit.borrow(
+            fit.patch(
                 loop, compat.MAKE_CLOSURE, partial(_closure, fit, trainer, self._weight, make)
             )
         elif len(trainer.optimizers) == 1:  # several may each have a loss, which `backward` tells
             # `on_before_backward` gets the loss only after the scaler has multiplied it.
             backward = partial(_manual_backward, fit, trainer.strategy.backward)
-            fit.borrow(trainer.strategy, "backward", backward)
+            fit.patch(trainer.strategy, "backward", backward)
         self._stop_if_told(trainer)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,11 +105,11 @@ class AutopilotCallback(Callback):
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.alive()
+            self._fit.heartbeat()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:  # there is none yet during the sanity check
-            self._fit.validated(compat.metrics_of_this_stage(trainer))
+            self._fit.report_validation(compat.metrics_of_this_stage(trainer))
             self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -136,8 +136,8 @@ class AutopilotCallback(Callback):
         if self._fit and self._fit.open and self._fit.must_stop():
             trainer.should_stop = True
             # A stop is final, and Lightning would train on until these are met.
-            self._fit.borrow(trainer.fit_loop, "min_epochs", 0)
-            self._fit.borrow(trainer.fit_loop.epoch_loop, "min_steps", None)
+            self._fit.patch(trainer.fit_loop, "min_epochs", 0)
+            self._fit.patch(trainer.fit_loop.epoch_loop, "min_steps", None)
 
     def _close(self, trainer: Any, error: BaseException | None) -> None:
         if not self._fit:
@@ -223,11 +223,11 @@ def _closure(
 
     def run_batch() -> Any:
         obstacle = None if "batch" in kwargs else "This training_step fetches its own batches."
-        loss = fit.accumulator.run(batch, run_part, weight, obstacle)
-        fit.trained_on(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
+        loss = fit.micro_batcher.run(batch, run_part, weight, obstacle)
+        fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
             logged = compat.metrics_of_this_stage(trainer)
-            fit.measured({name: logged[name] for name in wanted if name in logged})
+            fit.add_metrics({name: logged[name] for name in wanted if name in logged})
         return result_class(loss, extra=extra)
 
     return closure_class(run_batch)
@@ -237,5 +237,5 @@ def _manual_backward(
     fit: Fit, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if loss.numel() == 1:
-        fit.trained_on(None, loss)
+        fit.report_batch(None, loss)
     return backward(loss, *args, **kwargs)

@@ -22,7 +22,7 @@ from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
 from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._averages import add_averaged_models
-from autopilot.integrations._fit import Fit, RunDir, plan_for, unserved
+from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.integrations._transformers_batches import TrainingStep
 from autopilot.pilot import Pilot
@@ -86,16 +86,16 @@ class AutopilotCallback(TrainerCallback):
         add_averaged_models(objects, trainer.callback_handler.callbacks)
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
-        options = plan_for(self._run_dir, saved, steps_left, _OOM_ADVICE)
+        options = session_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
         own_clip = _overrides(trainer, compat.CLIP_GRAD_NORM)
         clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
         # The Trainer's events carry no loss, batch or error, and come after its clip.
-        fit.borrow(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
+        fit.patch(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
         for name, wrapper in _METHOD_WRAPPERS.items():
-            fit.borrow(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
+            fit.patch(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
         if not own_clip:
-            fit.borrow(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
+            fit.patch(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
         self._stop_if_told(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -108,7 +108,7 @@ class AutopilotCallback(TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.alive()
+            self._fit.heartbeat()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._fit:
@@ -119,7 +119,7 @@ class AutopilotCallback(TrainerCallback):
                 metrics[name] = value
             if not _TIMINGS.fullmatch(name):
                 metrics[re.sub("^eval_", "val_", name)] = value
-        self._fit.validated(metrics)
+        self._fit.report_validation(metrics)
         self._stop_if_told(state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -31,6 +31,7 @@ class OptimizerTurns(loop_hooks.LoopListener):
     def __init__(self, parts: Components) -> None:
         self._objects, self._ranks, self._layout = parts.objects, parts.ranks, parts.layout
         self._meter, self._controller = parts.meter, parts.controller
+        self._cycle = parts.cycle
         self._stepped: set[int] = set()  # optimizers, by id, in this update
         self._checked: set[int] = set()  # those whose gradients are as the check saw them
         self._left_over: dict[int, Marks] = {}  # the gradients before the latest backward passes
@@ -95,7 +96,9 @@ class OptimizerTurns(loop_hooks.LoopListener):
             norms = gradients.norms()
             norm = math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
             factor = 1.0 if scale is None else float(scale)
-            norm = self._layout.combine_norms(self._ranks.gather(norm / factor))
+            norm /= factor
+            if not self._cycle.ranks_joined:  # those ranks do not come here, and DDP has reduced it
+                norm = self._layout.combine_norms(self._ranks.gather(norm))
             limit = self._controller.overrides_for(math.nan)[2]
             if limit is not None:
                 gradients.clip(limit, norm, factor, not self._objects.sharded)

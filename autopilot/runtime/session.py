@@ -20,7 +20,9 @@ from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
 from autopilot.runtime.batch_loop import Batch, BatchLoop
 from autopilot.runtime.checkpointer import Checkpointer
+from autopilot.runtime.closed_session import ClosedSession
 from autopilot.runtime.idle_counter import IdleCounter
+from autopilot.runtime.join_follower import JoinFollower
 from autopilot.runtime.joining import obstacle_to_joining, take_over
 from autopilot.runtime.launched import LaunchedSession
 from autopilot.runtime.liveness import LivenessChecks
@@ -61,6 +63,8 @@ class Session:
         self.objects, self._config = objects, config
         self.closed = False
         self.successor: Session | None = None  # the session that has taken its optimizer over
+        # Each is called at the end of `close`, with what its owner should keep in place of this.
+        self.close_listeners: list[Callable[[ClosedSession], None]] = []
         self._pid = os.getpid()
         ranks = Ranks()
         self.world_size = ranks.size
@@ -87,6 +91,7 @@ class Session:
         parts.meter.start(self._count_batch)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None
+        self._join_follower = JoinFollower(parts, self._between_updates)
         self._best_at_close: dict[str, Any] | None = None
         if config.checkpoint.on_sigterm and not config.dry_run:
             parts.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
@@ -207,6 +212,8 @@ class Session:
         take_over(self._parts, other._parts)
         other._recorder.set_status("finished", f"went on as a part of {self.run_dir}")
         other.successor = self
+        self.close_listeners += other.close_listeners
+        other.close_listeners = []
         other.close()
         self._hooks.add(other.objects.optimizer)
         self._turns = self._turns or OptimizerTurns(self._parts)
@@ -329,7 +336,7 @@ class Session:
             self._hooks.remove()
             self._meter.close()
             self._parts.checks.close()
-            for listener in (self._turns, self._sibling_watch):
+            for listener in (self._turns, self._sibling_watch, self._join_follower):
                 if listener is not None:
                     listener.close()
             self._liveness.stop()
@@ -337,7 +344,28 @@ class Session:
             self._parts.steering.close()
             with self._recorder.guarded("keeping the best weights"):
                 self._best_at_close = self._parts.final_weights.best_state_dict(copied=False)
-            self._shutdown.run(error, may_save=not mid_update and self.successor is None)
+            try:
+                self._shutdown.run(error, may_save=not mid_update and self.successor is None)
+            finally:
+                self._hand_over_results()
+
+    def _hand_over_results(self) -> None:
+        state = None
+        with contextlib.suppress(Exception):  # a user's detector; `state_dict` then says so
+            state = self.state_dict()
+        results = ClosedSession(
+            run_dir=self.run_dir,
+            steps=self.steps,
+            epoch=self.epoch,
+            should_stop=self.should_stop,
+            gave_up=self.gave_up,
+            summary=self._recorder.summary,
+            final_decisions=self.decisions,
+            final_state=state,
+            best_weights=self._best_at_close,
+        )
+        while self.close_listeners:
+            self.close_listeners.pop()(results)
 
     def _count_batch(self) -> None:
         self._heartbeat.beats += 1
@@ -349,7 +377,7 @@ class Session:
             self._cycle.validate(metrics)
 
     def _between_updates(self) -> None:
-        if self.closed:
+        if self.closed or self._cycle.ranks_joined:  # a checkpoint needs every rank's weights
             return
         try:
             self._checkpointer.between_updates()

@@ -55,6 +55,8 @@ class UpdateCycle:
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
         self._oom_step: int | None = None
         self._highest_before: int | None = None
+        self.following = False  # this rank has run out of batches under DDP's `join()`
+        self.ranks_joined = 0  # how many had, at the latest update
 
     @property
     def oom_reported(self) -> bool:
@@ -75,10 +77,15 @@ class UpdateCycle:
             self._heartbeat.thread = threading.get_ident()
             live.retake_first(step - 1)
         candidate = live.snapshot_candidate(step)
-        checking = self._checks.before_read(step, scale is not None, self._meter.training)
+        checking = not self.following and self._checks.before_read(
+            step, scale is not None, self._meter.training
+        )
         update = Update.SKIP
         try:
-            reading = self._meter.read(step, scale, scaled, candidate)
+            if self.following:
+                reading, candidate = StepMetrics({}, joined=1.0), None
+            else:
+                reading = self._meter.read(step, scale, scaled, candidate)
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
             if dead := controller.sample_dead_units(step):
@@ -94,6 +101,8 @@ class UpdateCycle:
                 if not isinstance(agreed, StepMetrics):
                     return agreed
                 reading = agreed
+                if self.ranks_joined:  # their weights are behind, so these make no snapshot
+                    candidate = None
             self._choose_loss(reading)
             if step == self._first_step:
                 controller.warn_of_missing_clip(reading.loop_clip_norm)
@@ -204,6 +213,13 @@ class UpdateCycle:
     ) -> StepMetrics | Update | OomReport:
         """All ranks' measurements of the update, or else the reason that it cannot go ahead."""
         merged = self._rank_sync.merge(mine)
+        self.ranks_joined = int(merged.joined or 0)
+        if self.ranks_joined == self._ranks.size:  # there is no update
+            return Update.SKIP
+        if self.ranks_joined and merged.validation:  # those ranks could not keep its weights
+            steps = self._controller.steps
+            self._recorder.write(Observation("aside", steps, time.time(), merged.validation))
+            merged.validation = {}
         instead: Update | OomReport | None = None
         if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
             instead = Update.SKIP  # the gradients are of weights that have been replaced

@@ -317,6 +317,17 @@ def group_timeout(group: Any) -> timedelta | None:
     return None
 
 
+def shadowed_joinables(join: Any) -> list[Any]:
+    """The members of a `Join` in which a rank without batches waits for the others, else none."""
+    waits = join._enable and not join._throw_on_early_termination
+    return list(join._joinables) if waits else []
+
+
+def prepend_join_hook(join: Any, hook: Any) -> None:
+    """Adds a `JoinHook` that runs before those of the members."""
+    join._join_hooks = [hook, *join._join_hooks]
+
+
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._comm_hooks)
 

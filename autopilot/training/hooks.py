@@ -98,6 +98,15 @@ class UpdateHooks:
         finally:
             self._allowed = None
 
+    @compat.never_compile_below
+    def _ask(self, optimizer: Optimizer, scale: Tensor | None, scaled: bool) -> bool:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise AutopilotError(
+                "optimizer.step() is being captured in a CUDA graph, whose replays run no hooks; "
+                "capture only the forward and backward pass, and step outside the graph"
+            )
+        return self._listener.allows_update(optimizer, scale, scaled)
+
     def _scaler_step(
         self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
@@ -109,9 +118,7 @@ class UpdateHooks:
         hold = InterruptHold()
         try:
             if self._allowed is None:
-                self._allowed = self._listener.allows_update(
-                    optimizer, scale, stage is OptState.READY
-                )
+                self._allowed = self._ask(optimizer, scale, stage is OptState.READY)
             if self._allowed:
                 return step(optimizer, *args, **kwargs)
             # A skipped update says nothing about the scale: a run of bad batches must not ruin it.
@@ -121,6 +128,7 @@ class UpdateHooks:
             self._allowed = None
             hold.release()
 
+    @compat.never_compile_below
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -139,7 +147,7 @@ class UpdateHooks:
             if allowed is None:
                 # Set on a fused optimizer, under a scaler that `wrap` was not given.
                 scale = getattr(optimizer, "grad_scale", None)
-                allowed = self._listener.allows_update(optimizer, scale, scale is not None)
+                allowed = self._ask(optimizer, scale, scale is not None)
             if not allowed:
                 optimizer.zero_grad(set_to_none=True)  # then nothing moves, even by weight decay
             self._inside = caller
@@ -149,6 +157,7 @@ class UpdateHooks:
             raise
         return replaced
 
+    @compat.never_compile_below
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._inside is sys._getframe(1):
             self._leave()

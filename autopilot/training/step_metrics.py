@@ -32,6 +32,7 @@ class StepMetrics:
     workers: float | None = None  # loader processes
     snapshot_interval: float | None = None  # steps until this rank can afford another snapshot
     checkpoint_request: float | None = None  # a `CheckpointRequest`
+    joined: float | None = None  # ranks that have run out of batches under DDP's `join()`
     weight_norm: float | None = None  # of this rank's DDP replica
     weight_norms: list[float] | None = None  # after a merge: every rank's, in order
     gradients_differ: bool = False  # after a merge: the ranks' gradient norms are not all equal

@@ -89,3 +89,33 @@ def test_under_a_framework_a_rollback_compiles_nothing(framework):
     assert [d.restored_step for d in callback.pilot.decisions] == [0]
     assert kit.weights(net).isfinite().all()
     assert backend.graphs == 1
+
+
+def test_a_compiled_optimizer_step_is_guarded_and_compiles_none_of_our_code():
+    def run(config):
+        files, net = set(), Job(dropout=0.0).build()
+
+        def backend(graph, inputs):
+            files.update(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+            return graph
+
+        Counting()
+        optimizer = torch.optim.AdamW(net.parameters(), torch.tensor(0.01))
+        pilot = config and autopilot.wrap(net, optimizer, config=config)
+        update = torch.compile(lambda: optimizer.step(), backend=backend)
+        for step, batch in enumerate(torch.utils.data.DataLoader(kit.rows(96, 0), kit.ROWS), 1):
+            optimizer.zero_grad()
+            net(**batch)["loss"].backward()
+            update()
+            if pilot:
+                kit.ruin_at(6)(net, step)
+        assert any("adam.py" in file for file in files)
+        assert not any("/autopilot/training/" in file for file in files)
+        return pilot, counters["frames"]["total"]
+
+    _, bare_frames = run(None)
+    pilot, frames = run(QUIET)
+    pilot.close()
+    assert frames <= bare_frames + 2
+    assert kit.decided(pilot) == [(7, "nan", ["rollback", "scale_lr"])]
+    assert kit.series(pilot, "lr")[-1] == pytest.approx(0.005)

@@ -198,4 +198,4 @@ def test_a_hopeless_trial_does_not_end_a_search_and_no_trial_keeps_its_memory():
     best = trainer.hyperparameter_search(lambda trial: {}, lambda m: m["eval_loss"], n_trials=3)
     assert [pilot.summary().status for pilot in pilots] == ["finished", "gave_up", "finished"]
     assert best.run_id != "1"
-    assert len(left_over) == 3
+    assert left_over == [0, 0, 0]

@@ -19,3 +19,13 @@ def test_a_model_that_is_not_materialized_is_refused():
     model = toy.network().to("meta")
     with pytest.raises(autopilot.AutopilotError, match="meta device"):
         toy.wrap(model, torch.optim.SGD(model.parameters()))
+
+
+def test_capturing_the_update_in_a_cuda_graph_is_refused(monkeypatch):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters())
+    with toy.wrap(model, optimizer), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(autopilot.AutopilotError, match="step outside the graph"):
+            optimizer.step()

@@ -38,6 +38,7 @@ _FIELDS: dict[str, Combine] = {
     "workers": max,
     "snapshot_interval": max,
     "checkpoint_request": max,
+    "joined": sum,
     "weight_norm": max,
 }
 

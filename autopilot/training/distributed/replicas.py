@@ -35,9 +35,8 @@ class Replicas:
         self._warn = warn
         self._comparable = replicas_should_agree(objects)
         self._last_common_norm = self._norm() if self._comparable else math.nan
-        self._comparable = math.isfinite(
-            self._last_common_norm
-        )  # a mask among the weights hides the rest
+        # An infinite mask among the weights would hide any difference in the rest.
+        self._comparable = math.isfinite(self._last_common_norm)
         self._drifted = False
 
     def sign(self, reading: StepMetrics) -> None:
@@ -48,6 +47,8 @@ class Replicas:
     def compare(self, merged: StepMetrics) -> None:
         """Adds the facts of damage to the merged measurements, if the ranks' norms differ."""
         norms = merged.weight_norms
+        if merged.joined:  # from now on the ranks' optimizers have made different numbers of steps
+            self._comparable, norms = False, None
         if not norms or merged.facts.get("damaged") or any(map(math.isnan, norms)):
             return
         if max(norms) - min(norms) <= _TOLERANCE * min(norms):

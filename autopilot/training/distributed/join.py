@@ -1,0 +1,81 @@
+"""Keeping a rank that has run out of batches in step with the others, under DDP's `join()`.
+
+Such a rank waits in `Join.__exit__`, where torch answers the collectives of the ranks that still
+train. Ours need an answer too. The waiting rank cannot know which of their passes end in an update,
+so a thread takes part in each update that comes, until every rank has joined.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from autopilot.torch_utils import compat
+from autopilot.torch_utils.patching import Patch
+
+
+class Follower(Protocol):
+    """A run that can take part in updates for which this rank has no batch."""
+
+    def steps_in_join(self, joinables: list[Any]) -> bool:
+        """Whether the join calls this run's optimizer by itself, as it does ZeRO."""
+
+    def follow_other_ranks(self) -> None:
+        """Takes part in the other ranks' updates, and returns when all have joined."""
+
+
+_followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+
+
+def register(follower: Follower) -> None:
+    """Has `follower` run in each join of all ranks, until `unregister`."""
+    _followers.add(follower)
+    _patch.apply()
+
+
+def unregister(follower: Follower) -> None:
+    _followers.discard(follower)
+    if not _followers:
+        _patch.revert()
+
+
+class _FollowerThread(JoinHook):
+    """Runs a follower, and has the join wait for it before the final weights are broadcast."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self.error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="autopilot-join", daemon=True)
+        self._thread.start()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._follower.follow_other_ranks()
+        except BaseException as error:  # such as the exit after a SIGTERM
+            self.error = error
+
+
+def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
+    def exit_join(join: Join, kind: Any, error: Any, traceback: Any) -> None:
+        joinables = compat.shadowed_joinables(join) if kind is None else []
+        size = dist.get_world_size(joinables[0].join_process_group) if joinables else 0
+        followers = list(_followers) if size == dist.get_world_size() else []
+        threads = [_FollowerThread(f) for f in followers if not f.steps_in_join(joinables)]
+        for thread in threads:
+            compat.prepend_join_hook(join, thread)
+        try:
+            original(join, kind, error, traceback)
+        finally:  # the follower's error is the cause of any that the join has met
+            if cause := next((thread.error for thread in threads if thread.error), None):
+                raise cause
+
+    return exit_join
+
+
+_patch = Patch(Join, "__exit__", _with_followers)
