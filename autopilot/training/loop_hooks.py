@@ -59,6 +59,7 @@ _listeners: tuple["weakref.ref[LoopListener]", ...] = ()
 _hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
 _METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
 _lock = threading.RLock()
+backward_calls = 0  # made while anyone listened; cheaper to read than to listen for
 
 
 class _LatestNorms(threading.local):
@@ -120,6 +121,8 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         # `autograd.grad` comes this way too, and so do the inner passes of checkpointing.
         if torch.compiler.is_compiling() or not compat.is_outer_backward(kwargs):
             return original(tensors, *args, **kwargs)
+        global backward_calls
+        backward_calls += 1
         _notify("before_backward", tensors)
         result = original(tensors, *args, **kwargs)
         _latest.by_id = None

@@ -34,15 +34,15 @@ def healthy(kind):
             job.optimizer.step()
 
     guarded, plain = None, Job(kind, dropout=0.1)
-    steps(plain, 1, 3)
-    usual = collectives(lambda: steps(plain, 4, 9))
+    steps(plain, 1, 6)
+    usual = collectives(lambda: steps(plain, 7, 12))
     guarded = Job(kind, dropout=0.1)
     with guarded.wrap("healthy"):
-        steps(guarded, 1, 3)
-        assert collectives(lambda: steps(guarded, 4, 9)) == usual + 6  # one has a snapshot
+        steps(guarded, 1, 6)  # with the sixth, the checks for mistakes gather once
+        assert collectives(lambda: steps(guarded, 7, 12)) == usual + 6  # one has a snapshot
     handed_over = Job(kind, dropout=0.1)
     with handed_over.wrap("handed-over"):
-        handed_over.train(9)
+        handed_over.train(12)
     for job in (guarded, handed_over):
         assert job.assert_agreement() == []
         assert_same_bits(job.learned(), plain.learned())

@@ -12,6 +12,7 @@ Measurement = dict[str, Any]  # plain data for the journal; `kind` says what was
 Values = dict[str, list[float]]  # the tensors of `before_update`, once they have been read
 
 NEVER = 2**62  # a step that no run reaches
+RANK_UPDATES = 6  # after which ranks compare notes; the same for all checks, so one gather serves
 MAX_NAMES = 6  # of the parameters or modules in one measurement
 _SECOND_SAMPLE = 200  # updates into the run; the gaps then grow fourfold
 
@@ -29,7 +30,6 @@ class LoopState:
     grad_norm: float = 0.0  # likewise
     applied: bool = False  # the update before `step` was carried out
     through_scaler: bool = False  # this update was asked for with `scaler.step`
-    backward_calls: int = 0  # for any model, while a check was listening
     validated_at: int = -1  # the update that followed the latest validation
     validations: int = 0
     epochs: int = 0  # passes that `pilot.batches` has begun
@@ -109,7 +109,6 @@ class TriggeredCheck(LoopCheck):
     """A check that a test at every update can wake. That test must cost next to nothing."""
 
     armed = False  # whether there is anything to test
-    counts_backward: ClassVar[bool] = False  # the test needs `backward_calls` between samples
 
     def triggered(self) -> bool:
         raise NotImplementedError

@@ -114,7 +114,9 @@ class LossGraphCheck(LoopCheck):
                 self.report(**measurement, where=self._where)
 
     def after_read(self, values: Values) -> None:
-        if self.updates < _READ_GRAPHS or (self._all_alive() and self.updates < _KEPT_UPDATES):
+        if self.updates < _READ_GRAPHS or (
+            self._all_alive() and len(self._witnesses) < _KEPT_UPDATES
+        ):
             return
         if self._all_alive():
             gc.collect()  # a reference cycle keeps a graph only until the next collection
@@ -124,7 +126,7 @@ class LossGraphCheck(LoopCheck):
 
     def _all_alive(self) -> bool:
         alive = [witness() is not None for witness in self._witnesses.values()]
-        return len(alive) == self.updates and all(alive)
+        return len(alive) >= self.updates - 1 and all(alive)
 
     def _trains(self, loss: Tensor) -> bool:
         return not set(map(id, leaves(loss))).isdisjoint(map(id, self.objects.optimized()))

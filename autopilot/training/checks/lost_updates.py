@@ -24,7 +24,7 @@ class ClearedGradientsCheck(LoopCheck):
     def start(self) -> None:
         self._parameters = list(optimized_parameters(self.objects).values())
         self._after_backward: Tensor | None = None
-        self._cleared = 0
+        self._cleared = self._sampled = 0
 
     def after_backward(self) -> None:
         present = [grad for p in self._parameters if (grad := p.grad) is not None]
@@ -37,10 +37,11 @@ class ClearedGradientsCheck(LoopCheck):
         return {} if sizes is None else {"norms": sizes}
 
     def after_read(self, values: Values) -> None:
+        self._sampled += bool(values)
         # Far above the size whose square underflows, so that a norm of 0 means all zeros.
         if max(values.get("norms", [0.0])) > 1e-10 and self.loop.grad_norm == 0:
             self._cleared += 1
-        if self._cleared == self.updates < _CLEARED_UPDATES:
+        if self._cleared == self._sampled < _CLEARED_UPDATES and self.updates <= _CLEARED_UPDATES:
             return
         if self._cleared:
             self.report("cleared", updates=self._cleared, where=self._where)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.tree import tensors_in
 from autopilot.torch_utils.unwrap import named_modules
+from autopilot.training import loop_hooks
 from autopilot.training.checks.base import MAX_NAMES, NEVER, LoopCheck, TriggeredCheck, Values
 from autopilot.training.checks.lookup import user_line
 from autopilot.training.objects import dropouts
@@ -97,7 +98,6 @@ class BatchNormPassesCheck(TriggeredCheck):
     """
 
     detector = "wrong_mode"
-    counts_backward = True
 
     def setup(self) -> None:
         self._counter: Tensor | None = None
@@ -115,7 +115,7 @@ class BatchNormPassesCheck(TriggeredCheck):
         assert self._counter is not None
         passes, calls = self._passes, self._calls
         self._passes = compat.version(self._counter) - compat.version(self._mean)
-        self._calls = self.loop.backward_calls
+        self._calls = loop_hooks.backward_calls
         self._latest = self._passes - passes, self._calls - calls
         return self._latest
 

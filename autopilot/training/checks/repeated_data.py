@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from autopilot.torch_utils.tree import tensors_in
+from autopilot.training import loop_hooks
 from autopilot.training.checks import loaders
-from autopilot.training.checks.base import NEVER, LoopCheck, Measurement, Values
+from autopilot.training.checks.base import NEVER, RANK_UPDATES, LoopCheck, Measurement, Values
 from autopilot.training.checks.lookup import live_instances
 from autopilot.training.data_position import length_of
 
 _UPDATES = 16
-_RANK_UPDATES = 6  # after which the ranks compare their inputs
 _MAX_TENSORS = 8
 _RUN = 4  # different batches in the same order, which chance does not give
 
@@ -48,7 +48,7 @@ class RepeatedDataCheck(LoopCheck):
         self.watches_forward = True
         self._pending: list[Tensor] = []
         self._first_pass = True
-        self._backward_calls = self.loop.backward_calls
+        self._backward_calls = loop_hooks.backward_calls
 
     def before_forward(self, inputs: Any) -> None:
         if not (self._first_pass and torch.is_grad_enabled()):
@@ -74,7 +74,7 @@ class RepeatedDataCheck(LoopCheck):
         if values:
             self._seen[self.loop.step] = tuple(value for [value] in values.values())
         opening = self._epoch is None
-        if opening and self.updates == _RANK_UPDATES and self.objects.ddp is not None:
+        if opening and self.updates == RANK_UPDATES and self.objects.ddp is not None:
             self.report("same_on_ranks", inputs=[hash(seen) for seen in self._seen.values()])
         if self.updates < _UPDATES:
             return
@@ -109,7 +109,7 @@ class RepeatedDataCheck(LoopCheck):
             elif loaders.streams_in_workers(loader) and repeats:
                 self.report("same_in_workers", runs=runs, workers=loader.num_workers)
             elif loaders.shuffles(loader) and batches and self._epoch is None:
-                each = max(round((self.loop.backward_calls - self._backward_calls) / _UPDATES), 1)
+                each = max(round((loop_hooks.backward_calls - self._backward_calls) / _UPDATES), 1)
                 updates = -(-batches // each)
                 self._epoch = {"updates": updates, "distributed": loaders.is_distributed(loader)}
         if self._epoch is None:

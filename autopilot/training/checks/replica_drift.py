@@ -4,11 +4,9 @@ import math
 
 from torch import Tensor
 
-from autopilot.training.checks.base import NEVER, LoopCheck, Measurement, Values
+from autopilot.training.checks.base import NEVER, RANK_UPDATES, LoopCheck, Measurement, Values
 from autopilot.training.checks.lookup import user_line
 from autopilot.training.distributed.replicas import replicas_should_agree
-
-_UPDATES = 4
 
 
 class GradientSyncCheck(LoopCheck):
@@ -33,7 +31,7 @@ class GradientSyncCheck(LoopCheck):
 
     def after_read(self, values: Values) -> None:
         self._norms.append(math.nan if self._unsynced else self.loop.grad_norm)
-        if self.updates == _UPDATES:
+        if self.updates == RANK_UPDATES:
             self.report("not_averaged", norms=self._norms, where=self._where)
             self.sleep()
 

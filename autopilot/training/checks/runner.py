@@ -74,11 +74,10 @@ class CheckRunner(loop_hooks.LoopListener):
     # The loop's events.
 
     def before_backward(self, tensors: Sequence[Any]) -> None:
-        self.loop.backward_calls += 1
         if self._awake and isinstance(loss := next(iter(tensors), None), Tensor):
             self._calls.paused = True
             self._each(lambda check: check.before_backward(loss))
-            if self.loop.step < self.loop.first_step and self._events < _MAX_EVENTS:
+            if self.loop.step <= self.loop.first_step and self._events < _MAX_EVENTS:
                 self.loop.compiled = self.loop.compiled or _has_compiled_part(loss)
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
@@ -180,7 +179,7 @@ class CheckRunner(loop_hooks.LoopListener):
         self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
         if not self._awake:
             loop.loader = None
-        self._listen(bool(self._awake) or any(check.counts_backward for check in self._triggers))
+        self._listen(bool(self._awake))
         # Never in the first update: that is when `torch.compile` traces, hooks included.
         wanted = loop.step >= loop.first_step and any(c.watches_forward for c in self._awake)
         self._calls.between_updates(wanted, loop.compiled)
@@ -196,6 +195,7 @@ class CheckRunner(loop_hooks.LoopListener):
         self._listen(False)
         self._each(lambda check: check.close(), always=True)
         self._calls.close()
+        self._sizes = {}
         self._all, self._checks, self._awake, self._triggers = {}, [], [], []
         self._next_wake, self._sync_check, self.loop.loader = NEVER, None, None
 

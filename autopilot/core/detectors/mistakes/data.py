@@ -59,7 +59,7 @@ class RepeatedData(MistakeDetector):
 
 @register
 class ReplicaDrift(MistakeDetector):
-    """DDP does not average the gradients: the ranks' norms differed in three updates of four.
+    """DDP does not average the gradients: the ranks' norms differed in three updates of six.
 
     Updates under `no_sync`, as in local SGD, and a DDP with a communication hook or with ignored
     parameters are left alone. One rank's copy of the weights going bad is `nan`'s to repair.
