@@ -25,7 +25,7 @@ def holding_secrets():
     return [str(f) for f in Path().rglob("*") if f.is_file() and b"FAKE" in f.read_bytes()]
 
 
-@pytest.mark.parametrize("error", [ERROR])
+@pytest.mark.parametrize("error", [ERROR, "x" * 975 + f" {uri('cut')}"], ids=["whole", "cut"])
 def test_no_route_stores_or_shows_a_secret(error, capfd):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

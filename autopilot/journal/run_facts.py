@@ -10,6 +10,7 @@ from autopilot.journal.timeline import Timeline
 
 # The kinds of observation whose metrics are charted. Others are for the engine alone.
 CHARTED_KINDS = ("step", "eval", "aside")
+WEIGHTS_NOTE = "the weights that the run ended with are in "  # a note's text, before the path
 _KEPT_VALIDATIONS = 2000
 
 
@@ -53,6 +54,7 @@ class RunFacts:
         self.steps = 0
         self.resumes = 0
         self.checkpoint_step: int | None = None  # of the newest checkpoint that autopilot wrote
+        self.weights_file: str | None = None  # where a stopped run saved its weights
         self.timeline = Timeline()
         self._discarded = DiscardedSteps()
         self._validations: OrderedDict[int, dict[str, float]] = OrderedDict()  # by weights' step
@@ -83,6 +85,8 @@ class RunFacts:
                 self._note_skip(record)
         elif isinstance(record, Note) and record.topic == "checkpoint":
             self.checkpoint_step = record.step
+        elif isinstance(record, Note) and record.message.startswith(WEIGHTS_NOTE):
+            self.weights_file = record.message.removeprefix(WEIGHTS_NOTE)
         return self.timeline.add(record)
 
     def discarded(self) -> list[tuple[int, int]]:
@@ -137,7 +141,7 @@ class RunFacts:
         self.start, self.end, self.latest, self.steps = start, None, None, start.step
         self._discarded.resume(start.step, start.decisions)
         self._skipped = range(self._skipped.start, min(self._skipped.stop, start.step + 1))
-        self._validated_at = None
+        self._validated_at = self.weights_file = None
         for step in [step for step in self._validations if step > start.step]:
             del self._validations[step]
         if self.checkpoint_step is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Literal
 
+from autopilot.core.detectors import mistakes
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.journal.timeline import adds_information, is_informational
 from autopilot.reports import wording
@@ -49,6 +50,7 @@ class ConsoleReporter:
         self._repeats = RateLimiter()
         self._advised: set[str] = set()
         self._open_decision: Decision | None = None
+        self._mistake = ""  # the latest that was found in the script; unlike a fault, it stays
 
     def banner(self, lines: list[str]) -> None:
         if lines and not self._quiet:
@@ -123,11 +125,15 @@ class ConsoleReporter:
     def _state(self, seen: Observation) -> str:
         if self._open_decision and seen.step - self._open_decision.step <= _WATCH_STEPS:
             return f"watching {wording.clean(self._open_decision.detector)}"
-        return "healthy" if math.isfinite(seen.metrics.get("loss", 0.0)) else "not finite"
+        if not math.isfinite(seen.metrics.get("loss", 0.0)):
+            return "not finite"
+        return f"reported {self._mistake}" if self._mistake else "healthy"
 
     def _tell_decision(self, decision: Decision) -> None:
+        if decision.detector in mistakes.NAMES:
+            self._mistake = decision.detector
         informational = is_informational(decision)
-        if not informational:
+        if not informational and decision.detector != "operator":
             self._open_decision = decision
         if not self._repeats.due(decision):
             return

@@ -1,5 +1,6 @@
 """Folds a run's records into its facts and metric curves, from which the views are drawn."""
 
+import copy
 import math
 import threading
 from collections import deque
@@ -7,7 +8,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start
+from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import Timeline
 from autopilot.reports.series import LAST, Series
@@ -112,23 +113,29 @@ class RunSummary:
         with self._lock:
             return judge(self._facts, live)
 
-    def summary(self) -> Summary:
+    def summary(
+        self, live: bool | None = None, ending: tuple[Status, str] | None = None
+    ) -> Summary:
+        """`ending` is the status and reason of a run that has stopped, and is yet to be closed."""
         with self._lock:
+            facts = copy.copy(self._facts)
+            if ending and not facts.end:
+                facts.end = End(facts.steps, 0.0, *ending)
             series, counts = self.series(), self.timeline.decision_counts()
             step_time = series["step_time"].mean() if "step_time" in series else None
             tokens = series["tokens"].mean() if "tokens" in series else None
             best_val_loss, best_step = self.best or (None, None)
             notes = (event.record for event in self.timeline.in_order())
             warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
-            verdict = self.verdict()
+            verdict = judge(facts, live)
             restored = verdict.final.step if verdict.final.restored else None
             own = {k: _reading(one, restored) for k, one in series.items() if k not in MEASURED}
             episodes = self.timeline.episode_counts()
             faults = [c for c in counts if not c.informational]
             return Summary(
                 steps=self.steps,
-                status=self.end.status if self.end else "running",
-                message=self.end.message if self.end else "",
+                status=facts.end.status if facts.end else "running",
+                message=facts.end.message if facts.end else "",
                 seconds=self.seconds,
                 best_val_loss=best_val_loss,
                 best_step=best_step,

@@ -6,15 +6,18 @@ and what to change next time. All of its text is single lines, cleaned by `wordi
 
 import math
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Literal
 
-from autopilot.journal.run_facts import FinalWeights, RunFacts
+from autopilot.core.records import Note
+from autopilot.journal.run_facts import WEIGHTS_NOTE, FinalWeights, RunFacts
 from autopilot.reports import wording
 from autopilot.reports.incidents import Incident, State, incidents
 
 Level = Literal["bad", "warn", "good"]
 
 _MAX_METRICS = 6
+_MAX_REMARKS = 3
 _MAX_ADVICE = 4
 _ADVICE_PER_INCIDENT = 2
 _ENDINGS = {
@@ -68,7 +71,7 @@ def judge(facts: RunFacts, live: bool | None = None) -> RunVerdict:
         cause=cause,
         headline=headline(status, facts.steps, interventions, episodes),
         weights=_weights(facts, status, final),
-        happened=[incident.text for incident in found],
+        happened=[incident.text for incident in found] + _remarks(facts),
         advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
         final=final,
         interventions=interventions,
@@ -151,6 +154,17 @@ def _detectors(found: list[Incident], *states: State) -> list[str]:
     return list(dict.fromkeys(one.detector for one in found if one.state in states))
 
 
+def _remarks(facts: RunFacts) -> list[str]:
+    """The latest informational notes, such as that updates ran at another rate than was set."""
+    records = (event.record for event in facts.timeline.in_order())
+    notes = [one for one in records if isinstance(one, Note) and one.topic == "info"]
+    return [
+        wording.sentence(f"Step {note.step:,}: {wording.shorten(note.message, 400)}")
+        for note in notes
+        if not note.message.startswith(WEIGHTS_NOTE)
+    ][-_MAX_REMARKS:]
+
+
 def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
     which = f"the weights of step {final.step:,}" if final.step else "its initial weights"
     cut_off = status in ("failed", "interrupted", "died")
@@ -167,7 +181,11 @@ def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
             f". They were not validated; those of step {earlier.step:,} had "
             f"{_metrics(earlier.metrics)}."
         )
-    if cut_off and facts.checkpoint_step is not None:
+    if facts.weights_file:
+        # Without its folders: a run may be moved, and a tracker's readers have other disks.
+        name = wording.clean(PureWindowsPath(facts.weights_file).name)
+        text += f" The final weights are saved as {name} in the run folder."
+    elif cut_off and facts.checkpoint_step is not None:
         text += f" The last checkpoint is from step {facts.checkpoint_step:,}."
     return text
 

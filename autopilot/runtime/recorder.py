@@ -1,7 +1,6 @@
 """Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
-import dataclasses
 import threading
 import time
 from collections.abc import Iterator
@@ -130,10 +129,7 @@ class Recorder:
         return bool(joined)
 
     def summary(self) -> Summary:
-        summary = self._summary.summary()
-        if self._status is None or self.closed:
-            return summary
-        return dataclasses.replace(summary, status=self._status[0], message=self._status[1])
+        return self._summary.summary(live=True, ending=self._status)
 
     def begin_progress(self, batches: int | None) -> None:
         """Shows the progress of a pass over the data."""

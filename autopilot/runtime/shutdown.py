@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Observation, Status
+from autopilot.core.redact import redact
 from autopilot.diagnostics.out_of_memory import validation_advice
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
@@ -116,4 +117,4 @@ class Shutdown:
 
 
 def _in_words(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:1000]
+    return redact(f"{type(error).__name__}: {error}")[:1000]

@@ -220,3 +220,10 @@ def test_a_closed_broken_or_missing_stderr_is_passed_over(monkeypatch, capsys):
                 except BrokenPipeError:
                     pytest.fail("a broken stderr reached the training loop")
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_run_with_a_mistake_never_reads_healthy_again(capsys):
+    mistake = decision(1, 1, "stale_gradients", ["alert"], intervention=False)
+    report_live([start(), mistake, step(5000, loss=1.0)])
+    err = capsys.readouterr().err
+    assert "reported stale_gradients" in err and "healthy" not in err
