@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from autopilot.core.records import Decision
 from autopilot.reports.summary import Summary
 from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
+from autopilot.runtime.background import Background
 from autopilot.runtime.batch_loop import Batch, BatchLoop
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.closed_session import ClosedSession
@@ -25,12 +25,11 @@ from autopilot.runtime.idle_counter import IdleCounter
 from autopilot.runtime.join_follower import JoinFollower
 from autopilot.runtime.joining import obstacle_to_joining, take_over
 from autopilot.runtime.launched import LaunchedSession
-from autopilot.runtime.liveness import LivenessChecks
 from autopilot.runtime.managed_step import ManagedStep
-from autopilot.runtime.monitor import MonitorThread
 from autopilot.runtime.optimizer_turns import OptimizerTurns
 from autopilot.runtime.options import SessionOptions
-from autopilot.runtime.shutdown import Resources, Shutdown
+from autopilot.runtime.saved_state import load_state, save_state
+from autopilot.runtime.shutdown import Shutdown
 from autopilot.runtime.update_types import Update
 from autopilot.torch_utils.optimizer_group import (
     members_of,
@@ -42,9 +41,6 @@ from autopilot.training.interrupts import InterruptHold
 from autopilot.training.microbatch.runner import LossFn, Weight
 from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
-from autopilot.training.watchdog import Watchdog
-
-_POLL_SECONDS = 1.0
 
 
 class Session:
@@ -96,23 +92,9 @@ class Session:
         if config.checkpoint.on_sigterm and not config.dry_run:
             parts.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
         ranks.prepare_for_restart()
-        watchdog, period = None, _POLL_SECONDS
-        if config.guards("hang"):
-            settings = config.settings_for("hang")
-            watchdog = Watchdog(settings, parts.heartbeat, self.run_dir, ranks.rank, ranks.size)
-            period = watchdog.period
-        self._liveness = LivenessChecks(parts, watchdog)
-        seconds = config.close_seconds
-        resources = Resources(
-            parts.recorder,
-            parts.live.store,
-            parts.sigterm,
-            parts.command_sources,
-            watchdog,
-            seconds,
-        )
-        self._shutdown = Shutdown(parts, checkpointer, resources, options.oom_advice)
-        self._monitor = MonitorThread(self, parts.recorder, period, resources.release, seconds)
+        self._background = background = Background(parts, config)
+        self._shutdown = Shutdown(parts, checkpointer, background.resources, options.oom_advice)
+        background.start(self)
         older = siblings.register(self)
         self._sibling_watch = siblings.SiblingWatch(self, older) if older else None
         if older and older[0].awaits_optimizers:
@@ -164,29 +146,11 @@ class Session:
         return self._parts.final_weights.best_state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """What a trainer's or a script's checkpoint must carry. It is plain data."""
-        self._recorder.flush()
-        if self._config.uses("restore_best"):
-            with self._recorder.guarded("saving the best weights"):
-                self._parts.best_weights.save(self.run_dir, self._controller.best, self.steps)
-        where = {"run_id": self._parts.start.run_id, "run_dir": str(self.run_dir)}
-        counts = {"step": self.steps, "epoch": self.epoch}
-        return {**counts, "engine": self._controller.engine_state(), **where}
+        return save_state(self._parts, self._config)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._refuse_if_closed()
-        parts = self._parts
-        parts.resumer.check(state, parts.start)
-        if self._cycle.highest_step is not None and state["step"] > self._cycle.highest_step:
-            raise AutopilotError(
-                f"this state is from step {state['step']}, and the run has only come to step "
-                f"{self._cycle.highest_step}; load it before the first update"
-            )
-        with InterruptHold():
-            load = partial(parts.resumer.restart, saved=state, start=parts.start)
-            self._cycle.restart(state["step"], load)
-            parts.checkpoint_schedule.restart(self.steps)
-            parts.position.epoch = state.get("epoch", 0)
+        load_state(self._parts, state)
 
     def raise_if_stopped(self) -> None:
         if (reason := self._controller.stop_reason) is not None:
@@ -201,9 +165,10 @@ class Session:
 
     def join(self, other: "Session") -> None:
         """Takes over the optimizer of a later session of the same model, and closes it."""
-        if obstacle := obstacle_to_joining(
-            self.objects, other.objects, self._config, other._config
-        ):
+        obstacle = obstacle_to_joining(self.objects, other.objects, self._config, other._config)
+        if obstacle is None and other._batch_loop.training:
+            obstacle = "the later pilot runs the batches"
+        if obstacle is not None:
             self.warn(
                 f"another pilot's optimizer trains this model too, but {obstacle}, so each is "
                 "rolled back on its own; wrap(model, [one, other]) guards them together"
@@ -322,8 +287,7 @@ class Session:
     # Called by the monitor thread.
 
     def poll(self) -> None:
-        self._parts.steering.poll()
-        self._liveness.poll()
+        self._background.poll()
 
     def close(self, error: BaseException | None = None) -> None:
         """Removes every hook and ends the run. `error` is what ended it, if anything did."""
@@ -339,9 +303,7 @@ class Session:
             for listener in (self._turns, self._sibling_watch, self._join_follower):
                 if listener is not None:
                     listener.close()
-            self._liveness.stop()
-            self._monitor.stop()
-            self._parts.steering.close()
+            self._background.stop()
             with self._recorder.guarded("keeping the best weights"):
                 self._best_at_close = self._parts.final_weights.best_state_dict(copied=False)
             try:

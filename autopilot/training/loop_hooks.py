@@ -31,8 +31,11 @@ class ClipCall(NamedTuple):
 class LoopListener:
     """Hears of every outermost backward pass and every clip in the process, whoever's they are.
 
+    Only a thread that has listeners of its own, as a parallel trial does, is not heard by others.
     A method that raises ends the subscription and calls `failed`; the loop never sees the error.
     """
+
+    thread = 0  # the one that subscribed it
 
     def loss_scaled(self, scaler: GradScaler, loss: Tensor, scaled: Tensor) -> None:
         """`scaler.scale(loss)` has returned `scaled`."""
@@ -58,6 +61,7 @@ _listeners: tuple["weakref.ref[LoopListener]", ...] = ()
 # For each method, those of them that override it. Most calls then find nobody to tell.
 _hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
 _METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
+_threads: set[int] = set()  # that have listeners
 _lock = threading.RLock()
 backward_calls = 0  # made while anyone listened; cheaper to read than to listen for
 
@@ -76,6 +80,7 @@ def subscribe(listener: LoopListener) -> None:
     """Starts to call `listener`, which is held weakly. The first one installs the hooks."""
     global _listeners
     with _lock:
+        listener.thread = threading.get_ident()
         if not any(held() is listener for held in _listeners):
             _listeners = (*_listeners, weakref.ref(listener, lambda _: unsubscribe(None)))
         _sort_by_method()
@@ -95,6 +100,8 @@ def unsubscribe(listener: LoopListener | None) -> None:
 
 
 def _sort_by_method() -> None:
+    global _threads
+    _threads = {listener.thread for held in _listeners if (listener := held()) is not None}
     for method in _METHODS:
         default = getattr(LoopListener, method)
         _hearing[method] = [
@@ -106,8 +113,11 @@ def _sort_by_method() -> None:
 def _notify(method: str, *args: Any) -> float:
     """Returns the product of the factors that the listeners return."""
     factor = 1.0
+    only = None
+    if len(_threads) > 1 and threading.get_ident() in _threads:
+        only = threading.get_ident()
     for held in _hearing[method]:
-        if (listener := held()) is not None:
+        if (listener := held()) is not None and only in (None, listener.thread):
             try:
                 factor *= getattr(listener, method)(*args) or 1.0
             except Exception as error:

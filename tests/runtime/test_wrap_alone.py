@@ -1,6 +1,8 @@
 """`wrap` alone sees the loss that `backward` is called on."""
 
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -150,7 +152,8 @@ def test_under_accelerate_the_loss_and_the_unclipped_norm_are_seen():
     model = toy.network()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     losses, norms = [], []
-    with toy.wrap(model, optimizer) as pilot:
+    loosen = {"when": {"metric": "loss", "above": 0}, "do": {"scale_clip_norm": 2}, "limit": 1}
+    with toy.wrap(model, optimizer, policies=[loosen]) as pilot:
         for step in range(4):
             with accelerator.accumulate(model):
                 loss = toy.loss_of(model)(toy.batch(step))
@@ -163,6 +166,7 @@ def test_under_accelerate_the_loss_and_the_unclipped_norm_are_seen():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     assert toy.logged(pilot, "loss") == as_logged([sum(losses[:2]) / 2, sum(losses[2:]) / 2])
     assert toy.logged(pilot, "grad_norm") == as_logged(norms)
+    assert toy.logged(pilot, "clip_norm") == {1: 0.01, 2: 0.02}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -191,6 +195,30 @@ def test_a_compiled_step_gets_no_more_graphs_and_its_loss_is_seen():
         return losses, len(graphs)
 
     assert run(True) == run(False)
+
+
+def test_trials_in_parallel_threads_each_get_their_own_loss():
+    in_backward = threading.Barrier(2, timeout=60)
+
+    def meet(parameter):
+        in_backward.wait()
+
+    def trial(factor):
+        model, optimizer, pilot = setup()
+        model[0].weight.register_post_accumulate_grad_hook(meet)
+        losses = []
+        with pilot:
+            in_backward.wait()
+            for step in range(3):
+                optimizer.zero_grad()
+                loss = factor * toy.loss_of(model)(toy.batch(step))
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+        return toy.logged(pilot, "loss") == as_logged(losses)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(trial, [1, 100])) == [True, True]
 
 
 def hooked_functions():
