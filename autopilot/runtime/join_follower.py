@@ -20,7 +20,8 @@ class JoinFollower:
     def close(self) -> None:
         join.unregister(self)
 
-    def steps_in_join(self, joinables: list[Any]) -> bool:
+    def begin_following(self, joinables: list[Any]) -> bool:
+        self._cycle.following = True
         return any(one in joinables for one in members_of(self._objects.optimizer))
 
     def follow_other_ranks(self) -> None:
@@ -28,7 +29,6 @@ class JoinFollower:
         if self._controller.steps:
             self._between_updates()  # the others may be writing a checkpoint
         gradients = [(p, p.grad) for p in self._objects.optimized()]
-        cycle.following = True
         try:
             for parameter, _ in gradients:  # they are of an earlier update
                 parameter.grad = None

@@ -20,8 +20,8 @@ from autopilot.torch_utils.patching import Patch
 class Follower(Protocol):
     """A run that can take part in updates for which this rank has no batch."""
 
-    def steps_in_join(self, joinables: list[Any]) -> bool:
-        """Whether the join calls this run's optimizer by itself, as it does ZeRO."""
+    def begin_following(self, joinables: list[Any]) -> bool:
+        """Returns whether the join itself steps this run's optimizer, as it does ZeRO."""
 
     def follow_other_ranks(self) -> None:
         """Takes part in the other ranks' updates, and returns when all have joined."""
@@ -42,17 +42,23 @@ def unregister(follower: Follower) -> None:
         _patch.revert()
 
 
-class _FollowerThread(JoinHook):
+class _FollowerHook(JoinHook):
     """Runs a follower, and has the join wait for it before the final weights are broadcast."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Follower, joinables: list[Any]) -> None:
         self._follower = follower
         self.error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="autopilot-join", daemon=True)
-        self._thread.start()
+        # An optimizer that the join steps reaches each update through its own hooks.
+        self._stepped_by_join = follower.begin_following(joinables)
+        if not self._stepped_by_join:
+            self._thread.start()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._thread.join()
+        if self._stepped_by_join:
+            self._run()
+        else:
+            self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -66,13 +72,13 @@ def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
         joinables = compat.shadowed_joinables(join) if kind is None else []
         size = dist.get_world_size(joinables[0].join_process_group) if joinables else 0
         followers = list(_followers) if size == dist.get_world_size() else []
-        threads = [_FollowerThread(f) for f in followers if not f.steps_in_join(joinables)]
-        for thread in threads:
-            compat.prepend_join_hook(join, thread)
+        hooks = [_FollowerHook(follower, joinables) for follower in followers]
+        for hook in hooks:
+            compat.prepend_join_hook(join, hook)
         try:
             original(join, kind, error, traceback)
         finally:  # the follower's error is the cause of any that the join has met
-            if cause := next((thread.error for thread in threads if thread.error), None):
+            if cause := next((hook.error for hook in hooks if hook.error), None):
                 raise cause
 
     return exit_join
