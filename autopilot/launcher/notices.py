@@ -16,6 +16,7 @@ class Notices:
         self._marker = Path(settings.marker)
         self._first_pid = os.getpid() if os.getppid() == settings.parent_pid else None
         self._said: set[str] = set()
+        self._found = False
 
     def say(self, line: str) -> None:
         from autopilot.core.redact import redact
@@ -39,13 +40,16 @@ class Notices:
 
     def found_training(self) -> None:
         """Tells the script's first process, which may only be the one that starts the ranks."""
+        if os.getpid() == self._first_pid:
+            self._found = True
+            return
         with contextlib.suppress(OSError):
             self._marker.touch()
 
     def at_exit(self) -> None:
         if os.getpid() != self._first_pid:
             return
-        if not (self._marker.exists() or hasattr(sys, "last_value")):
+        if not (self._found or self._marker.exists() or hasattr(sys, "last_value")):
             self.say("nothing was protected, since no torch.optim.Optimizer made an update")
         with contextlib.suppress(OSError):
             self._marker.unlink()

@@ -19,6 +19,7 @@ from autopilot.launcher.config import LaunchConfig, launch_config
 from autopilot.launcher.first_update import FirstUpdate
 from autopilot.launcher.opening import open_session
 from autopilot.launcher.protected_run import MlflowRun, ProtectedRun
+from autopilot.launcher.script_end import ScriptEnd
 from autopilot.torch_utils import rng
 from autopilot.torch_utils.unwrap import optimizer_chain
 from autopilot.training.hooks import listeners_of
@@ -64,6 +65,7 @@ class OptimizerWatch:
         self._active: list[_Entry] = []  # those with an open run
         self._recent: list[_Entry] = []  # given a run since any optimizer last proved to be lasting
         self._clock = self._latest_built = 0
+        self._end = ScriptEnd()
         self._pid: int | None = None
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._active.clear)
@@ -201,10 +203,7 @@ class OptimizerWatch:
         self._pid = os.getpid()
 
     def _at_exit(self) -> None:
-        error = sys.exception() or getattr(sys, "last_value", None)
-        if isinstance(error, SystemExit) and error.code:  # as torch's spawn passes an error on
-            error = error.__context__ or error
-        self.close(error)
+        self.close(self._end.error())
 
 
 def _is_probing(frame: FrameType | None) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import gc
 import math
+import multiprocessing
 import os
 import random
 import sys
@@ -287,6 +288,45 @@ def rounds():
         train(model, torch.optim.SGD(model.parameters(), lr=0.05), steps)
 
 
+def two_optimizers():
+    """One model, whose matrices and biases have an optimizer each."""
+    model = network()
+    optimizers = [
+        torch.optim.Adam([p for p in model.parameters() if p.ndim == ndim], lr=0.02)
+        for ndim in (2, 1)
+    ]
+    for step in range(150):
+        if step == 60:
+            poison(model)
+        x, y = batch()
+        model.zero_grad()
+        mse_loss(model(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return error_of(model)
+
+
+def forked():
+    """A worker process trains and then fails."""
+
+    def work():
+        model = network()
+        train(model, torch.optim.SGD(model.parameters(), lr=0.05), 5)
+        raise ValueError("in the worker")
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    return worker.exitcode
+
+
+def last():
+    """Its run is still open when the script exits."""
+    global kept
+    model = network()
+    train(model, kept := torch.optim.SGD(model.parameters(), lr=0.05), 5)
+
+
 def play(scene, folder):
     Path(folder).mkdir()
     with contextlib.chdir(folder):
@@ -299,3 +339,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         os.write(2, f"\n== {name}\n".encode())
         play(globals()[name], name)
+    sys.exit(3)

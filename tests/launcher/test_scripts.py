@@ -13,8 +13,8 @@ from tests.launcher.launch import RUN, journals, python
 from tests.trackers.support import OfflineRun, curve
 
 SCENES = (
-    "by_hand rounds healthy faults gan own_pilot unserved phases trackers accelerate lightning "
-    "hugging_face"
+    "by_hand rounds forked healthy faults gan two_optimizers own_pilot unserved phases trackers "
+    "accelerate lightning hugging_face last"
 )
 
 
@@ -30,7 +30,7 @@ class Scene:
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     done = python(*RUN, scenes.__file__, *SCENES.split(), cwd=folder)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 3, done.stderr
     assert "the script goes on" not in done.stderr and "nothing was protected" not in done.stderr
     _, *parts = re.split(r"\n== (\w+)\n", done.stderr)
     said = dict(zip(parts[::2], parts[1::2], strict=True))
@@ -75,6 +75,19 @@ def test_each_network_of_a_gan_gets_a_run_with_its_own_loss(played):
     for run, losses in zip(scene.runs, zip(*bare["losses"], strict=True), strict=True):
         assert [step["loss"] for step in run.steps] == pytest.approx(losses, rel=1e-5)
         assert not run.decisions
+
+
+def test_two_optimizers_of_one_model_are_rolled_back_together(played):
+    scene = played["two_optimizers"]
+    assert scene.result < 0.05
+    assert [action for run in scene.runs for action in actions(run)] == ["rollback"]
+
+
+def test_a_run_ends_as_its_process_did(played):
+    (worker,), (last,) = played["forked"].runs, played["last"].runs
+    assert (played["forked"].result, worker.end.status) == (1, "failed")
+    assert "in the worker" in worker.end.message and len(worker.steps) == 5
+    assert (last.end.status, last.end.message) == ("interrupted", "SystemExit: 3")
 
 
 def test_a_scripts_own_pilot_is_left_alone_or_takes_over(played):
