@@ -10,6 +10,7 @@ from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt
+from autopilot.torch_utils import rng
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.step_meter import StepMeter
@@ -56,8 +57,8 @@ class DiagnosisRunner:
             return
         diagnosis: dict[str, Any] = {}
         if self._ranks.rank == decision.evidence.get("rank", 0):
-            loss_fn, batch, generator = attempt or (None, None, None)
-            with self._recorder.guarded("the diagnosis"):
+            loss_fn, batch, generator, on_devices = attempt or (None, None, None, {})
+            with self._recorder.guarded("the diagnosis"), rng.rewound(on_devices):
                 diagnosis = self._diagnoser.explain(
                     decision.detector,
                     decision.step,

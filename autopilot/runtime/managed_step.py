@@ -8,7 +8,7 @@ from torch import Tensor
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.update_types import Attempt, OomReport, Update
-from autopilot.torch_utils import compat
+from autopilot.torch_utils import compat, rng
 from autopilot.training.hooks import UpdateHooks
 from autopilot.training.interrupts import InterruptHold
 from autopilot.training.microbatch.oom import OomInfo, free_memory, is_out_of_memory
@@ -29,6 +29,7 @@ class ManagedStep:
         self._objects, self._recorder, self._live = parts.objects, parts.recorder, parts.live
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
+        self._devices = parts.objects.devices
         self._runner = MicroBatchRunner(parts.objects, parts.ranks.size, parts.recorder.warn)
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
@@ -38,7 +39,8 @@ class ManagedStep:
             micro_batch = controller.micro_batch
             self._objects.optimizer.zero_grad(set_to_none=True)
             rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
-            attempt = Attempt(rerun, batch, torch.default_generator.get_state())
+            on_devices = rng.accelerator_states(self._devices)
+            attempt = Attempt(rerun, batch, torch.default_generator.get_state(), on_devices)
             result = self._runner.run(loss_fn, batch, micro_batch, weight)
             with InterruptHold():
                 if isinstance(result, OomInfo):

@@ -27,3 +27,4 @@ class Attempt(NamedTuple):
     loss_fn: Callable[[Any], Tensor] | None  # None where the batch does not fit whole
     batch: Any
     rng_state: Tensor  # of torch's CPU generator, before the forward pass
+    device_rng_states: dict[Any, Tensor]  # the same for each accelerator, by device

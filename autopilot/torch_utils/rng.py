@@ -44,6 +44,24 @@ def preserved(devices: Devices = ()) -> Iterator[None]:
         restore(state, listed)
 
 
+def accelerator_states(devices: Iterable[torch.device]) -> dict[torch.device, torch.Tensor]:
+    """The state of each accelerator's generator alone. It is cheap enough for every step."""
+    return {d: torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"}
+
+
+@contextlib.contextmanager
+def rewound(states: dict[torch.device, torch.Tensor]) -> Iterator[None]:
+    """A context in which accelerators draw again what they drew after `accelerator_states`."""
+    now = accelerator_states(states)
+    try:
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+    finally:
+        for device, state in now.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 def _accelerators(devices: Devices) -> dict[str, torch.device]:
     """Keys go by order and not by index, since a resumed job may be given other GPUs."""
     keyed: dict[str, torch.device] = {}

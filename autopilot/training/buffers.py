@@ -69,7 +69,7 @@ class Buffers:
             table, key = self._slots.get(name, ({}, ""))
             buffer = table.get(key)
             # A cache that has been rebuilt at another size is left as it is.
-            if buffer is not None and same_form(buffer, value) and not buffer.is_inference():
+            if buffer is not None and same_form(buffer, value) and _is_writable(buffer):
                 copy_data(buffer.data, value)
 
     def live(self) -> dict[str, Tensor]:
@@ -83,6 +83,13 @@ class Buffers:
 
     def _live_small(self) -> list[Tensor]:
         return [b for table, key in self._small.values() if (b := table.get(key)) is not None]
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """A buffer that was expanded, or made in inference mode, cannot be changed by anyone."""
+    if buffer.is_inference() or buffer.layout != torch.strided:
+        return not buffer.is_inference()
+    return all(step or size <= 1 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
 
 
 def _is_small_and_plain(buffer: Tensor | None) -> bool:

@@ -27,3 +27,8 @@ def test_every_devices_generator_is_restored_also_under_other_indices(monkeypatc
     saved = rng.capture(map(torch.device, ["cuda:0", "cpu", "cuda:1", "cuda:0"]))
     rng.restore(saved, map(torch.device, ["cuda:2", "cuda:3"]))
     assert [int(state) for state in states.values()] == [0, 1, 0, 1]
+    before = rng.accelerator_states(map(torch.device, ["cpu", "cuda:1"]))
+    states[1] = torch.tensor(9)
+    with rng.rewound(before):
+        assert states[1] == 1
+    assert states[1] == 9

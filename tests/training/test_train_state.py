@@ -219,3 +219,16 @@ def test_a_state_object_that_cannot_be_read_is_left_out():
         toy.train(pilot, model, optimizer, 30, before=toy.poison(model, 28))
     assert [d.actions[0] for d in pilot.decisions] == ["rollback"]
     assert "state['broken'] is left out of a snapshot: not now" in toy.warnings(pilot)
+
+
+def test_an_expanded_buffer_ends_neither_a_skip_nor_a_rollback():
+    def faults(step, x, y):
+        return toy.poison(model, 4)(step, x, y) or toy.bad_batches(2)(step, x, y)
+
+    model = toy.network()
+    model.register_buffer("positions", torch.arange(4.0).expand(3, 4))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 6, before=faults)
+    assert [d.actions[0] for d in pilot.decisions] == ["skip_step", "rollback"]
+    assert toy.warnings(pilot) == []
