@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +195,9 @@ class Publisher:
         sink = mlflow_sink.MlflowSink(settings, uri, cursor, self._run_dir.name)
         # A Databricks notebook's credentials exist only in this process.
         stays_here = uri.startswith("databricks") or getattr(sys, "frozen", False)
+        if settings.steer:  # a thread here reads the tag, and a fork would inherit its import locks
+            stays_here = True
+            import_module("mlflow")
         if not (stays_here or mlflow_store.is_started(uri)):
             with contextlib.suppress(OSError):
                 self._add(ProcessUploader, sink)
