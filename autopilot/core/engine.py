@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autopilot.core import engine_state, operator_commands
+from autopilot.core import engine_state, lost_snapshots, operator_commands
 from autopilot.core.actions.base import Action
 from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
 from autopilot.core.commands import Command, RetainSnapshots, SaveSnapshot, Warn
@@ -79,6 +79,11 @@ class Engine:
     def observe(self, seen: Observation) -> list[Command]:
         if self.findings:
             self.findings = []
+        if seen.facts and "lost_snapshots" in seen.facts:
+            if seen.kind == "failed":
+                lost_snapshots.roll_back_further(seen, self._state, self._decider)
+                return self._decider.take_commands()
+            lost_snapshots.forget(self._state, seen.facts["lost_snapshots"])
         if self._run.stop_reason is not None or seen.kind == "aside":
             return []
         self._run.latest_metrics.update(seen.metrics)

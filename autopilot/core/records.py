@@ -38,6 +38,7 @@ class Facts(TypedDict, total=False):
     variance_leap: float  # the factor by which this batch raised BatchNorm's running variance
     rank: int  # the rank at fault
     steer: dict[str, Any]  # an operator's `SteeringCommand`, which takes effect at this step
+    lost_snapshots: list[int]  # not kept, or for a failed rollback not readable
     # About a step on which memory or activations were sampled:
     sampled: bool
     dead_layer: str
@@ -58,6 +59,7 @@ class Facts(TypedDict, total=False):
     batches: int
     decision: int
     error: str
+    rewind_schedule: bool  # as in the rollback that failed
 
 
 @dataclass(slots=True)

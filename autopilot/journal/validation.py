@@ -25,11 +25,17 @@ _NARROWER: dict[str, Any] = {
 }
 _NUMBER = (int, float)
 _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that are computed with, by kind
-    "step": dict.fromkeys(("host_free", "device_free", "workers", "variance_leap"), _NUMBER),
+    "step": dict.fromkeys(("host_free", "device_free", "workers", "variance_leap"), _NUMBER)
+    | {"lost_snapshots": (list,)},
     "oom": {"rows": (int, type(None))},
     "hang": {"where": (str,), "seconds": _NUMBER},
     "no_updates": {"batches": (int,)},
-    "failed": {"decision": (int,), "error": (str,)},
+    "failed": {
+        "decision": (int,),
+        "error": (str,),
+        "lost_snapshots": (list,),
+        "rewind_schedule": (bool,),
+    },
     "aside": {"dropped_steps": (list,)},
 }
 

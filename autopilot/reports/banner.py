@@ -1,6 +1,7 @@
-"""The lines that `wrap` prints: the policies in force, and where the run is logged."""
+"""The lines that `wrap` prints: the policies, what snapshots cost, and where the run is logged."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from autopilot.core.config.model import Config
@@ -8,7 +9,13 @@ from autopilot.core.config.policy import trigger_name
 from autopilot.reports import wording
 
 
-def banner_lines(config: Config, run_dir: Path, destinations: list[str], step: int) -> list[str]:
+def banner_lines(
+    config: Config,
+    run_dir: Path,
+    destinations: list[str],
+    step: int,
+    protection: Sequence[str] = (),
+) -> list[str]:
     with contextlib.suppress(ValueError, OSError):
         run_dir = run_dir.relative_to(Path.cwd())
     verb = "dry run, changing nothing" if config.dry_run else "watching"
@@ -17,6 +24,7 @@ def banner_lines(config: Config, run_dir: Path, destinations: list[str], step: i
         head,
         *_policy_lines(config),
         *([f"clip_norm: {config.clip_norm}"] if config.clip_norm else []),
+        *protection,
         *(f"logging to {destination}" for destination in destinations),
     ]
 

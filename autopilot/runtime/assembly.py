@@ -109,6 +109,8 @@ def assemble(
         RULES_REVISION,
     )
     sources = CommandSources(config, recorder, ranks.rank)
+    with recorder.guarded("the display"):
+        recorder.protection = live.describe_protection()
     open_run = recorder.open_when_needed if earlier and not saved else recorder.open
     open_run(start, options.tracker_runs)
 

@@ -53,7 +53,8 @@ class CheckpointFiles:
 
     def load_newest(self) -> LoopState | None:
         """Loads the newest good checkpoint into the training objects, if there is one."""
-        found = self._ranks.run_on_rank0(lambda: self._directory.newest_good(self._recorder.warn))
+        self._warn_if_missing()
+        found = self._directory.newest_good(self._ranks, self._recorder.warn)
         path = state = None
         if found is not None:
             path, manifest = found
@@ -72,6 +73,7 @@ class CheckpointFiles:
     def write(self, state: LoopState, last: bool) -> None:
         """Writes in the background, but the `last` of a run is on disk when this returns."""
         self.awaits_optimizers = False
+        self._live.snapshot_with_checkpoint(state.step)
         manifest = {
             "step": state.step,
             "engine": state.engine,
@@ -87,3 +89,12 @@ class CheckpointFiles:
     def wait(self, seconds: float | None = None) -> None:
         """Waits for a write that is under way."""
         self._writer.wait(seconds)
+
+    def _warn_if_missing(self) -> None:
+        """A run folder may have been copied without its checkpoints, or cleaned of the newest."""
+        recorded, newest = self._recorder.checkpoint_step, self._directory.newest_step()
+        if recorded > newest:
+            self._recorder.warn(
+                f"the journal records a checkpoint of step {recorded}, which is missing from "
+                f"{self._recorder.run_dir / 'checkpoints'}, so the run goes on from step {newest}"
+            )

@@ -25,9 +25,10 @@ from autopilot.runtime.ending import Ending
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt, Update
 from autopilot.training.hyperparams import HyperparamOverride
-from autopilot.training.live_run import LiveRun
+from autopilot.training.live_run import LiveRun, SnapshotLost
 from autopilot.training.step_meter import StepMeter
 
+_ON_ALL_RANKS = ("step", "eval", "test", "check")  # the others may come to one rank alone
 _DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
 
 
@@ -52,6 +53,7 @@ class Controller:
         self._engine, self._recorder, self._live = engine, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._dry_run = config.dry_run
+        self._lost: list[Facts] = []  # of rollbacks whose snapshot could not be read
         self._ending = ending
         self._apply_overrides()
         self._notice_stop(())
@@ -130,7 +132,9 @@ class Controller:
 
     # Observations in, decisions out.
 
-    def decide(self, seen: Observation, attempt: Attempt | None = None) -> Update:
+    def decide(
+        self, seen: Observation, attempt: Attempt | None = None, together: bool = False
+    ) -> Update:
         """Records an observation, asks the engine, and carries out its answer."""
         with self.lock:
             if seen.kind == "step":
@@ -141,8 +145,13 @@ class Controller:
             commands = self._engine.observe(seen)
         if not commands:
             return Update.APPLY
+        together = together or seen.kind in _ON_ALL_RANKS
         for command in commands:
-            self._carry_out(command, attempt)
+            self._carry_out(command, attempt, together)
+        while self._lost:  # only now, so that the journal has the records in the engine's order
+            self.local_events += not together
+            failed = Observation("failed", self.steps + 1, time.time(), {}, self._lost.pop(0))
+            self.decide(failed, None, together)
         # A "failed" comes in the middle of another observation's commands.
         if self.stop_reason is not None and seen.kind != "failed":
             self._notice_stop(commands)
@@ -177,7 +186,7 @@ class Controller:
             if name not in _DERIVED_METRICS and name not in self._engine.latest_metrics:
                 self._recorder.warn(f"the config refers to the metric '{name}', which never came")
 
-    def _carry_out(self, command: Command, attempt: Attempt | None) -> None:
+    def _carry_out(self, command: Command, attempt: Attempt | None, together: bool = False) -> None:
         match command:
             case WriteRecord(record):
                 if isinstance(record, Decision):
@@ -187,14 +196,30 @@ class Controller:
                 self._live.save(key)
             case RetainSnapshots(keys):
                 self._live.retain(keys)
-            case RestoreSnapshot(key, decision, rewind_schedule):
+            case RestoreSnapshot(decision=decision):
                 with self._reporting_failure("restoring a snapshot", decision):
-                    self._live.restore(key, rewind_schedule)
+                    self._restore(command, together)
             case RunAction(action, made):
                 with self._reporting_failure(action.name, made.id):
                     action.apply(self._live, made)
             case Warn(message):
                 self._recorder.warn(message)
+
+    def _restore(self, command: RestoreSnapshot, together: bool) -> None:
+        """If a step's snapshot is lost, the engine will be told, and will choose the next."""
+        key, rewind = command.key, command.rewind_schedule
+        try:
+            self._live.restore(key, rewind, together)
+        except SnapshotLost as lost:
+            if not isinstance(key, int):
+                raise
+            facts = Facts(
+                decision=command.decision,
+                error=str(lost),
+                lost_snapshots=[key],
+                rewind_schedule=rewind,
+            )
+            self._lost.append(facts)
 
     @contextlib.contextmanager
     def _reporting_failure(self, what: str, decision: int) -> Iterator[None]:

@@ -5,8 +5,8 @@ from pathlib import Path
 from autopilot.core.errors import TrainingStopped
 from autopilot.runtime import sweeps
 from autopilot.runtime.recorder import Recorder
-from autopilot.training.checkpoints.directory import BEST
 from autopilot.training.checkpoints.final_weights import LAST, FinalWeights
+from autopilot.training.checkpoints.manifest import BEST
 
 
 class Ending:

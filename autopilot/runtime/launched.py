@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from autopilot.core.config.trackers import Trackers
 from autopilot.runtime.assembly import Components
-from autopilot.training.checkpoints.directory import BEST
+from autopilot.training.checkpoints.manifest import BEST
 from autopilot.training.loop_hooks import ClipCall
 from autopilot.training.loss_capture import LossCapture
 

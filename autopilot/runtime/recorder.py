@@ -40,6 +40,8 @@ class Recorder:
         self.run_dir = run_dir
         self.step = 0
         self.closed = False
+        self.protection: list[str] = []  # the banner's lines about snapshots
+        self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
         self._summary = RunSummary()
         name = RunName(run_dir)
         self.decisions: list[Decision] = []
@@ -65,6 +67,10 @@ class Recorder:
         if path.exists():
             for record in journal.Tail(path).records(on_damage=self.warn):
                 first = first or (record if isinstance(record, Start) else None)
+                if isinstance(record, Start):  # it supersedes any later checkpoint
+                    self.checkpoint_step = min(self.checkpoint_step, record.step)
+                elif isinstance(record, Note) and record.topic == "checkpoint":
+                    self.checkpoint_step = record.step
                 self._remember(record)
         return first
 
@@ -93,7 +99,9 @@ class Recorder:
                 )
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
-            self._console.banner(banner_lines(self._config, self.run_dir, destinations, start.step))
+            self._console.banner(
+                banner_lines(self._config, self.run_dir, destinations, start.step, self.protection)
+            )
 
     def open_when_needed(self, start: Start, tracker_runs: dict[str, Any]) -> None:
         """As `open`, but not before there is something to record.

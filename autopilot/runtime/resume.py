@@ -68,7 +68,7 @@ class Resumer:
         if self.config.dry_run:
             return ["best"] if step is None else ["best", step]
         named: tuple[SnapshotKey, ...] = ("best", "trial")
-        return [*self.live.store.steps, *(key for key in named if self.live.has(key))]
+        return [*self.live.snapshot_steps, *(key for key in named if self.live.has(key))]
 
     def _load_best_weights(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         best, recorder = engine.best, self.recorder

@@ -13,7 +13,7 @@ from autopilot.runtime.checkpointer import Checkpointer
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import CommandSources
 from autopilot.training import run_folder
-from autopilot.training.checkpoints.directory import BEST
+from autopilot.training.checkpoints.manifest import BEST
 from autopilot.training.microbatch.oom import OomInfo, is_out_of_memory
 from autopilot.training.sigterm import Sigterm, Terminated
 from autopilot.training.snapshot_store import SnapshotStore

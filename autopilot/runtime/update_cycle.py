@@ -94,6 +94,8 @@ class UpdateCycle:
                 step_time = controller.usual_step_time() or reading.numbers["step_time"]
                 reading.snapshot_interval = live.affordable_interval(step, step_time)
                 self._replicas.sign(reading)
+            if live.lost_snapshots:
+                reading.facts["lost_snapshots"] = live.lost_snapshots
             if self._steering.waiting:
                 self._steering.offer(reading.facts)
             if self._ranks.size > 1:
@@ -118,7 +120,10 @@ class UpdateCycle:
             update = controller.decide(seen, attempt)
             if "steer" in seen.facts:
                 self._steering.confirm()
+            if "lost_snapshots" in seen.facts:
+                live.note_losses(controller.snapshot_steps)
             if candidate is not None:
+                live.find_lost(controller.snapshot_steps)
                 taken = step - 1 in controller.snapshot_steps
                 live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
             for facts in measured:
@@ -161,6 +166,7 @@ class UpdateCycle:
 
     def exit_update(self) -> None:
         self._hyperparams.undo_multiply()
+        self._live.begin_snapshot(self._controller.steps + 1)
 
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
@@ -229,6 +235,8 @@ class UpdateCycle:
             self._live.revert_buffers()
             return instead
         self._replicas.compare(merged)
+        if not self._replicas.comparable:
+            self._live.store.stop_sharing()
         if merged.gradients_differ:
             self._checks.gradients_differ(self._controller.steps + 1)
         return merged

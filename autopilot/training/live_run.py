@@ -1,5 +1,6 @@
 """The live run as actions see it: the user's objects, and the snapshots of their state."""
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,26 @@ import torch
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
+from autopilot.training import snapshot_interval
 from autopilot.training.distributed.ranks import Ranks
-from autopilot.training.host_copy import host_copy
-from autopilot.training.memory import host_free
+from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
-from autopilot.training.snapshot_store import Key, SnapshotInterval, SnapshotStore
-from autopilot.training.train_state import TrainState, Tree
+from autopilot.training.snapshot_interval import SnapshotInterval, usual_interval
+from autopilot.training.snapshot_plan import (
+    expected_sizes,
+    is_standard,
+    open_store,
+    protection_lines,
+)
+from autopilot.training.snapshot_store import Key
+from autopilot.training.train_state import UNCHECKED, TrainState, Tree
 
 _NAMES: dict[Key, str] = {"best": "the best weights", "trial": "the state from before the trial"}
 _RETRY_STEPS = 5  # at least, after a state that could not become a snapshot
+
+
+class SnapshotLost(AutopilotError):
+    """A snapshot was never kept, has made way for another, or cannot be read."""
 
 
 class LiveRun:
@@ -38,9 +50,9 @@ class LiveRun:
         self._objects = objects
         self._warn = warn
         self.train_state = TrainState(objects, warn)
-        megabytes = config.snapshots.memory_mb
-        budget = host_free() / 4 / ranks.on_this_machine if megabytes is None else megabytes * 2**20
-        self.store = SnapshotStore(budget, run_dir / "snapshots" / f"rank-{ranks.rank}", warn)
+        self._ranks, self._settings = ranks, config.snapshots
+        view = self.train_state.view()
+        self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
         self._interval = SnapshotInterval(config.snapshots.every_steps)
         self._first_due = self._interval.due_at
         self.checkpoint_wanted = False
@@ -51,6 +63,12 @@ class LiveRun:
         self._rolls_back = config.uses("rollback") or any(map(config.guards, ("nan", "divergence")))
         self._copies = not config.dry_run
         self._versions: list[int] | None = None
+        self._promised: list[int] = []  # a first snapshot that the first update will take
+        self.lost_snapshots: list[int] = []  # that the engine lists and has yet to be told of
+        self._spaced_by_cost = self._short_of_room = False  # as all ranks have agreed
+        self._has_streams = any(
+            hasattr(getattr(torch, d.type, None), "cudart") for d in objects.devices
+        )
 
     @property
     def model(self) -> Any:
@@ -69,6 +87,18 @@ class LiveRun:
         """The update at whose start the state is next considered for a snapshot."""
         return self._interval.due_at
 
+    @property
+    def snapshot_steps(self) -> list[int]:
+        """Those that are held, or that will be by the first update."""
+        return sorted({*self.store.steps, *self._promised})
+
+    def describe_protection(self) -> list[str]:
+        """What snapshots will cost and how far back a rollback would go, for the banner."""
+        if not (self._rolls_back and self._copies):
+            return []
+        size = sum(expected_sizes(self._objects, self.train_state.view()).values())
+        return protection_lines(self.store, self._settings, size)
+
     def has(self, key: Key) -> bool:
         return key in self.store
 
@@ -80,22 +110,48 @@ class LiveRun:
             self.store.put(key, self.train_state.weights())
             return
         self._interval.start()
-        schedule = {"schedule": self.train_state.schedule()} if self._with_schedule else {}
-        self._interval.stop(self.store.put(key, self.train_state.view() | schedule))
+        self.store.put(key, tree := self._whole_state())
+        self._interval.stop(bytes_needed(tree))
 
-    def restore(self, key: Key, rewind_schedule: bool = False) -> None:
-        """Loads a snapshot. For a step that was not kept, the newest one before it is used."""
-        if key not in self.store:
-            name = _NAMES.get(key, f"the snapshot of step {key}")
-            earlier = [step for step in self.store.steps if isinstance(key, int) and step < key]
-            if not earlier:
-                raise AutopilotError(f"{name} could not be kept")
-            key = earlier[-1]
-            self._warn(f"{name} was not kept, so step {key} is used")
-        saved = self.store.get(key)
-        self.train_state.load(saved)
-        if rewind_schedule and "schedule" in saved:
-            self.train_state.load_schedule(saved["schedule"])
+    def begin_snapshot(self, step: int) -> None:
+        """After an update. If `step`, the next, may bring a snapshot, the copy starts at once."""
+        if (
+            self._has_streams
+            and step >= self._interval.due_at
+            and self._rolls_back
+            and self._copies
+        ):
+            try:
+                self.store.begin_copy(self._whole_state())
+            except Exception as error:
+                self._has_streams = False
+                self._warn(f"snapshots cannot be copied in the background ({error})")
+
+    def restore(self, key: Key, rewind_schedule: bool = False, together: bool = False) -> None:
+        """Loads a snapshot, or raises `SnapshotLost` and changes nothing.
+
+        Where the ranks call it `together`, one that any of them cannot read is lost to all.
+        """
+        self.store.cancel_copy()
+        saved, problem = {}, None
+        try:
+            saved = self.store.get(key)
+        except KeyError:
+            problem = "could not be kept"
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or re.split(r"\n|\. ", str(error))[0]
+            problem = f"could not be read ({cause})"
+        if problem := next(
+            filter(None, self._ranks.gather(problem) if together else [problem]), None
+        ):
+            self.store.drop(key)
+            raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
+        try:
+            self.train_state.load(saved)
+            if rewind_schedule and "schedule" in saved:
+                self.train_state.load_schedule(saved["schedule"])
+        finally:
+            self._wait_for_readers(together)
 
     def retain(self, keys: Collection[Key]) -> None:
         """Frees every other snapshot."""
@@ -105,6 +161,8 @@ class LiveRun:
 
     def forget_snapshots(self, step: int) -> None:
         """Frees them all, for a run that goes on from other weights at `step`."""
+        self.store.cancel_copy()
+        self._promised = []
         self.retain(())
         self.store.drop("best")
         self._interval.due_at = step + self._first_due
@@ -112,9 +170,12 @@ class LiveRun:
     def absorb(self, other: "LiveRun") -> None:
         """Adds to every snapshot what `other`, whose optimizer has joined this run, began with."""
         self.train_state.refresh()
-        if not other.store.steps:
+        if not is_standard(self._objects.optimizer):
+            self.store.stop_sharing()
+        if not other.snapshot_steps:
             return
-        theirs = other.store.get(other.store.steps[0])
+        held = other.store.steps
+        theirs = other.store.get(held[0]) if held else other.train_state.view()
         keys: list[Key] = [*self.store.steps, "trial"]
         for key in filter(self.has, keys):
             ours = self.store.get(key)
@@ -122,19 +183,30 @@ class LiveRun:
                 part: theirs[part] | ours[part] for part in ("weights", "optimizer", "objects")
             }
             joint |= {"groups": ours["groups"] + theirs["groups"], "delegates": {}}
-            self.store.put(key, host_copy(ours | joint))  # the store reuses the old one's memory
+            joint = host_copy(ours | joint)  # the store reuses the old one's memory
+            self._wait_for_readers(together=True)
+            self.store.put(key, joint)
 
     def save_first(self, step: int) -> bool:
-        """Takes the snapshot at `wrap`. Returns False where the state is not finite."""
+        """Takes the snapshot at `wrap`. Returns False where the state is not finite.
+
+        The first update takes it again, so a large state is copied only then.
+        """
         if not self._rolls_back or self.train_state.damage():
             return False
-        self.save(step)
+        if (
+            self.store.is_shared
+            or bytes_needed(self.train_state.view()) > snapshot_interval.SMALL_BYTES
+        ):
+            self._promised = [step] if self._copies else []
+        else:
+            self.save(step)
         self._versions = self._weight_versions()
         return True
 
     def retake_first(self, step: int) -> None:
         """Takes it again at the first update, since weights may have been loaded after `wrap`."""
-        versions, self._versions = self._versions, None
+        versions, self._versions, self._promised = self._versions, None, []
         if versions is None:
             return
         self.train_state.refresh()
@@ -142,6 +214,8 @@ class LiveRun:
             self.train_state.buffers.refresh()
         if not self.train_state.damage():  # whatever the versions say: `.data` changes none
             self.save(step)
+        elif self.store.is_shared:  # the other ranks count each copy
+            self.store.put(step, {UNCHECKED: True})
 
     def snapshot_candidate(self, step: int) -> Tree | None:
         """References to the state before update `step`, where a snapshot is due."""
@@ -159,6 +233,24 @@ class LiveRun:
         """After a candidate at `step`. One that was turned down is tried again sooner."""
         wait = interval if taken else min(interval, max(_RETRY_STEPS, interval // 5))
         self._interval.due_at = step + wait
+        self._spaced_by_cost = not self._interval.fixed and interval > usual_interval(step)
+        self.store.cancel_copy()
+        self.store.offer_checkpoint(None)
+
+    def find_lost(self, listed: Collection[int]) -> None:
+        """Notes which of the snapshots that the engine has `listed` were not kept."""
+        held = self.snapshot_steps if self._copies else listed
+        self.lost_snapshots = [step for step in listed if step not in held]
+
+    def note_losses(self, listed: Collection[int]) -> None:
+        """The engine has been told of some rank's lost snapshots."""
+        self._short_of_room = True
+        self.find_lost(listed)
+
+    def snapshot_with_checkpoint(self, step: int) -> None:
+        """Where cost or a lack of room makes snapshots rare, a checkpoint's step becomes one."""
+        if self._spaced_by_cost or self._short_of_room:
+            self._interval.due_at = min(self._interval.due_at, step + 1)
 
     def follow_unfreezing(self) -> None:
         """Adds parameters that have only now begun to train to every snapshot."""
@@ -187,6 +279,15 @@ class LiveRun:
 
     def restart(self, exit_code: int) -> None:
         self.exit_code = exit_code
+
+    def _whole_state(self) -> Tree:
+        schedule = {"schedule": self.train_state.schedule()} if self._with_schedule else {}
+        return self.train_state.view() | schedule
+
+    def _wait_for_readers(self, together: bool) -> None:
+        """A shared snapshot must not be overwritten while another rank still reads it."""
+        if together and self.store.is_shared:
+            self._ranks.gather(None)
 
     def _weight_versions(self) -> list[int]:
         lazy = torch.nn.parameter.is_lazy

@@ -3,27 +3,16 @@
 import contextlib
 import multiprocessing.process
 import time
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from autopilot.training.memory_limits import host_free
 from autopilot.training.step_metrics import StepMetrics
 
-_CGROUP = Path("/sys/fs/cgroup")
 _FREE_SECONDS = 2.0  # what is free takes longer to find out, and changes slowly
 _SHARED_TIME_SHARE = 0.002  # finding shared pages walks a worker's page table
-
-
-def host_free() -> float:
-    """The machine's available memory, or what is left of a container's limit if that is less."""
-    free = float(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
-    return max(free, 0.0)
 
 
 def workers() -> list[psutil.Process]:

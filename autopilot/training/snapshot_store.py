@@ -1,37 +1,42 @@
-"""Where snapshots of the training state are kept, and how often one is taken."""
+"""Where snapshots of the training state are kept, within a memory budget and a disk budget."""
 
 import contextlib
 import math
 import shutil
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
-from autopilot.torch_utils.tree import size_of, tensors_in
-from autopilot.training.host_copy import host_copy
-from autopilot.training.serialization import load_file, save_file
+from autopilot.torch_utils.tree import tensors_in
+from autopilot.training.host_buffers import HostBudget
+from autopilot.training.host_copy import HostCopy, bytes_needed
+from autopilot.training.serialization import save_file
+from autopilot.training.stored_snapshot import CheckpointedTensors, StoredSnapshot
 from autopilot.training.train_state import UNCHECKED, Tree
 
 Key = int | str  # a step, "best" or "trial"
 
-_FIRST_INTERVAL = 25
-_LATER_INTERVAL = 200
-_TIME_SHARE = 0.005
-_SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that runs repeat exactly
-
 
 class SnapshotStore:
-    """Copies of the state by key: in host memory up to `budget` bytes, and beyond it on disk."""
+    """Copies of the state by key.
 
-    def __init__(self, budget: float, folder: Path, warn: Callable[[str], None]) -> None:
-        self.budget = budget
+    Each goes to host memory if the budget has room, else into a checkpoint's files if those hold
+    it already, else to disk. Where nothing has room, the oldest snapshots make way.
+    """
+
+    is_shared = False  # whether other ranks read this one's copies, or it theirs
+
+    def __init__(
+        self, memory: HostBudget, disk_limit: float, folder: Path, warn: Callable[[str], None]
+    ) -> None:
+        self.memory = memory
+        self.disk_limit = disk_limit
         self._folder = folder
         self._warn = warn
-        self._held: dict[Key, Tree | Path] = {}
-        self._sizes: dict[Key, int] = {}  # of those in memory
-        self._spare: Tree | None = None  # the last one dropped, whose tensors the next reuses
+        self._held: dict[Key, StoredSnapshot] = {}
+        self._begun: HostCopy | None = None
+        self._checkpointed: CheckpointedTensors | None = None
         shutil.rmtree(folder, ignore_errors=True)  # left by a killed process
 
     def __contains__(self, key: Key) -> bool:
@@ -39,96 +44,172 @@ class SnapshotStore:
 
     @property
     def steps(self) -> list[int]:
-        return sorted(key for key in self._held if isinstance(key, int))
+        return sorted(key for key in self._held if isinstance(key, int) and key in self)
 
     @property
-    def bytes_in_memory(self) -> int:
-        return sum(self._sizes.values())
+    def limits(self) -> tuple[float, float]:
+        """The bytes of memory and of disk that snapshots may take."""
+        return self.memory.limit, self.disk_limit
 
-    def put(self, key: Key, tree: Tree) -> int:
-        """Stores a copy of `tree`, and returns its size in bytes. A failure is only a warning."""
-        self.drop(key)
-        size = 0
-        spare, self._spare = self._spare, None
-        try:
-            if tree.get(UNCHECKED):
-                raise ValueError("it could not be checked for NaN")
-            size = size_of(tensors_in(tree))
-            if self.bytes_in_memory + size <= self.budget:
-                self._held[key], self._sizes[key] = host_copy(tree, spare), size
-                return size
-            del spare
-            self._folder.mkdir(parents=True, exist_ok=True)
-            path = self._folder / f"{key}.pt"
-            save_file(tree, path, durable=False)
-            self._held[key] = path
-        except Exception as error:
-            self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
-        return size
+    @property
+    def bytes_on_disk(self) -> int:
+        return sum(held.disk_bytes for held in self._held.values())
+
+    def put(self, key: Key, tree: Tree) -> None:
+        """Stores a copy of `tree`. A failure is only a warning."""
+        self._release(key)
+        self._put(key, tree)
 
     def get(self, key: Key) -> Tree:
-        """The stored tree, with its tensors on the host. It must not be changed."""
-        held = self._held[key]
-        tree: Tree = load_file(held) if isinstance(held, Path) else held
-        return tree
+        """The stored tree, with its tensors on the host.
+
+        It must not be changed, and is valid until its key is dropped or put again.
+        """
+        return self._held[key].read()
+
+    def is_readable(self, key: Key) -> bool:
+        try:
+            self.get(key)
+        except Exception:
+            return False
+        return True
+
+    def stored(self, key: Key) -> StoredSnapshot | None:
+        return self._held.get(key)
 
     def drop(self, key: Key) -> None:
-        held = self._held.pop(key, None)
-        self._sizes.pop(key, None)
-        if isinstance(held, Path):
-            with contextlib.suppress(OSError):
-                held.unlink()
-        elif held is not None:
-            self._spare = held
+        self._release(key)
 
     def retain(self, steps: Iterable[int]) -> None:
         """Drops the snapshots of all other steps."""
-        for step in set(self.steps) - set(steps):
+        for step in {key for key in self._held if isinstance(key, int)} - set(steps):
             self.drop(step)
+
+    def begin_copy(self, tree: Tree) -> None:
+        """Starts to copy the optimizer's state for the next `put`, while the device works on.
+
+        The weights have to wait: a loop may write to them between updates, and leave no mark.
+        """
+        self.cancel_copy()
+        early = tensors_in([tree.get("optimizer"), tree.get("delegates")])
+        if early and (buffer := self.memory.take(bytes_needed(tree))):
+            self._begun = HostCopy(buffer)
+            self._begun.begin(early)
+
+    def cancel_copy(self) -> None:
+        begun, self._begun = self._begun, None
+        if begun is not None and begun.buffer is not None:
+            begun.wait()
+            self.memory.give_back(begun.buffer)
+
+    def offer_checkpoint(self, tensors: CheckpointedTensors | None) -> None:
+        """The next snapshot may refer to these files, if it has no room in memory."""
+        self._checkpointed = tensors
+
+    def stop_sharing(self) -> None:
+        """From now on this rank keeps whole snapshots, as it does unless a subclass shares them."""
 
     def extend(self, weights: dict[str, torch.Tensor]) -> None:
         """Adds newly unfrozen weights to every snapshot, since they have not changed so far."""
-        for key in list(self._held):
-            tree = self.get(key)
-            self.drop(key)
-            self._spare = None
-            self.put(key, {**tree, "weights": {**weights, **tree["weights"]}})
+        self._extend([*self._held], weights)
 
     def small(self, limit: int) -> dict[Key, Tree]:
         """Every snapshot but "best", if all are in memory and fit in `limit` bytes; else none."""
-        keys = [key for key in self._held if key != "best"]
-        fits = sum(self._sizes.get(key, math.inf) for key in keys) <= limit
-        return {key: self.get(key) for key in keys} if fits else {}
+        buffers = {key: held.buffer for key, held in self._held.items() if key != "best"}
+        fits = sum(buffer.size if buffer else math.inf for buffer in buffers.values()) <= limit
+        return {key: self.get(key) for key in buffers} if fits else {}
 
     def close(self) -> None:
-        self._held, self._sizes, self._spare = {}, {}, None
+        with contextlib.suppress(RuntimeError):  # the device has failed
+            self.cancel_copy()
+        self._held = {}
+        self.memory.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._folder.parent.rmdir()
 
+    def _extend(self, keys: list[Key], weights: dict[str, torch.Tensor]) -> None:
+        self.cancel_copy()
+        for key in keys:
+            if (old := self._held.pop(key, None)) is None:  # it has made way for another
+                continue
+            with contextlib.suppress(Exception):  # then it is lost, as a rollback will find
+                tree = old.read()
+                self._delete_files(old)  # what is mapped stays readable
+                self._put(key, {**tree, "weights": weights | tree["weights"]})
+            if old.buffer is not None:
+                self.memory.give_back(old.buffer)
 
-class SnapshotInterval:
-    """Spaces snapshots so that they take a small share of the run's time."""
+    def _put(self, key: Key, tree: Tree) -> None:
+        try:
+            if tree.get(UNCHECKED):
+                raise ValueError("it could not be checked for NaN")
+            size = bytes_needed(tree)
+            while (stored := self._store(key, tree, size)) is None:
+                self._make_room(key, size)
+            self._held[key] = stored
+        except Exception as error:
+            self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
 
-    def __init__(self, every_steps: int | None) -> None:
-        self._fixed = every_steps
-        self._costs = [0.0]
-        self._began = 0.0
-        self.due_at = (every_steps or _FIRST_INTERVAL) + 1
+    def _store(self, key: Key, tree: Tree, size: int) -> StoredSnapshot | None:
+        if stored := self._in_memory(tree, size, may_continue=isinstance(key, int)):
+            return stored
+        room = self.disk_limit - self.bytes_on_disk
+        offered, self._checkpointed = self._checkpointed, None
+        with contextlib.suppress(Exception):  # the checkpoint is gone or damaged
+            if offered and (stored := offered.as_snapshot(tree)):
+                stored.link_into(self._folder, str(key), room)
+                return stored
+        if size > room:
+            return None
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{key}.pt"
+        save_file(tree, path, durable=False)
+        return StoredSnapshot(path, own_files=[path], disk_bytes=path.stat().st_size)
 
-    def start(self) -> None:
-        """Call it before a snapshot is copied, and `stop` with its size afterwards."""
-        self._began = time.perf_counter()
+    def _in_memory(self, tree: Tree, size: int, may_continue: bool) -> StoredSnapshot | None:
+        copier = self._begun if may_continue else None
+        if copier is not None and copier.has_room_for(tree):
+            buffer, self._begun = copier.buffer, None
+        else:
+            if may_continue or (self._begun and self.memory.lent + size > self.memory.limit):
+                self.cancel_copy()
+            buffer = self.memory.take(size)
+            copier = HostCopy(buffer)
+        if buffer is None:
+            return None
+        try:
+            return StoredSnapshot(copier.of(tree), buffer)
+        except BaseException:
+            self.memory.give_back(buffer)
+            raise
 
-    def stop(self, size: int) -> None:
-        # Half as much again for the check that the state is finite, which reads it once more.
-        cost = 1.5 * (time.perf_counter() - self._began) if size > _SMALL_BYTES else 0.0
-        self._costs = [*self._costs[-2:], cost] if self._costs[-1] else [cost]
+    def _make_room(self, key: Key, size: int) -> None:
+        """Drops the oldest snapshot in a place that could then hold `size` bytes, or raises."""
+        steps = sorted(held for held in self._held if isinstance(held, int))
+        if not isinstance(key, int):
+            steps = steps[:-1]  # a rollback must have somewhere to go
+        in_memory = {step: b.size for step in steps if (b := self._held[step].buffer)}
+        on_disk = {step: taken for step in steps if (taken := self._held[step].disk_bytes)}
+        useful: list[int] = []
+        if self.memory.lent - sum(in_memory.values()) + size <= self.memory.limit:
+            useful += in_memory
+        if self.bytes_on_disk - sum(on_disk.values()) + size <= self.disk_limit:
+            useful += on_disk
+        if not useful:
+            raise OSError("neither snapshots.memory_mb nor snapshots.disk_mb has room for it")
+        self._warn("the memory and disk budgets hold fewer snapshots than snapshots.keep")
+        self._release(min(useful))
 
-    def interval(self, step: int, step_seconds: float) -> int:
-        """The number of steps until the next snapshot."""
-        cost = min(self._costs)  # the least, since a busy machine only ever adds
-        affordable = math.ceil(cost / (_TIME_SHARE * step_seconds)) if step_seconds > 0 else 0
-        # A longer run can spare more steps to a rollback: one in twenty of those so far.
-        usual = min(max(_FIRST_INTERVAL, step // 20), _LATER_INTERVAL)
-        return self._fixed or max(usual, affordable)
+    def _release(self, key: Key) -> None:
+        if (held := self._held.pop(key, None)) is None:
+            return
+        self._delete_files(held)
+        if held.buffer is not None:
+            self.memory.give_back(held.buffer)
+
+    @staticmethod
+    def _delete_files(held: StoredSnapshot) -> None:
+        for path in held.own_files:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -13,7 +13,8 @@ from torch import nn
 
 from autopilot.training import stacks
 from autopilot.training.forward_watch import FORWARD_WATCH
-from autopilot.training.memory import host_free, workers
+from autopilot.training.memory import workers
+from autopilot.training.memory_limits import host_free
 
 _MAX_PERIOD = 1.0
 _EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode

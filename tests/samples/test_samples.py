@@ -14,7 +14,7 @@ import autopilot
 from autopilot import journal
 from autopilot.history.replay import replay
 from autopilot.reports.html import write_report
-from autopilot.training.checkpoints import directory
+from autopilot.training.checkpoints import manifest
 from tests import toy
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
@@ -45,7 +45,7 @@ def train(run_dir, until):
 
 
 def test_the_current_formats_have_a_sample():
-    assert SAMPLES[-1].name == f"format-{max(journal.FORMAT, directory.FORMAT)}"
+    assert SAMPLES[-1].name == f"format-{max(journal.FORMAT, manifest.FORMAT)}"
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)

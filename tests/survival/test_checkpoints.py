@@ -59,7 +59,7 @@ DAMAGE = {
     "an empty manifest": lambda f: (f / "manifest.json").write_text(""),
     "another kind of JSON": lambda f: (f / "manifest.json").write_text("[1]"),
     "a changed step": lambda f: edit_manifest(f, '"step": 44', '"step": 45'),
-    "a changed format": lambda f: edit_manifest(f, '"format": 1', '"format": 3'),
+    "a changed format": lambda f: edit_manifest(f, '"format": 2', '"format": 3'),
     "pickled code": plant_code,
 }
 
@@ -91,6 +91,16 @@ def test_a_kill_while_a_step_is_written_again_leaves_the_earlier_copy(expected):
     assert records("run", Start)[-1].step == 44
 
 
+@pytest.mark.parametrize(("gone", "step"), [(NEWEST.parent, 0), (NEWEST, 40)])
+def test_checkpoints_that_the_journal_records_are_not_missed_in_silence(expected, gone, step):
+    shutil.rmtree(gone)
+    assert_same_bits(job.train("run"), expected)
+    job.train("run")
+    assert warnings("run").count("a checkpoint of step 44, which is missing") == 1
+    assert f"goes on from step {step}" in warnings("run")
+    verified("run")
+
+
 def contents():
     return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
@@ -109,8 +119,8 @@ def test_what_is_refused_loses_nothing(expected):
     with pytest.raises(AutopilotError, match="another optimizer: AdamW"):
         wrap(same, torch.optim.SGD)
     assert contents() == before
-    sign(NEWEST, format=2)
-    with pytest.raises(AutopilotError, match=r"format 2 .* upgrade"):
+    sign(NEWEST, format=3)
+    with pytest.raises(AutopilotError, match=r"format 3 .* upgrade"):
         wrap(same)
     assert checkpoints("run") == [36, 40, 44]
 

@@ -24,15 +24,18 @@ class Snapshots(Settings):
     """The states kept for rollback."""
 
     every_steps: PositiveInt | None = None
-    """By default 25, growing to 200 in a long run, and more where a state of over 16 MB would take
-    0.5% of the time. Set it to make a large model's rollbacks repeat exactly from run to run."""
+    """By default 25, growing to 200 in a long run, and to 1,000 where a state of over 16 MB would
+    take 0.5% of the time. Set it to make a large model's rollbacks repeat from run to run."""
     keep: int = Field(4, ge=2)
     """How many to hold."""
     trust_after: NonNegativeInt = 10
     """Healthy steps that must follow a snapshot before a rollback uses it."""
     memory_mb: float | None = Field(None, ge=0)
-    """Host memory for snapshots and the best weights; the rest go to the run folder. By default a
-    quarter of what is free at `wrap`, shared among the machine's ranks."""
+    """Each rank's host memory for all copies of the state, a checkpoint's included. By default a
+    quarter of what is free at `wrap` under any cgroup or Slurm limit, over the machine's ranks."""
+    disk_mb: float | None = Field(None, ge=0)
+    """Each rank's room in the run folder for the snapshots that memory cannot hold. By default half
+    of what is free at `wrap`, over all ranks."""
 
 
 class Checkpoints(Settings):

@@ -11,11 +11,11 @@ from torch import Tensor
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import rng
 from autopilot.torch_utils.subclasses import is_wrapper_subclass
-from autopilot.torch_utils.tree import tensors_in
+from autopilot.torch_utils.tree import map_tensors, tensors_in
 from autopilot.torch_utils.unwrap import plain_name
 from autopilot.training import optimizer_state
 from autopilot.training.checkpoints import model_state, rank_files
-from autopilot.training.checkpoints.directory import BEST, MODEL, TRAINING
+from autopilot.training.checkpoints.manifest import BEST, MODEL, TRAINING
 from autopilot.training.distributed.ddp import DdpReduction
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
@@ -27,6 +27,8 @@ from autopilot.training.train_state import TrainState, Tree, follows_data
 
 # Snapshots up to this size are stored too, so that a resumed run rolls back the same way.
 _SNAPSHOT_BYTES = 64 << 20
+# A sharded model's best weights are gathered into one file up to this size, and else stay sharded.
+_GATHERED_BYTES = 256 << 20
 
 
 @dataclass(slots=True)
@@ -36,7 +38,7 @@ class Contents:
     manifest: dict[str, Any]
     files: Tree  # by file name, for rank 0 to write
     own: Tree  # for this rank's own file, if the ranks differ
-    shards: Tree | None  # the weights, where torch.distributed.checkpoint writes them
+    shards: Tree | None  # the tensors that torch.distributed.checkpoint writes
 
 
 class CheckpointContents:
@@ -66,10 +68,23 @@ class CheckpointContents:
             layout = layout | {"ranks": ranks.gather(layout)}
         weights = self._state_dict({"buffers": self._train_state.buffers.settled()})
         training = self._training(store, loop, own_weights, own_optimizer)
-        contents = Contents({}, {TRAINING: training}, {}, weights if sharded else None)
+        contents = Contents({}, {TRAINING: training}, {}, None)
+        if objects.sharded or own_weights:
+            states = self._state_objects(of_data=False)
+            contents.own |= {"objects": states} if any(ranks.gather(bool(states))) else {}
         if sharded:
-            from autopilot.training.checkpoints.sharded import plain_optimizer_state
+            from autopilot.training.checkpoints.sharded import (
+                plain_optimizer_state,
+                tensors_to_save,
+            )
 
+            best = {}
+            if (
+                with_best
+                and sum(t.numel() * t.element_size() for t in tensors_in(weights)) > _GATHERED_BYTES
+            ):
+                best, with_best = self._state_dict(store.get("best")), False
+            contents.shards = tensors_to_save(objects, weights, best)
             training["optimizer"] = plain_optimizer_state(objects)
         else:
             holder = contents.own if own_optimizer else training
@@ -117,7 +132,7 @@ class CheckpointContents:
     def load(self, path: Path, manifest: dict[str, Any], store: SnapshotStore) -> dict[str, Any]:
         """Loads a checkpoint into the live objects and `store`, and returns this rank's `loop`."""
         objects = self._objects
-        training = host_copy(load_file(path / TRAINING))  # off the file, which may be pruned
+        training = self._read_training(path)
         self._load_model_and_optimizer(path, manifest, training)
         if (scheduler := objects.scheduler) and training["scheduler"]:
             scheduler.load_state_dict(placed_like(scheduler.state_dict(), training["scheduler"]))
@@ -127,11 +142,16 @@ class CheckpointContents:
             self._loaded_bucket_order = training["bucket_order"]
             DdpReduction(objects.ddp).set_bucket_order(self._loaded_bucket_order)
         own = self._own_part(training["ranks"], manifest["world_size"])
+        if (
+            "objects" in manifest.get("rank_files", ())
+            and manifest["world_size"] == self._ranks.size
+        ):
+            own["objects"] |= rank_files.read(path, self._ranks.rank)["objects"]
         self._train_state.buffers.load(own.get("buffers", {}))
         self._train_state.buffers.refresh()
         self._train_state.refresh()
         self._load_objects(training["objects"] | own["objects"])
-        self._load_snapshots(path, manifest, own.get("snapshots", training["snapshots"]), store)
+        self._load_snapshots(path, manifest, (training | own)["snapshots"], store)
         position = own["position"]
         if position["generators"]:
             rng.restore(position["generators"], objects.devices)
@@ -140,6 +160,15 @@ class CheckpointContents:
             follows_data(item) and isinstance(item, Iterable) for item in loaded
         )
         return {"position": position, "validation": own["validation"]}
+
+    def _read_training(self, path: Path) -> Tree:
+        """It is copied off the file, which may be pruned, but for what goes on to a device."""
+        stored = load_file(path / TRAINING)
+        if any(p.is_cpu for p in self._objects.optimized()):
+            return dict(host_copy(stored))
+        state = stored.pop("optimizer", None)
+        state = map_tensors(lambda t: t if t.numel() > 1 else host_copy(t), state)
+        return dict(host_copy(stored), optimizer=state)
 
     def _has_quantized_shards(self) -> bool:
         """torch.distributed.checkpoint would load them back as floats."""
@@ -169,8 +198,8 @@ class CheckpointContents:
         }
         with rng.preserved(objects.devices):  # torchdata's loader can draw a seed when it is asked
             own = {**loop, "objects": self._state_objects(of_data=True)}
-        holder = own if objects.sharded or own_weights else common
-        holder["objects"] |= self._state_objects(of_data=False)
+        if not (objects.sharded or own_weights):  # else they differ, and go into the ranks' files
+            common["objects"] = self._state_objects(of_data=False)
         replicated = objects.ddp and objects.ddp.broadcast_buffers and not own_optimizer
         if ranks.size == 1 or ranks.is_alone or replicated:
             common["snapshots"] = store.small(_SNAPSHOT_BYTES)
@@ -221,7 +250,12 @@ class CheckpointContents:
         if "best" in per_rank:
             store.put("best", rank_files.read(path, self._ranks.rank)["best"])
         elif BEST in manifest["files"]:
-            store.put("best", self._as_snapshot(load_file(path / BEST)))
+            store.put("best", self._as_snapshot(self._own_shards(load_file(path / BEST))))
+        elif manifest["sharded"]:
+            from autopilot.training.checkpoints.sharded import load_best
+
+            if shards := load_best(self._objects, path):
+                store.put("best", self._as_snapshot(shards))
 
     def _bucket_order(self) -> list[int]:
         ddp = self._objects.ddp
@@ -237,13 +271,16 @@ class CheckpointContents:
         position = stored[0]["position"] | {"opening": None, "generators": None}
         return {"objects": {}, "position": position, "validation": stored[0]["validation"]}
 
+    def _own_shards(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self._objects.sharded:
+            return weights
+        from autopilot.training.checkpoints.sharded import shard_of
+
+        like = self._objects.named_parameters()
+        return {name: shard_of(like.get(name), full) for name, full in weights.items()}
+
     def _as_snapshot(self, weights: dict[str, Tensor]) -> Tree:
         live = self._train_state.weights()
-        if self._objects.sharded:
-            from autopilot.training.checkpoints.sharded import shard_of
-
-            like = live["weights"]
-            weights = {name: shard_of(like.get(name), full) for name, full in weights.items()}
         return {
             part: {name: weights[name] for name in live[part] if name in weights}
             for part in ("weights", "buffers")

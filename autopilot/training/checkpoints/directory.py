@@ -1,26 +1,26 @@
 """The folder that holds a run's checkpoints."""
 
 import contextlib
-import json
 import os
 import pickle
 import re
 import shutil
-import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autopilot.core.errors import AutopilotError
-from autopilot.core.json_numbers import from_plain, to_plain
-from autopilot.training.checkpoints import rank_files
+from autopilot.training.checkpoints.manifest import (
+    BEST,
+    Fingerprints,
+    fingerprint,
+    read_manifest,
+    write_manifest,
+)
+from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.serialization import load_file
 
-FORMAT = 1
-MODEL = "model.pt"
-TRAINING = "training.pt"
-BEST = "best.pt"
-_MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 
@@ -41,6 +41,10 @@ class CheckpointDirectory:
         names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*")))
         return [self._folder / m[0] for m in sorted(names, key=lambda m: (int(m[1]), not m[2]))]
 
+    def newest_step(self) -> int:
+        """The step of the newest checkpoint, or 0 without one."""
+        return max(map(_step_of, self.listed()), default=0)
+
     def draft(self, step: int, alone: bool) -> Path | None:
         """A folder to write into. Of several ranks that write `alone`, only the first gets one."""
         path = self._folder / f"partial-{step:09d}{'-alone' * alone}"
@@ -51,18 +55,16 @@ class CheckpointDirectory:
             return None
         return path
 
-    def commit(self, draft: Path, manifest: dict[str, Any]) -> Path:
-        """Turns a draft into a checkpoint, and deletes the oldest ones beyond `keep`."""
+    def commit(self, draft: Path, manifest: dict[str, Any], known: Fingerprints) -> Path:
+        """Turns a draft into a checkpoint, and deletes the oldest ones beyond `keep`.
+
+        `known` are the checksums that the ranks have taken of their own files.
+        """
+        names = (path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
         files = {
-            path.relative_to(draft).as_posix(): _fingerprint(path)
-            for path in sorted(draft.rglob("*"))
-            if path.is_file()
+            name: known.get(name) or fingerprint(draft / name) for name in sorted({*names, *known})
         }
-        stored = {"format": FORMAT, "checkpoint": to_plain({**manifest, "files": files})}
-        with (draft / _MANIFEST).open("w") as file:
-            json.dump({"crc32": _crc(stored), **stored}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        write_manifest(draft, {**manifest, "files": files})
         final = self._folder / f"step-{manifest['step']:09d}"
         replaced = final.with_name(f"{final.name}-replaced")  # stays usable until `final` is back
         if final.exists():
@@ -78,18 +80,21 @@ class CheckpointDirectory:
             self._publish_best(final / BEST)
         return final
 
-    def newest_good(self, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
-        """The newest checkpoint that passes its checksums, with its manifest."""
-        listed = self.listed()
+    def newest_good(
+        self, ranks: Ranks, warn: Callable[[str], None]
+    ) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that passes its checksums, with its manifest.
+
+        It is a collective, in which each rank checks a share of the files.
+        """
+        listed = ranks.run_on_rank0(self.listed)
         for path in reversed(listed):
-            try:
-                return path, _verified(path)
-            except AutopilotError:
-                raise
-            except pickle.UnpicklingError:
-                problem = "it holds pickled objects that are not allowed to load"
-            except Exception as error:
-                problem = str(error).partition("\n")[0]
+            manifest, problem = ranks.run_on_rank0(partial(_manifest_or_problem, path))
+            if not problem:
+                mine = _file_problem(path, manifest, ranks.rank, ranks.size)
+                problem = next(filter(None, ranks.gather(mine)), None)
+            if not problem:
+                return path, manifest
             warn(f"the checkpoint {path.name} is damaged ({problem}), so it is passed over")
         if listed:
             warn("no checkpoint can be used, so the run starts from the beginning")
@@ -124,38 +129,41 @@ class CheckpointDirectory:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _verified(path: Path) -> dict[str, Any]:
-    stored = json.loads((path / _MANIFEST).read_text())
-    if not isinstance(stored, dict) or stored.pop("crc32", None) != _crc(stored):
-        raise ValueError(f"{_MANIFEST} fails its checksum")
-    if stored["format"] > FORMAT:
-        raise AutopilotError(
-            f"{path} has format {stored['format']} and this release reads up to {FORMAT}: "
-            "upgrade torch-autopilot"
-        )
-    manifest: dict[str, Any] = from_plain(stored["checkpoint"])
-    for name, fingerprint in manifest["files"].items():
-        if _fingerprint(path / name) != fingerprint:
-            raise ValueError(f"{name} fails its checksum")
-        if name in (MODEL, TRAINING, BEST) or rank_files.FILE_NAME.fullmatch(name):
-            load_file(path / name)  # mapped, so this reads little
-    if manifest["sharded"]:
-        from autopilot.training.checkpoints.sharded import read_index
-
-        read_index(path)
-    return manifest
+def _step_of(path: Path) -> int:
+    return int(path.name.split("-")[1])
 
 
-def _crc(body: Any) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+def _manifest_or_problem(path: Path) -> tuple[dict[str, Any], str | None]:
+    try:
+        return read_manifest(path, _step_of(path)), None
+    except AutopilotError:
+        raise
+    except Exception as error:
+        return {}, _first_line(error)
 
 
-def _fingerprint(path: Path) -> dict[str, int]:
-    crc = size = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            crc, size = zlib.crc32(chunk, crc), size + len(chunk)
-    return {"bytes": size, "crc32": crc}
+def _file_problem(path: Path, manifest: dict[str, Any], rank: int, size: int) -> str | None:
+    files = manifest["files"]
+    largest_first = sorted(files, key=lambda name: -files[name].get("bytes", 0))
+    try:
+        for name in largest_first[rank::size]:
+            if fingerprint(path / name) != files[name]:
+                return f"{name} fails its checksum"
+            if name.endswith(".pt"):
+                load_file(path / name)  # mapped, so this reads little
+        if manifest["sharded"] and not rank:
+            from autopilot.training.checkpoints.sharded import read_index
+
+            read_index(path)
+    except pickle.UnpicklingError:
+        return "it holds pickled objects that are not allowed to load"
+    except Exception as error:
+        return _first_line(error)
+    return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _sync_folder(folder: Path) -> None:

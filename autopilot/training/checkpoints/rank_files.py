@@ -3,7 +3,6 @@
 Pipeline stages and experts have weights of their own, and ZeRO divides the optimizer's state.
 """
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
+from autopilot.training.checkpoints.manifest import Fingerprints, fingerprint
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.host_copy import host_copy
 from autopilot.training.optimizer_state import parameters_of, zero_shard
 from autopilot.training.serialization import load_file, save_file
 
-FILE_NAME = re.compile(r"rank-\d+\.pt")
 
-
-def write(draft: Path, ranks: Ranks, own: dict[str, Any]) -> None:
-    """Every rank writes its file. It returns when all have, and raises on all if one could not."""
-    problem = None
+def write(draft: Path, ranks: Ranks, own: dict[str, Any]) -> Fingerprints:
+    """Every rank writes its file, and gets the checksums of all. It raises on all if one fails."""
+    name, problem, mine = f"rank-{ranks.rank}.pt", None, {}
     try:
-        save_file(own, draft / f"rank-{ranks.rank}.pt")
+        save_file(own, draft / name)
+        mine = fingerprint(draft / name)
     except Exception as error:
         problem = f"rank {ranks.rank}: {getattr(error, 'strerror', None) or error}"
-    if problems := list(filter(None, ranks.gather(problem))):
+    written = ranks.gather((name, mine, problem))
+    if problems := [problem for _, _, problem in written if problem]:
         raise OSError(problems[0])
+    return {name: checksum for name, checksum, _ in written}
 
 
 def read(path: Path, rank: int) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """Saving and loading sharded weights and optimizer state with torch.distributed.checkpoint."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
 from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -17,6 +19,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.unwrap import plain_name
 from autopilot.training import optimizer_state
+from autopilot.training.checkpoints.manifest import Fingerprints, fingerprint
+from autopilot.training.host_buffers import HostBuffer
+from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
 
 FOLDER = "sharded"
@@ -28,27 +33,61 @@ _METADATA_CLASSES = {
 }
 
 
-def start_saving(
-    objects: TrainingObjects, weights: dict[str, Any], draft: Path, group: Any, background: bool
-) -> Callable[[], None]:
-    """Starts to write this rank's shards. The function that it returns waits until all have."""
+def tensors_to_save(
+    objects: TrainingObjects, weights: dict[str, Any], best: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The live weights and optimizer state, and this rank's shards of the `best` weights."""
     tensors = {f"model/{name}": t for name, t in weights.items() if isinstance(t, Tensor)}
+    for name, shard in best.items():
+        if isinstance(shard, Tensor):
+            tensors[f"best/{name}"] = sharded_like(weights[name], shard)
     for name, parameter in objects.named_parameters().items():
         for key, value in objects.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
-    # Without a writer of our own, the background thread would open a CUDA context on GPU 0.
-    where = {"storage_writer": FileSystemWriter(draft / FOLDER), "process_group": group}
-    saving: Any = state_dict_saver.async_save(tensors, **where) if background else None
+    return tensors
 
-    def finish() -> None:
-        try:
-            saving.result() if background else state_dict_saver.save(tensors, **where)
-        except CheckpointException as error:  # not an Exception
-            cause = next(iter(error.failures.values()))[0]
-            raise OSError(str(cause.__context__ or cause)) from None
 
-    return finish
+def sharded_like(like: Tensor, shard: Tensor) -> Tensor:
+    """`shard` as this rank's part of a DTensor such as `like`, though it may be on the host."""
+    if not compat.is_dtensor(like) or compat.is_dtensor(shard):
+        return shard
+    spread = torch.empty_like(like, device=shard.device)  # `from_local` would move the shard
+    compat.local(spread).set_(shard)  # type: ignore[call-overload]
+    return spread
+
+
+def save(tensors: dict[str, Tensor], draft: Path, rank: int, group: Any) -> Fingerprints:
+    """Writes this rank's shards. It returns the checksums of all ranks', once all are written."""
+    # Copying ahead would open a CUDA context on GPU 0 from the checkpoint's thread.
+    writer = FileSystemWriter(draft / FOLDER, per_thread_copy_ahead=0)
+    planner = _OneAtATime(max(map(bytes_needed, tensors.values())))
+    try:
+        state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
+    except CheckpointException as error:  # not an Exception
+        cause = next(iter(error.failures.values()))[0]
+        raise OSError(str(cause.__context__ or cause)) from None
+    mine: Fingerprints = {}
+    with contextlib.suppress(OSError):  # rank 0 then tries, and reports it
+        mine = {f"{FOLDER}/{p.name}": fingerprint(p) for p in (draft / FOLDER).glob(f"__{rank}_*")}
+    if group is None:
+        return mine
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, mine, group=group)
+    return {name: checksum for theirs in everyone for name, checksum in theirs.items()}
+
+
+def load_best(objects: TrainingObjects, path: Path) -> dict[str, Tensor]:
+    """This rank's shards of the best weights, on the host. Empty if they are not stored here."""
+    stored = read_index(path).state_dict_metadata
+    tensors = {
+        key: sharded_like(live, torch.empty_like(compat.local(live), device="cpu"))
+        for name, live in objects.model.state_dict().items()
+        if (key := f"best/{plain_name(name)}") in stored
+    }
+    if tensors:
+        state_dict_loader.load(tensors, storage_reader=_Reader(path / FOLDER))
+    return {key.removeprefix("best/"): compat.local(tensor) for key, tensor in tensors.items()}
 
 
 def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
@@ -114,6 +153,23 @@ def read_index(path: Path) -> Metadata:
     if not all(isinstance(v, TensorStorageMetadata) for v in index.state_dict_metadata.values()):
         raise pickle.UnpicklingError("DCP would unpickle the entries that are not tensors")
     return index
+
+
+class _OneAtATime(DefaultSavePlanner):
+    """A planner that brings each tensor to the host through one buffer of the `largest` size.
+
+    DCP's writer would keep its own host copy of every tensor until the rank's file is complete.
+    """
+
+    def __init__(self, largest: int) -> None:
+        super().__init__()
+        self._buffer = HostBuffer(max(largest, 1), torch.device("cpu"), shareable=False)
+
+    def resolve_data(self, write_item: Any) -> Any:
+        data = super().resolve_data(write_item)
+        return (
+            host_copy(data, self._buffer) if isinstance(data, Tensor) and not data.is_cpu else data
+        )
 
 
 class _Reader(FileSystemReader):

@@ -1,25 +1,42 @@
-"""Writing checkpoints, off the training thread where a copy of the state fits in host memory."""
+"""Writing checkpoints, off the training thread where a copy of the state fits the memory budget."""
 
 import shutil
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autopilot.torch_utils.tree import size_of, tensors_in
 from autopilot.torch_utils.unwrap import reshard
 from autopilot.training.checkpoints import rank_files
 from autopilot.training.checkpoints.contents import CheckpointContents
 from autopilot.training.checkpoints.directory import CheckpointDirectory
+from autopilot.training.checkpoints.manifest import Fingerprints
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
-from autopilot.training.host_copy import host_copy
+from autopilot.training.host_buffers import HostBuffer
+from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.serialization import save_file
 from autopilot.training.snapshot_store import SnapshotStore
-from autopilot.training.train_state import TrainState
+from autopilot.training.stored_snapshot import CheckpointedTensors
+from autopilot.training.train_state import TrainState, Tree
 
-_ALWAYS_COPIED_BYTES = 1 << 28
+_THREAD_NAME = "autopilot-checkpoint"
+
+
+@dataclass(slots=True)
+class _Job:
+    """What this rank has yet to write of one checkpoint."""
+
+    draft: Path
+    manifest: dict[str, Any]
+    files: Tree
+    shards: Tree | None
+    checksums: Fingerprints  # of the files that the ranks have written so far
+    buffer: HostBuffer | None = (
+        None  # holds `files` and `shards`, unless those are the live tensors
+    )
 
 
 class CheckpointWriter:
@@ -53,7 +70,7 @@ class CheckpointWriter:
         self.wait()
         ranks = self._ranks
         reshard(self._objects.model)
-        states = ranks.gather((self._train_state.damage(), "best" in self._store))
+        states = ranks.gather((self._train_state.damage(), self._store.is_readable("best")))
         if any(damage for damage, _ in states):
             self._warn("a checkpoint was left out because the state is not finite")
             return
@@ -78,45 +95,62 @@ class CheckpointWriter:
         draft = ranks.run_on_rank0(lambda: self._directory.draft(manifest["step"], ranks.is_alone))
         if draft is None:  # another rank that is on its own is writing this step
             return
+        checksums: Fingerprints = {}
         if contents.own:
             try:
-                rank_files.write(draft, ranks, contents.own)
+                checksums = rank_files.write(draft, ranks, contents.own)
             except OSError:
                 shutil.rmtree(draft, ignore_errors=True)
                 raise
-        await_shards = None
-        if contents.shards is not None:
-            from autopilot.training.checkpoints.sharded import start_saving
-
-            group = ranks.background_group
-            await_shards = start_saving(self._objects, contents.shards, draft, group, not last)
         files = contents.files if ranks.leads else {}
-        # A state that is too large to copy within the budget is written from where it is.
-        if last or size_of(tensors_in(files)) > max(self._store.budget, _ALWAYS_COPIED_BYTES):
-            self._finish(draft, files, manifest, await_shards)
+        if not files and contents.shards is None:
             return
-        job = (draft, host_copy(files), manifest, await_shards)
-        self._thread = threading.Thread(target=self._finish, args=job, name="autopilot-checkpoint")
-        self._thread.start()
+        job = _Job(draft, manifest, files, contents.shards, checksums)
+        if not last and self._stage(job):
+            self._thread = threading.Thread(target=self._finish, args=[job], name=_THREAD_NAME)
+            self._thread.start()
+        elif (folder := self._finish(job)) and not last:
+            self._store.offer_checkpoint(CheckpointedTensors(folder, files))
 
-    def _finish(
-        self,
-        draft: Path,
-        files: dict[str, Any],
-        manifest: dict[str, Any],
-        await_shards: Callable[[], object] | None,
-    ) -> None:
+    def _stage(self, job: _Job) -> bool:
+        """Gives the job a copy in place of the live tensors, if the memory budget has room."""
+        memory, live = self._store.memory, job.shards
+        if (buffer := memory.take(bytes_needed([job.files, live]))) is None:
+            return False
         try:
-            if await_shards is not None:
-                await_shards()
-            for name, tree in files.items():
-                save_file(tree, draft / name)
-            if files:
-                self._on_saved(manifest["step"], self._directory.commit(draft, manifest))
+            files, shards = host_copy([job.files, live], buffer)
+            if live is not None:
+                from autopilot.training.checkpoints.sharded import sharded_like
+
+                shards = {name: sharded_like(live[name], shard) for name, shard in shards.items()}
+        except Exception:  # this rank must still write its part, for which the others wait
+            memory.give_back(buffer)
+            return False
+        job.files, job.shards, job.buffer = files, shards, buffer
+        return True
+
+    def _finish(self, job: _Job) -> Path | None:
+        """Returns the checkpoint's folder, on the rank that has completed it."""
+        try:
+            if job.shards is not None:
+                from autopilot.training.checkpoints import sharded
+
+                rank, group = self._ranks.rank, self._ranks.background_group
+                job.checksums |= sharded.save(job.shards, job.draft, rank, group)
+            for name, tree in job.files.items():
+                save_file(tree, job.draft / name)
+            if job.files:
+                folder = self._directory.commit(job.draft, job.manifest, job.checksums)
+                self._on_saved(job.manifest["step"], folder)
+                return folder
         except Exception as error:
-            if files:
-                shutil.rmtree(draft, ignore_errors=True)
+            if job.files:
+                shutil.rmtree(job.draft, ignore_errors=True)
             self._report_failure(error)
+        finally:
+            if job.buffer is not None:
+                self._store.memory.give_back(job.buffer)
+        return None
 
     def _report_failure(self, error: Exception) -> None:
         cause = getattr(error, "strerror", None) or str(error).strip().rpartition("\n")[2]

@@ -27,7 +27,6 @@ class Ranks:
         many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self.rank = dist.get_rank() if many else 0
         self.size = dist.get_world_size() if many else 1
-        self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         if many:
             wait_for_all_ranks()
         # A group of its own, on the host: it cannot interleave with the model's collectives.

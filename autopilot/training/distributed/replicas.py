@@ -33,22 +33,22 @@ class Replicas:
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects = objects
         self._warn = warn
-        self._comparable = replicas_should_agree(objects)
-        self._last_common_norm = self._norm() if self._comparable else math.nan
+        self.comparable = replicas_should_agree(objects)
+        self._last_common_norm = self._norm() if self.comparable else math.nan
         # An infinite mask among the weights would hide any difference in the rest.
-        self._comparable = math.isfinite(self._last_common_norm)
+        self.comparable = math.isfinite(self._last_common_norm)
         self._drifted = False
 
     def sign(self, reading: StepMetrics) -> None:
         """Adds this rank's norm to its measurements, ahead of the merge."""
-        if self._comparable:
+        if self.comparable:
             reading.weight_norm = self._norm()
 
     def compare(self, merged: StepMetrics) -> None:
         """Adds the facts of damage to the merged measurements, if the ranks' norms differ."""
         norms = merged.weight_norms
         if merged.joined:  # from now on the ranks' optimizers have made different numbers of steps
-            self._comparable, norms = False, None
+            self.comparable, norms = False, None
         if not norms or merged.facts.get("damaged") or any(map(math.isnan, norms)):
             return
         if max(norms) - min(norms) <= _TOLERANCE * min(norms):
@@ -56,7 +56,7 @@ class Replicas:
         elif merged.gradients_differ:  # not damage, and no rollback would mend it
             self._drifted = True
         elif self._drifted:
-            self._comparable = False
+            self.comparable = False
             self._warn("the ranks' weights differ again, so this is taken to be by design")
         else:
             self._drifted = True
