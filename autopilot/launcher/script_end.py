@@ -1,8 +1,11 @@
 """Tells, from an exit hook, which error has ended the script."""
 
+import dis
 import sys
+import threading
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 from autopilot.torch_utils.patching import Patch
@@ -12,30 +15,33 @@ class ScriptEnd:
     """Watches `sys.exit`, since Python does not tell exit hooks of the status."""
 
     def __init__(self) -> None:
-        self._exit: SystemExit | None = None
+        self._status: Any = None  # of the latest call
+        self._outermost: FrameType | None = None
         Patch(sys, "exit", self._noting).apply()
 
     def error(self) -> BaseException | None:
         """None where the script has ended well."""
-        error = sys.exception() or getattr(sys, "last_value", None) or self._uncaught_exit()
+        error = sys.exception() or getattr(sys, "last_value", None)
         if isinstance(error, SystemExit) and error.code:  # as torch's spawn passes an error on
             return error.__context__ or error
+        if error is None and self._status and not self._has_returned():
+            return SystemExit(self._status)
         return error
 
-    def _uncaught_exit(self) -> SystemExit | None:
-        """One that nothing caught has reached the outermost frame, which then went no further."""
-        last = self._exit.__traceback__ if self._exit else None
-        if last is None or last.tb_frame.f_back is not None:
-            return None
-        return self._exit if last.tb_lasti == last.tb_frame.f_lasti else None
+    def _has_returned(self) -> bool:
+        """Whether the script ran to its end, and so has caught the exit."""
+        assert self._outermost is not None
+        last = self._outermost.f_code.co_code[self._outermost.f_lasti]
+        return dis.opname[last].startswith("RETURN")
 
     def _noting(self, exit_: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(exit_)
-        def exit_and_note(*status: Any) -> None:
-            try:
-                exit_(*status)
-            except SystemExit as leaving:
-                self._exit = leaving if leaving.code else None
-                raise
+        def note_and_exit(status: Any = None, /) -> None:
+            if threading.current_thread() is threading.main_thread():
+                frame = sys._getframe()
+                while frame.f_back is not None:
+                    frame = frame.f_back
+                self._status, self._outermost = status, frame
+            exit_(status)
 
-        return exit_and_note
+        return note_and_exit

@@ -84,3 +84,20 @@ def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, w
     Path("bad.yaml").write_text("clip_nrom: 1\n")
     with pytest.raises(AutopilotError, match=words):
         launch(arguments, **{"config": None, "run_dir": None} | options)
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        ("try: sys.exit(3)\nfinally: pass", "SystemExit(3)"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass", "None"),
+        ("sys.exit(0)", "None"),
+        ("raise KeyError(1)", "KeyError(1)"),
+    ],
+)
+def test_an_exit_hook_learns_how_the_script_ended(ending, error):
+    start = (
+        "import atexit, sys\nfrom autopilot.launcher.script_end import ScriptEnd\n"
+        "end = ScriptEnd()\natexit.register(lambda: print(repr(end.error())))\n"
+    )
+    assert python("-c", start + ending).stdout == error + "\n"
