@@ -91,6 +91,14 @@ class Pilot:
         """Declares a stretch, such as an export or an upload, that is not a hang however long."""
         return self._session.long_phase()
 
+    def expect_change(self, reason: str = "") -> None:
+        """Says that you are changing the weights, the data or the loss on purpose.
+
+        Call it just before or just after the change. The baseline and the best validation start
+        again, and no rollback goes back past this point. With several ranks, one call is enough.
+        """
+        self._session.expect_change(str(reason))
+
     def state_dict(self) -> dict[str, Any]:
         """The step count, cuts, clip, micro-batch, limits and baseline, for your own checkpoints.
 
@@ -105,7 +113,7 @@ class Pilot:
     def best_state_dict(self) -> dict[str, Any] | None:
         """A copy of the model's state dict at its best validation, also after `close`.
 
-        It is None before the first validation, and in a dry run, which copies no weights.
+        It is None before the first validation.
         """
         return self._session.best_state_dict()
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from autopilot.config_loading.yaml_file import YamlFile
 from autopilot.core.actions.base import Action
 from autopilot.core.config.model import Config
+from autopilot.core.config.policy import Policy
 from autopilot.core.errors import ConfigError
 from autopilot.core.redact import printable
 from autopilot.core.registry import DETECTORS
@@ -114,7 +115,7 @@ def _located(location: Sequence[str | int], problem: str, file: YamlFile | None)
 
 def _resolved(config: Config) -> Config:
     policies = list(config.policies)
-    for policy in _defaults().policies if config.defaults else ():
+    for policy in _default_policies(config.defaults):
         when = tuple(name for name in policy.when if not config.guards(str(name)))
         if when:
             policies.append(policy.model_copy(update={"when": when}))
@@ -126,6 +127,20 @@ def _resolved(config: Config) -> Config:
     }
     resolved = {"policies": tuple(policies), "defaults": False, "detectors": detectors}
     return config.model_copy(update=resolved)
+
+
+def _default_policies(choice: bool | str) -> tuple[Policy, ...]:
+    if choice != "cautious":
+        return _defaults().policies if choice else ()
+    repaired = ("nan", "oom")
+    policies = []
+    for policy in _defaults().policies:
+        acts = any(action.intervenes for action in policy.do)
+        if when := tuple(name for name in policy.when if name in repaired or not acts):
+            policies.append(policy.model_copy(update={"when": when}))
+    damage = ["gradient_explosion", "divergence", "loss_spike"]
+    alert = {"when": damage, "if": {"lasting": True}, "do": "alert", "cooldown": 2000}
+    return (*policies, Policy.model_validate(alert))
 
 
 @cache

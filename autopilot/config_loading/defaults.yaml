@@ -2,63 +2,41 @@
 # the first whose `if` holds and whose `limit` is not spent acts.
 policies:
   # A bad batch costs one update, as long as the weights are intact.
-  - when: nan
-    if: {streak: {at_least: 100}}
-    do: [rollback, stop]
-  - when: [nan, gradient_explosion]
-    if: {lasting: false}
-    do: skip_step
-  - when: [loss_spike, divergence]
-    if: {lasting: false}
-    do: alert
-    cooldown: 2000
+  - {when: nan, if: {streak: {at_least: 100}}, do: [rollback, stop]}
+  - {when: nan, if: {streak: 50}, do: rollback}
+  - {when: nan, if: {lasting: false}, do: skip_step}
+  - {when: gradient_explosion, if: {absurd: true}, do: skip_step}
 
-  # Damage costs a rollback. These are trials: while older weights fare no better, the cause is
-  # in the data and updates are skipped. If that goes on, the rollback and the cut are undone.
+  # A finding is `lasting` when the state is not finite, or a test has blamed the weights.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lr_jump: {at_least: 3}}
+    if: {lasting: true, lr_jump: {at_least: 3}}
     do: [rollback, undo_lr_jump]
     limit: 5
-    trial: true
-  - when: [divergence, loss_spike]
-    if: {learned: false, unprovoked: false}
-    do: [rollback, scale_lr: 0.1]
-    limit: 4
-    trial: true
+  # Where the rate is not the cause, it is not cut.
+  - {when: *damage, if: {lasting: true, unprovoked: true}, do: rollback, limit: 20}
+  - {when: *damage, if: {lasting: true, mistake: true}, do: rollback, limit: 2}
+  - {when: *damage, if: {lasting: true, mistake: true}, do: [rollback, stop]}
+  # A rate that wrecks the first weights is usually 10 to 100 times too high.
   - when: *damage
-    if: {relapses: 0}
+    if: {overdriven: true, moved: {at_least: 20}}
+    do: [rollback, scale_lr: 0.03]
+    limit: 2
+  - {when: *damage, if: {overdriven: true, relapses: 0}, do: [rollback, scale_lr: 0.1]}
+  - {when: *damage, if: {lasting: true, lr_rise: {at_least: 3}}, do: [rollback, cap_lr], limit: 2}
+  - when: *damage
+    if: {lasting: true, overdriven: false, relapses: {below: 2}}
     do: [rollback, scale_lr: {factor: 0.5, give_back: 20}]
-    trial: true
   - when: *damage
-    if: {relapses: 1}
-    do: [rollback, scale_lr: {factor: 0.3, give_back: 100}]
-    trial: true
-  - when: *damage
+    if: {lasting: true}
     do: [rollback, scale_lr: {factor: 0.3, to_proven: true}]
     limit: 6
-    trial: true
 
   - when: stall
     if: {kind: clip_bound}
     do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
     limit: 4
-  # First updates that were far too large can leave a calm loss and a dead network.
-  - when: stall
-    if: {kind: overdriven}
-    do: [rollback, scale_lr: 0.2]
-    limit: 2
-  - when: dead_neurons
-    if: {overdriven: true}
-    do: [rollback, scale_lr: 0.1]
-    limit: 2
-  # A run that needed a cut and still does not learn may need a deeper one.
-  - when: [stall, oscillation]
-    if: {relapses: {at_least: 1}, learned: false}
-    do: [scale_lr: 0.3]
-    limit: 2
-    trial: 100
-
   - when: overfitting
+    if: {improved: true}
     do: [restore_best, stop]
   - when: oom
     if: {can_split: true}
@@ -68,7 +46,11 @@ policies:
     limit: 3
 
   # No cure is safe for every run, so these only tell.
-  - when: [stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
+  - when: [gradient_explosion, divergence, loss_spike]
+    if: {cause: unknown}
+    do: alert
+    cooldown: 2000
+  - when: [overfitting, stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
     do: alert
     cooldown: 2000
     limit: 1

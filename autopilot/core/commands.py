@@ -52,6 +52,26 @@ class SkipUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class RunTest:
+    """Compare the weights with a snapshot, and report it at once as a `test` observation.
+
+    `reference` is an earlier snapshot, whose distance from the tested one shows how far the run
+    usually moves. With `paired`, the snapshot is also evaluated on the batch in hand.
+    """
+
+    snapshot: int | None
+    reference: int | None
+    paired: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inform:
+    """Put a remark into the journal and on the screen."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
 class Warn:
     """Tell the user something that no decision depends on."""
 
@@ -59,7 +79,15 @@ class Warn:
 
 
 Command = (
-    WriteRecord | SaveSnapshot | RetainSnapshots | RestoreSnapshot | RunAction | SkipUpdate | Warn
+    WriteRecord
+    | SaveSnapshot
+    | RetainSnapshots
+    | RestoreSnapshot
+    | RunAction
+    | SkipUpdate
+    | RunTest
+    | Inform
+    | Warn
 )
 
 

@@ -97,7 +97,7 @@ class Decider:
             self.emit(WriteRecord(decision))
             return context.skip_update
         if decision.restored_step is not None:
-            pending.note_rollback(decision.restored_step, state.stats.loss_stats.proven_rate)
+            pending.note_rollback(decision.restored_step)
         if decision.intervention:
             run.healthy_at_fault = run.healthy_steps
             self.record_outcomes(state.outcomes.supersede(pending, finding.message), seen)

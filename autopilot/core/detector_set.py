@@ -10,14 +10,14 @@ from autopilot.core.config.model import Config
 from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.detectors.base import Detector, RunStats
 from autopilot.core.detectors.condition import ConditionDetector
+from autopilot.core.loss_stats import Window
 from autopilot.core.policy_chain import PolicyChain
 from autopilot.core.registry import DETECTORS, is_built_in
 from autopilot.core.snapshot_index import DetectorMemory
 from autopilot.core.state import StoredDetectors
 from autopilot.core.stateful import Stateful, copy_state, decode, encode_state, set_state
 
-_LOSS_STATS = "(loss)"  # no detector can have these names
-_STARTUP = "(startup)"
+_LOSS_STATS = "(loss)"  # no detector can have this name
 
 
 class DetectorSet:
@@ -44,7 +44,7 @@ class DetectorSet:
                 self.seeing[kind].append(detector)
         self.watched_metrics = _watched_metrics(config, self.by_name)
         self._loss_stats = stats.loss_stats
-        shared = {_STARTUP: stats.loss_stats.startup, _LOSS_STATS: stats.loss_stats}
+        shared: dict[str, Stateful] = {_LOSS_STATS: stats.loss_stats}
         self._parts: dict[str, Stateful] = shared | self.by_name
         self._rewinding = [*shared, *(name for name, d in self.by_name.items() if d.rewinds)]
         self._custom = {name for name, d in self.by_name.items() if not is_built_in(type(d))}
@@ -53,12 +53,16 @@ class DetectorSet:
         for kind, detectors in self.seeing.items():
             self.seeing[kind] = [other for other in detectors if other is not detector]
 
-    def suspicious(self) -> bool:
-        """Whether any detector thinks that a fault may be building."""
-        for detector in self.seeing["step"]:  # noqa: SIM110 (a generator costs more, at each step)
-            if detector.suspicious:
-                return True
-        return False
+    def move_baseline(self) -> None:
+        for name in self.by_name.keys() - self._custom:
+            self.by_name[name].move_baseline()
+
+    def start_again(self) -> None:
+        """After a deliberate change, the built-in detectors forget what the run was like."""
+        self._loss_stats.reset()
+        for name, detector in self.by_name.items():
+            if detector.rewinds and name not in self._custom:
+                detector.reset()
 
     def memory(self, everything: bool = False) -> DetectorMemory:
         """A copy of the state that goes back with the weights, or of all of it."""
@@ -66,10 +70,9 @@ class DetectorSet:
         return {name: copy_state(self._parts[name]) for name in names}
 
     def recall(self, memory: DetectorMemory) -> None:
-        first, blew_up = self._loss_stats.startup.first, self._loss_stats.startup.blew_up(1.5)
         for name, state in memory.items():
             set_state(self._parts[name], state)
-        self._loss_stats.after_recall(first, blew_up)
+        self._loss_stats.windows = tuple(Window(*window) for window in self._loss_stats.windows)
 
     def store(self, memory: DetectorMemory, warn: Callable[[str], None]) -> StoredDetectors:
         """`warn` is told of each attribute that has no stored form."""

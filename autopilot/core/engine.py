@@ -7,17 +7,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autopilot.core import engine_state, lost_snapshots, operator_commands
+from autopilot.core import engine_state, investigator, lost_snapshots, operator_commands
 from autopilot.core.actions.base import Action
 from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
-from autopilot.core.commands import Command, RetainSnapshots, SaveSnapshot, Warn
+from autopilot.core.commands import Command, Inform, RetainSnapshots, SaveSnapshot, Warn
 from autopilot.core.config.model import Config
 from autopilot.core.config.steering import SteeringCommand, fingerprint
 from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
+from autopilot.core.investigation import Investigation
+from autopilot.core.loss_stats import WINDOW
 from autopilot.core.policy_chain import NoPolicy
-from autopilot.core.records import Finding, Observation
+from autopilot.core.records import Finding, Observation, Suspicion
+from autopilot.core.registry import DETECTORS
 from autopilot.core.snapshot_index import SnapshotKey
 from autopilot.core.state import StoredPolicies, read_state
 
@@ -63,7 +66,18 @@ class Engine:
     @property
     def suspicious(self) -> bool:
         """Whether a fault may be building, which makes this a bad moment for a checkpoint."""
-        return self._detectors.suspicious()
+        return self._state.investigation is not None
+
+    @property
+    def in_opening(self) -> bool:
+        """Whether these are the first updates, when a rate that is far too high shows."""
+        return self.stats.loss_stats.kept < 2 * WINDOW
+
+    @property
+    def held_by_clip(self) -> bool:
+        """Whether a clip may be what keeps the loss up, so that an update is worth measuring."""
+        windows = self.stats.loss_stats.windows
+        return bool(windows) and windows[-1].least_grad_norm > 5 * windows[-1].clip_norm
 
     @property
     def snapshot_steps(self) -> list[int]:
@@ -72,9 +86,12 @@ class Engine:
     def lr_factor(self, rate: float) -> float:
         """What to multiply by in the coming update, for which the loop has set `rate`."""
         overrides = self.overrides
+        factor = overrides.lr_factor
         if overrides.cancelled_lr_jump > 1 and self.stats.lr.ends_jump(rate):
-            return overrides.lr_factor * overrides.cancelled_lr_jump
-        return overrides.lr_factor
+            factor *= overrides.cancelled_lr_jump
+        if overrides.lr_cap is not None and rate > overrides.lr_cap:
+            factor *= overrides.lr_cap / rate
+        return factor
 
     def observe(self, seen: Observation) -> list[Command]:
         if self.findings:
@@ -89,6 +106,10 @@ class Engine:
         self._run.latest_metrics.update(seen.metrics)
         if seen.kind == "step":
             self._observe_step(seen, "steer" in seen.facts and self._obey(seen))
+        elif seen.kind == "test":
+            self._observe_test(seen)
+        elif seen.kind == "change":
+            self._observe_change(seen)
         elif seen.kind == "failed":
             failed = self._state.outcomes.action_failed(seen.facts["decision"], seen.facts["error"])
             self._decider.record_outcomes(failed, seen)
@@ -147,32 +168,120 @@ class Engine:
             self._detectors = self._state.detectors
 
     def _observe_step(self, seen: Observation, skipped: bool) -> None:
-        run, detectors, stats, facts = self._run, self._detectors, self.stats, seen.facts
-        outcomes, decisions = self._state.outcomes, run.decisions
-        stats.lr.add(seen)
-        if self.overrides.cancelled_lr_jump != stats.lr.jump:  # that jump is over
+        state, run, detectors, facts = self._state, self._run, self._detectors, seen.facts
+        self.stats.lr.add(seen)
+        if self.overrides.cancelled_lr_jump != self.stats.lr.jump:  # that jump is over
             self.overrides.cancelled_lr_jump = 1.0
-        memory = detectors.memory() if facts and facts.get("snapshot") else None
+        candidate = state.snapshot_entry(seen.step - 1) if facts and facts.get("snapshot") else None
         skipped = skipped or self._consult(detectors.seeing["step"], seen)
-        if not skipped and outcomes.pending and (trial := outcomes.trial):
-            skipped = trial.waiting and detectors.suspicious() and self._wait_out(trial, seen)
-        if not skipped and stats.loss_stats.add(seen):
+        if not skipped and self.stats.loss_stats.add(seen):
             skipped = self._consult(detectors.seeing["window"], seen)
-        if not skipped and facts and "sampled" in facts:
+        if not skipped and facts and ("sampled" in facts or "update_gain" in facts):
             skipped = self._consult(detectors.seeing["sample"], seen)
-        if outcomes.pending:
-            self._decider.record_outcomes(outcomes.follow(seen, skipped), seen)
-        if skipped or detectors.suspicious():
+        if state.outcomes.pending:
+            self._decider.record_outcomes(state.outcomes.follow(seen, skipped), seen)
+        if state.investigation and run.stop_reason is None:
+            self._investigate(state.investigation, seen)
+            return
+        if skipped:
             return
         run.healthy_steps += 1
         self.overrides.advance(seen.metrics.get("grad_norm", math.nan))
         if run.healthy_steps - run.healthy_at_fault == self.config.renew_after:
             for chain in detectors.chains.values():
                 chain.renew_limits()
-        snapshots = self._state.snapshots
-        calm = run.decisions == decisions and not self._decider.has_records
-        if memory is not None and calm and snapshots.add(seen.step - 1, run.healthy_steps, memory):
-            self._decider.emit(RetainSnapshots(snapshots.keys), SaveSnapshot(seen.step - 1))
+        calm = candidate is not None and not self._decider.has_records
+        if calm and candidate and state.snapshots.add(candidate, run.healthy_steps):
+            self._decider.emit(RetainSnapshots(state.snapshots.keys), SaveSnapshot(candidate.step))
+
+    def _investigate(self, investigation: Investigation, seen: Observation) -> None:
+        """Adds a step to the open investigation, and asks for a test or draws the conclusion."""
+        investigation.add_step(seen.metrics.get("loss", math.nan))
+        if investigation.wants_test and not investigation.awaiting:
+            self._decider.emit(investigator.next_test(investigation))
+        else:
+            self._conclude(investigation, seen)
+
+    def _observe_test(self, seen: Observation) -> None:
+        if investigation := self._state.investigation:
+            investigation.add_test(seen.facts, self.stats.loss_stats.kept)
+            if seen.facts.get("tracked_write"):
+                self._start_again(seen, "the loop has changed the weights")
+            else:
+                self._conclude(investigation, seen)
+
+    def _conclude(self, investigation: Investigation, seen: Observation) -> None:
+        state, suspicion = self._state, investigation.suspicion
+        cause = investigator.conclude(state, investigation)
+        if cause is None:
+            return
+        state.investigation = None
+        if cause == "passed":
+            if suspicion.remark and investigation.rises[-1] < suspicion.least:
+                self._decider.emit(Inform(suspicion.remark))
+            if investigation.next_suspicion:
+                investigator.suspect(state, investigation.next_suspicion, seen.step)
+            return
+        finding = investigator.finding_of(state, investigation, cause, seen)
+        detector = self._detectors.by_name.get(suspicion.detector)
+        if detector is None:  # the config has changed at a resume
+            return
+        detector.move_baseline()
+        if not finding.lasting:
+            serious = finding.rise > suspicion.serious and not suspicion.one_batch
+            state.snapshots.note_shift(
+                investigation.snapshot if serious else state.snapshots.shift_step
+            )
+            if not serious:
+                return
+            self.stats.loss_stats.move_baseline(suspicion.level + finding.rise)
+            self._detectors.move_baseline()
+        decisions = self._run.decisions
+        self._report(detector, finding, seen)
+        if (
+            cause == "data"
+            and self._run.decisions == decisions
+            and self.stats.loss_stats.shifts <= 2
+        ):
+            self._decider.emit(
+                Inform(f"{finding.message}. The data has changed, so nothing is done.")
+            )
+
+    def _observe_change(self, seen: Observation) -> None:
+        """A write that left the weights about where they were, as a swap with an average does,
+        only bars rollbacks to before it."""
+        facts = seen.facts
+        usual = facts.get("reference_distance", 0.0)
+        if "reason" in facts or not facts.get("distance", math.inf) < 2 * usual:
+            reason = facts.get("reason", "the loop has changed the weights")
+            self._start_again(seen, reason or "a change is expected")
+        else:
+            self._bar_rollbacks(seen)
+
+    def _start_again(self, seen: Observation, reason: str) -> None:
+        """After a deliberate change, nothing that came before says what is normal or best."""
+        self._decider.record_outcomes(self._state.outcomes.finish(), seen)
+        self._state.outcomes.pending.clear()
+        self._detectors.start_again()
+        self._run.forget_best()
+        self._run.rollbacks = 0
+        self._state.snapshots.named.discard("best")
+        self._bar_rollbacks(seen)
+        self._decider.emit(
+            Inform(f"{reason}: the baseline starts again, and no rollback goes further back")
+        )
+
+    def _bar_rollbacks(self, seen: Observation) -> None:
+        state = self._state
+        state.investigation = None
+        if trial := state.outcomes.trial:
+            trial.before_trial = None
+        if not seen.facts.get("snapshot"):
+            state.snapshots.entries = []
+            self._decider.emit(RetainSnapshots(state.snapshots.keys))
+            return
+        state.snapshots.restart(state.snapshot_entry(seen.updates_done))
+        self._decider.emit(RetainSnapshots(state.snapshots.keys), SaveSnapshot(seen.updates_done))
 
     def _note_validation(self, seen: Observation) -> None:
         value = seen.metrics.get(self._monitor, math.nan)
@@ -185,45 +294,53 @@ class Engine:
         answered = False
         for detector in detectors:
             try:
-                finding = detector.check(seen)
+                found = detector.check(seen)
             except Exception as error:  # a faulty detector must not end the run
                 self._detectors.switch_off(detector)
                 cause = f"{type(error).__name__}: {error}"
                 warning = f"the detector {detector.name} failed ({cause}) and is now off"
                 self._decider.emit(Warn(warning))
                 continue
-            if finding is None:
+            if found is None:
                 continue
-            if "rank" in seen.facts:
-                finding.evidence.setdefault("rank", seen.facts["rank"])
-                finding.message += f" (on rank {seen.facts['rank']})"
-            if finding.new_baseline and not self._left_to_others(finding):
-                self.stats.loss_stats.accept(seen.metrics.get("loss", math.nan))
-            if finding.detector in self._run.muted:
-                answered = True
+            suspicion = found if isinstance(found, Suspicion) else found.suspicion
+            if suspicion:
+                investigator.suspect(self._state, suspicion, seen.step)
+            if isinstance(found, Suspicion):
                 continue
-            self.findings.append(finding)
-            if not answered and self._answer(detector, finding, seen):
+            if answered:
+                self.findings.append(found)
+            elif self._report(detector, found, seen):
                 if not self.config.dry_run:
                     return True
                 answered = True  # the update goes ahead, so the other detectors must see it
         return False
 
-    def _left_to_others(self, finding: Finding) -> bool:
-        """Whether its policies only alert, while another detector's could repair the same rise."""
-        chains = self._detectors.chains
-        return not chains[finding.detector].intervenes and any(
-            detector.fatal and "level" in detector.evidence and chains[name].intervenes
-            for name, detector in self._detectors.by_name.items()
-        )
+    def _report(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
+        """Completes a finding and has it answered. Returns whether to skip the update."""
+        run = self._run
+        if finding.detector in run.muted:
+            return True
+        if "rank" in seen.facts:
+            finding.evidence.setdefault("rank", seen.facts["rank"])
+            finding.message += f" (on rank {seen.facts['rank']})"
+        if detector.names_a_mistake:
+            run.mistakes += [finding.detector] * (finding.detector not in run.mistakes)
+        elif run.mistakes and (finding.lasting or detector.wants_progress):
+            named = " and ".join(run.mistakes)
+            finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
+        self.findings.append(finding)
+        return self._answer(detector, finding, seen)
 
     def _answer(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
         """Finds the policy for a finding and has it decided. Returns whether to skip the update."""
         outcomes, decider = self._state.outcomes, self._decider
-        if outcomes.concerns_trial(detector, finding, seen):
-            failed = outcomes.answer(detector, finding, seen)
-            decider.record_outcomes([failed] if failed else [], seen)
-            return failed is not None
+        if (trial := outcomes.trial) and trial.wants_progress:
+            if finding.lasting:  # a bold remedy has done damage, so it is undone at once
+                decider.record_outcomes([outcomes.end_trial(trial, "worse", finding.message)], seen)
+                return True
+            if detector.wants_progress:
+                return False
         chain, metrics = self._detectors.chains[finding.detector], self._run.latest_metrics
         circumstances = self._circumstances(finding, seen)
         inputs = chain.metrics_tested(metrics) | circumstances
@@ -245,22 +362,15 @@ class Engine:
         """What any guard can test besides the finding's evidence and the metrics."""
         stats, relapses = self.stats, self._run.relapses(seen.step)
         jump = stats.lr.jump_behind(finding.onset or seen.step, relapses > 0)
+        losses = stats.loss_stats
+        # Before the loss has fallen, a jump may be the end of a warm-up from a useless rate.
+        rate_worked = losses.learned or losses.best < 0.9 * losses.start
         return {
             "step": seen.step,
-            "learned": stats.loss_stats.learned,
+            "learned": losses.learned,
             "relapses": relapses,
-            "lr_jump": jump / self.overrides.cancelled_lr_jump if stats.rate_was_working else 1.0,
+            "mistake": any(
+                DETECTORS[name].causes_damage for name in self._run.mistakes if name in DETECTORS
+            ),
+            "lr_jump": jump / self.overrides.cancelled_lr_jump if rate_worked else 1.0,
         }
-
-    def _wait_out(self, trial: Any, seen: Observation) -> bool:
-        """Skips a batch on which the restored weights do badly too, or gives the rollback up."""
-        if seen.step >= trial.until or not self.stats.loss_stats.windows:
-            self._decider.record_outcomes([self._state.outcomes.give_in(trial)], seen)
-            return True
-        self._detectors.recall(self._state.snapshots.entries[-1].memory)
-        message = "the restored weights do as badly on this batch"
-        advice = ["Look at the data from here on, and at whether the loss has changed."]
-        finding = Finding(trial.detector, seen.step, message, {"level": trial.normal}, advice)
-        finding.normal_loss = trial.normal
-        detector = self._detectors.by_name[trial.detector]
-        return self._decider.decide(detector, finding, seen, (SkipStep(),))

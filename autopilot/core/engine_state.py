@@ -1,12 +1,13 @@
 """The parts that make up an engine's state, and their conversion to and from the stored form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from autopilot.core.config.model import Config
 from autopilot.core.detector_set import DetectorSet
 from autopilot.core.detectors.base import RunStats
+from autopilot.core.investigation import Investigation
 from autopilot.core.loss_stats import LossStats
 from autopilot.core.lr_tracker import LrTracker
 from autopilot.core.outcome_tracker import OutcomeTracker
@@ -42,6 +43,7 @@ class EngineState:
     detectors: DetectorSet
     snapshots: SnapshotIndex
     outcomes: OutcomeTracker
+    investigation: Investigation | None = None
 
     @classmethod
     def new(cls, config: Config, setup: dict[str, Any]) -> "EngineState":
@@ -49,14 +51,20 @@ class EngineState:
         detectors = DetectorSet(config, stats)
         snapshots = SnapshotIndex(config.snapshots.keep, config.snapshots.trust_after)
         if setup.get("snapshot"):
-            snapshots.restart(0, detectors.memory())
+            snapshots.restart(SnapshotEntry(0, detectors.memory()))
         overrides = Overrides(config.clip_norm)
-        return cls(RunState(), overrides, stats, detectors, snapshots, OutcomeTracker(stats))
+        return cls(RunState(), overrides, stats, detectors, snapshots, OutcomeTracker())
+
+    def snapshot_entry(self, step: int) -> SnapshotEntry:
+        """Describes the present state, as that after `step` updates."""
+        stats = self.stats.loss_stats
+        return SnapshotEntry(step, self.detectors.memory(), 0, stats.kept, stats.level)
 
     def rewind_to(self, step: int, memory: DetectorMemory) -> None:
         """Forgets what was learned after `step`, as the weights are about to."""
         self.snapshots.forget_after(step)
         self.detectors.recall(memory)
+        self.investigation = None
 
 
 def store(state: EngineState, warn: Callable[[str], None]) -> StoredState:
@@ -82,11 +90,17 @@ def store(state: EngineState, warn: Callable[[str], None]) -> StoredState:
             StoredSnapshot(
                 step=entry.step,
                 trusted_at=entry.trusted_at,
+                updates=entry.updates,
+                loss=entry.loss,
                 detectors=detectors.store(entry.memory, warn),
             )
             for entry in state.snapshots.entries
         ],
-        cache={"pending": [store_pending(pending) for pending in state.outcomes.pending]},
+        snapshot_before_shift=state.snapshots.shift_step,
+        cache={
+            "pending": [store_pending(pending) for pending in state.outcomes.pending],
+            "investigation": state.investigation and asdict(state.investigation),
+        },
     )
 
 
@@ -120,9 +134,19 @@ def load(state: EngineState, config: Config, saved: dict[str, Any]) -> bool:
     state.detectors.recall(blank.read(stored.detectors, with_cache))
     state.outcomes.pending = [read_pending(each) for each in pending] if with_cache else []
     state.snapshots.entries = [
-        SnapshotEntry(each.step, each.trusted_at, blank.read(each.detectors, with_cache))
+        SnapshotEntry(
+            each.step,
+            blank.read(each.detectors, with_cache),
+            each.trusted_at,
+            each.updates,
+            each.loss,
+        )
         for each in stored.snapshots
     ]
+    state.snapshots.shift_step = stored.snapshot_before_shift
+    state.investigation = None
+    if with_cache and (values := stored.cache["investigation"]):
+        state.investigation = Investigation.from_dict(values)
     named: dict[SnapshotKey, Any] = {
         "best": state.run.best_step is not None,
         "trial": state.outcomes.trial,
@@ -135,10 +159,12 @@ def keep_snapshots(state: EngineState, held: set[SnapshotKey]) -> None:
     """Makes the index list exactly the snapshots that came through a resume."""
     known = {entry.step: entry for entry in state.snapshots.entries}
     state.snapshots.entries = [
-        known.get(step) or SnapshotEntry(step, 0, state.detectors.memory())
+        known.get(step) or state.snapshot_entry(step)
         for step in sorted(key for key in held if isinstance(key, int))
     ]
     state.snapshots.named &= held
+    if state.investigation and state.investigation.snapshot not in held:
+        state.investigation = None
     if "trial" not in held and (trial := state.outcomes.trial):
         trial.before_trial = None
     if "best" not in held:

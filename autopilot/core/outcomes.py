@@ -12,7 +12,6 @@ from autopilot.core.state import StoredOverrides
 
 _WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
-_FIRST_FEW = 7
 
 
 class BeforeTrial(NamedTuple):
@@ -40,7 +39,6 @@ class PendingOutcome:
     gain: float
     height: float = math.nan  # how far the loss had risen, where that is the fault
     rolled_back: bool = False
-    proven_rate: float = math.nan  # the highest that the restored weights were trained at
     discarded: int = 0  # steps that must be learned again before a verdict is fair
     before_trial: BeforeTrial | None = None
     undo_only_if_worse: bool = False  # else a trial that has no effect is undone too
@@ -76,25 +74,8 @@ class PendingOutcome:
             height=finding.rise,
         )
 
-    def note_rollback(self, restored_step: int, proven_rate: float) -> None:
+    def note_rollback(self, restored_step: int) -> None:
         self.rolled_back, self.discarded = True, self.step - restored_step
-        self.proven_rate = proven_rate
-
-    @property
-    def waiting(self) -> bool:
-        """It is a rollback on trial, and no update has been applied since."""
-        return self.rolled_back and self.before_trial is not None and not self.steps
-
-    @property
-    def never_helped(self) -> bool:
-        """The restored weights had the risen loss too, before updates could have brought it."""
-        if not self.rolled_back or self.steps > 2 * _SAMPLE:
-            return False
-        rises = [loss - self.normal for loss in self.losses[:_FIRST_FEW]]
-        halfway = self.height / 2
-        if self.normal > 0 and self.height > 0:  # a higher loss is noisier, so go by ratios
-            halfway = math.sqrt(self.normal * (self.normal + self.height)) - self.normal
-        return median(rises) > halfway
 
     def add(self, loss: float) -> None:
         self.steps += 1

@@ -27,6 +27,7 @@ class Overrides:
         self._configured_clip_norm = clip_norm
         self.lr_scale = 1.0
         self.temporary_lr_scales: list[TemporaryScale] = []
+        self.lr_cap: float | None = None  # on the loop's own rate, before any factor
         self.cancelled_lr_jump = 1.0  # a jump in the loop's own rate, which is divided out
         self.clip_base = None if isinstance(clip_norm, str) else clip_norm
         self.clip_scale = 1.0
@@ -50,10 +51,14 @@ class Overrides:
     def clip_norm(self) -> float | None:
         return None if self.clip_base is None else self.clip_base * self.clip_scale
 
+    def capped(self, rate: float) -> float:
+        return rate if self.lr_cap is None else min(rate, self.lr_cap)
+
     def in_force(self) -> dict[str, float | None]:
         """The numbers in force, as `Decision.effects` records them."""
         return {
             "lr_factor": self.lr_factor,
+            "lr_cap": self.lr_cap,
             "clip_norm": self.clip_norm,
             "clip_scale": self.clip_scale,
             "micro_batch": self.micro_batch,
@@ -92,6 +97,7 @@ class Overrides:
                 StoredTemporaryScale(factor=factor, steps=steps, elapsed=elapsed)
                 for factor, steps, elapsed in self.temporary_lr_scales
             ],
+            lr_cap=self.lr_cap,
             cancelled_lr_jump=self.cancelled_lr_jump,
             configured_clip_norm=self._configured_clip_norm,
             clip_base=self.clip_base,
@@ -112,7 +118,7 @@ class Overrides:
             TemporaryScale(scale.factor, scale.steps, scale.elapsed)
             for scale in stored.temporary_lr_scales
         ]
-        self.cancelled_lr_jump = stored.cancelled_lr_jump
+        self.lr_cap, self.cancelled_lr_jump = stored.lr_cap, stored.cancelled_lr_jump
         if stored.configured_clip_norm == self._configured_clip_norm:
             self.clip_base, self.clip_scale = stored.clip_base, stored.clip_scale
         self._norms_seen = stored.auto_clip_count

@@ -32,11 +32,6 @@ class PolicyChain:
         self._used = [0] * len(policies)
         self._ready_at = [0] * len(policies)
 
-    @property
-    def intervenes(self) -> bool:
-        """Whether any of the policies would change the run."""
-        return any(action.intervenes for policy in self._policies.values() for action in policy.do)
-
     def choose(
         self, step: int, facts: Mapping[str, Any], metrics: Mapping[str, float]
     ) -> int | NoPolicy:

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-Kind = Literal["step", "eval", "oom", "hang", "no_updates", "check", "failed", "aside"]
+Kind = Literal[
+    "step", "eval", "oom", "hang", "no_updates", "check", "test", "change", "failed", "aside"
+]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
 Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
 
@@ -45,6 +47,17 @@ class Facts(TypedDict, total=False):
     host_free: float  # bytes
     device_free: float
     workers: float  # the number of loader workers
+    update_gain: float  # the last update's length, over the rate times the clipped gradient's
+    # About a test, or for the distances also a change. The tested snapshot is the `RunTest`'s:
+    slope: float  # gradient · (weights - snapshot)
+    distance: float  # of the weights from the snapshot
+    reference_distance: float  # of the snapshot from the reference snapshot
+    relative_distance: float  # the same for the typical weight, over the size of its tensor
+    can_pair: bool  # there is a loss function for the paired test
+    paired_gain: float  # the batch's loss under the weights, less that under the snapshot
+    outside_write: bool  # the weights have lately moved further between updates than in them
+    tracked_write: bool  # and by a tracked operation, as the loop habitually does
+    reason: str  # for a change: the user's words; absent where a tracked write showed it
     # About running out of memory:
     rows: int | None
     phase: str
@@ -69,7 +82,8 @@ class Observation:
     Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
     `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
     not be carried out; `check` is what a check of the loop measured, up to the update `step`, which
-    is still in hand; `aside` holds metrics that are logged but not judged.
+    is still in hand; `test` compares the weights at `step` with a snapshot; `change` is the user's
+    deliberate change after `step`; `aside` holds metrics that are logged but not judged.
     """
 
     kind: Kind
@@ -81,7 +95,27 @@ class Observation:
     @property
     def updates_done(self) -> int:
         """How many updates had been attempted before the weights that this is about."""
-        return self.step if self.kind == "eval" else self.step - 1
+        return self.step if self.kind in ("eval", "change") else self.step - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    """A detector's request to have the weights tested against a snapshot. It changes nothing."""
+
+    detector: str
+    onset: int  # the step at which the trouble began
+    level: float = math.nan  # the loss before it
+    least: float = 0.0  # a smaller rise above that level is no matter
+    serious: float = math.inf  # a rise that would undo a large part of what was learned
+    patience: int = 1  # steps to test
+    long_steps: int = 0  # steps that the rise must last, unless the weights have jumped
+    kind: Literal["rise", "opening", "harmful_data", "not_finite"] = "rise"
+    against_best: bool = False  # test the snapshot with the lowest loss, not the latest
+    one_batch: bool = False  # `level` is a single batch's loss, which may have been lucky
+    only_after_cut: bool = False  # worth a test only in a run that has just been rolled back
+    remark: str = ""  # what to tell the user if it passes by itself
+    message: str = ""  # what was seen, where that is not a rise in the loss
+    evidence: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -100,7 +134,8 @@ class Finding:
     normal_loss: float | None = None  # the loss of the healthy run, which a cure must get back to
     rise: float = math.nan  # how far above that the loss is, where a rise is the fault
     lasting: bool | None = None  # whether the trouble is in the weights, and so will not pass
-    new_baseline: bool = False  # unless it is rolled back, the present loss is the new normal
+    better_snapshot: int | None = None  # the snapshot that a test has shown to be better
+    suspicion: Suspicion | None = None  # a test to begin with it
 
 
 @dataclass(slots=True)

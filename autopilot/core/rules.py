@@ -5,4 +5,4 @@ lead to other decisions, or an attribute of a built-in detector is added, remove
 journals are then audited rather than derived again, and older states lose only their cache.
 """
 
-RULES_REVISION = 1
+RULES_REVISION = 2

@@ -23,6 +23,7 @@ class RunState:
     stop_reason: str | None = None
     gave_up: bool = False
     muted: list[str] = field(default_factory=list)  # detectors that would have ended a dry run
+    mistakes: list[str] = field(default_factory=list)  # detectors that have named one
     latest_metrics: dict[str, float] = field(default_factory=dict)
 
     def note_validation(self, step: int, value: float, sign: float) -> bool:
@@ -61,6 +62,7 @@ class RunState:
             stop_reason=self.stop_reason,
             gave_up=self.gave_up,
             muted_detectors=self.muted,
+            mistakes=self.mistakes,
             latest_metrics=self.latest_metrics,
         )
 
@@ -74,4 +76,5 @@ class RunState:
         self.best_step, self.best_value = stored.best_step, stored.best_value
         self.stop_reason, self.gave_up = stored.stop_reason, stored.gave_up
         self.muted = list(stored.muted_detectors)
+        self.mistakes = list(stored.mistakes)
         self.latest_metrics = dict(stored.latest_metrics)

@@ -36,6 +36,7 @@ class StoredOverrides(_Stored):
 
     lr_scale: float
     temporary_lr_scales: list[StoredTemporaryScale]
+    lr_cap: float | None
     cancelled_lr_jump: float
     configured_clip_norm: float | Literal["auto"] | None
     clip_base: float | None
@@ -63,6 +64,7 @@ class StoredProgress(_Stored):
     stop_reason: str | None
     gave_up: bool
     muted_detectors: list[str]
+    mistakes: list[str]
     latest_metrics: dict[str, float]
 
 
@@ -118,6 +120,8 @@ class StoredSnapshot(_Stored):
 
     step: int
     trusted_at: int
+    updates: int
+    loss: float
     detectors: StoredDetectors
 
 
@@ -139,7 +143,8 @@ class StoredState(_Stored):
     policy_usage: dict[str, StoredPolicyUsage]
     detectors: StoredDetectors
     snapshots: list[StoredSnapshot]
-    cache: dict[str, Any]  # interventions that await their outcome; only under the same rules
+    snapshot_before_shift: int | None
+    cache: dict[str, Any]  # pending outcomes and any open investigation; only under the same rules
     operator_policies: StoredPolicies | None = None
 
 

@@ -77,8 +77,9 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "format": 2,
         "rules": 1,
         "overrides": _renamed(controls, _OVERRIDES)
-        | {"temporary_lr_scales": temporary, "configured_clip_norm": old["clip_norm"]},
-        "progress": _renamed(old["standing"], _PROGRESS),
+        | {"temporary_lr_scales": temporary, "configured_clip_norm": old["clip_norm"]}
+        | {"lr_cap": None},
+        "progress": _renamed(old["standing"], _PROGRESS) | {"mistakes": []},
         "lr_history": _renamed(parts["schedule"], _LR_HISTORY),
         "policy_usage": {
             key.removeprefix("ladder:").rpartition(":")[0]: usage
@@ -88,8 +89,10 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "detectors": _detectors(parts),
         "snapshots": [
             {"step": step, "trusted_at": trusted_at, "detectors": _detectors(then)}
+            | _renamed(then["trend"], {"updates": "kept", "loss": "best"})
             for step, trusted_at, then in old["ledger"]
         ],
+        "snapshot_before_shift": None,
         "cache": {},
     }
 

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, ClassVar
 
 _IMMUTABLE = frozenset({int, float, bool, str, type(None), tuple})
@@ -35,6 +36,8 @@ def set_state(owner: Stateful, state: dict[str, Any]) -> None:
             items, value = value, copy.copy(held)
             value.clear()
             value.update(items)
+        elif type(value) is dict and is_dataclass(held):
+            value = replace(held, **value)  # type: ignore[type-var]
         elif type(value) is list and isinstance(held, deque):
             value = deque(value, held.maxlen)
         elif type(value) is list and type(held) in (tuple, set):
@@ -81,6 +84,8 @@ def encode(value: Any) -> Any:
         return {_TAG: name, "items": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, deque):
         return {_TAG: "deque", "items": encode(list(value)), "maxlen": value.maxlen}
+    if is_dataclass(value):  # it comes back as a dict, unless it is an attribute by itself
+        return {field.name: encode(getattr(value, field.name)) for field in fields(value)}
     for name, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
             return {_TAG: name, "items": encode(list(value))}

@@ -24,9 +24,14 @@ _NARROWER: dict[str, Any] = {
     "effects": dict[str, float | None],
 }
 _NUMBER = (int, float)
+_DISTANCES = ("distance", "reference_distance", "relative_distance")
 _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that are computed with, by kind
-    "step": dict.fromkeys(("host_free", "device_free", "workers", "variance_leap"), _NUMBER)
+    "step": dict.fromkeys(
+        ("host_free", "device_free", "workers", "variance_leap", "update_gain"), _NUMBER
+    )
     | {"lost_snapshots": (list,)},
+    "test": dict.fromkeys(("slope", "paired_gain", *_DISTANCES), _NUMBER),
+    "change": {**dict.fromkeys(_DISTANCES, _NUMBER), "reason": (str,)},
     "oom": {"rows": (int, type(None))},
     "hang": {"where": (str,), "seconds": _NUMBER},
     "no_updates": {"batches": (int,)},

@@ -21,6 +21,7 @@ from autopilot.runtime.options import SessionOptions
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.resume import Resumer
+from autopilot.runtime.snapshot_tester import SnapshotTester
 from autopilot.runtime.steering import CommandSources, Steering
 from autopilot.runtime.update_cycle import UpdateCycle
 from autopilot.training.checkpoints.best import BestWeights
@@ -96,7 +97,7 @@ def assemble(
     setup["snapshot"] = bool(live.store.steps) or all(ranks.gather(live.save_first(step)))
     engine = Engine(config, setup)
     if saved:
-        resumer.resume(engine, saved, bool(setup["snapshot"]))
+        resumer.resume(engine, saved)
     start = Start(
         journal.FORMAT,
         autopilot.__version__,
@@ -117,8 +118,9 @@ def assemble(
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
     meter = StepMeter(objects, layout, live.train_state, hyperparams, recorder.warn)
     diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
+    tester = SnapshotTester(objects, ranks, live, meter, recorder)
     controller = Controller(
-        engine, config, recorder, live, meter, hyperparams, diagnoses, ending, step
+        engine, config, recorder, live, meter, hyperparams, diagnoses, tester, ending, step
     )
     checkpoint_step = checkpoint.step if checkpoint else 0
     schedule = CheckpointSchedule(config.checkpoint, live, sigterm, ranks.size, checkpoint_step)

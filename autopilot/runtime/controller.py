@@ -9,9 +9,11 @@ from typing import Any
 from autopilot.config_loading import expects_a_clip
 from autopilot.core.commands import (
     Command,
+    Inform,
     RestoreSnapshot,
     RetainSnapshots,
     RunAction,
+    RunTest,
     SaveSnapshot,
     SkipUpdate,
     Warn,
@@ -23,12 +25,13 @@ from autopilot.core.records import Decision, Facts, Kind, Observation
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
 from autopilot.runtime.ending import Ending
 from autopilot.runtime.recorder import Recorder
+from autopilot.runtime.snapshot_tester import SnapshotTester
 from autopilot.runtime.update_types import Attempt, Update
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.live_run import LiveRun, SnapshotLost
 from autopilot.training.step_meter import StepMeter
 
-_ON_ALL_RANKS = ("step", "eval", "test", "check")  # the others may come to one rank alone
+_ON_ALL_RANKS = ("step", "eval", "test", "change", "check")  # others may come to one rank alone
 _DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
 
 
@@ -44,6 +47,7 @@ class Controller:
         meter: StepMeter,
         hyperparams: HyperparamOverride,
         diagnoses: DiagnosisRunner,
+        tester: SnapshotTester,
         ending: Ending,
         steps: int,
     ) -> None:
@@ -52,6 +56,7 @@ class Controller:
         self.local_events = 0  # reports, such as a hang, that other ranks may not have had
         self._engine, self._recorder, self._live = engine, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
+        self._tester = tester
         self._dry_run = config.dry_run
         self._lost: list[Facts] = []  # of rollbacks whose snapshot could not be read
         self._ending = ending
@@ -102,6 +107,13 @@ class Controller:
     def suspects_fault(self) -> bool:
         return self._engine.suspicious
 
+    def wants_updates_sampled(self) -> bool:
+        """Whether a test may soon need to know if the optimizer alone has moved the weights."""
+        return self._engine.suspicious or self._engine.in_opening
+
+    def suspects_clip(self) -> bool:
+        return self._engine.held_by_clip
+
     def last_step_time(self) -> float:
         return self._engine.latest_metrics.get("step_time", 0.0)
 
@@ -111,7 +123,7 @@ class Controller:
 
     def sample_dead_units(self, step: int) -> tuple[float, str] | None:
         """Now and then, the share of dead units in the worst layer, and that layer's name."""
-        return self._diagnoses.sample(step, self._engine.stats.loss_stats)
+        return self._diagnoses.sample(step)
 
     def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
         """`without_stop` gives a state from which a resumed run trains on."""
@@ -156,11 +168,23 @@ class Controller:
         if self.stop_reason is not None and seen.kind != "failed":
             self._notice_stop(commands)
             if seen.kind != "hang":
-                self._ending.save_weights(together=seen.kind in ("step", "eval"))
+                self._ending.save_weights(together=seen.kind in ("step", "eval", "test"))
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
             self._apply_overrides()
             self._exit_if_asked(seen)
-        return Update.SKIP if SkipUpdate() in commands else Update.APPLY
+        update = Update.SKIP if SkipUpdate() in commands else Update.APPLY
+        for test in (command for command in commands if isinstance(command, RunTest)):
+            facts = self._tester.run(test, attempt, seen.step)
+            result = Observation("test", seen.step, time.time(), {}, facts)
+            if self.decide(result, attempt) is Update.SKIP:
+                update = Update.SKIP
+        return update
+
+    def report_change(self, facts: Facts) -> None:
+        """Tells the engine that the user has changed the weights, the data or the loss."""
+        measured = self._tester.measure_change(self._engine.snapshot_steps, facts)
+        if measured is not None:
+            self.decide(Observation("change", self.steps, time.time(), {}, measured))
 
     def report(self, kind: Kind, facts: Facts) -> Update:
         """Decides on an event that comes between two updates, such as a hang."""
@@ -202,6 +226,8 @@ class Controller:
             case RunAction(action, made):
                 with self._reporting_failure(action.name, made.id):
                     action.apply(self._live, made)
+            case Inform(message):
+                self._recorder.note("info", message)
             case Warn(message):
                 self._recorder.warn(message)
 
@@ -239,7 +265,7 @@ class Controller:
 
     def _exit_if_asked(self, seen: Observation) -> None:
         # With a checkpoint asked for too, the exit waits until that has been written.
-        deferred = self._live.checkpoint_wanted and seen.kind in ("step", "eval")
+        deferred = self._live.checkpoint_wanted and seen.kind in ("step", "eval", "test")
         if self._live.exit_code is not None and not deferred:
             raise SystemExit(self._live.exit_code)
 

@@ -3,9 +3,7 @@
 from typing import Any
 
 from autopilot.core.config.model import Config
-from autopilot.core.loss_stats import LossStats
 from autopilot.core.records import Decision
-from autopilot.core.startup_stats import LOOK_STEP
 from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.runtime.recorder import Recorder
@@ -74,14 +72,12 @@ class DiagnosisRunner:
         if diagnosis and ("source" in diagnosis or not unasked):  # most stalls have no such cause
             decision.evidence["diagnosis"] = diagnosis
 
-    def sample(self, step: int, loss_stats: LossStats) -> tuple[float, str] | None:
+    def sample(self, step: int) -> tuple[float, str] | None:
         """Called at each step. Now and then it returns a share of dead units, and their layer."""
         if not self._sample_every:
             return None
         found = None
         left = -step % self._sample_every
-        if loss_stats.kept <= LOOK_STEP and loss_stats.startup.blew_up():
-            left = min(left, LOOK_STEP - loss_stats.kept)
         if left <= _SAMPLED_STEPS:
             with self._recorder.guarded("the search for dead units"):
                 if not left:

@@ -33,13 +33,13 @@ class Resumer:
     best_weights: BestWeights
     recorder: Recorder
 
-    def resume(self, engine: Engine, saved: Mapping[str, Any], has_snapshot: bool) -> None:
+    def resume(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         """A state from `Session.state_dict` names the folder that has its best weights."""
         if not engine.load_state_dict(saved["engine"]):
             self.recorder.note("info", _OTHER_RULES, saved["step"])
-        if "run_dir" in saved and self.config.uses("restore_best") and not self.config.dry_run:
+        if "run_dir" in saved and self.config.uses("restore_best"):
             self._load_best_weights(engine, saved)
-        engine.resume(self._held_snapshots(saved["step"] if has_snapshot else None))
+        engine.resume(self._held_snapshots())
 
     def check(self, saved: object, start: Start) -> None:
         """Raises `AutopilotError`, and changes nothing, unless `saved` can be loaded."""
@@ -58,15 +58,13 @@ class Resumer:
         step = saved["step"]
         self.live.forget_snapshots(step)
         has_snapshot = all(self.ranks.gather(self.live.save_first(step)))
-        self.resume(engine, saved, has_snapshot)
+        self.resume(engine, saved)
         setup = start.setup | {"snapshot": has_snapshot}
         now = {"step": step, "time": time.time(), "setup": setup, "engine": engine.state_dict()}
         self.recorder.restart(dataclasses.replace(start, **now))
 
-    def _held_snapshots(self, step: int | None) -> list[SnapshotKey]:
-        """The snapshots that came through a resume. A dry run copies none, so it imagines them."""
-        if self.config.dry_run:
-            return ["best"] if step is None else ["best", step]
+    def _held_snapshots(self) -> list[SnapshotKey]:
+        """The snapshots that came through a resume."""
         named: tuple[SnapshotKey, ...] = ("best", "trial")
         return [*self.live.snapshot_steps, *(key for key in named if self.live.has(key))]
 

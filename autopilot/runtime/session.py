@@ -207,6 +207,10 @@ class Session:
         if validation:
             self._validate(validation)
 
+    def expect_change(self, reason: str) -> None:
+        self._refuse_if_closed()
+        self._cycle.expect_change(reason)
+
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Adds training metrics to the next update."""
         self._meter.training.add(metrics)

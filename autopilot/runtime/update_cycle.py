@@ -16,6 +16,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
 from autopilot.runtime.step_observation import add_overrides, step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
+from autopilot.runtime.weight_changes import WeightChanges
 from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.distributed.replicas import Replicas
@@ -50,6 +51,7 @@ class UpdateCycle:
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
         self._replicas = Replicas(objects, recorder.warn)
+        self._changes = WeightChanges(live)
         self._first_step = controller.steps + 1
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
@@ -88,6 +90,7 @@ class UpdateCycle:
                 reading = self._meter.read(step, scale, scaled, candidate)
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
+            self._changes.before_decision(step, reading, controller.wants_updates_sampled())
             if dead := controller.sample_dead_units(step):
                 reading.numbers["dead_fraction"] = dead[0]
             if candidate is not None:
@@ -105,6 +108,8 @@ class UpdateCycle:
                 reading = agreed
                 if self.ranks_joined:  # their weights are behind, so these make no snapshot
                     candidate = None
+            if change := reading.facts.pop("change", None):
+                controller.report_change(change)
             self._choose_loss(reading)
             if step == self._first_step:
                 controller.warn_of_missing_clip(reading.loop_clip_norm)
@@ -136,6 +141,9 @@ class UpdateCycle:
                 return update
             if clip_norm is not None:
                 self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
+            if step >= self._changes.gain_due and controller.suspects_clip():
+                rate = seen.metrics.get("lr", 0.0) / self._meter.loss_scale
+                self._changes.measure_gain(step, rate)
             live.keep_buffers()
             return update
         finally:
@@ -166,7 +174,12 @@ class UpdateCycle:
 
     def exit_update(self) -> None:
         self._hyperparams.undo_multiply()
+        self._changes.after_update()
         self._live.begin_snapshot(self._controller.steps + 1)
+
+    def expect_change(self, reason: str) -> None:
+        """The engine hears of it with the next update or validation, when the change is made."""
+        self._changes.expect(reason)
 
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
@@ -246,6 +259,8 @@ class UpdateCycle:
         return OomReport(facts, self._controller.report("oom", cast(Facts, facts)))
 
     def _validate_now(self) -> None:
+        if change := next(filter(None, self._ranks.gather(self._changes.take_expected())), None):
+            self._controller.report_change(change)
         # The buffers count as validated, unless a batch that is yet to be checked has changed them.
         if not self._meter.has_batch_in_hand():
             self._live.keep_buffers()

@@ -22,7 +22,9 @@ from autopilot.training.snapshot_plan import (
     protection_lines,
 )
 from autopilot.training.snapshot_store import Key
+from autopilot.training.tracked_writes import TrackedWrites
 from autopilot.training.train_state import UNCHECKED, TrainState, Tree
+from autopilot.training.update_sampler import UpdateSampler
 
 _NAMES: dict[Key, str] = {"best": "the best weights", "trial": "the state from before the trial"}
 _RETRY_STEPS = 5  # at least, after a state that could not become a snapshot
@@ -55,13 +57,13 @@ class LiveRun:
         self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
         self._interval = SnapshotInterval(config.snapshots.every_steps)
         self._first_due = self._interval.due_at
+        self.writes = TrackedWrites(objects)
+        self.sampler = UpdateSampler(objects)
         self.checkpoint_wanted = False
         self.exit_code: int | None = None
         actions = [action for policy in config.policies for action in policy.do]
         self._with_schedule = any(getattr(action, "rewind_schedule", False) for action in actions)
-        # Giving up restores the last good weights, so those detectors need snapshots too.
-        self._rolls_back = config.uses("rollback") or any(map(config.guards, ("nan", "divergence")))
-        self._copies = not config.dry_run
+        self.rolls_back = config.needs_snapshots
         self._versions: list[int] | None = None
         self._promised: list[int] = []  # a first snapshot that the first update will take
         self.lost_snapshots: list[int] = []  # that the engine lists and has yet to be told of
@@ -94,7 +96,7 @@ class LiveRun:
 
     def describe_protection(self) -> list[str]:
         """What snapshots will cost and how far back a rollback would go, for the banner."""
-        if not (self._rolls_back and self._copies):
+        if not self.rolls_back:
             return []
         size = sum(expected_sizes(self._objects, self.train_state.view()).values())
         return protection_lines(self.store, self._settings, size)
@@ -103,9 +105,7 @@ class LiveRun:
         return key in self.store
 
     def save(self, key: Key) -> None:
-        """Takes a snapshot of the state as the last update left it. A dry run copies nothing."""
-        if not self._copies:
-            return
+        """Takes a snapshot of the state as the last update left it."""
         if key == "best":
             self.store.put(key, self.train_state.weights())
             return
@@ -115,12 +115,7 @@ class LiveRun:
 
     def begin_snapshot(self, step: int) -> None:
         """After an update. If `step`, the next, may bring a snapshot, the copy starts at once."""
-        if (
-            self._has_streams
-            and step >= self._interval.due_at
-            and self._rolls_back
-            and self._copies
-        ):
+        if self._has_streams and step >= self._interval.due_at and self.rolls_back:
             try:
                 self.store.begin_copy(self._whole_state())
             except Exception as error:
@@ -151,6 +146,8 @@ class LiveRun:
             if rewind_schedule and "schedule" in saved:
                 self.train_state.load_schedule(saved["schedule"])
         finally:
+            self.writes.mark()
+            self.sampler.clear()
             self._wait_for_readers(together)
 
     def retain(self, keys: Collection[Key]) -> None:
@@ -165,6 +162,7 @@ class LiveRun:
         self._promised = []
         self.retain(())
         self.store.drop("best")
+        self.writes.mark()
         self._interval.due_at = step + self._first_due
 
     def absorb(self, other: "LiveRun") -> None:
@@ -192,13 +190,13 @@ class LiveRun:
 
         The first update takes it again, so a large state is copied only then.
         """
-        if not self._rolls_back or self.train_state.damage():
+        if not self.rolls_back or self.train_state.damage():
             return False
         if (
             self.store.is_shared
             or bytes_needed(self.train_state.view()) > snapshot_interval.SMALL_BYTES
         ):
-            self._promised = [step] if self._copies else []
+            self._promised = [step]
         else:
             self.save(step)
         self._versions = self._weight_versions()
@@ -217,9 +215,17 @@ class LiveRun:
         elif self.store.is_shared:  # the other ranks count each copy
             self.store.put(step, {UNCHECKED: True})
 
+    def accept_written_state(self) -> bool:
+        """After the user's own write. Returns whether the state is finite."""
+        self.store.cancel_copy()
+        if self.train_state.damaged_buffer():
+            return False
+        self.train_state.buffers.refresh()
+        return not self.train_state.damage()
+
     def snapshot_candidate(self, step: int) -> Tree | None:
         """References to the state before update `step`, where a snapshot is due."""
-        due = step >= self._interval.due_at and self._rolls_back
+        due = step >= self._interval.due_at and self.rolls_back
         return self.train_state.view() if due else None
 
     def affordable_interval(self, step: int, step_seconds: float) -> int:
@@ -239,7 +245,7 @@ class LiveRun:
 
     def find_lost(self, listed: Collection[int]) -> None:
         """Notes which of the snapshots that the engine has `listed` were not kept."""
-        held = self.snapshot_steps if self._copies else listed
+        held = self.snapshot_steps
         self.lost_snapshots = [step for step in listed if step not in held]
 
     def note_losses(self, listed: Collection[int]) -> None:

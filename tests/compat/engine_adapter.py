@@ -1,7 +1,7 @@
 """The only place where the golden traces touch the engine. Adapt it when the engine's API moves."""
 
 from autopilot.config_loading import load_config
-from autopilot.core.commands import SkipUpdate, records_in
+from autopilot.core.commands import RunTest, SkipUpdate, records_in
 from autopilot.core.engine import Engine
 from autopilot.core.rules import RULES_REVISION
 
@@ -17,6 +17,7 @@ class EngineAdapter:
     def observe(self, observation):
         """Returns the decisions and outcomes, and whether the update is withheld."""
         commands = self._engine.observe(observation)
+        self.wants_test = any(isinstance(command, RunTest) for command in commands)
         return records_in(commands), SkipUpdate() in commands
 
     def finish(self, step):

@@ -60,6 +60,10 @@ def _observations(scenario, step, engine, run, rng):
     metrics["loss"] = round(float(scenario["loss"](step, healthy, run)), 4)
     snapshot = {"snapshot": True} if step % 25 == 1 and scenario["setup"]["snapshot"] else {}
     yield Observation("step", step, float(step), metrics, snapshot | scenario["facts"](step))
+    if engine.wants_test:
+        yield Observation(
+            "test", step, float(step), {}, scenario["tests"](metrics["loss"] - healthy)
+        )
     for kind, metrics, facts in scenario["after"](step):
         yield Observation(kind, step + (kind != "eval"), float(step), metrics, dict(facts))
 

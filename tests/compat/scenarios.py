@@ -10,11 +10,24 @@ def falling(step):
     return 1 + 2 * math.exp(-step / 80)
 
 
+def measured(slope, moved, paired=None):
+    """Test results, with the slope and the paired gain as multiples of the rise."""
+
+    def result(rise):
+        far = moved if rise > 0.2 else 1.0
+        facts = {"slope": slope * rise, "distance": far, "relative_distance": far / 10}
+        pairs = {"can_pair": True, "paired_gain": paired * rise} if paired else {}
+        return facts | pairs | {"reference_distance": 1.0}
+
+    return result
+
+
 def curve(steps, *, loss=None, noise=0.03, config=None, setup=None, **series):
     """A made-up run. Each series is a constant or a function of the step.
 
     `loss(step, healthy, run)` bends the healthy loss, and `run` holds the `lr` used and the number
     of `rollbacks` so far. `facts` are a step's, and `after` gives the observations that follow it.
+    `tests(rise)` gives the result of a test.
     """
     loss = loss or (lambda step, healthy, run: healthy)
     series = {"lr": 0.1, "grad_norm": 1.0} | series
@@ -26,6 +39,7 @@ def curve(steps, *, loss=None, noise=0.03, config=None, setup=None, **series):
         "setup": {"snapshot": True} | (setup or {}),
         "facts": series.pop("facts", lambda step: {}),
         "after": series.pop("after", lambda step: []),
+        "tests": series.pop("tests", measured(slope=2, moved=30)),
         "series": series,
     }
 
@@ -135,8 +149,11 @@ CURVES = {
     ),
     "spike_single": curve(430, loss=raised(1.5, 400, 400)),
     "spike_cured": curve(560, loss=until_rolled_back(400, 1.5)),
-    "spike_waited_out": curve(560, loss=raised(1.0, 400, 429)),
-    "spike_undone": curve(560, loss=raised(20, 400)),
+    "spike_of_the_data": curve(560, loss=raised(20, 400), tests=measured(0, 1)),
+    "spike_unexplained": curve(560, loss=raised(1.0, 400), tests=measured(0.4, 1)),
+    "spike_that_lasts": curve(560, loss=until_rolled_back(400, 1.5), tests=measured(2, 1)),
+    "spike_confirmed": curve(560, loss=until_rolled_back(400, 1.5), tests=measured(2, 30, 1)),
+    "spike_refuted": curve(560, loss=raised(1.5, 400), tests=measured(2, 30, -0.1)),
     "spike_mild_and_long": curve(700, loss=raised(0.33, 450)),
     "easy_stretch": curve(600, loss=lambda s, healthy, run: healthy * (1 - 0.7 * (400 <= s < 460))),
     "divergence_at_start": curve(200, loss=blows_up_above(0.05), lr=1.0, setup=START),

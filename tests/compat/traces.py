@@ -8,6 +8,7 @@ import gzip
 import json
 from pathlib import Path
 
+from autopilot.core.json_numbers import from_plain
 from autopilot.core.records import Decision, Observation
 from tests.compat.engine_adapter import EngineAdapter
 
@@ -42,7 +43,9 @@ def derive(lines):
             if now != held:
                 events.append({"in_force_at": step, **now})
             held = now
-        seen = Observation(line["kind"], line["step"], line["time"], metrics, line.get("facts", {}))
+        seen = Observation(
+            line["kind"], line["step"], line["time"], metrics, from_plain(line.get("facts", {}))
+        )
         records, withheld = engine.observe(seen)
         events += map(_without_wording, records)
         if withheld:

@@ -4,7 +4,7 @@ import math
 import random
 
 from autopilot.config_loading import load_config
-from autopilot.core.commands import records_in
+from autopilot.core.commands import RunTest, records_in
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation
 
@@ -26,12 +26,37 @@ def step_of(step, metrics, **facts):
     return Observation("step", step, float(step), metrics, snapshot | facts)
 
 
-def feed(engine, observations):
-    records = [record for seen in observations for record in records_in(engine.observe(seen))]
+def blaming(cause, moved=1.0):
+    """Answers the engine's tests as a run would whose weights, or whose data, are at fault."""
+
+    def answer(rise):
+        slope = 2 * rise if cause == "weights" else 0.0
+        return {
+            "slope": slope,
+            "distance": moved,
+            "reference_distance": 1.0,
+            "relative_distance": 0.1,
+        }
+
+    return answer
+
+
+def commands_for(engine, observations, answer=None):
+    """Without `answer`, tests go unanswered, as on a recorded curve."""
+    for seen in observations:
+        for command in engine.observe(seen):
+            yield command
+            if answer and isinstance(command, RunTest):
+                rise = seen.metrics.get("loss", 2.0) - 1
+                yield from engine.observe(Observation("test", seen.step, 0.0, {}, answer(rise)))
+
+
+def feed(engine, observations, answer=None):
+    records = records_in(commands_for(engine, observations, answer))
     return [record for record in records if isinstance(record, Decision)]
 
 
-def findings(name, metrics_at, steps=600, settings=None, setup=None, facts_at=None):
+def findings(name, metrics_at, steps=600, settings=None, setup=None, facts_at=None, answer=None):
     """What one detector finds, with nothing done about it."""
     engine = engine_for(
         setup,
@@ -40,7 +65,8 @@ def findings(name, metrics_at, steps=600, settings=None, setup=None, facts_at=No
         detectors={name: settings or {}},
     )
     facts_at = facts_at or (lambda step: {})
-    return feed(engine, (step_of(s, metrics_at(s), **facts_at(s)) for s in range(1, steps + 1)))
+    run = (step_of(s, metrics_at(s), **facts_at(s)) for s in range(1, steps + 1))
+    return feed(engine, run, answer)
 
 
 def evals(values, name="val_loss"):

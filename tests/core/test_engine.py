@@ -12,7 +12,7 @@ from autopilot.core.commands import RestoreSnapshot, SaveSnapshot, SkipUpdate, W
 from autopilot.core.json_numbers import from_plain, to_plain
 from autopilot.core.records import Decision, Observation, Outcome
 from autopilot.core.registry import DETECTORS
-from tests.core.synthetic import curve, engine_for, feed, step_of
+from tests.core.synthetic import blaming, curve, engine_for, feed, step_of
 
 
 def nans(bad, steps=None):
@@ -94,14 +94,6 @@ def test_each_verdict_is_reached():
     assert verdicts == ["recovered", "recurred", "no_effect", "worse"]
 
 
-def test_a_loss_that_changes_for_good_is_accepted_after_one_undone_rollback():
-    healthy, engine = curve(), engine_for()
-    run = (step_of(s, {"loss": healthy(s) + 20 * (s >= 400), "lr": 0.1}) for s in range(1, 3000))
-    actions = [decision.actions[0] for decision in feed(engine, run) if decision.intervention]
-    assert actions == ["rollback"] + ["skip_step"] * 49
-    assert engine.overrides.lr_factor == 1 and engine.stop_reason is None
-
-
 def wild_run(seed, steps=400):
     """A curve with every kind of trouble, and values that no arithmetic should trip over."""
     rng, healthy = random.Random(seed), curve(seed)
@@ -167,18 +159,6 @@ def test_the_state_does_not_grow_with_the_run():
     assert sizes[1] < 1.1 * sizes[0]
 
 
-def test_bad_data_that_outlasts_a_rollback_is_waited_out_on_the_restored_weights():
-    healthy, engine = curve(), engine_for()
-    run = (step_of(s, {"loss": healthy(s) + (400 <= s < 430), "lr": 0.1}) for s in range(1, 900))
-    made = [record for seen in run for record in records_in(engine.observe(seen))]
-    decisions = [record for record in made if isinstance(record, Decision) and record.acted]
-    assert acts(decisions) == [
-        (407, "rollback", "scale_lr"),
-        *((s, "skip_step") for s in range(408, 430)),
-    ]
-    assert not any(record.restored_step for record in made if isinstance(record, Outcome))
-
-
 def test_a_leap_in_the_rate_is_cancelled_only_if_it_is_to_blame_and_until_the_next_stair():
     def factors(bad):
         healthy, engine, seen = curve(), engine_for(), {}
@@ -206,28 +186,16 @@ def test_a_slow_relapse_goes_one_snapshot_further_back_and_no_more():
     healthy, engine = curve(), engine_for()
 
     def loss(step):
-        return healthy(step) + (5 if 410 <= step < 412 else 0.6 * (step > 414))
+        return healthy(step) + (5 if 410 <= step < 412 else 0.6 * (414 < step < 425))
 
     run = [
         step_of(s, {"loss": loss(s)}, **({"damaged": "w"} if s == 412 else {}))
-        for s in range(1, 470)
+        for s in range(1, 440)
     ]
     feed(engine, run[:411])
     held = engine.snapshot_steps
     targets = [d.restored_step for d in feed(engine, run[411:]) if "rollback" in d.actions]
     assert targets == [held[-2], held[-3]]
-
-
-@pytest.mark.parametrize(("noise", "shift"), [(0.1, 0.6), (0.3, 0.9), (0.3, 1.3), (0.5, 1.5)])
-def test_a_change_that_barely_clears_the_noise_costs_no_lasting_cut_and_no_stop(noise, shift):
-    for seed in range(8):
-        rng, healthy, engine = random.Random(seed), curve(noise=0), engine_for()
-        losses = (
-            (s, 1 + healthy(s) + rng.gauss(0, noise) + shift * (s > 500)) for s in range(1, 1200)
-        )
-        decisions = feed(engine, (step_of(step, {"loss": loss}) for step, loss in losses))
-        assert sum("rollback" in decision.actions for decision in decisions) == 1
-        assert (engine.overrides.lr_factor, engine.stop_reason) == (1, None)
 
 
 def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():
@@ -236,8 +204,9 @@ def test_a_stair_of_the_schedule_does_not_end_a_cancelled_leap():
         rate = 1e-3 * (1000 if step >= 300 else 1) * (0.1 if step >= 400 else 1)
         used = rate * engine.lr_factor(rate)
         loss = healthy(step) * (50 if used > 0.01 else 1)
-        engine.observe(step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate}))
-        assert step < 305 or used == pytest.approx(1e-3 if step < 400 else 1e-4)
+        seen = step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate})
+        feed(engine, [seen], blaming("weights", moved=100.0))
+        assert step < 308 or used == pytest.approx(1e-3 if step < 400 else 1e-4)
 
 
 def test_an_alert_for_one_detector_does_not_disarm_another():

@@ -60,7 +60,7 @@ def test_wrap_alone_guards_a_loop_that_never_mentions_the_pilot():
 
 
 @pytest.mark.parametrize("memory_mb", [None, 0], ids=["memory", "disk"])
-def test_rollbacks_restore_the_exact_state_and_a_returning_fault_goes_further(memory_mb):
+def test_rollbacks_restore_the_exact_state(memory_mb):
     model = toy.network(batch_norm=True)
     optimizer = adam(model)
     history = {}
@@ -70,8 +70,9 @@ def test_rollbacks_restore_the_exact_state_and_a_returning_fault_goes_further(me
             state = copy.deepcopy(optimizer.state_dict()["state"])
             history[step] = (toy.weights(model), state)
         assert bool(list(pilot.run_dir.glob("snapshots/*/*.pt"))) == (memory_mb == 0)
-    # Step 75's snapshot has not earned trust yet, and an immediate repeat is no relapse.
-    assert [(d.step, d.restored_step) for d in pilot.decisions] == [(80, 50), (81, 50), (90, 25)]
+    # Step 75's snapshot has not earned trust yet, and an immediate repeat is no relapse. The
+    # relapse goes no further back, since the weights of step 25 were clearly worse.
+    assert [(d.step, d.restored_step) for d in pilot.decisions] == [(80, 50), (81, 50), (90, 50)]
     for decision in pilot.decisions:
         torch.testing.assert_close(
             history[decision.step], history[decision.restored_step], rtol=0, atol=0
@@ -235,7 +236,7 @@ def test_a_run_of_bad_batches_costs_only_those_batches():
     toy.train(None, twin, twin_optimizer, 59)
     toy.train(None, twin, twin_optimizer, 31, first=90)
     assert toy.same(model.state_dict(), twin.state_dict()) and toy.verified(pilot)
-    assert [d.outcome for d in pilot.decisions if "rollback" in d.actions] == ["no_effect"]
+    assert {action for d in pilot.decisions for action in d.actions} == {"skip_step"}
 
 
 @pytest.mark.parametrize("policies", [[], [{**HEADLINE[0], "limit": 2}]], ids=["default", "spent"])

@@ -18,7 +18,7 @@ def fit_digits(make_optimizer, seed=0, ruin_at=None, **config):
     with toy.wrap(model, make_optimizer(model.parameters()), **config) as pilot:
         for step in range(1, 301):
             if step == ruin_at:
-                nn.init.normal_(model[0].weight, std=10)
+                model[0].weight.data.normal_(std=10)
             rows = torch.randint(len(IMAGES), (32,))
             pilot.step(toy.loss_of(model), (IMAGES[rows], LABELS[rows]))
     assert toy.verified(pilot)
@@ -45,7 +45,7 @@ def test_a_rate_that_kills_the_network_is_cut_until_it_learns(kind, rate):
 def test_damage_before_anything_is_learned_is_not_blamed_on_the_rate():
     pilot, loss = fit_digits(lambda parameters: torch.optim.Adam(parameters, 2e-3), ruin_at=6)
     (rollback,) = (d for d in pilot.decisions if "rollback" in d.actions)
-    assert "what else writes" in rollback.advice[0]
+    assert "other than the optimizer" in rollback.advice[0]
     assert toy.logged(pilot, "lr")[300] == 2e-3 and loss < 0.4
 
 

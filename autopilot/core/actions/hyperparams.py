@@ -47,12 +47,12 @@ class ScaleLr(_Scale):
     give_back: PositiveInt | None = None
     """Hold the change for this many healthy steps, then ease it out over as many."""
     to_proven: bool = False
-    """Cut further, if need be, to the highest rate that the weights have been trained at. After a
+    """Cut further, if need be, to the highest rate that the weights have done well at. After a
     rollback, those are the restored ones."""
 
     def plan(self, context: ActionContext) -> str:
         overrides = context.overrides
-        now = context.stats.lr.rate * overrides.lr_factor
+        now = overrides.capped(context.stats.lr.rate) * overrides.lr_factor
         factor, proven = self.factor, context.stats.loss_stats.proven_rate
         if self.to_proven and 0 < proven < factor * now:
             factor = proven / now
@@ -66,6 +66,24 @@ class ScaleLr(_Scale):
         words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
         words += f" from {now:.3g} to {now * factor:.3g}" if now else f" by a factor of {factor:g}"
         return words + (f" for {self.give_back} healthy steps" if self.give_back else "")
+
+
+@register
+class CapLr(Action):
+    """Keeps the learning rate from rising past a ceiling, however far the schedule goes on up."""
+
+    name = "cap_lr"
+
+    factor: PositiveFloat = 0.5
+    """The ceiling, as a share of the highest rate at which the loss was still at its best."""
+
+    def plan(self, context: ActionContext) -> str:
+        overrides = context.overrides
+        ceiling = self.factor * context.stats.loss_stats.proven_rate
+        if not ceiling > 0:
+            return "found no rate that has worked"
+        overrides.lr_cap = overrides.capped(ceiling / overrides.lr_factor)
+        return f"capped the learning rate at {overrides.lr_cap * overrides.lr_factor:.3g}"
 
 
 @register

@@ -82,8 +82,9 @@ class Config(Settings):
     """Clip gradients to this norm; `auto` follows the run's own norms. Off by default."""
     policies: tuple[Policy, ...] = ()
     """Policies for a detector replace the default ones for that detector."""
-    defaults: bool = True
-    """Keep the default policies of the other detectors."""
+    defaults: bool | Literal["cautious"] = True
+    """Keep the default policies of the other detectors. `cautious` keeps only their remedies for
+    values that are not finite and for running out of memory, and alerts on all else."""
     detectors: Annotated[
         dict[str, Settings], PlainValidator(_tuning), PlainSerializer(_dump_tuning)
     ] = Field(default_factory=dict)
@@ -145,6 +146,12 @@ class Config(Settings):
         """The metric that picks the best weights, and the sign that makes lower values better."""
         settings = self.settings_for("overfitting")
         return settings.monitor, settings.sign
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether anything may restore a snapshot, or test the weights against one."""
+        tested = ("nan", "divergence", "loss_spike", "gradient_explosion")
+        return self.uses("rollback") or any(map(self.guards, tested))
 
     def uses(self, action: str) -> bool:
         """Whether any policy has this action."""

@@ -24,6 +24,7 @@ CIRCUMSTANCES = {
     "step": "the step",
     "learned": "whether the loss has clearly fallen so far",
     "relapses": "rollbacks in a row before this fault, each within 300 steps of the next",
+    "mistake": "whether a mistake that blows runs up, such as a missing zero_grad, has been named",
     "lr_jump": "how far the loop's rate leapt above its peak as the fault began or relapsed",
 }
 

@@ -1,16 +1,25 @@
 """The base class of detectors, and the statistics that they share."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from autopilot.core import settings as base
 from autopilot.core.loss_stats import LossStats
 from autopilot.core.lr_tracker import LrTracker
-from autopilot.core.records import Finding, Observation
+from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.stateful import Stateful
 
-_LEAP = 15.0  # more than a stair of most warm-ups
+# The evidence of a finding that comes out of a test.
+TESTED_EVIDENCE = (
+    "cause",
+    "lasting",
+    "unprovoked",
+    "overdriven",
+    "lr_rise",
+    "moved",
+    "level",
+    "height",
+)
 
 
 @dataclass(slots=True)
@@ -19,26 +28,6 @@ class RunStats:
 
     loss_stats: LossStats
     lr: LrTracker
-
-    @property
-    def rate_was_working(self) -> bool:
-        """The latest leap in the rate was no part of getting started."""
-        before, jump = self.lr.rate_before, self.lr.last_jump
-        return self.loss_stats.learned or self.loss_stats.startup.spoils(before, before * jump)
-
-    @property
-    def leniency(self) -> float:
-        """Scales how large a rise must be: less after a working rate has leapt."""
-        return 0.4 if self.lr.recent_jump > _LEAP and self.rate_was_working else 1.0
-
-    @property
-    def familiar(self) -> float:
-        """A loss that is no fault, since the run was there before a stretch of easy data."""
-        return self.loss_stats.familiar if self.lr.recent_jump == 1 else -math.inf
-
-    def onset(self, step: int, unprovoked: bool) -> int:
-        """A run that blows itself up before it has learned loses nothing by starting again."""
-        return step if self.loss_stats.learned or unprovoked else 1
 
 
 class Detector(Stateful):
@@ -59,23 +48,26 @@ class Detector(Stateful):
     evidence: ClassVar[tuple[str, ...]] = ()  # the keys that a policy's `if` can test
     fatal: ClassVar[bool] = False  # when its policies are spent, the run stops
     blocks_update: ClassVar[bool] = False  # whatever the policy, the update is not applied
+    names_a_mistake: ClassVar[bool] = False  # in the user's script; later findings cite it
+    causes_damage: ClassVar[bool] = False  # that mistake blows runs up, at whatever rate
     wants_progress: ClassVar[bool] = False  # a cure must lower the loss, not merely restore it
     rewinds: ClassVar[bool] = True  # its state goes back with a rollback
     priority: ClassVar[int] = 100  # lower looks first; a skipped update is hidden from the rest
 
     constants = ("settings", "run")
-    suspicious = False  # set while a fault may be building, so that no snapshot is taken
 
     def __init__(self, settings: Any, run: RunStats) -> None:
         self.settings = settings
         self.run = run
-        self.suspicious = False
         self.reset()
 
     def reset(self) -> None:
         """Sets the state to that of a new run."""
 
-    def check(self, seen: Observation) -> Finding | None:
+    def move_baseline(self) -> None:
+        """Called when a higher loss has been found to be the data's, and is the new normal."""
+
+    def check(self, seen: Observation) -> Finding | Suspicion | None:
         """Returns what is wrong, as `self.found(...)` builds it, or None."""
         raise NotImplementedError
 

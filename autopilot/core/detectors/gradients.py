@@ -1,9 +1,10 @@
+"""Detectors of gradients that vanish and of units that never fire."""
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector
 from autopilot.core.records import Finding, Observation
 from autopilot.core.registry import register
-from autopilot.core.startup_stats import LOOK_STEP
 
 
 @register
@@ -44,8 +45,8 @@ class GradientVanishing(Detector):
         if told or not vanished:
             return None
         return self._finding(
-            (seen),
-            (f"the gradient norm is {norm:.3g}, from a peak of {self.peak:.3g}"),
+            seen,
+            f"the gradient norm is {norm:.3g}, from a peak of {self.peak:.3g}",
             (
                 "Exactly zero: look for a detached graph, dead ReLUs or an underflow."
                 if norm == 0
@@ -60,8 +61,7 @@ class GradientVanishing(Detector):
 class DeadNeurons(Detector):
     """In some layer, `share` of the units did not fire once over a few sampled steps.
 
-    A run whose first updates blew the loss up is also sampled after 40 steps. It is `overdriven`
-    if a whole layer is dead by then, or 90% of one while the loss has not halved.
+    It is `overdriven` if 90% of a layer is dead and the loss is twice what it started at.
 
     Fooled by: activations called as functions rather than modules, and compiled models, neither
     of which can be sampled; layers that are sparse by design.
@@ -89,23 +89,12 @@ class DeadNeurons(Detector):
         told, self.told = self.told, share >= self.settings.share
         if told or not self.told:
             return None
-        overdriven = self._overdriven(share)
+        overdriven = share >= 0.9 and self.run.loss_stats.level > 2 * self.run.loss_stats.start
         layer = seen.facts.get("dead_layer", "a layer")
         return self._finding(
-            (seen),
-            (f"{share:.0%} of the units in {layer} never fire"),
-            ("Units die when a large update pushes them below zero: lower the rate, or warm up."),
+            seen,
+            f"{share:.0%} of the units in {layer} never fire",
+            "Units die when a large update pushes them below zero: lower the rate, or warm up.",
             evidence={"overdriven": overdriven, "share": share, "layer": layer},
             onset=1 if overdriven else None,
-        )
-
-    def _overdriven(self, share: float) -> bool:
-        loss_stats = self.run.loss_stats
-        if not (
-            loss_stats.windows and loss_stats.kept <= 2 * LOOK_STEP and loss_stats.startup.blew_up()
-        ):
-            return False
-        # A wide layer can lose most of its units and still learn well.
-        return share == 1 or (
-            share >= 0.9 and loss_stats.windows[-1].loss > loss_stats.startup.first / 2
         )

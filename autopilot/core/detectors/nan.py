@@ -1,9 +1,11 @@
+"""The detector of values that are not finite."""
+
 import math
 
 from pydantic import PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector
-from autopilot.core.records import Finding, Observation
+from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.registry import register
 
 _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by then
@@ -15,7 +17,8 @@ class Nan(Detector):
 
     A GradScaler's overflow is routine and is not reported until the loss scale has fallen below
     `overflow_floor`. `damaged` says that the weights, the optimizer or a `state` object are hit;
-    `lasting` is true then, and at the step where a streak reaches `patience`.
+    it is `lasting` then. When a streak reaches `patience`, the weights are [tested](judgement.md),
+    and it is `lasting` too if they have jumped, or an older snapshot has a finite loss.
 
     Fooled by: a trainer that logs something else in place of NaN, and, in a history with no loss
     scale, a few non-finite gradient norms, which are taken for overflows.
@@ -23,13 +26,22 @@ class Nan(Detector):
 
     class Settings(Detector.Settings):
         patience: PositiveInt = 5
-        """Bad steps in a row after which the weights are suspected although they are finite."""
+        """Bad steps in a row after which the weights are tested although they are finite."""
         overflow_floor: PositiveFloat = 1e-3
         """The loss scale below which an overflow counts as a fault."""
 
     name = "nan"
     sees = ("step", "eval")
-    evidence = ("what", "damaged", "streak", "lasting")
+    evidence = (
+        "what",
+        "damaged",
+        "streak",
+        "lasting",
+        "unprovoked",
+        "overdriven",
+        "lr_rise",
+        "moved",
+    )
     fatal = True
     blocks_update = True
     rewinds = False
@@ -97,19 +109,25 @@ class Nan(Detector):
             advice = "Look for sqrt, norm, pow or a masked division at zero in the backward pass."
         else:
             advice = "Look in this batch for NaN, a fully masked target, or a log or division at 0."
+        facts = {"what": what, "damaged": False, "streak": streak}
+        suspicion = Suspicion(
+            self.name, self.onset, kind="not_finite", message=message, evidence=facts
+        )
         return self._finding(
-            (seen),
-            (message),
-            (advice),
+            seen,
+            message,
+            advice,
             evidence={
                 "what": what,
                 "damaged": bool(damaged),
                 "streak": streak,
-                "lasting": bool(damaged) or streak == self.settings.patience,
+                "overdriven": False,
+                "lasting": bool(damaged),
                 **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
             },
             onset=self.onset if streak > 1 else None,
-            lasting=bool(damaged) or streak == self.settings.patience,
+            lasting=bool(damaged),
+            suspicion=suspicion if streak == self.settings.patience and not damaged else None,
         )
 
 

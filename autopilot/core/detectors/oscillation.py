@@ -36,7 +36,7 @@ class Oscillation(Detector):
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
         block = loss_stats.windows[-1]
-        saws = block.zigzag < -0.6 and block.spread > 0.05 * abs(block.mean)
+        saws = block.autocorrelation < -0.6 and block.spread > 0.05 * abs(block.mean)
         calm = max((earlier.spread for earlier in loss_stats.windows[:3]), default=math.inf)
         wide = block.spread > self.settings.ratio * calm and block.loss > loss_stats.best + calm
         swings = (saws or wide) and block.spread > 0.1 * loss_stats.gain
@@ -48,8 +48,8 @@ class Oscillation(Detector):
         if first.mean - block.mean > block.spread / 2:
             return None
         return self._finding(
-            (seen),
-            (f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling"),
+            seen,
+            f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling",
             (
                 "It overshoots at every step: halve the rate."
                 if saws

@@ -1,3 +1,5 @@
+"""The detector of a validation metric that gets worse while training goes well."""
+
 import math
 import re
 from typing import Literal, Self
@@ -31,6 +33,9 @@ class Overfitting(Detector):
     validation does not count during a warm-up, nor while the metric is quickly mending. A curve
     without noise, which turns once and then rises more than `patience` times, need only rise by
     three times `tolerance` and 5% of its own fall.
+
+    `improved` is false where the best is only the first value, and is either worse than the
+    untrained loss or came just after the data changed, as in a curriculum.
 
     A gap between training and validation loss is no sign by itself, so that rule is off unless
     `gap` is set.
@@ -78,7 +83,7 @@ class Overfitting(Detector):
 
     name = "overfitting"
     sees = ("eval",)
-    evidence = ("value", "best", "best_step")
+    evidence = ("value", "best", "best_step", "improved")
     settings: Settings
 
     def reset(self) -> None:
@@ -89,6 +94,9 @@ class Overfitting(Detector):
         self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
         self.last_losses = [math.nan] * 3  # the training loss just before each validation
+
+    def move_baseline(self) -> None:
+        self.reset()
 
     def watches(self) -> tuple[str, ...]:
         return (self.settings.monitor,)
@@ -130,14 +138,19 @@ class Overfitting(Detector):
         if clear and loss < self.loss_at_best:
             message += f" while the training loss fell from {self.loss_at_best:.3g} to {loss:.3g}"
         return self._finding(
-            (seen),
-            (message),
+            seen,
+            message,
             (
                 "It never improved: check that validation matches training, and lower the rate."
                 if self.best == self.first
                 else f"Train for about {self.best_step} steps, or add data or regularisation."
             ),
-            evidence={"value": value, "best": best, "best_step": self.best_step},
+            evidence={
+                "value": value,
+                "best": best,
+                "best_step": self.best_step,
+                "improved": self._improved(),
+            },
             onset=self.best_step + 1,
         )
 
@@ -159,6 +172,14 @@ class Overfitting(Detector):
             self.dip = turned
         if self.values - self.values_to_best <= _NEARBY:
             self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+
+    def _improved(self) -> bool:
+        """Whether the best is worth going back to, and not merely the first of a moving series."""
+        stats = self.run.loss_stats
+        if stats.shifts:
+            return self.values_to_best > 2
+        untrained = self.settings.monitor == "val_loss" and self.best > stats.start
+        return self.values_to_best > 1 or not untrained
 
     def _is_a_plain_v(self, rise: float) -> bool:
         """Down without a turn and then up without one leaves nothing to chance."""

@@ -100,12 +100,12 @@ class MemoryGrowth(Detector):
             return None
         self.told[where] = left
         return self._finding(
-            (seen),
+            seen,
             (
                 f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
                 f"about {_duration(left)}"
             ),
-            ("Look for tensors kept from step to step, such as `total += loss` without `.item()`."),
+            "Look for tensors kept from step to step, such as `total += loss` without `.item()`.",
             (
                 "Loader workers copy Python lists as they read them: hold the data in arrays."
                 if where == "host" and seen.facts.get("workers")
@@ -159,12 +159,12 @@ class Slowdown(Detector):
             return None
         self.usual, self.streak, self.lost = pace, 0, 0.0
         return self._finding(
-            (seen),
+            seen,
             (
                 f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
                 f"{_duration(usual)}"
             ),
-            ("Look for a starved loader, swapping, throttling or another job on the device."),
+            "Look for a starved loader, swapping, throttling or another job on the device.",
             evidence={"step_time": pace, "usual": usual, "ratio": pace / usual},
             onset=self.onset,
         )

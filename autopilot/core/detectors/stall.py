@@ -1,3 +1,7 @@
+"""Detectors of a loss that does not fall, or falls too slowly."""
+
+import math
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector
@@ -7,7 +11,7 @@ from autopilot.core.registry import register
 
 _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
-_OVERDRIVEN_BLOCKS = 4
+_SGD_GAIN = 25  # an update at most this many times the rate times the gradient follows its size
 _MOMENTUM = 20  # how much longer than the rate it may make a step
 
 
@@ -19,12 +23,11 @@ def _fell(earlier: Window, later: Window) -> bool:
 class Stall(Detector):
     """The loss is not falling, and not because the run has converged. `kind` says why:
 
-    - `clip_bound`: every gradient is clipped at least `clip_ratio`-fold, the optimizer is one that
-      feels it (not Adam or its like), and the run has learned little and is learning slowly.
+    - `clip_bound`: every gradient is clipped at least `clip_ratio`-fold, the updates are measured
+      to be as small (Adam's are not), and the run has learned little and is learning slowly.
     - `frozen`: the rate or the gradient is zero, or the loss has never changed.
     - `never_learned`: after `patience` values and any warm-up, the loss is flat and has not
       fallen by 5%.
-    - `overdriven`: the first updates blew the loss up, and after 80 values nothing is learned.
     - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
 
     Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
@@ -41,7 +44,7 @@ class Stall(Detector):
         """The share of the loss by which a new best must improve to end a plateau."""
 
     name = "stall"
-    sees = ("window",)
+    sees = ("window", "sample")
     evidence = ("kind", "level", "clipped_by")
     wants_progress = True
     settings: Settings
@@ -52,10 +55,18 @@ class Stall(Detector):
         self.mark: float | None = None
         self.mark_step = 0
         self.reach = 0.0  # the most by which clipped updates can have lowered the loss
+        self.judged_window = 0
+        # A recorded curve has no measurement, and is taken to be plain SGD's.
+        self.update_gain = math.inf if "optimizer" in self.run.loss_stats.setup else 1.0
         self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
+        if "update_gain" in seen.facts:
+            self.update_gain = seen.facts["update_gain"]
+        if not loss_stats.windows or loss_stats.windows[-1].last_step == self.judged_window:
+            return None
+        self.judged_window = loss_stats.windows[-1].last_step
         self.values += WINDOW
         if len(loss_stats.windows) < 2:
             return None
@@ -80,35 +91,15 @@ class Stall(Detector):
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
         if self.run.lr.warming_up:
             return self._plateau(seen, now)
-        if (
-            len(loss_stats.windows) == _OVERDRIVEN_BLOCKS
-            and not self.told
-            and self._overdriven(now)
-        ):
-            message = f"the first updates overshot, and the loss is still {now.mean:.4g}"
-            finding = self._report(seen, "overdriven", message, "Lower the rate, or warm up.")
-            finding.onset = 1
-            return finding
         if due and not loss_stats.learned and self._flat_from_the_start(now):
             return self._report(
                 seen,
                 "never_learned",
                 f"the loss is still {now.mean:.4g}; it began at {loss_stats.opening:.4g}",
-                "Try a rate ten times higher and ten times lower.",
+                "Unless it began from converged weights, try a rate ten times higher and lower.",
                 "Run autopilot.preflight, and check that inputs and labels belong together.",
             )
         return self._plateau(seen, now)
-
-    def _overdriven(self, now: Window) -> bool:
-        loss_stats = self.run.loss_stats
-        startup = loss_stats.startup
-        if loss_stats.signed or loss_stats.shifts:
-            return False
-        if startup.second_attempt and startup.blew_up(2) and not loss_stats.learned:
-            return True
-        # With little noise the first loss was no luck, and coming back down to it is no learning.
-        steady = now.spread < 0.15 * now.mean
-        return steady and startup.blew_up() and now.mean > 0.95 * startup.first
 
     def _flat_from_the_start(self, now: Window) -> bool:
         loss_stats = self.run.loss_stats
@@ -125,14 +116,11 @@ class Stall(Detector):
         ratio = now.least_grad_norm / now.clip_norm
         if self.clip_bound:  # once blamed, it must be loosened properly
             return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
-        limit = _BELOW_EPSILON if loss_stats.setup.get("adaptive") else self.settings.clip_ratio
+        feels_clip = self.update_gain < _SGD_GAIN
+        limit = self.settings.clip_ratio if feels_clip else _BELOW_EPSILON
         steps = now.last_step - now.first_step + 1
         self.reach += steps * _MOMENTUM * now.lr * now.clip_norm * now.grad_norm
-        gain = (
-            loss_stats.gain
-            if loss_stats.setup.get("adaptive")
-            else min(loss_stats.gain, self.reach)
-        )
+        gain = min(loss_stats.gain, self.reach) if feels_clip else loss_stats.gain
         if not ratio >= limit or (loss_stats.learned and gain > 0.25 * abs(loss_stats.start)):
             return False
         patient = self.values >= 5 * WINDOW and not self.run.lr.warming_up

@@ -37,6 +37,8 @@ class OverridesInForce(Check):
         self._decisions = start.decisions
         self._clip_base = self._config.clip_norm if self._config.clip_norm != "auto" else None
         self._rate = math.nan  # the loop's own, at the latest step
+        self._cap: float | None = start.engine["overrides"]["lr_cap"] if start.engine else None
+        self._caps_before: dict[int, float | None] = {}
         self._rate_moved = True
         self._lost_track = False
         self._passed: tuple[float | None, ...] | None = None  # a step like this needs no check
@@ -62,6 +64,8 @@ class OverridesInForce(Check):
         get = seen.metrics.get
         used, clip_norm = get("lr"), get("clip_norm")
         rate = get("scheduled_lr", used)
+        if self._cap is not None and rate is not None and not self._config.dry_run:
+            rate = min(rate, self._cap)
         if rate == used and self._passed == (clip_norm if self._clip_base else None,):
             self._rate = math.nan if rate is None else rate
             return
@@ -85,6 +89,7 @@ class OverridesInForce(Check):
         self._decisions = decision.id
         if decision.acted and not self._lost_track:
             self._passed, self._rate_moved = None, True
+            self._caps_before[decision.id] = self._cap
             self._before[decision.id] = copy.deepcopy(self._in_force)
             lr = self._in_force["lr_factor"]
             lr.allow_a_step()  # a validation is judged after its step was counted
@@ -98,7 +103,9 @@ class OverridesInForce(Check):
 
     def outcome(self, outcome: Outcome) -> None:
         before = self._before.pop(outcome.decision, None)
+        cap = self._caps_before.pop(outcome.decision, None)
         if outcome.restored_step is not None:
+            self._cap = cap
             self._passed, self._rate_moved = None, True
             # What was in force before a trial that began before the resume is not recorded here.
             self._lost_track |= before is None
@@ -109,6 +116,8 @@ class OverridesInForce(Check):
         action, words = decision.actions[place], decision.changes[place]
         if action == "halve_batch":
             self._check_halving(decision, words)
+        elif action == "cap_lr":
+            self._cap = decision.effects.get("lr_cap")
         elif action == "undo_lr_jump":
             stated = format_1.stated_factor(words) if self._format == 1 else None
             self._in_force["lr_factor"].jump = _A_CUT.within(stated or ANY)

@@ -12,6 +12,7 @@ class StaleGradients(MistakeDetector):
     """
 
     name = "stale_gradients"
+    causes_damage = True
     MIN_UPDATES = 3
 
     @classmethod
@@ -82,6 +83,7 @@ class ScalerMisuse(MistakeDetector):
     """
 
     name = "scaler_misuse"
+    causes_damage = True
     MIN_SCALE = 16.0  # a smaller factor may be meant
     MIN_LIMIT = 1e-3  # of the scale; a clip above it has been multiplied by the scale on purpose
     FLOAT16_ZERO = 2.0**-25  # anything up to this rounds to zero

@@ -1,0 +1,97 @@
+"""Compares the live weights with a snapshot, a chunk at a time, so that memory stays bounded."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopilot.torch_utils import compat
+
+_CHUNK = 1 << 20  # elements on the device at once; three float32 temporaries of this size exist
+
+
+class TensorSums(NamedTuple):
+    """Sums over this rank's part of one parameter. Those of several shards add up."""
+
+    slope: float  # gradient · (weights - snapshot)
+    squared_distance: float
+    squared_norm: float  # of the snapshot
+    elements: int
+
+
+@torch.no_grad()
+def compare(
+    weights: Mapping[str, Tensor], snapshot: Mapping[str, Tensor], with_gradients: bool
+) -> dict[str, TensorSums]:
+    """The sums for each weight that the snapshot has too, with one read from each device."""
+    sums: dict[torch.device, dict[str, Tensor]] = {}
+    for name, weight in weights.items():
+        live, saved = compat.local(weight), snapshot.get(name)
+        if saved is None or not is_plain(live) or not is_plain(saved) or saved.shape != live.shape:
+            continue
+        gradient = weight.grad if with_gradients else None
+        sums.setdefault(live.device, {})[name] = _sums(live.detach(), saved, gradient)
+    return {
+        name: TensorSums(slope, distance, norm, compat.local(weights[name]).numel())
+        for group in sums.values()
+        for name, (slope, distance, norm) in zip(
+            group, torch.stack(list(group.values())).tolist(), strict=True
+        )
+    }
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor of real numbers, not empty, quantized or offloaded."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and tensor.is_floating_point() and tensor.numel() > 0 and not tensor.is_meta
+
+
+def relative_distance(sums: Mapping[str, TensorSums]) -> float:
+    """How far the typical weight has moved, over the size of its tensor in the snapshot.
+
+    It is a median, since one large embedding would hide the rest from a ratio of total norms.
+    """
+    ratios = sorted(
+        (math.sqrt(each.squared_distance / each.squared_norm), each.elements)
+        for each in sums.values()
+        if 0 < each.squared_norm < math.inf and each.squared_distance > 0
+    )
+    left = sum(elements for _, elements in ratios) / 2
+    for ratio, elements in ratios:
+        if (left := left - elements) <= 0:
+            return ratio
+    return math.nan
+
+
+def _sums(live: Tensor, saved: Tensor, gradient: Tensor | None) -> Tensor:
+    total = torch.zeros(3, device=live.device)
+    dense = None if gradient is None or gradient.is_sparse else compat.local(gradient)
+    if dense is not None and dense.shape != live.shape:
+        dense = None
+    for now, then, slope in _chunks(live, saved, live if dense is None else dense):
+        then = then.to(live.device).float()
+        # Masks hold infinities, which have no distance.
+        moved = (now.float() - then).nan_to_num_(nan=0.0, posinf=math.inf, neginf=-math.inf)
+        along = moved.new_zeros(()) if dense is None else (slope.float() * moved).sum()
+        total += torch.stack([along, moved.square_().sum(), then.square().sum()])
+    if gradient is not None and gradient.is_sparse:
+        gradient = gradient.coalesce()
+        rows = tuple(gradient.indices())
+        moved = live[rows].float() - saved[tuple(gradient.indices().cpu())].to(live.device)
+        total[0] += (gradient.values() * moved).sum()
+    return total
+
+
+def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape, whatever their strides, of bounded size."""
+    first = tensors[0]
+    if first.numel() <= _CHUNK:
+        yield tensors
+    elif first.numel() // len(first) > _CHUNK:
+        for rows in zip(*tensors, strict=True):
+            yield from _chunks(*rows)
+    else:
+        size = _CHUNK // (first.numel() // len(first))
+        yield from zip(*(tensor.split(size) for tensor in tensors), strict=True)
