@@ -1,0 +1,110 @@
+"""What autopilot asks of a device: waits, memory, and copies that overlap the next pass."""
+
+import contextlib
+import warnings
+
+import torch
+from torch import nn
+
+from autopilot.torch_utils import chunks
+from autopilot.torch_utils.tree import tensors_in
+from tests import toy
+from tests.device import pretend
+from tests.device.job import Job, to_host
+from tests.survival.launch import assert_same_bits
+
+
+@contextlib.contextmanager
+def counting_waits(device, counts):
+    """Appends the number of times that the block waits for the device."""
+    if device.type == "cuda":
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            yield
+            torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("called a synchronizing" in str(each.message) for each in caught))
+    else:
+        before = pretend.backend.waits
+        yield
+        counts.append(pretend.backend.waits - before)
+
+
+def waits(device):
+    layers = [layer for _ in range(12) for layer in (nn.Linear(8, 8), nn.LayerNorm(8))]
+    model, counts = nn.Sequential(*layers).to(device), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with toy.wrap(model, optimizer, clip_norm=1.0):
+        for step in range(1, 31):
+            x = torch.randn(4, 8).to(device)
+            toy.poison(model, 30)(step, x, None)
+            with counting_waits(device, counts):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    print(counts)
+    usual, snapshot, fault = sorted(counts)[len(counts) // 2], counts[25], counts[29]
+    assert usual == 1 and snapshot <= 4 and fault < len(layers)
+
+
+def test_a_step_waits_once_and_a_fault_does_not_wait_for_each_tensor(on_device):
+    on_device(waits)
+
+
+def extra_memory(device):
+    chunks.CHUNK_ELEMENTS = 1 << 12
+    backend = torch.get_device_module(device)
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3))).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    x, extra = torch.ones(1, 512, device=device), []
+
+    def update():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
+        optimizer.step()
+        extra.append(backend.max_memory_allocated(device) - before)
+
+    update()  # the optimizer makes its state
+    extra.clear()
+    config = {"snapshots": {"every_steps": 2, "trust_after": 0}, "checkpoint": {"every_steps": 3}}
+    with toy.wrap(model, optimizer, **config) as pilot:
+        for step in range(1, 7):
+            toy.poison(model, 6)(step, x, None)
+            update()
+    assert pilot.decisions[-1].restored_step == 4 and toy.warnings(pilot) == []
+    assert max(extra) < model[0].weight.nbytes / 2, extra
+
+
+def test_snapshots_checkpoints_and_a_rollback_need_no_tensor_sized_memory(on_device):
+    on_device(extra_memory)
+
+
+def overlap(device):
+    job = Job(device, fused=False, scaled=False)
+    with job.wrap() as pilot:
+        store = pilot._session._parts.live.store
+        job.train(24)
+        registered = pretend.backend.registrations
+        for step in (28, 32):
+            job.train(step)
+            # The copy is under way, and the loop changes what it reads.
+            job.model[0].weight.data.clamp_(-0.1, 0.1)
+            if step == 32:
+                job.optimizer.state[job.model[0].weight]["exp_avg"].zero_()
+            then = to_host([job.model[0].weight, *job.optimizer.state.values()])
+            job.train(step + 2)
+            held = store.get(step)
+            assert_same_bits([held["weights"]["0.weight"], *held["optimizer"].values()], then)
+        if device.type == "cuda":
+            assert all(tensor.is_pinned() for tensor in tensors_in(held))
+            return
+        backend = pretend.backend
+        assert all(map(backend.is_pinned, tensors_in(held))) and backend.bytes_on_side_streams
+        assert backend.registrations == registered
+    assert not backend.pinned
+
+
+def test_snapshots_overlap_the_next_pass_through_reused_pinned_buffers(on_device):
+    on_device(overlap)
