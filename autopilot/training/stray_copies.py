@@ -1,11 +1,13 @@
 """Finding a copy of the model, such as an EMA, that has taken in a NaN and was not rolled back."""
 
 import gc
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
+from autopilot.torch_utils.chunks import extremes, read_all
 from autopilot.torch_utils.subclasses import plain_tensors
 from autopilot.torch_utils.tree import size_of
 from autopilot.training.objects import TrainingObjects
@@ -51,10 +53,12 @@ def _shapes(module: nn.Module) -> list[torch.Size]:
 
 @torch.no_grad()
 def _parameter_with_nan(module: nn.Module) -> str | None:
-    for name, parameter in module.named_parameters():
-        for plain in () if nn.parameter.is_lazy(parameter) else plain_tensors(parameter):
-            checkable = plain.numel() and plain.is_floating_point() and plain.element_size() > 1
-            # The maximum is NaN if any element is, and needs no temporary of the tensor's size.
-            if checkable and bool(plain.max().isnan()):
-                return name
-    return None
+    parts = [
+        (name, plain)
+        for name, parameter in module.named_parameters()
+        for plain in (() if nn.parameter.is_lazy(parameter) else plain_tensors(parameter))
+        if plain.numel() and plain.is_floating_point() and plain.element_size() > 1
+    ]
+    ends = read_all([extremes(plain) for _, plain in parts])
+    damaged = (name for (name, _), (_, high) in zip(parts, ends, strict=True) if math.isnan(high))
+    return next(damaged, None)

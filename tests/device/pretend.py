@@ -6,7 +6,8 @@ It is as strict as CUDA where mistakes hide on a CPU:
 - each wait of the host for the device is counted;
 - a non-blocking copy to the host holds garbage until its stream is waited for, and one on a side
   stream reads its source as late as it can, so that a race always goes wrong;
-- an allocation beyond `capacity` runs out of memory.
+- an allocation beyond `capacity` runs out of memory, though not in a backward pass, where torch
+  aborts on any error of a backend that is written in Python.
 
 `install` changes torch for good, so call it only in a process of its own.
 """
@@ -99,7 +100,8 @@ class Backend:
     def account_for(self, storage):
         key, size = storage.data_ptr(), storage.nbytes()
         if size and key not in self.storages:
-            if self.allocated + size > self.capacity:
+            in_backward = torch._C._current_graph_task_id() >= 0
+            if self.allocated + size > self.capacity and not in_backward:
                 raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {size} B")
             self.storages[key] = size
             self.allocated += size

@@ -42,9 +42,8 @@ def waits(device):
                 optimizer.zero_grad()
                 model(x).square().mean().backward()
                 optimizer.step()
-    print(counts)
     usual, snapshot, fault = sorted(counts)[len(counts) // 2], counts[25], counts[29]
-    assert usual == 1 and snapshot <= 4 and fault < len(layers)
+    assert usual == 1 and snapshot <= 4 and fault < len(layers), counts
 
 
 def test_a_step_waits_once_and_a_fault_does_not_wait_for_each_tensor(on_device):
