@@ -266,6 +266,8 @@ def install():
     library.impl("empty.memory_format", allocator(torch.empty), "PrivateUse1")
     library.impl("empty_strided", allocator(torch.empty_strided), "PrivateUse1")
     library.impl("_copy_from", lambda source, target, *_: _copy(target, source), "PrivateUse1")
+    _libraries.append(any_operator := torch.library.Library("_", "IMPL"))
+    any_operator.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # no casts
     torch.accelerator.synchronize = backend.synchronize
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_swap_module_params_on_conversion(True)  # `.data` cannot change a class
