@@ -166,6 +166,40 @@ def a_stage_writes_no_checkpoint_alone():
     assert launch.checkpoints("apart") == []
 
 
+def a_real_pipeline():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def run(name, steps, ruin_at=None):
+        """Without a `name` it is the bare loop. Both stages start with the same weights."""
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        pipeline_stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+        schedule = ScheduleGPipe(pipeline_stage, 2, nn.functional.cross_entropy)
+        config = CONFIG | {"policies": {"when": "nan", "do": "rollback"}}
+        pilot = name and autopilot.wrap(model, optimizer, config=config, run_dir=name)
+        norms = []
+        for step in steps:
+            if step == ruin_at and rank == 1:
+                model[0].weight.data[0, 0] = torch.nan
+            x, y = toy.batch(step)
+            optimizer.zero_grad()
+            schedule.step(target=y) if rank else schedule.step(x)
+            norms.append(norm_over(model, (0, 1)))
+            optimizer.step()
+        if pilot:
+            pilot.close()
+        return toy.weights(model), norms, pilot
+
+    rank = dist.get_rank()
+    weights, norms, pilot = run("pipeline", range(1, 11), ruin_at=8)
+    (decision,) = pilot.decisions
+    assert_same_bits(weights, run(None, [*range(1, decision.restored_step + 1), 9, 10])[0])
+    if rank == 0:
+        logged = list(toy.logged(pilot, "grad_norm").values())
+        assert logged == pytest.approx(norms, rel=1e-5, nan_ok=True)
+
+
 def on_two_ranks():
     resumes_with_the_same_bits(stage, "stages")
     resumes_with_the_same_bits(equal_stage, "equal-stages")
@@ -180,6 +214,7 @@ def on_two_ranks():
     partial_gradients()
     with torch.compiler.set_stance("force_eager"):
         resumes_with_the_same_bits(quantized_shards, "quantized")
+    a_real_pipeline()
 
 
 def on_four_ranks():
