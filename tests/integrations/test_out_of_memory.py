@@ -81,4 +81,4 @@ def test_in_validation_it_is_recorded_and_the_settings_are_named(trainer):
     with pytest.raises(torch.OutOfMemoryError, match=trainer.batch_setting):
         trainer.train(job, callback)
     (decision,) = callback.pilot.decisions
-    assert trainer.batch_setting in decision.advice[0]
+    assert "in validation" in decision.advice[0]
