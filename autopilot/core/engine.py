@@ -329,6 +329,7 @@ class Engine:
         elif run.mistakes and (finding.lasting or detector.wants_progress):
             named = " and ".join(run.mistakes)
             finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
+            finding.evidence.setdefault("known_mistakes", named)
         self.findings.append(finding)
         return self._answer(detector, finding, seen)
 

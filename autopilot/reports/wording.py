@@ -141,12 +141,16 @@ def advice(about: Decision | Finding) -> list[str]:
     """The diagnosis's advice, then the detector's.
 
     The detector has seen only the curves, so its guesses are left out once the diagnosis has found
-    the source of the fault.
+    the source of the fault. A known mistake that may be the cause goes before both, and stands
+    alone if it is one that ruins a run at any rate.
     """
+    cited = about.advice[:1] if "known_mistakes" in about.evidence else []
+    if cited and isinstance(about, Decision) and about.guard_inputs.get("mistake"):
+        return list(map(clean, cited))
     found = diagnosis(about).get("advice") or []
     lines = [*(found if isinstance(found, list | tuple) else [found])]
     lines += [] if lines and diagnosis(about).get("source") else about.advice
-    return list(dict.fromkeys(map(clean, lines)))
+    return list(dict.fromkeys(map(clean, [*cited, *lines])))
 
 
 def done(decision: Decision) -> str:

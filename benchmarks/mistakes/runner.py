@@ -67,6 +67,7 @@ def run(name, style, folder):
 
 def run_quietly(name, style, folder):
     gc.collect()  # the last case's loader and optimizer are not this script's
+    gc.freeze()  # so that the next collection need not walk the libraries again
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
         return run(name, style, folder)
 

@@ -1,5 +1,6 @@
 """What the checks say, what they cost, and what they leave behind."""
 
+import contextlib
 import inspect
 import re
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import autopilot
+from autopilot.reports import wording
 from autopilot.training.checks import runner
 from autopilot.training.checks.stale_gradients import StaleGradientsCheck
 from tests import toy
@@ -40,6 +42,31 @@ def test_a_policy_can_stop_on_a_mistake():
         never_zeroing(model, optimizer, 20)
     pilot.close()
     assert toy.verified(pilot)
+
+
+def test_a_known_mistake_is_cited_and_no_rate_is_cut():
+    model = toy.network().half()
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(autopilot.TrainingStopped), toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 30, before=lambda step, x, y: (x.half() * 1e-4, y))
+    first, *later = pilot.decisions
+    assert (first.step, first.evidence["kind"]) == (1, "eps_underflow")
+    assert [decision.actions for decision in later] == [["rollback"]] * 2 + [["rollback", "stop"]]
+    [advice] = wording.advice(later[0])
+    assert "scaler_misuse" in advice and toy.verified(pilot)
+
+
+def test_momentum_without_zero_grad_is_not_blamed_on_the_rate():
+    model = toy.network()
+    model[2] = nn.ReLU()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    with contextlib.suppress(autopilot.TrainingStopped), toy.wrap(model, optimizer) as pilot:
+        never_zeroing(model, optimizer, 600)
+    first, *later = pilot.decisions
+    assert first.detector == "stale_gradients" and later
+    for decision in later:
+        assert "scale_lr" not in decision.actions
+        assert "stale_gradients" in wording.advice(decision)[0]
 
 
 def test_a_check_that_fails_costs_only_itself(monkeypatch):
