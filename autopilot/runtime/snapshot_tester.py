@@ -1,8 +1,9 @@
 """Runs the tests that the engine asks for: today's weights against a snapshot's."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from autopilot.core.records import Facts
 from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, sandbox
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt
-from autopilot.torch_utils import compat
+from autopilot.torch_utils.subclasses import copy_data
 from autopilot.torch_utils.tree import size_of
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
@@ -115,15 +116,11 @@ class SnapshotTester:
         self, loss_fn: Callable[[Any], torch.Tensor], batch: Any, saved: dict[str, Any]
     ) -> float | None:
         """The batch's loss under the weights, less that under the snapshot's."""
-        named = self._objects.named_parameters()
-        swapped = {name: named[name] for name in saved["weights"] if name in named}
         self._live.store.cancel_copy()
         try:
             with sandbox(self._objects.outer), torch.no_grad():
                 now = float(loss_fn(copy_batch(batch)))
-            with sandbox(self._objects.outer, swapped.values()), torch.no_grad():
-                for name, parameter in swapped.items():
-                    compat.local(parameter).data.copy_(saved["weights"][name])
+            with self._swapped_in(saved["weights"]), sandbox(self._objects.outer), torch.no_grad():
                 torch.clear_autocast_cache()
                 then = float(loss_fn(copy_batch(batch)))
         except Exception as error:  # the gradient test still stands
@@ -134,6 +131,21 @@ class SnapshotTester:
         if not math.isfinite(now):
             return math.inf if math.isfinite(then) else 0.0
         return now - then if math.isfinite(then) else -math.inf
+
+    @contextlib.contextmanager
+    def _swapped_in(self, weights: dict[str, torch.Tensor]) -> Iterator[None]:
+        """The model has `weights` for a moment. Its own wait in a copy within the budgets."""
+        named = self._objects.named_parameters()
+        # Through `.data`, since this is no write of the user's.
+        live = {name: named[name].data for name in weights if name in named}
+        with self._live.store.temporary_copy(live) as own:
+            try:
+                for name, tensor in live.items():
+                    copy_data(tensor, weights[name])
+                yield
+            finally:
+                for name, tensor in live.items():
+                    copy_data(tensor, own[name])
 
     def _combine(self, results: list[_RankResult]) -> Facts:
         """Shards add up, and replicas are averaged."""

@@ -111,7 +111,7 @@ class LiveRun:
             return
         self._interval.start()
         self.store.put(key, tree := self._whole_state())
-        self._interval.stop(bytes_needed(tree))
+        self._interval.stop(bytes_needed(tree), self.store.is_on_disk(key))
 
     def begin_snapshot(self, step: int) -> None:
         """After an update. If `step`, the next, may bring a snapshot, the copy starts at once."""

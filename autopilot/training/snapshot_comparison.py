@@ -1,15 +1,14 @@
 """Compares the live weights with a snapshot, a chunk at a time, so that memory stays bounded."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopilot.torch_utils import compat
-
-_CHUNK = 1 << 20  # elements on the device at once; three float32 temporaries of this size exist
+from autopilot.torch_utils.chunks import zip_chunks
 
 
 class TensorSums(NamedTuple):
@@ -44,7 +43,7 @@ def compare(
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is a dense tensor of real numbers, not empty, quantized or offloaded."""
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    ordinary = compat.inner_tensors(tensor) is None and tensor.layout == torch.strided
     return ordinary and tensor.is_floating_point() and tensor.numel() > 0 and not tensor.is_meta
 
 
@@ -70,7 +69,7 @@ def _sums(live: Tensor, saved: Tensor, gradient: Tensor | None) -> Tensor:
     dense = None if gradient is None or gradient.is_sparse else compat.local(gradient)
     if dense is not None and dense.shape != live.shape:
         dense = None
-    for now, then, slope in _chunks(live, saved, live if dense is None else dense):
+    for now, then, slope in zip_chunks(live, saved, live if dense is None else dense):
         then = then.to(live.device).float()
         # Masks hold infinities, which have no distance.
         moved = (now.float() - then).nan_to_num_(nan=0.0, posinf=math.inf, neginf=-math.inf)
@@ -82,16 +81,3 @@ def _sums(live: Tensor, saved: Tensor, gradient: Tensor | None) -> Tensor:
         moved = live[rows].float() - saved[tuple(gradient.indices().cpu())].to(live.device)
         total[0] += (gradient.values() * moved).sum()
     return total
-
-
-def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape, whatever their strides, of bounded size."""
-    first = tensors[0]
-    if first.numel() <= _CHUNK:
-        yield tensors
-    elif first.numel() // len(first) > _CHUNK:
-        for rows in zip(*tensors, strict=True):
-            yield from _chunks(*rows)
-    else:
-        size = _CHUNK // (first.numel() // len(first))
-        yield from zip(*(tensor.split(size) for tensor in tensors), strict=True)

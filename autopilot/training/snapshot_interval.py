@@ -1,7 +1,9 @@
 """How often a snapshot is taken."""
 
 import math
+import statistics
 import time
+from collections import deque
 
 FIRST_INTERVAL = 25
 LATER_INTERVAL = 200
@@ -21,7 +23,8 @@ class SnapshotInterval:
 
     def __init__(self, every_steps: int | None) -> None:
         self.fixed = every_steps
-        self._costs = [0.0]
+        self._costs = {on_disk: deque[float](maxlen=3) for on_disk in (False, True)}  # seconds
+        self._went_to_disk = deque[bool](maxlen=4)
         self._began = 0.0
         self.due_at = (every_steps or FIRST_INTERVAL) + 1
 
@@ -29,14 +32,16 @@ class SnapshotInterval:
         """Call it before a snapshot is copied, and `stop` with its size afterwards."""
         self._began = time.perf_counter()
 
-    def stop(self, size: int) -> None:
-        # Half as much again for the check that the state is finite, which reads it once more.
-        cost = 1.5 * (time.perf_counter() - self._began) if size > SMALL_BYTES else 0.0
-        self._costs = [*self._costs[-2:], cost] if self._costs[-1] else [cost]
+    def stop(self, size: int, on_disk: bool = False) -> None:
+        if size > SMALL_BYTES:
+            # Half as much again for the check that the state is finite, which reads it once more.
+            self._costs[on_disk].append(1.5 * (time.perf_counter() - self._began))
+            self._went_to_disk.append(on_disk)
 
     def interval(self, step: int, step_seconds: float) -> int:
         """The number of steps until the next snapshot."""
-        cost = min(self._costs)  # the least, since a busy machine only ever adds
+        # For each place the least that it has lately taken, since a busy machine only ever adds.
+        cost = statistics.fmean([min(self._costs[place]) for place in self._went_to_disk] or [0.0])
         cost_in_steps = cost / step_seconds if step_seconds > 0 else 0.0
         longest = max(LONGEST_INTERVAL, cost_in_steps / GREATEST_TIME_SHARE)
         affordable = math.ceil(min(cost_in_steps / TIME_SHARE, longest))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -16,6 +16,8 @@ from autopilot.training.stored_snapshot import CheckpointedTensors, StoredSnapsh
 from autopilot.training.train_state import UNCHECKED, Tree
 
 Key = int | str  # a step, "best" or "trial"
+
+_NO_ROOM = "neither snapshots.memory_mb nor snapshots.disk_mb has room for a copy"
 
 
 class SnapshotStore:
@@ -74,6 +76,9 @@ class SnapshotStore:
             return False
         return True
 
+    def is_on_disk(self, key: Key) -> bool:
+        return key in self._held and self._held[key].buffer is None
+
     def stored(self, key: Key) -> StoredSnapshot | None:
         return self._held.get(key)
 
@@ -84,6 +89,17 @@ class SnapshotStore:
         """Drops the snapshots of all other steps."""
         for step in {key for key in self._held if isinstance(key, int)} - set(steps):
             self.drop(step)
+
+    @contextlib.contextmanager
+    def temporary_copy(self, tree: Tree) -> Iterator[Tree]:
+        """This rank's own copy, for the length of the block. No snapshot makes way for it."""
+        stored = self._store("temporary", tree, bytes_needed(tree))
+        if stored is None:
+            raise OSError(_NO_ROOM)
+        try:
+            yield stored.read()
+        finally:
+            self._free(stored)
 
     def begin_copy(self, tree: Tree) -> None:
         """Starts to copy the optimizer's state for the next `put`, while the device works on.
@@ -155,7 +171,7 @@ class SnapshotStore:
         if stored := self._in_memory(tree, size, may_continue=isinstance(key, int)):
             return stored
         room = self.disk_limit - self.bytes_on_disk
-        offered, self._checkpointed = self._checkpointed, None
+        offered = self._checkpointed if isinstance(key, int) else None
         with contextlib.suppress(Exception):  # the checkpoint is gone or damaged
             if offered and (stored := offered.as_snapshot(tree)):
                 stored.link_into(self._folder, str(key), room)
@@ -197,13 +213,15 @@ class SnapshotStore:
         if self.bytes_on_disk - sum(on_disk.values()) + size <= self.disk_limit:
             useful += on_disk
         if not useful:
-            raise OSError("neither snapshots.memory_mb nor snapshots.disk_mb has room for it")
+            raise OSError(_NO_ROOM)
         self._warn("the memory and disk budgets hold fewer snapshots than snapshots.keep")
         self._release(min(useful))
 
     def _release(self, key: Key) -> None:
-        if (held := self._held.pop(key, None)) is None:
-            return
+        if (held := self._held.pop(key, None)) is not None:
+            self._free(held)
+
+    def _free(self, held: StoredSnapshot) -> None:
         self._delete_files(held)
         if held.buffer is not None:
             self.memory.give_back(held.buffer)

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
+from autopilot.core.records import Observation
 from autopilot.core.registry import ACTIONS
 from tests import toy
 from tests.device.job import Job, memory_limit, to_host
-from tests.survival.launch import assert_same_bits
+from tests.survival.launch import assert_same_bits, records
 
 CPU = torch.device("cpu")
 IN_TURN = [
@@ -18,6 +19,7 @@ IN_TURN = [
     "skip_step",
     {"scale_lr": 0.5},
     "undo_lr_jump",
+    "cap_lr",
     {"scale_clip_norm": 0.5},
     {"scale_weight_decay": 2},
     {"scale_dropout": 2},
@@ -53,7 +55,7 @@ def one_action_after_another(device):
         with job.wrap(policies=policies, clip_norm=1.0) as pilot:
             job.train(3, cue)
             pilot.observe(val_loss=job.loss)
-            job.train(16, cue)
+            job.train(17, cue)
             rolled_back = job.state()
             job.train(30, cue)
         assert [d.actions for d in pilot.decisions] == [[name_of(action)] for action in IN_TURN]
@@ -88,6 +90,43 @@ def nan_and_back(device, fused, memory_mb):
 @pytest.mark.parametrize(("fused", "memory_mb"), [(True, None), (False, 0)])
 def test_a_nan_is_diagnosed_and_rolled_back_bit_for_bit(on_device, fused, memory_mb):
     on_device(nan_and_back, fused, memory_mb)
+
+
+def suspect_test_and_act(device, memory_mb):
+    def run(where, fault):
+        job = Job(where, dropout=0.0, scaled=False)
+
+        def before(step, x, y):
+            if fault == "weights" and step == 60:
+                job.model[4].weight.data.mul_(-8)
+            return (x, (y + 1) % 3) if fault == "data" and step >= 60 else None
+
+        with job.wrap(snapshots={"memory_mb": memory_mb}) as pilot:
+            job.train(70, before)
+        tests = [
+            r.facts
+            for r in records(pilot.run_dir, Observation)
+            if r.kind == "test" and r.step >= 60
+        ]
+        assert any("paired_gain" in facts for facts in tests) and toy.warnings(pilot) == []
+        return toy.acts(pilot), [tests[0][name] for name in ("slope", "distance")], job.state()
+
+    acts, measured, _ = run(device, "weights")
+    on_cpu = run(CPU, "weights")
+    assert "rollback" in acts[0][2] and acts == on_cpu[0]
+    assert measured == pytest.approx(on_cpu[1], rel=0.05)
+    # Where the data has changed, the tests leave no trace in the weights.
+    acts, _, tested = run(device, "data")
+    untested = Job(device, dropout=0.0, scaled=False)
+    with untested.wrap(defaults=False):
+        untested.train(70, lambda step, x, y: (x, (y + 1) % 3) if step >= 60 else None)
+    assert acts == []
+    assert_same_bits(tested, untested.state())
+
+
+@pytest.mark.parametrize("memory_mb", [None, 0], ids=["memory", "disk"])
+def test_the_tests_against_a_snapshot_tell_damage_from_new_data(on_device, memory_mb):
+    on_device(suspect_test_and_act, memory_mb)
 
 
 def out_of_memory(device):

@@ -2,14 +2,14 @@ import pytest
 import torch
 from torch import nn
 
-from autopilot.training import snapshot_comparison
+from autopilot.torch_utils import chunks
 from autopilot.training.snapshot_comparison import compare, relative_distance
 
 
 @pytest.mark.parametrize("chunk", [7, 50, 1 << 20])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_sums_are_the_same_in_chunks_of_any_size(chunk, layout, monkeypatch):
-    monkeypatch.setattr(snapshot_comparison, "_CHUNK", chunk)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
     torch.manual_seed(0)
     weight = nn.Parameter(torch.randn(4, 3, 3, 5).to(memory_format=layout))
     weight.grad, saved = torch.randn_like(weight), torch.randn(4, 3, 3, 5)

@@ -86,6 +86,18 @@ def test_snapshots_of_a_large_state_are_spaced_by_their_cost(
     assert pace.interval(step, step_seconds=1.0) == interval
 
 
+def test_snapshots_that_go_to_disk_count_at_their_own_cost(monkeypatch):
+    pace = SnapshotInterval(None)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            snapshot_interval.time, "perf_counter", iter([0, 1, 0, 5, 0, 3, 0, 1]).__next__
+        )
+        for on_disk in (False, True, True, False):
+            pace.start()
+            pace.stop(1 << 30, on_disk)
+    assert pace.interval(100, step_seconds=1.0) == 600
+
+
 def new_job(**config):
     model = toy.network(batch_norm=True)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

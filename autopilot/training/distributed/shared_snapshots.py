@@ -104,6 +104,9 @@ class SharedSnapshotStore(SnapshotStore):
             return own | self._best
         return own | self._board.find(key, self._numbers[key]).read()
 
+    def is_on_disk(self, key: Key) -> bool:
+        return super().is_on_disk(key) or bool(self._common and self._common.is_on_disk(key))
+
     def drop(self, key: Key) -> None:
         super().drop(key)
         self._best = None if key == "best" else self._best
