@@ -52,7 +52,8 @@ def open_store(
         memory, next((d for d in objects.devices if d.type != "cpu"), objects.device)
     )
     folder = run_dir / "snapshots" / f"rank-{ranks.rank}"
-    if not all(shareable) or (board := open_board(ranks, neighbours)) is None:
+    alone = len(set(hosts)) == len(hosts)
+    if alone or not all(shareable) or (board := open_board(ranks, neighbours)) is None:
         return SnapshotStore(budget, disk, folder, warn)
     parts = ("weights", "optimizer") if is_standard(objects.optimizer) else ("weights",)
     sizes = expected_sizes(objects, view)

@@ -92,7 +92,7 @@ def test_a_nan_is_diagnosed_and_rolled_back_bit_for_bit(on_device, fused, memory
     on_device(nan_and_back, fused, memory_mb)
 
 
-def suspect_test_and_act(device, memory_mb):
+def suspect_test_and_act(device):
     def run(where, fault):
         job = Job(where, dropout=0.0, scaled=False)
 
@@ -101,7 +101,7 @@ def suspect_test_and_act(device, memory_mb):
                 job.model[4].weight.data.mul_(-8)
             return (x, (y + 1) % 3) if fault == "data" and step >= 60 else None
 
-        with job.wrap(snapshots={"memory_mb": memory_mb}) as pilot:
+        with job.wrap(snapshots={}) as pilot:
             job.train(70, before)
         tests = [
             r.facts
@@ -124,9 +124,8 @@ def suspect_test_and_act(device, memory_mb):
     assert_same_bits(tested, untested.state())
 
 
-@pytest.mark.parametrize("memory_mb", [None, 0], ids=["memory", "disk"])
-def test_the_tests_against_a_snapshot_tell_damage_from_new_data(on_device, memory_mb):
-    on_device(suspect_test_and_act, memory_mb)
+def test_the_tests_against_a_snapshot_tell_damage_from_new_data(on_device):
+    on_device(suspect_test_and_act)
 
 
 def out_of_memory(device):

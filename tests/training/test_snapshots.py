@@ -56,6 +56,18 @@ def test_where_nothing_has_room_the_oldest_make_way(memory, disk, kept):
     assert sum(path.stat().st_size for path in Path().glob("held/*")) <= store.disk_limit
 
 
+def test_a_temporary_copy_keeps_to_the_budgets_and_pushes_nothing_out():
+    store = new_store(SIZE, 3 * SIZE)
+    store.put(1, state(1))
+    with store.temporary_copy(state(2)) as copy:
+        assert copy["weights"]["w"][0] == 2 and store.memory.lent == SIZE
+    assert not list(Path("held").iterdir())
+    store.disk_limit = 0
+    with pytest.raises(OSError, match="has room"), store.temporary_copy(state(2)):
+        pass
+    assert values(store) == [1]
+
+
 def test_the_best_weights_never_push_out_the_last_snapshot():
     said = []
     store = new_store(SIZE, 0, said.append)

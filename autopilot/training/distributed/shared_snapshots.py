@@ -18,9 +18,12 @@ _LEAST_OWN_SHARE = 0.05  # of a rank's budgets, for its buffers and `state` obje
 
 
 def open_board(ranks: Ranks, neighbours: list[int]) -> SnapshotBoard | None:
-    """The board of the first of this machine's ranks, if all of them can reach it. A collective."""
+    """The board of the first of this machine's ranks. It is a collective.
+
+    Either every rank of the run gets one or none does, so that all wait for each other alike.
+    """
     board, owner = None, neighbours[0]
-    if ranks.rank == owner and neighbours[1:] and hasattr(os, "memfd_create"):
+    if ranks.rank == owner and hasattr(os, "memfd_create"):
         with contextlib.suppress(OSError):
             board = SnapshotBoard()
     address = ranks.gather(board and board.address)[owner]
@@ -28,7 +31,7 @@ def open_board(ranks: Ranks, neighbours: list[int]) -> SnapshotBoard | None:
         with contextlib.suppress(OSError):
             board = SnapshotBoard(address)
     reached = ranks.gather(board is not None)
-    if board is not None and not all(reached[rank] for rank in neighbours):
+    if board is not None and not all(reached):
         board.close()
         return None
     return board
