@@ -1,5 +1,6 @@
 """Forward hooks that tell of each call to the model, for as long as a check asks for them."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,8 +39,9 @@ class ModelCalls:
         elif not self._hooks:
             self._thread = threading.get_ident()
             for module in self._targets(compiled):
-                self._hooks.before(module, self._before)
-                self._hooks.after(module, self._after)
+                with contextlib.suppress(RuntimeError):  # some modules refuse hooks
+                    self._hooks.after(module, self._after)
+                    self._hooks.before(module, self._before)
 
     def close(self) -> None:
         self._hooks.close()
