@@ -32,10 +32,9 @@ class DiscardedSteps:
         elif not record.dry_run:
             self._restores.append(_Restore(record.step, record.restored_step, record.id, False))
 
-    def cancel(self, decision_id: int | None, error: str) -> None:
-        """Forgets a decision's restore if `error` says that loading the weights failed."""
-        last = self._restores[-1] if self._restores else None
-        if last and last.decision == decision_id and error.startswith(("rollback", "restore_best")):
+    def cancel(self, decision_id: int | None) -> None:
+        """Forgets the latest restore if it was that decision's, since it could not be loaded."""
+        if self._restores and self._restores[-1].decision == decision_id:
             self._restores.pop()
 
     def resume(self, step: int, decisions: int) -> None:

@@ -12,6 +12,8 @@ from autopilot.journal.timeline import Timeline
 CHARTED_KINDS = ("step", "eval", "aside")
 WEIGHTS_NOTE = "the weights that the run ended with are in "  # a note's text, before the path
 _KEPT_VALIDATIONS = 2000
+# How the error of a restore that failed begins. The last two are in journals of format 1.
+_RESTORE_ERRORS = ("restoring a snapshot failed", "rollback failed", "restore_best failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +74,8 @@ class RunFacts:
                 self.steps = max(self.steps, record.step)
                 if record.kind == "eval":
                     self._add_validation(record)
-            elif record.kind == "failed":
-                self._discarded.cancel(record.facts.get("decision"), record.facts.get("error", ""))
+            elif record.kind == "failed" and _is_failed_restore(record):
+                self._discarded.cancel(record.facts.get("decision"))
             return True
         if isinstance(record, Start):
             self._resume(record)
@@ -146,3 +148,10 @@ class RunFacts:
             del self._validations[step]
         if self.checkpoint_step is not None:
             self.checkpoint_step = min(self.checkpoint_step, start.step) or None
+
+
+def _is_failed_restore(failed: Observation) -> bool:
+    """As opposed to the failure of another action of the same decision."""
+    return "lost_snapshots" in failed.facts or failed.facts.get("error", "").startswith(
+        _RESTORE_ERRORS
+    )

@@ -12,6 +12,9 @@ from autopilot.reports import wording
 State = Literal["gave_up", "unresolved", "alert", "stopped", "repaired", "steered", "noted"]
 
 _MAX_PART = 400  # characters of a message or a cause
+_ABOUT_THIS_RUN = (
+    "Hooks are on"  # a diagnosis lists this among its advice; it is none for next time
+)
 _OUTCOMES = {
     "recovered": "The run recovered",
     "recurred": "The fault came back",
@@ -53,6 +56,7 @@ def incidents(timeline: Timeline) -> list[Incident]:
         sentences = [f"{where}, {detector}{times}: {seen}", *filter(None, parts)]
         text = " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences)
         advice = [] if state == "noted" else wording.advice(diagnosed)
+        advice = [line for line in advice if not line.startswith(_ABOUT_THIS_RUN)]
         found.append(Incident(state, detector, text, advice))
     return sorted(found, key=lambda incident: get_args(State).index(incident.state))
 
@@ -79,9 +83,11 @@ def _state(decision: Decision, last_intervention: Event | None) -> State:
 
 
 def _latest_diagnosed(episode: Episode) -> Decision:
-    """Not every decision of an episode is diagnosed, and the cause is the same for all."""
-    decisions = [event.decision for event in (*episode.earlier, episode.last)]
-    return next((one for one in reversed(decisions) if wording.cause(one)), decisions[-1])
+    """The episode's decision with the best diagnosis: the latest that found a source, or any."""
+    decisions = [event.decision for event in (episode.last, *reversed(episode.earlier))]
+    return max(
+        decisions, key=lambda d: (bool(wording.diagnosis(d).get("source")), bool(wording.cause(d)))
+    )
 
 
 def _what_was_done(episode: Episode) -> str:

@@ -81,6 +81,10 @@ class MlflowSink:
     def _tag(self, name: str, slot: int | None = None) -> str:
         return prefix(slot or self.cursor.slot).replace("/", ".") + name
 
+    def load(self) -> None:
+        """Imports MLflow and creates a local store, without waiting for any server."""
+        mlflow_store.load(self._uri)
+
     def connect(self) -> "MlflowClient":
         """A new client of the store, for use on another thread."""
         return mlflow_store.connect(self._uri)
@@ -254,9 +258,8 @@ class MlflowSink:
     def _file_links(self) -> dict[str, str]:
         files = f"#/experiments/{self._experiment_id}/runs/{self._run}/artifacts/"
         labels = {REPORT: "Report", _TABLE: "Table"}
-        return {
-            labels[name]: files + self._attached[name] for name in labels if name in self._attached
-        }
+        attached = {label: self._attached.get(name) for name, label in labels.items()}
+        return {label: files + path + _TRAINING_VIEW for label, path in attached.items() if path}
 
     def _attach_table(self, summary: TrackerSummary, retry: Retry) -> None:
         rows = summary.table()

@@ -20,6 +20,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from autopilot.trackers.mlflow_sink import MlflowSink
 from autopilot.trackers.sink import Sink
 from autopilot.trackers.upload_worker import TOO_LATE, Listener, Uploader, UploadWorker
 
@@ -37,8 +38,9 @@ class ProcessUploader(Uploader):
     def __init__(self, sink: Sink, run_dir: Path, listener: Listener) -> None:
         super().__init__(sink, run_dir, listener)
         self._id = next(_job_ids)
-        self._deadline = float("inf")
-        self._done = threading.Event()
+        self._close_seconds = 0.0
+        self._deadline: float | None = None
+        self._ready, self._done = threading.Event(), threading.Event()
 
     def start(self) -> None:
         """Raises OSError where no process can be started."""
@@ -53,21 +55,30 @@ class ProcessUploader(Uploader):
         self._helper.send(self._id, "wake")
 
     def close(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-        self._helper.send(self._id, "close", seconds)
+        self._close_seconds = seconds
+        if self._ready.is_set():
+            self._begin_last_round()
 
     def wait(self) -> bool:
-        while (left := self._deadline - time.monotonic()) > 0 and not self._done.wait(
-            min(left, 60)
-        ):
-            pass
+        # A short run can end while MLflow is still being imported, which is slow on a network
+        # disk. That gets the same time again, so that it does not use up the time for uploading.
+        if self._deadline is None:
+            self._ready.wait(min(self._close_seconds, threading.TIMEOUT_MAX))
+            self._begin_last_round()
+        assert self._deadline is not None
+        self._done.wait(min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX))
         self._helper.jobs.pop(self._id, None)  # late news must not touch the run folder
         if not self._done.is_set():
             self.problem = self.problem or TOO_LATE
         return self.problem is None
 
+    def _begin_last_round(self) -> None:
+        self._deadline = time.monotonic() + self._close_seconds
+        self._helper.send(self._id, "close", self._close_seconds)
+
     def receive(self, topic: str, value: Any) -> None:
         """Takes a message from the worker, on the thread that reads the helper's output."""
+        self._ready.set()
         if topic == "cursor":
             for name, field in value:
                 setattr(self.sink.cursor, name, field)
@@ -80,7 +91,7 @@ class ProcessUploader(Uploader):
         elif topic == "problem":
             self.problem = value
             self.warn_once()
-        else:
+        elif topic == "done":
             self.problem = value
             self._done.set()
 
@@ -177,7 +188,12 @@ def serve() -> None:
         with writing:
             _write_all(output, _frame(message))
 
-    def start(job_id: int, sink: Sink, run_dir: Path) -> None:
+    def start(job_id: int, sink: MlflowSink, run_dir: Path) -> None:
+        def prepare() -> None:
+            with contextlib.suppress(Exception):  # the first round meets it again, and reports it
+                sink.load()
+            send(job_id, "ready", None)
+
         listener = Listener(
             save=lambda: send(job_id, "cursor", sink.cursor),
             warn=lambda text: send(job_id, "warning", text),
@@ -185,6 +201,7 @@ def serve() -> None:
         )
         workers[job_id] = worker = UploadWorker(sink, run_dir, listener)
         worker.on_problem = lambda: send(job_id, "problem", worker.problem)
+        worker.prepare = prepare
         worker.start()
 
     def finish(job_id: int, worker: UploadWorker) -> None:

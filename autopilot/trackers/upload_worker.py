@@ -83,6 +83,7 @@ class UploadWorker(Uploader):
         super().__init__(sink, run_dir, listener)
         self.sent = 0  # points
         self.on_problem: Callable[[], None] = self.warn_once  # for one that lasts, in mid-run
+        self.prepare: Callable[[], None] = lambda: None  # runs on the thread, before any round
         self._process_alive = process_alive
         self._journal = run_dir / journal.FILE_NAME
         self._reader: BatchReader | None = None
@@ -117,6 +118,7 @@ class UploadWorker(Uploader):
         return self.problem is None
 
     def _run(self) -> None:
+        self.prepare()
         while True:
             final = self._closing.is_set()
             self._woken.clear()

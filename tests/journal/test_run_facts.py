@@ -21,6 +21,8 @@ def restore(at, to, number=1, **rest):
 
 
 FAILED = Observation("failed", 80, 0, {}, {"decision": 1, "error": "rollback failed (OSError)"})
+LOST = Observation("failed", 81, 0, {}, {"decision": 1, "error": "gone", "lost_snapshots": [60]})
+OTHER = Observation("failed", 81, 0, {}, {"decision": 1, "error": "scale_lr failed (KeyError)"})
 UNDONE = Outcome(1, 90, "worse", "", restored_step=80)
 
 
@@ -36,6 +38,9 @@ UNDONE = Outcome(1, 90, "worse", "", restored_step=80)
         ([evaluation(80, 0.8), *steps(81, 90), restore(90, 50)], 50, None, 40),
         ([evaluation(80, 0.8), *steps(81, 90), restore(90, 50), *steps(91, 92)], 92, None, 40),
         ([restore(80, 50), evaluation(80, 0.6)], 50, 0.6, 50),
+        ([restore(80, 60), LOST], 80, None, 40),
+        ([restore(80, 60), LOST, restore(81, 40, number=2)], 40, 0.5, 40),
+        ([restore(80, 40), OTHER], 40, 0.5, 40),
         ([restore(80, 0)], 0, None, None),
         ([evaluation(80, 0.8), *steps(81, 82), decision(1, 81), decision(2, 82)], 80, 0.8, 80),
         ([evaluation(80, 0.8), decision(1, 80)], 80, 0.8, 80),

@@ -35,7 +35,7 @@ def test_a_run_shows_what_was_done_when_and_why(client):
     description = found.data.tags[DESCRIPTION]
     assert description.startswith("autopilot: Recovered. The model holds the weights of step 200.")
     assert "The input held NaN. Autopilot skipped the update. The run recovered." in description
-    assert "/artifacts/autopilot/report.html)" in description
+    assert "/artifacts/autopilot/report.html?workflowType=machine_learning)" in description
     files = Path(client.download_artifacts(run.id, "autopilot"))
     assert (files / "decisions.jsonl").read_bytes() == run.journal.read_bytes()
     assert (files / "report.html").read_text() == "<p>report</p>"
