@@ -3,7 +3,7 @@
 policies:
   # A bad batch costs one update, as long as the weights are intact.
   - {when: nan, if: {streak: {at_least: 100}}, do: [rollback, stop]}
-  - {when: nan, if: {streak: 50}, do: rollback}
+  - {when: nan, if: {streak: 50}, do: rollback, limit: 2}
   - {when: nan, if: {lasting: false}, do: skip_step}
   - {when: gradient_explosion, if: {absurd: true}, do: skip_step}
 

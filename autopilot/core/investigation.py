@@ -148,9 +148,14 @@ class Investigation:
         return explained or self.suspicion.kind == "not_finite"
 
     def _serious(self) -> bool:
+        suspicion = self.suspicion
+        if not self.rise > suspicion.serious or not suspicion.one_batch:
+            return self.rise > suspicion.serious
+        # One batch may have been lucky, so the later ones must stand clear of it.
         known = [rise for rise in self.rises if not math.isnan(rise)]
-        luck = 3 * moments(known)[1] if self.suspicion.one_batch and self.tests else 0.0
-        return self.rise > max(self.suspicion.serious, luck)
+        return self.rise > 3 * moments(known)[1] or (
+            not self.tests and min(known) > 2 * suspicion.level
+        )
 
     def _overdriven(self) -> bool:
         """Whether the first updates have thrown the first weights away, to no good end."""

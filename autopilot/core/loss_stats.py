@@ -80,7 +80,9 @@ class LossStats(Stateful):
 
     def share_of_progress(self, level: float, share: float) -> float:
         """A rise from `level` that undoes this share of the gain, and is as much of the level."""
-        return share * max(self.start - level, abs(level))
+        # The first loss can be far above the rest, and would make every later rise look small.
+        start = self.opening if self.opening < self.start and not self.shifts else self.start
+        return share * max(start - level, abs(level))
 
     def add(self, seen: Observation) -> bool:
         """Returns whether the step completed a window."""

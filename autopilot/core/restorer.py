@@ -20,7 +20,8 @@ class SnapshotRestorer:
     def roll_back(self, rewind_schedule: bool) -> int | None:
         entry = self._target()
         returned = self._state.run.note_rollback(self._finding.step)
-        if entry and returned and self._finding.lasting and "stop" not in self._decision.actions:
+        untested = self._finding.lasting and self._finding.better_snapshot is None
+        if entry and returned and untested and "stop" not in self._decision.actions:
             entry = self._one_further_back(entry)
         if entry is None:
             return None

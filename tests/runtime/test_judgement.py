@@ -142,9 +142,9 @@ def test_slow_damage_from_outside_is_rolled_back_without_a_cut():
         for weight in model.parameters() if 150 <= step < 210 else ():
             weight.data.mul_(0.9)
 
-    pilot, model = run(decay, steps=215)
+    pilot, model = run(decay, steps=222)
     assert pilot.decisions and all(d.actions == ["rollback"] for d in pilot.decisions)
-    assert toy.val_loss(model) < toy.val_loss(run(decay, steps=215, wrapped=False)[1]) - 0.05
+    assert toy.val_loss(model) < toy.val_loss(run(decay, steps=222, wrapped=False)[1]) - 0.05
 
 
 def test_a_trained_model_under_a_new_wrap_is_left_alone():
