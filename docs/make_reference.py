@@ -43,7 +43,7 @@ def reference() -> str:
         "\n".join(f"- `{name}`: {meaning}" for name, meaning in CIRCUMSTANCES.items()),
         *("### A condition", table(Condition)),
         "## Detectors",
-        "Settings go under `detectors: {NAME: {...}}`. A block is 20 consecutive values, and the "
+        "Settings go under `detectors: {NAME: {...}}`. A window is 20 consecutive values, and the "
         "run's gain is how far its loss has come down from the start.",
     ]
     for name, detector in built_in(DETECTORS):

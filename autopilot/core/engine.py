@@ -7,20 +7,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autopilot.core import engine_state, investigator, lost_snapshots, operator_commands
-from autopilot.core.actions.base import Action
-from autopilot.core.actions.recovery import Rollback, SkipStep, Stop
-from autopilot.core.commands import Command, Inform, RetainSnapshots, SaveSnapshot, Warn
+from autopilot.core import deliberate_changes, engine_state, lost_snapshots, operator_commands
+from autopilot.core.commands import Command, RetainSnapshots, SaveSnapshot, Warn
 from autopilot.core.config.model import Config
 from autopilot.core.config.steering import SteeringCommand, fingerprint
 from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
-from autopilot.core.investigation import Investigation
+from autopilot.core.investigator import Investigator
 from autopilot.core.loss_stats import WINDOW
-from autopilot.core.policy_chain import NoPolicy
 from autopilot.core.records import Finding, Observation, Suspicion
-from autopilot.core.registry import DETECTORS
+from autopilot.core.responder import Responder
 from autopilot.core.snapshot_index import SnapshotKey
 from autopilot.core.state import StoredPolicies, read_state
 
@@ -36,10 +33,16 @@ class Engine:
         self._operator_policies: StoredPolicies | None = None
         self._state = state = EngineState.new(config, setup)
         self.overrides, self.stats = state.overrides, state.stats
-        self.findings: list[Finding] = []  # of the latest observation
         self._run, self._detectors = state.run, state.detectors
         self._decider = Decider(config, state)
+        self._responder = Responder(config, state, self._decider)
+        self._investigator = Investigator(state, self._decider, self._responder)
         self._monitor, self._sign = config.monitor
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of the latest observation."""
+        return self._responder.findings
 
     @property
     def stop_reason(self) -> str | None:
@@ -94,8 +97,8 @@ class Engine:
         return factor
 
     def observe(self, seen: Observation) -> list[Command]:
-        if self.findings:
-            self.findings = []
+        if self._responder.findings:
+            self._responder.findings = []
         if seen.facts and "lost_snapshots" in seen.facts:
             if seen.kind == "failed":
                 lost_snapshots.roll_back_further(seen, self._state, self._decider)
@@ -107,9 +110,9 @@ class Engine:
         if seen.kind == "step":
             self._observe_step(seen, "steer" in seen.facts and self._obey(seen))
         elif seen.kind == "test":
-            self._observe_test(seen)
+            self._investigator.add_test(seen)
         elif seen.kind == "change":
-            self._observe_change(seen)
+            deliberate_changes.accept(seen, self._state, self._decider)
         elif seen.kind == "failed":
             failed = self._state.outcomes.action_failed(seen.facts["decision"], seen.facts["error"])
             self._decider.record_outcomes(failed, seen)
@@ -162,7 +165,7 @@ class Engine:
     def _use_policies(self, stored: StoredPolicies | None) -> None:
         config = operator_commands.config_in_force(self._configured, stored)
         if config is not self.config:
-            self.config = config
+            self.config = self._responder.config = config
             self._operator_policies = None if config is self._configured else stored
             operator_commands.use_policies(self._state, config)
             self._detectors = self._state.detectors
@@ -181,7 +184,7 @@ class Engine:
         if state.outcomes.pending:
             self._decider.record_outcomes(state.outcomes.follow(seen, skipped), seen)
         if state.investigation and run.stop_reason is None:
-            self._investigate(state.investigation, seen)
+            self._investigator.add_step(state.investigation, seen)
             return
         if skipped:
             return
@@ -190,98 +193,10 @@ class Engine:
         if run.healthy_steps - run.healthy_at_fault == self.config.renew_after:
             for chain in detectors.chains.values():
                 chain.renew_limits()
-        calm = candidate is not None and not self._decider.has_records
-        if calm and candidate and state.snapshots.add(candidate, run.healthy_steps):
+        if candidate is None or self._decider.has_records:
+            return
+        if state.snapshots.add(candidate, run.healthy_steps):
             self._decider.emit(RetainSnapshots(state.snapshots.keys), SaveSnapshot(candidate.step))
-
-    def _investigate(self, investigation: Investigation, seen: Observation) -> None:
-        """Adds a step to the open investigation, and asks for a test or draws the conclusion."""
-        investigation.add_step(seen.metrics.get("loss", math.nan))
-        if investigation.wants_test and not investigation.awaiting:
-            self._decider.emit(investigator.next_test(investigation))
-        else:
-            self._conclude(investigation, seen)
-
-    def _observe_test(self, seen: Observation) -> None:
-        if investigation := self._state.investigation:
-            investigation.add_test(seen.facts, self.stats.loss_stats.kept)
-            if seen.facts.get("tracked_write"):
-                self._start_again(seen, "the loop has changed the weights")
-            else:
-                self._conclude(investigation, seen)
-
-    def _conclude(self, investigation: Investigation, seen: Observation) -> None:
-        state, suspicion = self._state, investigation.suspicion
-        cause = investigator.conclude(state, investigation)
-        if cause is None:
-            return
-        state.investigation = None
-        if cause == "passed":
-            if suspicion.remark and investigation.rises[-1] < suspicion.least:
-                self._decider.emit(Inform(suspicion.remark))
-            if investigation.next_suspicion:
-                investigator.suspect(state, investigation.next_suspicion, seen.step)
-            return
-        finding = investigator.finding_of(state, investigation, cause, seen)
-        detector = self._detectors.by_name.get(suspicion.detector)
-        if detector is None:  # the config has changed at a resume
-            return
-        detector.move_baseline()
-        if not finding.lasting:
-            serious = finding.rise > suspicion.serious and not suspicion.one_batch
-            state.snapshots.note_shift(
-                investigation.snapshot if serious else state.snapshots.shift_step
-            )
-            if not serious:
-                return
-            self.stats.loss_stats.move_baseline(suspicion.level + finding.rise)
-            self._detectors.move_baseline()
-        decisions = self._run.decisions
-        self._report(detector, finding, seen)
-        if (
-            cause == "data"
-            and self._run.decisions == decisions
-            and self.stats.loss_stats.shifts <= 2
-        ):
-            self._decider.emit(
-                Inform(f"{finding.message}. The data has changed, so nothing is done.")
-            )
-
-    def _observe_change(self, seen: Observation) -> None:
-        """A write that left the weights about where they were, as a swap with an average does,
-        only bars rollbacks to before it."""
-        facts = seen.facts
-        usual = facts.get("reference_distance", 0.0)
-        if "reason" in facts or not facts.get("distance", math.inf) < 2 * usual:
-            reason = facts.get("reason", "the loop has changed the weights")
-            self._start_again(seen, reason or "a change is expected")
-        else:
-            self._bar_rollbacks(seen)
-
-    def _start_again(self, seen: Observation, reason: str) -> None:
-        """After a deliberate change, nothing that came before says what is normal or best."""
-        self._decider.record_outcomes(self._state.outcomes.finish(), seen)
-        self._state.outcomes.pending.clear()
-        self._detectors.start_again()
-        self._run.forget_best()
-        self._run.rollbacks = 0
-        self._state.snapshots.named.discard("best")
-        self._bar_rollbacks(seen)
-        self._decider.emit(
-            Inform(f"{reason}: the baseline starts again, and no rollback goes further back")
-        )
-
-    def _bar_rollbacks(self, seen: Observation) -> None:
-        state = self._state
-        state.investigation = None
-        if trial := state.outcomes.trial:
-            trial.before_trial = None
-        if not seen.facts.get("snapshot"):
-            state.snapshots.entries = []
-            self._decider.emit(RetainSnapshots(state.snapshots.keys))
-            return
-        state.snapshots.restart(state.snapshot_entry(seen.updates_done))
-        self._decider.emit(RetainSnapshots(state.snapshots.keys), SaveSnapshot(seen.updates_done))
 
     def _note_validation(self, seen: Observation) -> None:
         value = seen.metrics.get(self._monitor, math.nan)
@@ -305,73 +220,13 @@ class Engine:
                 continue
             suspicion = found if isinstance(found, Suspicion) else found.suspicion
             if suspicion:
-                investigator.suspect(self._state, suspicion, seen.step)
+                self._investigator.suspect(suspicion, seen.step)
             if isinstance(found, Suspicion):
                 continue
             if answered:
                 self.findings.append(found)
-            elif self._report(detector, found, seen):
+            elif self._responder.respond(detector, found, seen):
                 if not self.config.dry_run:
                     return True
                 answered = True  # the update goes ahead, so the other detectors must see it
         return False
-
-    def _report(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
-        """Completes a finding and has it answered. Returns whether to skip the update."""
-        run = self._run
-        if finding.detector in run.muted:
-            return True
-        if "rank" in seen.facts:
-            finding.evidence.setdefault("rank", seen.facts["rank"])
-            finding.message += f" (on rank {seen.facts['rank']})"
-        if detector.names_a_mistake:
-            run.mistakes += [finding.detector] * (finding.detector not in run.mistakes)
-        elif run.mistakes and (finding.lasting or detector.wants_progress):
-            named = " and ".join(run.mistakes)
-            finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
-            finding.evidence.setdefault("known_mistakes", named)
-        self.findings.append(finding)
-        return self._answer(detector, finding, seen)
-
-    def _answer(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
-        """Finds the policy for a finding and has it decided. Returns whether to skip the update."""
-        outcomes, decider = self._state.outcomes, self._decider
-        if (trial := outcomes.trial) and trial.wants_progress:
-            if finding.lasting:  # a bold remedy has done damage, so it is undone at once
-                decider.record_outcomes([outcomes.end_trial(trial, "worse", finding.message)], seen)
-                return True
-            if detector.wants_progress:
-                return False
-        chain, metrics = self._detectors.chains[finding.detector], self._run.latest_metrics
-        circumstances = self._circumstances(finding, seen)
-        inputs = chain.metrics_tested(metrics) | circumstances
-        choice = chain.choose(seen.step, circumstances | finding.evidence, metrics)
-        if isinstance(choice, int):
-            policy = self.config.policies[choice]
-            return decider.decide(detector, finding, seen, policy.do, policy.trial, choice, inputs)
-        actions: tuple[Action, ...]
-        if detector.fatal and choice is NoPolicy.SPENT:
-            finding.message += ", and its policies are spent"
-            actions = (Stop(),) if seen.kind == "oom" else (Rollback(), Stop())
-        elif detector.blocks_update and seen.kind == "step":
-            actions = (SkipStep(),)
-        else:
-            return False
-        return decider.decide(detector, finding, seen, actions, guard_inputs=inputs)
-
-    def _circumstances(self, finding: Finding, seen: Observation) -> dict[str, Any]:
-        """What any guard can test besides the finding's evidence and the metrics."""
-        stats, relapses = self.stats, self._run.relapses(seen.step)
-        jump = stats.lr.jump_behind(finding.onset or seen.step, relapses > 0)
-        losses = stats.loss_stats
-        # Before the loss has fallen, a jump may be the end of a warm-up from a useless rate.
-        rate_worked = losses.learned or losses.best < 0.9 * losses.start
-        return {
-            "step": seen.step,
-            "learned": losses.learned,
-            "relapses": relapses,
-            "mistake": any(
-                DETECTORS[name].causes_damage for name in self._run.mistakes if name in DETECTORS
-            ),
-            "lr_jump": jump / self.overrides.cancelled_lr_jump if rate_worked else 1.0,
-        }

@@ -147,7 +147,10 @@ class LossStats(Stateful):
         )
         self.windows = (*self.windows[1 - _WINDOWS_KEPT :], window)
         self.steps, self.losses, self.grad_norms, self.step_times = 0, [], [], []
-        doing_well = not window.loss > self.best + self.share_of_progress(self.best, 0.01)
+        noise = min(each.spread for each in self.windows)
+        doing_well = not window.loss > self.best + max(
+            noise, self.share_of_progress(self.best, 0.01)
+        )
         if doing_well and not window.lr <= self.proven_rate:
             self.proven_rate = window.lr
         if math.isnan(mean):

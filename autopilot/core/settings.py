@@ -1,4 +1,4 @@
-"""The base of everything that a config can set."""
+"""The base class of everything that a config can set, with its error messages."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 
 
 class Settings(BaseModel):
-    """Frozen, and strict about keys. The string under a field is its documentation."""
+    """A frozen pydantic model that refuses unknown keys. The string under a field documents it."""
 
     model_config = ConfigDict(
         frozen=True,

@@ -1,1 +1,1 @@
-"""The only place that changes torch objects."""
+"""Works on the torch objects of a live run: hooks, measurements, snapshots and checkpoints."""

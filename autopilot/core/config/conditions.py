@@ -1,4 +1,4 @@
-"""Tests on numbers. They are data, never code."""
+"""The comparisons that a policy's guards and conditions are made of. They are data, not code."""
 
 from typing import Any, Self
 

@@ -1,4 +1,4 @@
-"""The whole config."""
+"""`Config`, the validated form of a policy file, with its sections."""
 
 from typing import Annotated, Any, Literal
 

@@ -9,7 +9,7 @@ from autopilot.core.registry import register
 
 @register
 class GradientVanishing(Detector):
-    """A block's median gradient norm fell to `ratio` of the highest block's, while less than half
+    """A window's median gradient norm fell to `ratio` of the highest window's, while less than half
     of the starting loss has been learned away. Reported once for each fall.
 
     Fooled by: early layers whose gradients vanish while the last layer's do not, since it sees
@@ -34,10 +34,10 @@ class GradientVanishing(Detector):
 
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
-        block = loss_stats.windows[-1]
-        norm = block.grad_norm
+        window = loss_stats.windows[-1]
+        norm = window.grad_norm
         self.peak = max(self.peak, norm)
-        unconverged = loss_stats.start - block.loss < 0.5 * abs(loss_stats.start)
+        unconverged = loss_stats.start - window.loss < 0.5 * abs(loss_stats.start)
         vanished = norm < (self.settings.below or 0.0) or (
             unconverged and norm <= self.settings.ratio * self.peak
         )
@@ -47,13 +47,11 @@ class GradientVanishing(Detector):
         return self._finding(
             seen,
             f"the gradient norm is {norm:.3g}, from a peak of {self.peak:.3g}",
-            (
-                "Exactly zero: look for a detached graph, dead ReLUs or an underflow."
-                if norm == 0
-                else "Look for saturated activations; add normalisation or residual connections."
-            ),
+            "Exactly zero: look for a detached graph, dead ReLUs or an underflow."
+            if norm == 0
+            else "Look for saturated activations; add normalisation or residual connections.",
             evidence={"grad_norm": norm, "peak": self.peak},
-            onset=block.first_step,
+            onset=window.first_step,
         )
 
 

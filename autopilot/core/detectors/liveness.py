@@ -1,3 +1,5 @@
+"""Detectors of a loop that hangs, or that never steps its optimizer."""
+
 from pydantic import PositiveFloat, PositiveInt
 
 from autopilot.core.detectors.base import Detector

@@ -1,3 +1,5 @@
+"""The detector of a loss that swings without falling."""
+
 import math
 
 from pydantic import Field, PositiveFloat
@@ -9,10 +11,10 @@ from autopilot.core.registry import register
 
 @register
 class Oscillation(Detector):
-    """The loss swings without falling, for `blocks` blocks of 20 values in a row.
+    """The loss swings without falling, for `blocks` windows of 20 values in a row.
 
     It swings when it saws up and down from step to step (autocorrelation below -0.6, by more than
-    5% of its level), or when its spread is `ratio` times what it was some blocks ago and its level
+    5% of its level), or when its spread is `ratio` times what it was some windows ago and its level
     has risen. Either way the spread must be a tenth of the run's gain. Batch noise does neither.
 
     Fooled by: a loop that alternates between two tasks or batch sizes.
@@ -20,7 +22,7 @@ class Oscillation(Detector):
 
     class Settings(Detector.Settings):
         blocks: int = Field(4, ge=2, le=7)
-        """Blocks in a row that must swing."""
+        """Windows in a row that must swing."""
         ratio: PositiveFloat = 5.0
         """How many times the earlier spread is a swing."""
 
@@ -35,27 +37,25 @@ class Oscillation(Detector):
 
     def check(self, seen: Observation) -> Finding | None:
         loss_stats = self.run.loss_stats
-        block = loss_stats.windows[-1]
-        saws = block.autocorrelation < -0.6 and block.spread > 0.05 * abs(block.mean)
+        window = loss_stats.windows[-1]
+        saws = window.autocorrelation < -0.6 and window.spread > 0.05 * abs(window.mean)
         calm = max((earlier.spread for earlier in loss_stats.windows[:3]), default=math.inf)
-        wide = block.spread > self.settings.ratio * calm and block.loss > loss_stats.best + calm
-        swings = (saws or wide) and block.spread > 0.1 * loss_stats.gain
+        wide = window.spread > self.settings.ratio * calm and window.loss > loss_stats.best + calm
+        swings = (saws or wide) and window.spread > 0.1 * loss_stats.gain
         self.streak = self.streak + 1 if swings else 0
         if self.streak < self.settings.blocks:
             return None
         self.streak = 0
         first = loss_stats.windows[-self.settings.blocks :][0]
-        if first.mean - block.mean > block.spread / 2:
+        if first.mean - window.mean > window.spread / 2:
             return None
         return self._finding(
             seen,
-            f"the loss swings by {block.spread:.3g} around {block.mean:.4g} without falling",
-            (
-                "It overshoots at every step: halve the rate."
-                if saws
-                else "Lower the rate or the momentum, or raise the batch size."
-            ),
-            evidence={"level": block.mean, "spread": block.spread},
+            f"the loss swings by {window.spread:.3g} around {window.mean:.4g} without falling",
+            "It overshoots at every step: halve the rate."
+            if saws
+            else "Lower the rate or the momentum, or raise the batch size.",
+            evidence={"level": window.mean, "spread": window.spread},
             onset=first.first_step,
-            normal_loss=block.mean,
+            normal_loss=window.mean,
         )

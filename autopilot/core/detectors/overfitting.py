@@ -140,11 +140,9 @@ class Overfitting(Detector):
         return self._finding(
             seen,
             message,
-            (
-                "It never improved: check that validation matches training, and lower the rate."
-                if self.best == self.first
-                else f"Train for about {self.best_step} steps, or add data or regularisation."
-            ),
+            "It never improved: check that validation matches training, and lower the rate."
+            if self.best == self.first
+            else f"Train for about {self.best_step} steps, or add data or regularisation.",
             evidence={
                 "value": value,
                 "best": best,
@@ -160,7 +158,7 @@ class Overfitting(Detector):
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
         self.previous, self.change = value, change
         self.last_losses = [*self.last_losses[1:], self.run.loss_stats.latest]
-        if self.first != self.first:
+        if math.isnan(self.first):
             self.first = value
         self.values += 1
         if value < self.best:
@@ -221,13 +219,13 @@ class Overfitting(Detector):
         if loss_stats.windows and loss_stats.windows[-1].spread > 0.5 * abs(
             loss_stats.windows[-1].mean
         ):
-            return moments([block.loss for block in loss_stats.windows[-3:]])[0]  # tiny batches
+            return moments([window.loss for window in loss_stats.windows[-3:]])[0]  # tiny batches
         if loss_stats.windows and len(loss_stats.losses) < 5:
             return loss_stats.windows[-1].loss
         return median(loss_stats.losses[-10:])
 
     def _spreads(self) -> list[float]:
-        return [block.spread for block in self.run.loss_stats.windows] or [0.0]
+        return [window.spread for window in self.run.loss_stats.windows] or [0.0]
 
 
 def _wobble(reversals: list[float]) -> float:

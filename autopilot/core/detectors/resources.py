@@ -1,3 +1,5 @@
+"""Detectors of memory that runs out or leaks, and of steps that slow down."""
+
 import math
 from itertools import pairwise
 
@@ -101,16 +103,12 @@ class MemoryGrowth(Detector):
         self.told[where] = left
         return self._finding(
             seen,
-            (
-                f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
-                f"about {_duration(left)}"
-            ),
+            f"{where} memory grows by {grown / steps / _MB:.3g} MB a step and will run out in "
+            f"about {_duration(left)}",
             "Look for tensors kept from step to step, such as `total += loss` without `.item()`.",
-            (
-                "Loader workers copy Python lists as they read them: hold the data in arrays."
-                if where == "host" and seen.facts.get("workers")
-                else ""
-            ),
+            "Loader workers copy Python lists as they read them: hold the data in arrays."
+            if where == "host" and seen.facts.get("workers")
+            else "",
             evidence={"where": where, "seconds_left": left, "bytes_per_step": grown / steps},
             onset=int(floors[0][0]),
         )
@@ -118,7 +116,7 @@ class MemoryGrowth(Detector):
 
 @register
 class Slowdown(Detector):
-    """The median step took `ratio` times as long as usual for three blocks of 20 in a row, and
+    """The median step took `ratio` times as long as usual for three windows of 20 in a row, and
     `min_seconds` were lost. The new pace then counts as usual.
 
     Fooled by: sequences or images that grow by design, and other jobs on the machine.
@@ -142,28 +140,26 @@ class Slowdown(Detector):
         self.lost = 0.0
 
     def check(self, seen: Observation) -> Finding | None:
-        block = self.run.loss_stats.windows[-1]
-        pace, usual = block.step_time, self.usual
+        window = self.run.loss_stats.windows[-1]
+        pace, usual = window.step_time, self.usual
         if not pace > self.settings.ratio * usual > 0:
             # Up slowly, so that a creeping slowdown still comes to stand out.
             self.usual = usual + (pace - usual) * (0.002 if pace > usual else 0.2)
-            if self.usual != self.usual:
+            if math.isnan(self.usual):
                 self.usual = pace
             self.streak, self.lost = 0, 0.0
             return None
         if not self.streak:
-            self.onset = block.first_step
+            self.onset = window.first_step
         self.streak += 1
-        self.lost += (pace - usual) * (block.last_step - block.first_step + 1)
+        self.lost += (pace - usual) * (window.last_step - window.first_step + 1)
         if self.streak < 3 or self.lost < self.settings.min_seconds:
             return None
         self.usual, self.streak, self.lost = pace, 0, 0.0
         return self._finding(
             seen,
-            (
-                f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
-                f"{_duration(usual)}"
-            ),
+            f"a step takes {_duration(pace)}, {pace / usual:.1f} times the usual "
+            f"{_duration(usual)}",
             "Look for a starved loader, swapping, throttling or another job on the device.",
             evidence={"step_time": pace, "usual": usual, "ratio": pace / usual},
             onset=self.onset,

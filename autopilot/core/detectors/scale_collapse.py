@@ -1,3 +1,5 @@
+"""The detector of a GradScaler whose loss scale has fallen too far."""
+
 from pydantic import Field, PositiveFloat
 
 from autopilot.core.detectors.base import Detector

@@ -158,7 +158,7 @@ class Stall(Detector):
         self.values, self.told = 0, True
         level = self.run.loss_stats.windows[-1].mean
         finding = self._finding(
-            (seen), (message), *advice, evidence={"kind": kind, "level": level}, normal_loss=level
+            seen, message, *advice, evidence={"kind": kind, "level": level}, normal_loss=level
         )
         finding.evidence.update(more)
         return finding
