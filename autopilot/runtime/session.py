@@ -88,7 +88,6 @@ class Session:
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None
         self._join_follower = JoinFollower(parts, self._between_updates)
-        self._best_at_close: dict[str, Any] | None = None
         if config.checkpoint.on_sigterm and not config.dry_run:
             parts.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
         ranks.prepare_for_restart()
@@ -142,7 +141,7 @@ class Session:
 
     def best_state_dict(self) -> dict[str, Any] | None:
         if self.closed:
-            return copy.deepcopy(self._best_at_close)
+            return copy.deepcopy(self._shutdown.best_weights)
         return self._parts.final_weights.best_state_dict()
 
     def state_dict(self) -> dict[str, Any]:
@@ -308,8 +307,6 @@ class Session:
                 if listener is not None:
                     listener.close()
             self._background.stop()
-            with self._recorder.guarded("keeping the best weights"):
-                self._best_at_close = self._parts.final_weights.best_state_dict(copied=False)
             try:
                 self._shutdown.run(error, may_save=not mid_update and self.successor is None)
             finally:
@@ -328,7 +325,7 @@ class Session:
             summary=self._recorder.summary,
             final_decisions=self.decisions,
             final_state=state,
-            best_weights=self._best_at_close,
+            best_weights=self._shutdown.best_weights,
         )
         while self.close_listeners:
             self.close_listeners.pop()(results)
