@@ -74,6 +74,11 @@ class OptimizerWatch:
     def launch(self) -> LaunchConfig:
         return launch_config(settings().config)
 
+    @property
+    def can_rescue(self) -> bool:
+        """Whether a run is open that would act on a NaN."""
+        return bool(self._runs()) and not self.launch.config.dry_run
+
     def expect(self, optimizer: Optimizer) -> None:
         """The script has built `optimizer`."""
         if optimizer in self._entries or not optimizer.param_groups:

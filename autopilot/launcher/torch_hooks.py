@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopilot.launcher.bootstrap import notices
+from autopilot.launcher.nan_loss import passing_nan_on
 from autopilot.torch_utils.patching import Patch
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ def hook_torch(module: ModuleType) -> None:
     Patch(Optimizer, "__init__", _announcing).apply()
     Patch(Optimizer, "__setstate__", _announcing).apply()  # of a copied or unpickled one
     _COUNT_BACKWARD.apply()
+    tolerant = partial(passing_nan_on, is_protected=_is_protected)
+    Patch(torch.nn.functional, "binary_cross_entropy", tolerant).apply()
     if torch.distributed.is_available():
         Patch(torch.distributed, "destroy_process_group", _closing_runs_first).apply()
 
@@ -54,6 +57,11 @@ def start_watch() -> "OptimizerWatch | None":
         Patch(GradScaler, "step", lambda step: _scaler_step(step, watch)).apply()
         return watch
     return None
+
+
+def _is_protected() -> bool:
+    watch = current_watch()
+    return watch is not None and watch.can_rescue
 
 
 def _announcing(build: Callable[..., None]) -> Callable[..., None]:

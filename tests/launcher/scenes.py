@@ -91,7 +91,7 @@ def healthy():
 def faults():
     """A NaN in the very first batch, and later in a weight; the rate is set by hand."""
     model = network(nn.BatchNorm1d(16))
-    compiled = torch.compile(model, backend="eager")
+    compiled = compiled_eagerly(model)
     optimizer = torch.optim.Adam(model.parameters())
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     for step in range(200):
@@ -104,6 +104,31 @@ def faults():
         scaler.update()
         optimizer.zero_grad()
     return error_of(model)
+
+
+def probabilities():
+    """Its loss raises on a NaN, in a batch or from a weight. Other errors must still raise."""
+    model, criterion = nn.Sequential(network(), nn.Sigmoid()), nn.BCELoss()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for step in range(150):
+        if step == 80:
+            poison(model)
+        x, y = batch()
+        optimizer.zero_grad()
+        criterion(model(x * math.nan if step == 20 else x), (y > 0).float()).backward()
+        optimizer.step()
+    x, y = batch(256)
+    accuracy = ((model(x) > 0.5) == (y > 0)).float().mean().item()
+    half = torch.full((2,), 0.5)
+    same = [wrap(criterion)(half, half).item() for wrap in (torch.jit.script, compiled_eagerly)]
+    try:
+        criterion(torch.tensor([math.nan, 2.0]), half)
+    except RuntimeError as error:
+        return accuracy, same, str(error)
+
+
+def compiled_eagerly(module):
+    return torch.compile(module, backend="eager", fullgraph=True)
 
 
 def gan():

@@ -1,6 +1,7 @@
 """Unedited training code under the real command. All scenes share one process, to save time."""
 
 import contextlib
+import math
 import re
 
 import pytest
@@ -13,8 +14,8 @@ from tests.launcher.launch import RUN, journals, python
 from tests.trackers.support import OfflineRun, curve
 
 SCENES = (
-    "by_hand rounds forked healthy faults gan two_optimizers own_pilot unserved phases trackers "
-    "accelerate lightning hugging_face last"
+    "by_hand rounds forked healthy faults probabilities gan two_optimizers own_pilot unserved "
+    "phases trackers accelerate lightning hugging_face last"
 )
 
 
@@ -67,6 +68,12 @@ def test_a_nan_is_survived_in_the_first_batch_and_in_the_weights(played):
     assert scene.result < 0.05
     assert actions(run) == ["skip_step", "rollback"] and run.decisions[0].step == 1
     assert run.start.setup["model"] == "Sequential" and not run.start.setup["scaler"]
+
+
+def test_a_loss_that_raises_on_a_nan_does_not_end_the_script(played):
+    (accuracy, same, error), (run,) = played["probabilities"].result, played["probabilities"].runs
+    assert accuracy > 0.9 and actions(run) == ["skip_step", "rollback"]
+    assert same == pytest.approx([math.log(2)] * 2) and "between 0 and 1" in error
 
 
 def test_each_network_of_a_gan_gets_a_run_with_its_own_loss(played):
