@@ -3,6 +3,7 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Observation, Status
@@ -57,6 +58,7 @@ class Shutdown:
         self._checkpoint_files, self._ending = parts.checkpoint_files, parts.ending
         self._final_weights, self._loop = parts.final_weights, parts.checks.loop
         self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
+        self.best_weights: dict[str, Any] | None = None  # they outlive the store
         self.always_saves_best = False  # for a script that has no pilot to ask for them
 
     def run(self, error: BaseException | None, may_save: bool) -> None:
@@ -72,6 +74,8 @@ class Shutdown:
         with recorder.guarded("closing"), contextlib.suppress(SystemExit):
             self._record_leftovers(error)
         self._checkpoint_files.wait()
+        with recorder.guarded("keeping the best weights"):  # the last validation is in by now
+            self.best_weights = self._final_weights.best_state_dict(copied=False)
         if may_save:
             self._save_weights()
         self._controller.finish()
