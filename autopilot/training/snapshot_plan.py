@@ -132,6 +132,8 @@ def _disk_free(run_dir: Path) -> float:
 def _in_units(size: float) -> str:
     if math.isinf(size):
         return "unlimited"
+    if size < 1000:
+        return f"{size:.0f} bytes"
     for unit in ("kB", "MB", "GB"):
         if (size := size / 1024) < 1000:
             return f"{size:.3g} {unit}" if size < 10 else f"{size:.0f} {unit}"

@@ -62,6 +62,9 @@ def one_copy():
             # One rank has lost step 15, so all go to step 10, each with its own buffers.
             assert_same_bits((job.learned(), toy.weights(job.plain)), then)
             job.train(26)
+            if memory_mb is None:  # a better validation, which is decided only at the close
+                pilot.observe(val_loss=0.5)
+                then = None, toy.weights(job.plain)
         assert [d.restored_step for d in job.assert_agreement()] == [15, 10]
         dist.barrier()
         assert_same_bits(pilot.best_state_dict(), then[1])
