@@ -126,7 +126,8 @@ class Investigation:
             return "weights" if self.jumped else "unknown" if self.can_pair else "passed"
         if suspicion.kind == "harmful_data":
             points_back = all(test.slope > 0 for test in self.tests) and self.slope > rise / 10
-            return "weights" if points_back and rise > suspicion.least else "passed"
+            sound_again = suspicion.least < rise < suspicion.serious
+            return "weights" if points_back and sound_again else "passed"
         if suspicion.kind == "opening":
             return "passed"
         if rise < suspicion.least:  # slow damage shows in the weights before it does in the loss

@@ -40,9 +40,7 @@ class Investigator:
         if entry := _snapshot_to_test(state, suspicion, suspicion.against_best or crept_up):
             investigation.snapshot, investigation.snapshot_updates = entry.step, entry.updates
             earlier = state.snapshots.previous(entry)
-            if (
-                earlier and earlier.step >= stats.unfrozen_step
-            ):  # else fewer weights were moving then
+            if earlier and not _held_back_since(state, earlier.step):
                 investigation.reference = earlier.step
                 investigation.reference_updates = entry.updates - earlier.updates
 
@@ -94,6 +92,8 @@ class Investigator:
         detector = state.detectors.by_name.get(suspicion.detector)
         if detector is None:  # the config has changed at a resume
             return
+        if cause == "data" and state.has_damaging_mistake:  # the gradients were not the batch's own
+            cause = "unknown"
         finding = finding_of(state, investigation, cause, seen)
         detector.move_baseline()  # so that it reports once; a rollback brings the old one back
         if not finding.lasting:
@@ -121,3 +121,11 @@ def _snapshot_to_test(state: EngineState, suspicion: Suspicion, best: bool) -> S
     if best:
         return snapshots.lowest_loss(run.healthy_steps)
     return snapshots.target(max(suspicion.onset, run.rollback_step), run.healthy_steps)
+
+
+def _held_back_since(state: EngineState, step: int) -> bool:
+    """Whether frozen weights or a tighter clip have made the run's pace since `step` too slow."""
+    stats = state.stats.loss_stats
+    clip_norm = state.run.latest_metrics.get("clip_norm", math.nan)
+    tighter = (each.last_step > step and 3 * each.clip_norm < clip_norm for each in stats.windows)
+    return step < stats.unfrozen_step or any(tighter)

@@ -10,7 +10,6 @@ from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
 from autopilot.core.policy_chain import NoPolicy
 from autopilot.core.records import Finding, Observation
-from autopilot.core.registry import DETECTORS
 
 
 class Responder:
@@ -31,7 +30,7 @@ class Responder:
             finding.message += f" (on rank {seen.facts['rank']})"
         if detector.names_a_mistake:
             run.mistakes += [finding.detector] * (finding.detector not in run.mistakes)
-        elif run.mistakes and (finding.lasting or detector.wants_progress):
+        elif run.mistakes and (finding.lasting is not None or detector.wants_progress):
             named = " and ".join(run.mistakes)
             finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
             finding.evidence.setdefault("known_mistakes", named)
@@ -78,10 +77,6 @@ class Responder:
             "step": seen.step,
             "learned": losses.learned,
             "relapses": relapses,
-            "mistake": any(
-                DETECTORS[name].causes_damage
-                for name in self._state.run.mistakes
-                if name in DETECTORS
-            ),
+            "mistake": self._state.has_damaging_mistake,
             "lr_jump": jump / self._state.overrides.cancelled_lr_jump if rate_worked else 1.0,
         }

@@ -99,7 +99,9 @@ class Divergence(Detector):
             return None
         message = f"val_loss has gone from {change.base:.4g} to {value:.4g} since the data changed"
         suspicion = self._suspicion(change.onset, change.base)
-        return replace(suspicion, kind="harmful_data", message=message, least=serious)
+        # On sound data, the training loss is no further above its old level than validation is.
+        most = 1.5 * (value - change.base)
+        return replace(suspicion, kind="harmful_data", message=message, least=serious, serious=most)
 
     def _against_start(self) -> Suspicion:
         """One batch's loss is no baseline, so the bar allows for the spread of those after it."""
