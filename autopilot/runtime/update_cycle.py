@@ -16,7 +16,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
 from autopilot.runtime.step_observation import add_overrides, step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
-from autopilot.runtime.weight_changes import WeightChanges
+from autopilot.runtime.weight_changes import TIGHT_CLIP, WeightChanges
 from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.distributed.replicas import Replicas
@@ -141,9 +141,13 @@ class UpdateCycle:
                 return update
             if clip_norm is not None:
                 self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
-            if step >= self._changes.gain_due and controller.suspects_clip():
+            if (
+                TIGHT_CLIP * seen.metrics.get("clip_norm", math.inf)
+                < seen.metrics["grad_norm"]
+                < math.inf
+            ):
                 rate = seen.metrics.get("lr", 0.0) / self._meter.loss_scale
-                self._changes.measure_gain(step, rate)
+                self._changes.note_tight_clip(step, rate, controller.suspects_clip())
             live.keep_buffers()
             return update
         finally:

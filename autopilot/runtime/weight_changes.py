@@ -6,7 +6,9 @@ from autopilot.core.records import Facts
 from autopilot.training.live_run import LiveRun
 from autopilot.training.step_metrics import StepMetrics
 
-_GAIN_EVERY = 20  # steps; the wait doubles after each measurement
+TIGHT_CLIP = 5.0  # a gradient this many times the clip norm makes its update worth measuring
+_FIRST_GAINS = 3
+_GAIN_EVERY = 20  # steps; the wait doubles after each report
 
 
 class WeightChanges:
@@ -16,8 +18,9 @@ class WeightChanges:
         self._live = live
         self._expected: str | None = None
         self._sampling = False
-        self._gain_rate: float | None = None  # the rate of the update whose gain is being measured
-        self.gain_due, self._gain_wait = 0, _GAIN_EVERY
+        self._gains_measured = 0
+        self._report_gain = False
+        self._gain_due, self._gain_wait = 0, _GAIN_EVERY
 
     def expect(self, reason: str) -> None:
         self._expected = reason
@@ -30,8 +33,8 @@ class WeightChanges:
     def before_decision(self, step: int, reading: StepMetrics, sample: bool) -> None:
         """Adds any deliberate change, and any measured update, to this rank's reading."""
         writes, sampler = self._live.writes, self._live.sampler
-        if self._gain_rate is not None:
-            gain, self._gain_rate = sampler.update_gain(self._gain_rate), None
+        if self._report_gain:
+            gain, self._report_gain = sampler.update_gain(), False
             if math.isfinite(gain):
                 reading.facts["update_gain"] = gain
         written = writes.check(step)
@@ -44,14 +47,21 @@ class WeightChanges:
             self._sampling = False
             sampler.clear()
 
-    def measure_gain(self, step: int, rate: float) -> None:
-        """Has the coming update measured against its clipped gradient. It costs one more read."""
-        self.gain_due, self._gain_wait = step + self._gain_wait, 2 * self._gain_wait
+    def note_tight_clip(self, step: int, rate: float, suspected: bool) -> None:
+        """Has the first such updates measured, and now and then one while the clip is `suspected`.
+
+        Only the latter are reported, which costs one more read from the device.
+        """
+        self._report_gain = suspected and step >= self._gain_due
+        if self._report_gain:
+            self._gain_due, self._gain_wait = step + self._gain_wait, 2 * self._gain_wait
+        elif self._gains_measured >= _FIRST_GAINS:
+            return
+        self._gains_measured += 1
         if not self._sampling:
             self._sampling = True
             self._live.sampler.before_update()
-        self._live.sampler.keep_gradient()
-        self._gain_rate = rate
+        self._live.sampler.keep_gradient(rate)
 
     def after_update(self) -> None:
         self._live.writes.mark()

@@ -25,14 +25,16 @@ class UpdateSampler:
         self._objects = objects
         self._parameters: list[Tensor] = []
         self._samples: deque[Tensor] = deque(maxlen=2 * _UPDATES_KEPT + 1)  # before, after, ...
-        self._gradient: Tensor | None = None
+        self._plain_step: Tensor | None = None  # the length of the coming update under plain SGD
+        self._gain: Tensor | None = None
         self._awaits_update = False
 
     def clear(self) -> None:
         self._samples.clear()
-        self._gradient, self._awaits_update = None, False
+        self._plain_step, self._awaits_update = None, False
 
     def before_update(self) -> None:
+        self._plain_step = None
         if self._awaits_update:  # the last one was never made, as when a GradScaler skips it
             self._samples.append(self._samples[-1])
         if not self._samples:
@@ -41,17 +43,19 @@ class UpdateSampler:
             self._samples.append(_sample(self._parameters))
             self._awaits_update = True
 
-    def keep_gradient(self) -> None:
+    def keep_gradient(self, rate: float) -> None:
         """Samples the gradients as the optimizer is about to get them, for `update_gain`."""
         gradients = [p.grad for p in self._parameters]
         usable = [g for g in gradients if g is not None and is_plain(compat.local(g))]
         whole = self._awaits_update and len(usable) == len(gradients)
-        self._gradient = _sample(usable) if whole else None
+        self._plain_step = rate * _sample(usable).norm() if whole else None
 
     def after_update(self) -> None:
         if self._awaits_update:
             self._samples.append(_sample(self._parameters))
             self._awaits_update = False
+            if self._plain_step is not None:
+                self._measure_gain(self._plain_step)
 
     def written_outside(self) -> bool:
         """Whether the weights have lately moved further between two updates than in any."""
@@ -60,17 +64,19 @@ class UpdateSampler:
         moves = torch.stack(list(self._samples)).diff(dim=0).norm(dim=1).tolist()
         return bool(max(moves[1::2]) > max(moves[::2]))
 
-    def update_gain(self, rate: float) -> float:
-        """How many times `rate` times the gradient the last update moved along the gradient.
+    def update_gain(self) -> float:
+        """The longest measured update, over the rate times the length of its gradient.
 
-        It is about 1 for SGD whatever the gradient's size, and grows as that shrinks for Adam.
+        Under SGD it is 1, or up to 20 with momentum, whatever the gradient's size. Under Adam it
+        grows as the gradient shrinks, most plainly in the first update.
         """
-        gradient, self._gradient = self._gradient, None
-        if gradient is None or self._awaits_update or len(self._samples) < 2:
-            return math.nan
-        update = self._samples[-2] - self._samples[-1]
-        along, size = torch.stack([update @ gradient, gradient @ gradient]).tolist()
-        return float(along / size / rate) if size > 0 and rate > 0 else math.nan
+        return math.nan if self._gain is None else float(self._gain)
+
+    def _measure_gain(self, expected: Tensor) -> None:
+        before, update = self._samples[-2], self._samples[-1] - self._samples[-2]
+        update -= before * (update @ before / (before @ before)).nan_to_num()  # weight decay
+        gain = (update.norm() / expected).nan_to_num(nan=0.0, posinf=0.0)
+        self._gain = gain if self._gain is None else torch.maximum(gain, self._gain)
 
     def _choose_parameters(self) -> None:
         device = self._objects.device

@@ -174,6 +174,18 @@ def test_a_tight_clip_is_raised_only_where_the_updates_are_measured_to_feel_it(k
     assert raised == (kind is PlainDescent) == (toy.val_loss(model) < 0.6)
 
 
+def test_adam_under_a_clip_that_always_binds_is_left_alone_though_the_loss_is_flat():
+    """As in PPO, whose value loss does not fall."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 2.5e-4)
+    with toy.wrap(model, optimizer, clip_norm=0.5) as pilot:
+        for step in range(160):
+            batch = torch.randn(32, 4), 30 + step / 50 + torch.randn(32, 1)
+            pilot.step(lambda part: F.mse_loss(model(part[0]), part[1]), batch)
+    assert not any(decision.intervention for decision in pilot.decisions)
+
+
 def test_the_slope_is_the_same_under_a_loss_scale_and_the_loops_own_clip():
     def slopes(scale, clip):
         torch.manual_seed(0)
