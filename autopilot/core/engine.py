@@ -72,6 +72,11 @@ class Engine:
         return self._state.investigation is not None
 
     @property
+    def wants_paired_test(self) -> bool:
+        """Whether the next step's batches will be needed for one."""
+        return self._state.investigation is not None and self._state.investigation.confirming
+
+    @property
     def in_opening(self) -> bool:
         """Whether these are the first updates, when a rate that is far too high shows."""
         return self.stats.loss_stats.kept < 2 * WINDOW

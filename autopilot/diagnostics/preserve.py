@@ -1,13 +1,21 @@
 """Saves parts of a model and the random generators, and restores them when a block exits."""
 
+import operator
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from autopilot.torch_utils import compat, rng
+
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
+_NESTING = 3  # containers inside an attribute, as in `metrics["train"]["accuracy"]`
+_MOST_ITEMS = 1000  # a larger container, such as a data set, is not looked into
 
 
 def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
@@ -25,6 +33,46 @@ def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
         for table in compat.attribute_tables(module):
             if isinstance(table, dict):  # TorchScript keeps its own kind
                 undo.callback(_refill, table, dict(table))
+
+
+def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore each object's attributes and what they hold.
+
+    That covers lists, dicts, sets, deques, generators and tensors other than weights and buffers:
+    what a loss function keeps its counters and metrics in.
+    """
+    tensors: list[Tensor] = []
+    seen: set[int] = set()
+
+    def visit(item: Any, depth: int) -> None:
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        if type(item) is Tensor:
+            tensors.append(item)
+        elif isinstance(item, torch.Generator):
+            undo.callback(item.set_state, item.get_state())
+        elif isinstance(item, np.random.Generator):
+            undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
+        elif type(item) in _CONTAINERS:
+            undo.callback(_refill, item, item.copy())
+            if depth < _NESTING and len(item) <= _MOST_ITEMS:
+                for part in item.values() if isinstance(item, dict) else item:
+                    visit(part, depth + 1)
+
+    for owner in owners:
+        if isinstance(owner, nn.Module):
+            seen.update(map(id, compat.attribute_tables(owner)[1:]))
+        visit(owner if isinstance(owner, dict) else vars(owner), 0)
+    undo.enter_context(preserve_on_write(tensors))
+
+
+def hide_buffer_writes(model: nn.Module) -> None:
+    """After `preserve_attributes`: keeps the passes to come out of the buffers' version counters,
+    by which the loop's own passes are counted."""
+    for module in model.modules():
+        if isinstance(table := compat.buffer_table(module), dict):
+            table.update({name: b.data for name, b in table.items() if type(b) is Tensor})
 
 
 def stash_gradients(parameters: Iterable[Tensor], undo: ExitStack) -> None:
@@ -93,9 +141,21 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _refill(table: dict[str, Any], content: dict[str, Any]) -> None:
-    table.clear()
-    table.update(content)
+def _refill(container: Any, content: Any) -> None:
+    """Leaves an unchanged container alone, since another thread may be reading it."""
+    if len(container) == len(content) and all(
+        map(operator.is_, _items(container), _items(content))
+    ):
+        return
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
+    else:
+        container.extend(content)
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return chain(container, container.values()) if isinstance(container, dict) else container
 
 
 def _put_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:

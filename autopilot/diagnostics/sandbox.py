@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ from autopilot.torch_utils.tree import map_tensors, tensors_in
 from autopilot.torch_utils.unwrap import is_sharded
 
 LossFn = Callable[[Any], Any]
+
+_inside: ContextVar[bool] = ContextVar("inside_sandbox", default=False)
+
+
+def in_sandbox() -> bool:
+    """Whether the caller is part of such a pass, so that what it reports is of no real one."""
+    return _inside.get()
 
 
 class NeedsOtherRanks(AutopilotError):
@@ -34,6 +42,7 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     refuse_lazy(model)
     updated = set(weights)
     with ExitStack() as undo:
+        undo.callback(_inside.reset, _inside.set(True))
         undo.enter_context(torch.inference_mode(False))
         preserve.preserve_rng(model, undo)
         preserve.preserve_attributes(model, undo)

@@ -1,11 +1,14 @@
 """Running the Hugging Face Trainer's batches, in micro-batches where that gives the same update."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from autopilot.diagnostics.preserve import preserve_contents
+from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._fit import Fit, patched
 from autopilot.training.microbatch.splitting import count_rows
 
@@ -24,12 +27,18 @@ class TrainingStep:
         self._trusted = bool(split_batches)
         self._own_loss = _own_loss(trainer) if split_batches is None else None
         self._forbidden = split_batches is False
+        # A trainer with a step of its own may generate, or buffer its batches, as TRL's GRPO does.
+        self._repeatable = not _own_method(trainer, "training_step", compat.PREPARE_INPUTS)
 
     def __call__(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         trainer = self._trainer
         run_part = partial(self._run_part, model, num_items_in_batch)
         weight = partial(_counted_items, trainer)
-        loss = self._fit.micro_batcher.run(inputs, run_part, weight, self._obstacle(inputs))
+        batcher, obstacle = self._fit.micro_batcher, self._obstacle(inputs)
+        if self._repeatable:
+            forward = partial(self._forward, model, num_items_in_batch)
+            batcher.offer(inputs, forward, weight, obstacle)
+        loss = batcher.run(inputs, run_part, weight, obstacle)
         assert loss is not None
         self._fit.report_batch(inputs, loss * trainer.current_gradient_accumulation_steps)
         return loss
@@ -43,6 +52,16 @@ class TrainingStep:
         backward = accelerator.backward
         with patched(accelerator, "backward", lambda loss, **k: backward(loss * share, **k)):
             return self._step(model, part, None if items is None else items * share) * share
+
+    def _forward(self, model: Any, items: Any, part: Any, share: float) -> Tensor:
+        """The loss for the paired test. What `compute_loss` counts on the trainer is put back."""
+        trainer = self._trainer
+        with contextlib.ExitStack() as undo:
+            preserve_contents([trainer, trainer.state, trainer.control], undo)
+            undo.enter_context(patched(trainer.accelerator, "backward", lambda *_, **__: None))
+            undo.enter_context(patched(trainer, "log", lambda *_, **__: None))
+            steps: int = trainer.current_gradient_accumulation_steps
+            return self._run_part(model, items, part, share) * steps
 
     def _obstacle(self, inputs: Any) -> str | None:
         """Why this batch must not be split, in words."""
@@ -66,7 +85,12 @@ def _own_loss(trainer: Any) -> str | None:
     """The name of the code that computes the loss, if it is not known to treat rows apart."""
     if trainer.compute_loss_func is not None:
         return "compute_loss_func"
-    for method in ("compute_loss", "training_step"):
+    return _own_method(trainer, "compute_loss", "training_step")
+
+
+def _own_method(trainer: Any, *methods: str) -> str | None:
+    """The first of these methods that the trainer has from neither of the known classes."""
+    for method in methods:
         if method in vars(trainer):
             return method
         for kind in type(trainer).__mro__:

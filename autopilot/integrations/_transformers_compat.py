@@ -14,6 +14,8 @@ SAVE_CHECKPOINT = "_save_checkpoint"  # writes trainer_state.json, among the res
 FINALIZE_TRAINING = "_finalize_training"  # calls `on_train_end`
 CLIP_GRAD_NORM = "_clip_grad_norm"  # the Trainer's only clip; returns the norm for its log
 
+PREPARE_INPUTS = "_prepare_inputs"  # `training_step` calls it; online trainers generate in it
+
 _WRAPPED = (RUN_EPOCH, EVALUATE, SAVE_CHECKPOINT, FINALIZE_TRAINING, CLIP_GRAD_NORM)
 
 

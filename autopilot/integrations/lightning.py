@@ -1,5 +1,6 @@
 """The callback for Lightning: `Trainer(callbacks=[AutopilotCallback()])`."""
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,7 +12,7 @@ from autopilot.config_loading import ConfigSource
 from autopilot.core.records import MEASURED
 from autopilot.integrations import _lightning_compat as compat
 from autopilot.integrations._averages import SwaState, add_averaged_models
-from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
+from autopilot.integrations._fit import Fit, RunDir, patched, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.pilot import Pilot
 from autopilot.training.microbatch.runner import Weight
@@ -205,6 +206,7 @@ def _closure(
     """A closure that runs Lightning's own on the batch, or on each micro-batch of it."""
     closure_class, result_class = compat.closure_classes(trainer)
     batch = kwargs.get("batch")
+    rest = [value for name, value in kwargs.items() if name != "batch"]
     extra: dict[str, Any] = {}
     zeroed = False
 
@@ -223,6 +225,8 @@ def _closure(
 
     def run_batch() -> Any:
         obstacle = None if "batch" in kwargs else "This training_step fetches its own batches."
+        if not obstacle:
+            fit.micro_batcher.offer(batch, partial(_forward, trainer, rest), weight, None)
         loss = fit.micro_batcher.run(batch, run_part, weight, obstacle)
         fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
@@ -231,6 +235,25 @@ def _closure(
         return result_class(loss, extra=extra)
 
     return closure_class(run_batch)
+
+
+def _forward(trainer: Any, rest: list[Any], part: Any, share: float) -> Tensor | None:
+    """The loss of `training_step` for the paired test. Nothing is logged, and no hook is called."""
+    with contextlib.ExitStack() as undo:
+        base = compat.package_module(trainer, "core").LightningModule
+        for module in trainer.lightning_module.modules():
+            if isinstance(module, base):
+                undo.enter_context(patched(module, "log", _ignore))
+                undo.enter_context(patched(module, "log_dict", _ignore))
+        for logger in trainer.loggers:
+            undo.enter_context(patched(logger, "log_metrics", _ignore))
+        output = trainer.strategy.training_step(part, *rest)
+    loss: Tensor | None = output["loss"] if isinstance(output, Mapping) else output
+    return None if loss is None else loss * share
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _manual_backward(

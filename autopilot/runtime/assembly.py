@@ -18,6 +18,7 @@ from autopilot.runtime.diagnosis_runner import DiagnosisRunner
 from autopilot.runtime.ending import Ending
 from autopilot.runtime.loaded_weights import SETUP_KEY, WeightsAtWrap
 from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.paired_test import PairedTest
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.resume import Resumer
@@ -51,6 +52,7 @@ class Components:
     meter: StepMeter
     diagnoses: DiagnosisRunner
     checks: CheckRunner
+    paired: PairedTest
     controller: Controller
     cycle: UpdateCycle
     steering: Steering
@@ -118,7 +120,8 @@ def assemble(
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
     meter = StepMeter(objects, layout, live.train_state, hyperparams, recorder.warn)
     diagnoses = DiagnosisRunner(objects, ranks, config, recorder)
-    tester = SnapshotTester(objects, ranks, live, meter, recorder)
+    paired = PairedTest(objects, live.store, recorder.warn)
+    tester = SnapshotTester(objects, ranks, layout, live, meter, paired, recorder)
     controller = Controller(
         engine, config, recorder, live, meter, hyperparams, diagnoses, tester, ending, step
     )
@@ -151,6 +154,7 @@ def assemble(
         heartbeat,
         steering,
         checks,
+        paired,
     )
     share_metrics()
     if checkpoint:
@@ -165,6 +169,7 @@ def assemble(
         meter=meter,
         diagnoses=diagnoses,
         checks=checks,
+        paired=paired,
         controller=controller,
         cycle=cycle,
         steering=steering,

@@ -111,6 +111,9 @@ class Controller:
         """Whether a test may soon need to know if the optimizer alone has moved the weights."""
         return self._engine.suspicious or self._engine.in_opening
 
+    def wants_paired_test(self) -> bool:
+        return self._engine.wants_paired_test
+
     def suspects_clip(self) -> bool:
         return self._engine.held_by_clip
 
@@ -174,7 +177,7 @@ class Controller:
             self._exit_if_asked(seen)
         update = Update.SKIP if SkipUpdate() in commands else Update.APPLY
         for test in (command for command in commands if isinstance(command, RunTest)):
-            facts = self._tester.run(test, attempt, seen.step)
+            facts = self._tester.run(test, seen.step)
             result = Observation("test", seen.step, time.time(), {}, facts)
             if self.decide(result, attempt) is Update.SKIP:
                 update = Update.SKIP

@@ -1,5 +1,6 @@
 """`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -29,12 +30,15 @@ class ManagedStep:
         self._objects, self._recorder, self._live = parts.objects, parts.recorder, parts.live
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
+        self._paired = parts.paired
         self._devices = parts.objects.devices
         self._runner = MicroBatchRunner(parts.objects, parts.ranks.size, parts.recorder.warn)
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
         controller = self._controller
+        self._paired.forget_batches()  # of a step that ran out of memory
+        self._cycle.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
         while True:
             micro_batch = controller.micro_batch
             self._objects.optimizer.zero_grad(set_to_none=True)
@@ -57,6 +61,10 @@ class ManagedStep:
                     return self._no_loss()
             kind = result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError
             self._raise_oom(kind, answer.facts)
+
+    def _loss_alone(self, loss_fn: LossFn, weight: Weight, batch: object) -> Tensor:
+        pieces = self._runner.planned(batch, self._controller.micro_batch, weight)
+        return torch.stack([loss_fn(piece).sum() * share for piece, _, share in pieces]).sum()
 
     def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
         self._meter.training.add({"loss": loss})

@@ -14,6 +14,7 @@ from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision
+from autopilot.diagnostics.sandbox import in_sandbox
 from autopilot.reports.summary import Summary
 from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
@@ -28,6 +29,7 @@ from autopilot.runtime.launched import LaunchedSession
 from autopilot.runtime.managed_step import ManagedStep
 from autopilot.runtime.optimizer_turns import OptimizerTurns
 from autopilot.runtime.options import SessionOptions
+from autopilot.runtime.paired_test import BatchLoss
 from autopilot.runtime.saved_state import load_state, save_state
 from autopilot.runtime.shutdown import Shutdown
 from autopilot.runtime.update_types import Update
@@ -187,6 +189,8 @@ class Session:
     def observe(self, metrics: dict[str, Any]) -> None:
         """Sorts what `Pilot.observe` is given into training and validation metrics."""
         self._refuse_if_closed()
+        if in_sandbox():
+            return
         if "loss" not in metrics:
             self._heartbeat.beats += 1
             if any(
@@ -208,7 +212,15 @@ class Session:
 
     def expect_change(self, reason: str) -> None:
         self._refuse_if_closed()
-        self._cycle.expect_change(reason)
+        if not in_sandbox():
+            self._cycle.expect_change(reason)
+
+    def expect_swaps(self) -> None:
+        """A trainer's callbacks may swap other weights in for a validation, and then back."""
+        self._parts.live.writes.keeps_values = True
+
+    def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
+        self._cycle.offer_batch(loss, batch)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Adds training metrics to the next update."""

@@ -1,20 +1,15 @@
 """Runs the tests that the engine asks for: today's weights against a snapshot's."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from autopilot.core.commands import RunTest
 from autopilot.core.records import Facts
-from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, sandbox
+from autopilot.runtime.paired_test import PairedTest
 from autopilot.runtime.recorder import Recorder
-from autopilot.runtime.update_types import Attempt
-from autopilot.torch_utils.subclasses import copy_data
 from autopilot.torch_utils.tree import size_of
+from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
@@ -27,13 +22,15 @@ _SMALL_BYTES = 16 << 20  # smaller weights are always tested, so that such runs 
 
 
 class _RankResult(NamedTuple):
-    """What one rank has measured."""
+    """What one rank has measured. Its sums are of true gradients, and its share of the whole."""
 
     sums: dict[str, TensorSums]
     reference: float  # the squared distance between the two snapshots; NaN without one
+    has_gradients: bool
     paired_gain: float | None
     can_pair: bool
     outside_write: bool
+    habitual_write: bool
 
 
 class SnapshotTester:
@@ -43,43 +40,44 @@ class SnapshotTester:
         self,
         objects: TrainingObjects,
         ranks: Ranks,
+        layout: RankLayout,
         live: LiveRun,
         meter: StepMeter,
+        paired: PairedTest,
         recorder: Recorder,
     ) -> None:
-        self._objects, self._ranks, self._live = objects, ranks, live
-        self._meter, self._recorder = meter, recorder
+        self._objects, self._ranks, self._layout, self._live = objects, ranks, layout, live
+        self._meter, self._paired, self._recorder = meter, paired, recorder
         self._began = time.monotonic()
         self._spent = 0.0
         self._reference: tuple[tuple[int, int], float] | None = None
-        self._pairs = not objects.sharded
 
-    def run(self, test: RunTest, attempt: Attempt | None, step: int) -> Facts:
+    def run(self, test: RunTest, step: int) -> Facts:
         """The result, or no facts where any rank could not run the test or had no time for it."""
         began = time.monotonic()
         mine = None
-        if test.snapshot is not None and self._live.has(test.snapshot) and self._affordable(began):
-            with self._recorder.guarded("a test against a snapshot"):
-                mine = self._measure(test, test.snapshot, attempt)
+        with self._recorder.guarded("a test against a snapshot"):
+            held = test.snapshot is not None and self._live.has(test.snapshot)
+            if held and self._affordable(began):
+                mine = self._measure(test, step)
         results = self._ranks.gather(mine)
         self._spent += time.monotonic() - began
         measured = [result for result in results if result is not None]
-        if len(measured) < len(results):
-            return {}
-        facts = self._combine(measured)
-        if facts.get("outside_write") and any(self._ranks.gather(self._live.writes.habitual(step))):
-            facts["tracked_write"] = True
-        return facts
+        return self._combine(measured) if len(measured) == len(results) else {}
 
     def measure_change(self, snapshots: list[int], facts: Facts) -> Facts | None:
         """Completes the facts of a deliberate change. None where it left the state not finite."""
-        if not all(self._ranks.gather(self._live.accept_written_state())):
+        finite = False
+        with self._recorder.guarded("the check of changed weights"):
+            finite = self._live.accept_written_state()
+        if not all(self._ranks.gather(finite)):
             return None
         if "reason" not in facts and len(snapshots) > 1:
-            found = self.run(RunTest(snapshots[-1], snapshots[-2], paired=False), None, 0)
+            found = self.run(RunTest(snapshots[-1], snapshots[-2], paired=False), 0)
             if "reference_distance" in found:
                 facts["distance"] = found["distance"]
                 facts["reference_distance"] = found["reference_distance"]
+        self._reference = None  # a step's snapshot may now be taken again
         if self._live.rolls_back:
             facts["snapshot"] = True
         return facts
@@ -89,82 +87,56 @@ class SnapshotTester:
             return True
         return size_of(self._objects.optimized()) <= _SMALL_BYTES
 
-    def _measure(self, test: RunTest, step: int, attempt: Attempt | None) -> _RankResult:
-        saved = self._live.store.get(step)
+    def _measure(self, test: RunTest, step: int) -> _RankResult:
+        assert test.snapshot is not None
+        saved = self._live.store.get(test.snapshot)["weights"]
         optimized = {id(p) for p in self._objects.optimized()}
         named = self._objects.named_parameters()
         weights = {name: p for name, p in named.items() if id(p) in optimized}
-        sums = compare(weights, saved["weights"], with_gradients=True)
-        loss_fn = attempt.loss_fn if attempt and self._pairs else None
-        gain = None
-        if test.paired and loss_fn and attempt:
-            gain = self._paired_gain(loss_fn, attempt.batch, saved)
-        reference = self._reference_distance(step, test.reference, list(sums))
-        outside = self._live.sampler.written_outside()
-        return _RankResult(sums, reference, gain, loss_fn is not None and self._pairs, outside)
+        scale = self._meter.grad_scale or math.nan
+        sums, shares = {}, {}
+        for name, own in compare(weights, saved, with_gradients=True).items():
+            shares[name] = share = 1 / self._layout.copies_of(weights[name], name)
+            sums[name] = TensorSums(own.slope * share / scale, *(part * share for part in own[1:]))
+        gain = self._paired.gain(weights, saved) if test.paired else None
+        return _RankResult(
+            sums,
+            self._reference_distance(test.snapshot, test.reference, shares),
+            any(weight.grad is not None for weight in weights.values()),
+            gain,
+            self._paired.possible,
+            self._live.sampler.written_outside(),
+            self._live.writes.habitual(step),
+        )
 
-    def _reference_distance(self, step: int, earlier: int | None, names: list[str]) -> float:
+    def _reference_distance(
+        self, step: int, earlier: int | None, shares: dict[str, float]
+    ) -> float:
         if earlier is None or not self._live.has(earlier):
             return math.nan
         if self._reference is None or self._reference[0] != (step, earlier):
             newer, older = (self._live.store.get(key)["weights"] for key in (step, earlier))
-            sums = compare({name: newer[name] for name in names}, older, with_gradients=False)
-            self._reference = (step, earlier), sum(each.squared_distance for each in sums.values())
+            sums = compare({name: newer[name] for name in shares}, older, with_gradients=False)
+            total = sum(each.squared_distance * shares[name] for name, each in sums.items())
+            self._reference = (step, earlier), total
         return self._reference[1]
 
-    def _paired_gain(
-        self, loss_fn: Callable[[Any], torch.Tensor], batch: Any, saved: dict[str, Any]
-    ) -> float | None:
-        """The batch's loss under the weights, less that under the snapshot's."""
-        self._live.store.cancel_copy()
-        try:
-            with sandbox(self._objects.outer), torch.no_grad():
-                now = float(loss_fn(copy_batch(batch)))
-            with self._swapped_in(saved["weights"]), sandbox(self._objects.outer), torch.no_grad():
-                torch.clear_autocast_cache()
-                then = float(loss_fn(copy_batch(batch)))
-        except Exception as error:  # the gradient test still stands
-            self._pairs = False
-            if not isinstance(error, NeedsOtherRanks):
-                self._recorder.warn(f"the loss could not be evaluated on a snapshot ({error})")
-            return None
-        if not math.isfinite(now):
-            return math.inf if math.isfinite(then) else 0.0
-        return now - then if math.isfinite(then) else -math.inf
-
-    @contextlib.contextmanager
-    def _swapped_in(self, weights: dict[str, torch.Tensor]) -> Iterator[None]:
-        """The model has `weights` for a moment. Its own wait in a copy within the budgets."""
-        named = self._objects.named_parameters()
-        # Through `.data`, since this is no write of the user's.
-        live = {name: named[name].data for name in weights if name in named}
-        with self._live.store.temporary_copy(live) as own:
-            try:
-                for name, tensor in live.items():
-                    copy_data(tensor, weights[name])
-                yield
-            finally:
-                for name, tensor in live.items():
-                    copy_data(tensor, own[name])
-
     def _combine(self, results: list[_RankResult]) -> Facts:
-        """Shards add up, and replicas are averaged."""
-        copies = 1 if self._objects.sharded else len(results)
+        """The parts of one model add up, and whole copies are averaged."""
+        copies = 1
+        if not self._layout.splits_model:
+            # A rank that has run out of batches under DDP's `join()` has stale weights.
+            results = [result for result in results if result.has_gradients] or results
+            copies = len(results)
         sums: dict[str, TensorSums] = {}
         for result in results:
             for name, more in result.sums.items():
-                slope, distance, norm, elements = sums.get(name, (0.0, 0.0, 0.0, 0))
-                sums[name] = TensorSums(
-                    slope + more.slope,
-                    distance + more.squared_distance,
-                    norm + more.squared_norm,
-                    elements + more.elements,
-                )
+                so_far = sums.get(name, (0.0, 0.0, 0.0, 0.0))
+                sums[name] = TensorSums(*(a + b for a, b in zip(so_far, more, strict=True)))
         if not sums:
             return {}
-        scale = copies * self._meter.grad_scale
         facts: Facts = {
-            "slope": sum(each.slope for each in sums.values()) / scale if scale else math.nan,
+            "slope": sum(each.slope for each in sums.values()) / copies,
             "distance": math.sqrt(sum(each.squared_distance for each in sums.values()) / copies),
             "relative_distance": relative_distance(sums),
         }
@@ -177,4 +149,6 @@ class SnapshotTester:
             facts["can_pair"] = True
         if any(result.outside_write for result in results):
             facts["outside_write"] = True
+            if any(result.habitual_write for result in results):
+                facts["tracked_write"] = True
         return facts

@@ -79,6 +79,19 @@ class TrainerMicroBatcher:
             free_memory()
         return total
 
+    def offer(self, batch: Any, forward: Attempt, weight: Weight, obstacle: str | None) -> None:
+        """Before `run`, for the paired test. `forward` is an attempt with no backward pass, whose
+        loss is not divided for accumulation."""
+
+        def loss_of(whole: Any) -> Tensor | None:
+            splits = not obstacle and self._session.world_size == 1
+            most = self._session.micro_batch if splits else None
+            pieces = self._split(whole, most, weight) or [(whole, 1.0)]
+            losses = [loss for piece in pieces if (loss := forward(*piece)) is not None]
+            return torch.stack(losses).sum() if losses else None
+
+        self._session.offer_batch(loss_of, batch)
+
     def _split(self, part: Any, most: int | None, weight: Weight) -> list[tuple[Any, float]]:
         rows = count_rows(part) if most else None
         if not (rows and most and rows > most):

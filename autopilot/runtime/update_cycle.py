@@ -11,6 +11,7 @@ from torch import Tensor
 from autopilot.core.records import Facts, Observation
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.paired_test import BatchLoss, PairedTest
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
@@ -45,13 +46,14 @@ class UpdateCycle:
         heartbeat: Heartbeat,
         steering: Steering,
         checks: CheckRunner,
+        paired: PairedTest,
     ) -> None:
-        self._steering, self._checks = steering, checks
+        self._steering, self._checks, self._paired = steering, checks, paired
         self._objects, self._ranks, self._recorder, self._live = objects, ranks, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
         self._replicas = Replicas(objects, recorder.warn)
-        self._changes = WeightChanges(live)
+        self._changes = WeightChanges(live, recorder.warn)
         self._first_step = controller.steps + 1
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
@@ -152,6 +154,7 @@ class UpdateCycle:
             return update
         finally:
             self._meter.end_update()
+            self._paired.forget_batches()
             if checking:
                 self._checks.end_update(applied=update is Update.APPLY)
 
@@ -184,6 +187,10 @@ class UpdateCycle:
     def expect_change(self, reason: str) -> None:
         """The engine hears of it with the next update or validation, when the change is made."""
         self._changes.expect(reason)
+
+    def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
+        """Before a batch's pass: says how its loss can be computed again, for the paired test."""
+        self._paired.offer(loss, batch, self._controller.wants_paired_test())
 
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""

@@ -1,8 +1,9 @@
 """Read-only forward hooks that never raise and are left out of a model's copies and exports."""
 
 import contextlib
+import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from autopilot.torch_utils import compat
+
+_muted_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """A context in which no such hook hears of this thread's passes, which are autopilot's own."""
+    _muted_threads.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _muted_threads.discard(thread)
 
 
 class ForwardHooks:
@@ -55,7 +68,7 @@ class _SafeHook:
         if torch.compiler.is_compiling():
             return
         with contextlib.suppress(Exception):  # an exotic tensor must not end training
-            if not compat.is_tracing():
+            if not compat.is_tracing() and threading.get_ident() not in _muted_threads:
                 self._callback(*seen)
 
 

@@ -57,7 +57,7 @@ class LiveRun:
         self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
         self._interval = SnapshotInterval(config.snapshots.every_steps)
         self._first_due = self._interval.due_at
-        self.writes = TrackedWrites(objects)
+        self.writes = TrackedWrites(objects, warn)
         self.sampler = UpdateSampler(objects)
         self.checkpoint_wanted = False
         self.exit_code: int | None = None

@@ -17,7 +17,7 @@ class TensorSums(NamedTuple):
     slope: float  # gradient · (weights - snapshot)
     squared_distance: float
     squared_norm: float  # of the snapshot
-    elements: int
+    elements: float
 
 
 @torch.no_grad()
@@ -66,18 +66,24 @@ def relative_distance(sums: Mapping[str, TensorSums]) -> float:
 
 def _sums(live: Tensor, saved: Tensor, gradient: Tensor | None) -> Tensor:
     total = torch.zeros(3, device=live.device)
+    exact = torch.float64 if live.dtype is torch.float64 else torch.float32
     dense = None if gradient is None or gradient.is_sparse else compat.local(gradient)
     if dense is not None and dense.shape != live.shape:
         dense = None
     for now, then, slope in zip_chunks(live, saved, live if dense is None else dense):
-        then = then.to(live.device).float()
-        # Masks hold infinities, which have no distance.
-        moved = (now.float() - then).nan_to_num_(nan=0.0, posinf=math.inf, neginf=-math.inf)
-        along = moved.new_zeros(()) if dense is None else (slope.float() * moved).sum()
-        total += torch.stack([along, moved.square_().sum(), then.square().sum()])
+        then = then.to(live.device).to(exact)
+        moved = _difference(now, then)
+        along = moved.new_zeros(()) if dense is None else (slope * moved).sum()
+        size = then.nan_to_num(posinf=0.0, neginf=0.0).square_().sum()
+        total += torch.stack([along, moved.square_().sum(), size])
     if gradient is not None and gradient.is_sparse:
         gradient = gradient.coalesce()
         rows = tuple(gradient.indices())
-        moved = live[rows].float() - saved[tuple(gradient.indices().cpu())].to(live.device)
-        total[0] += (gradient.values() * moved).sum()
+        then = saved[tuple(gradient.indices().cpu())].to(live.device, exact)
+        total[0] += (gradient.values() * _difference(live[rows], then)).sum()
     return total
+
+
+def _difference(now: Tensor, then: Tensor) -> Tensor:
+    """Masks hold infinities, which have no distance."""
+    return (now.to(then.dtype) - then).nan_to_num_(nan=0.0, posinf=math.inf, neginf=-math.inf)

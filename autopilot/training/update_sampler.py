@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class UpdateSampler:
         if self._awaits_update:  # the last one was never made, as when a GradScaler skips it
             self._samples.append(self._samples[-1])
         if not self._samples:
-            self._choose_parameters()
+            self._parameters = choose_sampled(self._objects, lambda p: p.grad is not None)
         if self._parameters:
             self._samples.append(_sample(self._parameters))
             self._awaits_update = True
@@ -78,19 +79,24 @@ class UpdateSampler:
         gain = (update.norm() / expected).nan_to_num(nan=0.0, posinf=0.0)
         self._gain = gain if self._gain is None else torch.maximum(gain, self._gain)
 
-    def _choose_parameters(self) -> None:
-        device = self._objects.device
-        usable = [
-            p
-            for p in self._objects.optimized()
-            if p.grad is not None and p.device == device and is_plain(compat.local(p))
-        ]
-        self._parameters = usable[:: math.ceil(len(usable) / _TENSORS) or 1]
+
+def choose_sampled(objects: TrainingObjects, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+    """A few optimized parameters, evenly spread. The last, which is often a head, is among them."""
+    device = objects.device
+    usable = [
+        p
+        for p in objects.optimized()
+        if wanted(p) and p.device == device and is_plain(compat.local(p))
+    ]
+    return usable[:-1][:: math.ceil(len(usable) / _TENSORS) or 1] + usable[-1:]
+
+
+def sample_each(tensors: list[Tensor]) -> list[Tensor]:
+    """The first elements in memory of each, which needs no copy of a tensor of any layout."""
+    parts = (compat.local(tensor).detach() for tensor in tensors)
+    return [part.as_strided((min(part.numel(), _ELEMENTS),), (1,)) for part in parts]
 
 
 def _sample(tensors: list[Tensor]) -> Tensor:
-    """The first elements in memory of each, which needs no copy of a tensor of any layout."""
-    parts = (compat.local(tensor).detach() for tensor in tensors)
-    return torch.cat(
-        [part.as_strided((min(part.numel(), _ELEMENTS),), (1,)) for part in parts]
-    ).float()
+    # The infinities of a mask never move, but their differences would be NaN.
+    return torch.cat(sample_each(tensors)).float().nan_to_num_(math.nan, 0.0, 0.0)

@@ -72,6 +72,17 @@ def test_a_tracker_callback_sets_up_once(kind):
     assert compat.has_started_run(callback) and calls == []
 
 
+def test_a_training_step_prepares_its_inputs_in_one_method():
+    def relabelled(self, inputs):
+        return {**inputs, "labels": torch.zeros_like(inputs["labels"])}
+
+    own = type("Own", (transformers.Trainer,), {compat.PREPARE_INPUTS: relabelled})
+    weights = [
+        kit.weights(kit.Transformers().train(Job(1), trainer=t)) for t in (own, own.__base__)
+    ]
+    assert not torch.equal(*weights)
+
+
 def test_a_trainer_without_one_of_the_methods_is_refused():
     with pytest.raises(autopilot.AutopilotError, match=f"no Trainer.{compat.RUN_EPOCH}"):
         compat.require_known_trainer(object())

@@ -44,13 +44,10 @@ class MicroBatchRunner:
 
         `most` is the largest number of rows in one pass.
         """
-        rows = count_rows(batch) if most else None
-        pieces = [(batch, rows, 1.0)]
-        if rows and most and rows > most and not self._pass_has_collectives:
-            pieces = self.pieces(batch, rows, most, weight)
+        pieces = self.planned(batch, most, weight)
         whole = pieces[0][0] is batch
         reduction = self._reduction
-        size = rows
+        size = pieces[0][1]
         if reduction:
             reduction.begin_step()
         try:
@@ -75,6 +72,15 @@ class MicroBatchRunner:
         size = min(size, most) if size and most else count_rows(batch)
         obstacle = obstacle_to_halving(size, stranded) or obstacle_to_splitting(batch)
         return OomInfo(kind, text, size, "batch", obstacle, stranded)
+
+    def planned(
+        self, batch: Any, most: int | None, weight: Weight
+    ) -> list[tuple[Any, int | None, float]]:
+        """The passes that `run` makes: the whole batch, or its `pieces`."""
+        rows = count_rows(batch) if most else None
+        if rows and most and rows > most and not self._pass_has_collectives:
+            return self.pieces(batch, rows, most, weight)
+        return [(batch, rows, 1.0)]
 
     def pieces(
         self, batch: Any, rows: int, most: int, weight: Weight

@@ -1,0 +1,124 @@
+"""The tests against a snapshot on several ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from autopilot import journal
+from autopilot.core.records import Observation
+from autopilot.torch_utils.compat import local
+from tests import toy
+from tests.distributed import cluster
+from tests.survival import launch
+
+STEPS, EVENT = 85, 65
+
+
+def scramble(model):
+    def before(step, x, y):
+        if step == EVENT:
+            local(model[4].weight.data).mul_(-10)
+
+    return before
+
+
+def facts_of(pilot, kind="test"):
+    records = journal.read(pilot.run_dir)
+    return [r.facts for r in records if isinstance(r, Observation) and r.kind == kind]
+
+
+def damage_is_rolled_back(kind):
+    job = cluster.Job(kind)
+    with job.wrap("damage"):
+        job.train(STEPS, scramble(job.plain))
+    (rollback,) = (d for d in job.assert_agreement() if d.restored_step is not None)
+    assert rollback.evidence["cause"] == "weights" and rollback.restored_step < EVENT
+    assert ("paired_gain" in rollback.evidence) == (kind == "ddp")
+    assert len(set(cluster.gather(repr(rollback.evidence)))) == 1
+
+
+def one_rank_expects_a_change(kind):
+    def before(step, x, y):
+        if step == EVENT and job.rank == 1:
+            job.pilot.expect_change("a new head")
+        scramble(job.plain)(step, x, y)
+
+    job = cluster.Job(kind)
+    with job.wrap("expected") as pilot:
+        job.train(STEPS, before)
+    assert job.assert_agreement() == []
+    assert job.rank or [facts["reason"] for facts in facts_of(pilot, "change")] == ["a new head"]
+
+
+def a_tracked_write_stands(kind):
+    def before(step, x, y):
+        if step == EVENT:
+            with torch.no_grad():
+                job.plain[4].weight.mul_(-10)
+
+    job = cluster.Job(kind)
+    with job.wrap("written") as pilot:
+        job.train(STEPS, before)
+    assert job.assert_agreement() == []
+    assert job.rank or len(facts_of(pilot, "change")) == 1
+
+
+def a_new_task_keeps_its_bits(kind):
+    def relabel(step, x, y):
+        return x, (y + (step >= EVENT)) % 3
+
+    job = cluster.Job(kind, dropout=0.1)
+    with job.wrap("task") as pilot:
+        job.train(STEPS, relabel)
+    assert job.assert_agreement() == [] and (job.rank or facts_of(pilot))
+    plain = cluster.Job(kind, dropout=0.1)
+    for step in range(1, STEPS + 1):
+        plain.optimizer.zero_grad()
+        plain.loss_fn(relabel(step, *plain.batch(step))).backward()
+        plain.optimizer.step()
+    launch.assert_same_bits(job.weights(), plain.weights())
+
+
+def judge(kind):
+    damage_is_rolled_back(kind)
+    one_rank_expects_a_change(kind)
+    a_tracked_write_stands(kind)
+    a_new_task_keeps_its_bits(kind)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_ranks_judge_alike(kind):
+    assert cluster.run(2, judge, kind) == [0, 0]
+
+
+def measure(model, share):
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    with toy.wrap(model, optimizer, dry_run=True) as pilot:
+        for step in range(1, EVENT + 5):
+            scramble(getattr(model, "module", model))(step, None, None)
+            pilot.step(toy.loss_of(model), tuple(part[share] for part in toy.batch(step, 48)))
+    return pilot
+
+
+def measure_in_each_layout(expected):
+    def sharded(*shape):
+        model = toy.network()
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+        return fully_shard(model, mesh=mesh)
+
+    replicated = torch.nn.parallel.DistributedDataParallel(toy.network())
+    for model in (replicated, sharded(2), sharded(2, 1)):
+        pilot = measure(model, slice(dist.get_rank(), None, 2))
+        for found, alone in (
+            zip(facts_of(pilot), expected, strict=True) if not dist.get_rank() else ()
+        ):
+            for key in ("slope", "distance", "reference_distance", "relative_distance"):
+                assert found[key] == pytest.approx(alone[key], rel=1e-3, abs=1e-5)
+
+
+def test_the_gradient_test_gives_the_numbers_of_a_single_process():
+    expected = facts_of(measure(toy.network(), slice(None)))
+    assert max(facts["slope"] for facts in expected) > 1
+    assert cluster.run(2, measure_in_each_layout, expected) == [0, 0]
