@@ -39,12 +39,12 @@ class ParameterCensus:
 
     def measure(self, names: list[str], unfrozen: bool = False) -> Measurement | None:
         """Describes those of `names`, which get gradients, that no live optimizer holds."""
-        anywhere = {
-            id(parameter)
-            for optimizer in live_instances(Optimizer)
-            for group in getattr(optimizer, "param_groups", ())
-            for parameter in group["params"]
-        }
+        anywhere: set[int] = set()
+        for optimizer in live_instances(Optimizer):
+            theirs = {id(p) for g in getattr(optimizer, "param_groups", ()) for p in g["params"]}
+            # One that also has this optimizer's parameters is an earlier one, and no partner.
+            if theirs.isdisjoint(map(id, self.held.values())):
+                anywhere |= theirs
         if any(parameter.grad is not None for parameter in self.foreign):  # master weights
             anywhere |= {id(p) for p in self.left_out.values() if p.element_size() < 4}
         for kind, among in (("unregistered", self.unregistered), ("left_out", self.left_out)):
