@@ -17,8 +17,9 @@ from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
 
 _OTHER_RULES = (
-    "The checkpoint was written under other rules. Its cuts, limits and baseline hold; the "
-    "detectors' statistics start afresh, and interventions that awaited an outcome get none."
+    "The checkpoint was written under other rules. Its cuts and baseline hold. The detectors' "
+    "statistics start afresh, as do the limits of default policies that have changed, and "
+    "interventions that awaited an outcome get none."
 )
 _REQUIRED = {"step": int, "engine": dict, "run_dir": str}
 

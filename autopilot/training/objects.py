@@ -39,6 +39,8 @@ class TrainingObjects:
     averages: tuple[str, ...] = ()
     # Whether to sum the gradient norm in the optimizer's order, as Lightning does.
     norm_by_group: bool = False
+    # What the user steps where that is not `optimizer`, but is built around it, as SAM is.
+    front: Optimizer | None = None
 
     @classmethod
     def of(
@@ -47,10 +49,11 @@ class TrainingObjects:
         """Raises `AutopilotError` for an argument of the wrong kind, or an unserved set-up."""
         if not isinstance(model, nn.Module):
             raise AutopilotError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        optimizers = []
+        optimizers, fronts = [], []
         for given in _listed(optimizer) or [optimizer]:
             *wrappers, inner = unwrap.optimizer_chain(given)
             optimizers.append(inner)
+            fronts += [one for one in wrappers if getattr(one, "base_optimizer", None) is inner]
             for wrapper in wrappers:  # Accelerate's holds the scaler
                 scaler = scaler or getattr(wrapper, "scaler", None)
         schedulers = [getattr(one, "scheduler", one) for one in _listed(scheduler)]
@@ -69,6 +72,8 @@ class TrainingObjects:
         optimizer = OptimizerGroup(optimizers) if optimizers[1:] else optimizers[0]
         scaler = scaler if scaler and scaler.is_enabled() else None
         objects = cls(plain, model, ddp, optimizer, None, scaler, dict(state or {}))
+        if not optimizers[1:]:
+            objects.front = next((one for one in fronts if isinstance(one, Optimizer)), None)
         for each in schedulers:
             objects._add_scheduler(each)
         return objects

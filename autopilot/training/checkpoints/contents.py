@@ -133,7 +133,11 @@ class CheckpointContents:
         """Loads a checkpoint into the live objects and `store`, and returns this rank's `loop`."""
         objects = self._objects
         training = self._read_training(path)
-        self._load_model_and_optimizer(path, manifest, training)
+        stored, front = model_state.as_stored(objects, manifest["layout"]), objects.front
+        shared = front is not None and front.param_groups[0] is objects.optimizer.param_groups[0]
+        self._load_model_and_optimizer(stored, path, manifest, training)
+        if front is not None and shared:  # loading has given one of the two new groups
+            front.param_groups = objects.optimizer.param_groups = stored.optimizer.param_groups
         if (scheduler := objects.scheduler) and training["scheduler"]:
             scheduler.load_state_dict(placed_like(scheduler.state_dict(), training["scheduler"]))
         if objects.scaler and training["scaler"]:
@@ -151,7 +155,10 @@ class CheckpointContents:
         self._train_state.buffers.refresh()
         self._train_state.refresh()
         self._load_objects(training["objects"] | own["objects"])
-        self._load_snapshots(path, manifest, (training | own)["snapshots"], store)
+        snapshots = (training | own)["snapshots"]
+        if stored.optimizer.state is not objects.optimizer.state:
+            snapshots = {key: tree | {"optimizer": {}} for key, tree in snapshots.items()}
+        self._load_snapshots(path, manifest, snapshots, store)
         position = own["position"]
         if position["generators"]:
             rng.restore(position["generators"], objects.devices)
@@ -211,9 +218,9 @@ class CheckpointContents:
         return common | {"ranks": ranks.gather_to_rank0(host_copy(own) if ranks.size > 1 else own)}
 
     def _load_model_and_optimizer(
-        self, path: Path, manifest: dict[str, Any], training: Tree
+        self, objects: TrainingObjects, path: Path, manifest: dict[str, Any], training: Tree
     ) -> None:
-        objects, ranks = self._objects, self._ranks
+        ranks = self._ranks
         if "rank_files" not in manifest and self._layout.weights_differ():
             self._warn(
                 "the ranks' weights differ, and this checkpoint of an earlier release has only one "

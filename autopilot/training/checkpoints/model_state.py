@@ -1,5 +1,6 @@
 """The model's part of a checkpoint: its state dict, and the check that one fits this model."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,20 @@ def describe_layout(objects: TrainingObjects) -> dict[str, Any]:
     } | ({OTHER_OPTIMIZERS: others} if others else {})
 
 
+def as_stored(objects: TrainingObjects, stored: dict[str, Any]) -> TrainingObjects:
+    """The objects with the optimizer whose state a checkpoint of the `stored` layout has.
+
+    Release 0.1.0 stored a SAM wrapper's own state, and not that of its base optimizer.
+    """
+    front, name = objects.front, stored["optimizer"]
+    if front is not None and name == type(front).__name__ != type(objects.optimizer).__name__:
+        return dataclasses.replace(objects, optimizer=front)
+    return objects
+
+
 def layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | None:
     """What a checkpoint with the `stored` layout is of, in words, if it is not of this run."""
-    mine = describe_layout(objects)
+    mine = describe_layout(as_stored(objects, stored))
     names = {plain_name(name) for name in objects.model.state_dict()}
     problems = [
         f"{name} has shape {stored['shapes'].get(name, 'none')} there and {shape} here"
