@@ -1,9 +1,13 @@
 """What a step costs under each way of watching it, as a ratio to the bare loop.
 
-    python -m benchmarks.overhead 1ms|100ms|1s [--rounds N] [--arms ...]
+    python -m benchmarks.overhead 1ms|batchnorm|tensors|100ms|1s [--rounds N] [--arms ...]
 
 The arms take turns within one process, each on its own copy of the model. An arm's cost is the wall
-time of its turns plus the CPU time of the threads and child processes that it started.
+time of its turns plus the CPU time of the threads and child processes that it started, such as
+the helper that uploads to MLflow.
+
+`wrap` is that call alone, and the `autopilot` arms also call `pilot.observe(loss=...)`. An arm with
+`+clip` calls `clip_grad_norm_` in its loop, and is compared with a bare loop that does so too.
 """
 
 import argparse
@@ -26,17 +30,34 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import autopilot
+from autopilot.training import loop_hooks
 
 Loss = Callable[[nn.Module, int], Tensor]
 Step = Callable[[int], None]
 
 
-def perceptron() -> tuple[nn.Module, Loss]:
-    layers = [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
-    layers += [nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
-    inputs = torch.randn(512, 96, 64)
+def classification(width: int) -> Loss:
+    inputs = torch.randn(512, 96, width)
     labels = (inputs[..., :10] + torch.randn(512, 96, 10)).argmax(-1)
-    return nn.Sequential(*layers), lambda m, i: F.cross_entropy(m(inputs[i % 512]), labels[i % 512])
+    return lambda model, i: F.cross_entropy(model(inputs[i % 512]), labels[i % 512])
+
+
+def perceptron(batch_norm: bool = False) -> tuple[nn.Module, Loss]:
+    layers: list[nn.Module] = []
+    for width in (64, 128, 128):
+        layers += [nn.Linear(width, 128), *[nn.BatchNorm1d(128)] * batch_norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(128, 10)), classification(64)
+
+
+class Ensemble(nn.ModuleList):
+    """The mean of many small layers, so that the work on each tensor is as little as can be."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([layer(inputs) for layer in self]).mean(0)
+
+
+def ensemble(tensors: int) -> tuple[nn.Module, Loss]:
+    return Ensemble(nn.Linear(16, 10) for _ in range(tensors // 2)), classification(16)
 
 
 def language_model(pretrained: bool) -> tuple[nn.Module, Loss]:
@@ -58,6 +79,8 @@ def language_model(pretrained: bool) -> tuple[nn.Module, Loss]:
 # The model, steps in a turn, rounds, and steps of warm-up.
 JOBS = {
     "1ms": (perceptron, 50, 300, 1000),
+    "batchnorm": (lambda: perceptron(batch_norm=True), 50, 100, 1000),
+    "tensors": (lambda: ensemble(2000), 5, 10, 30),
     "100ms": (lambda: language_model(False), 2, 100, 10),
     "1s": (lambda: language_model(True), 1, 30, 2),
 }
@@ -101,11 +124,16 @@ def make_step(arm: str, model: nn.Module, loss_of: Loss, stack: contextlib.ExitS
         }[arm]
         pilot = stack.enter_context(autopilot.wrap(model, optimizer, config={"tracker": tracker}))
         watch = lambda loss, step: pilot.observe(loss=loss)  # noqa: E731
+    elif arm.startswith("wrap"):
+        stack.enter_context(autopilot.wrap(model, optimizer, config={"tracker": "none"}))
+    clips = "+clip" in arm
 
     def step(index: int) -> None:
         optimizer.zero_grad()
         loss = loss_of(model, index)
         loss.backward()
+        if clips:
+            nn.utils.clip_grad_norm_(parameters, 1.0)
         watch(loss, index)
         optimizer.step()
 
@@ -118,6 +146,31 @@ class Arm:
     threads: set[int] = field(default_factory=set)
     processes: set[psutil.Process] = field(default_factory=set)
     turns: list[float] = field(default_factory=list)
+    listeners: list[loop_hooks.LoopListener] = field(default_factory=list)
+
+    def take_turn(self, steps: range) -> float:
+        """Returns its seconds. The hooks on `backward` and the clip are on only meanwhile.
+
+        They are process-wide, so they would otherwise slow the other arms down.
+        """
+        for listener in self.listeners:
+            loop_hooks.subscribe(listener)
+        began = time.perf_counter()
+        for index in steps:
+            self.step(index)
+        seconds = time.perf_counter() - began
+        self.listeners = loop_hooks.listeners()
+        for listener in self.listeners:
+            loop_hooks.unsubscribe(listener)
+        return seconds
+
+    def wait_until_quiet(self) -> None:
+        """Waits for a tracker to start up and create its store, which is no cost of a step."""
+        for _ in range(30):
+            before = self.background_seconds()
+            time.sleep(3.5)  # a tracker polls every three seconds
+            if self.background_seconds() - before < 0.2:
+                return
 
     def background_seconds(self) -> float:
         threads = [t for t in psutil.Process().threads() if t.id in self.threads]
@@ -145,19 +198,17 @@ def measure(job: str, names: list[str], rounds: int | None) -> None:
             processes: set[psutil.Process] = set()
             with owning(threads, processes):
                 step = make_step(name, copy.deepcopy(model), loss_of, stack)
-                for index in range(warm_up):
-                    step(index)
-                time.sleep(5 if "+" in name else 0)  # for its store to be created
-            arms[name] = Arm(step, threads, processes)
+                arms[name] = Arm(step, threads, processes)
+                arms[name].take_turn(range(warm_up))
+            if name.endswith(("+mlflow", "+wandb")):
+                with owning(threads, processes):
+                    arms[name].wait_until_quiet()
         before = {name: arm.background_seconds() for name, arm in arms.items()}
         for number in range(rounds or usual_rounds):
             first = warm_up + number * turn
             shift = number % len(names)  # so that no arm always follows the same other
             for name in names[shift:] + names[:shift]:
-                began = time.perf_counter()
-                for index in range(first, first + turn):
-                    arms[name].step(index)
-                arms[name].turns.append(time.perf_counter() - began)
+                arms[name].turns.append(arms[name].take_turn(range(first, first + turn)))
         time.sleep(3)  # for what is still queued
         behind = {name: arm.background_seconds() - before[name] for name, arm in arms.items()}
     bare = arms["bare"].turns
@@ -165,7 +216,10 @@ def measure(job: str, names: list[str], rounds: int | None) -> None:
         f"\nBare step: {1000 * sum(bare) / len(bare) / turn:,.2f} ms, {len(bare) * turn} steps.\n"
     )
     print("| Arm | Ratio | Of which in the background | Standard error |\n|---|--:|--:|--:|")
-    for name, arm in list(arms.items())[1:]:
+    for name, arm in arms.items():
+        if name.startswith("bare"):
+            continue
+        bare = arms["bare+clip" if "+clip" in name else "bare"].turns
         share = behind[name] / sum(bare)
         ratios = [mine / theirs for mine, theirs in zip(arm.turns, bare, strict=True)]
         error = statistics.stdev(ratios) / math.sqrt(len(ratios))
@@ -176,7 +230,7 @@ def main() -> None:
     names = ["check", "check+mlflow", "check+wandb", "arc"][
         : 4 if importlib.util.find_spec("arc") else 3
     ]
-    names += ["autopilot", "autopilot+mlflow", "autopilot+wandb"]
+    names += ["wrap", "wrap+clip", "autopilot", "autopilot+mlflow", "autopilot+wandb"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--arms", nargs="+", choices=names, default=names)
@@ -193,7 +247,8 @@ def main() -> None:
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.chdir(folder),
     ):
-        measure(arguments.job, ["bare", *arguments.arms], arguments.rounds)
+        bare = ["bare", "bare+clip"] if "wrap+clip" in arguments.arms else ["bare"]
+        measure(arguments.job, [*bare, *arguments.arms], arguments.rounds)
 
 
 if __name__ == "__main__":

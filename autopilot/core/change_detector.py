@@ -1,7 +1,7 @@
 """The one test for "this signal has risen", used on the loss, the gradient norm and validation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MEMORY = 30  # values in the running level and noise
 _ALARM = 5.0  # standard deviations by which values must, between them, exceed the level
@@ -28,6 +28,9 @@ class ChangeDetector:
     onset: int = 0  # the step at which the score left zero
     base: float = math.nan  # the level and the noise just before that
     base_noise: float = 0.0
+
+    def __deepcopy__(self, memo: object) -> "ChangeDetector":
+        return replace(self)  # it holds only numbers, and each snapshot copies several
 
     def add(self, step: int, value: float, least_rise: float) -> bool:
         """Returns whether the alarm is on. A rise below `least_rise` is no matter, however sure."""

@@ -8,6 +8,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -27,11 +28,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
+# A counter that each in-place operation raises. A write through `.data` leaves it alone.
+version: Callable[[Tensor], int] = attrgetter("_version")
 
-
-def version(tensor: Tensor) -> int:
-    """A counter that each in-place operation raises. A write through `.data` leaves it alone."""
-    return tensor._version
+# Nearly every tensor is of these. A walk over thousands asks this before anything slower.
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -45,7 +46,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
     """The tensors inside a wrapper subclass such as torchao's, by name. None for a plain one."""
-    if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) in PLAIN_TYPES or not hasattr(tensor, "__tensor_flatten__"):
         return None
     names, _ = tensor.__tensor_flatten__()
     parts = {name: getattr(tensor, name) for name in names}

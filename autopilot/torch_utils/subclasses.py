@@ -10,13 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autopilot.torch_utils.compat import inner_tensors, local, with_inner_tensors
+from autopilot.torch_utils.compat import PLAIN_TYPES, inner_tensors, local, with_inner_tensors
 
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold this rank's data of `tensor`. One on the meta device has none."""
-    tensor = local(tensor)
-    if (inner := inner_tensors(tensor)) is None:
+    if type(tensor) in PLAIN_TYPES or (inner := inner_tensors(tensor := local(tensor))) is None:
         return [] if tensor.is_meta else [tensor]
     return [plain for part in inner.values() for plain in plain_tensors(part)]
 
@@ -28,8 +27,7 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
 
 def map_plain(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, rebuilt with `change` applied to each of `plain_tensors`."""
-    tensor = local(tensor)
-    if (inner := inner_tensors(tensor)) is None:
+    if type(tensor) in PLAIN_TYPES or (inner := inner_tensors(tensor := local(tensor))) is None:
         return tensor.detach() if tensor.is_meta else change(tensor)
     return with_inner_tensors(tensor, {key: map_plain(change, part) for key, part in inner.items()})
 

@@ -24,7 +24,7 @@ def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's parts by key, field name or index. It is None for a leaf."""
     if type(value) in _SCALARS:
         return None
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, (dict, Mapping)):
         return value
     if isinstance(value, list | tuple):
         return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
@@ -35,6 +35,8 @@ def children(value: Any) -> Mapping[Any, Any] | None:
 
 def rebuild(container: Any, parts: Mapping[Any, Any]) -> Any:
     """A new container of the same kind that holds `parts`, which has the keys of `children`."""
+    if type(container) is dict:
+        return {**container, **parts}
     if isinstance(container, Mapping):
         if not isinstance(container, MutableMapping):
             return dict(parts)
@@ -75,7 +77,7 @@ def _collect(items: Iterable[Any], found: list[Tensor]) -> None:
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
-        elif parts := children(item):
+        elif parts := item if type(item) is dict else children(item):
             _collect(parts.values(), found)
 
 

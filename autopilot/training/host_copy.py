@@ -26,7 +26,7 @@ def host_copy(tree: Any, buffer: HostBuffer | None = None) -> Any:
 
 def bytes_needed(tree: Any) -> int:
     """The size of a buffer that holds a copy of `tree`."""
-    return sum(aligned(plain.nbytes) for plain in _dense_parts(tensors_in(tree)))
+    return sum([aligned(plain.nbytes) for plain in _dense_parts(tensors_in(tree))])
 
 
 class HostCopy:
@@ -86,6 +86,8 @@ class HostCopy:
             return map_plain(self._target, item)
         if type(item) in _SCALARS:
             return item
+        if type(item) is dict:  # an optimizer has one for each parameter
+            return {key: self._mirror(part) for key, part in item.items()}
         if (parts := _parts(item)) is None:
             return copy.deepcopy(item)
         return rebuild(item, {key: self._mirror(part) for key, part in parts.items()})

@@ -7,6 +7,7 @@ Each replacement runs the original, and does nothing more while `torch.compile` 
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from autopilot.torch_utils import compat
 from autopilot.torch_utils.patching import Patch
 
 _ORDINARY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_kind_of = attrgetter("__class__", "layout", "requires_grad", "dtype", "device")
 
 
 class ClipCall(NamedTuple):
@@ -99,9 +101,14 @@ def unsubscribe(listener: LoopListener | None) -> None:
                 patch.revert()
 
 
+def listeners() -> list[LoopListener]:
+    """Those that are subscribed now."""
+    return [listener for held in _listeners if (listener := held()) is not None]
+
+
 def _sort_by_method() -> None:
     global _threads
-    _threads = {listener.thread for held in _listeners if (listener := held()) is not None}
+    _threads = {listener.thread for listener in listeners()}
     for method in _METHODS:
         default = getattr(LoopListener, method)
         _hearing[method] = [
@@ -133,7 +140,8 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(tensors, *args, **kwargs)
         global backward_calls
         backward_calls += 1
-        _notify("before_backward", tensors)
+        if _hearing["before_backward"]:
+            _notify("before_backward", tensors)
         result = original(tensors, *args, **kwargs)
         _latest.by_id = None
         _notify("after_backward", tensors, args[0])
@@ -214,7 +222,7 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 def _uniform(tensors: list[Tensor]) -> bool:
     """Whether they are plain dense gradients of one floating type on one CPU or CUDA device."""
-    kinds = {(type(t), t.layout, t.requires_grad, t.dtype, t.device) for t in tensors}
+    kinds = set(map(_kind_of, tensors))
     if len(kinds) != 1:
         return False
     *kind, dtype, device = kinds.pop()

@@ -20,10 +20,14 @@ Marks = list[tuple[int, int] | None]
 
 def gradient_marks(parameters: Sequence[Tensor]) -> Marks:
     """Values that change when a gradient is replaced, dropped or written to. No device is read."""
-    return [
-        None if (grad := p.grad) is None else (id(grad), compat.version(compat.local(grad)))
-        for p in parameters
-    ]
+    marks: Marks = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is None:
+            marks.append(None)
+        else:
+            data = grad if type(grad) is Tensor else compat.local(grad)
+            marks.append((id(grad), compat.version(data)))
+    return marks
 
 
 class LossCapture(loop_hooks.LoopListener):

@@ -53,6 +53,13 @@ def test_foreach_operators():
     assert torch.stack(compat.foreach_norm(tensors)).tolist() == [6.0, 3.0]
 
 
+def test_plain_types_are_those_of_ordinary_weights_and_gradients():
+    weight = torch.nn.Linear(2, 2).weight
+    weight.sum().backward()
+    assert {type(weight), type(weight.grad)} == compat.PLAIN_TYPES
+    assert compat.local(weight) is weight and not hasattr(weight, "__tensor_flatten__")
+
+
 def test_version_counts_tracked_writes_only():
     tensor = torch.zeros(2)
     before = compat.version(tensor)
