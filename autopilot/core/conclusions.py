@@ -54,6 +54,7 @@ def finding_of(
         normal_loss=None if math.isnan(suspicion.level) else suspicion.level,
         rise=rise,
         lasting=lasting,
+        unprovoked=bool(evidence["unprovoked"]),
         better_snapshot=investigation.snapshot if cause == "weights" else None,
     )
 

@@ -13,7 +13,6 @@ from autopilot.core.lr_tracker import LrTracker
 from autopilot.core.outcome_tracker import OutcomeTracker
 from autopilot.core.outcomes import BeforeTrial, PendingOutcome
 from autopilot.core.overrides import Overrides
-from autopilot.core.registry import DETECTORS
 from autopilot.core.rules import RULES_REVISION
 from autopilot.core.run_state import RunState
 from autopilot.core.snapshot_index import (
@@ -55,11 +54,6 @@ class EngineState:
             snapshots.restart(SnapshotEntry(0, detectors.memory()))
         overrides = Overrides(config.clip_norm)
         return cls(RunState(), overrides, stats, detectors, snapshots, OutcomeTracker())
-
-    @property
-    def has_damaging_mistake(self) -> bool:
-        """Whether a mistake that blows runs up, such as a missing `zero_grad`, has been named."""
-        return any(DETECTORS[name].causes_damage for name in self.run.mistakes if name in DETECTORS)
 
     def snapshot_entry(self, step: int) -> SnapshotEntry:
         """Describes the present state, as that after `step` updates."""

@@ -99,7 +99,7 @@ class Investigation:
         """The conclusion, or None while it is too early for one."""
         if not self.confirming:
             conclusion = self._by_gradients(moving_objective)
-            pairs = self.can_pair and not self._overdriven()
+            pairs = self.can_pair and not self._overdriven() and self.suspicion.kind != "absurd"
             self.confirming = pairs and conclusion in ("weights", "unknown")
             return None if self.confirming else conclusion
         if len(self.gains) >= (2 if self.jumped else _PAIRED_BATCHES):
@@ -122,6 +122,8 @@ class Investigation:
             return "untested" if suspicion.kind == "rise" and self._serious() else "passed"
         if self._overdriven():
             return "weights"
+        if suspicion.kind == "absurd":  # whatever the loss says: a saturated network's can be low
+            return "weights" if self.jumped else "passed"
         if suspicion.kind == "not_finite":
             return "weights" if self.jumped else "unknown" if self.can_pair else "passed"
         if suspicion.kind == "harmful_data":

@@ -92,7 +92,7 @@ class Investigator:
         detector = state.detectors.by_name.get(suspicion.detector)
         if detector is None:  # the config has changed at a resume
             return
-        if cause == "data" and state.has_damaging_mistake:  # the gradients were not the batch's own
+        if cause == "data" and state.run.damaging_mistake:  # the gradients were not the batch's own
             cause = "unknown"
         finding = finding_of(state, investigation, cause, seen)
         detector.move_baseline()  # so that it reports once; a rollback brings the old one back

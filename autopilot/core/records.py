@@ -109,7 +109,7 @@ class Suspicion:
     serious: float = math.inf  # a rise that would undo a large part of what was learned
     patience: int = 1  # steps to test
     long_steps: int = 0  # steps that the rise must last, unless the weights have jumped
-    kind: Literal["rise", "opening", "harmful_data", "not_finite"] = "rise"
+    kind: Literal["rise", "opening", "harmful_data", "not_finite", "absurd"] = "rise"
     against_best: bool = False  # test the snapshot with the lowest loss, not the latest
     one_batch: bool = False  # `level` is a single batch's loss, which may have been lucky
     only_after_cut: bool = False  # worth a test only in a run that has just been rolled back
@@ -134,6 +134,7 @@ class Finding:
     normal_loss: float | None = None  # the loss of the healthy run, which a cure must get back to
     rise: float = math.nan  # how far above that the loss is, where a rise is the fault
     lasting: bool | None = None  # whether the trouble is in the weights, and so will not pass
+    unprovoked: bool = False  # the updates are not to blame, so its rollback counts as no relapse
     better_snapshot: int | None = None  # the snapshot that a test has shown to be better
     suspicion: Suspicion | None = None  # a test to begin with it
 

@@ -30,6 +30,7 @@ class Responder:
             finding.message += f" (on rank {seen.facts['rank']})"
         if detector.names_a_mistake:
             run.mistakes += [finding.detector] * (finding.detector not in run.mistakes)
+            run.damaging_mistake |= detector.causes_damage(finding)
         elif run.mistakes and (finding.lasting is not None or detector.wants_progress):
             named = " and ".join(run.mistakes)
             finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
@@ -77,6 +78,6 @@ class Responder:
             "step": seen.step,
             "learned": losses.learned,
             "relapses": relapses,
-            "mistake": self._state.has_damaging_mistake,
+            "mistake": self._state.run.damaging_mistake,
             "lr_jump": jump / self._state.overrides.cancelled_lr_jump if rate_worked else 1.0,
         }

@@ -19,7 +19,7 @@ class SnapshotRestorer:
 
     def roll_back(self, rewind_schedule: bool) -> int | None:
         entry = self._target()
-        returned = self._state.run.note_rollback(self._finding.step)
+        returned = self._state.run.note_rollback(self._finding.step, not self._finding.unprovoked)
         untested = self._finding.lasting and self._finding.better_snapshot is None
         if entry and returned and untested and "stop" not in self._decision.actions:
             entry = self._one_further_back(entry)

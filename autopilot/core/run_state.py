@@ -24,6 +24,7 @@ class RunState:
     gave_up: bool = False
     muted: list[str] = field(default_factory=list)  # detectors that would have ended a dry run
     mistakes: list[str] = field(default_factory=list)  # detectors that have named one
+    damaging_mistake: bool = False  # one of those blows runs up, at whatever rate
     latest_metrics: dict[str, float] = field(default_factory=dict)
 
     def note_validation(self, step: int, value: float, sign: float) -> bool:
@@ -40,12 +41,12 @@ class RunState:
         """How many rollbacks in a row have led up to a fault at `step`."""
         return self.rollbacks if step - self.rollback_step <= _RELAPSE_STEPS else 0
 
-    def note_rollback(self, step: int) -> bool:
+    def note_rollback(self, step: int, counts: bool) -> bool:
         """Returns whether the fault came back, which puts the last rollback's target in doubt."""
         relapses = self.relapses(step)
         # With no healthy step since the last rollback, its target is not what is wrong.
         returned = relapses > 0 and self.healthy_steps > self.healthy_at_rollback
-        self.rollbacks, self.rollback_step = relapses + 1, step
+        self.rollbacks, self.rollback_step = relapses + counts, step
         self.healthy_at_rollback = self.healthy_steps
         return returned
 
@@ -63,6 +64,7 @@ class RunState:
             gave_up=self.gave_up,
             muted_detectors=self.muted,
             mistakes=self.mistakes,
+            damaging_mistake=self.damaging_mistake,
             latest_metrics=self.latest_metrics,
         )
 
@@ -76,5 +78,5 @@ class RunState:
         self.best_step, self.best_value = stored.best_step, stored.best_value
         self.stop_reason, self.gave_up = stored.stop_reason, stored.gave_up
         self.muted = list(stored.muted_detectors)
-        self.mistakes = list(stored.mistakes)
+        self.mistakes, self.damaging_mistake = list(stored.mistakes), stored.damaging_mistake
         self.latest_metrics = dict(stored.latest_metrics)

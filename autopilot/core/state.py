@@ -65,6 +65,7 @@ class StoredProgress(_Stored):
     gave_up: bool
     muted_detectors: list[str]
     mistakes: list[str]
+    damaging_mistake: bool
     latest_metrics: dict[str, float]
 
 

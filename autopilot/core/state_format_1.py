@@ -79,7 +79,8 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "overrides": _renamed(controls, _OVERRIDES)
         | {"temporary_lr_scales": temporary, "configured_clip_norm": old["clip_norm"]}
         | {"lr_cap": None},
-        "progress": _renamed(old["standing"], _PROGRESS) | {"mistakes": []},
+        "progress": _renamed(old["standing"], _PROGRESS)
+        | {"mistakes": [], "damaging_mistake": False},
         "lr_history": _renamed(parts["schedule"], _LR_HISTORY),
         "policy_usage": {
             key.removeprefix("ladder:").rpartition(":")[0]: usage

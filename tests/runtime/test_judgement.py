@@ -143,8 +143,19 @@ def test_slow_damage_from_outside_is_rolled_back_without_a_cut():
             weight.data.mul_(0.9)
 
     pilot, model = run(decay, steps=222)
-    assert pilot.decisions and all(d.actions == ["rollback"] for d in pilot.decisions)
+    acted = [d for d in pilot.decisions if d.intervention]
+    assert [d.actions for d in acted[:3]] == [["rollback"]] * 3
+    assert acted[-1].effects["lr_factor"] >= 0.5  # the last may come after the writes have ended
     assert toy.val_loss(model) < toy.val_loss(run(decay, steps=222, wrapped=False)[1]) - 0.05
+
+
+def test_weights_that_jump_under_batch_norm_are_rolled_back_though_the_loss_does_not_show_it():
+    def inflate(pilot, model, step, x, y):
+        model[0].weight.data.mul_(100 if step == 150 else 1)
+
+    pilot, model = run(inflate)
+    assert [d.restored_step for d in pilot.decisions if "rollback" in d.actions] == [125]
+    assert model[0].weight.abs().max() < 3
 
 
 def test_a_trained_model_under_a_new_wrap_is_left_alone():

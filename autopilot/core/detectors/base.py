@@ -49,7 +49,6 @@ class Detector(Stateful):
     fatal: ClassVar[bool] = False  # when its policies are spent, the run stops
     blocks_update: ClassVar[bool] = False  # whatever the policy, the update is not applied
     names_a_mistake: ClassVar[bool] = False  # in the user's script; later findings cite it
-    causes_damage: ClassVar[bool] = False  # that mistake blows runs up, at whatever rate
     wants_progress: ClassVar[bool] = False  # a cure must lower the loss, not merely restore it
     rewinds: ClassVar[bool] = True  # its state goes back with a rollback
     priority: ClassVar[int] = 100  # lower looks first; a skipped update is hidden from the rest
@@ -70,6 +69,10 @@ class Detector(Stateful):
     def check(self, seen: Observation) -> Finding | Suspicion | None:
         """Returns what is wrong, as `self.found(...)` builds it, or None."""
         raise NotImplementedError
+
+    def causes_damage(self, finding: Finding) -> bool:
+        """Whether the mistake that it has named blows runs up, at whatever rate."""
+        return False
 
     def watches(self) -> tuple[str, ...]:
         """The user's metrics that it reads. Only these are shared between ranks."""

@@ -1,6 +1,7 @@
 """The detector of a gradient far larger than any before it."""
 
 import math
+from dataclasses import replace
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -22,8 +23,11 @@ class GradientExplosion(Detector):
     clear rise in the norm is [tested](judgement.md) for `patience` steps.
 
     It is `absurd` at a hundred times the largest, or where the batch raises BatchNorm's running
-    variance a hundredfold, since BatchNorm hides an outlier from the gradients. Larger norms become
-    normal after 20 in a row, or by coming back now and then at under a thousandfold.
+    variance a hundredfold, since BatchNorm hides an outlier from the gradients. After `patience`
+    such steps in a row it is `lasting` if the weights have jumped.
+
+    Larger norms become normal after 20 in a row, or by coming back now and then at under a
+    thousandfold.
     """
 
     class Settings(Detector.Settings):
@@ -73,6 +77,14 @@ class GradientExplosion(Detector):
             return None
         evidence = {"grad_norm": norm, "peak": peak, "streak": self.streak, "absurd": absurd}
         suspicion = self._suspicion(self.change.onset if risen else seen.step, norm)
+        if absurd and self.streak == self.settings.patience:
+            suspicion = replace(
+                suspicion,
+                onset=seen.step - self.streak + 1,
+                kind="absurd",
+                patience=1,
+                message=message or "",
+            )
         self.change.score = 0.0
         if not message:
             return suspicion

@@ -1,6 +1,7 @@
 """Mistakes between the backward pass and the update: clearing, scaling and rounding."""
 
 from autopilot.core.detectors.mistakes.base import Measured, Mistake, MistakeDetector, named
+from autopilot.core.records import Finding
 from autopilot.core.registry import register
 
 
@@ -12,8 +13,10 @@ class StaleGradients(MistakeDetector):
     """
 
     name = "stale_gradients"
-    causes_damage = True
     MIN_UPDATES = 3
+
+    def causes_damage(self, finding: Finding) -> bool:
+        return True
 
     @classmethod
     def judge(cls, measured: Measured) -> Mistake | None:
@@ -83,10 +86,12 @@ class ScalerMisuse(MistakeDetector):
     """
 
     name = "scaler_misuse"
-    causes_damage = True
     MIN_SCALE = 16.0  # a smaller factor may be meant
     MIN_LIMIT = 1e-3  # of the scale; a clip above it has been multiplied by the scale on purpose
     FLOAT16_ZERO = 2.0**-25  # anything up to this rounds to zero
+
+    def causes_damage(self, finding: Finding) -> bool:
+        return bool(finding.evidence["kind"] != "clipped_scaled")
 
     @classmethod
     def judge(cls, measured: Measured) -> Mistake | None:
