@@ -34,7 +34,8 @@ def built_in(registered: dict[str, type]) -> list[tuple[str, type]]:
 def reference() -> str:
     parts = [
         "# Reference",
-        "Generated from the code by `make docs`. [Policies](policies.md) shows how to use it.",
+        "This page lists every config key, detector and action. [Policies](policies.md) shows how "
+        "to use them.\n`make docs` generates it from the code.",
         *("## Config", table(Config)),
         *("### `snapshots`", table(Snapshots)),
         *("### `checkpoint`", table(Checkpoints)),
@@ -43,12 +44,14 @@ def reference() -> str:
         "\n".join(f"- `{name}`: {meaning}" for name, meaning in CIRCUMSTANCES.items()),
         *("### A condition", table(Condition)),
         "## Detectors",
-        "Settings go under `detectors: {NAME: {...}}`. A window is 20 consecutive values, and the "
-        "run's gain is how far its loss has come down from the start.",
+        "A detector's settings go under `detectors: {NAME: {...}}`. A *window* is 20 consecutive "
+        "values, and the run's\n*gain* is how far its loss has come down from the start. A "
+        "policy's `if` can test the keys listed as evidence;\n[judgement](judgement.md) explains "
+        "those that come from a test of the weights.",
     ]
     for name, detector in built_in(DETECTORS):
         evidence = "Evidence: " + ", ".join(f"`{key}`" for key in detector.evidence) + "."
-        fatal = " Fatal: when its ladder is spent, the run stops." * detector.fatal
+        fatal = " When its policies have reached their limits, the run ends." * detector.fatal
         parts += [f"### `{name}`", inspect.getdoc(detector), evidence + fatal]
         parts.append(table(detector.Settings))
     parts += ["## Actions", "`name: value` sets an action's first key; `name: {...}` sets any."]

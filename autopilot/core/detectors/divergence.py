@@ -17,13 +17,15 @@ OPENING_STEPS = 2 * WINDOW
 
 @register
 class Divergence(Detector):
-    """The loss is `ratio` times what it started at, or the medians of `blocks` windows have climbed
-    away from the best one. The rise is then [tested](judgement.md) for `patience` steps, and
-    reported with its `cause`.
+    """Reports a loss that has climbed slowly, or that is far above its starting value.
 
-    Two more things get a test: a run whose loss has not halved after 40 steps, in case its rate is
-    far too high; and a validation loss that stays high after the data changed, in case that data
-    was harmful.
+    A rise is suspected when the loss is `ratio` times its starting value, or when the medians of
+    `blocks` windows in a row have climbed away from the best one. The rise is then
+    [tested](judgement.md) for `patience` steps, and reported with its `cause`.
+
+    Two more cases are tested. If the loss has not halved after 40 steps, the rate may be far too
+    high. If the validation loss stays high after the data has changed, that data may have been
+    harmful.
     """
 
     class Settings(Detector.Settings):

@@ -19,15 +19,18 @@ _NEVER_MEANT = 1000.0
 
 @register
 class GradientExplosion(Detector):
-    """The gradient norm is `ratio` times the largest so far. That is reported at once, and any
-    clear rise in the norm is [tested](judgement.md) for `patience` steps.
+    """Reports a gradient norm that is over `ratio` times the largest so far.
 
-    It is `absurd` at a hundred times the largest, or where the batch raises BatchNorm's running
-    variance a hundredfold, since BatchNorm hides an outlier from the gradients. After `patience`
-    such steps in a row it is `lasting` if the weights have jumped.
+    The report comes at once, and the weights are then [tested](judgement.md) for `patience` steps.
+    In a run that reports no loss, any clear rise in the norm starts such a test.
 
-    Larger norms become normal after 20 in a row, or by coming back now and then at under a
-    thousandfold.
+    The evidence `absurd` is true at a hundred times the largest norm. It is also true when the
+    batch raises BatchNorm's running variance a hundredfold, since BatchNorm hides an outlier from
+    the gradients. After `patience` absurd steps in a row, the finding is `lasting` if the weights
+    have moved unusually far.
+
+    Larger norms come to count as normal after 20 in a row. So do norms that keep returning, as a
+    rare class's do, if they are under a thousand times the largest.
     """
 
     class Settings(Detector.Settings):

@@ -9,11 +9,13 @@ from autopilot.core.registry import register
 
 @register
 class GradientVanishing(Detector):
-    """A window's median gradient norm fell to `ratio` of the highest window's, while less than half
-    of the starting loss has been learned away. Reported once for each fall.
+    """Reports gradients that have vanished before the run has converged.
 
-    Fooled by: early layers whose gradients vanish while the last layer's do not, since it sees
-    only the total. `preflight` and `diagnose` look at each layer.
+    The median gradient norm of a window must have fallen to `ratio` of the highest such median,
+    while the loss is still above half of its starting value. Each fall is reported once.
+
+    It sees only the total norm, so it misses early layers whose gradients vanish while the last
+    layer's do not. `preflight` and the `diagnose` action look at each layer.
     """
 
     class Settings(Detector.Settings):
@@ -57,12 +59,13 @@ class GradientVanishing(Detector):
 
 @register
 class DeadNeurons(Detector):
-    """In some layer, `share` of the units did not fire once over a few sampled steps.
+    """Reports a layer in which `share` of the units never fired during a few sampled steps.
 
-    It is `overdriven` if 90% of a layer is dead and the loss is twice what it started at.
+    The evidence `overdriven` is true if 90% of the layer is dead and the loss is over twice its
+    starting value, which points to first updates that were far too large.
 
-    Fooled by: activations called as functions rather than modules, and compiled models, neither
-    of which can be sampled; layers that are sparse by design.
+    It cannot sample a compiled model, or an activation that is called as a function and not as a
+    module. It also reports layers that are sparse by design.
     """
 
     class Settings(Detector.Settings):

@@ -14,16 +14,18 @@ _HANG_ADVICE = {
 
 @register
 class Hang(Detector):
-    """Nothing has moved for too long: no batch, update, metric or forward pass.
+    """Reports a loop in which no batch, update, metric or forward pass has come for too long.
 
-    The timeout is `seconds`, or else `factor` times the longest pause so far and at least
-    `min_seconds`. Compiling, saving and stretches inside `pilot.long_phase()` do not count, and a
-    model in eval mode gets five times as long. Every
-    thread's stack is saved in the run folder, and `where` names what the loop is waiting for:
+    The timeout is `seconds` if that is set. Otherwise it is `factor` times the longest pause so
+    far, and at least `min_seconds`. Compiling, saving and the time inside `pilot.long_phase()` do
+    not count, and a model in eval mode gets five times as long.
+
+    Every thread's stack is saved in the run folder, and `where` names what the loop is waiting for:
     `data`, `forward`, `backward`, `update`, `collective`, `between_epochs` or `loop`.
 
-    Fooled by: a long first pause that does not call the model (declare it), and native code that
-    hangs while holding the interpreter lock, which stops the watchdog too.
+    The first long pause that does not call the model is reported, unless you declare it with
+    `pilot.long_phase()`. Native code that hangs while it holds the interpreter lock is missed,
+    because it stops the watchdog too.
     """
 
     class Settings(Detector.Settings):
@@ -54,10 +56,10 @@ class Hang(Detector):
 
 @register
 class NoUpdates(Detector):
-    """Batches or losses keep coming and the optimizer does not step.
+    """Reports a loop in which batches or losses keep coming and the optimizer does not step.
 
-    Fooled by: accumulation over more than `batches` batches before the first update, and a loop
-    that uses neither `pilot.batches` nor `pilot.observe`.
+    It gives a false alarm if the first update accumulates more than `batches` batches. It sees
+    nothing in a loop that uses neither `pilot.batches` nor `pilot.observe`.
     """
 
     class Settings(Detector.Settings):

@@ -15,11 +15,13 @@ LEAST_SHARE = 0.04  # of the run's gain, or of its level: a smaller rise is not 
 
 @register
 class LossSpike(Detector):
-    """The loss has risen above its recent level, by more than its noise. The rise is then
-    [tested](judgement.md) for `patience` steps, and reported with its `cause`.
+    """Reports a loss that has suddenly risen above its recent level, by more than its noise.
 
-    A single value is reported at once, untested and not `lasting`, if it is `sigmas` standard
-    deviations high, undoes `share` of the run's gain and is twice any earlier such value.
+    The rise is first [tested](judgement.md) for `patience` steps, and is reported with its `cause`.
+
+    One extreme value is reported at once, without a test and with `lasting` false. It must lie
+    `sigmas` standard deviations above the level, undo `share` of the run's gain, and rise twice as
+    far as any such value before it.
     """
 
     class Settings(Detector.Settings):

@@ -13,15 +13,18 @@ _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by
 
 @register
 class Nan(Detector):
-    """The loss, the gradients or the model's state are NaN or infinite.
+    """Reports a loss, a gradient or a part of the model's state that is NaN or infinite.
 
-    A GradScaler's overflow is routine and is not reported until the loss scale has fallen below
-    `overflow_floor`. `damaged` says that the weights, the optimizer or a `state` object are hit;
-    it is `lasting` then. When a streak reaches `patience`, the weights are [tested](judgement.md),
-    and it is `lasting` too if they have jumped, or an older snapshot has a finite loss.
+    A GradScaler's overflow is routine, so it is not reported until the loss scale has fallen below
+    `overflow_floor`.
 
-    Fooled by: a trainer that logs something else in place of NaN, and, in a history with no loss
-    scale, a few non-finite gradient norms, which are taken for overflows.
+    The evidence `damaged` and `lasting` are true when the weights, the optimizer or a `state`
+    object are affected. Otherwise the weights are [tested](judgement.md) after `patience` bad steps
+    in a row. The finding is then `lasting` if they have moved unusually far, or if an older
+    snapshot has a finite loss on the same batches.
+
+    In a recorded history it misses a NaN that the trainer logged as something else. If the history
+    has no loss scale, a few non-finite gradient norms are taken for routine overflows.
     """
 
     class Settings(Detector.Settings):

@@ -11,13 +11,14 @@ from autopilot.core.registry import register
 
 @register
 class Oscillation(Detector):
-    """The loss swings without falling, for `blocks` windows of 20 values in a row.
+    """Reports a loss that swings without falling, for `blocks` windows in a row.
 
-    It swings when it saws up and down from step to step (autocorrelation below -0.6, by more than
-    5% of its level), or when its spread is `ratio` times what it was some windows ago and its level
-    has risen. Either way the spread must be a tenth of the run's gain. Batch noise does neither.
+    The loss swings if it goes up and down on alternate steps (an autocorrelation below -0.6) by
+    more than 5% of its level. It also swings if its level has risen and its spread is `ratio` times
+    what it was some windows ago. In both cases the spread must be a tenth of the run's gain.
+    Ordinary batch noise does neither.
 
-    Fooled by: a loop that alternates between two tasks or batch sizes.
+    It gives a false alarm for a loop that alternates between two tasks or two batch sizes.
     """
 
     class Settings(Detector.Settings):

@@ -24,24 +24,26 @@ _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
 
 @register
 class Overfitting(Detector):
-    """The monitored metric has been clearly worse than its best for `patience` validations in a
-    row, while the training loss has not risen with it.
+    """Reports a validation metric that gets worse while the training loss does not.
 
-    Clearly means by `tolerance` of the best, by 5% of what the run has gained, and by more than
-    luck could explain, given the metric's own noise. Where the training loss has not fallen either,
-    or the rate is higher than at the best, it waits twice as long and for a larger rise. A
-    validation does not count during a warm-up, nor while the metric is quickly mending. A curve
-    without noise, which turns once and then rises more than `patience` times, need only rise by
-    three times `tolerance` and 5% of its own fall.
+    The monitored metric must be clearly worse than its best for `patience` validations in a row.
+    That means worse by `tolerance` of the best value, by 5% of the run's gain, and by more than the
+    metric's own noise could explain. Three cases change this rule:
 
-    `improved` is false where the best is only the first value, and is either worse than the
-    untrained loss or came just after the data changed, as in a curriculum.
+    - If the training loss has not fallen either, or the rate is higher than it was at the best
+      validation, the detector waits twice as long and for a larger rise.
+    - A validation does not count during a warm-up, or while the metric is quickly recovering.
+    - A smooth curve, which turns once and then worsens more than `patience` times, need only worsen
+      by three times `tolerance` and by 5% of its own earlier improvement.
 
-    A gap between training and validation loss is no sign by itself, so that rule is off unless
-    `gap` is set.
+    The evidence `improved` says whether the best weights are worth going back to. It is false if
+    the best is the first validation and is worse than the untrained loss. After a change in the
+    data, as in a curriculum, it is false if the best is one of the first two validations.
 
-    Fooled by: double descent, and a validation loss that rises from overconfidence while accuracy
-    still improves: monitor the metric that you care about.
+    A gap between the training and validation losses is reported only if you set `gap`.
+
+    It gives a false alarm for double descent, and for a validation loss that rises from
+    overconfidence while accuracy still improves. Monitor the metric that you care about.
     """
 
     class Settings(Detector.Settings):

@@ -16,11 +16,13 @@ _MB = 2**20
 
 @register
 class Oom(Detector):
-    """An allocation failed. `phase` is `batch` in the forward or backward pass of `pilot.step`,
-    and `update` inside the optimizer; `can_split` says whether a smaller micro-batch can help.
-    Where it cannot, or no policy acts, the error is raised with the cause.
+    """Reports an allocation that failed.
 
-    Fooled by: the system's own out-of-memory killer, which ends the process without an error.
+    The evidence `phase` is `batch` in the forward or backward pass of `pilot.step`, and `update`
+    inside the optimizer. `can_split` says whether a smaller micro-batch can help. If it cannot, or
+    if no policy acts, the error is raised with its cause.
+
+    It cannot see the system's own out-of-memory killer, which ends the process without an error.
     """
 
     name = "oom"
@@ -49,11 +51,13 @@ class Oom(Detector):
 
 @register
 class MemoryGrowth(Detector):
-    """The floor of host memory (loader workers included) or device memory rose in six windows in
-    a row, by `min_megabytes` in all, and at that pace runs out within `hours`. Windows of three
-    lengths are watched. It is reported again when the time left has halved.
+    """Reports a leak of host memory (loader workers included) or of device memory.
 
-    Fooled by: a cache that fills during the first epoch and then stops growing.
+    The lowest use in a stretch of samples must have risen six times in a row, by `min_megabytes` in
+    all, at a pace that exhausts the memory within `hours`. Stretches of three lengths are watched,
+    for fast and slow leaks. The leak is reported again when the time left has halved.
+
+    It gives a false alarm for a cache that fills during the first epoch and then stops growing.
     """
 
     class Settings(Detector.Settings):
@@ -116,10 +120,12 @@ class MemoryGrowth(Detector):
 
 @register
 class Slowdown(Detector):
-    """The median step took `ratio` times as long as usual for three windows of 20 in a row, and
-    `min_seconds` were lost. The new pace then counts as usual.
+    """Reports steps that have become much slower than usual.
 
-    Fooled by: sequences or images that grow by design, and other jobs on the machine.
+    The median step must take `ratio` times as long as usual for three windows in a row, with
+    `min_seconds` lost in all. The new pace then counts as usual.
+
+    It also reports sequences or images that grow by design, and other jobs on the machine.
     """
 
     class Settings(Detector.Settings):

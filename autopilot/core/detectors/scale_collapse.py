@@ -12,11 +12,14 @@ _STRETCH = 200
 
 @register
 class ScaleCollapse(Detector):
-    """The GradScaler's scale is below `floor`, or within 200 steps has fallen `ratio`-fold from a
-    scale that worked, and the overflows have ended. Left alone, the scale takes thousands of steps
-    to grow back, and small gradients underflow to zero meanwhile.
+    """Reports a GradScaler whose loss scale has fallen too far, once the overflows have ended.
 
-    Fooled by: gradients that really have grown that much; the scale then falls again.
+    The scale must be below `floor`, or have fallen `ratio`-fold within 200 steps from a scale that
+    worked. Left alone, it would take thousands of steps to grow back, and small gradients would
+    underflow to zero meanwhile.
+
+    It gives a false alarm if the gradients really have grown that much. The scale then falls again
+    after a reset.
     """
 
     class Settings(Detector.Settings):

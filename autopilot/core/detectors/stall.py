@@ -21,16 +21,21 @@ def _fell(earlier: Window, later: Window) -> bool:
 
 @register
 class Stall(Detector):
-    """The loss is not falling, and not because the run has converged. `kind` says why:
+    """Reports a loss that is not falling although the run has not converged.
 
-    - `clip_bound`: every gradient is clipped at least `clip_ratio`-fold, the updates are measured
-      to be as small (Adam's are not), and the run has learned little and is learning slowly.
-    - `frozen`: the rate or the gradient is zero, or the loss has never changed.
-    - `never_learned`: after `patience` values and any warm-up, the loss is flat and has not
-      fallen by 5%.
-    - `plateau`: only with `plateau_steps`, since every converged run is flat and plateaus end.
+    The evidence `kind` gives the reason:
 
-    Fooled by: fine-tuning that starts converged, and tasks with a long flat start.
+    - `clip_bound`: Every gradient is clipped at least `clip_ratio`-fold, and the run has learned
+      little and is learning slowly. The updates must be measured to shrink with the clip, which
+      Adam's usually do not.
+    - `frozen`: The rate or the gradient is zero, or the loss has never changed.
+    - `never_learned`: After `patience` values and any warm-up, the loss is flat and has not fallen
+      by 5%.
+    - `plateau`: The loss has had no new best for `plateau_steps`. This is off by default, since
+      every converged run is flat and many plateaus end by themselves.
+
+    It gives a false alarm for fine-tuning that starts from converged weights, and for a task with a
+    long flat start.
     """
 
     class Settings(Detector.Settings):
@@ -166,12 +171,14 @@ class Stall(Detector):
 
 @register
 class SlowConvergence(Detector):
-    """The run learns, but too slowly. Reported once. `kind` is `warmup` when the rate is still
-    rising past `warmup_share` of the planned steps, or is still rising when the other rule fires;
-    it is `slow` when, after `after_steps`, the loss has fallen by less than `min_gain`.
+    """Reports, once, a run that learns too slowly.
 
-    Fooled by: fine-tuning, where a few percent is all there is to gain, and a loss with a large
-    constant part.
+    The evidence `kind` is `slow` if the loss has fallen by less than `min_gain` after
+    `after_steps`. It is `warmup` if the rate is still rising at that point, or is still rising
+    after `warmup_share` of the planned steps.
+
+    It gives a false alarm for fine-tuning in which a few percent is all there is to gain, and for a
+    loss with a large constant part.
     """
 
     class Settings(Detector.Settings):

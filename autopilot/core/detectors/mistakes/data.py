@@ -12,7 +12,7 @@ class RepeatedData(MistakeDetector):
     from each worker of a stream (`same_in_workers`) or on several ranks (`same_on_ranks`); or the
     data set draws from a generator that each worker has a copy of (`copied_generator`).
 
-    But for the ranks, it needs a DataLoader. Random augmentation hides a repeated order.
+    Except for `same_on_ranks`, it needs a DataLoader. Random augmentation hides a repeated order.
     """
 
     name = "repeated_data"
