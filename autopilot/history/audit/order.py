@@ -17,6 +17,7 @@ class Sequence(Check):
         self._step = self._id = 0
         self._highest_step = self._highest_id = 0  # of the parts before the latest resume
         self._ended = False
+        self._ranks = 1
 
     def start(self, start: Start) -> None:
         first = self._first = self._first or start
@@ -34,6 +35,7 @@ class Sequence(Check):
                 missing = f"decision {self._highest_id + 1} before it"
                 raise ViolationError(start.step, "a resume", missing)
         self._start_times.add(start.time)
+        self._ranks = start.setup.get("world_size", 1)
         self._step, self._id, self._ended = start.step, start.decisions, False
 
     def step(self, seen: Observation) -> None:
@@ -63,6 +65,9 @@ class Sequence(Check):
     def end(self, end: End) -> None:
         self._refuse_after_end(end.step)
         self._ended = True
+        if end.status == "failed" and self._ranks != 1:
+            # A rank that runs out of memory inside a collective decides, and saves, on its own.
+            self._highest_id = max(self._highest_id, self._id + 1)
         if end.step != self._step:
             raise ViolationError(end.step, "its end", f"the end at step {self._step}, its last")
 
