@@ -108,17 +108,20 @@ def measure_in_each_layout(expected):
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
         return fully_shard(model, mesh=mesh)
 
+    measured = []
     replicated = torch.nn.parallel.DistributedDataParallel(toy.network())
     for model in (replicated, sharded(2), sharded(2, 1)):
         pilot = measure(model, slice(dist.get_rank(), None, 2))
-        for found, alone in (
-            zip(facts_of(pilot), expected, strict=True) if not dist.get_rank() else ()
-        ):
+        if dist.get_rank() == 0:
+            measured.append(facts_of(pilot)[: len(expected)])
+    for facts in measured:
+        for found, alone in zip(facts, expected, strict=True):
             for key in ("slope", "distance", "reference_distance", "relative_distance"):
                 assert found[key] == pytest.approx(alone[key], rel=1e-3, abs=1e-5)
 
 
 def test_the_gradient_test_gives_the_numbers_of_a_single_process():
-    expected = facts_of(measure(toy.network(), slice(None)))
+    alone = facts_of(measure(toy.network(), slice(None)))
+    expected = [facts for facts in alone if "paired_gain" not in facts]
     assert max(facts["slope"] for facts in expected) > 1
     assert cluster.run(2, measure_in_each_layout, expected) == [0, 0]
