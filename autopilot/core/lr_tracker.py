@@ -34,7 +34,8 @@ class LrTracker:
         step, rate = seen.step, seen.metrics.get("scheduled_lr", seen.metrics.get("lr", -1.0))
         if not 0.0 <= rate < 1e30:
             return
-        previous, stride, dropped = self.rate, step - self.step, self.ends_jump(rate)
+        previous, stride = self.rate, step - self.step
+        dropped = self.jump > 1.0 and self.ends_jump(rate)
         self.rate, self.step = rate, step
         self.values += 1
         if rate > self.peak:

@@ -52,6 +52,7 @@ class Controller:
         steps: int,
     ) -> None:
         self.steps = steps  # updates attempted so far
+        self.stop_reason = engine.stop_reason  # a copy, since every update reads it
         self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
         self.local_events = 0  # reports, such as a hang, that other ranks may not have had
         self._engine, self._recorder, self._live = engine, recorder, live
@@ -64,10 +65,6 @@ class Controller:
         self._notice_stop(())
 
     # What the engine has decided so far.
-
-    @property
-    def stop_reason(self) -> str | None:
-        return self._engine.stop_reason
 
     @property
     def gave_up(self) -> bool:
@@ -124,10 +121,6 @@ class Controller:
         windows = self._engine.stats.loss_stats.windows
         return windows[-1].step_time if windows else None
 
-    def sample_dead_units(self, step: int) -> tuple[float, str] | None:
-        """Now and then, the share of dead units in the worst layer, and that layer's name."""
-        return self._diagnoses.sample(step)
-
     def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
         """`without_stop` gives a state from which a resumed run trains on."""
         with self.lock:
@@ -136,12 +129,13 @@ class Controller:
     def load_engine_state(self, state: dict[str, Any]) -> None:
         with self.lock:
             self._engine.load_state_dict(state)
+            self.stop_reason = self._engine.stop_reason
 
     def restart(self, step: int, load: Callable[[Engine], None]) -> None:
         """Goes on from `step`, with the state that `load` puts into the engine."""
         with self.lock:
             load(self._engine)
-            self.steps = step
+            self.steps, self.stop_reason = step, self._engine.stop_reason
         self._apply_overrides()
         self._notice_stop(())
 
@@ -158,8 +152,9 @@ class Controller:
             else:
                 self._recorder.write(seen)
             commands = self._engine.observe(seen)
-        if not commands:
-            return Update.APPLY
+            if not commands:
+                return Update.APPLY
+            self.stop_reason = self._engine.stop_reason
         together = together or seen.kind in _ON_ALL_RANKS
         for command in commands:
             self._carry_out(command, attempt, together)

@@ -41,6 +41,7 @@ class DiagnosisRunner:
         sampled = config.guards("dead_neurons")
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
         self._looks: dict[str, tuple[int, int]] = {}
+        self.tracing = False  # whether a diagnosis has left hooks on, which `end_step` removes
 
     def follow(self, objects: TrainingObjects) -> None:
         """The run has gained an optimizer."""
@@ -67,6 +68,7 @@ class DiagnosisRunner:
                     rng_state=generator,
                     loss=decision.evidence.get("loss"),
                 )
+            self.tracing = self._diagnoser.armed
         diagnosis = next(filter(None, self._ranks.gather(diagnosis)), {})
         unasked = decision.detector == "stall" and "diagnose" not in decision.actions
         if diagnosis and ("source" in diagnosis or not unasked):  # most stalls have no such cause
@@ -89,6 +91,7 @@ class DiagnosisRunner:
     def end_step(self, step: int) -> None:
         if self._diagnoser.armed:
             self._diagnoser.expire(step)
+        self.tracing = self._diagnoser.armed
 
     def close(self) -> None:
         self._diagnoser.close()

@@ -85,7 +85,7 @@ class Session:
         self._idle = IdleCounter(config, self._report_idle)
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
         self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
-        self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self)
+        self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self, parts.cycle)
         parts.meter.start(self._count_batch)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None
@@ -205,7 +205,8 @@ class Session:
         if len(metrics) > 1:
             validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
         self._meter.training.add(metrics)
-        self._meter.loss_capture.stop()
+        if self._meter.loss_capture.active:
+            self._meter.loss_capture.stop()
         self._count_batch()
         if validation:
             self._validate(validation)
@@ -286,18 +287,13 @@ class Session:
         return self._turns.allows_step(optimizer, scale, scaled, self._check_update)
 
     def _check_update(self, scale: Tensor | None, scaled: bool) -> bool:
-        self.raise_if_stopped()
+        if self._controller.stop_reason is not None:
+            self.raise_if_stopped()
         # Without `batches`, the start of an update stands for the end of the one before.
         if not self._batch_loop.training and self._controller.steps:
             self._between_updates()
         self._idle.updated()
         return self._cycle.check_update(scale, scaled) is Update.APPLY
-
-    def enter_update(self) -> None:
-        self._cycle.enter_update()
-
-    def exit_update(self) -> None:
-        self._cycle.exit_update()
 
     # Called by the monitor thread.
 

@@ -56,6 +56,7 @@ class UpdateCycle:
         self._changes = WeightChanges(live, recorder.warn)
         self._first_step = controller.steps + 1
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
+        self._multiplied = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
         self._oom_step: int | None = None
         self._highest_before: int | None = None
@@ -93,7 +94,7 @@ class UpdateCycle:
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
             self._changes.before_decision(step, reading, controller.wants_updates_sampled())
-            if dead := controller.sample_dead_units(step):
+            if dead := self._diagnoses.sample(step):
                 reading.numbers["dead_fraction"] = dead[0]
             if candidate is not None:
                 step_time = controller.usual_step_time() or reading.numbers["step_time"]
@@ -112,7 +113,8 @@ class UpdateCycle:
                     candidate = None
             if change := reading.facts.pop("change", None):
                 controller.report_change(change)
-            self._choose_loss(reading)
+            if self._meter.loss_capture.active or "loss" not in reading.numbers:
+                self._choose_loss(reading)
             if step == self._first_step:
                 controller.warn_of_missing_clip(reading.loop_clip_norm)
             measured = self._checks.take_measurements(reading.facts) if reading.facts else ()
@@ -137,7 +139,8 @@ class UpdateCycle:
                 check = Observation("check", step, time.time(), {}, facts)
                 if controller.decide(check, attempt) is Update.SKIP:
                     update = Update.SKIP
-            self._diagnoses.end_step(step)
+            if self._diagnoses.tracing:
+                self._diagnoses.end_step(step)
             if update is Update.SKIP:
                 live.revert_buffers()
                 return update
@@ -150,7 +153,7 @@ class UpdateCycle:
             ):
                 rate = seen.metrics.get("lr", 0.0) / self._meter.loss_scale
                 self._changes.note_tight_clip(step, rate, controller.suspects_clip())
-            live.keep_buffers()
+            live.train_state.buffers.keep()
             return update
         finally:
             self._meter.end_update()
@@ -177,10 +180,13 @@ class UpdateCycle:
     def enter_update(self) -> None:
         """Applies the rate and weight decay in force, for the optimizer's `step` only."""
         if self._factors != (1.0, 1.0):
+            self._multiplied = True
             self._hyperparams.multiply(*self._factors)
 
     def exit_update(self) -> None:
-        self._hyperparams.undo_multiply()
+        if self._multiplied:
+            self._hyperparams.undo_multiply()
+            self._multiplied = False
         self._changes.after_update()
         self._live.begin_snapshot(self._controller.steps + 1)
 

@@ -1,5 +1,8 @@
 """Undoing what a forward pass did to buffers, such as BatchNorm's running statistics."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +38,10 @@ class Buffers:
         live = self._live_small()
         self._copies = [buffer.detach().clone() for buffer in live]
         self._shapes = [buffer.shape for buffer in live]
-        self._variances = [i for i, name in enumerate(self._small) if name.endswith("running_var")]
+        copies = dict(zip(self._small, self._copies, strict=True))
+        variances = [name for name in self._small if name.endswith("running_var")]
+        self._variances = [self._small[name] for name in variances]
+        self._kept_variances = [copies[name] for name in variances]
 
     def keep(self) -> None:
         """Accepts the forward passes so far, so that `restore` comes back to this point."""
@@ -52,16 +58,17 @@ class Buffers:
         """Undoes the forward passes since `keep`."""
         self.load(dict(zip(self._small, self._copies, strict=True)))
 
-    def variance_growth(self) -> Tensor | None:
-        """The largest factor by which a layer's running variance has grown since `keep`."""
-        if not self._variances or len(live := self._live_small()) != len(self._copies):
-            return None
-        both = [tensors[i] for tensors in (live, self._copies) for i in self._variances]
+    def variance_norms(self) -> Sequence[Tensor]:
+        """For `variance_growth`: the norm of each running variance now, then of each at `keep`."""
+        if not self._variances:
+            return ()
+        live = [b for table, key in self._variances if (b := table.get(key)) is not None]
+        if len(live) != len(self._kept_variances):
+            return ()
         try:
-            now, before = torch.stack(compat.foreach_norm(both)).float().chunk(2)
-        except RuntimeError:  # they are on several devices
-            return None
-        return (now / (before + _TINY_VARIANCE)).max()
+            return compat.foreach_norm(live + self._kept_variances)
+        except RuntimeError:  # a buffer of that name holds integers
+            return ()
 
     def load(self, saved: dict[str, Tensor]) -> None:
         """Copies saved values into the buffers of the same names."""
@@ -83,6 +90,13 @@ class Buffers:
 
     def _live_small(self) -> list[Tensor]:
         return [b for table, key in self._small.values() if (b := table.get(key)) is not None]
+
+
+def variance_growth(norms: list[float]) -> float:
+    """The largest factor by which a layer's running variance has grown. NaN if any norm is."""
+    half = len(norms) // 2
+    factors = [norms[i] / (norms[half + i] + _TINY_VARIANCE) for i in range(half)]
+    return math.nan if math.isnan(sum(factors)) else max(factors)
 
 
 def _is_writable(buffer: Tensor) -> bool:

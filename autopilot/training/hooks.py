@@ -19,10 +19,14 @@ from autopilot.training.interrupts import InterruptHold, is_within
 
 
 class UpdateListener(Protocol):
-    """What the hooks call around each update."""
+    """What the hooks ask before each update."""
 
     def allows_update(self, optimizer: Optimizer, scale: Tensor | None, scaled: bool) -> bool:
         """Whether to apply the update. `scaled` gradients still carry the loss `scale`."""
+
+
+class UpdateScope(Protocol):
+    """What the hooks tell of the start and the end of each update."""
 
     def enter_update(self) -> None:
         """The optimizer's own `step` is about to run."""
@@ -48,11 +52,15 @@ class UpdateHooks:
     """Asks a listener before each `optimizer.step`, and turns a refused update into a no-op."""
 
     def __init__(
-        self, optimizer: Optimizer, scaler: GradScaler | None, listener: UpdateListener
+        self,
+        optimizer: Optimizer,
+        scaler: GradScaler | None,
+        listener: UpdateListener,
+        scope: UpdateScope,
     ) -> None:
         self._optimizers: list[Optimizer] = []
         self._scaler = scaler
-        self._listener = listener
+        self._listener, self._scope = listener, scope
         self._allowed: bool | None = None  # decided before `optimizer.step` was called
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
         self._hold: InterruptHold | None = None  # on Ctrl-C, for as long as that call lasts
@@ -151,7 +159,7 @@ class UpdateHooks:
             if not allowed:
                 optimizer.zero_grad(set_to_none=True)  # then nothing moves, even by weight decay
             self._inside = caller
-            self._listener.enter_update()
+            self._scope.enter_update()
         except BaseException:
             self._leave()
             raise
@@ -165,7 +173,7 @@ class UpdateHooks:
     def _leave(self) -> None:
         hold, self._hold, self._inside = self._hold, None, None
         try:
-            self._listener.exit_update()
+            self._scope.exit_update()
         finally:
             if hold is not None:
                 hold.release()

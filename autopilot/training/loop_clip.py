@@ -44,6 +44,8 @@ class ClipRecord:
 class LoopClip(loop_hooks.LoopListener):
     """Records each clip that the loop applies to this optimizer's gradients."""
 
+    muted: tuple[str, ...] = ("after_backward",)  # many loops never clip
+
     def __init__(
         self,
         objects: TrainingObjects,
@@ -89,6 +91,8 @@ class LoopClip(loop_hooks.LoopListener):
             clipped = {id(p.grad) for p in call.parameters}
             if clipped.isdisjoint(ids):
                 return None
+            if self.muted:
+                loop_hooks.unmute(self)
             factor = self._hyperparams.clip_scale
             if self._record is None:
                 self._record = self._new_record(call, ids, clipped.issuperset(ids), factor)

@@ -38,6 +38,7 @@ class LoopListener:
     """
 
     thread = 0  # the one that subscribed it
+    muted: tuple[str, ...] = ()  # methods that have nothing to do, until `unmute`
 
     def loss_scaled(self, scaler: GradScaler, loss: Tensor, scaled: Tensor) -> None:
         """`scaler.scale(loss)` has returned `scaled`."""
@@ -101,6 +102,13 @@ def unsubscribe(listener: LoopListener | None) -> None:
                 patch.revert()
 
 
+def unmute(listener: LoopListener) -> None:
+    """From now on, all of the listener's methods are called."""
+    with _lock:
+        listener.muted = ()
+        _sort_by_method()
+
+
 def listeners() -> list[LoopListener]:
     """Those that are subscribed now."""
     return [listener for held in _listeners if (listener := held()) is not None]
@@ -112,7 +120,9 @@ def _sort_by_method() -> None:
     for method in _METHODS:
         default = getattr(LoopListener, method)
         _hearing[method] = [
-            held for held in _listeners if getattr(type(held()), method, default) is not default
+            weakref.ref(listener)
+            for listener in listeners()
+            if getattr(type(listener), method) is not default and method not in listener.muted
         ]
 
 
@@ -144,7 +154,8 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
             _notify("before_backward", tensors)
         result = original(tensors, *args, **kwargs)
         _latest.by_id = None
-        _notify("after_backward", tensors, args[0])
+        if _hearing["after_backward"]:
+            _notify("after_backward", tensors, args[0])
         return result
 
     return run_backward

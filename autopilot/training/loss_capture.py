@@ -48,7 +48,7 @@ class LossCapture(loop_hooks.LoopListener):
         self._total: Tensor | None = None  # None with `_passes` where one had no scalar loss
         self._scaling: tuple[GradScaler, Any, Tensor] | None = None  # scaler, its output, its input
         self._misses = 0
-        self._active = False
+        self.active = False  # between `start` and `stop`
         self._on_backward: Callable[[], None] = lambda: None
 
     @property
@@ -58,13 +58,13 @@ class LossCapture(loop_hooks.LoopListener):
 
     def start(self, on_backward: Callable[[], None]) -> None:
         """Begins to listen. `on_backward` is called after each pass that counts."""
-        self._active, self._on_backward = True, on_backward
+        self.active, self._on_backward = True, on_backward
         loop_hooks.subscribe(self)
 
     def stop(self) -> None:
         """For good: a loss that the loop reports may be on another scale, so the two never mix."""
-        if self._active:
-            self._active = False
+        if self.active:
+            self.active = False
             self.reset()
             loop_hooks.unsubscribe(self)
 
@@ -77,9 +77,7 @@ class LossCapture(loop_hooks.LoopListener):
         self._marks = gradient_marks(self._watched)
 
     def take(self) -> Tensor | None:
-        """The loss of the update in hand, as a scalar on the device, if it is known."""
-        if not self._active:
-            return None
+        """The loss of the update in hand, on the device, if it is known. Only while `active`."""
         total, passes = self._total, self._passes
         self.reset()
         if not passes:  # the sample may be of parameters that this update has not used
@@ -93,7 +91,7 @@ class LossCapture(loop_hooks.LoopListener):
     def note_missing(self) -> None:
         """An update had gradients and no loss, on any rank."""
         self._misses += 1
-        if self._active and self._misses == _MISSES_TO_WARN:
+        if self.active and self._misses == _MISSES_TO_WARN:
             self._warn(
                 "the loss cannot be seen, since these gradients do not come from backward() on a "
                 "scalar; only the gradients are judged until you call pilot.observe(loss=...)"

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from autopilot.torch_utils.optimizer_group import (
     OptimizerGroup,
 )
+from autopilot.training.buffers import variance_growth
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
@@ -146,9 +147,8 @@ class StepMeter:
             wanted["loss_scale"] = scale.reshape(())
         if candidate is not None:
             wanted["state_norm"] = train_state.probe(candidate)
-        if (growth := train_state.buffers.variance_growth()) is not None:
-            wanted["variance_growth"] = growth
-        if (loss := self.loss_capture.take()) is not None:
+        variances = train_state.buffers.variance_norms()
+        if self.loss_capture.active and (loss := self.loss_capture.take()) is not None:
             wanted["loss"] = loss
         gradients = self.gradients.collect()
         clip = self.loop_clip.take(gradients)
@@ -157,9 +157,10 @@ class StepMeter:
             wanted["clip_total"], norms = clip.total_norm, []
         else:
             norms = self.gradients.norms()
-        numbers, values = self.training.take_with([*wanted.values(), *before, *norms])
+        numbers, values = self.training.take_with([*wanted.values(), *variances, *before, *norms])
         own = dict(zip(wanted, values, strict=False))
-        norms_start = len(wanted) + len(before)
+        before_start = len(wanted) + len(variances)
+        norms_start = before_start + len(before)
         # These replace whatever the user has reported under the same names.
         numbers["lr"] = own["lr"] if isinstance(rate, Tensor) else rate
         if scale is not None:
@@ -169,15 +170,18 @@ class StepMeter:
         norm = _total(values[norms_start:])
         if norm == math.inf:
             norm = self.gradients.exact_norm(norm)
-        norm = _divided(norm, self.loss_scale)
+        if scaled:
+            norm = _divided(norm, self.loss_scale)
         if clip is not None:
             clip_scale = own.get("loss_scale", 1.0) if scaled or clip.loss_scaled else 1.0
-            unclipped = _divided(_total(values[len(wanted) : norms_start]), clip_scale)
+            unclipped = _divided(_total(values[before_start:norms_start]), clip_scale)
             norm = self._undo_clip(clip, unclipped, norm, own.get("clip_total"))
             reading.loop_clip_norm = clip.limit
         numbers["grad_norm"] = norm
-        if growth is not None and _VARIANCE_LEAP < own["variance_growth"] < math.inf:
-            reading.facts["variance_leap"] = own["variance_growth"]
+        if variances:
+            growth = variance_growth(values[len(wanted) : before_start])
+            if _VARIANCE_LEAP < growth < math.inf:
+                reading.facts["variance_leap"] = growth
         if not math.isfinite(norm + numbers.get("loss", reading.captured_loss or 0.0)):
             self._find_damage(reading, under_scaler=scale is not None)
         in_doubt = candidate is not None and not math.isfinite(own["state_norm"])
