@@ -2,7 +2,7 @@
 
 tracker: mlflow # MLflow's local store, ./mlflow.db, unless MLFLOW_TRACKING_URI is set
 
-# Clip here instead of in your loop, so that autopilot sees the true norms and can loosen the clip.
+# For a loop with no clip of its own. autopilot can loosen either kind.
 clip_norm: 1.0
 
 policies:
