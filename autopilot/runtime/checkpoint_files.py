@@ -3,9 +3,7 @@
 from typing import Any, NamedTuple
 
 from autopilot.runtime.recorder import Recorder
-from autopilot.torch_utils.optimizer_group import (
-    members_of,
-)
+from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.training.checkpoints.directory import CheckpointDirectory
 from autopilot.training.checkpoints.model_state import OTHER_OPTIMIZERS
 from autopilot.training.checkpoints.writer import CheckpointWriter
@@ -15,13 +13,14 @@ from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
 
 
-class LoopState(NamedTuple):
+class SavedProgress(NamedTuple):
     """What a checkpoint holds besides the training objects and the snapshots."""
 
     step: int
     engine: dict[str, Any]
     position: dict[str, Any]  # `DataPosition.state()`
     validation: dict[str, float]  # metrics that were waiting for the other ranks
+    habitual_writes: bool  # the loop writes the weights at nearly every step, as a clamp does
 
 
 class CheckpointFiles:
@@ -51,7 +50,7 @@ class CheckpointFiles:
             lambda step, path: recorder.note("checkpoint", f"saved {path.name}", step),
         )
 
-    def load_newest(self) -> LoopState | None:
+    def load_newest(self) -> SavedProgress | None:
         """Loads the newest good checkpoint into the training objects, if there is one."""
         self._warn_if_missing()
         found = self._directory.newest_good(self._ranks, self._recorder.warn)
@@ -64,19 +63,24 @@ class CheckpointFiles:
             stored = 1 + len(manifest["layout"].get(OTHER_OPTIMIZERS, ()))
             self.awaits_optimizers = stored > len(members_of(self._objects.optimizer))
             self._live.schedule_snapshot(manifest["snapshot_due_at"])
-            state = LoopState(
-                manifest["step"], manifest["engine"], loop["position"], loop["validation"]
+            state = SavedProgress(
+                manifest["step"],
+                manifest["engine"],
+                loop["position"],
+                loop["validation"],
+                bool(manifest.get("habitual_writes")),
             )
         self._ranks.run_on_rank0(lambda: self._directory.tidy(path))  # before any rank writes
         return state
 
-    def write(self, state: LoopState, last: bool) -> None:
+    def write(self, state: SavedProgress, last: bool) -> None:
         """Writes in the background, but the `last` of a run is on disk when this returns."""
         self.awaits_optimizers = False
         self._live.snapshot_with_checkpoint(state.step)
         manifest = {
             "step": state.step,
             "engine": state.engine,
+            "habitual_writes": state.habitual_writes,
             "snapshot_due_at": self._live.next_snapshot_step,
         }
         loop = {"position": state.position, "validation": state.validation}

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from autopilot.core.config.model import Config
 from autopilot.runtime.assembly import Components
-from autopilot.runtime.checkpoint_files import LoopState
+from autopilot.runtime.checkpoint_files import SavedProgress
 from autopilot.runtime.options import SessionOptions
 from autopilot.training.sigterm import Terminated
 from autopilot.training.step_metrics import CheckpointRequest
@@ -111,4 +111,5 @@ class Checkpointer:
         self._meter.validation.add(waiting)
         with self._recorder.guarded("a checkpoint"):
             engine = controller.engine_state(without_stop)
-            self._files.write(LoopState(step, engine, self._position.state(step), waiting), last)
+            position, habitual = self._position.state(step), self._live.writes.habitual(step)
+            self._files.write(SavedProgress(step, engine, position, waiting, habitual), last)

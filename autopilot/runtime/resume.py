@@ -41,6 +41,7 @@ class Resumer:
         if "run_dir" in saved and self.config.uses("restore_best"):
             self._load_best_weights(engine, saved)
         engine.resume(self._held_snapshots())
+        self.live.writes.resume(saved["step"], bool(saved.get("habitual_writes")))
 
     def check(self, saved: object, start: Start) -> None:
         """Raises `AutopilotError`, and changes nothing, unless `saved` can be loaded."""

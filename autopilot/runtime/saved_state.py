@@ -21,6 +21,7 @@ def save_state(parts: Components, config: Config) -> dict[str, Any]:
         "step": controller.steps,
         "epoch": parts.position.epoch,
         "engine": controller.engine_state(),
+        "habitual_writes": parts.live.writes.habitual(controller.steps),
         "run_id": parts.start.run_id,
         "run_dir": str(recorder.run_dir),
     }

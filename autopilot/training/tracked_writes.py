@@ -70,6 +70,10 @@ class TrackedWrites:
     def habitual(self, step: int) -> bool:
         return step - self._last_write < _HABIT_STEPS
 
+    def resume(self, step: int, habitual: bool) -> None:
+        """Goes on from `step`. Otherwise a habit's first write after a resume would be a change."""
+        self._last_write = step if habitual else -_HABIT_STEPS
+
     def _swapped_back(self, marked: list[int], now: list[int]) -> bool:
         """Whether every sampled tensor was written, and holds what it held at the mark."""
         versions = zip(self._objects.optimized(), marked, now, strict=True)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import autopilot
 from autopilot import journal
 from autopilot.core.records import Note, Observation
 from tests import toy
@@ -122,6 +123,31 @@ def test_a_habit_of_clamping_is_no_change_and_hides_no_nan():
     pilot, _ = run(event)
     assert [d.restored_step for d in pilot.decisions] == [125]
     assert sum("baseline" in note for note in notes(pilot)) == 1
+
+
+@pytest.mark.parametrize("way", ["resume", "load_state_dict"])
+def test_a_habit_of_clamping_survives_a_resume(way):
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def clamp(step, x, y):
+        with torch.no_grad():
+            model[0].weight.clamp_(-0.5, 0.5)
+
+    def wrap(run_dir):
+        resume = way == "resume"
+        return autopilot.wrap(model, optimizer, config=toy.QUIET, run_dir=run_dir, resume=resume)
+
+    with wrap("first") as first:
+        toy.train(first, model, optimizer, 20, before=clamp)
+        first.observe(val_loss=0.5)
+        best, state = toy.weights(model), first.state_dict()
+    with wrap("first" if way == "resume" else "second") as pilot:
+        if way == "load_state_dict":
+            pilot.load_state_dict(state)
+        toy.train(pilot, model, optimizer, 5, before=clamp, first=21)
+        pilot.observe(val_loss=0.6)
+    assert pilot.steps == 25 and toy.same(pilot.best_state_dict(), best)
 
 
 def test_swapping_in_an_average_for_validation_keeps_the_best_validation():
