@@ -14,6 +14,7 @@ class JoinFollower:
     def __init__(self, parts: Components, between_updates: Callable[[], None]) -> None:
         self._objects, self._ranks, self._cycle = parts.objects, parts.ranks, parts.cycle
         self._controller, self._between_updates = parts.controller, between_updates
+        self._writes = parts.live.writes
         if self._ranks.size > 1:
             join.register(self)
 
@@ -23,6 +24,9 @@ class JoinFollower:
     def begin_following(self, joinables: list[Any]) -> bool:
         self._cycle.following = True
         return any(one in joinables for one in members_of(self._objects.optimizer))
+
+    def end_following(self) -> None:
+        self._writes.mark()  # the join's own copy is not a change that the user has made
 
     def follow_other_ranks(self) -> None:
         cycle = self._cycle

@@ -12,6 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import autopilot
+from autopilot import journal
 from autopilot.torch_utils import compat
 from tests import toy
 from tests.distributed import cluster
@@ -63,6 +64,7 @@ def uneven_inputs():
         if dist.get_rank() == 0:
             assert list(toy.logged(pilot, "loss")) == list(range(1, pilot.steps + 1))
             assert toy.verified(pilot) and toy.warnings(pilot) == []
+            assert '"change"' not in (pilot.run_dir / journal.FILE_NAME).read_text(), name
 
     def ruin(step, model):
         if step == 11:

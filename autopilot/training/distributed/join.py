@@ -26,6 +26,9 @@ class Follower(Protocol):
     def follow_other_ranks(self) -> None:
         """Takes part in the other ranks' updates, and returns when all have joined."""
 
+    def end_following(self) -> None:
+        """The join is over, and has copied the weights of the last rank to finish to all."""
+
 
 _followers: weakref.WeakSet[Follower] = weakref.WeakSet()
 
@@ -77,6 +80,8 @@ def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
             compat.prepend_join_hook(join, hook)
         try:
             original(join, kind, error, traceback)
+            for follower in followers:
+                follower.end_following()
         finally:  # the follower's error is the cause of any that the join has met
             if cause := next((hook.error for hook in hooks if hook.error), None):
                 raise cause
