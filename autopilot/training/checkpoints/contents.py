@@ -185,11 +185,7 @@ class CheckpointContents:
         return any(self._ranks.gather(any(map(is_wrapper_subclass, state))))
 
     def _state_dict(self, values: Tree) -> dict[str, Any]:
-        """The model's state dict, with `values` in place of the live weights and buffers."""
-        live = self._objects.named_parameters() | self._train_state.buffers.live()
-        given = values.get("weights", {}) | values["buffers"]
-        replacements = {id(live[name]): value for name, value in given.items() if name in live}
-        return model_state.state_dict_with(self._objects.model, replacements)
+        return model_state.state_dict_with(self._objects, self._train_state.buffers, values)
 
     def _training(
         self, store: SnapshotStore, loop: dict[str, Any], own_weights: bool, own_optimizer: bool

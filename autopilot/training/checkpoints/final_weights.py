@@ -65,12 +65,8 @@ class FinalWeights:
                 ranks.gather(None)
 
     def _state_dict(self, values: Tree) -> dict[str, Any]:
-        """The model's state dict, with `values` in place of the live weights and buffers."""
         reshard(self._objects.model)
-        live = self._objects.named_parameters() | self._live.train_state.buffers.live()
-        given = values.get("weights", {}) | values["buffers"]
-        replacements = {id(live[name]): value for name, value in given.items() if name in live}
-        return model_state.state_dict_with(self._objects.model, replacements)
+        return model_state.state_dict_with(self._objects, self._live.train_state.buffers, values)
 
     def _write(self, weights: dict[str, Any], name: str) -> Path:
         self._wait()

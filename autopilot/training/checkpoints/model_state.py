@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
-from autopilot.torch_utils.optimizer_group import (
-    members_of,
-)
+from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.torch_utils.subclasses import copy_data, is_wrapper_subclass, same_form
 from autopilot.torch_utils.unwrap import plain_name
+from autopilot.training.buffers import Buffers
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.train_state import Tree
 
 OTHER_OPTIMIZERS = "other_optimizers"
 
@@ -73,13 +73,16 @@ def layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | N
     return None
 
 
-def state_dict_with(model: nn.Module, replacements: Mapping[int, Tensor]) -> dict[str, Any]:
-    """The model's state dict under plain names, with `replacements` for tensors by their `id`."""
+def state_dict_with(objects: TrainingObjects, buffers: Buffers, values: Tree) -> dict[str, Any]:
+    """The model's state dict under plain names, with the weights and buffers in `values`."""
+    live = objects.named_parameters() | buffers.live()
+    given = values.get("weights", {}) | values["buffers"]
+    replacements = {id(live[name]): value for name, value in given.items() if name in live}
     return {
         plain_name(name): replacements.get(id(item), item).detach()
         if isinstance(item, Tensor)
         else item
-        for name, item in model.state_dict(keep_vars=True).items()
+        for name, item in objects.model.state_dict(keep_vars=True).items()
     }
 
 
