@@ -151,6 +151,8 @@ class Steering:
             changed = not old.guards(name) or new.settings_for(name) != old.settings_for(name)
             if needs_setup and new.guards(name) and changed:
                 raise ConfigError(f"{name} cannot be switched on or tuned after the start")
+        if new.needs_snapshots and not old.needs_snapshots:
+            raise ConfigError("these policies need snapshots, and the run was started without any")
         if new.monitor != old.monitor:
             raise ConfigError("overfitting's monitor and mode cannot change after the start")
         return policy_keys(new)

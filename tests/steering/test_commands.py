@@ -75,6 +75,25 @@ def test_a_rollback_restores_the_snapshots_weights():
     run.close()
 
 
+def test_a_rollback_to_restored_best_weights_is_verified():
+    run = Run()
+    run.train(5)
+    run.pilot.observe(val_loss=0.5)
+    best = toy.weights(run.model)
+    run.train(4)
+    run.steer("restore_best")
+    run.train(2, toy.poison(run.model, 12))
+    assert run.pilot.decisions[-1].restored_step == 9 and toy.same(toy.weights(run.model), best)
+    run.close()
+
+
+def test_policies_that_roll_back_are_refused_by_a_run_without_snapshots():
+    run = Run(defaults=False)
+    answer = run.steer(policies={"defaults": False, "policies": {"when": "nan", "do": "rollback"}})
+    assert not answer.applied and "need snapshots" in answer.message
+    run.close()
+
+
 def test_a_checkpoint_is_written_and_changes_no_weight():
     run, twin = Run(), toy.network()
     run.train(5)

@@ -11,6 +11,7 @@ _ONLY_REPORT = {"alert", "checkpoint", "diagnose", "load_policies"}
 _INTERVENE = {
     *("skip_step", "rollback", "restore_best", "stop", "restart", "halve_batch", "reset_scaler"),
     *("scale_lr", "undo_lr_jump", "scale_clip_norm", "scale_dropout", "scale_weight_decay"),
+    "cap_lr",
 }
 # The engine may act without a policy to keep the weights sound, but never tunes the run so.
 _WITHOUT_A_POLICY = {"skip_step", "rollback", "restore_best", "stop", "alert"}

@@ -62,6 +62,8 @@ class RestoreTargets(Check):
             or (may_be_best and target in self._validated)
         ):
             self._fail(decision, "a state that was kept, and an action that restores it")
+        if "restore_best" in actions:  # those weights become the snapshot from before this update
+            self._snapshots.add(decision.step - 1)
 
     def _fail(self, decision: Decision, expected: str) -> None:
         recorded = f"{describe(decision)}, with restored_step {decision.restored_step}"
