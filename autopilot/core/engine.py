@@ -77,9 +77,9 @@ class Engine:
         return self._state.investigation is not None and self._state.investigation.confirming
 
     @property
-    def in_opening(self) -> bool:
-        """Whether these are the first updates, when a rate that is far too high shows."""
-        return self.stats.loss_stats.kept < 2 * WINDOW
+    def wants_updates_sampled(self) -> bool:
+        """True under a suspicion, and in the first updates, when a far too high rate shows."""
+        return self._state.investigation is not None or self.stats.loss_stats.kept < 2 * WINDOW
 
     @property
     def held_by_clip(self) -> bool:

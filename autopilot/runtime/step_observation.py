@@ -2,9 +2,8 @@
 
 import math
 import time
-from typing import cast
 
-from autopilot.core.records import Facts, Observation
+from autopilot.core.records import Observation
 from autopilot.training.step_metrics import StepMetrics
 
 
@@ -28,7 +27,7 @@ def step_observation(
         facts["overflow"] = True
     if snapshot_due and not facts.get("damaged"):
         facts["snapshot"] = True
-    return Observation("step", step, time.time(), metrics, cast(Facts, facts))
+    return Observation("step", step, time.time(), metrics, facts)  # type: ignore[arg-type]
 
 
 def add_overrides(

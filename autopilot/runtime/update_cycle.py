@@ -188,7 +188,8 @@ class UpdateCycle:
             self._hyperparams.undo_multiply()
             self._multiplied = False
         self._changes.after_update()
-        self._live.begin_snapshot(self._controller.steps + 1)
+        if self._live.has_streams:
+            self._live.begin_snapshot(self._controller.steps + 1)
 
     def expect_change(self, reason: str) -> None:
         """The engine hears of it with the next update or validation, when the change is made."""

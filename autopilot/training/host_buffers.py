@@ -1,6 +1,7 @@
 """The blocks of host memory that hold our copies of the state, and the one budget over them."""
 
 import contextlib
+import math
 import mmap
 import os
 import threading
@@ -24,10 +25,12 @@ def aligned(size: int) -> int:
 
 def tensor_at(memory: mmap.mmap, extent: Extent) -> Tensor:
     """A dense tensor inside `memory`, with a storage of its own that keeps the memory alive."""
+    if torch.is_inference_mode_enabled():  # a later copy may be made outside a validation
+        with torch.inference_mode(False):
+            return tensor_at(memory, extent)
     offset, shape, strides, dtype = extent
-    with torch.inference_mode(False):  # a later copy may be made outside a validation
-        flat = torch.frombuffer(memory, dtype=dtype, count=torch.Size(shape).numel(), offset=offset)
-        return flat.as_strided(shape, strides)
+    flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
+    return flat.as_strided(shape, strides)
 
 
 class HostBuffer:

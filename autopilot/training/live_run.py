@@ -68,7 +68,7 @@ class LiveRun:
         self._promised: list[int] = []  # a first snapshot that the first update will take
         self.lost_snapshots: list[int] = []  # that the engine lists and has yet to be told of
         self._spaced_by_cost = self._short_of_room = False  # as all ranks have agreed
-        self._has_streams = any(
+        self.has_streams = any(
             hasattr(getattr(torch, d.type, None), "cudart") for d in objects.devices
         )
 
@@ -115,11 +115,11 @@ class LiveRun:
 
     def begin_snapshot(self, step: int) -> None:
         """After an update. If `step`, the next, may bring a snapshot, the copy starts at once."""
-        if self._has_streams and step >= self._interval.due_at and self.rolls_back:
+        if self.has_streams and step >= self._interval.due_at and self.rolls_back:
             try:
                 self.store.begin_copy(self._whole_state())
             except Exception as error:
-                self._has_streams = False
+                self.has_streams = False
                 self._warn(f"snapshots cannot be copied in the background ({error})")
 
     def restore(self, key: Key, rewind_schedule: bool = False, together: bool = False) -> None:

@@ -166,7 +166,8 @@ class StepMeter:
         if scale is not None:
             numbers["loss_scale"] = own["loss_scale"]
         self.loss_scale, self.clip_factor = own["loss_scale"] if scaled else 1.0, 1.0
-        reading = StepMetrics(numbers, captured_loss=own.get("loss"))
+        reading = StepMetrics(numbers)
+        reading.captured_loss = own.get("loss")
         norm = _total(values[norms_start:])
         if norm == math.inf:
             norm = self.gradients.exact_norm(norm)
