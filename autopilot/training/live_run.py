@@ -153,16 +153,17 @@ class LiveRun:
     def retain(self, keys: Collection[Key]) -> None:
         """Frees every other snapshot."""
         self.store.retain(key for key in keys if isinstance(key, int))
-        if "trial" not in keys:
-            self.store.drop("trial")
+        for key in _NAMES:
+            if key not in keys:
+                self.store.drop(key)
 
     def forget_snapshots(self, step: int) -> None:
         """Frees them all, for a run that goes on from other weights at `step`."""
         self.store.cancel_copy()
         self._promised = []
         self.retain(())
-        self.store.drop("best")
         self.writes.mark()
+        self.sampler.clear()
         self._interval.due_at = step + self._first_due
 
     def absorb(self, other: "LiveRun") -> None:

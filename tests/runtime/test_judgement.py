@@ -150,6 +150,19 @@ def test_a_habit_of_clamping_survives_a_resume(way):
     assert pilot.steps == 25 and toy.same(pilot.best_state_dict(), best)
 
 
+def test_a_change_lets_go_of_the_best_weights_from_before_it():
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 3)
+        pilot.observe(val_loss=0.5)
+        pilot.expect_change()
+        toy.train(pilot, model, optimizer, 1, first=4)
+        assert pilot.best_state_dict() is None
+        pilot.observe(val_loss=0.9)
+    assert toy.same(pilot.best_state_dict(), toy.weights(model))
+
+
 def test_swapping_in_an_average_for_validation_keeps_the_best_validation():
     model = toy.network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
