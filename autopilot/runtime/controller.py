@@ -166,7 +166,7 @@ class Controller:
         if self.stop_reason is not None and seen.kind != "failed":
             self._notice_stop(commands)
             if seen.kind != "hang":
-                self._ending.save_weights(together=seen.kind in ("step", "eval", "test"))
+                self._ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
             self._apply_overrides()
             self._exit_if_asked(seen)
@@ -263,7 +263,7 @@ class Controller:
 
     def _exit_if_asked(self, seen: Observation) -> None:
         # With a checkpoint asked for too, the exit waits until that has been written.
-        deferred = self._live.checkpoint_wanted and seen.kind in ("step", "eval", "test")
+        deferred = self._live.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
         if self._live.exit_code is not None and not deferred:
             raise SystemExit(self._live.exit_code)
 

@@ -123,3 +123,13 @@ def test_a_lone_run_in_the_default_folder_prints_no_name(capsys, monkeypatch):
         toy.train(None, model, optimizer, 2, before=toy.bad_batches(2))
     printed = capsys.readouterr().err
     assert "step 2: nan" in printed and f"[{pilot.run_dir.name}]" not in printed
+
+
+def test_a_restart_for_a_mistake_waits_for_its_checkpoint():
+    policy = {"when": "stale_gradients", "do": ["checkpoint", "restart"]}
+    pilot, model, optimizer = setup(policies=[policy])
+    with pytest.raises(SystemExit), pilot:
+        for step in range(40):  # with no zero_grad
+            toy.loss_of(model)(toy.batch(step)).backward()
+            optimizer.step()
+    assert launch.checkpoints("run") == [pilot.decisions[0].step]
