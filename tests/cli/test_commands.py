@@ -121,7 +121,8 @@ def test_a_run_with_an_unknown_detector_is_shown_and_verifies_once_it_is_importe
     assert code == 1 and "rolled back" in text and "--import" in text
     Path("mine.py").write_text(
         "import autopilot\n@autopilot.register\nclass Mine(autopilot.Detector):\n"
-        "    name = 'my_rule'\n    def check(self, seen): return None\n"
+        "    name = 'my_rule'\n    evidence = ('improved',)\n"  # which the renamed policy tests
+        "    def check(self, seen): return None\n"
     )
     done = subprocess.run([sys.executable, "-m", "autopilot", "replay", run, "--import", "mine.py"])
     assert done.returncode == 0
