@@ -74,9 +74,10 @@ def _in_words(investigation: Investigation, cause: Conclusion) -> str:
         words = f"the gradient points back to {older}, with a slope of {slope:.3g}"
     else:
         words = f"the gradient neither favours {older} nor today's"
-    if cause == "weights" and moved >= FAR:
-        usual = "the run usually moves" if investigation.reference is not None else "is usual"
-        words += f"; the weights are {moved:,.0f} times as far from those as {usual}"
+    if cause == "weights" and moved >= FAR and investigation.reference is None:
+        words += "; the typical weight has moved from those by more than its own size"
+    elif cause == "weights" and moved >= FAR:
+        words += f"; the weights are {moved:,.0f} times as far from those as the run usually moves"
     return words
 
 

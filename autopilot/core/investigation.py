@@ -107,7 +107,10 @@ class Investigation:
             # A slope that left the cause open, beside no other witness, is not acted on.
             sure = self._by_gradients(moving_objective) == "weights" or self._witnessed()
             return "unknown" if cause == "weights" and not sure else cause
-        return self._by_gradients(moving_objective) if self.awaiting or not self.can_pair else None
+        overdue = len(self.rises) > self.suspicion.patience + self.suspicion.long_steps + WINDOW
+        if overdue or self.awaiting or not self.can_pair:
+            return self._by_gradients(moving_objective)
+        return None
 
     def _by_gradients(self, moving_objective: bool) -> Conclusion | None:
         suspicion, steps, rise = self.suspicion, len(self.rises), self.rise

@@ -38,7 +38,7 @@ class Resumer:
         """A state from `Session.state_dict` names the folder that has its best weights."""
         if not engine.load_state_dict(saved["engine"]):
             self.recorder.note("info", _OTHER_RULES, saved["step"])
-        if "run_dir" in saved and self.config.uses("restore_best"):
+        if "run_dir" in saved:
             self._load_best_weights(engine, saved)
         engine.resume(self._held_snapshots())
         self.live.writes.resume(saved["step"], bool(saved.get("habitual_writes")))
@@ -78,7 +78,8 @@ class Resumer:
             self.best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
         if not all(self.ranks.gather(self.live.has("best"))):
             self.live.store.drop("best")
-            recorder.warn(
-                f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
-                "restore_best can go back only to the best validation from here on"
-            )
+            if self.config.uses("restore_best"):
+                recorder.warn(
+                    f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
+                    "restore_best can go back only to the best validation from here on"
+                )

@@ -150,5 +150,5 @@ class SnapshotTester:
         if any(result.outside_write for result in results):
             facts["outside_write"] = True
             if any(result.habitual_write for result in results):
-                facts["tracked_write"] = True
+                facts["tracked_write"] = facts["snapshot"] = True
         return facts

@@ -161,3 +161,17 @@ def test_an_open_investigation_survives_a_resume(cut):
     feed(first, run[:cut], JUMPED)
     assert second.load_state_dict(from_plain(json.loads(json.dumps(to_plain(first.state_dict())))))
     assert acted(feed(second, run[cut:], JUMPED)) == acted(feed(first, run[cut:], JUMPED))
+
+
+def test_overfitting_on_new_data_does_not_restore_the_best_of_the_old():
+    engine = engine_for()
+    values = {100: 0.5, 200: 0.2, 450: 2.0, 500: 1.4, 550: 1.1, 600: 1.0}
+    values |= {650: 1.3, 700: 1.6, 750: 1.9, 800: 2.2, 850: 2.5}
+    decisions = []
+    for seen in rising(steps=900):
+        decisions += feed(engine, [seen], blaming("data"))
+        if seen.step in values:
+            decisions += feed(
+                engine, [Observation("eval", seen.step, 0, {"val_loss": values[seen.step]})]
+            )
+    assert [(d.detector, d.actions) for d in decisions] == [("overfitting", ["alert"])]

@@ -90,7 +90,7 @@ class Overfitting(Detector):
 
     def reset(self) -> None:
         self.first = self.previous = self.loss_at_best = self.rate_at_best = math.nan
-        self.best = math.inf
+        self.best = self.earlier_best = math.inf  # since the data last changed, and before that
         self.best_step = self.streak = self.rises = self.values = self.values_to_best = 0
         self.change = self.wobble_at_best = 0.0
         self.dip = 0.0  # how far the best lies below both its neighbours
@@ -98,7 +98,9 @@ class Overfitting(Detector):
         self.last_losses = [math.nan] * 3  # the training loss just before each validation
 
     def move_baseline(self) -> None:
+        earlier_best = min(self.best, self.earlier_best)
         self.reset()
+        self.earlier_best = earlier_best
 
     def watches(self) -> tuple[str, ...]:
         return (self.settings.monitor,)
@@ -177,7 +179,7 @@ class Overfitting(Detector):
         """Whether the best is worth going back to, and not merely the first of a moving series."""
         stats = self.run.loss_stats
         if stats.shifts:
-            return self.values_to_best > 2
+            return self.values_to_best > 2 and self.best < self.earlier_best
         untrained = self.settings.monitor == "val_loss" and self.best > stats.start
         return self.values_to_best > 1 or not untrained
 

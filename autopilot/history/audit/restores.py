@@ -46,7 +46,7 @@ class RestoreTargets(Check):
         if seen.kind == "eval":
             self._validated.add(seen.step)
         if seen.facts.get("snapshot"):
-            self._snapshots.add(seen.step)
+            self._snapshots.add(seen.updates_done)
 
     def decision(self, decision: Decision) -> None:
         target, actions = decision.restored_step, decision.actions
