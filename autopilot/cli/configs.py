@@ -26,7 +26,11 @@ tracker: auto          # or mlflow, wandb, none
 # Policies for a detector replace its default ones; the other detectors keep theirs.
 policies:
   - when: overfitting
+    if: {{improved: true}}
     do: [restore_best, stop]
+  - when: overfitting
+    do: alert
+    limit: 1
 # - when: {{metric: loss, above: 0.6, after_step: 5000}}
 #   do: stop
 
