@@ -71,8 +71,11 @@ class LrTracker:
         """Whether `rate` takes the jump back. A much smaller drop is the schedule's own decay."""
         return self.jump > 1.0 and rate * max(_JUMP, math.sqrt(self.jump)) <= self.rate
 
-    def note_jump_cancelled(self) -> None:
-        """A jump that has been cancelled is not blamed for later faults."""
+    def note_jump_answered(self) -> None:
+        """A jump that was cancelled or met with a lasting cut is not blamed for later faults.
+
+        Cancelling it on top of a cut would leave a rate far below the one from before it.
+        """
         self.last_jump = 1.0
 
     @property

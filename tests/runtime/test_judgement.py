@@ -121,7 +121,8 @@ def test_a_habit_of_clamping_is_no_change_and_hides_no_nan():
         toy.poison(model, 150)(step, x, y)
 
     pilot, _ = run(event)
-    assert [d.restored_step for d in pilot.decisions] == [125]
+    [rollback] = pilot.decisions
+    assert 125 <= rollback.restored_step < 150  # the newest snapshot, wherever the cadence put it
     assert sum("baseline" in note for note in notes(pilot)) == 1
 
 

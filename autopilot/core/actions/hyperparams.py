@@ -63,6 +63,8 @@ class ScaleLr(_Scale):
             overrides.temporary_lr_scales.append(TemporaryScale(factor, self.give_back))
         else:
             overrides.lr_scale *= factor
+            if factor < 1:
+                context.stats.lr.note_jump_answered()
         words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
         words += f" from {now:.3g} to {now * factor:.3g}" if now else f" by a factor of {factor:g}"
         return words + (f" for {self.give_back} healthy steps" if self.give_back else "")
@@ -95,7 +97,7 @@ class UndoLrJump(Action):
 
     def plan(self, context: ActionContext) -> str:
         jump = context.overrides.cancelled_lr_jump = context.stats.lr.jump
-        context.stats.lr.note_jump_cancelled()
+        context.stats.lr.note_jump_answered()
         return (
             f"cancelled the {jump:,.0f}-fold jump in the rate"
             if jump > 1
