@@ -31,9 +31,13 @@ def train_until_stopped(steps=None, pause_at=None):
             time.sleep(launch.DEADLINE if step == pause_at else 0.02)
 
 
+def is_live():
+    return Path("run/steering/live").exists() and Path("run/decisions.jsonl").exists()
+
+
 def start(**options):
     process = launch.start(train_until_stopped, **options)
-    launch.wait_until(Path("run/steering/live").exists)
+    launch.wait_until(is_live)
     return process
 
 
@@ -74,7 +78,7 @@ def test_a_cut_from_a_shell_survives_a_kill_and_a_stop_can_be_resumed():
 
 def test_a_command_that_a_busy_run_does_not_take_is_withdrawn():
     process = start(pause_at=1)
-    launch.wait_until(lambda: Path("run/decisions.jsonl").exists() and rates())
+    launch.wait_until(rates)
     with pytest.raises(SteeringError, match=r"withdrawn after 3 s"):
         send("stop", timeout=3)
     assert [path.name for path in Path("run", mailbox.FOLDER).iterdir()] == ["live"]
@@ -100,7 +104,7 @@ def two_ranks():
 def test_two_ranks_take_commands_at_the_same_step():
     meeting = Path("meeting").resolve()
     ranks = [launch.start(cluster._enter, rank, 2, meeting, two_ranks, ()) for rank in range(2)]
-    launch.wait_until(Path("run/steering/live").exists)
+    launch.wait_until(is_live)
     send("rollback", "scale_lr: 0.5")
     Path("new.yaml").write_text("policies: [{when: {metric: pressure, above: 0.25}, do: stop}]")
     send(config=Path("new.yaml"))
