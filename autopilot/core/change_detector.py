@@ -46,12 +46,16 @@ class ChangeDetector:
         if self.count > self.warm_up:
             height = value - self.base
             most = _ALARM if height > 1.5 * self.record else _ALARM / 2.5
-            self.score = min(max(self.score + min(height / unit - 1, most), 0.0), _ALARM)
-            self.record = max(self.record, height)
-            value = min(value, self.level + 3 * unit)  # an outlier must not drag the level along
-        memory = min(self.count, _MEMORY)
-        rise = max(value - self.previous, 0.0)
-        self.noise += (_SD_PER_MEAN_RISE * rise - self.noise) / min(self.count - 1, _MEMORY)
+            if self.score or not height <= unit:  # otherwise the score stays at zero
+                self.score = min(max(self.score + min(height / unit - 1, most), 0.0), _ALARM)
+            if height > self.record:
+                self.record = height
+            if value > (highest := self.level + 3 * unit):  # an outlier must not drag the level up
+                value = highest
+        settled = self.count > _MEMORY
+        memory, rises = (_MEMORY, _MEMORY) if settled else (self.count, self.count - 1)
+        rise = value - self.previous if value > self.previous else 0.0
+        self.noise += (_SD_PER_MEAN_RISE * rise - self.noise) / rises
         self.previous = value
         if self.follows_rises:
             self.level += (value - self.level) / memory

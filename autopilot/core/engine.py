@@ -15,7 +15,7 @@ from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
 from autopilot.core.investigator import Investigator
-from autopilot.core.loss_stats import WINDOW
+from autopilot.core.loss_stats import TIGHT_CLIP, WINDOW
 from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.responder import Responder
 from autopilot.core.snapshot_index import SnapshotKey
@@ -85,7 +85,7 @@ class Engine:
     def held_by_clip(self) -> bool:
         """Whether a clip may be what keeps the loss up, so that an update is worth measuring."""
         windows = self.stats.loss_stats.windows
-        return bool(windows) and windows[-1].least_grad_norm > 5 * windows[-1].clip_norm
+        return bool(windows) and windows[-1].least_grad_norm > TIGHT_CLIP * windows[-1].clip_norm
 
     @property
     def snapshot_steps(self) -> list[int]:

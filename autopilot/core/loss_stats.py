@@ -8,6 +8,7 @@ from autopilot.core.state import StoredBaseline
 from autopilot.core.stateful import Stateful
 
 WINDOW = 20  # values to a window
+TIGHT_CLIP = 5.0  # gradients this many times the clip norm make an update worth measuring
 _WINDOWS_KEPT = 10
 _LEARNED = 0.05  # a smaller share of the loss goes by fitting the prior alone
 _LONGEST = 2000  # steps to a window, where losses are scarce

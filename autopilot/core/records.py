@@ -47,7 +47,7 @@ class Facts(TypedDict, total=False):
     host_free: float  # bytes
     device_free: float
     workers: float  # the number of loader workers
-    update_gain: float  # the longest measured update, over the rate times the clipped gradient's
+    update_gain: float  # a clipped update's length, over the most that SGD could have made it
     # About a test, or for the distances also a change. The tested snapshot is the `RunTest`'s:
     slope: float  # gradient · (weights - snapshot)
     distance: float  # of the weights from the snapshot

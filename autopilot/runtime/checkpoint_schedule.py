@@ -26,6 +26,11 @@ class CheckpointSchedule:
         self._agreed = CheckpointRequest.NONE
         self.restart(step)
 
+    def may_be_due(self, step: int) -> bool:
+        """False on nearly every step, when `take_request` need not be called."""
+        asked = self._agreed or self._live.checkpoint_wanted or self._sigterm.received_at
+        return bool(asked) or step >= self.due_step or time.monotonic() >= self._due_time
+
     def own_request(self) -> CheckpointRequest:
         if self._sigterm.received_at is not None:
             return CheckpointRequest.TERMINATE

@@ -1,5 +1,6 @@
 """Runs the diagnostics that look inside the model, rarely enough that they cost little."""
 
+import math
 from typing import Any
 
 from autopilot.core.config.model import Config
@@ -40,8 +41,13 @@ class DiagnosisRunner:
         self._sampler = DeadUnitSampler(objects.outer)
         sampled = config.guards("dead_neurons")
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
+        self.sample_due = 0 if sampled else math.inf  # a step
         self._looks: dict[str, tuple[int, int]] = {}
         self.tracing = False  # whether a diagnosis has left hooks on, which `end_step` removes
+
+    def restart(self) -> None:
+        """The step count has been set anew."""
+        self.sample_due = 0 if self._sample_every else math.inf
 
     def follow(self, objects: TrainingObjects) -> None:
         """The run has gained an optimizer."""
@@ -75,11 +81,10 @@ class DiagnosisRunner:
             decision.evidence["diagnosis"] = diagnosis
 
     def sample(self, step: int) -> tuple[float, str] | None:
-        """Called at each step. Now and then it returns a share of dead units, and their layer."""
-        if not self._sample_every:
-            return None
+        """Called from `sample_due` on. It may return a share of dead units, and their layer."""
         found = None
         left = -step % self._sample_every
+        self.sample_due = step + left - _SAMPLED_STEPS
         if left <= _SAMPLED_STEPS:
             with self._recorder.guarded("the search for dead units"):
                 if not left:

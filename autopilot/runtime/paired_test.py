@@ -34,24 +34,24 @@ class PairedTest:
     ) -> None:
         self._objects, self._store, self._warn = objects, store, warn
         self._batches: list[tuple[BatchLoss, Any]] = []
-        self._offered = False
+        self.offered = False  # whether the update in hand came with a loss function
         self._works = not objects.sharded
 
     @property
     def possible(self) -> bool:
         """Whether the update in hand came with a loss function that can be evaluated."""
-        return self._offered and self._works
+        return self.offered and self._works
 
     def offer(self, loss: BatchLoss, batch: Any, wanted: bool) -> None:
         """Called before each batch's real pass, which may change the batch in place."""
-        self._offered = True
+        self.offered = True
         if wanted and self._works:
             with self._giving_up_on_error():
                 if sum(size_of(tensors_in(kept)) for _, kept in self._batches) < _KEPT_BYTES:
                     self._batches.append((loss, copy_batch(batch)))
 
     def forget_batches(self) -> None:
-        self._batches, self._offered = [], False
+        self._batches, self.offered = [], False
 
     def gain(self, weights: Mapping[str, Tensor], snapshot: Mapping[str, Tensor]) -> float | None:
         """The batches' loss, less that with `snapshot` in the place of `weights`."""

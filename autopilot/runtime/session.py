@@ -33,9 +33,7 @@ from autopilot.runtime.paired_test import BatchLoss
 from autopilot.runtime.saved_state import load_state, save_state
 from autopilot.runtime.shutdown import Shutdown
 from autopilot.runtime.update_types import Update
-from autopilot.torch_utils.optimizer_group import (
-    members_of,
-)
+from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
@@ -81,6 +79,7 @@ class Session:
         self._parts = parts = assemble(objects, config, options, ranks, self.run_dir)
         self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
         self._recorder, self._heartbeat = parts.recorder, parts.heartbeat
+        self._schedule = parts.checkpoint_schedule
         self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._idle = IdleCounter(config, self._report_idle)
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
@@ -290,7 +289,8 @@ class Session:
         if self._controller.stop_reason is not None:
             self.raise_if_stopped()
         # Without `batches`, the start of an update stands for the end of the one before.
-        if not self._batch_loop.training and self._controller.steps:
+        steps = self._controller.steps
+        if steps and not self._batch_loop.training and self._schedule.may_be_due(steps):
             self._between_updates()
         self._idle.updated()
         return self._cycle.check_update(scale, scaled) is Update.APPLY

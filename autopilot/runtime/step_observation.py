@@ -8,8 +8,14 @@ from autopilot.training.step_metrics import StepMetrics
 
 
 def step_observation(
-    step: int, reading: StepMetrics, under_scaler: bool, snapshot_due: bool
+    step: int,
+    reading: StepMetrics,
+    lr_factor: float,
+    clip_norm: float | None,
+    under_scaler: bool,
+    snapshot_due: bool,
 ) -> Observation:
+    """`lr_factor` and `clip_norm` are those in force. Without the latter, the loop's clip is."""
     metrics, facts = reading.numbers, reading.facts
     if reading.rows and metrics["step_time"]:
         metrics["throughput"] = reading.rows / metrics["step_time"]
@@ -27,14 +33,6 @@ def step_observation(
         facts["overflow"] = True
     if snapshot_due and not facts.get("damaged"):
         facts["snapshot"] = True
-    return Observation("step", step, time.time(), metrics, facts)  # type: ignore[arg-type]
-
-
-def add_overrides(
-    seen: Observation, lr_factor: float, clip_norm: float | None, loop_clip_norm: float | None
-) -> None:
-    """Writes the rate in force, and the config's clip or else the loop's, into the observation."""
-    metrics = seen.metrics
     # The engine reads these two, so a metric of the user's cannot stand under their names.
     metrics.pop("clip_norm", None)
     metrics.pop("scheduled_lr", None)
@@ -43,5 +41,6 @@ def add_overrides(
         del metrics["lr"]
     elif lr_factor != 1:
         metrics["scheduled_lr"], metrics["lr"] = rate, rate * lr_factor
-    if (limit := clip_norm or loop_clip_norm) and limit < math.inf:
+    if (limit := clip_norm or reading.loop_clip_norm) and limit < math.inf:
         metrics["clip_norm"] = limit
+    return Observation("step", step, time.time(), metrics, facts)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from autopilot.core.loss_stats import TIGHT_CLIP
 from autopilot.core.records import Facts, Observation
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
@@ -15,9 +16,9 @@ from autopilot.runtime.paired_test import BatchLoss, PairedTest
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
-from autopilot.runtime.step_observation import add_overrides, step_observation
+from autopilot.runtime.step_observation import step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
-from autopilot.runtime.weight_changes import TIGHT_CLIP, WeightChanges
+from autopilot.runtime.weight_changes import WeightChanges
 from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.distributed.replicas import Replicas
@@ -94,7 +95,8 @@ class UpdateCycle:
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
             self._changes.before_decision(step, reading, controller.wants_updates_sampled())
-            if dead := self._diagnoses.sample(step):
+            dead = self._diagnoses.sample(step) if step >= self._diagnoses.sample_due else None
+            if dead:
                 reading.numbers["dead_fraction"] = dead[0]
             if candidate is not None:
                 step_time = controller.usual_step_time() or reading.numbers["step_time"]
@@ -118,10 +120,11 @@ class UpdateCycle:
             if step == self._first_step:
                 controller.warn_of_missing_clip(reading.loop_clip_norm)
             measured = self._checks.take_measurements(reading.facts) if reading.facts else ()
-            seen = step_observation(step, reading, scale is not None, candidate is not None)
-            lr_factor, decay_factor, clip_norm = controller.overrides_for(seen.metrics["lr"])
+            lr_factor, decay_factor, clip_norm = controller.overrides_for(reading.numbers["lr"])
             self._factors = (lr_factor, decay_factor)
-            add_overrides(seen, lr_factor, clip_norm, reading.loop_clip_norm)
+            seen = step_observation(
+                step, reading, lr_factor, clip_norm, scale is not None, candidate is not None
+            )
             if dead:
                 seen.facts["dead_layer"] = dead[1]
             if reading.unfrozen:
@@ -146,18 +149,14 @@ class UpdateCycle:
                 return update
             if clip_norm is not None:
                 self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
-            if (
-                TIGHT_CLIP * seen.metrics.get("clip_norm", math.inf)
-                < seen.metrics["grad_norm"]
-                < math.inf
-            ):
-                rate = seen.metrics.get("lr", 0.0) / self._meter.loss_scale
-                self._changes.note_tight_clip(step, rate, controller.suspects_clip())
+            if "clip_norm" in seen.metrics:
+                self._note_clip(step, seen.metrics)
             live.train_state.buffers.keep()
             return update
         finally:
             self._meter.end_update()
-            self._paired.forget_batches()
+            if self._paired.offered:
+                self._paired.forget_batches()
             if checking:
                 self._checks.end_update(applied=update is Update.APPLY)
 
@@ -176,6 +175,7 @@ class UpdateCycle:
         self._highest_before, self._first_step = self.highest_step, step + 1
         self._controller.restart(step, load)
         self._checks.restart(step + 1)
+        self._diagnoses.restart()
 
     def enter_update(self) -> None:
         """Applies the rate and weight decay in force, for the optimizer's `step` only."""
@@ -220,7 +220,7 @@ class UpdateCycle:
         for reported in self._ranks.gather(waiting.take()):
             waiting.add(reported)
         self._meter.restart_clock()
-        if waiting:
+        if waiting.size:
             self._validate_now()
 
     def report_oom(self, facts: dict[str, Any]) -> OomReport:
@@ -235,6 +235,13 @@ class UpdateCycle:
             return self.report_oom(facts)
         agreed = self._agree(StepMetrics({}, {"oom": facts}, self._meter.validation.take()), None)
         return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
+
+    def _note_clip(self, step: int, metrics: dict[str, float]) -> None:
+        norm = metrics["grad_norm"]
+        tight = norm > TIGHT_CLIP * metrics["clip_norm"]
+        if (tight or self._changes.first_gains) and norm < math.inf:
+            suspected = tight and self._controller.suspects_clip()
+            self._changes.note_clip(step, metrics.get("lr", 0.0), self._meter.loss_scale, suspected)
 
     def _choose_loss(self, reading: StepMetrics) -> None:
         """A loss that the loop reports, on any rank, overrides the one seen in `backward`."""

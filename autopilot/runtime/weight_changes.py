@@ -7,7 +7,6 @@ from autopilot.core.records import Facts
 from autopilot.training.live_run import LiveRun
 from autopilot.training.step_metrics import StepMetrics
 
-TIGHT_CLIP = 5.0  # a gradient this many times the clip norm makes its update worth measuring
 _FIRST_GAINS = 3
 _GAIN_EVERY = 20  # steps; the wait doubles after each report
 
@@ -23,7 +22,7 @@ class WeightChanges:
         self._can_sample = True
         self._expected: str | None = None
         self._sampling = False
-        self._gains_measured = 0
+        self.first_gains = _FIRST_GAINS  # clipped updates that are yet to be measured in any case
         self._report_gain = False
         self._gain_due, self._gain_wait = 0, _GAIN_EVERY
 
@@ -41,7 +40,7 @@ class WeightChanges:
         written = writes.check(step)
         if self._expected is not None or written:
             reading.facts["change"] = self.take_expected() or {"tracked_write": True}
-        wanted = self._can_sample and (sample or writes.habitual(step))
+        wanted = self._can_sample and (sample or step < writes.habit_until)
         if not (wanted or self._sampling):
             return
         sampler = self._live.sampler
@@ -58,8 +57,8 @@ class WeightChanges:
         except Exception as error:
             self._stop_sampling(error)
 
-    def note_tight_clip(self, step: int, rate: float, suspected: bool) -> None:
-        """Has the first such updates measured, and now and then one while the clip is `suspected`.
+    def note_clip(self, step: int, rate: float, loss_scale: float, suspected: bool) -> None:
+        """Has the first clipped updates measured, and now and then one if the clip is `suspected`.
 
         Only the latter are reported, which costs one more read from the device.
         """
@@ -68,14 +67,14 @@ class WeightChanges:
         self._report_gain = suspected and step >= self._gain_due
         if self._report_gain:
             self._gain_due, self._gain_wait = step + self._gain_wait, 2 * self._gain_wait
-        elif self._gains_measured >= _FIRST_GAINS:
+        elif not self.first_gains:
             return
-        self._gains_measured += 1
+        self.first_gains = max(self.first_gains - 1, 0)
         try:
             if not self._sampling:
                 self._sampling = True
                 self._live.sampler.before_update()
-            self._live.sampler.keep_gradient(rate)
+            self._live.sampler.keep_gradient(step, rate, loss_scale)
         except Exception as error:
             self._stop_sampling(error)
 

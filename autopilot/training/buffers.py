@@ -1,7 +1,6 @@
 """Undoing what a forward pass did to buffers, such as BatchNorm's running statistics."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +40,7 @@ class Buffers:
         copies = dict(zip(self._small, self._copies, strict=True))
         variances = [name for name in self._small if name.endswith("running_var")]
         self._variances = [self._small[name] for name in variances]
+        self.has_variances = bool(variances)
         self._kept_variances = [copies[name] for name in variances]
 
     def keep(self) -> None:
@@ -58,17 +58,15 @@ class Buffers:
         """Undoes the forward passes since `keep`."""
         self.load(dict(zip(self._small, self._copies, strict=True)))
 
-    def variance_norms(self) -> Sequence[Tensor]:
+    def variance_norms(self) -> list[Tensor]:
         """For `variance_growth`: the norm of each running variance now, then of each at `keep`."""
-        if not self._variances:
-            return ()
         live = [b for table, key in self._variances if (b := table.get(key)) is not None]
         if len(live) != len(self._kept_variances):
-            return ()
+            return []
         try:
-            return compat.foreach_norm(live + self._kept_variances)
+            return list(compat.foreach_norm(live + self._kept_variances))
         except RuntimeError:  # a buffer of that name holds integers
-            return ()
+            return []
 
     def load(self, saved: dict[str, Tensor]) -> None:
         """Copies saved values into the buffers of the same names."""

@@ -12,9 +12,7 @@ from torch.optim import Optimizer
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
-from autopilot.torch_utils.optimizer_group import (
-    members_of,
-)
+from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.training.interrupts import InterruptHold, is_within
 
 

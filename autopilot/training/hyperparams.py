@@ -1,5 +1,6 @@
 """Applies the engine's overrides of learning rate, weight decay and dropout to the live run."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -22,14 +23,14 @@ class HyperparamOverride:
 
     def scheduled_rate(self) -> float | Tensor:
         """The loop's own rate: the largest, or the first group's where rates are tensors."""
-        rates = []
+        largest = math.nan
         for group in self._objects.optimizer.param_groups:
             rate = group.get("lr")
             if isinstance(rate, Tensor):
                 return rate.detach().reshape(())
-            if rate is not None:
-                rates.append(float(rate))
-        return max(rates, default=float("nan"))
+            if rate is not None and not rate <= largest:
+                largest = float(rate)
+        return largest
 
     def multiply(self, lr: float, weight_decay: float) -> None:
         """Scales both for one update. Schedulers never see these values, so cannot undo them."""

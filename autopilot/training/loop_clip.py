@@ -55,7 +55,7 @@ class LoopClip(loop_hooks.LoopListener):
     ) -> None:
         self._objects, self._hyperparams, self._warn = objects, hyperparams, warn
         self._gradients = Gradients(objects, layout)
-        self._record: ClipRecord | None = None
+        self.record: ClipRecord | None = None  # of the clips since the last update
         self._clipping: list[Tensor] = []  # the gradients, while a clip of ours is under way
 
     def start(self) -> None:
@@ -66,7 +66,7 @@ class LoopClip(loop_hooks.LoopListener):
 
     def take(self, gradients: list[Tensor]) -> ClipRecord | None:
         """The record of the update with these `gradients`, if the loop has clipped them."""
-        record, self._record = self._record, None
+        record, self.record = self.record, None
         if record is None or len(gradients) == len(record.gradient_ids):
             return record
         # Some have been dropped since, or are another optimizer's and no part of this update.
@@ -77,12 +77,12 @@ class LoopClip(loop_hooks.LoopListener):
         return ClipRecord([by_id[key] for key in ids], ids, record.loss_scaled, None, None)
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
-        if self._record is not None:  # it is out of date if this pass has added to the gradients
+        if self.record is not None:  # it is out of date if this pass has added to the gradients
             ours = self._gradients.collect()
             self._gradients.release()
-            record = self._record
+            record = self.record
             if [*map(id, ours), *map(_version, ours)] != record.gradient_ids + record.versions:
-                self._record = None
+                self.record = None
 
     def before_clip(self, call: loop_hooks.ClipCall) -> float | None:
         ours = self._gradients.collect()
@@ -94,23 +94,23 @@ class LoopClip(loop_hooks.LoopListener):
             if self.muted:
                 loop_hooks.unmute(self)
             factor = self._hyperparams.clip_scale
-            if self._record is None:
-                self._record = self._new_record(call, ids, clipped.issuperset(ids), factor)
+            if self.record is None:
+                self.record = self._new_record(call, ids, clipped.issuperset(ids), factor)
             else:  # a second clip, as of another parameter group
-                self._record.limit = self._record.total_norm = None
+                self.record.limit = self.record.total_norm = None
             self._clipping = ours
             return factor
         finally:
             self._gradients.release()
 
     def after_clip(self, call: loop_hooks.ClipCall) -> None:
-        if self._clipping and self._record is not None:
+        if self._clipping and self.record is not None:
             version = compat.version if self._gradients.plain else _version
-            self._record.versions = list(map(version, self._clipping))
+            self.record.versions = list(map(version, self._clipping))
         self._clipping = []
 
     def failed(self, error: Exception) -> None:
-        self._record, self._clipping = None, []
+        self.record, self._clipping = None, []
         self._warn(f"the loop's clip cannot be followed ({error}); norms are taken after it")
 
     def _new_record(

@@ -16,6 +16,7 @@ _SAMPLE = 4  # parameters whose gradients are watched
 _MISSES_TO_WARN = 2  # a loop that reports its loss after the update has none at the first
 
 Marks = list[tuple[int, int] | None]
+Scalar = Tensor | float  # a tensor on a device is left unread
 
 
 def gradient_marks(parameters: Sequence[Tensor]) -> Marks:
@@ -44,17 +45,12 @@ class LossCapture(loop_hooks.LoopListener):
         self._watched = list(objects.optimized())
         self._may_sample = True
         self._marks: Marks = []
-        self._passes = 0  # that count, since the last update
-        self._total: Tensor | None = None  # None with `_passes` where one had no scalar loss
+        self.passes = 0  # that count, since the last update
+        self._total: Scalar | None = None  # None with `passes` where one had no scalar loss
         self._scaling: tuple[GradScaler, Any, Tensor] | None = None  # scaler, its output, its input
         self._misses = 0
         self.active = False  # between `start` and `stop`
         self._on_backward: Callable[[], None] = lambda: None
-
-    @property
-    def pending(self) -> bool:
-        """Whether a backward pass has run since the last update."""
-        return self._passes > 0
 
     def start(self, on_backward: Callable[[], None]) -> None:
         """Begins to listen. `on_backward` is called after each pass that counts."""
@@ -69,16 +65,16 @@ class LossCapture(loop_hooks.LoopListener):
             loop_hooks.unsubscribe(self)
 
     def reset(self) -> None:
-        self._passes, self._total, self._scaling = 0, None, None
+        self.passes, self._total, self._scaling = 0, None, None
 
     def continue_from(self, earlier: "LossCapture") -> None:
         """Takes over the passes that another capture has seen of the same optimizer."""
-        self._passes, self._total = earlier._passes, earlier._total
+        self.passes, self._total = earlier.passes, earlier._total
         self._marks = gradient_marks(self._watched)
 
-    def take(self) -> Tensor | None:
-        """The loss of the update in hand, on the device, if it is known. Only while `active`."""
-        total, passes = self._total, self._passes
+    def take(self) -> Scalar | None:
+        """The loss of the update in hand, if it is known. Only while `active`."""
+        total, passes = self._total, self.passes
         self.reset()
         if not passes:  # the sample may be of parameters that this update has not used
             self._watched, self._may_sample = list(self._objects.optimized()), False
@@ -104,53 +100,55 @@ class LossCapture(loop_hooks.LoopListener):
     def before_backward(self, tensors: Sequence[Any]) -> None:
         marks = gradient_marks(self._watched)
         if marks != self._marks:  # zeroed since the last pass
-            self._passes, self._total, self._marks = 0, None, marks
+            self.passes, self._total, self._marks = 0, None, marks
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         marks = gradient_marks(self._watched)
         if marks != self._marks:
             self._marks = marks
             loss = self._loss_of(tensors, gradients)
-            if not self._passes:
+            if not self.passes:
                 self._total = loss
             elif self._total is not None:
                 self._total = None if loss is None else self._total + loss
-            self._passes += 1
+            self.passes += 1
             self._on_backward()
         self._scaling = None
 
     def before_clip(self, call: loop_hooks.ClipCall) -> None:
-        if self._passes:
+        if self.passes:
             self.before_backward(())
 
     def after_clip(self, call: loop_hooks.ClipCall) -> None:
-        if self._passes:  # a clip between micro-batches writes to them, but zeroes nothing
+        if self.passes:  # a clip between micro-batches writes to them, but zeroes nothing
             self._marks = gradient_marks(self._watched)
 
     def failed(self, error: Exception) -> None:
         self.stop()
         self._warn(f"the loss cannot be seen ({error}); call pilot.observe(loss=...)")
 
-    def _loss_of(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> Tensor | None:
+    def _loss_of(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> Scalar | None:
         """The roots of a pass, unscaled and added up. None unless each is one real number."""
         if self._scaling is not None:  # also of a scaler that `wrap` was not given
             self._scaler = self._scaling[0]
         scale = compat.loss_scale(self._scaler) if self._scaler else None
-        total = None
+        total: Scalar | None = None
         for root, gradient in zip(tensors, gradients, strict=True):
             if not isinstance(root, Tensor) or root.numel() != 1 or root.is_complex():
                 return None
             if self._scaling is not None and self._scaling[1]() is root:
                 loss = _as_scalar(self._scaling[2])  # exact, even where the product overflowed
             else:
-                loss = _as_scalar(root) if scale is None else _as_scalar(root) / _as_scalar(scale)
+                loss = _as_scalar(root if scale is None else compat.local(root).detach() / scale)
             # The product is also a copy, which the loop cannot go on to change in place.
             loss = loss * _as_scalar(gradient)
             total = loss if total is None else total + loss
         return total
 
 
-def _as_scalar(tensor: Tensor) -> Tensor:
+def _as_scalar(tensor: Tensor) -> Scalar:
+    if type(tensor) is Tensor and tensor.is_cpu:
+        return tensor.item()
     if type(tensor) is Tensor and tensor.dtype is torch.float32 and not tensor.ndim:
         return tensor.detach() if tensor.requires_grad else tensor
     dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32

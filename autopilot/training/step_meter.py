@@ -3,15 +3,13 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot.torch_utils.optimizer_group import (
-    OptimizerGroup,
-)
+from autopilot.torch_utils.optimizer_group import OptimizerGroup
 from autopilot.training.buffers import variance_growth
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.gradients import Gradients
@@ -28,6 +26,7 @@ _MEMORY_EVERY = 20  # steps
 _EARLY_STEPS = 1000
 _MEMORY_SECONDS = 0.25  # at least, between samples after the early steps
 _SAME_NORMS = 8
+_SAME_SHARE = 1e-4  # norms that differ by less are the same
 _VARIANCE_LEAP = 100.0
 
 
@@ -73,7 +72,7 @@ class StepMeter:
 
     def has_batch_in_hand(self) -> bool:
         """Whether a training batch has gone through the model since the last update."""
-        return self.loss_capture.pending or self.training.holds("loss")
+        return self.loss_capture.passes > 0 or self.training.holds("loss")
 
     def norms_before_clip(self) -> dict[int, float]:
         """Each true gradient's norm by the gradient's id, where the loop's clip has hidden it."""
@@ -109,7 +108,8 @@ class StepMeter:
     def end_update(self) -> None:
         """Lets go of the gradients, and forgets backward passes that diagnosis has run."""
         self.gradients.release()
-        self.loss_capture.reset()
+        if self.loss_capture.passes:
+            self.loss_capture.reset()
         self._clip = None
 
     def start(self, on_backward: Callable[[], None]) -> None:
@@ -139,54 +139,58 @@ class StepMeter:
             scaled: whether the gradients are still multiplied by it.
             candidate: a state that is to become a snapshot, and so is checked for being finite.
         """
-        train_state, rate = self._train_state, self._hyperparams.scheduled_rate()
-        wanted: dict[str, Tensor] = {}
-        if isinstance(rate, Tensor):
-            wanted["lr"] = rate
-        if scale is not None:
-            wanted["loss_scale"] = scale.reshape(())
-        if candidate is not None:
-            wanted["state_norm"] = train_state.probe(candidate)
-        variances = train_state.buffers.variance_norms()
-        if self.loss_capture.active and (loss := self.loss_capture.take()) is not None:
-            wanted["loss"] = loss
+        rate = self._hyperparams.scheduled_rate()
+        loss = self.loss_capture.take() if self.loss_capture.active else None
         gradients = self.gradients.collect()
-        clip = self.loop_clip.take(gradients)
-        self._clip, before = clip, clip.norms if clip else []
-        if clip is not None and clip.total_norm is not None and clip.explains(gradients):
-            wanted["clip_total"], norms = clip.total_norm, []
-        else:
-            norms = self.gradients.norms()
-        numbers, values = self.training.take_with([*wanted.values(), *variances, *before, *norms])
-        own = dict(zip(wanted, values, strict=False))
-        before_start = len(wanted) + len(variances)
-        norms_start = before_start + len(before)
-        # These replace whatever the user has reported under the same names.
-        numbers["lr"] = own["lr"] if isinstance(rate, Tensor) else rate
+        clip = self._clip = self.loop_clip.record and self.loop_clip.take(gradients)
+        buffers = self._train_state.buffers
+        wanted: dict[str, list[Tensor]] = {}
+        if clip is None or not clip.explains(gradients):
+            wanted["norms"] = self.gradients.norms()
+        if clip is not None:
+            wanted["unclipped"] = clip.norms
+            if clip.total_norm is not None and "norms" not in wanted:
+                wanted["clip_total"] = [clip.total_norm]
+        if not isinstance(rate, float):
+            wanted["lr"] = [rate]
+        if loss is not None and not isinstance(loss, float):
+            wanted["loss"] = [loss]
         if scale is not None:
-            numbers["loss_scale"] = own["loss_scale"]
-        self.loss_scale, self.clip_factor = own["loss_scale"] if scaled else 1.0, 1.0
-        reading = StepMetrics(numbers)
-        reading.captured_loss = own.get("loss")
-        norm = _total(values[norms_start:])
+            wanted["loss_scale"] = [scale.reshape(())]
+        if candidate is not None:
+            wanted["state_norm"] = [self._train_state.probe(candidate)]
+        if buffers.has_variances:
+            wanted["variances"] = buffers.variance_norms()
+        numbers, read = self.training.take_with(wanted)
+
+        # These replace whatever the user has reported under the same names.
+        numbers["lr"] = rate if isinstance(rate, float) else read["lr"][0]
+        self.loss_scale = self.clip_factor = scaler_scale = 1.0
+        if scale is not None:
+            scaler_scale = numbers["loss_scale"] = read["loss_scale"][0]
+        reading = StepMetrics(numbers, {}, {})
+        reading.captured_loss = loss if loss is None or isinstance(loss, float) else read["loss"][0]
+        norm = _total(read.get("norms", ()))
         if norm == math.inf:
             norm = self.gradients.exact_norm(norm)
         if scaled:
-            norm = _divided(norm, self.loss_scale)
+            self.loss_scale, norm = scaler_scale, _divided(norm, scaler_scale)
         if clip is not None:
-            clip_scale = own.get("loss_scale", 1.0) if scaled or clip.loss_scaled else 1.0
-            unclipped = _divided(_total(values[before_start:norms_start]), clip_scale)
-            norm = self._undo_clip(clip, unclipped, norm, own.get("clip_total"))
+            clip_scale = scaler_scale if scaled or clip.loss_scaled else 1.0
+            norm = self._undo_clip(clip, read, clip_scale, norm)
             reading.loop_clip_norm = clip.limit
-        numbers["grad_norm"] = norm
-        if variances:
-            growth = variance_growth(values[len(wanted) : before_start])
+        elif abs(norm - self._last_norm) < _SAME_SHARE * norm:
+            self._notice_unseen_clip(norm)
+        numbers["grad_norm"] = self._last_norm = norm
+
+        if variances := read.get("variances"):
+            growth = variance_growth(variances)
             if _VARIANCE_LEAP < growth < math.inf:
                 reading.facts["variance_leap"] = growth
         if not math.isfinite(norm + numbers.get("loss", reading.captured_loss or 0.0)):
             self._find_damage(reading, under_scaler=scale is not None)
-        in_doubt = candidate is not None and not math.isfinite(own["state_norm"])
-        if in_doubt and not reading.facts and (damage := train_state.damage(healthy=True)):
+        in_doubt = candidate is not None and not math.isfinite(read["state_norm"][0])
+        if in_doubt and not reading.facts and (damage := self._train_state.damage(healthy=True)):
             reading.facts["damaged"] = damage
         if self.gradients.grew:
             reading.unfrozen = 1.0
@@ -197,21 +201,20 @@ class StepMeter:
         if step % _MEMORY_EVERY == 1 and (step < _EARLY_STEPS or now > self._memory_due):
             self._memory.sample(reading)
             self._memory_due = now + _MEMORY_SECONDS
-        if self.validation:
+        if self.validation.size:
             reading.validation = self.validation.take()
-        if clip is None and self._same_norms < _SAME_NORMS:
-            self._notice_unseen_clip(norm)
         return reading
 
     def _undo_clip(
-        self, clip: ClipRecord, before: float, now: float, total_norm: float | None
+        self, clip: ClipRecord, read: dict[str, list[float]], scale: float, now: float
     ) -> float:
         """Sets `clip_factor`, and returns the norm to judge by.
 
-        With `total_norm`, only the clip has touched the gradients, and `now` was not measured.
+        With a `clip_total`, only the clip has touched the gradients, and `now` was not measured.
         """
-        if total_norm is not None:
-            self.clip_factor = clip.factor(total_norm) or 1.0
+        before = _divided(_total(read["unclipped"]), scale)
+        if "clip_total" in read:
+            self.clip_factor = clip.factor(read["clip_total"][0]) or 1.0
             return before
         if not 0 < now < before < math.inf:  # the loop has changed them in some other way too
             return now
@@ -227,11 +230,9 @@ class StepMeter:
 
     def _notice_unseen_clip(self, norm: float) -> None:
         """A clip that is written by hand, or compiled, shows only as a norm that never changes."""
-        last, self._last_norm = self._last_norm, norm
-        if not (0 < norm < math.inf and abs(norm - last) < 1e-4 * norm):
+        if not abs(float(f"{norm:.2g}") - norm) < _SAME_SHARE * norm:
             return
-        if abs(float(f"{norm:.2g}") - norm) < 1e-4 * norm:
-            self._same_norms += 1
+        self._same_norms += 1
         if self._same_norms == _SAME_NORMS:
             self._warn(
                 f"the gradient norm keeps being {norm:.2g}, so the loop seems to clip in a way "
@@ -240,7 +241,7 @@ class StepMeter:
             )
 
 
-def _total(norms: list[float]) -> float:
+def _total(norms: Sequence[float]) -> float:
     # `hypot` alone would let an infinity hide a NaN.
     return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
 

@@ -30,7 +30,7 @@ class TrackedWrites:
         self._marked: list[int] | None = None
         self._sampled: list[Tensor] = []
         self._values: Tensor | None = None
-        self._last_write = -_HABIT_STEPS
+        self.habit_until = 0  # a write before this step is part of a habit
         self._works = True
         self.keeps_values = False
 
@@ -64,15 +64,15 @@ class TrackedWrites:
         except Exception as error:
             self._fail(error)
             return False
-        self._last_write = step
+        self.habit_until = step + _HABIT_STEPS
         return not habit
 
     def habitual(self, step: int) -> bool:
-        return step - self._last_write < _HABIT_STEPS
+        return step < self.habit_until
 
     def resume(self, step: int, habitual: bool) -> None:
         """Goes on from `step`. Otherwise a habit's first write after a resume would be a change."""
-        self._last_write = step if habitual else -_HABIT_STEPS
+        self.habit_until = step + _HABIT_STEPS if habitual else 0
 
     def _swapped_back(self, marked: list[int], now: list[int]) -> bool:
         """Whether every sampled tensor was written, and holds what it held at the mark."""

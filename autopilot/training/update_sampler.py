@@ -14,6 +14,8 @@ from autopilot.training.snapshot_comparison import is_plain
 _TENSORS = 12
 _ELEMENTS = 128  # of each
 _UPDATES_KEPT = 10
+_MOMENTUM_SUM = 10  # gradients that a momentum buffer holds, at the usual 0.9
+_MARGIN = 2.5  # Nesterov's form doubles a first update, and a momentum of 0.95 the later ones
 
 
 class UpdateSampler:
@@ -26,16 +28,19 @@ class UpdateSampler:
         self._objects = objects
         self._parameters: list[Tensor] = []
         self._samples: deque[Tensor] = deque(maxlen=2 * _UPDATES_KEPT + 1)  # before, after, ...
-        self._plain_step: Tensor | None = None  # the length of the coming update under plain SGD
+        self._sgd_step: Tensor | None = None  # the longest that SGD could make the coming update
+        self._gradient_sum: Tensor | None = None  # of their lengths, while none has been missed
         self._gain: Tensor | None = None
         self._awaits_update = False
 
     def clear(self) -> None:
         self._samples.clear()
-        self._plain_step, self._awaits_update = None, False
+        self._sgd_step, self._gradient_sum, self._awaits_update = None, None, False
 
     def before_update(self) -> None:
-        self._plain_step = None
+        if self._sgd_step is None:  # the last update's gradient was not sampled
+            self._gradient_sum = None
+        self._sgd_step = None
         if self._awaits_update:  # the last one was never made, as when a GradScaler skips it
             self._samples.append(self._samples[-1])
         if not self._samples:
@@ -44,19 +49,26 @@ class UpdateSampler:
             self._samples.append(_sample(self._parameters))
             self._awaits_update = True
 
-    def keep_gradient(self, rate: float) -> None:
+    def keep_gradient(self, step: int, rate: float, loss_scale: float) -> None:
         """Samples the gradients as the optimizer is about to get them, for `update_gain`."""
         gradients = [p.grad for p in self._parameters]
         usable = [g for g in gradients if g is not None and is_plain(compat.local(g))]
-        whole = self._awaits_update and len(usable) == len(gradients)
-        self._plain_step = rate * _sample(usable).norm() if whole else None
+        if not self._awaits_update or len(usable) != len(gradients):
+            return
+        length = _sample(usable).norm() / loss_scale
+        if step == 1 or not self._objects.optimizer.state:  # there is no momentum yet
+            self._gradient_sum = length
+        elif self._gradient_sum is not None:
+            self._gradient_sum = self._gradient_sum + length
+        summed = _MOMENTUM_SUM * length if self._gradient_sum is None else self._gradient_sum
+        self._sgd_step = _MARGIN * rate * summed
 
     def after_update(self) -> None:
         if self._awaits_update:
             self._samples.append(_sample(self._parameters))
             self._awaits_update = False
-            if self._plain_step is not None:
-                self._measure_gain(self._plain_step)
+            if self._sgd_step is not None:
+                self._measure_gain(self._sgd_step)
 
     def written_outside(self) -> bool:
         """Whether the weights have lately moved further between two updates than in any."""
@@ -66,17 +78,18 @@ class UpdateSampler:
         return bool(max(moves[1::2]) > max(moves[::2]))
 
     def update_gain(self) -> float:
-        """The longest measured update, over the rate times the length of its gradient.
+        """The highest ratio of a measured update's length to the most that SGD could make it.
 
-        Under SGD it is 1, or up to 20 with momentum, whatever the gradient's size. Under Adam it
-        grows as the gradient shrinks, most plainly in the first update.
+        Over 1, the optimizer sets the length by itself, as Adam does. That shows most plainly in
+        the first updates, when no momentum has built up that could explain it.
         """
         return math.nan if self._gain is None else float(self._gain)
 
     def _measure_gain(self, expected: Tensor) -> None:
         before, update = self._samples[-2], self._samples[-1] - self._samples[-2]
         update -= before * (update @ before / (before @ before)).nan_to_num()  # weight decay
-        gain = (update.norm() / expected).nan_to_num(nan=0.0, posinf=0.0)
+        rounding = torch.finfo(before.dtype).eps * before.norm()
+        gain = (update.norm() / (expected + rounding)).nan_to_num(nan=0.0, posinf=0.0)
         self._gain = gain if self._gain is None else torch.maximum(gain, self._gain)
 
 

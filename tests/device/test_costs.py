@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
@@ -48,6 +49,32 @@ def waits(device):
 
 def test_a_step_waits_once_and_a_fault_does_not_wait_for_each_tensor(on_device):
     on_device(waits)
+
+
+def one_read(device, style):
+    model, counts = toy.network(batch_norm=True).to(device), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss_fn = toy.loss_of(model)
+    with toy.wrap(model, optimizer, clip_norm=0.3) as pilot:
+        for step in range(1, 25):
+            batch = tuple(part.to(device) for part in toy.batch(step))
+            metrics = {f"metric_{index}": torch.rand(()).to(device) for index in range(5)}
+            with counting_waits(device, counts):
+                pilot.observe(**metrics, on_host=torch.rand(()))
+                if style == "step":
+                    pilot.step(loss_fn, batch)
+                    continue
+                optimizer.zero_grad()
+                (loss := loss_fn(batch)).backward()
+                pilot.observe(loss=loss)
+                optimizer.step()
+    assert counts[1:] == [1] * 23, counts  # the first takes stock of the state
+    assert toy.logged(pilot, "metric_4")[24] == metrics["metric_4"].item()
+
+
+@pytest.mark.parametrize("style", ["own", "step"])
+def test_metrics_variances_and_norms_share_one_read(on_device, style):
+    on_device(one_read, style)
 
 
 def extra_memory(device):

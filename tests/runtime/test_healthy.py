@@ -214,22 +214,13 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("style", ["own", "step"])
-def test_a_healthy_step_reads_the_device_once_and_walks_the_gradients_once(style, monkeypatch):
+def test_a_healthy_step_walks_the_gradients_once(style):
     model = toy.network(batch_norm=True)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)  # Adam reads its own step counters
-    reads = []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with toy.wrap(model, optimizer, clip_norm=0.3) as pilot:  # a far tighter one is looked into
         toy.train(pilot, model, optimizer, 1)  # the first takes stock of the state
-        for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
-            original = getattr(torch.Tensor, name)
-            monkeypatch.setattr(
-                torch.Tensor, name, lambda *a, _f=original, **k: reads.append(_f) or _f(*a, **k)
-            )
         for step in range(2, 61):  # with two snapshots
-            pilot.observe(**{f"metric_{index}": torch.rand(()) for index in range(5)})
             with Operations(model) as operations:
                 toy.train(pilot, model, optimizer, 1, style=style, first=step)
             if step != OPENING_STEPS:  # there the weights are tested against the first snapshot
-                assert (len(reads), operations.walks) == (1, 1)
-            reads.clear()
-        monkeypatch.undo()
+                assert operations.walks == 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 import autopilot
 from autopilot import journal
@@ -225,15 +226,30 @@ def test_a_tight_clip_is_raised_only_where_the_updates_are_measured_to_feel_it(k
     assert raised == (kind is PlainDescent) == (toy.val_loss(model) < 0.6)
 
 
-def test_adam_under_a_clip_that_always_binds_is_left_alone_though_the_loss_is_flat():
+@pytest.mark.parametrize("momentum", [{"momentum": 0.9}, {"momentum": 0.95, "nesterov": True}])
+@pytest.mark.parametrize("warm_up", [False, True])
+def test_momentum_does_not_make_sgd_pass_for_an_adaptive_optimizer(momentum, warm_up):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02, weight_decay=1e-4, **momentum)
+    scheduler = LambdaLR(optimizer, lambda done: min(done / 10, 1) if warm_up else 1)
+    with toy.wrap(model, optimizer, scheduler, clip_norm=1e-3) as pilot:
+        toy.train(pilot, model, optimizer, 200, scheduler)
+    assert toy.acts(pilot)[0][2] == ["scale_clip_norm"] and toy.val_loss(model) < 0.6
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad])
+@pytest.mark.parametrize(("width", "warm_up"), [(64, False), (8, False), (8, True)])
+def test_an_adaptive_optimizer_under_a_clip_that_always_binds_is_left_alone(kind, width, warm_up):
     """As in PPO, whose value loss does not fall."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 1))
-    optimizer = torch.optim.Adam(model.parameters(), 2.5e-4)
-    with toy.wrap(model, optimizer, clip_norm=0.5) as pilot:
+    model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
+    optimizer = kind(model.parameters(), 2.5e-4)
+    scheduler = LambdaLR(optimizer, lambda done: min(done / 10, 1) if warm_up else 1)
+    with toy.wrap(model, optimizer, scheduler, clip_norm=0.5) as pilot:
         for step in range(160):
             batch = torch.randn(32, 4), 30 + step / 50 + torch.randn(32, 1)
             pilot.step(lambda part: F.mse_loss(model(part[0]), part[1]), batch)
+            scheduler.step()
     assert not any(decision.intervention for decision in pilot.decisions)
 
 

@@ -11,7 +11,6 @@ from autopilot.core.registry import register
 
 _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
-_SGD_GAIN = 25  # an update at most this many times the rate times the gradient follows its size
 _MOMENTUM = 20  # how much longer than the rate it may make a step
 
 
@@ -62,7 +61,7 @@ class Stall(Detector):
         self.reach = 0.0  # the most by which clipped updates can have lowered the loss
         self.judged_window = 0
         # A recorded curve has no measurement, and is taken to be plain SGD's.
-        self.update_gain = math.inf if "optimizer" in self.run.loss_stats.setup else 1.0
+        self.update_gain = math.inf if "optimizer" in self.run.loss_stats.setup else 0.0
         self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
@@ -121,7 +120,7 @@ class Stall(Detector):
         ratio = now.least_grad_norm / now.clip_norm
         if self.clip_bound:  # once blamed, it must be loosened properly
             return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
-        feels_clip = self.update_gain < _SGD_GAIN
+        feels_clip = self.update_gain < 1
         limit = self.settings.clip_ratio if feels_clip else _BELOW_EPSILON
         steps = now.last_step - now.first_step + 1
         self.reach += steps * _MOMENTUM * now.lr * now.clip_norm * now.grad_norm
