@@ -94,7 +94,8 @@ class Divergence(Detector):
         stats, change = self.run.loss_stats, self.validation
         value = seen.metrics.get("val_loss", math.nan)
         change.add(seen.step, value, stats.share_of_progress(change.level, LEAST_SHARE))
-        serious = stats.share_of_progress(change.base, self.settings.share / 2)
+        # From where the run began: new training data moves its baseline, but not validation's.
+        serious = self.settings.share / 2 * max(stats.opening - change.base, abs(change.base))
         # Wrong labels cannot be learned, so the training loss stays high too. A new task can.
         both_high = min(value, stats.level) - change.base > serious and stats.windows
         if not (stats.shifts and change.onset < seen.step and both_high):
