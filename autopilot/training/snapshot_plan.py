@@ -28,6 +28,7 @@ from autopilot.training.train_state import Tree
 _MEMORY_SHARE = 0.25
 _DISK_SHARE = 0.5  # the rest is for checkpoints
 _MB = 2**20
+_RESERVE = 32 * _MB  # for the modules that `wrap` imports, and for temporaries
 
 
 def open_store(
@@ -47,6 +48,7 @@ def open_store(
     memory = _MEMORY_SHARE * host_free(len(neighbours)) / len(neighbours)
     disk = _DISK_SHARE * _disk_free(run_dir) / ranks.size  # all ranks may share one file system
     memory = memory if settings.memory_mb is None else settings.memory_mb * _MB
+    memory -= min(_RESERVE, memory / 2)
     disk = disk if settings.disk_mb is None else settings.disk_mb * _MB
     budget = HostBudget(
         memory, next((d for d in objects.devices if d.type != "cpu"), objects.device)
@@ -93,8 +95,8 @@ def protection_lines(store: SnapshotStore, settings: Snapshots, size: int) -> li
             f"no room for a snapshot of about {_in_units(size)}, so a rollback may have "
             "nowhere to go; raise snapshots.memory_mb or snapshots.disk_mb"
         ]
-    places = [f"{in_memory} in memory (budget {_in_units(memory)})"] if in_memory else []
-    places += [f"{on_disk} on disk (budget {_in_units(disk)})"] if on_disk else []
+    places = [f"{in_memory} in memory (room for {_in_units(memory)})"] if in_memory else []
+    places += [f"{on_disk} on disk (room for {_in_units(disk)})"] if on_disk else []
     shared = ", one copy for each machine" if store.is_shared else ""
     first, later = snapshot_interval.FIRST_INTERVAL, snapshot_interval.LATER_INTERVAL
     trust, longest = settings.trust_after, snapshot_interval.LONGEST_INTERVAL

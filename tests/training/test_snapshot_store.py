@@ -134,10 +134,10 @@ def test_one_budget_covers_snapshots_the_best_a_trial_and_checkpoints(monkeypatc
 
     monkeypatch.setattr(HostBuffer, "__init__", counted)
     monkeypatch.setattr(HostBuffer, "__del__", lambda b: alive.pop(id(b), 0), raising=False)
-    budget = 15_000
+    budget = 15_000  # for copies, which get half of so small a `memory_mb`
     when = {"metric": "loss", "above": -1, "after_step": 10}
     model, _, pilot = new_job(
-        snapshots={"every_steps": 2, "trust_after": 1, "memory_mb": budget / 2**20},
+        snapshots={"every_steps": 2, "trust_after": 1, "memory_mb": 2 * budget / 2**20},
         checkpoint={"every_steps": 3},
         policies=[{"when": when, "do": [{"scale_lr": 2}], "trial": 50, "limit": 1}],
     )
@@ -215,15 +215,22 @@ def test_a_snapshot_that_cannot_be_read_falls_back_to_the_next(damage, actions):
 
 
 def test_with_room_for_one_snapshot_a_rollback_goes_to_it():
-    model, _, pilot = new_job(snapshots={"memory_mb": 6000 / 2**20, "disk_mb": 0})
+    model, _, pilot = new_job(snapshots={"memory_mb": 12_000 / 2**20, "disk_mb": 0})
     with pilot:
         train(pilot, model, 55, toy.poison(model, 55))
     assert [d.restored_step for d in pilot.decisions] == [50] and toy.verified(pilot)
 
 
+@pytest.mark.parametrize(("memory_mb", "room"), [(40, "20 MB"), (64, "32 MB"), (900, "868 MB")])
+def test_part_of_the_budget_is_set_aside_for_autopilot_itself(memory_mb, room, capfd):
+    with new_job(progress="plain", snapshots={"memory_mb": memory_mb})[2]:
+        pass
+    assert f"in memory (room for {room})" in " ".join(capfd.readouterr().err.split())
+
+
 def test_the_banner_says_what_snapshots_cost_and_how_far_back_they_go(capfd):
-    with new_job(progress="plain", snapshots={"memory_mb": 0.01, "disk_mb": 1})[2]:
+    with new_job(progress="plain", snapshots={"memory_mb": 0.02, "disk_mb": 1})[2]:
         pass
     said = " ".join(capfd.readouterr().err.split())
-    assert "kB: 2 in memory (budget 10 kB) and 2 on disk (budget 1 MB)" in said
+    assert "kB: 2 in memory (room for 10 kB) and 2 on disk (room for 1 MB)" in said
     assert "goes back up to 35 steps, and 210 in a long run" in said

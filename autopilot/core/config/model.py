@@ -31,8 +31,8 @@ class Snapshots(Settings):
     trust_after: NonNegativeInt = 10
     """Healthy steps that must follow a snapshot before a rollback uses it."""
     memory_mb: float | None = Field(None, ge=0)
-    """Each rank's host memory for all copies of the state, a checkpoint's included. By default a
-    quarter of what is free at `wrap` under any cgroup or Slurm limit, over the machine's ranks."""
+    """Each rank's host memory for autopilot, with all copies of the state. By default a quarter of
+    what is free at `wrap` under any cgroup or Slurm limit, over the machine's ranks."""
     disk_mb: float | None = Field(None, ge=0)
     """Each rank's room in the run folder for the snapshots that memory cannot hold. By default half
     of what is free at `wrap`, over all ranks."""
