@@ -1,6 +1,7 @@
 """The commands `replay` and `report`, which read a run's journal."""
 
 import contextlib
+import math
 import os
 import sys
 import tempfile
@@ -55,6 +56,8 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
     console = support.console()
     if follow and (as_json or other or not Path(run).exists()):
         raise AutopilotError("--follow takes a run folder, and neither --json nor --config")
+    if follow:
+        support.wait_for_journal(run, math.inf)
     with _journal_of(run) as path:
         if follow:
             from autopilot.reports.follow import follow as follow_journal

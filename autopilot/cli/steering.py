@@ -28,6 +28,7 @@ def steer(
         command = parse_actions(actions, trial)
     else:
         command, ignored = parse_policies(config, trial)
+    support.wait_for_journal(run, timeout)
     answer = mailbox.send(journal.find(run).parent, command, timeout)
     if not answer.applied:
         raise AutopilotError(wording.clean(f"the run refused the command: {answer.message}"))

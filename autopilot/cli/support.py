@@ -1,17 +1,23 @@
-"""Helpers that the commands share: `--import`, JSON output and the console."""
+"""Helpers that the commands share: `--import`, finding a live run, and output."""
 
 import importlib
 import json
+import os
 import runpy
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from autopilot import journal
 from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import to_plain
+from autopilot.journal.liveness import is_live
+
+_POLL_SECONDS = 0.05
 
 
 def import_all(modules: list[str] | None) -> None:
@@ -25,6 +31,16 @@ def import_all(modules: list[str] | None) -> None:
                 importlib.import_module(module)
         except Exception as error:  # uncaught, it would exit with 1, which means "not verified"
             raise AutopilotError(f"--import {module}: {type(error).__name__}: {error}") from None
+
+
+def wait_for_journal(run: str, timeout: float) -> None:
+    """Waits while `run` is starting: its folder is locked, and the journal is yet to be written."""
+    folder = Path(os.path.expanduser(run))  # noqa: PTH111 (Path's raises on ~name)
+    deadline = time.monotonic() + timeout
+    while not (folder / journal.FILE_NAME).is_file() and is_live(folder):
+        if time.monotonic() >= deadline:
+            raise AutopilotError(f"the run in {folder} is still starting after {timeout:g} s")
+        time.sleep(_POLL_SECONDS)
 
 
 def print_json(data: dict[str, Any]) -> None:

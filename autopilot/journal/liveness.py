@@ -15,9 +15,8 @@ def is_live(run_dir: Path) -> bool | None:
     try:
         if not path.is_file():
             return False
-        if _is_open_here(
-            path.stat()
-        ):  # closing any descriptor of it would drop this process's lock
+        # Closing any descriptor of the file would drop this process's own lock.
+        if _is_open_here(path.stat()):
             return True
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:

@@ -1,5 +1,6 @@
 """Runs in real processes, steered from this one or from a shell."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -8,13 +9,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import autopilot
+from autopilot.cli import support
 from autopilot.cli.steering import steer
+from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Observation, Start
+from autopilot.journal import JournalError
+from autopilot.runtime.recorder import Recorder
 from autopilot.steering import mailbox
 from autopilot.steering.mailbox import SteeringError
 from tests import toy
@@ -31,8 +37,24 @@ def train_until_stopped(steps=None, pause_at=None):
             time.sleep(launch.DEADLINE if step == pause_at else 0.02)
 
 
+@pytest.fixture(autouse=True)
+def no_process_outlives_its_test(monkeypatch):
+    """These runs train until they are stopped, so a failing test would leave them running."""
+    started, start_process = [], launch.start
+
+    def start_and_note(*args, **kwargs):
+        started.append(start_process(*args, **kwargs))
+        return started[-1]
+
+    monkeypatch.setattr(launch, "start", start_and_note)
+    yield
+    for process in started:
+        process.kill()
+        process.join()
+
+
 def is_live():
-    return Path("run/steering/live").exists() and Path("run/decisions.jsonl").exists()
+    return Path("run/steering/live").exists()
 
 
 def start(**options):
@@ -47,6 +69,12 @@ def send(*actions, config=None, timeout=launch.DEADLINE):
 
 def rates():
     return {r.step: r.metrics["lr"] for r in launch.records("run", Observation) if r.kind == "step"}
+
+
+def has_trained():
+    with contextlib.suppress(JournalError):  # it is not written yet
+        return bool(rates())
+    return False
 
 
 def test_a_cut_from_a_shell_survives_a_kill_and_a_stop_can_be_resumed():
@@ -78,12 +106,41 @@ def test_a_cut_from_a_shell_survives_a_kill_and_a_stop_can_be_resumed():
 
 def test_a_command_that_a_busy_run_does_not_take_is_withdrawn():
     process = start(pause_at=1)
-    launch.wait_until(rates)
+    launch.wait_until(has_trained)
     with pytest.raises(SteeringError, match=r"withdrawn after 3 s"):
         send("stop", timeout=3)
     assert [path.name for path in Path("run", mailbox.FOLDER).iterdir()] == ["live"]
     os.kill(process.pid, signal.SIGKILL)
     launch.finish(process)
+
+
+def start_slowly():
+    """Holds back the journal until the file `go` appears."""
+    open_journal = Recorder.open
+
+    def open_later(*args):
+        launch.wait_until(Path("go").exists)
+        open_journal(*args)
+
+    Recorder.open = open_later
+    train_until_stopped()
+
+
+def test_a_command_waits_for_a_run_that_is_starting(monkeypatch):
+    process = launch.start(start_slowly)
+    launch.wait_until(is_live)
+    with pytest.raises(AutopilotError, match="is still starting after 0 s"):
+        send("stop", timeout=0)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: Path("go").touch())
+    monkeypatch.setattr(support, "time", clock)
+    send("stop")
+    assert launch.finish(process) == [0] and launch.ending("run").status == "stopped"
+
+
+def test_a_folder_without_a_run_is_refused_at_once():
+    Path("run").mkdir()
+    with pytest.raises(JournalError, match="is not a run folder"):
+        send("stop")
 
 
 def two_ranks():
