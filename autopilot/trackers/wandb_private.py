@@ -7,11 +7,13 @@ import contextlib
 import netrc
 import os
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 _NETRC_FILES = ("~/.netrc", "~/_netrc")
+_IMPORTED_BY_INIT = ("yaml", "email.parser", "wandb.sdk.lib.gitlib")
 _OUTSIDE_SWEEP = {"sweep_id": None, "launch": False}
 
 
@@ -22,6 +24,13 @@ def call_before_finish(run: Any, callback: Callable[[], None]) -> None:
     if hasattr(run, "_teardown_hooks"):
         hook = wandb_run.TeardownHook(callback, wandb_run.TeardownStage.EARLY)
         run._teardown_hooks.insert(0, hook)
+
+
+def import_for_init() -> None:
+    """Imports what `wandb.init` would import only when it is called."""
+    for name in _IMPORTED_BY_INIT:
+        with contextlib.suppress(ImportError):  # another release may not have it
+            import_module(name)
 
 
 def finish_time_limit(seconds: float) -> dict[str, float]:

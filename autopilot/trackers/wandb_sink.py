@@ -51,6 +51,8 @@ class WandbSink:
         """`run` is the user's, or None to start one."""
         import wandb
 
+        if run is None:  # not on the thread, where a loader's fork would inherit the import locks
+            wandb_private.import_for_init()
         self.cursor = cursor
         self.thin = settings.thin
         self._settings = settings

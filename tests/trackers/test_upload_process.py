@@ -1,4 +1,4 @@
-"""In a process that has not started MLflow, a helper process uploads. Each test starts afresh."""
+"""How a tracker starts in a process that has not imported it. Each test has a new process."""
 
 import os
 import subprocess
@@ -87,3 +87,22 @@ os.kill(os.getpid(), signal.SIGKILL)
         assert until(helper_is_gone)
     finally:
         psutil.Process(worker).kill()
+
+
+def test_starting_a_wandb_run_imports_nothing_on_its_thread():
+    done = run_script("""
+import threading
+
+class Watch:
+    def find_spec(self, name, path=None, target=None):
+        if threading.current_thread().name == "autopilot-wandb":
+            imported.append(name)
+
+imported = []
+sys.meta_path.insert(0, Watch())
+run = Run("run", "wandb").train(5)
+until(lambda: run.cursor["offset"])
+print(imported)
+run.end()
+""")
+    assert done.stdout.decode().strip() == "[]"
