@@ -17,6 +17,7 @@ from autopilot.diagnostics.dead_units import DeadUnitRecorder, DeadUnitStats
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, measure_all
 from autopilot.diagnostics.trace import Trace, TraceEvent
+from autopilot.reports.wording import listed
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
 
@@ -134,4 +135,4 @@ def join_names(names: list[str], limit: int = 3) -> str:
     """Joins names for a sentence, as in `a, b, c and 4 more`."""
     if len(names) > limit:
         return f"{', '.join(names[:limit])} and {len(names) - limit} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return listed(names)

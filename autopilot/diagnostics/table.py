@@ -59,9 +59,9 @@ def _cell(value: Any) -> str:
         return f"{value:.1e}" if 0 < abs(value) < 0.01 else text
     if isinstance(value, tuple):
         return "x".join(map(str, value)) or "scalar"
-    return printable(str(value))
+    return blank_control_characters(str(value))
 
 
-def printable(text: str) -> str:
+def blank_control_characters(text: str) -> str:
     """Replaces control characters, which a terminal would interpret, with spaces."""
     return "".join(char if char.isprintable() else " " for char in text)

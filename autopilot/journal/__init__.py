@@ -1,7 +1,17 @@
 """The journal is the record of a run: an append-only JSON Lines file in its folder."""
 
 from autopilot.journal.codec import FILE_NAME, FORMAT, JournalError
-from autopilot.journal.reader import Reader, Tail, find, read
+from autopilot.journal.reader import Reader, Tail, find, read, read_start
 from autopilot.journal.writer import Writer
 
-__all__ = ["FILE_NAME", "FORMAT", "JournalError", "Reader", "Tail", "Writer", "find", "read"]
+__all__ = [
+    "FILE_NAME",
+    "FORMAT",
+    "JournalError",
+    "Reader",
+    "Tail",
+    "Writer",
+    "find",
+    "read",
+    "read_start",
+]

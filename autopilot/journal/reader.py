@@ -34,7 +34,7 @@ class Tail:
         self.offset = offset  # the byte after the last record yielded
 
     def records(self, on_damage: Callable[[str], None] | None = None) -> Iterator[Record]:
-        """A line that is not a record raises `JournalError`, or is reported to `on_damage`."""
+        """Yields the new records. A damaged line goes to `on_damage`, or raises `JournalError`."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
@@ -82,6 +82,13 @@ class Reader:
 def read(run: str | Path) -> Reader:
     """Every record of a run, in order. A damaged line raises `JournalError` when it is reached."""
     return Reader(run)
+
+
+def read_start(run: str | Path) -> Start:
+    """The start record that a run's journal opens with."""
+    start = next(read(run))
+    assert isinstance(start, Start)
+    return start
 
 
 def _records(run: str | Path, checksums: ChecksumVerifier) -> Iterator[Record]:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Literal
 
 from autopilot.core.records import Decision, End, Note, Outcome, Start, Verdict
 from autopilot.journal.decision_counts import DecisionCount, add_up, join_actions
@@ -90,6 +91,13 @@ def is_informational(decision: Decision) -> bool:
     """
     harmless = decision.evidence.get("cause") == "data" or decision.detector == "operator"
     return harmless and not decision.intervention
+
+
+def end_status(decision: Decision) -> Literal["gave_up", "stopped"] | None:
+    """The status with which a decision ends the run, or in a dry run would have."""
+    if decision.gave_up:
+        return "gave_up"
+    return "stopped" if "stop" in decision.actions else None
 
 
 def adds_information(decision: Decision, outcome: Outcome) -> bool:

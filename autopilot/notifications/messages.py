@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from autopilot.core.records import Decision, End, Outcome, Record
 from autopilot.core.registry import DETECTORS
-from autopilot.journal.timeline import Timeline, is_informational
+from autopilot.journal.timeline import Timeline, end_status, is_informational
 from autopilot.reports import wording
 
 EventName = Literal["gave_up", "stopped", "crashed", "hang", "mistake", "intervention"]
@@ -88,10 +88,8 @@ class MessagePicker:
         return message
 
     def _event_of(self, decision: Decision) -> EventName | None:
-        if decision.gave_up:
-            return "gave_up"
-        if "stop" in decision.actions:
-            return "stopped"
+        if status := end_status(decision):
+            return status
         if decision.detector == "hang":
             return "hang"
         if getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):

@@ -12,15 +12,10 @@ from autopilot.core.records import Observation, Outcome, Record
 from autopilot.journal import JournalError, Tail
 from autopilot.journal.timeline import Event, adds_information
 from autopilot.reports import wording
+from autopilot.reports.chart import print_chart
 from autopilot.reports.rate_limiter import RateLimiter
 from autopilot.reports.run_summary import RunSummary
-from autopilot.reports.terminal import (
-    TimelinePrinter,
-    is_notable,
-    print_chart,
-    print_summary,
-    print_timeline,
-)
+from autopilot.reports.terminal import TimelinePrinter, is_notable, print_summary, print_timeline
 
 _PLAIN_SECONDS = 30.0  # between status lines where they cannot be redrawn
 _SILENT_SECONDS = 60.0

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from autopilot.core.records import Decision
-from autopilot.journal.timeline import Episode, Event, Timeline, is_informational, kind
+from autopilot.journal.timeline import Episode, Event, Timeline, end_status, is_informational, kind
 from autopilot.reports import wording
 
 # The most serious comes first.
 State = Literal["gave_up", "unresolved", "alert", "stopped", "repaired", "steered", "noted"]
 
 _MAX_PART = 400  # characters of a message or a cause
-_ABOUT_THIS_RUN = (
-    "Hooks are on"  # a diagnosis lists this among its advice; it is none for next time
-)
+# A diagnosis lists this among its advice, but it is of no use for the next run.
+_ABOUT_THIS_RUN = "Hooks are on"
 _OUTCOMES = {
     "recovered": "The run recovered",
     "recurred": "The fault came back",
@@ -67,10 +66,8 @@ def _state(decision: Decision, last_intervention: Event | None) -> State:
         return "noted"
     if not decision.acted or last_intervention is None:
         return "alert"
-    if decision.gave_up:
-        return "gave_up"
-    if "stop" in decision.actions:
-        return "stopped"
+    if status := end_status(decision):
+        return status
     if decision.detector == "operator":
         return "steered"
     last = last_intervention.decision

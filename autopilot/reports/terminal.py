@@ -8,11 +8,8 @@ from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
 from autopilot.journal.decision_counts import DecisionCount
 from autopilot.journal.timeline import Event
 from autopilot.reports import wording
-from autopilot.reports.chart import print_chart
 from autopilot.reports.repeats import group_repeats
 from autopilot.reports.run_summary import RunSummary
-
-__all__ = ["print_chart", "print_findings", "print_summary", "print_timeline"]
 
 _FULL_REPEATS = 3
 _MAX_EVIDENCE = 12

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from autopilot import journal
 from autopilot.core.config.trackers import MlflowSettings, Trackers, WandbSettings
 from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Start
 from autopilot.core.redact import redact
 from autopilot.trackers import mlflow_store
 from autopilot.trackers.mlflow_sink import MlflowSink
@@ -62,8 +61,7 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
 
 
 def _settings(file: Path) -> Trackers:
-    start = next(journal.read(file))
-    assert isinstance(start, Start)
+    start = journal.read_start(file)
     try:
         return Trackers.model_validate(start.config.get("tracker"))
     except ValidationError:  # from another release; only names and tags depend on it

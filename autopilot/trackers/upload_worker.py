@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from autopilot import journal
-from autopilot.core.records import Start
 from autopilot.trackers.batch_reader import MAX_METRIC_NAMES, Batch, BatchReader, read_summary
 from autopilot.trackers.retrying import Retrier, error_text, once
 from autopilot.trackers.sink import REPORT, Link, Sink
@@ -178,9 +177,7 @@ class UploadWorker(Uploader):
         self.problem = problems[0] if problems else None
 
     def _open(self) -> BatchReader:
-        start = next(journal.read(self._journal))
-        assert isinstance(start, Start)
-        self.sink.open(start, self._retry)
+        self.sink.open(journal.read_start(self._journal), self._retry)
         self._save()
         if link := self.sink.link():
             self.link = link

@@ -71,8 +71,7 @@ class WandbSink:
     def start_if_in_sweep(self, run_dir: Path) -> None:
         """Starts a separate run on the caller's thread, which is the only safe one in a sweep."""
         if self._in_sweep and self._run is None:
-            start = next(journal.read(run_dir))
-            assert isinstance(start, Start)
+            start = journal.read_start(run_dir)
             with wandb_private.outside_sweep():
                 self._start_run(start, once)
 

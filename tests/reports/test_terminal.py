@@ -12,7 +12,8 @@ from rich.console import Console
 from autopilot.core.records import End, Finding, Observation, Outcome
 from autopilot.journal import JournalError, Writer
 from autopilot.reports import follow
-from autopilot.reports.terminal import print_chart, print_findings, print_timeline
+from autopilot.reports.chart import print_chart
+from autopilot.reports.terminal import print_findings, print_timeline
 from tests.reports.records import (
     EPOCH,
     decision,

@@ -10,8 +10,9 @@ from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.magnitudes import explain_vanishing_with_depth
 from autopilot.diagnostics.preflight_checks.learning import OneBatchTrainer
 from autopilot.diagnostics.preflight_checks.mistakes import failures
-from autopilot.diagnostics.preflight_checks.report import Check, Status, counted
+from autopilot.diagnostics.preflight_checks.report import Check, Status
 from autopilot.diagnostics.step_capture import join_names
+from autopilot.reports.wording import plural
 from autopilot.training.checks.untrained_parameters import measure_cut
 
 
@@ -26,7 +27,7 @@ def check_gradients(trial: OneBatchTrainer, optimizer: Optimizer) -> list[Check]
         # An adaptive optimizer makes up for much of a gradient's scale.
         status: Status = "failed" if isinstance(optimizer, torch.optim.SGD) else "warning"
         found.append(Check("gradients", status, cause.summary, " ".join(cause.advice)))
-    count = counted(len(names), "parameter")
+    count = plural(len(names), "parameter")
     return found or [Check("gradients", "ok", f"Finite and non-zero for all {count}.")]
 
 

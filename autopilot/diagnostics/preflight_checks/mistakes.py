@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from autopilot.core.detectors.mistakes.base import Measured, MistakeDetector
 from autopilot.diagnostics.preflight_checks.report import Check
+from autopilot.reports.wording import sentence
 
 
 def failures(
@@ -12,10 +13,5 @@ def failures(
     """Yields a failed check for each of the measurements in which `detector` finds a mistake."""
     for measured in measurements:
         if measured and (mistake := detector.judge(measured)):
-            lead = mistake.message.partition(" ")[0]
-            is_word = lead.isalpha()  # and not a name such as nll_loss or bfloat16
-            message = (
-                mistake.message[0].upper() + mistake.message[1:] if is_word else mistake.message
-            )
             place = f" ({measured['where']})" if measured.get("where") else ""
-            yield Check(name, "failed", f"{message}{place}.", mistake.fix)
+            yield Check(name, "failed", sentence(mistake.message + place), mistake.fix)

@@ -11,8 +11,9 @@ from autopilot.core.detectors.mistakes.parameters import UntrainedParameters
 from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.module_names import layer_of
 from autopilot.diagnostics.preflight_checks.mistakes import failures
-from autopilot.diagnostics.preflight_checks.report import Check, counted
+from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
+from autopilot.reports.wording import plural
 from autopilot.training.checks.untrained_parameters import ParameterCensus
 
 
@@ -45,7 +46,7 @@ def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Che
         count = sum(parameter.numel() for parameter in trainable.values())
         frozen = sum(p.numel() for p in capture.parameters.values() if not p.requires_grad)
         share = "" if census.left_out else "all "
-        message = f"The optimizer holds {share}{counted(count, 'trainable weight')}"
+        message = f"The optimizer holds {share}{plural(count, 'trainable weight')}"
         yield Check("parameters", "ok", message + (f"; {frozen:,} are frozen." if frozen else "."))
 
 

@@ -4,7 +4,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
-from autopilot.diagnostics.table import WIDTH, printable
+from autopilot.diagnostics.table import WIDTH, blank_control_characters
+from autopilot.reports.wording import plural
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 _MARKS: dict[Status, str] = {"ok": "ok", "warning": "warn", "failed": "FAIL", "skipped": "skip"}
@@ -47,7 +48,7 @@ class PreflightReport:
             "warning": len(self.warnings),
             "skipped check": sum(check.status == "skipped" for check in self.checks),
         }
-        tally = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+        tally = ", ".join(plural(count, noun) for noun, count in counts.items() if count)
         lines = [f"Preflight {'passed' if self.ok else 'failed'}{tally and ': '}{tally}", ""]
         for check in self.checks:
             head = f"{_MARKS[check.status]:<5} {check.name:<13}"
@@ -58,13 +59,9 @@ class PreflightReport:
 
 def _wrap(text: str, head: str) -> list[str]:
     return textwrap.wrap(
-        printable(text),
+        blank_control_characters(text),
         WIDTH,
         initial_indent=head,
         subsequent_indent=" " * len(head),
         break_on_hyphens=False,
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,6 +1,6 @@
 """The base class of the audit's checks, and the exception by which one fails."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from autopilot.core.records import Decision, End, Observation, Outcome, Start
 
@@ -16,7 +16,7 @@ class ViolationError(Exception):
 
 
 class Check:
-    """One property of every honest journal. A method raises `ViolationError` where it is broken.
+    """One property of every intact journal. A method raises `ViolationError` where it is broken.
 
     A check reads only the records, never today's detectors or config classes, so that it holds for
     the journals of every release. Observations of kinds that it does not know are passed over.
@@ -44,9 +44,9 @@ class Check:
         """The run closes. A resume may follow."""
 
 
-def stops_the_run(decision: Decision) -> bool:
-    """Whether it ends training, or in a dry run would have."""
-    return decision.gave_up or "stop" in decision.actions
+def stored_progress(start: Start) -> dict[str, Any]:
+    """The engine's `progress` that a resumed run begins with. It is empty for a fresh run."""
+    return dict(start.engine["progress"]) if start.engine else {}
 
 
 def describe(record: Decision | Outcome | None) -> str:

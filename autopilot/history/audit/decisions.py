@@ -1,11 +1,12 @@
-"""Checks that each decision is one that the recorded config allows, and that none is lacking."""
+"""Checks that each decision is one that the recorded config allows, and that none is missing."""
 
 import math
 from typing import Any
 
 from autopilot.core.records import Decision, End, Observation, Outcome, Start
-from autopilot.history.audit.base import OPERATOR, Check, ViolationError, describe, stops_the_run
+from autopilot.history.audit.base import OPERATOR, Check, ViolationError, describe, stored_progress
 from autopilot.history.audit.recorded_config import RecordedConfig
+from autopilot.journal.timeline import end_status
 
 _ONLY_REPORT = {"alert", "checkpoint", "diagnose", "load_policies"}
 _INTERVENE = {
@@ -88,7 +89,7 @@ class NonFiniteSteps(Check):
     claim = "no step that is not finite lacks a decision"
 
     def start(self, start: Start) -> None:
-        progress = start.engine["progress"] if start.engine else {}
+        progress = stored_progress(start)
         over = progress.get("stop_reason") or "nan" in progress.get("muted_detectors", ())
         self._config = RecordedConfig(start)
         self._watching = self._config.watches("nan") and not over
@@ -109,7 +110,7 @@ class NonFiniteSteps(Check):
 
     def decision(self, decision: Decision) -> None:
         self._unanswered = None
-        if stops_the_run(decision):  # a dry run goes on, but without the detector that stopped it
+        if end_status(decision):  # a dry run goes on, but without the detector that stopped it
             self._watching &= decision.dry_run and decision.detector != "nan"
 
     def outcome(self, outcome: Outcome) -> None:

@@ -1,7 +1,8 @@
 """Checks that no record is missing, repeated or out of place, and that the ending is true."""
 
 from autopilot.core.records import Decision, End, Observation, Outcome, Start
-from autopilot.history.audit.base import Check, ViolationError, describe, stops_the_run
+from autopilot.history.audit.base import Check, ViolationError, describe, stored_progress
+from autopilot.journal.timeline import end_status
 from autopilot.journal.writer import DROPPED_STEPS
 
 
@@ -72,7 +73,7 @@ class Sequence(Check):
             raise ViolationError(end.step, "its end", f"the end at step {self._step}, its last")
 
     def _require_current(self, step: int, what: str) -> None:
-        """An interruption, such as a hang, bears the number of the step that has yet to come."""
+        """Requires a record to be of this step, or of the next, as a hang's record is."""
         self._refuse_after_end(step)
         if step not in (self._step, self._step + 1):
             raise ViolationError(step, what, f"a record of step {self._step}")
@@ -119,7 +120,7 @@ class EndStatus(Check):
     claim = "the end status follows from the decisions"
 
     def start(self, start: Start) -> None:
-        progress = start.engine["progress"] if start.engine else {}
+        progress = stored_progress(start)
         self._format = start.format
         self._restarting = False
         self._status: str | None = None
@@ -129,8 +130,7 @@ class EndStatus(Check):
     def decision(self, decision: Decision) -> None:
         if not decision.dry_run:
             self._restarting |= "restart" in decision.actions
-            if stops_the_run(decision):
-                self._status = "gave_up" if decision.gave_up else "stopped"
+            self._status = end_status(decision) or self._status
 
     def end(self, end: End) -> None:
         allowed = {self._status} if self._status else {"finished", "failed", "interrupted"}

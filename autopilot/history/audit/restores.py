@@ -2,7 +2,7 @@
 
 from autopilot.core.records import Decision, Observation, Start
 from autopilot.history.audit import format_1
-from autopilot.history.audit.base import Check, ViolationError, describe
+from autopilot.history.audit.base import Check, ViolationError, describe, stored_progress
 
 
 class _StepSet:
@@ -34,7 +34,7 @@ class RestoreTargets(Check):
         self._format = start.format
         state = start.engine or {}
         held = [snapshot["step"] for snapshot in state.get("snapshots", ())]
-        best = state.get("progress", {}).get("best_step")
+        best = stored_progress(start).get("best_step")
         self._snapshots = _StepSet([*held, start.step] if start.setup.get("snapshot") else held)
         self._validated = _StepSet([] if best is None else [best])
 

@@ -71,7 +71,7 @@ def parse_line(text: str) -> ConsoleLine:
             else:
                 line.counters.append((count, token["total"]))
         elif name and not token["total"]:
-            if phase and not names.words(name) & (names.HELD_OUT | names.TRAINING):
+            if phase and not names.words(name) & names.PHASES:
                 name = names.in_phase(name, phase)
             # A validation loop prints each batch's value, then the mean so far in brackets.
             written = token["mean"] if phase and token["mean"] else token["number"]
@@ -98,7 +98,7 @@ def _read_name(before: str) -> tuple[str, str | None]:
     if counted := _COUNTED.search(name):  # "validation loss at iteration" names a step
         context.append(name[: counted.start()])
         name = counted[1]
-    elif names.words(name) <= names.TRAINING | names.HELD_OUT:
+    elif names.words(name) <= names.PHASES:
         context.append(name)
         name = ""
     elif name.count(" ") >= _MAX_NAME_WORDS:

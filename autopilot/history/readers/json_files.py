@@ -21,7 +21,6 @@ from autopilot.history.readers.source import (
 MAX_DOCUMENT = 1 << 27  # characters; a document is parsed whole
 _OPENING = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""")
 _COMMENT = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)
-_PHASES = names.TRAINING | names.HELD_OUT
 _VISIBLE = re.compile(r"\S")
 # Unlike faster parsers, the standard one reads the NaN and Infinity that Python programs write.
 _DECODER = json.JSONDecoder(parse_int=float)
@@ -84,8 +83,8 @@ def _document(path: Path) -> list[Source]:
     runs: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for key, rows in found.items():  # `a/train` and `a/val` are the two halves of run `a`
         parent, _, last = key.rpartition("/")
-        runs.setdefault(parent if names.words(last) & _PHASES else key, {})[key] = rows
-    if all(names.words(key) & _PHASES for key in found) and runs.keys() == found.keys():
+        runs.setdefault(parent if names.words(last) & names.PHASES else key, {})[key] = rows
+    if all(names.words(key) & names.PHASES for key in found) and runs.keys() == found.keys():
         runs = {"": found}  # as in `train/log` and `val/log`
     return [_history(name if len(runs) > 1 else "", tables) for name, tables in runs.items()]
 

@@ -12,6 +12,7 @@ TRAINING = frozenset({"train", "training", "trn", "tr"})
 VALIDATION = frozenset({"val", "valid", "validation", "validate", "eval", "evaluation", "dev"})
 HELD_OUT = VALIDATION | {"test", "testing"}
 
+PHASES = TRAINING | HELD_OUT
 _FILLER = TRAINING | {
     *("autopilot", "trainer", "metric", "metrics", "log", "logs", "stats", "charts", "scalars"),
     *("optim", "optimizer", "opt", "amp", "current", "avg", "average", "mean", "per"),

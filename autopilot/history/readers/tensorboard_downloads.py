@@ -58,7 +58,7 @@ def _parse(path: Path) -> tuple[str, str] | None:
     if not (match := _FILE_NAME.fullmatch(path.name)):
         return None
     run, _, last = match["run"].rpartition("_")  # the page writes a folder's slash as "_"
-    if last.lower() in names.TRAINING | names.HELD_OUT:
+    if last.lower() in names.PHASES:
         return run, f"{last}/{match['tag']}"
     return match["run"], match["tag"]
 

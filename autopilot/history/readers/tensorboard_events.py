@@ -39,7 +39,6 @@ message_type { name: "Tensor"
 """
 _PACKED = {(1, 4): "<f", (2, 8): "<d"}  # by dtype and size: one float32, one float64
 MAX_EVENT = 1 << 20  # bytes; larger ones are images, graphs and the like
-_PHASE_WORDS = names.TRAINING | names.HELD_OUT
 _SAMPLE_SCALARS = 200
 
 
@@ -54,10 +53,10 @@ def find_runs(files: list[Path]) -> list[Location]:
     for folder, own in folders.items() if len(folders) > 1 else ():
         if tags := _loss_tags(own):
             # Keras has `train` and `validation` folders, and `add_scalars` makes `Loss_train`.
-            plain = _PHASE_WORDS.union(["inner"], *map(names.words, tags))
+            plain = names.PHASES.union(["inner"], *map(names.words, tags))
             parts = folder.relative_to(root).parts
             kept = [
-                p for p in parts if not (names.words(p) & _PHASE_WORDS and names.words(p) <= plain)
+                p for p in parts if not (names.words(p) & names.PHASES and names.words(p) <= plain)
             ]
             run_of[folder] = root.joinpath(*kept)
             logged |= {(run_of[folder], tag) for tag in tags}

@@ -54,7 +54,7 @@ def split_wandb_export(store: RowStore, choices: Mapping[str, str]) -> dict[str,
     A `--column` choice that names a run keeps that run alone. Other tables are returned whole.
     """
     split = {column: column.rpartition(" - ") for column in store.columns}
-    plain = names.TRAINING | names.HELD_OUT | {"loss"}
+    plain = names.PHASES | {"loss"}
     if store.format not in _TABLES or all(names.words(r) <= plain for r, _, _ in split.values()):
         return {"": store}
     owners = {
