@@ -25,6 +25,8 @@ from autopilot.runtime.resume import Resumer
 from autopilot.runtime.snapshot_tester import SnapshotTester
 from autopilot.runtime.steering import CommandSources, Steering
 from autopilot.runtime.update_cycle import UpdateCycle
+from autopilot.runtime.validations import Validations
+from autopilot.runtime.weight_changes import WeightChanges
 from autopilot.training.checkpoints.best import BestWeights
 from autopilot.training.checkpoints.final_weights import FinalWeights
 from autopilot.training.checks.base import LoopState
@@ -55,6 +57,8 @@ class Components:
     paired: PairedTest
     controller: Controller
     cycle: UpdateCycle
+    validations: Validations
+    weight_changes: WeightChanges
     steering: Steering
     command_sources: CommandSources
     heartbeat: Heartbeat
@@ -141,6 +145,8 @@ def assemble(
     )
     loop = LoopState(objects, step + 1, options.total_steps, ranks.size)
     checks = CheckRunner(loop, config.guards, recorder.warn)
+    changes = WeightChanges(live, recorder.warn)
+    validations = Validations(ranks, recorder, live, meter, controller, checks, changes)
     cycle = UpdateCycle(
         objects,
         ranks,
@@ -155,6 +161,8 @@ def assemble(
         steering,
         checks,
         paired,
+        changes,
+        validations,
     )
     share_metrics()
     if checkpoint:
@@ -172,6 +180,8 @@ def assemble(
         paired=paired,
         controller=controller,
         cycle=cycle,
+        validations=validations,
+        weight_changes=changes,
         steering=steering,
         command_sources=sources,
         heartbeat=heartbeat,

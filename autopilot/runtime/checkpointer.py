@@ -19,10 +19,10 @@ class Checkpointer:
 
     def __init__(self, parts: Components, config: Config, options: SessionOptions) -> None:
         self._ranks, self._live, self._recorder = parts.ranks, parts.live, parts.recorder
-        self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
+        self._controller, self._meter = parts.controller, parts.meter
         self._files, self._schedule = parts.checkpoint_files, parts.checkpoint_schedule
         self._position, self._sigterm = parts.position, parts.sigterm
-        self._layout = parts.layout
+        self._layout, self._validations = parts.layout, parts.validations
         self._on_sigterm = config.checkpoint.on_sigterm
         self._close_seconds = config.close_seconds
         resumable = options.resume and not options.saved  # else from a trainer's checkpoints
@@ -76,7 +76,7 @@ class Checkpointer:
             return
         with contextlib.nullcontext() if together else ranks.alone():
             with contextlib.suppress(SystemExit):  # a `restart`, with nothing left to restart
-                self._cycle.validate_on_all_ranks({})
+                self._validations.add_on_all_ranks({})
             if any(ranks.gather(self._in_use or bool(self._schedule.own_request()))):
                 self._write_last()
 

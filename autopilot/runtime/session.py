@@ -213,7 +213,7 @@ class Session:
     def expect_change(self, reason: str) -> None:
         self._refuse_if_closed()
         if not in_sandbox():
-            self._cycle.expect_change(reason)
+            self._parts.weight_changes.expect(reason)
 
     def expect_swaps(self) -> None:
         """A trainer's callbacks may swap other weights in for a validation, and then back."""
@@ -228,7 +228,7 @@ class Session:
 
     def validate_on_all_ranks(self, metrics: Mapping[str, Any]) -> None:
         with InterruptHold():
-            self._cycle.validate_on_all_ranks(metrics)
+            self._parts.validations.add_on_all_ranks(metrics)
 
     def count_rows(self, batch: Any) -> None:
         self._meter.count_rows(count_rows(batch))
@@ -345,7 +345,7 @@ class Session:
 
     def _validate(self, metrics: Mapping[str, Any]) -> None:
         with InterruptHold():
-            self._cycle.validate(metrics)
+            self._parts.validations.add(metrics)
 
     def _between_updates(self) -> None:
         if self.closed or self._cycle.ranks_joined:  # a checkpoint needs every rank's weights

@@ -25,7 +25,7 @@ from autopilot.training.microbatch.splitting import count_rows, obstacle_to_spli
 from autopilot.training.objects import TrainingObjects
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.
-Attempt = Callable[[Any, float], Tensor | None]
+PiecePass = Callable[[Any, float], Tensor | None]
 _Marks = list[tuple[Tensor, Tensor | None, int]]
 
 _ON_RANKS = (
@@ -46,7 +46,7 @@ class TrainerMicroBatcher:
         self._begun_at = -1  # the step count when a gradient was last added
 
     def run(
-        self, batch: Any, attempt: Attempt, weight: Weight, obstacle: str | None = None
+        self, batch: Any, attempt: PiecePass, weight: Weight, obstacle: str | None = None
     ) -> Tensor | None:
         """Adds the batch's gradients and returns its loss. `obstacle` forbids splitting."""
         session = self._session
@@ -79,7 +79,7 @@ class TrainerMicroBatcher:
             free_memory()
         return total
 
-    def offer(self, batch: Any, forward: Attempt, weight: Weight, obstacle: str | None) -> None:
+    def offer(self, batch: Any, forward: PiecePass, weight: Weight, obstacle: str | None) -> None:
         """Before `run`, for the paired test. `forward` is an attempt with no backward pass, whose
         loss is not divided for accumulation."""
 

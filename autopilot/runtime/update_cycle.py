@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.steering import Steering
 from autopilot.runtime.step_observation import step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
+from autopilot.runtime.validations import Validations
 from autopilot.runtime.weight_changes import WeightChanges
 from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
@@ -31,7 +32,7 @@ from autopilot.training.watchdog import Heartbeat
 
 
 class UpdateCycle:
-    """Turns each update, validation and out-of-memory error into an observation for the engine."""
+    """Turns each update and each out-of-memory error into an observation for the engine."""
 
     def __init__(
         self,
@@ -48,13 +49,15 @@ class UpdateCycle:
         steering: Steering,
         checks: CheckRunner,
         paired: PairedTest,
+        changes: WeightChanges,
+        validations: Validations,
     ) -> None:
         self._steering, self._checks, self._paired = steering, checks, paired
         self._objects, self._ranks, self._recorder, self._live = objects, ranks, recorder, live
         self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
         self._replicas = Replicas(objects, recorder.warn)
-        self._changes = WeightChanges(live, recorder.warn)
+        self._changes, self._validations = changes, validations
         self._first_step = controller.steps + 1
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._multiplied = False  # whether the optimizer's groups now carry those
@@ -76,82 +79,34 @@ class UpdateCycle:
 
         `scale` is the GradScaler's loss scale, and `scaled` says that the gradients still carry it.
         """
-        controller, live = self._controller, self._live
-        step = controller.steps + 1
+        step = self._controller.steps + 1
         self._heartbeat.beats += 1
         if step == self._first_step:
             self._heartbeat.thread = threading.get_ident()
-            live.retake_first(step - 1)
-        candidate = live.snapshot_candidate(step)
+            self._live.retake_first(step - 1)
+        candidate = None if self.following else self._live.snapshot_candidate(step)
         checking = not self.following and self._checks.before_read(
             step, scale is not None, self._meter.training
         )
         update = Update.SKIP
         try:
             if self.following:
-                reading, candidate = StepMetrics({}, joined=1.0), None
+                reading = StepMetrics({}, joined=1.0)
             else:
                 reading = self._meter.read(step, scale, scaled, candidate)
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
-            self._changes.before_decision(step, reading, controller.wants_updates_sampled())
-            dead = self._diagnoses.sample(step) if step >= self._diagnoses.sample_due else None
-            if dead:
-                reading.numbers["dead_fraction"] = dead[0]
-            if candidate is not None:
-                step_time = controller.usual_step_time() or reading.numbers["step_time"]
-                reading.snapshot_interval = live.affordable_interval(step, step_time)
-                self._replicas.sign(reading)
-            if live.lost_snapshots:
-                reading.facts["lost_snapshots"] = live.lost_snapshots
-            if self._steering.waiting:
-                self._steering.offer(reading.facts)
+            dead_layer = self._complete(step, reading, candidate is not None)
             if self._ranks.size > 1:
                 agreed = self._agree(reading, attempt)
                 if not isinstance(agreed, StepMetrics):
                     return agreed
                 reading = agreed
-                if self.ranks_joined:  # their weights are behind, so these make no snapshot
-                    candidate = None
-            if change := reading.facts.pop("change", None):
-                controller.report_change(change)
-            if self._meter.loss_capture.active or "loss" not in reading.numbers:
-                self._choose_loss(reading)
-            if step == self._first_step:
-                controller.warn_of_missing_clip(reading.loop_clip_norm)
-            measured = self._checks.take_measurements(reading.facts) if reading.facts else ()
-            lr_factor, decay_factor, clip_norm = controller.overrides_for(reading.numbers["lr"])
-            self._factors = (lr_factor, decay_factor)
-            seen = step_observation(
-                step, reading, lr_factor, clip_norm, scale is not None, candidate is not None
+            # The weights of ranks that have run out of batches are behind, so make no snapshot.
+            snapshot_due = candidate is not None and not self.ranks_joined
+            update = self._decide(
+                step, reading, dead_layer, scale is not None, snapshot_due, attempt
             )
-            if dead:
-                seen.facts["dead_layer"] = dead[1]
-            if reading.unfrozen:
-                live.follow_unfreezing()
-            update = controller.decide(seen, attempt)
-            if "steer" in seen.facts:
-                self._steering.confirm()
-            if "lost_snapshots" in seen.facts:
-                live.note_losses(controller.snapshot_steps)
-            if candidate is not None:
-                live.find_lost(controller.snapshot_steps)
-                taken = step - 1 in controller.snapshot_steps
-                live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
-            for facts in measured:
-                check = Observation("check", step, time.time(), {}, facts)
-                if controller.decide(check, attempt) is Update.SKIP:
-                    update = Update.SKIP
-            if self._diagnoses.tracing:
-                self._diagnoses.end_step(step)
-            if update is Update.SKIP:
-                live.revert_buffers()
-                return update
-            if clip_norm is not None:
-                self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
-            if "clip_norm" in seen.metrics:
-                self._note_clip(step, seen.metrics)
-            live.train_state.buffers.keep()
             return update
         finally:
             self._meter.end_update()
@@ -159,6 +114,78 @@ class UpdateCycle:
                 self._paired.forget_batches()
             if checking:
                 self._checks.end_update(applied=update is Update.APPLY)
+
+    def _complete(self, step: int, reading: StepMetrics, snapshot_due: bool) -> str | None:
+        """Adds what this rank knows besides the meter's numbers.
+
+        Returns the layer with the most dead units, on the steps where those are sampled.
+        """
+        controller, live = self._controller, self._live
+        self._changes.before_decision(step, reading, controller.wants_updates_sampled())
+        dead_layer = None
+        if step >= self._diagnoses.sample_due and (dead := self._diagnoses.sample(step)):
+            reading.numbers["dead_fraction"], dead_layer = dead
+        if snapshot_due:
+            step_time = controller.usual_step_time() or reading.numbers["step_time"]
+            reading.snapshot_interval = live.affordable_interval(step, step_time)
+            self._replicas.sign(reading)
+        if live.lost_snapshots:
+            reading.facts["lost_snapshots"] = live.lost_snapshots
+        if self._steering.waiting:
+            self._steering.offer(reading.facts)
+        return dead_layer
+
+    def _decide(
+        self,
+        step: int,
+        reading: StepMetrics,
+        dead_layer: str | None,
+        under_scaler: bool,
+        snapshot_due: bool,
+        attempt: Attempt | None,
+    ) -> Update:
+        """Gives the engine a reading that all ranks share, and prepares the update if it is on."""
+        controller, live, facts = self._controller, self._live, reading.facts
+        if "change" in facts:
+            controller.report_change(facts.pop("change"))
+        if self._meter.loss_capture.active or "loss" not in reading.numbers:
+            self._choose_loss(reading)
+        if step == self._first_step:
+            controller.warn_of_missing_clip(reading.loop_clip_norm)
+        measured = self._checks.take_measurements(facts) if facts else ()
+        lr_factor, decay_factor, clip_norm = controller.overrides_for(reading.numbers["lr"])
+        self._factors = (lr_factor, decay_factor)
+        seen = step_observation(step, reading, lr_factor, clip_norm, under_scaler, snapshot_due)
+        if dead_layer is not None:
+            facts["dead_layer"] = dead_layer
+        if reading.unfrozen:
+            live.follow_unfreezing()
+
+        update = controller.decide(seen, attempt)
+        if "steer" in facts:
+            self._steering.confirm()
+        if "lost_snapshots" in facts:
+            live.note_losses(controller.snapshot_steps)
+        if snapshot_due:
+            live.find_lost(controller.snapshot_steps)
+            taken = step - 1 in controller.snapshot_steps
+            live.schedule_next_snapshot(step, int(reading.snapshot_interval or 0), taken)
+        for measurement in measured:
+            check = Observation("check", step, time.time(), {}, measurement)
+            if controller.decide(check, attempt) is Update.SKIP:
+                update = Update.SKIP
+        if self._diagnoses.tracing:
+            self._diagnoses.end_step(step)
+
+        if update is Update.SKIP:
+            live.revert_buffers()
+            return update
+        if clip_norm is not None:
+            self._meter.clip(clip_norm, seen.metrics["grad_norm"], self._has_whole_norm)
+        if "clip_norm" in seen.metrics:
+            self._note_clip(step, seen.metrics)
+        live.train_state.buffers.keep()
+        return update
 
     @property
     def highest_step(self) -> int | None:
@@ -191,10 +218,6 @@ class UpdateCycle:
         if self._live.has_streams:
             self._live.begin_snapshot(self._controller.steps + 1)
 
-    def expect_change(self, reason: str) -> None:
-        """The engine hears of it with the next update or validation, when the change is made."""
-        self._changes.expect(reason)
-
     def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
         """Before a batch's pass: says how its loss can be computed again, for the paired test."""
         self._paired.offer(loss, batch, self._controller.wants_paired_test())
@@ -203,25 +226,6 @@ class UpdateCycle:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
         self._objects.optimizer.zero_grad(set_to_none=True)
         self._live.revert_buffers()
-
-    def validate(self, metrics: Mapping[str, Any]) -> None:
-        """A single process decides on a validation at once; several do with the next update."""
-        self._meter.validation.add(metrics)
-        self._checks.validated(self._controller.steps)
-        self._meter.restart_clock()
-        if self._ranks.size == 1:
-            self._validate_now()
-
-    def validate_on_all_ranks(self, metrics: Mapping[str, Any]) -> None:
-        """Decides on a validation at once. Every rank must call it, as under a trainer."""
-        waiting = self._meter.validation
-        waiting.add(metrics)
-        self._checks.validated(self._controller.steps)
-        for reported in self._ranks.gather(waiting.take()):
-            waiting.add(reported)
-        self._meter.restart_clock()
-        if waiting.size:
-            self._validate_now()
 
     def report_oom(self, facts: dict[str, Any]) -> OomReport:
         """Tells this rank's engine alone that memory has run out."""
@@ -265,7 +269,10 @@ class UpdateCycle:
             self._recorder.write(Observation("aside", steps, time.time(), merged.validation))
             merged.validation = {}
         instead: Update | OomReport | None = None
-        if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
+        if (
+            merged.validation
+            and self._validations.decide(merged.validation, attempt) is Update.SKIP
+        ):
             instead = Update.SKIP  # the gradients are of weights that have been replaced
         if "oom" in merged.facts and self._controller.stop_reason is None:
             instead = self._decide_oom(merged.facts.pop("oom") | merged.facts)
@@ -282,21 +289,3 @@ class UpdateCycle:
     def _decide_oom(self, facts: dict[str, Any]) -> OomReport:
         self._oom_step = self._controller.steps
         return OomReport(facts, self._controller.report("oom", cast(Facts, facts)))
-
-    def _validate_now(self) -> None:
-        if change := next(filter(None, self._ranks.gather(self._changes.take_expected())), None):
-            self._controller.report_change(change)
-        # The buffers count as validated, unless a batch that is yet to be checked has changed them.
-        if not self._meter.has_batch_in_hand():
-            self._live.keep_buffers()
-        self._decide_validation(self._meter.validation.take(), None)
-
-    def _decide_validation(self, metrics: dict[str, float], attempt: Attempt | None) -> Update:
-        facts: Facts = {}
-        if not math.isfinite(sum(metrics.values())):
-            damage = self._ranks.gather(self._live.train_state.damage())
-            facts["damaged"] = next(filter(None, damage), False)
-            if not facts["damaged"]:
-                self._recorder.warn("a validation metric is not finite, though the weights are")
-        seen = Observation("eval", self._controller.steps, time.time(), metrics, facts)
-        return self._controller.decide(seen, attempt)

@@ -27,6 +27,7 @@ class WeightChanges:
         self._gain_due, self._gain_wait = 0, _GAIN_EVERY
 
     def expect(self, reason: str) -> None:
+        """The engine hears of it with the next update or validation, when the change is made."""
         self._expected = reason
 
     def take_expected(self) -> Facts | None:
