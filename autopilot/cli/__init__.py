@@ -80,10 +80,10 @@ def replay(
     imports: Imports = None,
 ) -> None:
     """Explain a run's decisions, and verify them."""
-    from autopilot.cli import runs, support
+    from autopilot.cli import replay_and_report, support
 
     support.import_all(imports)
-    raise typer.Exit(0 if runs.replay(run, config, follow, as_json) else 1)
+    raise typer.Exit(0 if replay_and_report.replay(run, config, follow, as_json) else 1)
 
 
 @app.command("runs")
@@ -138,9 +138,9 @@ def report(
     ] = Path("report.html"),
 ) -> None:
     """Write a run as one self-contained HTML page."""
-    from autopilot.cli import runs
+    from autopilot.cli import replay_and_report
 
-    runs.report(run, output)
+    replay_and_report.report(run, output)
 
 
 @app.command()

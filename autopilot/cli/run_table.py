@@ -120,7 +120,7 @@ def _line(row: list[str], widths: list[int], style: str) -> Text:
 
 
 def _shorten_name(name: str, width: int) -> str:
-    """Cuts out of the middle, since the runs of a sweep tend to differ at the end."""
+    """Shortens a name in the middle, since the runs of a sweep tend to differ at the end."""
     if cell_len(name) <= width:
         return name
     head, tail = name[: width // 4], name[-width:]

@@ -80,7 +80,7 @@ def _column_choices(columns: list[str]) -> dict[str, str]:
 
 
 def _is_named(name: str, wanted: str) -> bool:
-    """A run can be asked for without its attempt's number or its MLflow id."""
+    """Whether `wanted` is this run's name, with or without its attempt's number or MLflow id."""
     return name == wanted or name.startswith((f"{wanted}, ", f"{wanted} ("))
 
 
@@ -101,7 +101,7 @@ def _needs_caveat(run: _ScannedRun) -> bool:
 
 
 def _as_json(runs: list[_ScannedRun], unreadable: dict[str, str]) -> dict[str, Any]:
-    """`runs` has each run by itself. The keys beside it cover all runs together."""
+    """The `--json` output: each run under `runs`, and all runs together in the other keys."""
     each: list[dict[str, Any]] = [
         {
             "name": run.name,

@@ -36,8 +36,8 @@ def load_config(
 ) -> Config:
     """The config with the default policies merged in and every threshold spelled out.
 
-    `lacks` lists the `Action.needs` that the run does not meet. `clip_norm` is a trainer's own
-    setting, used where the config has none. Unless `strict`, actions that cannot apply are let by.
+    `lacks` lists the `Action.needs` that the run does not meet; with `strict`, an action that has
+    such a need is an error. `clip_norm` is a trainer's own setting, used where the config has none.
     """
     file = YamlFile(source) if isinstance(source, str | PathLike) else None
     config = _validate(file.data if file else source, file)

@@ -112,7 +112,7 @@ class DeadUnitSampler:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._watch: DeadUnitRecorder | None = None
+        self._recorder: DeadUnitRecorder | None = None
 
     def arm(self) -> None:
         """Adds the hooks, except to a compiled model, which they could make recompile."""
@@ -127,17 +127,17 @@ class DeadUnitSampler:
             for part in layer.modules()
         }
         modules = {n: m for n, m in named_modules(self._model).items() if id(m) not in fused}
-        self._watch = DeadUnitRecorder(modules, training_only=True)
+        self._recorder = DeadUnitRecorder(modules, training_only=True)
 
     def collect(self) -> tuple[float, str] | None:
         """Removes the hooks, and returns the highest share of dead units with its layer."""
-        watch = self._watch
+        recorder = self._recorder
         self.close()
-        layers = [layer for layer in watch.read() if layer.rows >= MIN_ROWS] if watch else []
+        layers = [layer for layer in recorder.read() if layer.rows >= MIN_ROWS] if recorder else []
         worst = max(layers, key=lambda layer: layer.share, default=None)
         return (worst.share, worst.layer) if worst else None
 
     def close(self) -> None:
-        if self._watch is not None:
-            self._watch.close()
-            self._watch = None
+        if self._recorder is not None:
+            self._recorder.close()
+            self._recorder = None

@@ -83,9 +83,8 @@ class Diagnoser:
                 notes["rerun_failed"] = redact(f"{type(error).__name__}: {error}")[:300]
         elif self._trace is not None:
             capture.events = self._trace.read()
-        cause = _EXPLAINERS.get(detector, magnitudes.overview)(capture) or magnitudes.overview(
-            capture
-        )
+        explainer = _EXPLAINERS.get(detector, magnitudes.overview)
+        cause = explainer(capture) or magnitudes.overview(capture)
         if batch is not None and detector in _BATCH_SAVING_DETECTORS:
             try:
                 notes["batch_file"] = str(save_batch(self._run_dir, step, batch, rng_state))
@@ -128,7 +127,7 @@ class Diagnoser:
             return
         if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._model):
             self._trace = Trace(self._model)
-            self._trace.follow_loops_losses()
+            self._trace.follow_backward_calls()
             self._trace_until = step + TRACE_STEPS
             self._traces += 1
         if self.armed:

@@ -68,14 +68,14 @@ def _columns(stats: TensorStats) -> dict[str, Any]:
 
 def activation_stats(model: nn.Module, forward: LossFn, batch: Any) -> Table:
     """Each layer's output during `forward(batch)`, where `forward` is the model or a loss."""
-    with sandbox(model), closing(ActivationRecorder(model)) as watch:
+    with sandbox(model), closing(ActivationRecorder(model)) as recorder:
         forward(copy_batch(batch))
     return Table(
         [
             {"layer": seen.layer}
             | _columns(seen.stats)
             | {"zeros": seen.stats.zeros / max(seen.stats.count, 1)}
-            for seen in watch.seen
+            for seen in recorder.seen
         ],
         empty="No layer of this model was called.",
     )
@@ -98,10 +98,10 @@ def dead_neurons(
     elif not batches:
         raise AutopilotError("dead_neurons needs at least one batch to go with `forward`")
     else:
-        with sandbox(model), closing(DeadUnitRecorder(named)) as watch:
+        with sandbox(model), closing(DeadUnitRecorder(named)) as recorder:
             for batch in batches:
                 forward(copy_batch(batch))
-        counts = [(layer.layer, layer.units, layer.dead) for layer in watch.read()]
+        counts = [(layer.layer, layer.units, layer.dead) for layer in recorder.read()]
         empty = "No ReLU, GELU, SiLU or similar module was called."
     rows = [{"layer": n, "units": u, "dead": dead, "share": dead / u} for n, u, dead in counts]
     return Table(rows, empty)

@@ -186,7 +186,7 @@ def _forward(capture: StepCapture) -> Cause | None:
 
 
 def _forward_mattered(capture: StepCapture) -> bool:
-    """False where the model dealt with its non-finite values, by masking them for example."""
+    """Whether non-finite values got out of the model, which may have masked them instead."""
     if capture.loss is not None and math.isfinite(capture.loss):
         return False
     return any(e.severity for e in capture.forward if e.place == "output" and e.caller is None)

@@ -68,8 +68,10 @@ def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
 
 
 def hide_buffer_writes(model: nn.Module) -> None:
-    """After `preserve_attributes`: keeps the passes to come out of the buffers' version counters,
-    by which the loop's own passes are counted."""
+    """Keeps the coming passes out of the buffers' version counters, which count the loop's own.
+
+    Call it after `preserve_attributes`, which undoes it.
+    """
     for module in model.modules():
         if isinstance(table := compat.buffer_table(module), dict):
             table.update({name: b.data for name, b in table.items() if type(b) is Tensor})
@@ -142,7 +144,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
 
 
 def _refill(container: Any, content: Any) -> None:
-    """Leaves an unchanged container alone, since another thread may be reading it."""
+    """Restores a container's content, but only if it has changed: a thread may be reading it."""
     if len(container) == len(content) and all(
         map(operator.is_, _items(container), _items(content))
     ):

@@ -22,7 +22,7 @@ _inside: ContextVar[bool] = ContextVar("inside_sandbox", default=False)
 
 
 def in_sandbox() -> bool:
-    """Whether the caller is part of such a pass, so that what it reports is of no real one."""
+    """Whether the caller runs inside `sandbox`, where a pass is no part of training."""
     return _inside.get()
 
 

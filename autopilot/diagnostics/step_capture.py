@@ -84,15 +84,15 @@ class StepCapture:
         return own or {n: stats for n, stats in self.rerun_gradients.items() if n in updated}
 
     def _before_clip(self, gradient: Tensor) -> TensorStats | None:
-        """A clip by a norm that is not finite ruins every gradient; their norms tell what was."""
+        """A gradient's statistics from its norm, where a non-finite clip has since ruined it."""
         norm = self.norms_before_clip.get(id(gradient), math.nan)
-        if self._clip_spread and math.isfinite(norm) and (count := gradient.numel()):
+        if self._clip_was_non_finite and math.isfinite(norm) and (count := gradient.numel()):
             rms = norm / math.sqrt(count)
             return TensorStats(count, std=rms, low=-rms, high=rms)
         return None
 
     @cached_property
-    def _clip_spread(self) -> bool:
+    def _clip_was_non_finite(self) -> bool:
         return not math.isfinite(sum(self.norms_before_clip.values()))
 
     @cached_property

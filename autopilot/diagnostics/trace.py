@@ -92,7 +92,7 @@ class Trace(loop_hooks.LoopListener):
         """Also records the backward operations between `loss` and the model."""
         self._hook_new_nodes([loss], None)
 
-    def follow_loops_losses(self) -> None:
+    def follow_backward_calls(self) -> None:
         """From now on, also follows each loss that the loop calls `backward` on."""
         loop_hooks.subscribe(self)
 

@@ -1,1 +1,1 @@
-"""Drives the core from a recorded run."""
+"""Works on recorded runs: verifies a journal, tries other policies on it, or scans any log."""

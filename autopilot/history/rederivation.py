@@ -46,7 +46,7 @@ class Rederivation:
             self._derived += records_in(commands)
 
     def compare(self, record: Record) -> None:
-        """Takes any record but an observation."""
+        """Compares any record but an observation with what the engine has derived."""
         if isinstance(record, Start):
             self._derived.clear()  # a kill can come between an observation and its decision
             self._engine = None
@@ -58,7 +58,7 @@ class Rederivation:
             if isinstance(record, Outcome) and not self._derived:  # it was judged at close
                 self._derived += records_in(self._engine.finish(record.step, record.time))
             derived = self._derived.popleft() if self._derived else None
-            if derived is None or self._essence(derived) != self._essence(record):
+            if derived is None or self._compared_fields(derived) != self._compared_fields(record):
                 self._differ(record, derived)
             self.decisions += isinstance(record, Decision)
         elif isinstance(record, End) and self._derived:
@@ -92,14 +92,14 @@ class Rederivation:
         step = min(record.step for record in (recorded, derived) if record)
         words = describe(recorded), describe(derived)
         if recorded and derived and words[0] == words[1]:
-            ours, theirs = self._essence(recorded), self._essence(derived)
+            ours, theirs = self._compared_fields(recorded), self._compared_fields(derived)
             key = next(key for key in ours if ours[key] != theirs[key])
             words = f"{words[0]}, {key} {ours[key]}", f"{words[1]}, {key} {theirs[key]}"
         self.difference = Difference(step, *words)
         self._engine = None
 
-    def _essence(self, record: Decision | Outcome) -> dict[str, Any]:
-        """What must agree. Wording may change between releases, and a diagnosis is not derived."""
+    def _compared_fields(self, record: Decision | Outcome) -> dict[str, Any]:
+        """The fields that must agree. Wording may change, and a diagnosis is not derived."""
         if isinstance(record, Outcome):
             names = ["decision", "step", "verdict", "restored_step"]
             return {name: getattr(record, name) for name in names}

@@ -40,7 +40,7 @@ class Replay:
 
 
 def replay(records: Iterable[Record]) -> Replay:
-    """Checksums are verified only where `records` comes straight from `journal.read`."""
+    """Verifies a run's records, and their checksums if they come straight from `journal.read`."""
     result, audit, rederivation = Replay(), Audit(), Rederivation()
     for number, record in enumerate(records, 1):
         result.digest.add(record)

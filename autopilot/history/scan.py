@@ -44,11 +44,11 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
             records = records_in(engine.observe(seen))
             for finding in engine.findings:
                 if last_found.get(finding.detector, -2) < result.rows - 2:
-                    _list(result, result.findings, finding)
+                    _append_or_count(result, result.findings, finding)
                 last_found[finding.detector] = result.rows
             for record in records:
                 if isinstance(record, Decision):
-                    _list(result, result.decisions, record)
+                    _append_or_count(result, result.decisions, record)
                     result.digest.add(record)
     return result
 
@@ -76,7 +76,7 @@ def _policies_for(detector: str, config: Config) -> list[Policy]:
     return [p.model_copy(update={"when": ()}) for p in config.policies if detector in p.when]
 
 
-def _list(result: Scan, items: list[Any], item: Any) -> None:
+def _append_or_count(result: Scan, items: list[Any], item: Any) -> None:
     if len(items) < _MOST_LISTED:
         items.append(item)
     else:

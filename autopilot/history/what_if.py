@@ -24,7 +24,7 @@ class WhatIf:
 
 
 def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> WhatIf:
-    """`recorded` is the replay of the same records, which tells where the run was resumed."""
+    """Runs `config` over the records. `recorded` is their replay, which lists the resumes."""
     result = WhatIf()
     first = recorded.starts[0]
     engine = Engine(config, first.setup)

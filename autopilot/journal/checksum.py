@@ -34,7 +34,7 @@ class ChecksumVerifier:
     _running: int = 0
 
     def add(self, line: bytes, required: bool) -> None:
-        """`required` says that the writer always gives such a line a checksum."""
+        """Checks the next line. With `required`, it is one that must carry a checksum."""
         self.lines += 1
         if line.endswith(b'"}\n') and line.startswith(_KEY, -_LENGTH):
             if line[-_LENGTH:] != _SUFFIX % crc32(line[:-_LENGTH], self._running):

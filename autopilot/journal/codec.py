@@ -11,7 +11,7 @@ from autopilot.core.json_numbers import NON_FINITE, from_plain, to_plain
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.core.redact import redact
 from autopilot.journal.migrations import upgraded
-from autopilot.journal.validation import LAST_STEP, LAST_TIME, check_facts, check_fields
+from autopilot.journal.type_checks import LAST_STEP, LAST_TIME, check_facts, check_fields
 
 FILE_NAME = "decisions.jsonl"
 FORMAT = 2
@@ -70,7 +70,7 @@ def _utf8(text: str) -> str:
 
 
 def decode(line: bytes) -> Record:
-    """Raises ValueError, with the cause, where the line is not a sound record."""
+    """The record on a line. Raises ValueError, with the cause, where the line is damaged."""
     data = loads(line)
     try:
         return _observation(data) if data["type"] == "observation" else _other_record(data)
@@ -81,7 +81,7 @@ def decode(line: bytes) -> Record:
 
 
 def _observation(data: dict[str, Any]) -> Observation:
-    """Nearly every line is one of these, so the checks are written out for speed."""
+    """Decodes an observation. Nearly every line is one, so its checks are inlined for speed."""
     kind, step, time, metrics = data["kind"], data["step"], data["time"], data["metrics"]
     if type(kind) is not str or type(step) is not int or not 0 <= step <= LAST_STEP:
         raise ValueError(f"its kind and step cannot be {kind!r:.40} and {step!r:.40}")

@@ -11,7 +11,7 @@ from autopilot.core.state import StateError, migrate
 
 
 def upgraded(cls: type[Record], values: dict[str, Any]) -> dict[str, Any]:
-    """Raises ValueError where a stored engine state is damaged."""
+    """A record's fields in today's format. A damaged engine state raises ValueError."""
     if cls is Start and values.get("engine") is not None:
         try:
             values["engine"] = migrate(values["engine"])

@@ -64,7 +64,7 @@ class RunFacts:
         self._skipped = range(0)  # the latest steps in a row whose updates were skipped
 
     def add(self, record: Record) -> bool:
-        """Returns False for a decision that only repeats one which a resume superseded."""
+        """Adds a record. Returns False for a decision that a resumed run has only taken again."""
         if isinstance(record, Observation):
             if record.kind == "step":
                 self.latest = record
@@ -151,7 +151,7 @@ class RunFacts:
 
 
 def _is_failed_restore(failed: Observation) -> bool:
-    """As opposed to the failure of another action of the same decision."""
+    """Whether it was the restore that failed, and not another action of the same decision."""
     return "lost_snapshots" in failed.facts or failed.facts.get("error", "").startswith(
         _RESTORE_ERRORS
     )

@@ -140,7 +140,7 @@ class Timeline:
         self._superseded: dict[Hashable, Event] = {}  # by `_identity`, until they are retaken
 
     def add(self, record: EventRecord | Outcome) -> bool:
-        """Returns False for a decision that only repeats one which a resume superseded."""
+        """Adds a record. Returns False for a decision that a resumed run has only taken again."""
         if isinstance(record, Outcome):
             self._add_outcome(record)
             return True

@@ -11,7 +11,8 @@ from autopilot.core.records import Observation, Record
 from autopilot.journal.checksum import seal
 from autopilot.journal.codec import ROUTINE_KINDS, encode, encode_step
 
-DROPPED_STEPS = "dropped_steps"  # the fact, [first, last], of the `aside` that stands for them
+# Steps lost to a failing disk are replaced by one `aside` with this fact: [first, last].
+DROPPED_STEPS = "dropped_steps"
 
 _MOST_WAITING = 256  # encoding many steps at once costs a fraction of encoding each as it comes
 _READ_BYTES = 1 << 20
@@ -49,9 +50,8 @@ class Writer:
             if self._file.closed:
                 return
             if self._failing:
-                self._write_pending(
-                    False
-                )  # the disk may have recovered, so that nothing is dropped
+                # If the disk has recovered, this makes room before any step is dropped.
+                self._write_pending(durable=False)
             self._encode_waiting()
             self._write_pending(durable)
             if self._gap and not self._dropping:

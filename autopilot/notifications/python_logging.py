@@ -13,7 +13,7 @@ _END_LEVELS = {"gave_up": logging.ERROR, "failed": logging.ERROR, "finished": lo
 
 
 def log_record(record: Record, run: str) -> None:
-    """Handlers find the run's name in `autopilot_run`, and the record in `autopilot_record`."""
+    """Logs a record. Handlers get it as `autopilot_record`, and `run` as `autopilot_run`."""
     match record:
         case Decision():
             level = logging.INFO if is_informational(record) else logging.WARNING

@@ -35,7 +35,7 @@ _MORE_CHARTS = (
 
 
 def write_report(run: RunSummary, out: Path, name: str | None = None) -> None:
-    """Replaces `out` in one move, so that a reader never sees half a page.
+    """Writes the report to `out` in one move, so that a reader never sees half a page.
 
     `name` is the run's. A report that is written into a run folder takes the folder's by default.
     """

@@ -11,7 +11,7 @@ def config_lines(config: Mapping[str, Any]) -> Iterator[str]:
     for key, value in config.items():
         if key == "policies":
             yield "policies:"
-            yield from (clean(f"  - {_inline(policy, unset=False)}") for policy in value)
+            yield from (clean(f"  - {_inline(policy, keep_empty=False)}") for policy in value)
         elif isinstance(value, Mapping) and value:
             yield clean(f"{key}:")
             yield from (clean(f"  {name}: {_inline(item)}") for name, item in value.items())
@@ -19,13 +19,13 @@ def config_lines(config: Mapping[str, Any]) -> Iterator[str]:
             yield clean(f"{key}: {_inline(value)}")
 
 
-def _inline(value: Any, unset: bool = True) -> str:
-    """Formats a value on one line. With `unset` false, keys with empty values are left out."""
+def _inline(value: Any, keep_empty: bool = True) -> str:
+    """Formats a value on one line. Without `keep_empty`, keys with empty values are left out."""
     if isinstance(value, Mapping):
-        items = [(k, v) for k, v in value.items() if unset or v not in (None, {}, [])]
-        return "{" + ", ".join(f"{key}: {_inline(item, unset)}" for key, item in items) + "}"
+        items = [(k, v) for k, v in value.items() if keep_empty or v not in (None, {}, [])]
+        return "{" + ", ".join(f"{key}: {_inline(item, keep_empty)}" for key, item in items) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(_inline(item, unset) for item in value) + "]"
+        return "[" + ", ".join(_inline(item, keep_empty) for item in value) + "]"
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)

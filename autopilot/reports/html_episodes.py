@@ -10,7 +10,7 @@ from autopilot.reports.repeats import group_repeats
 
 _FULL_REPEATS = 5
 _MAX_EARLIER = 5  # of an episode's earlier decisions, the latest so many are listed
-_MAX_MEMBERS = 20  # and so many on a card that stands for several episodes
+_MAX_MEMBERS = 20  # the most episodes listed on a card that stands for several
 _MAX_FACTS = 60
 _TONES = {"recovered": "good", "worse": "bad", "gave_up": "bad"}
 

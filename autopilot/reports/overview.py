@@ -120,7 +120,7 @@ def _damaged(fault: str, steps: int = 0, interventions: int = 0) -> Overview:
 
 
 def _fingerprint(journal: Path) -> list[int]:
-    """Changes when the journal grows or is replaced, and stays when it is copied."""
+    """A journal's size and the CRC of its two ends. Unlike its time, they survive a copy."""
     with journal.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         head = file.read(_CHECKED_BYTES)

@@ -9,7 +9,7 @@ _GAP = "  "
 
 
 class ProgressLine:
-    """Builds that line. It measures the speed over the last 100 lines that it built."""
+    """Builds the progress line. It measures the speed over the last 100 lines that it built."""
 
     def __init__(self, perplexity: bool = False) -> None:
         self.total_steps: int | None = None
@@ -28,7 +28,7 @@ class ProgressLine:
         self._pass = None
 
     def line(self, seen: Observation, clock: float, health: str, width: int | None = None) -> str:
-        """Where `width` is too small for all, the least useful parts are left out."""
+        """The line for this step. Where `width` is too small, the least useful parts go."""
         metrics, total = seen.metrics, self.total_steps
         pace = self._seconds_per_step(seen, clock)
         # (rank, text): the highest rank is the first to go.
@@ -52,7 +52,7 @@ class ProgressLine:
         return _GAP.join(text for _, text in parts)
 
     def _seconds_per_step(self, seen: Observation, clock: float) -> float | None:
-        """By the clock, so that validation and loading count towards the time left."""
+        """The pace by the clock, so that validation and loading count towards the time left."""
         if self._samples and seen.step < self._samples[-1][1]:
             self._samples.clear()
         self._samples.append((clock, seen.step))

@@ -109,14 +109,14 @@ class RunSummary:
             return {name: series.copy() for name, series in self._series.items() if len(series)}
 
     def verdict(self, live: bool | None = None) -> RunVerdict:
-        """`live` says whether a run without an end record is still going, where that is known."""
+        """The verdict so far. `live` says whether a run without an end is going, if known."""
         with self._lock:
             return judge(self._facts, live)
 
     def summary(
         self, live: bool | None = None, ending: tuple[Status, str] | None = None
     ) -> Summary:
-        """`ending` is the status and reason of a run that has stopped, and is yet to be closed."""
+        """The summary so far. `ending` is the status and reason of a stopped, unclosed run."""
         with self._lock:
             facts = copy.copy(self._facts)
             if ending and not facts.end:

@@ -18,11 +18,11 @@ _FRESH = 128  # the newest readings stay unmerged, since a decision may follow t
 
 
 class Series:
-    """Readings merge into ever wider buckets that keep their mean, their extremes and any NaN."""
+    """One metric's readings, in ever wider buckets that keep their mean, extremes and any NaN."""
 
-    def __init__(self, whole: Sequence[tuple[int, int]] = ()) -> None:
+    def __init__(self, full_detail: Sequence[tuple[int, int]] = ()) -> None:
         self.last = math.nan
-        self._whole = whole  # ranges of steps that are never merged; the caller adds to it
+        self._full_detail = full_detail  # step ranges never merged; the caller adds to it
         self._blocks: list[Floats] = [np.empty((len(_MERGE), 0))]
         self._size = 0
         self._width = 1.0
@@ -47,7 +47,7 @@ class Series:
         return self._blocks[0]
 
     def mean(self, after: float = -math.inf) -> float | None:
-        """Of the finite readings later than step `after`, to the nearest bucket."""
+        """The mean of the finite readings later than step `after`, to the nearest bucket."""
         buckets = self.buckets()
         recent = buckets[:, buckets[LAST] > after]
         count = float(recent[COUNT].sum())
@@ -79,11 +79,11 @@ class Series:
         buckets = self.buckets()
         old, fresh = buckets[:, :-_FRESH], buckets[:, -_FRESH:]
         steps = old[FIRST]
-        whole = np.zeros(len(steps), dtype=bool)
-        for first, last in self._whole:
-            whole[steps.searchsorted(first) : steps.searchsorted(last, "right")] = True
+        unmerged = np.zeros(len(steps), dtype=bool)
+        for first, last in self._full_detail:
+            unmerged[steps.searchsorted(first) : steps.searchsorted(last, "right")] = True
         while True:
-            keys = np.where(whole, steps + 0.5, np.floor(steps / self._width) * self._width)
+            keys = np.where(unmerged, steps + 0.5, np.floor(steps / self._width) * self._width)
             if np.count_nonzero(np.diff(keys)) < _CAPACITY // 2 or self._width > 2**63:
                 break
             self._width *= 2
@@ -99,7 +99,7 @@ def merge(buckets: Floats, keys: Floats) -> Floats:
 
 
 def means(buckets: Floats) -> Floats:
-    """NaN for a bucket without a finite reading."""
+    """The mean of each bucket, or NaN where it has no finite reading."""
     with np.errstate(invalid="ignore"):
         mean: Floats = np.clip(buckets[TOTAL] / buckets[COUNT], buckets[LOW], buckets[HIGH])
     return mean

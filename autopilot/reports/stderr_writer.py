@@ -17,7 +17,7 @@ _PREFIX = "autopilot:"
 _COLOURS = {"plain": "36", "good": "32", "warn": "1;33", "bad": "1;31"}
 _ERASE = "\x1b[K"  # from the cursor to the end of the line
 _NOTEBOOK_WIDTH = 110
-_LOCK_SECONDS = 2.0  # seconds; a watchdog must not wait for a thread that hangs while writing
+_LOCK_SECONDS = 2.0  # a watchdog must not wait for a thread that hangs while writing
 
 
 class StderrWriter:

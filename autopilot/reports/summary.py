@@ -30,9 +30,7 @@ class Summary:
     restored_step: int | None = None  # whose weights the model has, where its last were discarded
     resumes: int = 0
     interventions: list[DecisionCount] = field(default_factory=list)  # by kind, with their outcomes
-    episodes: list[DecisionCount] = field(
-        default_factory=list
-    )  # the same, counting each fault once
+    episodes: list[DecisionCount] = field(default_factory=list)  # the same, each fault once
     alerts: list[DecisionCount] = field(default_factory=list)  # decisions that changed nothing
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # the user's own, of the model as it is

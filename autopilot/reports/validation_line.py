@@ -12,7 +12,7 @@ _MAX_OWN = 4
 
 
 class ValidationLine:
-    """Builds that line, and remembers its values for the next comparison."""
+    """Builds the line for a validation, and remembers its values for the next comparison."""
 
     def __init__(self, run: RunSummary, perplexity: bool = False) -> None:
         self.checkpoint_saved = False

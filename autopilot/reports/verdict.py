@@ -50,7 +50,7 @@ class RunVerdict:
 
 
 def judge(facts: RunFacts, live: bool | None = None) -> RunVerdict:
-    """`live` says whether a run without an end record is still going, where that is known."""
+    """The verdict on a run. `live` says whether one without an end is still going, if known."""
     status = facts.end.status if facts.end else {True: "live", False: "died", None: "running"}[live]
     found, final = incidents(facts.timeline), facts.final_weights()
     level, label, reason, cause = (

@@ -16,7 +16,7 @@ _MAX_ITEMS = 8
 
 def clean(text: object) -> str:
     """`text` on one line, with control characters spelled out and credentials removed."""
-    line = redact(str(text))[: 2 * _MAX_TEXT]  # cut first, a URI could lose its @
+    line = redact(str(text))[: 2 * _MAX_TEXT]  # redacted first: a cut URI may lack its @
     line = printable(re.sub(r"[\t\r\n]+", " ", line))
     return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
 
@@ -96,7 +96,7 @@ def perplexity(loss: float) -> str:
 
 
 def metric(name: str, value: float) -> str:
-    """Accuracies between 0 and 1 read as percentages."""
+    """A metric's value as text. An accuracy between 0 and 1 is shown as a percentage."""
     return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else number(value)
 
 
@@ -154,6 +154,7 @@ def advice(about: Decision | Finding) -> list[str]:
 
 
 def done(decision: Decision) -> str:
+    """What a decision did, in words."""
     return clean("; ".join(decision.changes) or ", ".join(decision.actions) or "nothing")
 
 
@@ -188,6 +189,7 @@ def setup(start: Start) -> str:
 
 
 def verdicts(counted: DecisionCount) -> str:
+    """The outcomes of counted decisions, for example `3 recovered, 1 no effect`."""
     if counted.count == 1:
         return "".join(map(words, counted.outcomes))
     return ", ".join(f"{times:,} {words(name)}" for name, times in counted.outcomes.items())

@@ -40,7 +40,7 @@ class Answer:
 
 
 class Mailbox:
-    """The run's end. Only rank 0 has one."""
+    """The run's side of the steering folder. Only rank 0 has one."""
 
     def __init__(self, run_dir: Path) -> None:
         self._folder = run_dir / FOLDER
@@ -50,7 +50,7 @@ class Mailbox:
         (self._folder / _LIVE).touch()
 
     def has_requests(self) -> bool:
-        """It also shows a waiting sender that the run is alive, however long its step takes."""
+        """Whether a command waits. If so, it touches `live` to show the sender a sign of life."""
         if not self._requests():
             return False
         with contextlib.suppress(OSError):
@@ -145,7 +145,7 @@ def _marked_at(folder: Path) -> int | None:
 
 
 def _write(path: Path, text: str) -> None:
-    """The other side sees the whole file or none of it."""
+    """Writes a file so that the other side sees all of it or none."""
     draft = path.with_name(f"{path.name}.draft")
     draft.write_text(text, "utf-8")
     draft.replace(path)

@@ -17,7 +17,7 @@ from autopilot.core.redact import redact
 def parse_actions(
     words: Sequence[str], trial: int | None = None, source: str | None = None
 ) -> SteeringCommand:
-    """Each word is YAML: an action such as `scale_lr: 0.5`, or a list of them."""
+    """The command for these words. Each is YAML: an action such as `scale_lr: 0.5`, or a list."""
     actions: list[Any] = []
     for text in _rejoin(words):
         value = parse_value(text)
@@ -29,7 +29,7 @@ def parse_actions(
 
 
 def parse_policies(file: Path, trial: int | None = None) -> tuple[SteeringCommand, list[str]]:
-    """Also returns the file's other keys, which a live run does not change."""
+    """The command that loads a file's policies, and the file's keys that a live run ignores."""
     load_config(file, strict=False)
     config = load_unresolved(file)
     ignored = sorted(config.model_fields_set - set(POLICY_KEYS))
@@ -53,7 +53,7 @@ def _command(fields: dict[str, Any], trial: int | None) -> SteeringCommand:
 
 
 def _rejoin(words: Sequence[str]) -> list[str]:
-    """Without quotes, a shell splits `scale_lr: 0.5` in two."""
+    """Joins the two words into which a shell splits an unquoted `scale_lr: 0.5`."""
     joined: list[str] = []
     for word in words:
         if joined and joined[-1].endswith(":"):

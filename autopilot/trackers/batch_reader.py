@@ -13,7 +13,7 @@ from autopilot.trackers.metric_names import metric_name, safe_name
 from autopilot.trackers.sync_state import SyncCursor
 from autopilot.trackers.tracker_summary import TOTAL, TrackerSummary
 
-# Of the user's metrics on steps, when downsampling. A tracker takes about a millisecond a point.
+# The most step metrics of the user's that are sent with `thin`: a point costs about a millisecond.
 MAX_METRIC_NAMES = 500
 _BATCH_POINTS = 900
 _BATCH_RECORDS = 10_000
@@ -60,7 +60,7 @@ class BatchReader:
     def read(self, final: bool) -> Batch:
         """The next batch. With `final`, no point is held back for a later one."""
         batch, count = self._batch, 0
-        for count, record in enumerate(self._tail.records(on_damage=_pass_over), 1):
+        for count, record in enumerate(self._tail.records(on_damage=_ignore_damage), 1):
             if type(record) is Observation and record.kind not in CHARTED_KINDS:
                 self.summary.add(record)
             elif type(record) is Observation:
@@ -129,5 +129,5 @@ class BatchReader:
             self._batch.points.append(point)
 
 
-def _pass_over(damage: str) -> None:
+def _ignore_damage(damage: str) -> None:
     """Ignores a damaged line, which must not hold back the rest. Resume and replay report it."""

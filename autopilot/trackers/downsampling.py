@@ -35,7 +35,7 @@ class Downsampler:
         self._last: dict[str, Point] = {}  # each metric's newest value, where that was left out
 
     def add(self, row: Observation) -> bool:
-        """True once the window is full."""
+        """Adds an observation to the window. Returns True once that is full."""
         if row.kind != "step":
             (self._rows if row.kind == "aside" else self._evals).append(row)
             return len(self._rows) + len(self._evals) >= _MAX_ROWS

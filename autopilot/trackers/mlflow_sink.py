@@ -107,7 +107,7 @@ class MlflowSink:
             self.cursor.forget_run()
         if self.cursor.run_id is None:
             experiment = self._experiment_id or retry(self._find_experiment)
-            self.cursor.run_id = retry(self._find_run, experiment, start)
+            self.cursor.run_id = retry(self._find_or_create_run, experiment, start)
         with _tag_locks[self._run]:
             run = retry(client.get_run, self._run)
             self._experiment_id = run.info.experiment_id
@@ -168,8 +168,8 @@ class MlflowSink:
                 raise
         return self._client.get_experiment_by_name(name)
 
-    def _find_run(self, experiment: str, start: Start) -> str:
-        """Searches first, because a request that seemed to fail may have created the run."""
+    def _find_or_create_run(self, experiment: str, start: Start) -> str:
+        """Finds or creates autopilot's run. A request that seemed to fail may have created it."""
         tags = {"autopilot.run_id": start.run_id, "autopilot.owned": "true"}
         query = " and ".join(f"tags.`{name}` = '{value}'" for name, value in tags.items())
         if found := self._client.search_runs([experiment], query, max_results=1):
@@ -292,7 +292,7 @@ class MlflowSink:
 
 
 def _chartable(value: float) -> float:
-    """MLflow stores an infinity as 1.8e308, which flattens the rest of the chart."""
+    """Turns an infinity into NaN. MLflow would store 1.8e308, which flattens the chart."""
     return float(value) if math.isfinite(value) else math.nan
 
 

@@ -31,6 +31,8 @@ class Publisher:
         warn: Callable[[str], None],
         flush: Callable[[], None] | None,
         inform: Callable[[str], None] | None,
+        mlflow_run: tuple[str | None, str] | None,
+        wandb_run: Any,
     ) -> None:
         self._run_dir = run_dir
         self._warn = warn
@@ -42,8 +44,8 @@ class Publisher:
         self._finished_by_user: list[Uploader] = []
         self._pid = os.getpid()
         self._closed = False
-        self._named_runs: tuple[Any, Any] = (None, None)  # a trainer's, in MLflow and in W&B
-        self._joined: set[str] = set()  # the trackers in which a run of the user's has been met
+        self._trainers_mlflow_run, self._trainers_wandb_run = mlflow_run, wandb_run
+        self._joined: set[str] = set()  # the trackers in which a run of the user's was found
 
     @property
     def destinations(self) -> list[str]:
@@ -71,7 +73,7 @@ class Publisher:
             return []
         before = len(self._workers)
         if "mlflow" not in self._joined and (settings.mlflow or settings.auto):
-            run = self._named_runs[0] or mlflow_sink.open_run() or mlflow_run
+            run = self._trainers_mlflow_run or mlflow_sink.open_run() or mlflow_run
             if run:
                 with self._joining("mlflow", "MLflow"):
                     mlflow = settings.mlflow or MlflowSettings()
@@ -80,7 +82,7 @@ class Publisher:
                     if mlflow.join and mlflow_store.same(store, wanted):
                         self._add_mlflow(mlflow, run)
         if "wandb" not in self._joined and (settings.wandb or settings.auto):
-            wandb_run = self._named_runs[1] or wandb_sink.open_run()
+            wandb_run = self._trainers_wandb_run or wandb_sink.open_run()
             if wandb_run is not None:
                 with self._joining("wandb", "W&B"):
                     if (wandb := settings.wandb or WandbSettings()).join:
@@ -144,8 +146,8 @@ class Publisher:
                 wandb = wandb or WandbSettings()
             if mlflow_run or state.latest("mlflow") or not wandb:
                 mlflow = mlflow or MlflowSettings()
-        met = {"mlflow": mlflow and mlflow_run, "wandb": wandb and wandb_run}
-        self._joined = {tracker for tracker, run in met.items() if run}
+        users_runs = {"mlflow": mlflow and mlflow_run, "wandb": wandb and wandb_run}
+        self._joined = {tracker for tracker, run in users_runs.items() if run}
         if mlflow:
             with self._guarded("MLflow"):
                 self._add_mlflow(mlflow, mlflow_run if mlflow.join else None)
@@ -246,8 +248,7 @@ def start(
 
     Register an exit hook that closes the publisher after this call, so that it runs before W&B's.
     """
-    publisher = Publisher(run_dir.absolute(), warn, flush, inform)
-    publisher._named_runs = (mlflow_run, wandb_run)
+    publisher = Publisher(run_dir.absolute(), warn, flush, inform, mlflow_run, wandb_run)
     if settings.auto or settings.mlflow or settings.wandb:
         publisher._start(settings, mlflow_run, wandb_run)
     return publisher

@@ -57,7 +57,7 @@ class Sink(Protocol):
         """Where a browser shows the run, once it is open."""
 
     def log(self, batch: Batch, retry: Retry) -> list[str]:
-        """Returns the names of the metrics that the tracker refused."""
+        """Sends a batch, and returns the names of the metrics that the tracker refused."""
 
     def describe(self, summary: TrackerSummary, retry: Retry) -> None:
         """Publishes the verdict, the table of decisions and the final metrics."""

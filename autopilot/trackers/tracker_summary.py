@@ -29,7 +29,7 @@ class TrackerSummary:
         self.revision = 0  # rises with each change to what `verdict` and `table` say
 
     def add(self, record: Record) -> bool:
-        """Returns False for a decision that only repeats one which a resume superseded."""
+        """Adds a record. Returns False for a decision that a resumed run has only taken again."""
         is_new = self.facts.add(record)
         if isinstance(record, Decision) and is_new:
             self.counts[f"decisions/{record.detector}"] += 1

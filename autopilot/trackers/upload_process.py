@@ -43,7 +43,7 @@ class ProcessUploader(Uploader):
         self._ready, self._done = threading.Event(), threading.Event()
 
     def start(self) -> None:
-        """Raises OSError where no process can be started."""
+        """Hands the upload to a helper. Raises OSError where no process can be started."""
         with _helpers_lock:
             context = _context()
             usable = (helper for helper in _helpers if helper.context == context)
@@ -159,12 +159,12 @@ class _Helper:
 
 
 def _context() -> tuple[str, dict[str, str]]:
-    """What a helper inherits. MLflow takes credentials and settings from both."""
+    """The working directory and environment, from which a helper's MLflow takes its settings."""
     return str(Path.cwd()), dict(os.environ)
 
 
 def _forget_helpers() -> None:
-    """In a forked child, whose copy of the pipe would keep a helper alive after a kill."""
+    """Closes a forked child's copies of the pipes, which would keep helpers alive after a kill."""
     global _helpers_lock
     _helpers_lock = threading.Lock()
     while _helpers:
@@ -230,7 +230,7 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 
 def _messages(descriptor: int) -> Iterator[tuple[Any, ...]]:
-    """Reads without a buffered file, whose lock a fork or the interpreter's exit could wait for."""
+    """Yields a pipe's messages. It is unbuffered: a fork or exit could wait on a buffer's lock."""
     data = b""
     while chunk := os.read(descriptor, 1 << 16):
         data += chunk

@@ -186,7 +186,7 @@ class UploadWorker(Uploader):
         return self._reader
 
     def _publish_ending_first(self) -> None:
-        """The deadline may cut off a backlog of metrics; it must not cut off the verdict too."""
+        """Sends the verdict ahead of a backlog of metrics, which the deadline may cut off."""
         summary = read_summary(self._journal)
         summary.closing, summary.process_alive = True, self._process_alive
         self.sink.describe(summary, self._retry)

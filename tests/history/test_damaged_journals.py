@@ -13,7 +13,7 @@ from rich.console import Console
 
 import autopilot
 from autopilot import journal
-from autopilot.cli import runs, support
+from autopilot.cli import replay_and_report, support
 from tests import toy
 from tests.journal.editing import load, save
 
@@ -58,8 +58,8 @@ def test_replay_and_report_survive_any_wrong_value(sample, monkeypatch):
         save("damaged.jsonl", damaged(lines, rng))
         try:
             other = Path("other.yaml") if number % 3 == 0 else None
-            runs.replay("damaged.jsonl", other, follow=False, as_json=number % 4 == 0)
-            runs.report("damaged.jsonl", Path("report.html"))
+            replay_and_report.replay("damaged.jsonl", other, follow=False, as_json=number % 4 == 0)
+            replay_and_report.report("damaged.jsonl", Path("report.html"))
         except journal.JournalError as error:
             assert any(word in str(error) for word in ("line", "upgrade", "start record")), error
             refused += 1

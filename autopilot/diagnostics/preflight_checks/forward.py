@@ -106,7 +106,7 @@ def _unusable(loss: Any) -> Check | None:
 
 
 def _broadcast_warnings(warned: list[warnings.WarningMessage]) -> Iterator[Check]:
-    """torch's own warning covers shapes that the graph alone does not prove wrong."""
+    """Fails on torch's warning of a broadcast target, which the graph alone may not show."""
     for text in (str(warning.message) for warning in warned):
         if text.startswith("Using a target size"):
             message = f"{text.partition('. ')[0]}, so one is broadcast against the other."

@@ -17,7 +17,7 @@ from autopilot.training.checks.untrained_parameters import measure_cut
 
 
 def check_gradients(trial: OneBatchTrainer, optimizer: Optimizer) -> list[Check]:
-    """Call it after the trials, since a gradient in any of their steps counts."""
+    """Finds parameters without a gradient. Call it after the trials, whose steps count too."""
     held = set(parameters_of(optimizer))
     names = [name for name, parameter in trial.trainable.items() if parameter in held]
     unreached = [name for name in names if name not in trial.reached]

@@ -1,4 +1,4 @@
-"""Preflight's use of the measurements and rules with which a live run names mistakes."""
+"""Turns what the mistake detectors of a live run find into failed preflight checks."""
 
 from collections.abc import Iterable, Iterator
 

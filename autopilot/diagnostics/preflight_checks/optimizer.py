@@ -18,7 +18,7 @@ from autopilot.training.checks.untrained_parameters import ParameterCensus
 
 
 def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Check]:
-    """Call it after the pass, since a parameter that the loss does not use needs no optimizer."""
+    """Checks what the optimizer holds. Call it after the pass, which shows what the loss uses."""
     held = Counter(id(parameter) for parameter in parameters_of(optimizer))
     trainable = {
         name: p for name, p in capture.parameters.items() if held[id(p)] and p.requires_grad

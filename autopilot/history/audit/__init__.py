@@ -3,11 +3,19 @@
 from autopilot.core.records import Decision, End, Observation, Outcome, Record, Start
 from autopilot.history.audit.base import Check, ViolationError
 from autopilot.history.audit.decisions import NonFiniteSteps, Policies
-from autopilot.history.audit.order import EndStatus, Outcomes, Sequence
+from autopilot.history.audit.order import EndStatus, Outcomes, RecordSequence
 from autopilot.history.audit.overrides import OverridesInForce
 from autopilot.history.audit.restores import RestoreTargets
 
-CHECKS = (Sequence, Outcomes, Policies, RestoreTargets, NonFiniteSteps, OverridesInForce, EndStatus)
+CHECKS = (
+    RecordSequence,
+    Outcomes,
+    Policies,
+    RestoreTargets,
+    NonFiniteSteps,
+    OverridesInForce,
+    EndStatus,
+)
 
 _METHODS = {
     Start: "start",
@@ -48,7 +56,7 @@ class Audit:
         if self.records_are_missing:
             return
         self.violations[failed.name] = violation
-        self.records_are_missing = isinstance(failed, Sequence)
+        self.records_are_missing = isinstance(failed, RecordSequence)
         others = [check for check in self._checks if check is not failed]
         self._keep([] if self.records_are_missing else others)
 

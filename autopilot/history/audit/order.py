@@ -6,7 +6,7 @@ from autopilot.journal.timeline import end_status
 from autopilot.journal.writer import DROPPED_STEPS
 
 
-class Sequence(Check):
+class RecordSequence(Check):
     """Steps and decision ids count up by one, from each start record to its end record."""
 
     name = "sequence"

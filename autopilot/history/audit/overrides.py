@@ -41,7 +41,8 @@ class OverridesInForce(Check):
         self._caps_before: dict[int, float | None] = {}
         self._rate_moved = True
         self._lost_track = False
-        self._passed: tuple[float | None, ...] | None = None  # a step like this needs no check
+        # The clip norm of the last step that passed at the loop's rate. Repeats are not checked.
+        self._passed: tuple[float | None, ...] | None = None
         if start.engine and not self._config.dry_run:
             self._load(start.step, start.engine["overrides"])
         self._note_lr_scale()

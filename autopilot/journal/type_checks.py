@@ -25,7 +25,7 @@ _NARROWER: dict[str, Any] = {
 }
 _NUMBER = (int, float)
 _DISTANCES = ("distance", "reference_distance", "relative_distance")
-_FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that are computed with, by kind
+_FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that the code reads, by kind
     "step": dict.fromkeys(
         ("host_free", "device_free", "workers", "variance_leap", "update_gain"), _NUMBER
     )
@@ -80,7 +80,7 @@ def check_fields(cls: type, values: dict[str, Any]) -> None:
 
 
 def check_facts(kind: str, facts: Any) -> Any:
-    """Returns `facts`."""
+    """Checks the types of an observation's facts, and returns them."""
     if type(facts) is not dict:
         raise ValueError(f"its facts cannot be {facts!r:.40}")
     types = _FACTS.get(kind, {})

@@ -65,13 +65,13 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
             with _while_output_is_read():
                 follow_journal(path, console)
         result = replay_records(journal.read(path))
-        imagined = what_if(journal.read(path), other, result) if other else None
+        alternative = what_if(journal.read(path), other, result) if other else None
     with _while_output_is_read():
         if as_json:
-            _print_json(result, imagined)
+            _print_json(result, alternative)
         else:
             if not follow:
-                _print_run(result, imagined, console)
+                _print_run(result, alternative, console)
             _print_verdict(result, console)
     return result.verified
 
@@ -90,37 +90,37 @@ def report(run: str, output: Path) -> None:
     print(f"wrote {output}")
 
 
-def _print_json(result: Replay, imagined: WhatIf | None) -> None:
+def _print_json(result: Replay, alternative: WhatIf | None) -> None:
     end = result.digest.end
     data = {
         "verified": result.verified,
         "steps": result.digest.steps,
         "status": end.status if end else None,
-        "decisions": imagined.decisions if imagined else result.decisions,
+        "decisions": alternative.decisions if alternative else result.decisions,
         "superseded": result.superseded,
         "difference": result.difference,
         "problem": result.problem,
         "checks": result.checks,
     }
-    if imagined:
-        data |= {"recorded": result.decisions, "parting": imagined.parting}
-        data["caveat"] = _NO_PREDICTION if imagined.parting else None
+    if alternative:
+        data |= {"recorded": result.decisions, "parting": alternative.parting}
+        data["caveat"] = _NO_PREDICTION if alternative.parting else None
     support.print_json(data)
 
 
-def _print_run(result: Replay, imagined: WhatIf | None, console: Console) -> None:
-    run = imagined.digest if imagined else result.digest
-    if not imagined:
+def _print_run(result: Replay, alternative: WhatIf | None, console: Console) -> None:
+    run = alternative.digest if alternative else result.digest
+    if not alternative:
         print_summary(run, console)
         console.print()
     print_chart(run, console)
     print_timeline(run, console)
-    if imagined:
-        _print_parting(imagined, console)
+    if alternative:
+        _print_parting(alternative, console)
 
 
-def _print_parting(imagined: WhatIf, console: Console) -> None:
-    parting = imagined.parting
+def _print_parting(alternative: WhatIf, console: Console) -> None:
+    parting = alternative.parting
     if parting is None:
         console.print("\nThese policies would have made the same interventions.")
         return
