@@ -170,7 +170,7 @@ def is_tracing() -> bool:
     """Whether TorchScript, FX or a transform such as `vmap` is tracing the running code."""
     return bool(
         torch._C._is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
+        or _symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._are_functorch_transforms_active()
     )
 
