@@ -11,6 +11,7 @@ from types import ModuleType
 
 from autopilot.launcher.import_hooks import PostImportHooks
 from autopilot.launcher.notices import Notices
+from autopilot.launcher.script_end import ScriptEnd
 from autopilot.launcher.settings import LaunchSettings
 
 # For each library's module, the function of this package that hooks it.
@@ -36,8 +37,14 @@ def notices() -> Notices:
     return Notices(settings())
 
 
+@cache
+def script_end() -> ScriptEnd:
+    return ScriptEnd()
+
+
 def install() -> None:
     """Called by `startup/sitecustomize.py`, before the script runs."""
+    script_end()  # before the script can run `from sys import exit`
     atexit.register(notices().at_exit)
     PostImportHooks({name: partial(_hook, name) for name in _HOOKS}).install()
 

@@ -14,12 +14,11 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from autopilot.launcher.bootstrap import notices, settings
+from autopilot.launcher.bootstrap import notices, script_end, settings
 from autopilot.launcher.config import LaunchConfig, launch_config
 from autopilot.launcher.first_update import FirstUpdate
 from autopilot.launcher.opening import open_session
 from autopilot.launcher.protected_run import MlflowRun, ProtectedRun
-from autopilot.launcher.script_end import ScriptEnd
 from autopilot.torch_utils import rng
 from autopilot.torch_utils.unwrap import optimizer_chain
 from autopilot.training.hooks import listeners_of
@@ -50,7 +49,7 @@ class _Entry:
     updates: int = 0
     first_update: int = 0  # these two count the updates of all optimizers
     last_update: int = 0
-    superseded: bool = False  # once only: one that comes back is taking turns with another
+    superseded: bool = False  # closed for idleness once; if it came back, it is not closed again
 
 
 class OptimizerWatch:
@@ -65,7 +64,6 @@ class OptimizerWatch:
         self._active: list[_Entry] = []  # those with an open run
         self._recent: list[_Entry] = []  # given a run since any optimizer last proved to be lasting
         self._clock = self._latest_built = 0
-        self._end = ScriptEnd()
         self._pid: int | None = None
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._active.clear)
@@ -115,7 +113,10 @@ class OptimizerWatch:
         self._settle(self._entries.setdefault(optimizer, _Entry()), run)
 
     def script_logged(self, metrics: Mapping[Any, Any], mlflow_run: MlflowRun | None) -> None:
-        """A run that has been idle since the newest optimizer was built is an earlier trial's."""
+        """Passes metrics to each open run, unless it is idle since the newest optimizer was built.
+
+        Such a run belongs to an earlier trial, which these metrics do not describe.
+        """
         for entry in list(self._active):
             if entry.run is not None and entry.last_update > self._latest_built:
                 self._join_trackers(entry.run, mlflow_run)
@@ -170,13 +171,13 @@ class OptimizerWatch:
             self._close_at_exit()
 
     def _has_many_short_runs(self) -> bool:
-        """The members of an ensemble do not count, since they go on after the last was built."""
+        """Counts only optimizers that stopped before the newest was built, so not an ensemble's."""
         ended = [entry for entry in self._recent if entry.last_update <= self._latest_built]
         short = sum(entry.updates < _SHORT_RUN_UPDATES for entry in ended)
         return short >= _MOST_SHORT_RUNS
 
     def _is_stepped_by_another(self, optimizer: Optimizer, frame: FrameType | None) -> bool:
-        """As the optimizer inside a ZeroRedundancyOptimizer is, whose run covers it."""
+        """Whether an outer optimizer, such as ZeRO, calls this one and has the run for both."""
         while frame is not None:
             outer = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
             if isinstance(outer, Optimizer) and optimizer_chain(outer)[-1] is not optimizer:
@@ -187,7 +188,7 @@ class OptimizerWatch:
         return False
 
     def _close_superseded(self, newer: _Entry) -> None:
-        """An optimizer of an earlier phase or fold would hold its snapshots, and seem stuck."""
+        """Closes the runs of earlier phases or folds, which would hold snapshots and seem hung."""
         for entry in list(self._active):
             idle = entry.last_update < newer.first_update and not entry.superseded
             if idle and entry.run is not None and entry.run is not newer.run:
@@ -208,7 +209,7 @@ class OptimizerWatch:
         self._pid = os.getpid()
 
     def _at_exit(self) -> None:
-        self.close(self._end.error())
+        self.close(script_end().error())
 
 
 def _is_probing(frame: FrameType | None) -> bool:

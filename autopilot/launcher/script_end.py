@@ -1,5 +1,6 @@
 """Tells, from an exit hook, which error has ended the script."""
 
+import builtins
 import dis
 import sys
 import threading
@@ -12,12 +13,18 @@ from autopilot.torch_utils.patching import Patch
 
 
 class ScriptEnd:
-    """Watches `sys.exit`, since Python does not tell exit hooks of the status."""
+    """Watches `sys.exit`, `exit` and `quit`, since Python does not tell exit hooks of the status.
+
+    A bare `raise SystemExit(1)` calls nothing that can be watched, and so counts as a good end.
+    """
 
     def __init__(self) -> None:
         self._status: Any = None  # of the latest call
         self._outermost: FrameType | None = None
         Patch(sys, "exit", self._noting).apply()
+        quitter = type(getattr(builtins, "quit", None))  # the class of `exit` too
+        if quitter.__name__ == "Quitter":
+            Patch(quitter, "__call__", self._noting_quit).apply()
 
     def error(self) -> BaseException | None:
         """None where the script has ended well."""
@@ -37,11 +44,21 @@ class ScriptEnd:
     def _noting(self, exit_: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(exit_)
         def note_and_exit(status: Any = None, /) -> None:
-            if threading.current_thread() is threading.main_thread():
-                frame = sys._getframe()
-                while frame.f_back is not None:
-                    frame = frame.f_back
-                self._status, self._outermost = status, frame
+            self._note(status)
             exit_(status)
 
         return note_and_exit
+
+    def _noting_quit(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_quit(quitter: Any, code: Any = None) -> None:
+            self._note(code)
+            call(quitter, code)
+
+        return note_and_quit
+
+    def _note(self, status: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            frame = sys._getframe()
+            while frame.f_back is not None:
+                frame = frame.f_back
+            self._status, self._outermost = status, frame

@@ -92,6 +92,8 @@ def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, w
         ("try: sys.exit(3)\nfinally: pass", "SystemExit(3)"),
         ("try: sys.exit(3)\nexcept SystemExit: pass", "None"),
         ("sys.exit(0)", "None"),
+        ("exit(4)", "SystemExit(4)"),
+        ("quit()", "None"),
         ("raise KeyError(1)", "KeyError(1)"),
     ],
 )
@@ -101,3 +103,13 @@ def test_an_exit_hook_learns_how_the_script_ended(ending, error):
         "end = ScriptEnd()\natexit.register(lambda: print(repr(end.error())))\n"
     )
     assert python("-c", start + ending).stdout == error + "\n"
+
+
+def test_an_exit_that_was_imported_on_the_first_line_is_seen():
+    Path("train.py").write_text(
+        "from sys import exit\nimport atexit\n"
+        "from autopilot.launcher.bootstrap import script_end\n"
+        "end = script_end()\natexit.register(lambda: print(repr(end.error())))\nexit(5)\n"
+    )
+    done = python(*RUN, "train.py")
+    assert (done.returncode, done.stdout) == (5, "SystemExit(5)\n")
