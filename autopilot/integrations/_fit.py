@@ -42,9 +42,7 @@ class Fit:
         options: SessionOptions,
         clip_norm: float | None,
     ) -> None:
-        loaded = _leaving_checkpoints_to_the_trainer(
-            load_config(config, objects.lacks(), clip_norm)
-        )
+        loaded = without_default_checkpoints(load_config(config, objects.lacks(), clip_norm))
         requested = (
             None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
         )
@@ -153,6 +151,15 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
         vars(owner).update(own)
 
 
+def without_default_checkpoints(config: Config) -> Config:
+    """The config with only those `checkpoint` settings in force that the user has spelled out."""
+    given = config.checkpoint.model_dump(exclude_unset=True)
+    if "checkpoint" in config.model_fields_set and not given:  # `checkpoint: true`
+        return config
+    settings = Checkpoints.model_validate({"every_minutes": None, "on_sigterm": False} | given)
+    return config.model_copy(update={"checkpoint": settings})
+
+
 def unserved(what: str, why: str) -> AutopilotError:
     """The error for a set-up that a callback cannot guard."""
     return AutopilotError(f"AutopilotCallback cannot serve {what}: {why}")
@@ -162,15 +169,6 @@ def _is_number(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
-
-
-def _leaving_checkpoints_to_the_trainer(config: Config) -> Config:
-    """The config with only those `checkpoint` settings in force that the user has spelled out."""
-    given = config.checkpoint.model_dump(exclude_unset=True)
-    if "checkpoint" in config.model_fields_set and not given:  # `checkpoint: true`
-        return config
-    settings = Checkpoints.model_validate({"every_minutes": None, "on_sigterm": False} | given)
-    return config.model_copy(update={"checkpoint": settings})
 
 
 def _folder(requested: Path | None, saved: dict[str, Any] | None) -> tuple[Path | None, bool]:

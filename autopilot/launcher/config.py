@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-from autopilot.config_loading import load_config
+from autopilot.config_loading import load_config, without_default_stop
 from autopilot.config_loading.yaml_file import YamlFile
-from autopilot.core.config.model import Checkpoints, Config
-from autopilot.core.config.policy import Policy
+from autopilot.core.config.model import Config
 from autopilot.core.config.trackers import Trackers
-
-_ONLY_ALERT = {"when": "overfitting", "do": "alert", "cooldown": 2000, "limit": 1}
+from autopilot.integrations._fit import without_default_checkpoints
 
 
 class LaunchConfig(NamedTuple):
@@ -25,18 +23,9 @@ def launch_config(path: str | None) -> LaunchConfig:
     left to the script, which could not resume from autopilot's. No tracker run is started, since
     that could race with the script's own first use of the same store.
     """
-    given = _as_written(path)
-    policies = given.policies
-    if given.defaults and not given.guards("overfitting"):
-        policies = (*policies, Policy.model_validate(_ONLY_ALERT))
-    checkpoint = given.checkpoint
-    spelled_out = checkpoint.model_dump(exclude_unset=True)
-    if spelled_out or "checkpoint" not in given.model_fields_set:  # else `checkpoint: true`
-        off = {"every_minutes": None, "on_sigterm": False}
-        checkpoint = Checkpoints.model_validate(off | spelled_out)
+    given = without_default_stop(without_default_checkpoints(_as_written(path)))
     tracker = given.tracker.model_copy(update={"auto": False})
-    changes = {"policies": policies, "checkpoint": checkpoint, "tracker": tracker}
-    return LaunchConfig(given.model_copy(update=changes), given.tracker)
+    return LaunchConfig(given.model_copy(update={"tracker": tracker}), given.tracker)
 
 
 def _as_written(path: str | None) -> Config:

@@ -45,7 +45,7 @@ def _model_among(modules: list[nn.Module], wanted: set[int]) -> nn.Module:
     holders = [module for module in modules if id(module) in held]
     inner = {id(child) for module in holders for child in module.children()}
     # DDP is what the script calls, even where something else, such as an EMA, holds it.
-    replicated = [module for module in holders if isinstance(module, DistributedDataParallel)]
+    replicated = [module for module in holders if _is_ddp(module)]
     candidates = replicated + [module for module in holders if id(module) not in inner]
     chosen: list[nn.Module] = []
     missing = set().union(*held.values())
@@ -82,7 +82,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _refuse_unless_ranks_step_together(models: list[nn.Module]) -> None:
-    """A run takes a collective at each update, which would hang if one rank trained alone."""
+    """Raises unless all ranks update these models, since a run has a collective at each update."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
     for model in models:
@@ -107,7 +107,7 @@ def _is_scheduler_class(kind: type) -> bool:
 
 
 def _scheduler_among(schedulers: list[Any], optimizer: Optimizer) -> Any:
-    """The one that is not part of another. Of several none is taken: cuts do not depend on it."""
+    """The optimizer's outermost scheduler, or None if it has several. Rate cuts work without it."""
     ours = [
         scheduler
         for scheduler in schedulers

@@ -90,12 +90,12 @@ class ProtectedRun:
         self._pinned = None
 
     def close_for_now(self, error: BaseException | None = None) -> None:
-        """For when the training seems to be over, though the script has not ended."""
+        """Closes a run that seems to be over. If its optimizer steps again, a new run opens."""
         self.may_reopen |= self.is_open
         self.close(error)
 
     def _before_wandb_finishes(self) -> None:
-        """A finished run takes nothing more, and would show autopilot as running for ever."""
+        """Closes this run first, since a finished W&B run would show it as running for ever."""
         if threading.get_ident() == self._thread:
             self.close_for_now(sys.exception())
 

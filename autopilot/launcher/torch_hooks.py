@@ -76,7 +76,7 @@ def _announcing(build: Callable[..., None]) -> Callable[..., None]:
 
 
 def _scaler_step(original: Callable[..., Any], watch: "OptimizerWatch") -> Callable[..., Any]:
-    """After an overflow the scaler does not call the optimizer, so a run must be open before."""
+    """Opens the run in the scaler's `step`, which after an overflow never calls the optimizer."""
 
     @wraps(original)
     def step(self: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ def _scaler_step(original: Callable[..., Any], watch: "OptimizerWatch") -> Calla
 
 
 def _closing_runs_first(destroy: Callable[..., None]) -> Callable[..., None]:
-    """The ranks need their connections to agree on the last validation."""
+    """Closes the runs while the ranks are still connected, so that they can judge a validation."""
 
     @wraps(destroy)
     def destroy_process_group(group: Any = None) -> None:

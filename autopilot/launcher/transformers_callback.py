@@ -13,7 +13,10 @@ from autopilot.training.hooks import listeners_of
 
 
 class LaunchedCallback(AutopilotCallback):
-    """As `AutopilotCallback`, but what it cannot serve trains on, and the script's own wins."""
+    """An `AutopilotCallback` that never ends the script with a refusal.
+
+    A set-up that it cannot serve trains unprotected, and it stands aside for a script's own pilot.
+    """
 
     @property
     def current_fit(self) -> Fit | None:

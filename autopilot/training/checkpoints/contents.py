@@ -169,7 +169,10 @@ class CheckpointContents:
         return {"position": position, "validation": own["validation"]}
 
     def _read_training(self, path: Path) -> Tree:
-        """It is copied off the file, which may be pruned, but for what goes on to a device."""
+        """Reads `training.pt` into memory, since the mapped file may be deleted later.
+
+        Optimizer state that is about to be copied to a device stays mapped.
+        """
         stored = load_file(path / TRAINING)
         if any(p.is_cpu for p in self._objects.optimized()):
             return dict(host_copy(stored))
@@ -178,7 +181,7 @@ class CheckpointContents:
         return dict(host_copy(stored), optimizer=state)
 
     def _has_quantized_shards(self) -> bool:
-        """torch.distributed.checkpoint would load them back as floats."""
+        """Whether the optimizer has quantized shards, which DCP would load back as floats."""
         if not self._objects.sharded:
             return False
         state = tensors_in(list(self._objects.optimizer.state.values()))

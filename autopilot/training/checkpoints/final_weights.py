@@ -37,14 +37,14 @@ class FinalWeights:
         self._run_dir, self._wait = run_dir, wait
 
     def best_state_dict(self, copied: bool = True) -> dict[str, Any] | None:
-        """Of a sharded model, this rank's shards. Unless `copied`, it shares their memory."""
+        """The best weights, or this rank's shards of them. Unless `copied`, they are not a copy."""
         if not self._live.has("best"):
             return None
         weights = self._state_dict(self._live.store.get("best"))
         return host_copy(weights) if copied else weights
 
     def save_best(self, name: str) -> Path | None:
-        """Without a collective, and so only where one rank has the whole model."""
+        """Writes the best weights without a collective, if rank 0 has the whole model."""
         if self._layout.splits_model or self._ranks.rank or not self._live.has("best"):
             return None
         return self._write(self._state_dict(self._live.store.get("best")), name)
@@ -78,17 +78,11 @@ class FinalWeights:
             draft.unlink(missing_ok=True)
 
     def _write_shards(self, weights: dict[str, Any], name: str, together: bool) -> Path:
-        from torch.distributed.checkpoint import state_dict_saver
-        from torch.distributed.checkpoint.api import CheckpointException
+        from autopilot.training.checkpoints.sharded import write_shards
 
         if self._ranks.size > 1 and not together:
             raise AutopilotError("one rank cannot save a sharded model without the others")
         self._wait()
         path = self._run_dir / f"{Path(name).stem}-sharded"
-        try:
-            state_dict_saver.save(
-                weights, checkpoint_id=path, process_group=self._ranks.background_group
-            )
-        except CheckpointException as error:  # not an Exception
-            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+        write_shards(weights, path, self._ranks.background_group)
         return path

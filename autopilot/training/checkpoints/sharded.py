@@ -57,16 +57,21 @@ def sharded_like(like: Tensor, shard: Tensor) -> Tensor:
     return spread
 
 
-def save(tensors: dict[str, Tensor], draft: Path, rank: int, group: Any) -> Fingerprints:
-    """Writes this rank's shards. It returns the checksums of all ranks', once all are written."""
+def write_shards(tensors: dict[str, Any], folder: Path, group: Any) -> None:
+    """Every rank writes its shards into `folder`. If one fails, all raise `OSError`."""
     # Copying ahead would open a CUDA context on GPU 0 from the checkpoint's thread.
-    writer = FileSystemWriter(draft / FOLDER, per_thread_copy_ahead=0)
+    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
     planner = _OneAtATime(max(map(bytes_needed, tensors.values())))
     try:
         state_dict_saver.save(tensors, storage_writer=writer, planner=planner, process_group=group)
     except CheckpointException as error:  # not an Exception
         cause = next(iter(error.failures.values()))[0]
         raise OSError(str(cause.__context__ or cause)) from None
+
+
+def save(tensors: dict[str, Tensor], draft: Path, rank: int, group: Any) -> Fingerprints:
+    """Writes this rank's shards of a checkpoint, and returns the checksums of all ranks' files."""
+    write_shards(tensors, draft / FOLDER, group)
     mine: Fingerprints = {}
     with contextlib.suppress(OSError):  # rank 0 then tries, and reports it
         mine = {f"{FOLDER}/{p.name}": fingerprint(p) for p in (draft / FOLDER).glob(f"__{rank}_*")}
@@ -91,7 +96,7 @@ def load_best(objects: TrainingObjects, path: Path) -> dict[str, Tensor]:
 
 
 def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
-    """The optimizer's state apart from its tensors. It is stored apart, as DCP would pickle it."""
+    """The optimizer's state other than tensors. It is kept out of DCP, which would pickle it."""
     optimizer = objects.optimizer
     return {
         "param_groups": optimizer.state_dict()["param_groups"],

@@ -34,9 +34,7 @@ class _Job:
     files: Tree
     shards: Tree | None
     checksums: Fingerprints  # of the files that the ranks have written so far
-    buffer: HostBuffer | None = (
-        None  # holds `files` and `shards`, unless those are the live tensors
-    )
+    buffer: HostBuffer | None = None  # holds `files` and `shards`, if they have been copied
 
 
 class CheckpointWriter:

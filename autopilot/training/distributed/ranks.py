@@ -65,7 +65,7 @@ class Ranks:
             self.is_alone = False
 
     def barrier(self, step: int, seconds: float) -> bool:
-        """Whether all ranks call this at `step` in time. All get the same answer, once a run."""
+        """Whether all ranks call this at `step` in time. All get the same answer. Use it once."""
         if self.size == 1:
             return True
         store, deadline = self._store, time.monotonic() + seconds
@@ -96,7 +96,7 @@ class Ranks:
         self.gather(None)
 
     def publish_error(self, cause: str) -> None:
-        """The others see only a broken connection when a rank fails, so it says why first."""
+        """Tells the other ranks why this one fails. They would see only a broken connection."""
         if self._store is not None:
             with contextlib.suppress(RuntimeError):
                 words = f"rank {self.rank} raised {cause}".encode(errors="replace")

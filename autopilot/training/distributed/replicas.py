@@ -18,7 +18,7 @@ _TOLERANCE = 1e-4  # of the norm; unlike devices may round differently
 
 
 def replicas_should_agree(objects: TrainingObjects) -> bool:
-    """False without DDP, and for local SGD, experts and renormed embeddings, which may differ."""
+    """Whether DDP keeps the weights equal: not with local SGD, experts or renormed embeddings."""
     ddp = objects.ddp
     return (
         ddp is not None
