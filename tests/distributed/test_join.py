@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import autopilot
 from autopilot import journal
 from autopilot.torch_utils import compat
+from autopilot.training.distributed import process_group
 from tests import toy
 from tests.distributed import cluster
 from tests.survival import launch
@@ -96,8 +97,10 @@ def not_everywhere(rank):
 
     if rank == 0:
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-        with pytest.raises(
-            autopilot.AutopilotError, match="rank 1 did not come in 1 s; every rank"
+        process_group._WARN_AFTER_SECONDS = 0.1
+        with (
+            pytest.warns(UserWarning, match="waiting for rank 1; every rank"),
+            pytest.raises(autopilot.AutopilotError, match="rank 1 did not come in 1 s; every rank"),
         ):
             toy.wrap(model, optimizer)
 

@@ -1,6 +1,7 @@
 """What a large state does on several ranks, shown on a small one by lowering the thresholds."""
 
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,12 @@ def nothing_whole_on_rank_0(run_dir, memory_mb):
         read.append(path.name)
         return fingerprint(path)
 
+    def noting_thread(*arguments):
+        in_background.append(threading.current_thread() is not threading.main_thread())
+        write_shards(*arguments)
+
+    in_background, write_shards = [], sharded.write_shards
+    sharded.write_shards = noting_thread
     directory.fingerprint = sharded.fingerprint = noting
     sharded.full_tensor = None
     config = {"checkpoint": {"every_steps": 4}, "snapshots": {"memory_mb": memory_mb}}
@@ -110,6 +117,7 @@ def nothing_whole_on_rank_0(run_dir, memory_mb):
         best = job.weights()
         job.train(9)
     assert {name for name in read if name.endswith(".distcp")} == {f"__{job.rank}_0.distcp"}
+    assert any(in_background) == (memory_mb is None)  # only a staged copy is written there
     read.clear()
     expected, job = job.learned(), Job("fsdp")
     with job.wrap(run_dir, resume=True, **config) as pilot:

@@ -95,6 +95,11 @@ def unsharded():
     return model, torch.optim.Adam(model.parameters(), 0.01)
 
 
+def sharded():
+    model = fully_shard(toy.network())
+    return model, torch.optim.Adam(model.parameters(), 0.01)
+
+
 def quantized_shards():
     from torchao.optim import AdamW8bit
 
@@ -209,6 +214,8 @@ def on_two_ranks():
     experts_beside_shared_weights()
     weights = resumes_with_the_same_bits(zero, "zero")
     assert_same_bits(weights, train(unsharded, "unsharded", 10)[0])
+    with pytest.raises(autopilot.AutopilotError, match="written without sharding"):
+        train(sharded, "unsharded", 12)
     zero_rolls_back_as_the_plain_optimizer_does()
     fsdp1_is_refused_where_it_shards()
     partial_gradients()

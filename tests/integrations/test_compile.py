@@ -119,3 +119,24 @@ def test_a_compiled_optimizer_step_is_guarded_and_compiles_none_of_our_code():
     assert frames <= bare_frames + 2
     assert kit.decided(pilot) == [(7, "nan", ["rollback", "scale_lr"])]
     assert kit.series(pilot, "lr")[-1] == pytest.approx(0.005)
+
+
+def test_the_loss_and_a_clip_outside_the_compiled_model_are_seen_and_the_clip_is_scaled():
+    job, losses, norms, moves = Job(lr=1.0, sgd=True), [], [], []
+    net = job.build()
+    model = torch.compile(net, backend=Counting(), fullgraph=True)
+    optimizer, _ = job.optimize(net)
+    loosen = {"when": {"metric": "loss", "above": 0}, "do": {"scale_clip_norm": 4}, "limit": 1}
+    with autopilot.wrap(model, optimizer, config=QUIET | {"policies": [loosen]}) as pilot:
+        for batch in torch.utils.data.DataLoader(job.data[:24], kit.ROWS):
+            before = kit.weights(net)
+            optimizer.zero_grad()
+            loss = model(**batch)["loss"]
+            loss.backward()
+            losses.append(loss.item())
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+            moves.append((kit.weights(net) - before).norm().item())
+    assert kit.series(pilot, "loss") == pytest.approx(losses, rel=1e-5)
+    assert kit.series(pilot, "grad_norm") == pytest.approx(norms, rel=1e-5)
+    assert (moves[0], moves[-1]) == pytest.approx((0.01, 0.04), rel=0.01)

@@ -1,5 +1,6 @@
 """After Ctrl-C at any moment, a notebook's loop can go on and the run still replays."""
 
+import collections
 import contextlib
 import random
 import signal
@@ -112,3 +113,48 @@ def test_a_second_ctrl_c_is_not_held_back():
         optimizer.register_step_pre_hook(press_twice)
         toy.train(None, model, optimizer, 1)
     assert reached == [1]
+
+
+def test_ctrl_c_inside_an_update_at_a_cut_rate_leaves_the_users_rate():
+    model = toy.network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    (group,), rates = optimizer.param_groups, []
+
+    def press(*_):
+        rates.append(group["lr"])
+        signal.raise_signal(signal.SIGINT)
+
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 3, before=toy.poison(model, 3))
+        with optimizer.register_step_pre_hook(press), pytest.raises(KeyboardInterrupt):
+            toy.train(pilot, model, optimizer, 1)
+        assert rates[0] < group["lr"] == 0.01
+        group["lr"] = 1e-4
+        toy.train(pilot, model, optimizer, 1)
+    assert group["lr"] == 1e-4 and toy.verified(pilot)
+
+
+def test_ctrl_c_while_a_rollback_refills_the_optimizer_leaves_its_state_whole():
+    class Pressing(collections.defaultdict):
+        """An optimizer's state that sends one SIGINT when an entry is put into it."""
+
+        armed = False
+
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value)
+            if self.armed:
+                self.armed = False
+                signal.raise_signal(signal.SIGINT)
+
+    model = toy.network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer.state = Pressing(dict)
+    with autopilot.wrap(model, optimizer, config=CONFIG) as pilot:
+        toy.train(pilot, model, optimizer, 5)
+        optimizer.state.armed = True
+        with pytest.raises(KeyboardInterrupt):
+            toy.train(pilot, model, optimizer, 1, first=6, before=toy.poison(model, 6))
+        steps = [int(optimizer.state[p]["step"]) for p in model.parameters()]
+        assert steps == [pilot.decisions[0].restored_step] * 4
+        toy.train(pilot, model, optimizer, 3, first=7)
+    assert toy.verified(pilot)
