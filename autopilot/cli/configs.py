@@ -12,7 +12,7 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import printable, redact, redact_within
 
 _HEAD = """\
-# Use it with autopilot.wrap(model, optimizer, config="{name}").
+# Use it with autopilot.wrap(model, optimizer, config="{name}"), or `autopilot run --config`.
 # `autopilot validate {name}` checks it, and `autopilot schema` describes every key.
 
 tracker: auto          # or mlflow, wandb, none
@@ -24,15 +24,11 @@ tracker: auto          # or mlflow, wandb, none
 #   overfitting: {{monitor: val_accuracy, mode: max}}
 
 # Policies for a detector replace its default ones; the other detectors keep theirs.
-policies:
-  - when: overfitting
-    if: {{improved: true}}
-    do: [restore_best, stop]
-  - when: overfitting
-    do: alert
-    limit: 1
-# - when: {{metric: loss, above: 0.6, after_step: 5000}}
-#   do: stop
+# policies:
+#   - when: overfitting
+#     do: alert
+#   - when: {{metric: loss, above: 0.6, after_step: 5000}}
+#     do: stop
 
 """
 

@@ -35,7 +35,7 @@ def steer(
     if as_json:
         support.print_json(asdict(answer) | {"trial": trial, "ignored_keys": ignored})
         return
-    print(wording.clean(f"At step {answer.step:,} the run {answer.message}."))
+    print(wording.clean(f"At step {answer.step:,} autopilot {answer.message}."))
     if trial:
         print(f"If it gets worse within {trial:,} steps, that is undone, weights included.")
     if ignored:

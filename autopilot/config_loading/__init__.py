@@ -51,6 +51,17 @@ def load_config(
     return _resolved(config)
 
 
+def without_default_stop(config: Config) -> Config:
+    """For a loop that never reads `should_stop`: overfitting only alerts, unless it has a policy.
+
+    `config` is one as it was written, not yet resolved.
+    """
+    if not config.defaults or config.guards("overfitting"):
+        return config
+    alert = {"when": "overfitting", "do": "alert", "cooldown": 2000, "limit": 1}
+    return config.model_copy(update={"policies": (*config.policies, Policy.model_validate(alert))})
+
+
 def expects_a_clip(config: Config) -> bool:
     """Whether a policy of the user's scales a clip. Only the first update shows if there is one."""
     defaults = [policy.do for policy in _defaults().policies]
