@@ -28,7 +28,7 @@ began = time.perf_counter()
 result = replay(journal.read(sys.argv[1]))
 assert result.verified
 peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-print(result.digest.steps, time.perf_counter() - began, int(peak) / 1024)
+print(result.summary.steps, time.perf_counter() - began, int(peak) / 1024)
 """
 
 

@@ -91,10 +91,10 @@ def report(run: str, output: Path) -> None:
 
 
 def _print_json(result: Replay, alternative: WhatIf | None) -> None:
-    end = result.digest.end
+    end = result.summary.end
     data = {
         "verified": result.verified,
-        "steps": result.digest.steps,
+        "steps": result.summary.steps,
         "status": end.status if end else None,
         "decisions": alternative.decisions if alternative else result.decisions,
         "superseded": result.superseded,
@@ -109,7 +109,7 @@ def _print_json(result: Replay, alternative: WhatIf | None) -> None:
 
 
 def _print_run(result: Replay, alternative: WhatIf | None, console: Console) -> None:
-    run = alternative.digest if alternative else result.digest
+    run = alternative.summary if alternative else result.summary
     if not alternative:
         print_summary(run, console)
         console.print()
@@ -141,7 +141,7 @@ def _print_verdict(result: Replay, console: Console) -> None:
     if result.verified:
         how = "the audit and by re-derivation" if result.rederived else "the audit alone"
         how += " of a part" if 0 < result.rederived < len(result.starts) else ""
-        so_far = "" if result.digest.end else ", as far as it goes: it has no end record"
+        so_far = "" if result.summary.end else ", as far as it goes: it has no end record"
         console.print(f"Verified by {how}{so_far}.", style="green")
     elif difference := result.difference:
         first = f"Not verified: the first difference is at step {difference.step}."

@@ -24,7 +24,7 @@ class CheckResult:
 class Replay:
     """What a journal says, and whether it holds up."""
 
-    digest: RunSummary = field(default_factory=RunSummary)
+    summary: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)  # those that a resume has not undone
     superseded: list[Decision] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)  # the first, and one for each resume
@@ -43,7 +43,7 @@ def replay(records: Iterable[Record]) -> Replay:
     """Verifies a run's records, and their checksums if they come straight from `journal.read`."""
     result, audit, rederivation = Replay(), Audit(), Rederivation()
     for number, record in enumerate(records, 1):
-        result.digest.add(record)
+        result.summary.add(record)
         audit.add(record)
         try:
             if audit.records_are_missing:

@@ -25,7 +25,7 @@ _CURVE_DETECTORS = frozenset(
 class Scan:
     """What the detectors suspect in one run's curve, and what the policies would have done."""
 
-    digest: RunSummary = field(default_factory=RunSummary)
+    summary: RunSummary = field(default_factory=RunSummary)
     findings: list[Finding] = field(default_factory=list)  # the first of each episode
     decisions: list[Decision] = field(default_factory=list)
     rows: int = 0
@@ -40,7 +40,7 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
     last_found: dict[str, int] = {}
     for result.rows, (step, metrics) in enumerate(rows, start=1):
         for seen in _observations(step, metrics, monitor):
-            result.digest.add(seen)
+            result.summary.add(seen)
             records = records_in(engine.observe(seen))
             for finding in engine.findings:
                 if last_found.get(finding.detector, -2) < result.rows - 2:
@@ -49,7 +49,7 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
             for record in records:
                 if isinstance(record, Decision):
                     _append_or_count(result, result.decisions, record)
-                    result.digest.add(record)
+                    result.summary.add(record)
     return result
 
 

@@ -18,7 +18,7 @@ from autopilot.reports.run_summary import RunSummary
 class WhatIf:
     """The decisions of the other policies, and where they first differ from the recorded ones."""
 
-    digest: RunSummary = field(default_factory=RunSummary)
+    summary: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)
     parting: Difference | None = None  # the first intervention that differs
 
@@ -28,19 +28,19 @@ def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> What
     result = WhatIf()
     first = recorded.starts[0]
     engine = Engine(config, first.setup)
-    result.digest.add(first)
+    result.summary.add(first)
     for record in _surviving(records, recorded.starts):
         if isinstance(record, Start):
             if record.engine:  # not every snapshot comes through a resume
                 kept = [snapshot["step"] for snapshot in record.engine["snapshots"]]
                 engine.resume([*kept, "best", "trial"])
             continue
-        result.digest.add(record)
+        result.summary.add(record)
         for made in records_in(engine.observe(record)):
             if isinstance(made, Decision):  # an outcome would rest on losses they did not cause
                 made.dry_run = True
                 result.decisions.append(made)
-                result.digest.add(made)
+                result.summary.add(made)
     result.parting = _first_difference(recorded.decisions, result.decisions)
     return result
 

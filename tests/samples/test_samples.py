@@ -55,8 +55,8 @@ def test_a_stored_run_is_read_whole(sample):
         (10, ["skip_step"], "recovered"),
         (70, ["rollback", "scale_lr"], "recovered"),
     ]
-    assert result.verified and (result.digest.steps, result.digest.resumes) == (90, 1)
-    write_report(result.digest, Path("report.html"))
+    assert result.verified and (result.summary.steps, result.summary.resumes) == (90, 1)
+    write_report(result.summary, Path("report.html"))
     assert "rolled back to step 50" in Path("report.html").read_text()
 
 
