@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from autopilot.core.registry import register
     from autopilot.pilot import Pilot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Action",
     "AutopilotError",

@@ -35,7 +35,8 @@ def reference() -> str:
     parts = [
         "# Reference",
         "This page lists every config key, detector and action. [Policies](policies.md) shows how "
-        "to use them.\n`make docs` generates it from the code.",
+        "to use them, and\n[trackers](trackers.md) has the keys under `tracker`. "
+        "`make docs` generates this page from the code.",
         *("## Config", table(Config)),
         *("### `snapshots`", table(Snapshots)),
         *("### `checkpoint`", table(Checkpoints)),

@@ -37,7 +37,10 @@ class Checkpoint(Action):
 
 @register
 class Diagnose(Action):
-    """Looks at the layers before any other action runs, and adds what it finds to the evidence."""
+    """Looks at the layers before any other action runs, and adds what it finds to the evidence.
+
+    It does nothing for `hang`, `no_updates` and `oom`, which have no gradients to look at.
+    """
 
     name = "diagnose"
     intervenes = False

@@ -119,7 +119,7 @@ class Policy(Settings):
     do: tuple[Step, ...] = Field(min_length=1)
     """The actions, in order."""
     limit: PositiveInt | None = None
-    """How often it may act before the next rung takes over. See `renew_after`."""
+    """How often it may act before the next policy takes over. See `renew_after`."""
     cooldown: NonNegativeInt | None = None
     """Steps to wait after acting: by default 0, and 100 for a condition that skips no step."""
     trial: Trial | None = None
