@@ -10,11 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from autopilot import journal
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision
 from autopilot.diagnostics.sandbox import in_sandbox
+from autopilot.reports.overview import OVERVIEW_FILE
 from autopilot.reports.summary import Summary
 from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
@@ -34,10 +36,11 @@ from autopilot.runtime.saved_state import load_state, save_state
 from autopilot.runtime.shutdown import Shutdown
 from autopilot.runtime.update_types import Update
 from autopilot.torch_utils.optimizer_group import members_of
+from autopilot.trackers import sync_state
 from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
-from autopilot.training.interrupts import InterruptHold
+from autopilot.training.interrupts import InterruptHold, find_interrupting_signals
 from autopilot.training.microbatch.runner import LossFn, Weight
 from autopilot.training.microbatch.splitting import count_rows
 from autopilot.training.objects import TrainingObjects
@@ -67,9 +70,17 @@ class Session:
         self.run_dir: Path = ranks.run_on_rank0(
             lambda: run_folder.claim(options.run_dir, options.resume)
         )
+        opened = False
+        find_interrupting_signals()
         try:
-            self._open(objects, config, options, ranks)
-        except BaseException:
+            with InterruptHold():
+                self._open(objects, config, options, ranks)
+                opened = True
+        except BaseException as error:
+            if opened:  # a Ctrl-C was held back, and the caller gets no pilot to close
+                self.close(error)
+            if not options.resume and ranks.rank == 0:
+                _forget_unstarted_run(self.run_dir)
             run_folder.release(self.run_dir)
             raise
 
@@ -362,3 +373,10 @@ class Session:
     def _refuse_if_closed(self) -> None:
         if self.closed:
             raise AutopilotError("this pilot is closed; call autopilot.wrap again")
+
+
+def _forget_unstarted_run(run_dir: Path) -> None:
+    """Removes the records of a new run whose `wrap` failed, so that `wrap` can be called again."""
+    for name in (journal.FILE_NAME, OVERVIEW_FILE, sync_state.FILE_NAME):
+        with contextlib.suppress(OSError):
+            (run_dir / name).unlink()

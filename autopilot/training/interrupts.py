@@ -4,6 +4,15 @@ import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds
 import sys
 from types import FrameType, TracebackType
 
+_signals: list[int] = [_signal.SIGINT]  # that may raise KeyboardInterrupt
+
+
+def find_interrupting_signals() -> None:
+    """A script can have another signal act as Ctrl-C does, such as a timer's for a time limit."""
+    # SIGTERM has a handler of its own, which must not take a hold for the script's handler.
+    others = sorted(_signal.valid_signals() - {*_signals, _signal.SIGTERM})
+    _signals.extend(n for n in others if _signal.getsignal(n) is _signal.default_int_handler)
+
 
 class InterruptHold:
     """Holds back the first Ctrl-C while `frame` runs, and raises it at `release`.
@@ -17,12 +26,13 @@ class InterruptHold:
     def __init__(self, frame: FrameType | None = None) -> None:
         self._frame: FrameType | None = None
         self._pending = False
-        if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
-            self._frame = frame or sys._getframe(1)
-            try:
-                _signal.signal(_signal.SIGINT, self)
-            except ValueError:  # not the main thread
-                self._frame = None
+        for number in _signals:
+            if _signal.getsignal(number) is _signal.default_int_handler:
+                self._frame = frame or sys._getframe(1)
+                try:
+                    _signal.signal(number, self)
+                except ValueError:  # not the main thread
+                    self._frame = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # An error may have ended the stretch without a `release`.
@@ -32,11 +42,12 @@ class InterruptHold:
         self._pending = True
 
     def release(self) -> None:
-        if self._frame is not None and _signal.getsignal(_signal.SIGINT) is self:
-            try:
-                _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-            except ValueError:  # another thread is cleaning up; the next Ctrl-C will do it
-                return
+        for number in _signals:
+            if _signal.getsignal(number) is self:
+                try:
+                    _signal.signal(number, _signal.default_int_handler)
+                except ValueError:  # another thread is cleaning up; the next Ctrl-C will do it
+                    return
         pending, self._pending, self._frame = self._pending, False, None
         if pending:
             raise KeyboardInterrupt

@@ -23,7 +23,12 @@ def claim(run_dir: str | os.PathLike[str] | None, resume: bool) -> Path:
     if run_dir is None and resume:
         raise AutopilotError("resume=True needs the run_dir to resume from")
     _reserve_standard_descriptors()
-    folder = Path(_new_default_folder() if run_dir is None else run_dir).expanduser().resolve()
+    try:
+        folder = Path(_new_default_folder() if run_dir is None else run_dir).expanduser().resolve()
+    except FileNotFoundError:
+        raise AutopilotError(
+            "the working directory has been deleted; change to another, or pass an absolute run_dir"
+        ) from None
     busy = AutopilotError(f"{folder} is in use by a live run; close it, or choose another run_dir")
     if folder in _held:
         raise busy

@@ -61,6 +61,12 @@ class Sigterm:
 
     def remove(self) -> None:
         self._active = False
+        # Any thread can unlink removed handlers, though only the main one can replace the top one.
+        above = signal.getsignal(signal.SIGTERM)
+        while isinstance(above, Sigterm):
+            while isinstance(above._previous, Sigterm) and not above._previous._active:
+                above._previous = above._previous._previous
+            above = above._previous
         if not _on_main_thread():
             return
         if self._on_child is not None:

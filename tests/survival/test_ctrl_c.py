@@ -29,15 +29,15 @@ def python_handles_sigint():
 class Interrupter:
     """Counts the function calls in a block, and sends a real SIGINT at the one numbered `at`."""
 
-    def __init__(self, at=None):
-        self.at, self.calls, self.interrupted = at, 0, False
+    def __init__(self, at=None, number=signal.SIGINT):
+        self.at, self.number, self.calls, self.interrupted = at, number, 0, False
 
     def __call__(self, frame, event, argument):
         if event == "call":
             self.calls += 1
             if self.calls == self.at:
                 sys.setprofile(None)
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(self.number)
 
     def run(self, work):
         sys.setprofile(self)
@@ -49,7 +49,7 @@ class Interrupter:
             sys.setprofile(None)
 
 
-def trial(moment, style, at, folder):
+def trial(moment, style, at, folder, number=signal.SIGINT):
     model = toy.network()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     pilot = autopilot.wrap(model, optimizer, config=CONFIG, run_dir=folder, resume=True)
@@ -60,7 +60,7 @@ def trial(moment, style, at, folder):
     train(5)
     toy.poison(model, 0)(0, None, None)
     train({"rollback": 0, "checkpoint": 2, "update at a cut rate": 3, "close": 3}[moment])
-    interrupter = Interrupter(at)
+    interrupter = Interrupter(at, number)
     interrupter.run(pilot.close if moment == "close" else train)
     assert interrupter.interrupted == (at is not None and interrupter.calls >= at)
     assert optimizer.param_groups[0]["lr"] == 0.01
@@ -82,6 +82,17 @@ def test_a_sweep_of_interrupt_points(moment, style):
     calls = trial(moment, style, None, "whole")
     for at in random.Random(0).sample(range(1, calls), 4):
         trial(moment, style, at, f"at-{at}")
+
+
+def test_a_timer_that_raises_keyboard_interrupt_is_held_back_too():
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        trial("rollback", "own", None, "warm")
+        calls = trial("rollback", "own", None, "whole")
+        for at in range(calls // 7, calls, calls // 7):
+            trial("rollback", "own", at, f"at-{at}", signal.SIGALRM)
+    finally:
+        assert signal.signal(signal.SIGALRM, before) is signal.default_int_handler
 
 
 def test_a_rate_set_by_hand_after_a_failed_update_stands():
