@@ -1,9 +1,11 @@
 """The blocks of host memory that hold our copies of the state, and the one budget over them."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -13,6 +15,8 @@ from torch import Tensor
 
 _ALIGNMENT = 64
 _SLACK = 1.25  # a spare buffer serves a copy that is this much smaller
+_LINUX = sys.platform == "linux"
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 
 # Where a tensor lies in a buffer: its offset in bytes, shape, strides and dtype.
@@ -21,6 +25,18 @@ Extent = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def open_memory_file(name: str) -> int:
+    """The descriptor of a new file that lives in memory only. Raises OSError off Linux."""
+    # Not `os.memfd_create`, which conda's builds of Python lack.
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if _LINUX else None
+    if create is None:
+        raise OSError("this system has no memfd_create")
+    descriptor: int = create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def tensor_at(memory: mmap.mmap, extent: Extent) -> Tensor:
@@ -46,7 +62,7 @@ class HostBuffer:
         self.path: str | None = None
         descriptor = -1
         if shareable:  # unlike a file in /dev/shm, this is freed even after a SIGKILL
-            descriptor = os.memfd_create("autopilot-snapshot")
+            descriptor = open_memory_file("autopilot-snapshot")
             weakref.finalize(self, os.close, descriptor)
             os.ftruncate(descriptor, size)
             self.path = f"/proc/{os.getpid()}/fd/{descriptor}"

@@ -40,6 +40,8 @@ USES = {
 @pytest.mark.filterwarnings("ignore:`torch.jit", "error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("use", USES)
 def test_hooks_neither_show_nor_suffer(use):
+    if use in ("script", "trace") and not hasattr(torch.jit, use):
+        pytest.skip("no TorchScript")
     model, (x, _) = mlp(act=OwnGELU()), rows(64)
     model.first.bias.data[:8] = -100
     sampler, trace = DeadUnitSampler(model), Trace(model)

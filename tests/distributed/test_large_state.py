@@ -1,6 +1,7 @@
 """What a large state does on several ranks, shown on a small one by lowering the thresholds."""
 
 import json
+import os
 import threading
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def poison(job, at):
 
 
 def one_copy():
+    vars(os).pop("memfd_create", None)  # as in conda's builds of Python
     snapshot_interval.SMALL_BYTES = 0
     for run_dir, memory_mb in {"memory": None, "disk": 0}.items():
         job = Job("ddp", broadcast_buffers=False)

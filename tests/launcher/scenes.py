@@ -120,7 +120,8 @@ def probabilities():
     x, y = batch(256)
     accuracy = ((model(x) > 0.5) == (y > 0)).float().mean().item()
     half = torch.full((2,), 0.5)
-    same = [wrap(criterion)(half, half).item() for wrap in (torch.jit.script, compiled_eagerly)]
+    script = getattr(torch.jit, "script", compiled_eagerly)  # it is gone under Python 3.15
+    same = [wrap(criterion)(half, half).item() for wrap in (script, compiled_eagerly)]
     try:
         criterion(torch.tensor([math.nan, 2.0]), half)
     except RuntimeError as error:

@@ -158,7 +158,10 @@ def test_a_dispatch_mode_sees_what_an_operator_writes():
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda f: torch.jit.trace(f, torch.ones(1), check_trace=False),
+        pytest.param(
+            lambda f: torch.jit.trace(f, torch.ones(1), check_trace=False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         torch.fx.symbolic_trace,
         lambda f: torch.vmap(f)(torch.ones(1)),
     ],

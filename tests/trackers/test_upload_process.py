@@ -21,7 +21,7 @@ def helpers():
 
 def run_script(script):
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-c", PRELUDE + script]
+    command = [sys.executable, "-W", "ignore:This process", "-c", PRELUDE + script]  # of a fork
     done = subprocess.run(command, env=os.environ | root, capture_output=True, timeout=2 * PATIENCE)
     assert done.stderr == b"", done.stderr.decode()
     return done

@@ -11,14 +11,14 @@ def test_a_rank_that_waits_for_its_device_in_our_read_is_not_the_one_to_blame(mo
 
     def read(tensor):
         places.add(stacks.place(stacks.frames_of(threading.get_ident())))
-        return tolist(tensor)
+        return item(tensor)
 
-    places, tolist = set(), torch.Tensor.tolist
+    places, item = set(), torch.Tensor.item
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with toy.wrap(model, optimizer) as pilot:
         toy.train(pilot, model, optimizer, 2)
         with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "tolist", read)
-            toy.train(pilot, model, optimizer, 1)
+            patch.setattr(torch.Tensor, "item", read)
+            optimizer.step()
     assert places == {"backward"}

@@ -1,7 +1,6 @@
 """Keeping one copy a machine of what DDP's replicas have in common."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -23,7 +22,7 @@ def open_board(ranks: Ranks, neighbours: list[int]) -> SnapshotBoard | None:
     Either every rank of the run gets one or none does, so that all wait for each other alike.
     """
     board, owner = None, neighbours[0]
-    if ranks.rank == owner and hasattr(os, "memfd_create"):
+    if ranks.rank == owner:
         with contextlib.suppress(OSError):
             board = SnapshotBoard()
     address = ranks.gather(board and board.address)[owner]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.training.host_buffers import HostBuffer, tensor_at
+from autopilot.training.host_buffers import HostBuffer, open_memory_file, tensor_at
 from autopilot.training.snapshot_store import Key
 from autopilot.training.stored_snapshot import StoredSnapshot
 
@@ -36,7 +36,7 @@ class SnapshotBoard:
         self._latest = 0
         if address is None:
             name = f"autopilot-{uuid.uuid4().hex}"
-            descriptor = os.memfd_create(name)
+            descriptor = open_memory_file(name)
             address = f"/proc/{os.getpid()}/fd/{descriptor}", name
         elif address[1] in str(Path(address[0]).readlink()):
             descriptor = os.open(address[0], os.O_RDONLY)
