@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 _NETRC_FILES = ("~/.netrc", "~/_netrc")
-_IMPORTED_BY_INIT = ("yaml", "email.parser", "wandb.sdk.lib.gitlib")
+_IMPORTED_BY_INIT = ("yaml", "email.message", "email.parser", "wandb.sdk.lib.gitlib")
 _OUTSIDE_SWEEP = {"sweep_id": None, "launch": False}
 
 

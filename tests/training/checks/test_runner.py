@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounter
 
 import autopilot
 from autopilot.reports import wording
+from autopilot.training import metric_buffer
 from autopilot.training.checks import runner
 from autopilot.training.checks.stale_gradients import StaleGradientsCheck
 from tests import toy
@@ -89,6 +90,7 @@ def with_idle_layer():
 
 def test_the_bits_are_kept_with_no_read_added_and_no_hook_left(monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(metric_buffer, "_is_cpu", lambda _: False)  # so they are read as a device's
 
     def train(watched):
         reads.clear()
