@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/python -m pip install --no-compile
 
 # Nothing that runs from here reaches out.
 export WANDB_MODE := offline
@@ -15,7 +16,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	$(INSTALL) --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
 demo: install
