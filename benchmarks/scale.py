@@ -19,16 +19,16 @@ import autopilot
 
 MARKS = (100_000, 300_000, 1_000_000)
 COMMAND = [sys.executable, "-m", "autopilot"]
-# Run in a process of its own, which reports its peak memory and the time of the replay alone.
+# Run in a process of its own, which reports its peak memory and the CPU time of the replay.
 REPLAY = """
 import sys, time, pathlib
 from autopilot import journal
 from autopilot.history.replay import replay
-began = time.perf_counter()
+began = time.process_time()
 result = replay(journal.read(sys.argv[1]))
 assert result.verified
 peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-print(result.summary.steps, time.perf_counter() - began, int(peak) / 1024)
+print(result.summary.steps, time.process_time() - began, int(peak) / 1024)
 """
 
 

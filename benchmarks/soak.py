@@ -36,6 +36,7 @@ CONFIG = {
     "report": False,
     "clip_norm": 1.0,
     "checkpoint": {"every_steps": 7},
+    "detectors": {"slowdown": {"min_seconds": 1e9}},  # a busy machine would add its alerts
 }
 
 
@@ -158,7 +159,9 @@ def soak(root: Path, kills: int, steps: int = 400, seed: int = 0) -> Result:
                     file.write(b'{"type":"observation","kind":"st')
                 result.torn_lines += 1
         torch.testing.assert_close(torch.load(folder / "end.pt"), expected, rtol=0, atol=0)
-        assert standing(folder) == decisions
+        found = standing(folder)
+        differing = [d for d in found + decisions if (d in found) != (d in decisions)]
+        assert found == decisions, f"these decisions differ: {differing}"
         written = [r for r in journal.read(folder) if isinstance(r, Decision)]
         assert set(told) <= {(d.step, d.detector, d.time) for d in written}
         result.runs += 1

@@ -22,7 +22,7 @@ ODD_RUNS = [
 FAULTY_RUNS = [
     ("mlp_sgd", "ruined_weights", "wrap"),
     ("mlp_sgd", "slow_decay", "loop"),
-    ("tuned_mlp", "fine_tune_x100", "loop"),
+    ("mlp_adam", "rate_x300_from_start", "loop"),
     ("mlp_adam", "wrong_labels", "step"),
     ("heavy_ball", "custom_optimizer_clip", "loop"),
 ]

@@ -7,6 +7,7 @@ Weights, optimizer state, overrides, earlier decisions and users' detectors must
 import html
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,8 @@ def test_a_users_detector_keeps_its_state():
 def test_a_trainers_checkpoint_resumes_whole(name, cli):
     from tests.compat import trainer_jobs
 
+    if name == "transformers" and version("numpy").startswith("1."):
+        pytest.skip("the Trainer cannot load its own generator state from NumPy 2")
     expected = unpack(name)["soon"]
     assert expected["lr"] == [jobs.RATE / 4] * 5
     assert_resumed_whole(trainer_jobs.TRAINERS[name](expected["steps"]), expected, cli)

@@ -3,9 +3,6 @@
 import pytest
 import torch
 
-if torch.__version__ < "2.10":
-    pytest.skip("the pretend accelerator needs torch 2.10", allow_module_level=True)
-
 from tests.device import job, pretend
 from tests.survival import launch
 

@@ -55,13 +55,13 @@ class IgnoringTheCount(transformers.Trainer):
 
 
 def test_a_language_model_keeps_its_bits_and_its_log():
-    settings = {"learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}
+    settings = {"learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.3}
     plain = train(gpt(), **settings)
     callback = AutopilotCallback(QUIET)
     watched = train(gpt(), callback, **settings, save_strategy="steps", save_steps=2)
     assert torch.equal(kit.weights(watched.model), kit.weights(plain.model))
     assert logged(watched, "grad_norm") == logged(plain, "grad_norm")
-    assert min(logged(plain, "grad_norm")) > 0.5
+    assert min(logged(plain, "grad_norm")) > 0.3
     for name in ("loss", "grad_norm"):
         assert kit.series(callback.pilot, name) == pytest.approx(logged(plain, name), rel=1e-5)
     assert vars(watched).keys() == vars(plain).keys()

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.trackers.support import PATIENCE, until
 
@@ -89,6 +91,10 @@ os.kill(os.getpid(), signal.SIGKILL)
         psutil.Process(worker).kill()
 
 
+@pytest.mark.skipif(
+    any(need.startswith("sentry") for need in requires("wandb")),
+    reason="older W&B releases import Sentry's integrations in init",
+)
 def test_starting_a_wandb_run_imports_nothing_on_its_thread():
     done = run_script("""
 import threading
