@@ -67,7 +67,7 @@ def test_a_language_model_keeps_its_bits_and_its_log():
     assert vars(watched).keys() == vars(plain).keys()
 
     saved = Path("saved/checkpoint-2")
-    assert torch.load(saved / "training_args.bin", weights_only=False).max_grad_norm == 0.5
+    assert torch.load(saved / "training_args.bin", weights_only=False).max_grad_norm == 0.3
     state = json.loads((saved / "trainer_state.json").read_text())
     assert json.loads(state["stateful_callbacks"]["autopilot"])["step"] == 2
 
