@@ -109,6 +109,7 @@ class Job:
     optimizer: str = "Adam"
     most_rows: int = 32  # a larger forward pass runs out of memory
     sharded: bool = False
+    own_checkpoint: bool = False  # the script saves `pilot.state_dict()` beside its weights
 
     def run(self, until):
         """Starts or resumes ./run, and returns what a user could see of the run."""
@@ -128,11 +129,17 @@ class Job:
 
         config = QUIET | CHECKPOINTS | self.config
         with autopilot.wrap(model, optimizer, config=config, run_dir="run", resume=True) as pilot:
+            own = {"model": model, "optimizer": optimizer, "autopilot": pilot}
+            if self.own_checkpoint and Path("own.pt").exists():
+                for name, state in torch.load("own.pt", weights_only=True).items():
+                    own[name].load_state_dict(state)
             resumed_at, resumed = pilot.steps, flat_weights(model)
             for step in pilot.batches(range(pilot.steps + 1, until + 1)):
                 x, y = batch(step)
                 x, y = (self.fault and self.fault(step, model, optimizer, x, y)) or (x, y)
                 pilot.step(loss_fn, (x[rank::ranks], y[rank::ranks]))
+            if self.own_checkpoint:
+                torch.save({name: part.state_dict() for name, part in own.items()}, "own.pt")
         return seen_by_user(pilot, model) | {
             "resumed_at": resumed_at,
             "resumed_weights": resumed,
@@ -194,6 +201,20 @@ JOBS = {
             "policies": {"when": "sample_counter", "do": "alert"},
             "detectors": {"sample_counter": {"every": 25}},
         },
+    ),
+    "policy_trial": Job(
+        115,
+        {
+            "policies": {
+                "when": {"metric": "loss", "above": 0, "after_step": 100},
+                "do": {"scale_lr": 0.5},
+                "limit": 1,
+                "trial": 40,
+            }
+        },
+    ),
+    "own_checkpoint": Job(
+        130, CUT_FOR_GOOD | {"checkpoint": False}, nan_weight(40), most_rows=16, own_checkpoint=True
     ),
     "sharded": Job(60, CUT_FOR_GOOD, nan_weight(40), sharded=True),
     "trackers": Job(

@@ -1,4 +1,4 @@
-"""Every run that release 0.1.0 stored replays, and resumes whole with its overrides in force.
+"""Every run that a release stored replays, and resumes whole with its overrides in force.
 
 A later rules revision may drop pending trials and outcomes, and may decide otherwise from then on.
 Weights, optimizer state, overrides, earlier decisions and users' detectors must come through.
@@ -15,9 +15,16 @@ import pytest
 import autopilot
 from tests.compat import jobs
 
-SAMPLES = Path(__file__).parent / "samples" / "0.1.0"
+SAMPLES = Path(__file__).parent / "samples"
 TRAINERS = ["lightning", "transformers"]
 PLAIN_LOOPS = [name for name in jobs.JOBS if name not in ("sharded", "trackers")]
+
+
+def each_sample(*names):
+    """Runs a test on the named samples of every release that has them."""
+    found = sorted(sample for sample in SAMPLES.glob("*/*") if sample.name in names)
+    assert {sample.name for sample in found} == set(names)
+    return pytest.mark.parametrize("sample", found, ids=lambda s: f"{s.parent.name}-{s.name}")
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +32,10 @@ def users_detector(isolated_globals):
     autopilot.register(jobs.SampleCounter)
 
 
-def unpack(name):
+def unpack(sample):
     """Copies a sample here, and returns what the release did when it resumed that sample."""
-    shutil.copytree(SAMPLES / name, ".", dirs_exist_ok=True)
-    return json.loads(Path("expected.json").read_text()) if name != "trackers" else None
+    shutil.copytree(sample, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text()) if sample.name != "trackers" else None
 
 
 def assert_resumed_whole(seen, expected, cli):
@@ -43,9 +50,9 @@ def assert_resumed_whole(seen, expected, cli):
     assert cli("replay", "run").status == 0
 
 
-@pytest.mark.parametrize("name", [*jobs.JOBS, *TRAINERS])
-def test_a_sample_replays_and_reports(name, cli):
-    run = SAMPLES / name / "run"
+@each_sample(*jobs.JOBS, *TRAINERS)
+def test_a_sample_replays_and_reports(sample, cli):
+    run = sample / "run"
     replayed = cli("replay", run, "--json")
     result = json.loads(replayed.out)
     assert replayed.status == 0 and result["verified"] and result["status"] == "finished"
@@ -55,61 +62,66 @@ def test_a_sample_replays_and_reports(name, cli):
     assert html.escape(result["decisions"][0]["detector"]) in Path("page.html").read_text()
 
 
-@pytest.mark.parametrize("name", [name for name in PLAIN_LOOPS if name != "failing_trial"])
-def test_a_plain_loop_resumes_whole(name, cli):
-    expected = unpack(name)["soon"]
-    assert_resumed_whole(jobs.JOBS[name].run(expected["steps"]), expected, cli)
+@each_sample(*(name for name in PLAIN_LOOPS if name != "failing_trial"))
+def test_a_plain_loop_resumes_whole(sample, cli):
+    expected = unpack(sample)["soon"]
+    assert_resumed_whole(jobs.JOBS[sample.name].run(expected["steps"]), expected, cli)
 
 
-def test_the_cut_of_a_trial_that_is_failing_holds_at_the_resume(cli):
-    expected = unpack("failing_trial")["soon"]
+@each_sample("failing_trial")
+def test_the_cut_of_a_trial_that_is_failing_holds_at_the_resume(sample, cli):
+    expected = unpack(sample)["soon"]
     seen = jobs.JOBS["failing_trial"].run(expected["resumed_at"] + 1)
     assert seen["resumed_weights"] == expected["resumed_weights"]
     assert seen["lr"] == [jobs.RATE / 2] and cli("replay", "run").status == 0
 
 
-@pytest.mark.parametrize("name", PLAIN_LOOPS)
-def test_later_a_temporary_cut_has_ended_and_a_permanent_one_holds(name, cli):
-    expected = unpack(name)["later"]
-    seen = jobs.JOBS[name].run(expected["steps"])
-    if name != "failing_trial":  # its undoing is cache, which a later release may drop
+@each_sample(*PLAIN_LOOPS)
+def test_later_a_temporary_cut_has_ended_and_a_permanent_one_holds(sample, cli):
+    expected = unpack(sample)["later"]
+    seen = jobs.JOBS[sample.name].run(expected["steps"])
+    if sample.name not in ("failing_trial", "policy_trial"):  # a later release may drop a trial
         assert seen["lr"][-1] == pytest.approx(expected["lr"][-1])
     assert cli("replay", "run").status == 0
 
 
-def test_a_users_detector_keeps_its_state():
-    unpack("own_detector")
+@each_sample("own_detector")
+def test_a_users_detector_keeps_its_state(sample):
+    unpack(sample)
     evidence = jobs.JOBS["own_detector"].run(52)["last_evidence"]
     assert evidence.items() >= {"count": 50, "oldest": 21, "odd": 25}.items()
 
 
-@pytest.mark.parametrize("name", TRAINERS)
-def test_a_trainers_checkpoint_resumes_whole(name, cli):
+@each_sample(*TRAINERS)
+def test_a_trainers_checkpoint_resumes_whole(sample, cli):
     from tests.compat import trainer_jobs
 
-    if name == "transformers" and version("numpy").startswith("1."):
+    if sample.name == "transformers" and version("numpy").startswith("1."):
         pytest.skip("the Trainer cannot load its own generator state from NumPy 2")
-    expected = unpack(name)["soon"]
+    expected = unpack(sample)["soon"]
     assert expected["lr"] == [jobs.RATE / 4] * 5
-    assert_resumed_whole(trainer_jobs.TRAINERS[name](expected["steps"]), expected, cli)
+    assert_resumed_whole(trainer_jobs.TRAINERS[sample.name](expected["steps"]), expected, cli)
     assert [line["step"] for line in jobs.journal_lines("run") if line["type"] == "start"] == [
         0,
         40,
     ]
 
 
-def test_a_sharded_checkpoint_resumes_on_two_ranks(cli):
-    expected = unpack("sharded")["soon"]
+@each_sample("sharded")
+def test_a_sharded_checkpoint_resumes_on_two_ranks(sample, cli):
+    expected = unpack(sample)["soon"]
     assert_resumed_whole(jobs.run_on_two_ranks("sharded", expected["steps"]), expected, cli)
 
 
-def test_a_sharded_checkpoint_resumes_in_one_process(cli):
-    expected = unpack("sharded")["soon"] | {"most_rows": 32}
+@each_sample("sharded")
+def test_a_sharded_checkpoint_resumes_in_one_process(sample, cli):
+    expected = unpack(sample)["soon"] | {"most_rows": 32}
     assert_resumed_whole(jobs.JOBS["sharded"].run(expected["steps"]), expected, cli)
 
 
-def test_tracker_progress_is_kept_so_that_nothing_is_sent_twice(cli):
-    unpack("trackers")
+@each_sample("trackers")
+def test_tracker_progress_is_kept_so_that_nothing_is_sent_twice(sample, cli):
+    unpack(sample)
     progress = Path("run/trackers.json")  # its store's folder was left out of the sample
     progress.write_text(progress.read_text().replace(":///", f":///{Path.cwd()}/"))
     places = json.loads(progress.read_text())["places"]
