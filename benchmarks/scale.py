@@ -23,12 +23,13 @@ COMMAND = [sys.executable, "-m", "autopilot"]
 REPLAY = """
 import sys, time, pathlib
 from autopilot import journal
-from autopilot.history.replay import replay
-began = time.process_time()
-result = replay(journal.read(sys.argv[1]))
+from autopilot.journal.verify import replay
+from autopilot.reports.run_summary import RunSummary
+began, summary = time.process_time(), RunSummary()
+result = replay(journal.read(sys.argv[1]), summary.add)
 assert result.verified
 peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-print(result.summary.steps, time.process_time() - began, int(peak) / 1024)
+print(summary.steps, time.process_time() - began, int(peak) / 1024)
 """
 
 

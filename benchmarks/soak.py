@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import autopilot
 from autopilot import journal
 from autopilot.core.records import Decision
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 
 BATCHES = 20  # in an epoch
 CONFIG = {

@@ -9,7 +9,7 @@ import pytest
 from autopilot import journal
 from autopilot.config_loading import load_config
 from autopilot.core.records import Outcome
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ from torch import nn
 import autopilot
 from autopilot import journal
 from autopilot.core.records import Note, Observation
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 
 QUIET = {"tracker": "none", "progress": "off", "report": False}
 

@@ -15,9 +15,9 @@ from autopilot import journal
 from autopilot.cli import support
 from autopilot.config_loading import load_config
 from autopilot.core.errors import AutopilotError
-from autopilot.history.replay import Replay
-from autopilot.history.replay import replay as replay_records
-from autopilot.history.what_if import WhatIf, what_if
+from autopilot.journal.verify import Replay
+from autopilot.journal.verify import replay as replay_records
+from autopilot.journal.what_if import WhatIf, what_if
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
 from autopilot.reports.run_summary import RunSummary
@@ -64,15 +64,16 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 
             with _while_output_is_read():
                 follow_journal(path, console)
-        result = replay_records(journal.read(path))
-        alternative = what_if(journal.read(path), other, result) if other else None
+        recorded, imagined = RunSummary(), RunSummary()
+        result = replay_records(journal.read(path), recorded.add)
+        alternative = what_if(journal.read(path), other, result, imagined.add) if other else None
     with _while_output_is_read():
         if as_json:
-            _print_json(result, alternative)
+            _print_json(result, recorded, alternative)
         else:
             if not follow:
-                _print_run(result, alternative, console)
-            _print_verdict(result, console)
+                _print_run(imagined if alternative else recorded, alternative, console)
+            _print_verdict(result, recorded, console)
     return result.verified
 
 
@@ -90,12 +91,11 @@ def report(run: str, output: Path) -> None:
     print(f"wrote {output}")
 
 
-def _print_json(result: Replay, alternative: WhatIf | None) -> None:
-    end = result.summary.end
+def _print_json(result: Replay, run: RunSummary, alternative: WhatIf | None) -> None:
     data = {
         "verified": result.verified,
-        "steps": result.summary.steps,
-        "status": end.status if end else None,
+        "steps": run.steps,
+        "status": run.end.status if run.end else None,
         "decisions": alternative.decisions if alternative else result.decisions,
         "superseded": result.superseded,
         "difference": result.difference,
@@ -108,8 +108,7 @@ def _print_json(result: Replay, alternative: WhatIf | None) -> None:
     support.print_json(data)
 
 
-def _print_run(result: Replay, alternative: WhatIf | None, console: Console) -> None:
-    run = alternative.summary if alternative else result.summary
+def _print_run(run: RunSummary, alternative: WhatIf | None, console: Console) -> None:
     if not alternative:
         print_summary(run, console)
         console.print()
@@ -130,7 +129,7 @@ def _print_parting(alternative: WhatIf, console: Console) -> None:
     console.print(_NO_PREDICTION, style="yellow")
 
 
-def _print_verdict(result: Replay, console: Console) -> None:
+def _print_verdict(result: Replay, run: RunSummary, console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     for check in result.checks:
         style = {"failed": "red", "skipped": "dim"}.get(check.result)
@@ -139,9 +138,10 @@ def _print_verdict(result: Replay, console: Console) -> None:
     console.print(table)
     console.print()
     if result.verified:
-        how = "the audit and by re-derivation" if result.rederived else "the audit alone"
+        passed = [check.name for check in result.checks if check.result == "passed"]
+        how = "re-derivation" if result.rederived else f"its {' and '.join(passed)} alone"
         how += " of a part" if 0 < result.rederived < len(result.starts) else ""
-        so_far = "" if result.summary.end else ", as far as it goes: it has no end record"
+        so_far = "" if run.end else ", as far as it goes: it has no end record"
         console.print(f"Verified by {how}{so_far}.", style="green")
     elif difference := result.difference:
         first = f"Not verified: the first difference is at step {difference.step}."

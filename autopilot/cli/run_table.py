@@ -14,7 +14,7 @@ from autopilot.cli import support
 from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import redact
 from autopilot.journal import FILE_NAME
-from autopilot.journal.liveness import LOCK_FILE
+from autopilot.journal.io import LOCK_FILE
 from autopilot.reports import wording
 from autopilot.reports.overview import Overview, read_overview
 from autopilot.reports.verdict import Level

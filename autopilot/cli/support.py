@@ -15,7 +15,7 @@ from rich.console import Console
 from autopilot import journal
 from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import to_plain
-from autopilot.journal.liveness import is_live
+from autopilot.journal.io import is_live
 
 _POLL_SECONDS = 0.05
 

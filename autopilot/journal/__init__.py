@@ -1,8 +1,7 @@
 """The journal is the record of a run: an append-only JSON Lines file in its folder."""
 
 from autopilot.journal.codec import FILE_NAME, FORMAT, JournalError
-from autopilot.journal.reader import Reader, Tail, find, read, read_start
-from autopilot.journal.writer import Writer
+from autopilot.journal.io import Reader, Tail, Writer, find, read, read_start
 
 __all__ = [
     "FILE_NAME",

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
-from autopilot.journal.discarded_steps import DiscardedSteps
-from autopilot.journal.timeline import Timeline
+from autopilot.journal.timeline import DiscardedSteps, Timeline
 
 # The kinds of observation whose metrics are charted. Others are for the engine alone.
 CHARTED_KINDS = ("step", "eval", "aside")

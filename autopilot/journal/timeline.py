@@ -1,4 +1,4 @@
-"""The timeline of a run: its decisions grouped into episodes, and what each resume superseded.
+"""The timeline of a run: its episodes, and what restores and resumes have taken back.
 
 An episode is one fault and everything that was done about it. It is an intervention together with
 those just before it that the fault outlasted at once, such as two skipped updates and a rollback.
@@ -6,18 +6,61 @@ A resume goes back to a checkpoint, so the decisions taken after that checkpoint
 Every view takes both from here.
 """
 
-from collections import deque
-from collections.abc import Hashable
+import math
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from autopilot.core.records import Decision, End, Note, Outcome, Start, Verdict
-from autopilot.journal.decision_counts import DecisionCount, add_up, join_actions
 
 _KEPT = 100  # of each kind of event, this many of the first and as many of the latest
 
 EventRecord = Decision | Note | Start | End
+
+
+@dataclass(slots=True)
+class DecisionCount:
+    """How often a detector led to the same actions, over which steps, and with what outcomes.
+
+    It counts either single decisions or whole episodes. An episode is counted under the decision
+    that ended it.
+    """
+
+    detector: str
+    actions: list[str]
+    intervention: bool
+    dry_run: bool
+    count: int
+    first_step: int
+    last_step: int
+    outcomes: dict[str, int]  # by verdict; decisions without an outcome are absent
+    after: dict[str, int] = field(default_factory=dict)  # the actions that episodes tried first
+    informational: bool = False  # these decisions report no fault; see `is_informational`
+
+
+def add_up(counts: Iterable[DecisionCount | None]) -> DecisionCount | None:
+    """Merges counts of one kind. Returns None where there is nothing to merge."""
+    parts = [counted for counted in counts if counted]
+    if not parts:
+        return None
+    outcomes, after = Counter[str](), Counter[str]()
+    for part in parts:
+        outcomes.update(part.outcomes)
+        after.update(part.after)
+    return replace(
+        parts[0],
+        count=sum(part.count for part in parts),
+        first_step=min(part.first_step for part in parts),
+        last_step=max(part.last_step for part in parts),
+        outcomes=dict(outcomes),
+        after=dict(after),
+    )
+
+
+def join_actions(actions: list[str]) -> str:
+    return " + ".join(actions) or "no action"
 
 
 @dataclass(slots=True)
@@ -248,3 +291,59 @@ class Timeline:
 def _identity(decision: Decision) -> Hashable:
     """A key that is equal where a resumed run takes the same decision again."""
     return decision.id, decision.step, decision.detector
+
+
+class _Restore(NamedTuple):
+    """At `step`, the weights of step `restored` were loaded."""
+
+    step: int
+    restored: int
+    decision: int
+    undoes: bool  # it takes that decision back, instead of carrying it out
+
+
+class DiscardedSteps:
+    """Collects a run's restores, and gives the ranges of steps that they threw away."""
+
+    def __init__(self) -> None:
+        self._restores: deque[_Restore] = deque(maxlen=10_000)
+
+    def add(self, record: Decision | Outcome) -> None:
+        if record.restored_step is None:
+            return
+        if isinstance(record, Outcome):
+            self._restores.append(
+                _Restore(record.step, record.restored_step, record.decision, True)
+            )
+        elif not record.dry_run:
+            self._restores.append(_Restore(record.step, record.restored_step, record.id, False))
+
+    def cancel(self, decision_id: int | None) -> None:
+        """Forgets the latest restore if it was that decision's, since it could not be loaded."""
+        if self._restores and self._restores[-1].decision == decision_id:
+            self._restores.pop()
+
+    def resume(self, step: int, decisions: int) -> None:
+        """Forgets what followed a checkpoint, taken after so many steps and decisions."""
+        while self._restores:
+            last = self._restores[-1]
+            if last.decision <= decisions and not (last.undoes and last.step > step):
+                return
+            self._restores.pop()
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """Pairs (restored step, last discarded step), in order and without overlap."""
+        ranges: list[tuple[int, int]] = []
+        undone = set()
+        for step, restored, decision, undoes in reversed(self._restores):
+            # A restore counts only if it came before the state that the next one went back to.
+            went_back_to = ranges[-1][0] if ranges else math.inf
+            if step > went_back_to or decision in undone:
+                continue
+            if undoes:
+                undone.add(decision)
+            if step == went_back_to:
+                ranges[-1] = (restored, ranges[-1][1])
+            elif restored < step:
+                ranges.append((restored, step))
+        return ranges[::-1]

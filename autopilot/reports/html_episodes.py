@@ -3,8 +3,7 @@
 from typing import Any
 
 from autopilot.core.records import Decision
-from autopilot.journal.decision_counts import DecisionCount
-from autopilot.journal.timeline import Event, Timeline
+from autopilot.journal.timeline import DecisionCount, Event, Timeline
 from autopilot.reports import wording
 from autopilot.reports.repeats import group_repeats
 

@@ -12,9 +12,8 @@ from pydantic import TypeAdapter
 from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import to_plain
 from autopilot.journal import FILE_NAME
-from autopilot.journal.liveness import is_live
+from autopilot.journal.io import is_live, skim
 from autopilot.journal.run_facts import RunFacts
-from autopilot.journal.skim import skim
 from autopilot.reports import wording
 from autopilot.reports.verdict import Level, RunVerdict, judge
 

@@ -5,7 +5,7 @@ from html import escape
 from typing import Literal
 
 from autopilot.core.records import Status
-from autopilot.journal.decision_counts import DecisionCount
+from autopilot.journal.timeline import DecisionCount
 from autopilot.reports import wording
 from autopilot.reports.verdict import RunVerdict, headline
 

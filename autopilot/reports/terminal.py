@@ -5,8 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from autopilot.core.records import Decision, End, Finding, Note, Outcome, Start
-from autopilot.journal.decision_counts import DecisionCount
-from autopilot.journal.timeline import Event
+from autopilot.journal.timeline import DecisionCount, Event
 from autopilot.reports import wording
 from autopilot.reports.repeats import group_repeats
 from autopilot.reports.run_summary import RunSummary

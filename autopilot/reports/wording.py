@@ -7,8 +7,7 @@ from typing import Any
 
 from autopilot.core.records import Decision, Finding, Start
 from autopilot.core.redact import printable, redact
-from autopilot.journal.decision_counts import DecisionCount
-from autopilot.journal.timeline import Event
+from autopilot.journal.timeline import DecisionCount, Event
 
 _MAX_TEXT = 2000
 _MAX_ITEMS = 8

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from autopilot.core.config.steering import SteeringCommand
 from autopilot.core.errors import AutopilotError
-from autopilot.journal.liveness import is_live
+from autopilot.journal.io import is_live
 
 FOLDER = "steering"
 _LIVE = "live"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from autopilot.core.records import MEASURED, Decision, Note, Observation, Record, Start
 from autopilot.journal import Tail
+from autopilot.journal.io import skim
 from autopilot.journal.run_facts import CHARTED_KINDS
-from autopilot.journal.skim import skim
 from autopilot.trackers.downsampling import Downsampler, Point
 from autopilot.trackers.metric_names import metric_name, safe_name
 from autopilot.trackers.sync_state import SyncCursor

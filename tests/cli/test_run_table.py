@@ -14,7 +14,7 @@ from autopilot.cli import app
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import End
 from autopilot.journal import Writer
-from autopilot.journal.liveness import is_live
+from autopilot.journal.io import is_live
 from autopilot.reports import overview
 from tests.reports.records import decision, evaluation, hostile_run, rescued_run, start, steps
 
@@ -135,7 +135,7 @@ def test_an_ended_run_is_listed_without_its_journal_being_read(monkeypatch):
 
     with train(5, run_dir="autopilot-runs/run", resume=True):
         assert listed()["run"]["status"] == "live"  # from the process that holds the lock
-        probe = "from autopilot.journal.liveness import *; assert is_live(Path(sys.argv[1]))"
+        probe = "from autopilot.journal.io import *; assert is_live(Path(sys.argv[1]))"
         folder, root = Path("autopilot-runs/run").absolute(), Path(__file__).parents[2]
         subprocess.run([sys.executable, "-c", probe, folder], cwd=root, check=True)
     assert listed()["run"]["steps"] == 15 and is_live(folder) is False

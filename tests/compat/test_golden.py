@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from tests.compat import traces
 from tests.compat.engine_adapter import RULES_REVISION
 

@@ -57,12 +57,11 @@ def test_replay(cli, as_json):
 
 
 def test_replay_exits_with_1_where_a_decision_was_edited(as_json):
-    text = (RUN / "decisions.jsonl").read_text()
+    text = (RUN.parents[2] / "0.2.0/permanent_cut/run/decisions.jsonl").read_text()
     edited = text.replace('"actions":["rollback","scale_lr"]', '"actions":["skip_step"]')
     Path("edited.jsonl").write_text(edited)
     result = as_json("replay", "edited.jsonl", status=1)
-    assert not result["verified"] and set(result["difference"]) >= {"step", "recorded", "derived"}
-    assert result["difference"]["step"] == 40
+    assert not result["verified"] and result["checks"][0]["result"] == "failed"
 
 
 def test_replay_under_other_policies(as_json, own_policy):

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 import autopilot
 from autopilot import journal
 from autopilot.core.records import End, Note, Observation
-from autopilot.history.replay import replay
 from autopilot.integrations import lightning as for_lightning
 from autopilot.integrations import transformers as for_transformers
+from autopilot.journal.verify import replay
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from tests.integrations import kit
 
 TRAINERS = ["Lightning", "Transformers"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autopilot.config_loading import load_config
 from autopilot.core.engine import Engine
-from autopilot.journal.checksum import seal
+from autopilot.journal.io import seal
 
 
 def load(path):

@@ -2,8 +2,8 @@ import pytest
 
 from autopilot.core.records import End, Observation, Outcome
 from autopilot.journal import Writer
+from autopilot.journal.io import skim
 from autopilot.journal.run_facts import RunFacts
-from autopilot.journal.skim import skim
 from tests.reports.records import decision, evaluation, start, steps
 
 TRAINED = [start(), *steps(1, 40), evaluation(40, 0.5), *steps(41, 80)]

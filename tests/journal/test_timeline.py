@@ -1,11 +1,10 @@
+"""Episodes, and the decisions and steps that restores and resumes take back."""
+
+import pytest
+
 from autopilot.core.records import End, Outcome
 from autopilot.reports.run_summary import RunSummary
-from tests.reports.records import (
-    decision,
-    start,
-    streak,
-    summary_of,
-)
+from tests.reports.records import decision, start, streak, summary_of
 
 
 def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
@@ -48,3 +47,26 @@ def test_a_flood_of_decisions_is_counted_but_not_kept():
     stall, nan = run.summary().interventions
     assert (stall.count, nan.count, nan.outcomes) == (1, 1000, {"recovered": 1000})
     assert len(run.timeline.in_order()) == 201
+
+
+def undo(number, at, restored):
+    return Outcome(number, at, "no_effect", "", restored_step=restored)
+
+
+@pytest.mark.parametrize(
+    ("later", "discarded"),
+    [
+        ([decision(2, 130, restored_step=80)], [(80, 130)]),
+        ([decision(2, 130, restored_step=120)], [(100, 130)]),
+        ([decision(2, 130, restored_step=125)], [(100, 120), (125, 130)]),
+        ([decision(2, 130, restored_step=10, dry_run=True)], [(100, 120)]),
+        ([decision(2, 130, actions=["restore_best"], restored_step=110)], [(110, 130)]),
+        ([undo(1, 170, 119)], [(119, 170)]),
+        ([undo(1, 170, 120)], [(120, 170)]),
+        ([decision(2, 130, restored_step=80), undo(2, 140, 129)], [(100, 120), (129, 140)]),
+        ([decision(2, 130, restored_step=80), start(125, decisions=1)], [(100, 120)]),
+        ([undo(1, 170, 119), start(125, decisions=1)], [(100, 120)]),
+    ],
+)
+def test_only_steps_that_the_model_lost_are_discarded(later, discarded):
+    assert summary_of([decision(1, 120, restored_step=100), *later]).discarded == discarded

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from tests.launcher import scenes
 from tests.launcher.launch import RUN, journals, python
 from tests.trackers.support import OfflineRun, curve

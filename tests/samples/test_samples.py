@@ -12,8 +12,9 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from autopilot.reports.html import write_report
+from autopilot.reports.run_summary import RunSummary
 from autopilot.training.checkpoints import manifest
 from tests import toy
 
@@ -50,13 +51,14 @@ def test_the_current_formats_have_a_sample():
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_stored_run_is_read_whole(sample):
-    result = replay(journal.read(sample))
+    summary = RunSummary()
+    result = replay(journal.read(sample), summary.add)
     assert [(d.step, d.actions, d.outcome) for d in result.decisions] == [
         (10, ["skip_step"], "recovered"),
         (70, ["rollback", "scale_lr"], "recovered"),
     ]
-    assert result.verified and (result.summary.steps, result.summary.resumes) == (90, 1)
-    write_report(result.summary, Path("report.html"))
+    assert result.verified and (summary.steps, summary.resumes) == (90, 1)
+    write_report(summary, Path("report.html"))
     assert "rolled back to step 50" in Path("report.html").read_text()
 
 

@@ -9,8 +9,7 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.history.audit import Audit
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from autopilot.steering import mailbox, mlflow_tag
 from autopilot.steering.parsing import parse_actions, parse_policies
 from tests import toy
@@ -215,10 +214,6 @@ def test_a_journal_whose_command_was_changed_does_not_verify():
         "stop"
     ]
     assert not replay(records).verified
-    audit = Audit()  # which must notice by itself, for a journal of other rules
-    for record in records:
-        audit.add(record)
-    assert list(audit.violations) == ["policies"]
 
 
 class Explode(autopilot.Action):

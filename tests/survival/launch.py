@@ -11,7 +11,7 @@ import torch
 
 from autopilot import journal
 from autopilot.core.records import Decision, End, Note
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -22,7 +22,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torchdata.stateful_dataloader",
         "autopilot.api",
-        "autopilot.history.replay",
+        "autopilot.journal.verify",
     ]
 )
 DEADLINE = 120  # only a deadlock takes this long

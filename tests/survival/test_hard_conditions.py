@@ -12,7 +12,7 @@ import torch
 import autopilot
 from autopilot import journal
 from autopilot.core.registry import DETECTORS
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from autopilot.training import run_folder, watchdog
 from tests import toy
 from tests.survival import launch

@@ -7,7 +7,7 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.history.replay import replay
+from autopilot.journal.verify import replay
 from autopilot.training import memory
 from tests import toy
 from tests.survival import launch

@@ -6,8 +6,8 @@ import torch
 import autopilot
 from autopilot import journal
 from autopilot.config_loading import load_config
-from autopilot.history.replay import replay
-from autopilot.history.what_if import what_if
+from autopilot.journal.verify import replay
+from autopilot.journal.what_if import what_if
 from tests import toy
 
 CONFIG = toy.QUIET | {"checkpoint": {"every_steps": 50}}

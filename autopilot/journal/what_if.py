@@ -1,46 +1,50 @@
 """Works out what other policies would have decided on a recorded run, by today's rules."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from autopilot.core.commands import records_in
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Decision, Observation, Record, Start
-from autopilot.history.audit.base import describe
-from autopilot.history.rederivation import Difference
-from autopilot.history.replay import Replay
-from autopilot.reports.run_summary import RunSummary
+from autopilot.journal.verify import Difference, Replay, describe
 
 
 @dataclass(slots=True)
 class WhatIf:
     """The decisions of the other policies, and where they first differ from the recorded ones."""
 
-    summary: RunSummary = field(default_factory=RunSummary)
     decisions: list[Decision] = field(default_factory=list)
     parting: Difference | None = None  # the first intervention that differs
 
 
-def what_if(records: Iterable[Record], config: Config, recorded: Replay) -> WhatIf:
-    """Runs `config` over the records. `recorded` is their replay, which lists the resumes."""
+def what_if(
+    records: Iterable[Record],
+    config: Config,
+    recorded: Replay,
+    on_record: Callable[[Record], object] = lambda record: None,
+) -> WhatIf:
+    """Runs `config` over the records. `recorded` is their replay, which lists the resumes.
+
+    `on_record` gets the records of the imagined run: the measurements and the other decisions.
+    """
     result = WhatIf()
     first = recorded.starts[0]
     engine = Engine(config, first.setup)
-    result.summary.add(first)
+    on_record(first)
     for record in _surviving(records, recorded.starts):
         if isinstance(record, Start):
             if record.engine:  # not every snapshot comes through a resume
                 kept = [snapshot["step"] for snapshot in record.engine["snapshots"]]
                 engine.resume([*kept, "best", "trial"])
             continue
-        result.summary.add(record)
+        on_record(record)
         for made in records_in(engine.observe(record)):
             if isinstance(made, Decision):  # an outcome would rest on losses they did not cause
                 made.dry_run = True
                 result.decisions.append(made)
-                result.summary.add(made)
+                on_record(made)
     result.parting = _first_difference(recorded.decisions, result.decisions)
     return result
 

@@ -14,8 +14,9 @@ from rich.console import Console
 import autopilot
 from autopilot import journal
 from autopilot.cli import replay_and_report, support
+from autopilot.journal.verify import replay
 from tests import toy
-from tests.journal.editing import load, save
+from tests.journal.editing import first, load, save
 
 SAMPLES = sorted((Path(__file__).parents[1] / "samples").glob("format-*"))
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
@@ -97,3 +98,33 @@ def test_a_resume_goes_on_past_damaged_lines_and_names_them(sample, capsys):
             assert "upgrade" in str(error)
             continue
         assert pilot.steps == 91 and f"line {len(lines) + 1}:" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A run that was rolled back, and then resumed."""
+    folder = tmp_path_factory.mktemp("resumed")
+    for _ in range(2):
+        model = toy.network()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        options = {"config": toy.QUIET, "run_dir": folder, "resume": True}
+        with autopilot.wrap(model, optimizer, **options) as pilot:
+            toy.train(pilot, model, optimizer, 6, before=toy.poison(model, 4))
+    return folder / journal.FILE_NAME
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "inside", "change"),
+    [
+        ("decision", 4, None, {"actions": [1]}),
+        ("start", 6, "engine", {"progress": "x"}),
+        ("start", 0, "setup", {"trainable": "x"}),
+    ],
+)
+def test_a_wrong_type_deep_in_a_record_is_named_by_its_line(recorded, kind, step, inside, change):
+    lines = load(recorded)
+    record = first(lines, kind, step=step)
+    (record[inside] if inside else record).update(change)
+    save("edited.jsonl", lines)
+    with pytest.raises(journal.JournalError, match=f"line {lines.index(record) + 1}:"):
+        replay(journal.read(Path("edited.jsonl")))
