@@ -4,7 +4,8 @@ from pathlib import Path
 
 from autopilot import notifications
 from autopilot.cli import support
-from autopilot.config_loading import DEFAULTS_FILE, load_config
+from autopilot.config_loading import load_config
+from autopilot.config_loading.presets import DEFAULTS_FILE
 from autopilot.core.config.conditions import MetricTest
 from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.config.schema import json_schema
@@ -17,6 +18,7 @@ _HEAD = """\
 
 tracker: auto          # or mlflow, wandb, none
 # clip_norm: 1.0       # or auto; off by default
+# defaults: cautious   # repair only NaNs and lack of memory; or bold
 # dry_run: true        # record what would be done, and do none of it
 # notify: [https://example.com/hook]  # or set AUTOPILOT_NOTIFY, since it is a secret
 # checkpoint: {{every_steps: 1000}}
@@ -24,11 +26,16 @@ tracker: auto          # or mlflow, wandb, none
 #   overfitting: {{monitor: val_accuracy, mode: max}}
 
 # Policies for a detector replace its default ones; the other detectors keep theirs.
-# policies:
-#   - when: overfitting
-#     do: alert
-#   - when: {{metric: loss, above: 0.6, after_step: 5000}}
-#     do: stop
+policies:
+  # Early stopping. Without this policy, overfitting only alerts and keeps best.pt.
+  - when: overfitting
+    if: {{improved: true}}
+    do: [restore_best, stop]
+  - when: overfitting
+    do: alert
+    limit: 1
+  # - when: {{metric: loss, above: 0.6, after_step: 5000}}
+  #   do: stop
 
 """
 

@@ -1,24 +1,21 @@
 """Turns what a user hands over (a path, a dict, a `Config` or nothing) into a resolved config."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from autopilot.config_loading.presets import own_policies, with_defaults
 from autopilot.config_loading.yaml_file import YamlFile
 from autopilot.core.actions.base import Action
 from autopilot.core.config.model import Config
-from autopilot.core.config.policy import Policy
 from autopilot.core.errors import ConfigError
 from autopilot.core.redact import printable
 from autopilot.core.registry import DETECTORS
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
-
-DEFAULTS_FILE = Path(__file__).with_name("defaults.yaml")
 
 _LACKING = {
     "clip_norm": "there is no clip_norm to scale; set one, as in `clip_norm: 1.0`",
@@ -51,21 +48,9 @@ def load_config(
     return _resolved(config)
 
 
-def without_default_stop(config: Config) -> Config:
-    """For a loop that never reads `should_stop`: overfitting only alerts, unless it has a policy.
-
-    `config` is one as it was written, not yet resolved.
-    """
-    if not config.defaults or config.guards("overfitting"):
-        return config
-    alert = {"when": "overfitting", "do": "alert", "cooldown": 2000, "limit": 1}
-    return config.model_copy(update={"policies": (*config.policies, Policy.model_validate(alert))})
-
-
 def expects_a_clip(config: Config) -> bool:
     """Whether a policy of the user's scales a clip. Only the first update shows if there is one."""
-    defaults = [policy.do for policy in _defaults().policies]
-    own = [policy for policy in config.policies if policy.do not in defaults]
+    own = own_policies(config)
     return any(action.needs == "clip_norm" for policy in own for action in policy.do)
 
 
@@ -125,35 +110,12 @@ def _located(location: Sequence[str | int], problem: str, file: YamlFile | None)
 
 
 def _resolved(config: Config) -> Config:
-    policies = list(config.policies)
-    for policy in _default_policies(config.defaults):
-        when = tuple(name for name in policy.when if not config.guards(str(name)))
-        if when:
-            policies.append(policy.model_copy(update={"when": when}))
+    policies = with_defaults(config)
     in_force = {name for policy in policies for name in policy.when if isinstance(name, str)}
     detectors = {
         name: config.settings_for(name)
         for name in DETECTORS
         if name in in_force or name in config.detectors
     }
-    resolved = {"policies": tuple(policies), "defaults": False, "detectors": detectors}
+    resolved = {"policies": policies, "defaults": False, "detectors": detectors}
     return config.model_copy(update=resolved)
-
-
-def _default_policies(choice: bool | str) -> tuple[Policy, ...]:
-    if choice != "cautious":
-        return _defaults().policies if choice else ()
-    repaired = ("nan", "oom")
-    policies = []
-    for policy in _defaults().policies:
-        acts = any(action.intervenes for action in policy.do)
-        if when := tuple(name for name in policy.when if name in repaired or not acts):
-            policies.append(policy.model_copy(update={"when": when}))
-    damage = ["gradient_explosion", "divergence", "loss_spike"]
-    alert = {"when": damage, "if": {"lasting": True}, "do": "alert", "cooldown": 2000}
-    return (*policies, Policy.model_validate(alert))
-
-
-@cache
-def _defaults() -> Config:
-    return Config.model_validate(YamlFile(DEFAULTS_FILE).data)

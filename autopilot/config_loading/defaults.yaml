@@ -35,9 +35,6 @@ policies:
     if: {kind: clip_bound}
     do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
     limit: 4
-  - when: overfitting
-    if: {improved: true}
-    do: [restore_best, stop]
   - when: oom
     if: {can_split: true}
     do: halve_batch
@@ -50,7 +47,13 @@ policies:
     if: {cause: unknown}
     do: alert
     cooldown: 2000
-  - when: [overfitting, stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
+  - when: overfitting
+    if: {improved: true}
+    do: {alert: "to stop early on the best weights, set `defaults: bold`"}
+    cooldown: 2000
+    limit: 1
+  - {when: overfitting, if: {improved: false}, do: alert, cooldown: 2000, limit: 1}
+  - when: [stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
     do: alert
     cooldown: 2000
     limit: 1

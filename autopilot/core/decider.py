@@ -92,8 +92,9 @@ class Decider:
             restorer.commands.append(RunAction(action, decision))
         decision.gave_up = context.stop and (decision.gave_up or detector.fatal)
         decision.effects = state.overrides.in_force()
+        if context.mute or (self._dry_run and context.stop):
+            run.muted.append(finding.detector)
         if self._dry_run:
-            run.muted += [finding.detector] * context.stop
             self.emit(WriteRecord(decision))
             return context.skip_update
         if decision.restored_step is not None:

@@ -24,7 +24,7 @@ class Responder:
         """Completes a finding and has it answered. Returns whether to skip the update."""
         run = self._state.run
         if finding.detector in run.muted:
-            return True
+            return self.config.dry_run  # there, it stands for a stop
         if "rank" in seen.facts:
             finding.evidence.setdefault("rank", seen.facts["rank"])
             finding.message += f" (on rank {seen.facts['rank']})"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autopilot.config_loading import load_config, without_default_stop
+from autopilot.config_loading import load_config
 from autopilot.config_loading.yaml_file import YamlFile
 from autopilot.core.config.model import Config
 from autopilot.core.config.trackers import Trackers
@@ -17,13 +17,12 @@ class LaunchConfig(NamedTuple):
 
 
 def launch_config(path: str | None) -> LaunchConfig:
-    """The user's config, with three other defaults. What the file spells out holds.
+    """The user's config, with two other defaults. What the file spells out holds.
 
-    Overfitting only alerts, since the script cannot be asked to stop. Checkpoints and SIGTERM are
-    left to the script, which could not resume from autopilot's. No tracker run is started, since
-    that could race with the script's own first use of the same store.
+    Checkpoints and SIGTERM are left to the script, which could not resume from autopilot's. No
+    tracker run is started, since that could race with the script's own first use of the same store.
     """
-    given = without_default_stop(without_default_checkpoints(_as_written(path)))
+    given = without_default_checkpoints(_as_written(path))
     tracker = given.tracker.model_copy(update={"auto": False})
     return LaunchConfig(given.model_copy(update={"tracker": tracker}), given.tracker)
 

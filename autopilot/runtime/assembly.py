@@ -7,10 +7,12 @@ from pathlib import Path
 
 import autopilot
 from autopilot import journal
+from autopilot.config_loading.presets import RunKind, narrowed
 from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Start
 from autopilot.core.rules import RULES_REVISION
+from autopilot.runtime import sweeps
 from autopilot.runtime.checkpoint_files import CheckpointFiles
 from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
 from autopilot.runtime.controller import Controller
@@ -78,6 +80,8 @@ def assemble(
     objects: TrainingObjects, config: Config, options: SessionOptions, ranks: Ranks, run_dir: Path
 ) -> Components:
     """Opens the run in `run_dir`. Nothing is hooked yet, and no thread watches it."""
+    kind: RunKind | None = "search" if any(ranks.gather(sweeps.in_trial())) else None
+    config = narrowed(config, kind)
     recorder = Recorder(run_dir, config, ranks.rank)
     layout = RankLayout(objects, ranks)
     live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
@@ -143,10 +147,11 @@ def assemble(
     steering = Steering(
         sources.mailbox, config, objects, live, controller, recorder, is_resumable, share_metrics
     )
+    steering.run_kind = kind
     loop = LoopState(objects, step + 1, options.total_steps, ranks.size)
     checks = CheckRunner(loop, config.guards, recorder.warn)
     changes = WeightChanges(live, recorder.warn)
-    validations = Validations(ranks, recorder, live, meter, controller, checks, changes)
+    validations = Validations(ranks, recorder, live, meter, controller, checks, changes, ending)
     cycle = UpdateCycle(
         objects,
         ranks,

@@ -16,6 +16,7 @@ class Ending:
         self._weights, self._recorder = weights, recorder
         self._name: str | None = None  # of the file, while it is yet to be written
         self._path: Path | None = None
+        self._has_best_file = False
 
     def stopped(self, reason: str, gave_up: bool, restored_best: bool) -> None:
         """Any thread may call it."""
@@ -29,6 +30,18 @@ class Ending:
             with self._recorder.guarded("saving the final weights"):
                 self._path = self._weights.save_current(name, together)
                 self._recorder.announce(f"the weights that the run ended with are in {self._path}")
+
+    def keep_best(self) -> None:
+        """Writes the best weights at once, since the run may be killed. Every rank must call it."""
+        self._has_best_file = True
+        with self._recorder.guarded("saving the best weights"):
+            if path := self._weights.save_best(BEST, together=True):
+                self._recorder.announce(f"the best validation's weights so far are in {path}")
+
+    def renew_best(self) -> None:
+        """After a better validation. Shards cannot wait for `close`, as they need all ranks."""
+        if self._has_best_file and self._weights.sharded:
+            self.keep_best()
 
     def error(self, reason: str, gave_up: bool) -> TrainingStopped:
         """The exception for a loop that goes on after the stop."""

@@ -15,7 +15,6 @@ class LaunchedSession:
     def __init__(self, parts: Components, make_way: Callable[[], None]) -> None:
         self._parts = parts
         self.make_way = make_way
-        parts.steering.loop_can_stop = False
 
     @property
     def best(self) -> tuple[int, float] | None:

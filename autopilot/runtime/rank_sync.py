@@ -2,6 +2,7 @@
 
 import time
 
+from autopilot.core.loss_stats import moments
 from autopilot.core.records import Observation
 from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
 from autopilot.runtime.controller import Controller
@@ -37,6 +38,9 @@ class RankSync:
             self._copy_from_rank0()
         self._heartbeat.phase = "loop"
         self._schedule.agree_on(CheckpointRequest(int(merged.checkpoint_request or 0)))
+        if merged.validation:  # rare, and `overfitting` reads the other metrics too
+            merged.validation |= _means(self._ranks.gather(mine.validation))
+            mine.validation = {}
         steps = self._controller.steps
         for step, unshared in ((steps + 1, mine.numbers), (steps, mine.validation)):
             if unshared:
@@ -54,3 +58,9 @@ class RankSync:
             with controller.lock:
                 controller.load_engine_state(state)
                 self._recorder.decisions[:] = decisions
+
+
+def _means(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the ranks that have reported it."""
+    names = dict.fromkeys(name for metrics in by_rank for name in metrics)
+    return {name: moments([one[name] for one in by_rank if name in one])[0] for name in names}

@@ -78,8 +78,8 @@ class Resumer:
             self.best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
         if not all(self.ranks.gather(self.live.has("best"))):
             self.live.store.drop("best")
-            if self.config.uses("restore_best"):
+            if self.config.keeps_best:
                 recorder.warn(
                     f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
-                    "restore_best can go back only to the best validation from here on"
+                    "the best validation is sought anew from here on"
                 )

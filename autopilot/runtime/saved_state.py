@@ -14,7 +14,7 @@ def save_state(parts: Components, config: Config) -> dict[str, Any]:
     """Plain data with no weights. The best weights go to the run folder, which it names."""
     controller, recorder = parts.controller, parts.recorder
     recorder.flush()
-    if config.uses("restore_best"):
+    if config.keeps_best:
         with recorder.guarded("saving the best weights"):
             parts.best_weights.save(recorder.run_dir, controller.best, controller.steps)
     return {

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autopilot.config_loading import load_config, unmet_need, without_default_stop
+from autopilot.config_loading import load_config, unmet_need
+from autopilot.config_loading.presets import RunKind, narrowed
 from autopilot.core.config.model import Config
 from autopilot.core.config.steering import SteeringCommand, policy_keys
 from autopilot.core.errors import ConfigError
@@ -68,7 +69,7 @@ class Steering:
         share_metrics: Callable[[], None],
     ) -> None:
         self.waiting = False
-        self.loop_can_stop = True  # false for a script that knows nothing of autopilot
+        self.run_kind: RunKind | None = None  # it narrows the defaults of new policies too
         self._is_resumable, self._share_metrics = is_resumable, share_metrics
         self._mailbox, self._config, self._objects = mailbox, config, objects
         self._live, self._controller, self._recorder = live, controller, recorder
@@ -145,10 +146,7 @@ class Steering:
 
     def _resolve(self, policies: dict[str, Any], lacks: Sequence[str]) -> dict[str, Any]:
         old = self._config
-        new = load_config(policies | {"clip_norm": old.clip_norm}, lacks)
-        if not self.loop_can_stop:
-            written = Config.model_validate(policies | {"clip_norm": old.clip_norm})
-            new = load_config(without_default_stop(written), lacks)
+        new = narrowed(load_config(policies | {"clip_norm": old.clip_norm}, lacks), self.run_kind)
         for name, detector in DETECTORS.items():
             needs_setup = not _ALWAYS_MEASURED.issuperset(detector.sees)
             needs_setup |= getattr(detector, "names_a_mistake", False)

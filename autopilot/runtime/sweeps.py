@@ -6,11 +6,53 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.reports.wording import plural
 from autopilot.training.run_folder import DEFAULT_PARENT
+
+# The modules in which Optuna and Ray Tune call a trial.
+_TRIAL_RUNNERS = ("optuna.study._optimize", "ray.tune.trainable.")
+
+
+def in_trial() -> bool:
+    """Whether the caller is a trial of a search, and not merely in a process that has one."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    return (
+        "WANDB_SWEEP_ID" in os.environ
+        or _in_hydra_multirun()
+        or any(_module(frame).startswith(_TRIAL_RUNNERS) for frame in frames)
+        or any(map(_fits_a_candidate, frames))
+        or ("optuna" in sys.modules and any(map(_holds_running_trial, frames)))
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _in_hydra_multirun() -> bool:
+    hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    return bool(hydra and hydra.initialized() and "num" in hydra.get().job)
+
+
+def _fits_a_candidate(frame: FrameType) -> bool:
+    """scikit-learn's searches pass `parameters`, and its plain cross-validation does not."""
+    scores = _module(frame) == "sklearn.model_selection._validation"
+    return scores and bool(frame.f_locals.get("parameters"))
+
+
+def _holds_running_trial(frame: FrameType) -> bool:
+    """Between `study.ask()` and `study.tell()`, none of Optuna's own code is on the stack."""
+    optuna = sys.modules["optuna"]
+    return any(
+        running.number == value.number
+        for value in list(frame.f_locals.values())
+        if issubclass(type(value), optuna.Trial)
+        for running in value.study.get_trials(False, [optuna.trial.TrialState.RUNNING])
+    )
 
 
 class RunName:
@@ -22,12 +64,7 @@ class RunName:
         RunName._runs += 1
         self._name = run_dir.name
         # The first of several runs cannot know of the others, but may have been given a name.
-        self._always = (
-            _in_optuna_trial()
-            or "ray.tune" in sys.modules
-            or "WANDB_SWEEP_ID" in os.environ
-            or run_dir.parent.name != DEFAULT_PARENT
-        )
+        self._always = in_trial() or run_dir.parent.name != DEFAULT_PARENT
 
     def shown(self) -> str:
         return self._name if self._always or RunName._runs > 1 else ""
@@ -62,7 +99,7 @@ def stop_error_class() -> type[TrainingStopped]:
 
 def _in_optuna_trial() -> bool:
     frames = traceback.walk_stack(None) if "optuna" in sys.modules else ()
-    return any(str(frame.f_globals.get("__name__")).startswith("optuna.") for frame, _ in frames)
+    return any(_module(frame).startswith("optuna.") for frame, _ in frames)
 
 
 @functools.cache

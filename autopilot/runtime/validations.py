@@ -5,8 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from autopilot.core.records import Facts, Observation
+from autopilot.core.records import Decision, Facts, Observation
 from autopilot.runtime.controller import Controller
+from autopilot.runtime.ending import Ending
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt, Update
 from autopilot.runtime.weight_changes import WeightChanges
@@ -28,7 +29,9 @@ class Validations:
         controller: Controller,
         checks: CheckRunner,
         changes: WeightChanges,
+        ending: Ending,
     ) -> None:
+        self._ending = ending
         self._ranks, self._recorder, self._live, self._meter = ranks, recorder, live, meter
         self._controller, self._checks, self._changes = controller, checks, changes
 
@@ -60,7 +63,14 @@ class Validations:
             if not facts["damaged"]:
                 self._recorder.warn("a validation metric is not finite, though the weights are")
         seen = Observation("eval", self._controller.steps, time.time(), metrics, facts)
-        return self._controller.decide(seen, attempt)
+        controller, decisions = self._controller, self._recorder.decisions
+        best, known = controller.best, len(decisions)
+        update = controller.decide(seen, attempt)
+        if any(map(_leaves_overfitting, decisions[known:])):
+            self._ending.keep_best()
+        elif controller.best != best:
+            self._ending.renew_best()
+        return update
 
     def _decide_now(self) -> None:
         if change := next(filter(None, self._ranks.gather(self._changes.take_expected())), None):
@@ -69,3 +79,10 @@ class Validations:
         if not self._meter.has_batch_in_hand():
             self._live.keep_buffers()
         self.decide(self._meter.validation.take(), None)
+
+
+def _leaves_overfitting(decision: Decision) -> bool:
+    """Whether the model is left with worse weights than it had."""
+    return decision.detector == "overfitting" and not (
+        decision.acted and "restore_best" in decision.actions
+    )

@@ -23,6 +23,7 @@ class Fault:
     window = (0.15, 0.75)  # where in the run it may begin
     duration = 1  # in steps
     clip_norm: float | None = None  # the user's own setting
+    stops_early = False  # the user has asked for early stopping
     jobs: tuple[str, ...] = ()  # the only jobs that meet it, if it names any
 
     def __init__(self, name: str, job: Job, seed: int) -> None:
@@ -177,6 +178,7 @@ class Overfitting(Fault):
     """The same number of steps on a training set small enough to learn by heart."""
 
     window = (0.0, 0.0)
+    stops_early = True
 
     def training_set(self) -> Batch:
         return self.data.scarce(self.noise)

@@ -65,7 +65,12 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
     fault.step = 1
     scheduler = LambdaLR(optimizer, lambda updates: job.schedule(updates) * fault.rate_factor())
     arm = make_arm(
-        model, optimizer, scheduler, GradScaler("cpu", enabled=job.fp16), fault.clip_norm
+        model,
+        optimizer,
+        scheduler,
+        GradScaler("cpu", enabled=job.fp16),
+        fault.clip_norm,
+        stops_early=fault.stops_early,
     )
     rows = fault.training_set()
     batches = islice(epochs(rows, job.batch_size, fault.seed, data.shuffled), job.steps)

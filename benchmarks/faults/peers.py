@@ -34,6 +34,7 @@ class Arm:
     scaler: GradScaler  # disabled in fp32
     clip_norm: float | None
     name: str = "run"  # tells apart the optimizers of one job
+    stops_early: bool = False
     interventions: list[Event] = field(default_factory=list)
     alerts: list[Event] = field(default_factory=list)
 

@@ -13,7 +13,11 @@ class Wrapped(Arm):
     """What the styles share: `wrap`, reporting validation losses, and stopping when asked."""
 
     def settings(self) -> dict[str, object]:
-        return {**QUIET, "clip_norm": self.clip_norm}
+        return {
+            **QUIET,
+            "clip_norm": self.clip_norm,
+            "defaults": "bold" if self.stops_early else True,
+        }
 
     def open(self) -> None:
         self.pilot = autopilot.wrap(

@@ -144,7 +144,7 @@ def test_init_writes_a_valid_file_and_keeps_an_existing_one(command):
     assert command("init")[0] == 0
     code, text = command("validate", "policies.yaml")
     assert code == 0 and "restore_best, stop" in text
-    assert load_unresolved(Path("policies.yaml")).policies == ()  # `autopilot run` has its own
+    assert load_unresolved(Path("policies.yaml")).uses("restore_best")
     Path("policies.yaml").write_text("mine")
     assert command("init")[0] == 2 and Path("policies.yaml").read_text() == "mine"
 

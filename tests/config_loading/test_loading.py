@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 
 import autopilot
-from autopilot.config_loading import DEFAULTS_FILE, load_config
+from autopilot.config_loading import load_config
+from autopilot.config_loading.presets import DEFAULTS_FILE
 from autopilot.config_loading.yaml_file import YamlFile
 from autopilot.core.config.schema import json_schema
 
@@ -56,7 +57,7 @@ def test_yaml_dicts_and_objects_agree_and_resolving_twice_changes_nothing():
     config = load(TEXT)
     assert config == load_config(autopilot.Config(clip_norm=1e-3, policies=policies))
     assert config == load_config({"clip_norm": 1e-3, "policies": policies})
-    assert config == load_config(json.loads(json.dumps(config.dump())))
+    assert config.dump() == load_config(json.loads(json.dumps(config.dump()))).dump()
     assert load("") == load("# nothing\n") == load_config(None)
 
 

@@ -193,7 +193,8 @@ FALL = [2.0, 1.4, 1.1, 1.0]
 @pytest.mark.parametrize(
     ("values", "found"),
     [
-        ([*FALL, 1.1, 1.2, 1.3], True),
+        ([*FALL, 1.1, 1.2, 1.3, 1.4], True),
+        ([*FALL, 1.1, 1.2, 1.3, 1.0, 0.9], False),
         ([*FALL, 1.03, 1.03, 1.04, 1.04], False),
         ([*FALL, 1.5, 1.4, 0.99, 0.98], False),
         ([*FALL, 1.1, 0.98, 1.08, 0.92, 1.07, 0.99, 1.1, *[1.02] * 40], False),
@@ -208,8 +209,8 @@ def test_overfitting_is_a_clear_and_lasting_rise(values, found):
 
 
 def test_the_direction_of_a_metric_follows_from_its_name():
-    engine = engine_for(detectors={"overfitting": {"monitor": "val_accuracy"}})
-    (decision,) = feed(engine, evals([0.5, 0.8, 0.9, 0.85, 0.8, 0.7], "val_accuracy"))
+    engine = engine_for(defaults="bold", detectors={"overfitting": {"monitor": "val_accuracy"}})
+    (decision,) = feed(engine, evals([0.5, 0.8, 0.9, 0.85, 0.8, 0.7, 0.6], "val_accuracy"))
     assert decision.restored_step == 30
 
 
@@ -290,7 +291,7 @@ def test_a_validation_loss_that_is_mending_is_no_overfitting():
 @pytest.mark.parametrize("rises", [[0.55, 0.6, 0.7, 0.8, 0.9], [0.5 + i / 50 for i in range(1, 9)]])
 def test_a_plain_v_is_overfitting_however_high_the_training_loss_began(rises):
     run = [step_of(1, {"loss": 50.0}), *evals([1.0, 0.8, 0.6, 0.5, *rises])]
-    (decision,) = feed(engine_for(), run)
+    (decision,) = feed(engine_for(defaults="bold"), run)
     assert (decision.step, decision.restored_step) == (80, 40)
     noisy = [step_of(1, {"loss": 50.0}), *evals([1.0, 0.6, 0.8, 0.5, *rises])]
     assert feed(engine_for(), noisy) == []

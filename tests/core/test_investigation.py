@@ -164,7 +164,7 @@ def test_an_open_investigation_survives_a_resume(cut):
 
 
 def test_overfitting_on_new_data_does_not_restore_the_best_of_the_old():
-    engine = engine_for()
+    engine = engine_for(defaults="bold")
     values = {100: 0.5, 200: 0.2, 450: 2.0, 500: 1.4, 550: 1.1, 600: 1.0}
     values |= {650: 1.3, 700: 1.6, 750: 1.9, 800: 2.2, 850: 2.5}
     decisions = []

@@ -37,7 +37,7 @@ def test_lightnings_ema_is_rolled_back_and_a_healthy_one_keeps_its_bits():
 
 
 def test_restore_best_leaves_the_average_that_was_validated():
-    callback = for_lightning.AutopilotCallback(QUIET)
+    callback = for_lightning.AutopilotCallback(QUIET | {"defaults": "bold"})
     net = kit.Lightning().train(kit.overfitting(), callback, EMAWeightAveraging(decay=0.5))
     assert callback.pilot.decisions[-1].actions == ["restore_best", "stop"]
     assert kit.validation_loss(net) == min(kit.series(callback.pilot, "val_loss", "eval"))

@@ -87,19 +87,19 @@ def test_a_checkpoint_made_without_autopilot_can_be_resumed(trainer):
 
 
 def test_restore_best_reaches_back_past_a_resume(trainer):
-    job, first = kit.overfitting(save_every=4), trainer.Callback(QUIET)
+    job, first = kit.overfitting(save_every=4), trainer.Callback(QUIET | {"defaults": "bold"})
     best = kit.weights(trainer.train(job, first))
     (stop,) = first.pilot.decisions
     job.resume_from, job.save_every = stop.restored_step + 8, None
     assert job.resume_from < stop.step
 
-    second = trainer.Callback(QUIET)
+    second = trainer.Callback(QUIET | {"defaults": "bold"})
     assert torch.equal(kit.weights(trainer.train(job, second)), best)
     assert [d.restored_step for d in second.pilot.decisions] == [stop.restored_step]
     assert kit.replays(second.pilot)
 
     shutil.rmtree(first.pilot.run_dir)
-    third = trainer.Callback(QUIET)
+    third = trainer.Callback(QUIET | {"defaults": "bold"})
     trainer.train(job, third)
     assert f"the best weights, from step {stop.restored_step}, are not" in kit.warnings(third.pilot)
     assert third.pilot.decisions[0].restored_step >= job.resume_from

@@ -75,7 +75,7 @@ def test_a_rollback_compiles_nothing_and_the_cut_holds(hand_over):
 
 
 def test_overfitting_stops_with_the_best_weights():
-    net, pilot = train(kit.overfitting(), CONFIG)
+    net, pilot = train(kit.overfitting(), CONFIG | {"defaults": "bold"})
     assert pilot.should_stop
     assert kit.validation_loss(net) == min(kit.series(pilot, "val_loss", "eval"))
 

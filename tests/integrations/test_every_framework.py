@@ -77,7 +77,7 @@ def test_damaged_weights_are_rolled_back_and_the_cut_holds(framework, precision)
 
 
 def test_overfitting_stops_the_run_with_the_best_weights(framework):
-    callback = framework.Callback(QUIET)
+    callback = framework.Callback(QUIET | {"defaults": "bold"})
     net = framework.train(kit.overfitting(), callback)
     pilot = callback.pilot
     assert kit.decided(pilot) == [(framework.steps, "overfitting", ["restore_best", "stop"])]

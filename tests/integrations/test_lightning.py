@@ -35,7 +35,7 @@ class Manual(kit.Module):
 
 
 def test_a_stop_overrides_min_steps_for_this_fit_only(lightning):
-    callback = AutopilotCallback(QUIET)
+    callback = AutopilotCallback(QUIET | {"defaults": "bold"})
     lightning.train(kit.overfitting(settings={"min_steps": 200, "min_epochs": 40}), callback)
     assert lightning.steps == callback.pilot.decisions[0].step < 100
     assert (lightning.trainer.min_steps, lightning.trainer.min_epochs) == (200, 40)

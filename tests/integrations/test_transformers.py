@@ -121,7 +121,9 @@ def test_evaluation_metrics_go_by_either_name(monitor):
             output.metrics["eval_report"] = {"not": "a number"}
             return output
 
-    callback = AutopilotCallback(QUIET | {"detectors": {"overfitting": {"monitor": monitor}}})
+    callback = AutopilotCallback(
+        QUIET | {"defaults": "bold", "detectors": {"overfitting": {"monitor": monitor}}}
+    )
     framework = kit.Transformers()
     framework.train(Job(40, validate_every=2), callback, trainer=Scored)
     assert callback.pilot.decisions[0].restored_step == 2

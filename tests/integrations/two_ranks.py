@@ -31,14 +31,14 @@ def sharded(trainer):
 
     settings = {"strategy": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}
     job = kit.overfitting(ranks=2, clip=1.0, after_step=ruin, settings=settings)
-    callback = trainer.Callback(QUIET, "sharded")
+    callback = trainer.Callback(QUIET | {"defaults": "bold"}, "sharded")
     net = trainer.train(job, callback, module=Sharded)
     return {"decisions": kit.decided(callback.pilot), "val_loss": kit.validation_loss(net)}
 
 
 def scenarios(trainer, rank):
     def run(name, job):
-        callback = trainer.Callback(QUIET, name)
+        callback = trainer.Callback(QUIET | {"defaults": "bold"}, name)
         net = trainer.train(job, callback)
         found[name] = {
             "weights": kit.weights(net).tolist(),

@@ -56,7 +56,7 @@ def test_what_a_config_spells_out_holds():
         return [action.name for p in policies if "overfitting" in p.when for action in p.do]
 
     default = launch_config(None).config
-    assert overfitting(default) == ["alert"] and not default.tracker.auto
+    assert overfitting(default) == overfitting(None) and not default.tracker.auto
     assert not default.checkpoint.on_sigterm and default.checkpoint.every_minutes is None
     Path("own.yaml").write_text(
         "tracker: mlflow\ncheckpoint: {every_steps: 5}\nclip_norm:\n"

@@ -69,7 +69,7 @@ def test_overfitting_stops_on_the_best_weights(monitor):
     y[:10] = (y[:10] + 1) % 3
     seen = []
     tuning = {"overfitting": {"monitor": monitor, "mode": "max" if monitor == "fit" else "min"}}
-    with toy.wrap(model, optimizer, detectors=tuning) as pilot:
+    with toy.wrap(model, optimizer, defaults="bold", detectors=tuning) as pilot:
         for _ in range(100):  # ignores should_stop, and `with` swallows what that raises
             for _ in range(3):
                 optimizer.zero_grad()

@@ -93,12 +93,10 @@ def test_policies_that_roll_back_are_refused_by_a_run_without_snapshots():
     run.close()
 
 
-@pytest.mark.parametrize(("launched", "stops"), [(False, True), (True, False)])
-def test_new_policies_do_not_make_overfitting_stop_an_unedited_script(launched, stops):
+@pytest.mark.parametrize(("preset", "stops"), [("bold", True), (True, False)])
+def test_new_policies_bring_their_preset(preset, stops):
     run = Run()
-    if launched:
-        run.pilot._session.mark_launched(run.pilot.close)
-    run.steer(policies={"renew_after": 500})
+    run.steer(policies={"defaults": preset})
     for val_loss in [2.0, 1.0, 0.5, *torch.linspace(0.6, 3, 12).tolist()]:
         if not run.pilot.should_stop:
             run.train(10)

@@ -30,6 +30,7 @@ class ActionContext:
     restorer: Restorer
     skip_update: bool = False  # the update whose gradients are in place is not applied
     stop: bool = False
+    mute: bool = False  # the detector's later findings go unanswered
 
 
 class Run(Protocol):

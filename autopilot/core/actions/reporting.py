@@ -21,6 +21,21 @@ class Alert(Action):
 
 
 @register
+class Mute(Action):
+    """Raises an alert, lets the update go ahead, and ignores the detector for the rest of the run.
+
+    Unlike `alert`, it lets through even an update that is not finite.
+    """
+
+    name = "mute"
+    intervenes = False
+
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update, context.mute = False, True
+        return "raised an alert, and left the run to itself"
+
+
+@register
 class Checkpoint(Action):
     """Writes a checkpoint at the next clean point."""
 

@@ -82,9 +82,10 @@ class Config(Settings):
     """Clip gradients to this norm; `auto` follows the run's own norms. Off by default."""
     policies: tuple[Policy, ...] = ()
     """Policies for a detector replace the default ones for that detector."""
-    defaults: bool | Literal["cautious"] = True
+    defaults: bool | Literal["cautious", "bold"] = True
     """Keep the default policies of the other detectors. `cautious` keeps only their remedies for
-    values that are not finite and for running out of memory, and alerts on all else."""
+    values that are not finite and for running out of memory, and alerts on all else. `bold` also
+    stops a run that overfits."""
     detectors: Annotated[
         dict[str, Settings], PlainValidator(_tuning), PlainSerializer(_dump_tuning)
     ] = Field(default_factory=dict)
@@ -152,6 +153,11 @@ class Config(Settings):
         """Whether anything may restore a snapshot, or test the weights against one."""
         tested = ("nan", "divergence", "loss_spike", "gradient_explosion")
         return self.uses("rollback") or any(map(self.guards, tested))
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the best weights must come through a resume, for `best.pt` or `restore_best`."""
+        return self.guards("overfitting") or self.uses("restore_best")
 
     def uses(self, action: str) -> bool:
         """Whether any policy has this action."""

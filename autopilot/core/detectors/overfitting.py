@@ -19,6 +19,7 @@ _HIGHER_IS_BETTER = (
 _NOISE_VALUES = 30
 _NEARBY = 5
 _EARLY_VALUES = 60
+_CLEARLY = {1.0: 0.05, -1.0: 0.02}  # the share of a value that is a clear change, by `_sign_of`
 _REVERSAL_PER_SD = 0.6  # the mean reversal of pure noise
 
 
@@ -28,9 +29,11 @@ class Overfitting(Detector):
 
     The monitored metric must be clearly worse than its best for `patience` validations in a row.
     That means worse by `tolerance` of the best value, by 5% of the run's gain, and by more than the
-    metric's own noise could explain. Three cases change this rule:
+    metric's own noise could explain. Four cases change this rule:
 
-    - If the training loss has not fallen either, or the rate is higher than it was at the best
+    - It waits for as long as another validation metric still improves, as accuracy may while
+      overconfidence raises the loss. It reads those whose names tell which way is better.
+    - If the training loss is not seen to have fallen, or the rate is higher than it was at the best
       validation, the detector waits twice as long and for a larger rise.
     - A validation does not count during a warm-up, or while the metric is quickly recovering.
     - A smooth curve, which turns once and then worsens more than `patience` times, need only worsen
@@ -39,11 +42,11 @@ class Overfitting(Detector):
     The evidence `improved` says whether the best weights are worth going back to. It is false if
     the best is the first validation and is worse than the untrained loss. After a change in the
     data, as in a curriculum, it is false if the best is one of the first two validations.
+    `others_gained` says that another validation metric is clearly better now than it was then.
 
     A gap between the training and validation losses is reported only if you set `gap`.
 
-    It gives a false alarm for double descent, and for a validation loss that rises from
-    overconfidence while accuracy still improves. Monitor the metric that you care about.
+    It gives a false alarm for double descent and for grokking.
     """
 
     class Settings(Detector.Settings):
@@ -70,22 +73,18 @@ class Overfitting(Detector):
 
         @property
         def share_of_best(self) -> float:
-            default = 0.05 if self.sign > 0 else 0.02
-            return default if self.tolerance is None else self.tolerance
+            return _CLEARLY[self.sign] if self.tolerance is None else self.tolerance
 
         @property
         def sign(self) -> float:
             """Multiplies the metric so that lower is better."""
             if self.mode != "auto":
                 return 1.0 if self.mode == "min" else -1.0
-            for words, sign in ((_LOWER_IS_BETTER, 1.0), (_HIGHER_IS_BETTER, -1.0)):
-                if re.search(f"(?<![a-z])({words})(?![a-z])", self.monitor.lower()):
-                    return sign
-            return 0.0
+            return _sign_of(self.monitor)
 
     name = "overfitting"
     sees = ("eval",)
-    evidence = ("value", "best", "best_step", "improved")
+    evidence = ("value", "best", "best_step", "improved", "others_gained")
     settings: Settings
 
     def reset(self) -> None:
@@ -96,6 +95,10 @@ class Overfitting(Detector):
         self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
         self.last_losses = [math.nan] * 3  # the training loss just before each validation
+        self.losses_seen = 0  # by the previous validation
+        # The other validation metrics, signed so that lower is better.
+        self.others: dict[str, list[float]] = {}
+        self.others_at_best: dict[str, float] = {}
 
     def move_baseline(self) -> None:
         earlier_best = min(self.best, self.earlier_best)
@@ -109,9 +112,11 @@ class Overfitting(Detector):
         settings = self.settings
         value = settings.sign * seen.metrics.get(settings.monitor, math.nan)
         if not math.isfinite(value):
+            self._note_others(seen)
             return None
         loss = self._training_loss()
         self._note(seen.step, value, loss)
+        self._note_others(seen)
         rise = value - self.best
         plain = self._is_a_plain_v(rise)
         clear = plain or rise > self._margin()
@@ -131,6 +136,8 @@ class Overfitting(Detector):
         lucky_best = not wide and rise - self.dip < self._margin() * (1.5 if doubtful else 0.5)
         if not plain and (lucky_best or self.streak < (2 * patience if doubtful else patience)):
             return None
+        if not wide and any(map(self._still_improves, self.others.values())):
+            return None
         self.streak = 0
         value, best = settings.sign * value, settings.sign * self.best
         message = (
@@ -144,14 +151,16 @@ class Overfitting(Detector):
         return self._finding(
             seen,
             message,
-            "It never improved: check that validation matches training, and lower the rate."
-            if self.best == self.first
-            else f"Train for about {self.best_step} steps, or add data or regularisation.",
+            f"Unless it recovers, train for about {self.best_step} steps, or add data or "
+            "regularisation."
+            if self._improved()
+            else "If that lasts, check that validation matches training, and lower the rate.",
             evidence={
                 "value": value,
                 "best": best,
                 "best_step": self.best_step,
                 "improved": self._improved(),
+                "others_gained": self._others_gained(),
             },
             onset=self.best_step + 1,
         )
@@ -162,6 +171,7 @@ class Overfitting(Detector):
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
         self.previous, self.change = value, change
         self.last_losses = [*self.last_losses[1:], self.run.loss_stats.latest]
+        self.losses_seen = self.run.loss_stats.count
         if math.isnan(self.first):
             self.first = value
         self.values += 1
@@ -174,6 +184,29 @@ class Overfitting(Detector):
             self.dip = turned
         if self.values - self.values_to_best <= _NEARBY:
             self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+
+    def _note_others(self, seen: Observation) -> None:
+        """They may come in a call of their own, before or after the monitored metric's."""
+        for name, value in seen.metrics.items():
+            is_other = name != self.settings.monitor and "train" not in name.lower()
+            if is_other and math.isfinite(value) and (sign := _sign_of(name)):
+                self.others[name] = [*self.others.get(name, [])[1 - _NOISE_VALUES :], sign * value]
+        if seen.step == self.best_step:
+            self.others_at_best = {name: values[-1] for name, values in self.others.items()}
+
+    def _still_improves(self, values: list[float]) -> bool:
+        """Whether it had a new best in the later half of the time since the monitor's best."""
+        lately = max(self.settings.patience, (self.values - self.values_to_best) // 2)
+        lately = min(lately, len(values) - 1)
+        return lately > 0 and min(values[-lately:]) < min(values[:-lately])
+
+    def _others_gained(self) -> bool:
+        """Whether going back to the best validation would cost another metric."""
+        return any(
+            then - median(self.others[name][-self.settings.patience :])
+            > _CLEARLY[_sign_of(name)] * abs(then)
+            for name, then in self.others_at_best.items()
+        )
 
     def _improved(self) -> bool:
         """Whether the best is worth going back to, and not merely the first of a moving series."""
@@ -198,12 +231,15 @@ class Overfitting(Detector):
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
         swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
-        live = "trainable" in self.run.loss_stats.setup  # a history's rows may be whole epochs
-        return swinging and live and 0 < self.run.loss_stats.count < _EARLY_VALUES
+        return swinging and self._is_live() and 0 < self.run.loss_stats.count < _EARLY_VALUES
+
+    def _is_live(self) -> bool:
+        """False for a recorded history, whose rows may be whole epochs."""
+        return "trainable" in self.run.loss_stats.setup
 
     def _doubtful(self, loss: float) -> bool:
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
-        return loss > self.loss_at_best - fall or self._hotter()
+        return not loss <= self.loss_at_best - fall or self._hotter()
 
     def _hotter(self) -> bool:
         return self.run.lr.rate > 1.2 * self.rate_at_best
@@ -220,6 +256,9 @@ class Overfitting(Detector):
 
     def _training_loss(self) -> float:
         loss_stats = self.run.loss_stats
+        new = loss_stats.count - self.losses_seen
+        if not self._is_live() and new < _NEARBY:  # older rows belong to earlier validations
+            return median(loss_stats.losses[-max(new, 1) :] or [loss_stats.latest])
         if loss_stats.windows and loss_stats.windows[-1].spread > 0.5 * abs(
             loss_stats.windows[-1].mean
         ):
@@ -230,6 +269,14 @@ class Overfitting(Detector):
 
     def _spreads(self) -> list[float]:
         return [window.spread for window in self.run.loss_stats.windows] or [0.0]
+
+
+def _sign_of(metric: str) -> float:
+    """1 where the name says that lower is better, -1 for higher, and 0 where it does not say."""
+    for words, sign in ((_LOWER_IS_BETTER, 1.0), (_HIGHER_IS_BETTER, -1.0)):
+        if re.search(f"(?<![a-z])({words})(?![a-z])", metric.lower()):
+            return sign
+    return 0.0
 
 
 def _wobble(reversals: list[float]) -> float:

@@ -36,6 +36,10 @@ class FinalWeights:
         self._objects, self._ranks, self._layout, self._live = objects, ranks, layout, live
         self._run_dir, self._wait = run_dir, wait
 
+    @property
+    def sharded(self) -> bool:
+        return self._objects.sharded
+
     def best_state_dict(self, copied: bool = True) -> dict[str, Any] | None:
         """The best weights, or this rank's shards of them. Unless `copied`, they are not a copy."""
         if not self._live.has("best"):
@@ -43,16 +47,26 @@ class FinalWeights:
         weights = self._state_dict(self._live.store.get("best"))
         return host_copy(weights) if copied else weights
 
-    def save_best(self, name: str) -> Path | None:
-        """Writes the best weights without a collective, if rank 0 has the whole model."""
-        if self._layout.splits_model or self._ranks.rank or not self._live.has("best"):
+    def save_best(self, name: str, together: bool = False) -> Path | None:
+        """Returns the file or folder. A sharded model needs every rank to call it `together`."""
+        held = self._live.has("best")
+        if not (all(self._ranks.gather(held)) if together else held and not self._objects.sharded):
             return None
-        return self._write(self._state_dict(self._live.store.get("best")), name)
+        weights = self._state_dict(self._live.store.get("best"))
+        if self._objects.sharded:
+            from autopilot.training.checkpoints.sharded import sharded_like
+
+            live = self._state_dict({"buffers": {}})
+            weights = {key: sharded_like(live[key], shard) for key, shard in weights.items()}
+        return self._save(weights, name, together)
 
     def save_current(self, name: str, together: bool) -> Path:
         """Returns the file, or for a sharded model the folder, that holds the present weights."""
-        ranks = self._ranks
         weights = self._state_dict({"buffers": self._live.train_state.buffers.settled()})
+        return self._save(weights, name, together)
+
+    def _save(self, weights: dict[str, Any], name: str, together: bool) -> Path:
+        ranks = self._ranks
         together = together and not ranks.is_alone
         try:
             if self._objects.sharded:
