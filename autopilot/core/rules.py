@@ -5,4 +5,4 @@ lead to other decisions, or an attribute of a built-in detector is added, remove
 journals are then not derived again, and older states lose only their cache.
 """
 
-RULES_REVISION = 2
+RULES_REVISION = 3
