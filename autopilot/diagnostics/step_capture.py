@@ -18,6 +18,7 @@ from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, measure_all
 from autopilot.diagnostics.trace import Trace, TraceEvent
 from autopilot.reports.wording import listed
+from autopilot.torch_utils import rng
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
 
@@ -114,7 +115,7 @@ class StepCapture:
         """Runs the batch forward and backward under hooks, and leaves nothing changed."""
         trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         with sandbox(self.model), ExitStack() as hooks:
-            if rng_state is not None:
+            if rng_state is not None and "torch" not in rng.shared_with_threads():
                 torch.set_rng_state(rng_state)
             trace = hooks.enter_context(closing(Trace(self.model)))
             with (

@@ -42,10 +42,8 @@ def start_watch() -> "OptimizerWatch | None":
     """Loads the rest of autopilot and hooks the updates. It is None where that has failed."""
     _COUNT_BACKWARD.revert()
     with notices().guarded("loading autopilot"):
-        from autopilot.torch_utils import rng
+        from autopilot.launcher.optimizer_watch import OptimizerWatch
 
-        with rng.preserved():
-            from autopilot.launcher.optimizer_watch import OptimizerWatch
         watch = OptimizerWatch()
 
         def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

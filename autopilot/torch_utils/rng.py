@@ -2,13 +2,21 @@
 
 import contextlib
 import random
+import sys
+import threading
 from collections.abc import Iterable, Iterator
+from traceback import walk_stack
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from autopilot.torch_utils import compat
+
 Devices = torch.device | Iterable[torch.device]
+
+_LIBRARIES = {"random": "python", "numpy": "numpy", "numpy.random": "numpy", "torch": "torch"}
 
 
 def capture(devices: Devices = ()) -> dict[str, Any]:
@@ -24,10 +32,13 @@ def capture(devices: Devices = ()) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], devices: Devices = ()) -> None:
-    """Sets the generators to what `capture` returned. Devices that it lacks are left alone."""
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"].clone())
+    """Sets the generators to what `capture` returned. Those that it lacks are left alone."""
+    if "python" in state:
+        random.setstate(state["python"])
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])
+    if "torch" in state:
+        torch.set_rng_state(state["torch"].clone())
     for key, device in _accelerators(devices).items():
         if key in state:
             torch.get_device_module(device).set_rng_state(state[key].clone(), device)
@@ -35,13 +46,47 @@ def restore(state: dict[str, Any], devices: Devices = ()) -> None:
 
 @contextlib.contextmanager
 def preserved(devices: Devices = ()) -> Iterator[None]:
-    """A context after which the generators are as they were before it."""
+    """A context after which the generators are as they were, unless another thread may use them.
+
+    Setting those back would make a thread that prefetches batches draw the same ones again. If
+    the block itself drew from torch's, they are set back all the same: either no other thread
+    draws from them, or the run could not be repeated in the first place.
+    """
     listed = list(_accelerators(devices).values())
-    state = capture(listed)
+    state, shared, draws = capture(listed), shared_with_threads(), _TorchDraws()
     try:
-        yield
+        with draws if "torch" in shared else contextlib.nullcontext():
+            yield
     finally:
-        restore(state, listed)
+        if "torch" in shared and not draws.seen:
+            shared |= state.keys() - _LIBRARIES.values()  # the accelerators'
+        else:
+            shared.discard("torch")
+        restore({key: value for key, value in state.items() if key not in shared}, listed)
+
+
+def shared_with_threads() -> set[str]:
+    """The keys of `capture` whose library is imported by code that another thread is running."""
+    frames, shared = sys._current_frames(), set()
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or thread.name.startswith("autopilot"):
+            continue
+        for frame, _ in walk_stack(frames[thread.ident]) if thread.ident in frames else ():
+            if str(frame.f_globals.get("__name__")).startswith("torch."):  # as in pinning batches
+                continue
+            modules = [v for v in list(frame.f_globals.values()) if type(v) is ModuleType]
+            shared |= {_LIBRARIES[m.__name__] for m in modules if m.__name__ in _LIBRARIES}
+    return shared
+
+
+class _TorchDraws(compat.DispatchMode):
+    """A dispatch mode that notes whether this thread runs an operator that draws random numbers."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        return func(*args, **(kwargs or {}))
 
 
 def accelerator_states(devices: Iterable[torch.device]) -> dict[torch.device, torch.Tensor]:
@@ -52,6 +97,8 @@ def accelerator_states(devices: Iterable[torch.device]) -> dict[torch.device, to
 @contextlib.contextmanager
 def rewound(states: dict[torch.device, torch.Tensor]) -> Iterator[None]:
     """A context in which accelerators draw again what they drew after `accelerator_states`."""
+    if "torch" in shared_with_threads():
+        states = {}
     now = accelerator_states(states)
     try:
         for device, state in states.items():
