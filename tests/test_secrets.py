@@ -1,13 +1,16 @@
 """Credentials and control characters in what a user gives reach no file, tracker or message."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import autopilot
+from autopilot import journal
 from autopilot.training import stacks
 
 ERROR = (
@@ -41,6 +44,28 @@ def test_no_route_stores_or_shows_a_secret(error, capfd):
     assert pilot.decisions and list(Path().rglob("manifest.json")) and list(Path().rglob("*.wandb"))
     assert holding_secrets() == []
     assert "FAKE" not in "".join(capfd.readouterr()) + str(pilot.summary())
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "429 for url: http://127.0.0.1:9/services/T0/FAKEhook",
+        "Max retries exceeded with url: /services/T0/FAKEhook",
+        "services refused the key FAKEvariable",
+    ],
+)
+def test_a_known_secret_is_removed_by_its_value(error, monkeypatch, capfd):
+    monkeypatch.setenv("SOME_API_KEY", "FAKEvariable")
+    monkeypatch.setattr("requests.Session.send", lambda *_, **__: Mock(status_code=200))
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    config = {"tracker": "none", "notify": "http://127.0.0.1:9/services/T0/FAKEhook"}
+    with pytest.raises(OSError), autopilot.wrap(model, optimizer, config=config) as pilot:
+        pilot.step(lambda x: model(x).square().mean(), torch.ones(2, 2))
+        raise OSError(error)
+    *_, end = journal.read(pilot.run_dir)
+    assert end.message == "OSError: " + re.sub(r"FAKE\w+", "***", error)
+    assert holding_secrets() == [] and "FAKE" not in "".join(capfd.readouterr())
 
 
 def test_a_source_line_in_a_stack_dump_loses_its_secret():

@@ -1,11 +1,12 @@
-"""Makes text safe to store and to show: no credentials from URIs, and no control characters.
+"""Makes text safe to store and to show: no credentials, and no control characters.
 
 Every function here takes time in proportion to the length of its text.
 """
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 # What follows a scheme, up to the next one. One slash is enough, since `Path` drops the second.
 _AFTER_SCHEME = re.compile(r"(?:(?<=[A-Za-z0-9]{2}):/|:/(?=/))/?((?:[^\s:]|:(?!//))*+)")
@@ -21,9 +22,29 @@ _MAX_NESTING = 3  # of percent-encoded values within one another
 # Control characters, line separators, direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$")
+# A short value or a plain word, such as "services" or "password", also occurs in honest text.
+_GUESSABLE = re.compile(r".{0,7}|[a-z_]{0,15}", re.DOTALL)
+
+_known_secrets: list[str] = []  # the longest first, since one may hold another
+
+
+def remember_secrets(addresses: Iterable[str], environment: Mapping[str, str]) -> None:
+    """Makes `redact` remove the tokens in these addresses and variables, wherever they occur."""
+    values = {value for name, value in environment.items() if _SECRET_VARIABLE.search(name)}
+    for address in addresses:
+        if address.lower().startswith("http"):  # under Apprise's schemes the host is a token too
+            address = re.sub(r"(?<=[/@])[^/@?#]+(?=[/?#]|$)", "", address, count=1)
+        values.update(re.split(r"[/:@?&=#]", address.partition("://")[2]))
+    values |= {form for value in values for form in (unquote(value), quote(value, errors="ignore"))}
+    secrets = {value for value in values if not _GUESSABLE.fullmatch(value)}
+    _known_secrets[:] = sorted({*_known_secrets, *secrets}, key=len, reverse=True)
+
 
 def redact(text: str) -> str:
-    """`text` without the user and password of any URI, or its secret query and fragment values."""
+    """`text` without a known secret, a URI's user and password, or its secret query values."""
+    for secret in _known_secrets:
+        text = text.replace(secret, "***")
     return _redact(text, _MAX_NESTING)
 
 

@@ -11,12 +11,13 @@ from types import ModuleType
 
 from autopilot.launcher.import_hooks import PostImportHooks
 from autopilot.launcher.notices import Notices
-from autopilot.launcher.script_end import ScriptEnd
 from autopilot.launcher.settings import LaunchSettings
+from autopilot.runtime import exits
 
 # For each library's module, the function of this package that hooks it.
 _HOOKS = {
     "torch": ("torch_hooks", "hook_torch"),
+    "multiprocessing.pool": ("pool_hooks", "hook_pool"),
     "lightning.pytorch.trainer.trainer": ("trainer_hooks", "hook_lightning"),
     "pytorch_lightning.trainer.trainer": ("trainer_hooks", "hook_lightning"),
     "transformers.trainer": ("trainer_hooks", "hook_transformers"),
@@ -37,14 +38,9 @@ def notices() -> Notices:
     return Notices(settings())
 
 
-@cache
-def script_end() -> ScriptEnd:
-    return ScriptEnd()
-
-
 def install() -> None:
     """Called by `startup/sitecustomize.py`, before the script runs."""
-    script_end()  # before the script can run `from sys import exit`
+    exits.watch_process()  # before the script can run `from sys import exit`
     atexit.register(notices().at_exit)
     PostImportHooks({name: partial(_hook, name) for name in _HOOKS}).install()
 

@@ -14,12 +14,13 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from autopilot.launcher.bootstrap import notices, script_end, settings
+from autopilot.launcher.bootstrap import notices, settings
 from autopilot.launcher.config import LaunchConfig, launch_config
 from autopilot.launcher.first_update import FirstUpdate
 from autopilot.launcher.opening import open_session
 from autopilot.launcher.protected_run import MlflowRun, ProtectedRun
-from autopilot.torch_utils import rng
+from autopilot.runtime import exits
+from autopilot.runtime.monitor import close_dropped_runs
 from autopilot.torch_utils.unwrap import optimizer_chain
 from autopilot.training.hooks import listeners_of
 
@@ -66,7 +67,7 @@ class OptimizerWatch:
         self._clock = self._latest_built = 0
         self._pid: int | None = None
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._active.clear)
+            os.register_at_fork(after_in_child=self._forget_parents_runs)
 
     @cached_property
     def launch(self) -> LaunchConfig:
@@ -126,6 +127,22 @@ class OptimizerWatch:
         for run in self._runs():
             with notices().guarded("closing a run"):
                 run.close(error)
+        close_dropped_runs(error)
+
+    def end_task(self, error: BaseException | None) -> None:
+        """A pool worker's task is over. An optimizer that comes back in a later one stays open."""
+        for entry in list(self._active):
+            if entry.run is not None and not entry.superseded:
+                with notices().guarded("closing a run"):
+                    entry.run.close_for_now(error)
+                entry.superseded = True
+        close_dropped_runs(error)
+
+    def _forget_parents_runs(self) -> None:
+        """In a forked child, an optimizer that goes on stepping gets a run of its own."""
+        for entry in self._entries.values():
+            entry.run, entry.settled = None, False
+        self._active.clear()
 
     def _runs(self) -> list[ProtectedRun]:
         """The open runs. Those that have ended, or that the script has dropped, are forgotten."""
@@ -148,8 +165,7 @@ class OptimizerWatch:
         run = None
         try:
             config, trackers = self.launch
-            with rng.preserved():
-                session = open_session(optimizer, scaler, config, settings().run_dir)
+            session = open_session(optimizer, scaler, config, settings().run_dir)
             run = ProtectedRun(session, trackers)
             if entry.first is not None:
                 run.continue_update(entry.first)
@@ -209,7 +225,7 @@ class OptimizerWatch:
         self._pid = os.getpid()
 
     def _at_exit(self) -> None:
-        self.close(script_end().error())
+        self.close(exits.process_error())
 
 
 def _is_probing(frame: FrameType | None) -> bool:

@@ -33,7 +33,7 @@ class Background:
         """Starts the thread, which calls `session.poll`."""
         resources = self.resources
         self._thread = MonitorThread(
-            session, resources.recorder, self._period, resources.release, resources.close_seconds
+            session, resources.recorder, self._period, resources.release_dropped
         )
 
     def poll(self) -> None:

@@ -2,16 +2,20 @@
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from autopilot.runtime import exits
 from autopilot.runtime.recorder import Recorder
 
 _JOIN_SECONDS = 5.0
+
+_running: set["MonitorThread"] = set()
+_inherited: list["Monitored"] = []  # never freed in a child, lest it remove the parent's files
 
 
 class Monitored(Protocol):
@@ -21,6 +25,9 @@ class Monitored(Protocol):
         """Runs the checks that cannot wait for the training thread."""
 
     def close(self, error: BaseException | None = None) -> None: ...
+
+    def leave_to_parent(self) -> None:
+        """Stops guarding and recording, in a forked child."""
 
 
 class MonitorThread:
@@ -35,21 +42,23 @@ class MonitorThread:
         session: Monitored,
         recorder: Recorder,
         period: float,
-        on_dropped: Callable[[], None],
-        close_seconds: float,
+        on_dropped: Callable[[BaseException | None], None],
     ) -> None:
         self._session = weakref.ref(session)
         self._recorder, self._period = recorder, period
-        self._on_dropped, self._close_seconds = on_dropped, close_seconds
-        self._pid = os.getpid()
+        self._on_dropped, self._closing = on_dropped, threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="autopilot-monitor", daemon=True)
         self._thread.start()
+        _running.add(self)
+        exits.watch_process()
+        exits.watch_threads()
         atexit.register(self._at_exit)
+        if multiprocessing.parent_process() is not None:  # a forked worker runs no exit hooks
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def stop(self) -> None:
-        self._stopped.set()
-        atexit.unregister(self._at_exit)
+        self._unregister()
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
 
@@ -63,21 +72,42 @@ class MonitorThread:
         if session := self._session():
             session.poll()
         else:
-            self._close_dropped()
+            self._close_if_dropped(None)
 
-    def _close_dropped(self) -> None:
+    def _close_if_dropped(self, error: BaseException | None) -> None:
+        with self._closing:  # an exit waits here for the thread that has begun to close it
+            if self in _running and self._session() is None:
+                self._on_dropped(error)
+                self._unregister()
+
+    def _unregister(self) -> None:
         self._stopped.set()
-        self._on_dropped()
+        _running.discard(self)
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
+        if self not in _running:
             return
+        error = exits.process_error()
         if session := self._session():
-            # In a shell, the last error is only the last one shown, and ended nothing.
             with contextlib.suppress(SystemExit):
-                session.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-        elif self._stopped.is_set():
-            self._thread.join(self._close_seconds)
+                session.close(error)
         else:
-            self._close_dropped()
+            self._close_if_dropped(error)
+
+
+def close_dropped_runs(error: BaseException | None) -> None:
+    """Ends at once the runs whose models are gone, which their threads would notice later."""
+    for monitor in list(_running):
+        monitor._close_if_dropped(error)
+
+
+def _leave_runs_to_parent() -> None:
+    while _running:
+        if session := _running.pop()._session():
+            _inherited.append(session)
+            session.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_runs_to_parent)

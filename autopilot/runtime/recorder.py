@@ -1,6 +1,7 @@
 """Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -20,12 +21,13 @@ from autopilot.core.records import (
     Status,
     keep_decisions,
 )
-from autopilot.core.redact import redact
+from autopilot.core.redact import redact, remember_secrets
 from autopilot.reports.banner import banner_lines
 from autopilot.reports.console_reporter import ConsoleReporter
 from autopilot.reports.overview import save_overview
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
+from autopilot.runtime import exits
 from autopilot.runtime.sweeps import ChangedRates, RunName
 from autopilot.trackers.sink import REPORT
 
@@ -37,6 +39,7 @@ class Recorder:
     """
 
     def __init__(self, run_dir: Path, config: Config, rank: int) -> None:
+        remember_secrets((address.get_secret_value() for address in config.notify), os.environ)
         self.run_dir = run_dir
         self.step = 0
         self.closed = False
@@ -59,6 +62,7 @@ class Recorder:
         self._warned: set[str] = set()
         self._status: tuple[Status, str] | None = None  # known before the close, after a stop
         self._rates = ChangedRates()
+        self._thread = threading.current_thread()  # that made the latest update
 
     def read_earlier(self) -> Start | None:
         """Takes in the journal of the run that is being resumed, and returns its first record."""
@@ -104,15 +108,12 @@ class Recorder:
             )
 
     def open_when_needed(self, start: Start, tracker_runs: dict[str, Any]) -> None:
-        """As `open`, but not before there is something to record.
+        """As `open`, but not before there is more than a note to record.
 
         A start at step 0 supersedes all that an earlier journal holds, and the script may be about
         to load a state from which that run goes on.
         """
-        if self._early:
-            self.open(start, tracker_runs)
-        else:
-            self._deferred = (start, tracker_runs)
+        self._deferred = (start, tracker_runs)
 
     def restart(self, start: Start) -> None:
         """Records that the run goes on from a state that the script has loaded."""
@@ -154,7 +155,7 @@ class Recorder:
     def write_step(self, seen: Observation) -> None:
         if self._deferred is not None:
             self._open_deferred()
-        self.step = seen.step
+        self.step, self._thread = seen.step, threading.current_thread()
         if "scheduled_lr" in seen.metrics:
             self._rates.add(seen.metrics)
         if self._writer is not None:
@@ -167,7 +168,8 @@ class Recorder:
 
     def write(self, record: Record) -> None:
         with self.lock:
-            self._open_deferred()
+            if not isinstance(record, Note):
+                self._open_deferred()
             if self._early is not None:
                 self._early.append(record)
                 return
@@ -226,6 +228,8 @@ class Recorder:
         with self.lock:
             if self.closed:
                 return
+            if status == "finished" and (cause := exits.thread_error(self._thread)):
+                status, message = "failed", cause
             if words := self._rates.in_words():
                 self.announce(words)
             self.write(End(self.step, time.time(), *(self._status or (status, redact(message)))))
@@ -246,6 +250,11 @@ class Recorder:
                 self._publisher.close(max(seconds - (time.monotonic() - began), seconds / 2))
         if self._notifier is not None:  # its threads have been sending since the end record
             self._notifier.close(seconds - (time.monotonic() - began))
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, which must add nothing to the journal or its views."""
+        self.closed, self.lock = True, threading.RLock()
+        self._writer = self._publisher = self._notifier = self._deferred = None
 
     def mlflow_run(self) -> tuple[Any, str] | None:
         """A client of the MLflow store and the run's id there, once that run exists."""

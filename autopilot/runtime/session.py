@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -64,7 +63,7 @@ class Session:
         self.successor: Session | None = None  # the session that has taken its optimizer over
         # Each is called at the end of `close`, with what its owner should keep in place of this.
         self.close_listeners: list[Callable[[ClosedSession], None]] = []
-        self._pid = os.getpid()
+        self._in_forked_child = False
         ranks = Ranks()
         self.world_size = ranks.size
         self.run_dir: Path = ranks.run_on_rank0(
@@ -313,23 +312,33 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """Removes every hook and ends the run. `error` is what ended it, if anything did."""
-        if self.closed or os.getpid() != self._pid:
+        if self.closed:
             return
         mid_update = self._hooks.mid_update
         self._hooks.abandon()
         with InterruptHold():
-            self.closed = True
-            self._hooks.remove()
-            self._meter.close()
-            self._parts.checks.close()
-            for listener in (self._turns, self._sibling_watch, self._join_follower):
-                if listener is not None:
-                    listener.close()
+            self._unhook()
             self._background.stop()
             try:
                 self._shutdown.run(error, may_save=not mid_update and self.successor is None)
             finally:
                 self._hand_over_results()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: its copy of the model trains on, unseen by the parent's run."""
+        self._in_forked_child = True
+        self._recorder.leave_to_parent()
+        self._unhook()
+        self._parts.diagnoses.close()
+
+    def _unhook(self) -> None:
+        self.closed = True
+        self._hooks.remove()
+        self._meter.close()
+        self._parts.checks.close()
+        for listener in (self._turns, self._sibling_watch, self._join_follower):
+            if listener is not None:
+                listener.close()
 
     def _hand_over_results(self) -> None:
         state = None
@@ -371,6 +380,8 @@ class Session:
         self._controller.report("no_updates", {"batches": batches})
 
     def _refuse_if_closed(self) -> None:
+        if self._in_forked_child:
+            raise AutopilotError("this pilot is the parent process's; call autopilot.wrap here")
         if self.closed:
             raise AutopilotError("this pilot is closed; call autopilot.wrap again")
 

@@ -1,6 +1,7 @@
 """Ends a session: the last checkpoint, the end record with its status, and the resources."""
 
 import contextlib
+import signal
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from autopilot.training.sigterm import Sigterm, Terminated
 from autopilot.training.snapshot_store import SnapshotStore
 from autopilot.training.watchdog import Watchdog
 
+_SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the statuses that a shell would give
+
 
 @dataclass(frozen=True, slots=True)
 class Resources:
@@ -32,7 +35,10 @@ class Resources:
     watchdog: Watchdog | None
     close_seconds: float
 
-    def release(self, status: Status = "finished", message: str = "") -> None:
+    def release_dropped(self, error: BaseException | None) -> None:
+        self.release(*_status_after(error))
+
+    def release(self, status: Status, message: str) -> None:
         if self.watchdog is not None:
             self.watchdog.disarm()
         self.snapshots.close()
@@ -115,9 +121,16 @@ class Shutdown:
             return "interrupted", "SIGTERM"
         if self._live.exit_code is not None:
             return "interrupted", "exited to be restarted"
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            return "finished", ""
-        return "failed" if isinstance(error, Exception) else "interrupted", _in_words(error)
+        return _status_after(error)
+
+
+def _status_after(error: BaseException | None) -> tuple[Status, str]:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished", ""
+    if isinstance(error, SystemExit):  # Lightning answers Ctrl-C with `exit(1)`
+        by_signal = isinstance(error.__context__, KeyboardInterrupt) or error.code in _SIGNALLED
+        return "interrupted" if by_signal else "failed", _in_words(error)
+    return "failed" if isinstance(error, Exception) else "interrupted", _in_words(error)
 
 
 def _in_words(error: BaseException) -> str:

@@ -11,6 +11,8 @@ import multiprocessing
 import os
 import random
 import sys
+import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -346,6 +348,65 @@ def forked():
     return worker.exitcode
 
 
+def trial(fails):
+    model = network()
+    train(model, torch.optim.SGD(model.parameters(), lr=0.05), 7)
+    if fails:
+        raise ValueError("in the trial")
+
+
+def pool():
+    """Leaving the block kills the worker."""
+    with multiprocessing.get_context("fork").Pool(1) as workers:
+        with contextlib.suppress(ValueError):
+            workers.apply(trial, [True])
+        workers.apply(trial, [False])
+
+
+def dropped():
+    """A worker frees its model just before it ends."""
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: (trial(False), gc.collect())
+    )
+    worker.start()
+    worker.join()
+
+
+def inherited():
+    """A child goes on with its copy of the parent's model, and meets a NaN."""
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    train(model, optimizer, 5)
+    arguments = model, optimizer, 8, lambda step: step == 3 and poison(model)
+    child = multiprocessing.get_context("fork").Process(target=train, args=arguments)
+    child.start()
+    child.join()
+    train(model, optimizer, 5)
+
+
+def prefetched():
+    """A thread draws batches all the while, also as the run opens."""
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.wait(0.001):
+            drawn.append((random.random(), np.random.rand(), torch.rand(()).item()))
+
+    model, x = network(), torch.ones(2, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    seed()
+    (thread := threading.Thread(target=draw)).start()
+    model(x).square().mean().backward()
+    optimizer.step()
+    count = len(drawn)
+    while len(drawn) < count + 3:
+        time.sleep(0.001)
+    done.set()
+    thread.join()
+    seed()
+    return drawn == [(random.random(), np.random.rand(), torch.rand(()).item()) for _ in drawn]
+
+
 def last():
     """Its run is still open when the script exits."""
     global kept
@@ -365,4 +426,4 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         os.write(2, f"\n== {name}\n".encode())
         play(globals()[name], name)
-    sys.exit(3)
+    raise SystemExit(3)

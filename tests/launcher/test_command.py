@@ -91,16 +91,18 @@ def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, w
     [
         ("try: sys.exit(3)\nfinally: pass", "SystemExit(3)"),
         ("try: sys.exit(3)\nexcept SystemExit: pass", "None"),
-        ("sys.exit(0)", "None"),
+        ("sys.exit(0)", "SystemExit(0)"),
+        ("raise SystemExit(1)", "SystemExit(1)"),
+        ("try: raise SystemExit(1)\nexcept SystemExit as error: error.code += 1", "None"),
         ("exit(4)", "SystemExit(4)"),
-        ("quit()", "None"),
+        ("quit()", "SystemExit(None)"),
         ("raise KeyError(1)", "KeyError(1)"),
     ],
 )
 def test_an_exit_hook_learns_how_the_script_ended(ending, error):
     start = (
-        "import atexit, sys\nfrom autopilot.launcher.script_end import ScriptEnd\n"
-        "end = ScriptEnd()\natexit.register(lambda: print(repr(end.error())))\n"
+        "import atexit, sys\nfrom autopilot.runtime import exits\nSystemExit().code\n"
+        "exits.watch_process()\natexit.register(lambda: print(repr(exits.process_error())))\n"
     )
     assert python("-c", start + ending).stdout == error + "\n"
 
@@ -108,8 +110,8 @@ def test_an_exit_hook_learns_how_the_script_ended(ending, error):
 def test_an_exit_that_was_imported_on_the_first_line_is_seen():
     Path("train.py").write_text(
         "from sys import exit\nimport atexit\n"
-        "from autopilot.launcher.bootstrap import script_end\n"
-        "end = script_end()\natexit.register(lambda: print(repr(end.error())))\nexit(5)\n"
+        "from autopilot.runtime import exits\n"
+        "atexit.register(lambda: print(repr(exits.process_error())))\nexit(5)\n"
     )
     done = python(*RUN, "train.py")
     assert (done.returncode, done.stdout) == (5, "SystemExit(5)\n")

@@ -14,8 +14,8 @@ from tests.launcher.launch import RUN, journals, python
 from tests.trackers.support import OfflineRun, curve
 
 SCENES = (
-    "by_hand rounds forked healthy faults probabilities gan two_optimizers own_pilot unserved "
-    "phases trackers accelerate lightning hugging_face last"
+    "by_hand rounds forked pool dropped inherited prefetched healthy faults probabilities gan "
+    "two_optimizers own_pilot unserved phases trackers accelerate lightning hugging_face last"
 )
 
 
@@ -94,7 +94,27 @@ def test_a_run_ends_as_its_process_did(played):
     (worker,), (last,) = played["forked"].runs, played["last"].runs
     assert (played["forked"].result, worker.end.status) == (1, "failed")
     assert "in the worker" in worker.end.message and len(worker.steps) == 5
-    assert (last.end.status, last.end.message) == ("interrupted", "SystemExit: 3")
+    assert (last.end.status, last.end.message) == ("failed", "SystemExit: 3")
+
+
+def test_a_workers_runs_are_whole_however_it_ends(played):
+    runs = [*played["pool"].runs, *played["dropped"].runs]
+    assert [(len(run.steps), run.end.status) for run in runs] == [
+        (7, "failed"),
+        (7, "finished"),
+        (7, "finished"),
+    ]
+
+
+def test_a_forked_child_gets_a_run_of_its_own(played):
+    parent, child = played["inherited"].runs
+    assert (len(parent.steps), parent.decisions) == (10, [])
+    assert replay(journal.read(parent.folder)).verified
+    assert len(child.steps) == 8 and actions(child) == ["rollback"]
+
+
+def test_a_prefetching_thread_draws_what_it_would_have(played):
+    assert played["prefetched"].result is True
 
 
 def test_a_scripts_own_pilot_is_left_alone_or_takes_over(played):

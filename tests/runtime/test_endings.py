@@ -1,14 +1,16 @@
 """A run that stops or gives up says so at once, and its weights are on disk."""
 
 import gc
+import multiprocessing
 import pickle
+import threading
 
 import pytest
 import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.core.records import End
+from autopilot.core.records import Decision, End
 from autopilot.runtime import sweeps
 from tests import toy
 from tests.survival import launch
@@ -133,3 +135,39 @@ def test_a_restart_for_a_mistake_waits_for_its_checkpoint():
             toy.loss_of(model)(toy.batch(step)).backward()
             optimizer.step()
     assert launch.checkpoints("run") == [pilot.decisions[0].step]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize(("trains", "status"), [(True, "failed"), (False, "finished")])
+def test_a_run_fails_with_the_thread_that_trains_it_and_no_other(trains, status):
+    pilot, model, optimizer = setup()
+    toy.train(pilot, model, optimizer, 3)
+
+    def work():
+        toy.train(pilot, model, optimizer, 3 * trains)
+        raise ValueError("a bad record")
+
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    pilot.close()
+    *_, end = journal.read("run")
+    assert (end.status, "a bad record" in end.message) == (status, trains)
+
+
+@pytest.mark.parametrize(("code", "status"), [(0, "finished"), (1, "failed"), (130, "interrupted")])
+def test_an_exit_gives_the_status_that_its_code_means(code, status):
+    with pytest.raises(SystemExit), setup()[0]:
+        raise SystemExit(code)
+    assert list(journal.read("run"))[-1].status == status
+
+
+def test_a_forked_childs_updates_stay_out_of_the_parents_run():
+    pilot, model, optimizer = setup()
+    toy.train(pilot, model, optimizer, 5)
+    arguments = None, model, optimizer, 20, None, toy.poison(model, 3)
+    (child := multiprocessing.get_context("fork").Process(target=toy.train, args=arguments)).start()
+    child.join()
+    toy.train(pilot, model, optimizer, 5)
+    pilot.close()
+    assert child.exitcode == 0 and list(toy.logged(pilot, "loss")) == list(range(1, 11))
+    assert toy.verified(pilot) and not any(isinstance(r, Decision) for r in journal.read("run"))
