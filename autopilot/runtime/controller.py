@@ -223,7 +223,7 @@ class Controller:
                     self._restore(command, together)
             case RunAction(action, made):
                 with self._reporting_failure(action.name, made.id):
-                    action.apply(self._live, made)
+                    self._live.run_action(action, made)
             case Inform(message):
                 self._recorder.note("info", message)
             case Warn(message):

@@ -22,6 +22,7 @@ class Buffers:
 
     def refresh(self) -> None:
         """Lists the buffers again, and takes their present values as those of the last update."""
+        self._modules = list(self._model.modules())
         # Each is looked up in its module's table every time, since a module may assign a new one.
         self._slots = {
             plain_name(f"{prefix}.{key}" if prefix else key): (compat.buffer_table(module), key)
@@ -42,6 +43,10 @@ class Buffers:
         self._variances = [self._small[name] for name in variances]
         self.has_variances = bool(variances)
         self._kept_variances = [copies[name] for name in variances]
+
+    def is_current(self) -> bool:
+        """Whether the model still has the layers that it had at `refresh`."""
+        return self._modules == list(self._model.modules())
 
     def keep(self) -> None:
         """Accepts the forward passes so far, so that `restore` comes back to this point."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -24,13 +24,14 @@ class Gradients:
     def __init__(self, objects: TrainingObjects, layout: RankLayout) -> None:
         self._objects = objects
         self._layout = layout
-        self._count = -1  # of the optimizer's parameters, when they were last listed
+        self._listed: list[Tensor] = []  # the optimizer's parameters, in its order
         self._parameters: list[Tensor] = []
         self._copies: list[int] = []  # for each, the ranks that count it towards the norm
         self._uniform = False  # plain parameters of one ordinary dtype, on one device
         self._grads: list[Tensor] = []
         self._fast = False  # `_uniform`, and no gradient is sparse
         self._norms: list[Tensor] = []
+        self._had_grads = False
         self._ever_had_grad: set[int] = set()
         self._never_had_grad: list[Tensor] = []
         self.grew = False
@@ -43,11 +44,11 @@ class Gradients:
 
     def collect(self) -> list[Tensor]:
         """Takes hold of the gradients that are in place, and returns them."""
-        count = 0
+        held: list[Tensor] = []
         for group in self._objects.optimizer.param_groups:
-            count += len(group["params"])
-        if count != self._count:
-            self._list_parameters(count)
+            held += group["params"]
+        if len(held) != len(self._listed) or not all(map(is_, held, self._listed)):
+            self._list_parameters(held)
         grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
         self.grew = False
         if self._never_had_grad:
@@ -103,22 +104,23 @@ class Gradients:
         """Drops the references to the gradients, so that `zero_grad` can free their memory."""
         self._grads = []
 
-    def _list_parameters(self, count: int) -> None:
+    def _list_parameters(self, held: list[Tensor]) -> None:
         named = self._objects.named_parameters()
-        optimized = {id(p) for p in self._objects.optimized()}
+        optimized = set(map(id, held))
         self._parameters = [p for p in named.values() if id(p) in optimized]
         if self._objects.norm_by_group:
-            self._parameters = list(self._objects.optimized())
+            self._parameters = held
         names = {id(p): name for name, p in named.items()}
         self._copies = [self._layout.copies_of(p, names.get(id(p), "")) for p in self._parameters]
+        self._ever_had_grad &= optimized  # a new parameter may get the id of one that has left
         self._never_had_grad = [p for p in self._parameters if id(p) not in self._ever_had_grad]
-        self._count = count
+        self._listed = held
         self._uniform = self._is_uniform()
 
     def _notice_first_gradients(self) -> None:
         waiting = [p for p in self._never_had_grad if p.grad is None]
         if len(waiting) < len(self._never_had_grad):
-            self.grew = bool(self._ever_had_grad)
+            self.grew, self._had_grads = self._had_grads, True
             self._ever_had_grad.update(id(p) for p in self._never_had_grad if p.grad is not None)
             self._never_had_grad, self._uniform = waiting, self._is_uniform()
 

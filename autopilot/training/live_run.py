@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from autopilot.core.actions.base import Action
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
+from autopilot.core.records import Decision
 from autopilot.torch_utils import compat
-from autopilot.training import snapshot_interval
+from autopilot.training import snapshot_interval, trial_settings
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
@@ -65,6 +67,9 @@ class LiveRun:
         self._with_schedule = any(getattr(action, "rewind_schedule", False) for action in actions)
         self.rolls_back = config.needs_snapshots
         self._versions: list[int] | None = None
+        self._trial_is_new = False  # its snapshot is taken, and its first action is yet to run
+        self._trial_decision: int | None = None
+        self._trial_changes: list[trial_settings.Change] = []
         self._promised: list[int] = []  # a first snapshot that the first update will take
         self.lost_snapshots: list[int] = []  # that the engine lists and has yet to be told of
         self._spaced_by_cost = self._short_of_room = False  # as all ranks have agreed
@@ -109,9 +114,26 @@ class LiveRun:
         if key == "best":
             self.store.put(key, self.train_state.weights())
             return
+        self._trial_is_new = key == "trial"
         self._interval.start()
         self.store.put(key, tree := self._whole_state())
         self._interval.stop(bytes_needed(tree), self.store.is_on_disk(key))
+
+    def run_action(self, action: Action, decision: Decision) -> None:
+        """Carries an action out. In a trial, its snapshot gets the settings that it has changed."""
+        if self._trial_is_new:
+            self._trial_is_new, self._trial_decision, self._trial_changes = False, decision.id, []
+        if decision.id != self._trial_decision:
+            action.apply(self, decision)
+            return
+        before = trial_settings.read_settings(self._objects)
+        try:
+            action.apply(self, decision)
+        finally:
+            after = trial_settings.read_settings(self._objects)
+            if changes := trial_settings.changes_between(before, after):
+                self._trial_changes += changes
+                self.store.amend("trial", {"settings": self._trial_changes})
 
     def begin_snapshot(self, step: int) -> None:
         """After an update. If `step`, the next, may bring a snapshot, the copy starts at once."""
@@ -142,6 +164,9 @@ class LiveRun:
             self.store.drop(key)
             raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
         try:
+            if changes := saved.get("settings"):
+                for problem in trial_settings.put_back(self._objects, changes):
+                    self._warn(problem)
             self.train_state.load(saved)
             if rewind_schedule and "schedule" in saved:
                 self.train_state.load_schedule(saved["schedule"])
@@ -211,7 +236,10 @@ class LiveRun:
         self.train_state.refresh()
         if versions != self._weight_versions() and not self.train_state.damaged_buffer():
             self.train_state.buffers.refresh()
-        if not self.train_state.damage():  # whatever the versions say: `.data` changes none
+        if self.train_state.reject_used_placeholders() and not self.store.is_shared:
+            self.store.drop(step)
+            self.lost_snapshots = [step]
+        elif not self.train_state.damage():  # whatever the versions say: `.data` changes none
             self.save(step)
         elif self.store.is_shared:  # the other ranks count each copy
             self.store.put(step, {UNCHECKED: True})
@@ -262,6 +290,8 @@ class LiveRun:
     def follow_unfreezing(self) -> None:
         """Adds parameters that have only now begun to train to every snapshot."""
         if new := self.train_state.refresh():
+            if not self.train_state.buffers.is_current():
+                self.train_state.buffers.refresh()
             self.store.extend(new)
 
     def keep_buffers(self) -> None:

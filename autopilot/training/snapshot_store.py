@@ -126,8 +126,12 @@ class SnapshotStore:
         """From now on this rank keeps whole snapshots, as it does unless a subclass shares them."""
 
     def extend(self, weights: dict[str, torch.Tensor]) -> None:
-        """Adds newly unfrozen weights to every snapshot, since they have not changed so far."""
+        """Adds weights that are new or newly unfrozen, and so untrained, to every snapshot."""
         self._extend([*self._held], weights)
+
+    def amend(self, key: Key, parts: Tree) -> None:
+        """Adds small parts, which each rank keeps for itself, to one snapshot."""
+        self._rewrite(key, lambda tree: tree | parts)
 
     def small(self, limit: int) -> dict[Key, Tree]:
         """Every snapshot but "best", if all are in memory and fit in `limit` bytes; else none."""
@@ -145,16 +149,28 @@ class SnapshotStore:
             self._folder.parent.rmdir()
 
     def _extend(self, keys: list[Key], weights: dict[str, torch.Tensor]) -> None:
-        self.cancel_copy()
+        def with_new_weights(tree: Tree) -> Tree:
+            # A new layer may have the name of the one that it replaces.
+            state = {n: own for n, own in tree.get("optimizer", {}).items() if n not in weights}
+            replaced = {"optimizer": state} if "optimizer" in tree else {}
+            return tree | replaced | {"weights": tree["weights"] | weights}
+
+        def as_validated(tree: Tree) -> Tree:
+            return tree | {"weights": weights | tree["weights"]}
+
         for key in keys:
-            if (old := self._held.pop(key, None)) is None:  # it has made way for another
-                continue
-            with contextlib.suppress(Exception):  # then it is lost, as a rollback will find
-                tree = old.read()
-                self._delete_files(old)  # what is mapped stays readable
-                self._put(key, {**tree, "weights": weights | tree["weights"]})
-            if old.buffer is not None:
-                self.memory.give_back(old.buffer)
+            self._rewrite(key, as_validated if key == "best" else with_new_weights)
+
+    def _rewrite(self, key: Key, change: Callable[[Tree], Tree]) -> None:
+        self.cancel_copy()
+        if (old := self._held.pop(key, None)) is None:  # it has made way for another
+            return
+        with contextlib.suppress(Exception):  # then it is lost, as a rollback will find
+            tree = old.read()
+            self._delete_files(old)  # what is mapped stays readable
+            self._put(key, change(tree))
+        if old.buffer is not None:
+            self.memory.give_back(old.buffer)
 
     def _put(self, key: Key, tree: Tree) -> None:
         try:

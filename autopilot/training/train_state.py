@@ -28,6 +28,7 @@ Tree = dict[str, Any]
 UNCHECKED = "unchecked"
 
 # A rollback leaves these group values alone, since the schedule stays on the loop's clock.
+# `trial_settings` puts back those that a trial's action has changed.
 _SCHEDULED = {"params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay"}
 # Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
 # changed by hand, as a teacher's are.
@@ -56,8 +57,11 @@ class TrainState:
         self._probe_failed = False
         self.refresh()
         self._infinite_by_design: set[KeyPath] = set()
+        # Weights that were NaN from the start, with how many of their elements still are.
+        self._placeholders: dict[str, int] = {}
+        self._once_placeholders: set[str] = set()
         try:
-            self._infinite_by_design = _masks_in(self.view())
+            self._note_exemptions(self.view())
         except Exception as error:
             self._check_failed(error)
 
@@ -80,9 +84,25 @@ class TrainState:
         owned = {
             n: p for n, p in self._changing.items() if id(p) in optimized or not p.requires_grad
         }
-        new = {name: p for name, p in owned.items() if name not in self._owned}
+        new = {name: p for name, p in owned.items() if self._owned.get(name) is not p}
         self._owned = owned
         return new
+
+    def reject_used_placeholders(self) -> bool:
+        """At the first update: a NaN weight that has spoilt the gradients is damage after all.
+
+        Returns whether there is one.
+        """
+        if not self._placeholders:
+            return False
+        self._review_placeholders()
+        spoilt = {path[0] for path in _not_finite({n: p.grad for n, p in self._owned.items()})}
+        # A frozen weight has no gradient to go by, and under a scaler the first ones overflow.
+        if spoilt and self._objects.scaler is None:
+            spoilt |= {name for name, p in self._owned.items() if not p.requires_grad}
+        used = spoilt & self._placeholders.keys()
+        self._placeholders = {n: count for n, count in self._placeholders.items() if n not in used}
+        return bool(used)
 
     def weights(self) -> Tree:
         """References to what a validation measures: weights, buffers and a trainer's averages."""
@@ -125,6 +145,7 @@ class TrainState:
         """One number, on the device, that is not finite if anything in `view` is not."""
         self._probe_failed = False
         try:
+            self._review_placeholders()
             return self._norm(view)
         except Exception as error:
             self._check_failed(error)
@@ -158,6 +179,8 @@ class TrainState:
         unnoticed = isinstance(self._objects.optimizer, OptimizerGroup)
         for name, value in saved["weights"].items():
             if (parameter := self._changing.get(name)) is not None:
+                if name in self._once_placeholders and self._has_new_nan(name, value):
+                    continue  # the script has filled it in since
                 copy_data(parameter.data if unnoticed else parameter, value)
         self.buffers.load(saved["buffers"])
         self.buffers.keep()
@@ -212,8 +235,28 @@ class TrainState:
                 if live is not None and saved is not None:
                     live.copy_(saved)
 
+    def _note_exemptions(self, view: Tree) -> None:
+        """What is not finite from the start: masks, observers, and weights that nothing uses."""
+        for path, greatest in _not_finite(view).items():
+            if path[0] == "weights" and math.isnan(greatest):
+                self._placeholders[path[1]] = _count_nan(self._owned[path[1]])
+            elif path[0] not in ("optimizer", "delegates"):
+                self._infinite_by_design.add(path)
+        self._once_placeholders = set(self._placeholders)
+
+    def _review_placeholders(self) -> None:
+        """What the script has filled in is checked like any other weight from then on."""
+        self._placeholders = {
+            name: least
+            for name, count in self._placeholders.items()
+            if name in self._owned and (least := min(count, _count_nan(self._owned[name])))
+        }
+
+    def _has_new_nan(self, name: str, weight: Tensor) -> bool:
+        return _count_nan(weight) > self._placeholders.get(name, 0)
+
     def _norm(self, view: Tree) -> Tensor:
-        if exempt := self._infinite_by_design:
+        if exempt := self._infinite_by_design | {("weights", n) for n in self._placeholders}:
             tensors = [tensor for path, tensor in tensors_with_paths(view) if path not in exempt]
         else:
             tensors = tensors_in(view)
@@ -223,9 +266,13 @@ class TrainState:
 
     def _find_damage(self, view: Tree, healthy: bool) -> str | None:
         exempt = self._infinite_by_design
-        if not exempt and math.isfinite(self._norm(view)):
+        self._review_placeholders()
+        if not (exempt or self._placeholders) and math.isfinite(self._norm(view)):
             return None
         for path, greatest in _not_finite(view).items():
+            is_placeholder = path[0] == "weights" and path[1] in self._placeholders
+            if is_placeholder and not self._has_new_nan(path[1], view["weights"][path[1]]):
+                continue
             if healthy and path[0] in ("weights", "buffers") and greatest < math.inf:
                 exempt.add(path)
             if path not in exempt or (path[0] == "weights" and math.isnan(greatest)):
@@ -242,14 +289,9 @@ class TrainState:
         self._warn(f"the state could not be checked for NaN ({type(error).__name__}: {cause})")
 
 
-def _masks_in(view: Tree) -> set[KeyPath]:
-    """What is not finite from the start, as masks, forbidden classes and observers are."""
-    return {
-        path
-        for path, greatest in _not_finite(view).items()
-        if path[0] not in ("optimizer", "delegates")
-        if path[0] != "weights" or not math.isnan(greatest)
-    }
+def _count_nan(tensor: Tensor) -> int:
+    counts = [chunk.isnan().sum() for plain in _floats_in(tensor) for chunk in chunks(plain)]
+    return sum(read_all(counts))
 
 
 def _floats_in(tensor: Tensor) -> list[Tensor]:

@@ -59,6 +59,7 @@ def one_copy():
                     for r in ("rank-0", "rank-1")
                 ]
                 assert sizes[1] < sizes[0] / 2
+                dist.barrier()  # both have listed the files
                 if job.rank:
                     Path(run_dir, "snapshots/rank-1/15.pt").unlink()
             job.train(19, poison(job, 19))
