@@ -51,6 +51,7 @@ class _Entry:
     first_update: int = 0  # these two count the updates of all optimizers
     last_update: int = 0
     superseded: bool = False  # closed for idleness once; if it came back, it is not closed again
+    inherited: bool = False  # from the process that this one was forked from, where it had a run
 
 
 class OptimizerWatch:
@@ -139,9 +140,9 @@ class OptimizerWatch:
         close_dropped_runs(error)
 
     def _forget_parents_runs(self) -> None:
-        """In a forked child, an optimizer that goes on stepping gets a run of its own."""
-        for entry in self._entries.values():
-            entry.run, entry.settled = None, False
+        """The child may share its weights with the parent, so it must not roll them back."""
+        for entry in self._active:
+            entry.run, entry.settled, entry.inherited = None, False, True
         self._active.clear()
 
     def _runs(self) -> list[ProtectedRun]:
@@ -154,6 +155,10 @@ class OptimizerWatch:
         if _is_probing(caller):
             return False
         if listeners_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
+            self._settle(entry, None)
+            return False
+        if entry.inherited:
+            notices().unprotected("a forked child", "its optimizer's run is the parent process's")
             self._settle(entry, None)
             return False
         if entry.updates < _SHORT_RUN_UPDATES and self._has_many_short_runs():

@@ -106,11 +106,11 @@ def test_a_workers_runs_are_whole_however_it_ends(played):
     ]
 
 
-def test_a_forked_child_gets_a_run_of_its_own(played):
-    parent, child = played["inherited"].runs
+def test_a_forked_child_adds_nothing_to_its_parents_run(played):
+    (parent,) = played["inherited"].runs
     assert (len(parent.steps), parent.decisions) == (10, [])
     assert replay(journal.read(parent.folder)).verified
-    assert len(child.steps) == 8 and actions(child) == ["rollback"]
+    assert len(played["inherited"].notices) == 1
 
 
 def test_a_prefetching_thread_draws_what_it_would_have(played):
