@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autopilot import journal
 from autopilot.cli import support
+from autopilot.core.config.trackers import tracker_in
 from autopilot.core.errors import AutopilotError
 from autopilot.reports import wording
 from autopilot.steering import mailbox
@@ -21,7 +22,7 @@ def steer(
 ) -> None:
     if bool(actions) == (config is not None):
         raise AutopilotError('give either actions, such as "scale_lr: 0.5", or --config FILE')
-    if run.startswith(("mlflow:", "wandb:")):
+    if tracker_in(run):
         raise AutopilotError("steer takes the run's folder, since the command travels through it")
     ignored: list[str] = []
     if config is None:

@@ -29,6 +29,7 @@ from autopilot.journal.codec import (
 _CRC_KEY = b',"crc32":"'
 _CRC_SUFFIX = _CRC_KEY + b'%08x"}\n'
 _CRC_LENGTH = len(_CRC_SUFFIX % 0)
+_DECISION_PREFIX = b'{"type":"decision"'
 _STEP_PREFIX = b'{"type":"observation","kind":"step"'
 
 LOCK_FILE = ".lock"  # in the run folder, held by the process that writes the journal
@@ -231,6 +232,18 @@ class Tail:
                     continue
                 self.offset += len(line)
                 yield record
+
+    def skip_to_decision(self) -> bool:
+        """Passes over the new lines without decoding them, up to a decision if there is one."""
+        with self.path.open("rb", buffering=_READ_BYTES) as file:
+            file.seek(self.offset)
+            for line in file:
+                if line[-1:] != b"\n":
+                    break
+                if line.startswith(_DECISION_PREFIX):
+                    return True
+                self.offset += len(line)
+        return False
 
     def _line_number(self) -> int:
         number, position = 1, 0

@@ -13,7 +13,8 @@ from autopilot.launcher.first_update import FirstUpdate
 from autopilot.launcher.script_metrics import ScriptMetrics
 from autopilot.runtime.launched import LaunchedSession
 from autopilot.runtime.session import Session
-from autopilot.trackers import wandb_private, wandb_sink
+from autopilot.trackers import wandb_private
+from autopilot.trackers.wandb import WandbSink
 
 MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
@@ -62,7 +63,7 @@ class ProtectedRun:
         if session is None or threading.get_ident() != self._thread:
             return False
         joined = self._launched.join_tracker_runs(self._trackers, mlflow_run)
-        if self._awaits_wandb and (wandb_run := wandb_sink.open_run()) is not None:
+        if self._awaits_wandb and (wandb_run := WandbSink.users_run()) is not None:
             self._awaits_wandb = False
             wandb_private.call_before_finish(wandb_run, self._before_wandb_finishes)
         return joined

@@ -29,7 +29,6 @@ from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
 from autopilot.runtime import exits
 from autopilot.runtime.sweeps import ChangedRates, RunName
-from autopilot.trackers.sink import REPORT
 
 
 class Recorder:
@@ -88,7 +87,7 @@ class Recorder:
             self.write(record)
         if self._writer is not None:
             with self.guarded("the trackers"):
-                self._publisher = trackers.start(
+                self._publisher = trackers.Publisher(
                     self._config.tracker,
                     self.run_dir,
                     self.warn,
@@ -132,7 +131,7 @@ class Recorder:
         self, settings: Trackers, mlflow_run: tuple[str | None, str] | None
     ) -> bool:
         """Also publishes to runs that the user has opened since. Returns whether one is new."""
-        joined = self._publisher.join(settings, mlflow_run) if self._publisher else []
+        joined = self._publisher.join(settings, mlflow_run=mlflow_run) if self._publisher else []
         for destination in joined:
             self._console.inform(f"logging to {destination}")
         return bool(joined)
@@ -185,8 +184,6 @@ class Recorder:
             if self._notifier is not None:
                 with self.guarded("the notifications"):
                     self._notifier.add(record)
-            if self._publisher is not None and isinstance(record, Decision):
-                self._publisher.wake()
 
     def note(self, topic: Any, message: str, step: int | None = None) -> None:
         self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
@@ -244,7 +241,7 @@ class Recorder:
             with self.guarded("the report"):
                 from autopilot.reports.html import write_report
 
-                write_report(self._summary, self.run_dir / REPORT)
+                write_report(self._summary, self.run_dir / trackers.REPORT)
         if self._publisher is not None:
             with self.guarded("the trackers"):
                 self._publisher.close(max(seconds - (time.monotonic() - began), seconds / 2))
@@ -258,7 +255,7 @@ class Recorder:
 
     def mlflow_run(self) -> tuple[Any, str] | None:
         """A client of the MLflow store and the run's id there, once that run exists."""
-        return self._publisher.mlflow_run() if self._publisher else None
+        return self._publisher.connection("mlflow") if self._publisher else None
 
     def _open_deferred(self) -> None:
         with self.lock:

@@ -1,7 +1,14 @@
-"""Publishes a run's journal to MLflow and W&B, and reads it back. Each is imported only if used."""
+"""Publishes a run's journal to trackers, and reads it back. Each is imported only if used."""
 
-from autopilot.trackers.fetch import fetch_history, fetch_journal
-from autopilot.trackers.publisher import Publisher, start
-from autopilot.trackers.syncing import sync
+from autopilot.trackers.base import REPORT
+from autopilot.trackers.publisher import Publisher, sync
+from autopilot.trackers.sinks import fetch_history, fetch_journal, sink_named
 
-__all__ = ["Publisher", "fetch_history", "fetch_journal", "start", "sync"]
+__all__ = [
+    "REPORT",
+    "Publisher",
+    "fetch_history",
+    "fetch_journal",
+    "sink_named",
+    "sync",
+]

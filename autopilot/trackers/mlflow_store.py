@@ -1,6 +1,7 @@
-"""Finds and opens an MLflow store, without changing how MLflow behaves for the user."""
+"""Finds and opens an MLflow store and its artifacts, and leaves the user's own MLflow as it is."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from autopilot.core.redact import redact
+from autopilot.trackers.base import Retry
 from autopilot.trackers.mlflow_private import is_sql_store_loaded, own_settings
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_LATER_UPLOAD = re.compile(r".*/upload-(\d+)")
 
 _creating = threading.Lock()
 
@@ -125,3 +128,41 @@ def is_transient(error: BaseException) -> bool:
     else:
         return isinstance(error, requests.RequestException | ConnectionError | TimeoutError)
     return status in (408, 429, 500, 502, 503, 504)
+
+
+def upload_artifact(
+    client: "MlflowClient", run_id: str, file: Path, folder: str, retry: Retry
+) -> str:
+    """Puts `file` into the artifact folder `folder`, and returns its path among the artifacts.
+
+    A store that refuses overwrites, like Azure ML's, keeps the first file at a path. Later versions
+    then go into the folders `upload-2`, `upload-3` and so on, the highest of which is the newest.
+    """
+    try:
+        retry(client.log_artifact, run_id, str(file), folder)
+    except Exception as error:
+        if is_transient(error) and "already exists" not in str(error):
+            raise
+        if f"{folder}/{file.name}" not in _paths(client, run_id, folder):
+            raise
+        folder += f"/upload-{max(_later_uploads(client, run_id, folder), default=1) + 1}"
+        retry(client.log_artifact, run_id, str(file), folder)
+    return f"{folder}/{file.name}"
+
+
+def newest_artifact(client: "MlflowClient", run_id: str, folder: str, name: str) -> str | None:
+    """The path of the newest version of the file `name`, if there is any."""
+    later = sorted(_later_uploads(client, run_id, folder), reverse=True)
+    for inside in [*(f"{folder}/upload-{number}" for number in later), folder]:
+        if f"{inside}/{name}" in _paths(client, run_id, inside):
+            return f"{inside}/{name}"
+    return None
+
+
+def _paths(client: "MlflowClient", run_id: str, folder: str) -> list[str]:
+    return [file.path for file in client.list_artifacts(run_id, folder)]
+
+
+def _later_uploads(client: "MlflowClient", run_id: str, folder: str) -> list[int]:
+    matches = map(_LATER_UPLOAD.fullmatch, _paths(client, run_id, folder))
+    return [int(match[1]) for match in matches if match]

@@ -1,160 +1,138 @@
-"""Publishes a live run to the trackers that its config names."""
+"""Publishes a run to its trackers: while it is live, and afterwards with `autopilot sync`."""
 
 import contextlib
+import math
 import os
-import sys
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from filelock import Timeout
+from pydantic import ValidationError
+
 from autopilot import journal
-from autopilot.core.config.trackers import MlflowSettings, Trackers, WandbSettings
+from autopilot.core.config.trackers import Trackers
+from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision, Observation
-from autopilot.core.redact import redact
-from autopilot.trackers import mlflow_sink, mlflow_store, wandb_sink
-from autopilot.trackers.retrying import error_text
-from autopilot.trackers.sink import Link, Sink
-from autopilot.trackers.sync_state import SyncCursor, SyncState
-from autopilot.trackers.upload_process import ProcessUploader
-from autopilot.trackers.upload_worker import Listener, Uploader, UploadWorker
+from autopilot.trackers.base import Sink, error_text
+from autopilot.trackers.follower import Follower, Progress
+from autopilot.trackers.sinks import SINKS, sink_named
+from autopilot.trackers.sync_state import SyncState
+from autopilot.trackers.upload import Upload
 
 _FLUSH_SECONDS = 20.0
 
 
 class Publisher:
-    """A live run's uploaders. Nothing here raises, and in a forked child nothing here acts."""
+    """A live run's uploads. Nothing here raises, and in a forked child nothing here acts."""
 
     def __init__(
         self,
+        settings: Trackers,
         run_dir: Path,
         warn: Callable[[str], None],
-        flush: Callable[[], None] | None,
-        inform: Callable[[str], None] | None,
-        mlflow_run: tuple[str | None, str] | None,
-        wandb_run: Any,
+        *,
+        flush: Callable[[], None] = lambda: None,
+        inform: Callable[[str], None] = lambda text: None,
+        **runs: Any,
     ) -> None:
-        self._run_dir = run_dir
-        self._warn = warn
-        self._flush = flush
-        self._inform = inform
-        self._state = SyncState(run_dir)
-        self._listener = Listener(self._state.save, warn, self._show_link)
-        self._workers: list[Uploader] = []
-        self._finished_by_user: list[Uploader] = []
+        """Starts publishing the journal in `run_dir`, which already holds its `Start` record.
+
+        It waits for no server. `warn`, and `inform` with a link to the run, are called from any
+        thread. `flush` empties the journal's buffer, for when the user finishes their run first.
+        `runs`, such as `mlflow_run`, are a trainer's runs, to join in place of the open ones.
+
+        Register an exit hook that closes the publisher after this call, so that it runs before
+        the trackers' own.
+        """
+        self._run_dir = run_dir.absolute()
+        self._warn, self._flush, self._inform = warn, flush, inform
+        self._trainers_runs = runs
+        self._state = SyncState(self._run_dir)
+        self._uploads: list[Upload] = []
+        self._finished_by_user: list[Upload] = []
+        self._joined: set[str] = set()  # the trackers in which a run of the user's was found
         self._pid = os.getpid()
         self._closed = False
-        self._trainers_mlflow_run, self._trainers_wandb_run = mlflow_run, wandb_run
-        self._joined: set[str] = set()  # the trackers in which a run of the user's was found
+        if settings.auto or any(getattr(settings, kind.name) for kind in SINKS):
+            self._start(settings)
 
     @property
     def destinations(self) -> list[str]:
-        return [worker.sink.destination for worker in self._workers]
+        return [upload.sink.destination for upload in self._uploads]
 
     @property
     def url(self) -> str | None:
         """The run's page on a tracker's server, once it is known. A local store has none."""
-        links = (worker.link for worker in self._workers)
+        links = (upload.link for upload in self._uploads)
         return next((link.url for link in links if link and not link.server_command), None)
 
-    def mlflow_run(self) -> tuple[Any, str] | None:
-        """A client of the MLflow store and the run's id there, once that run exists."""
-        for worker in self._workers:
-            if isinstance(sink := worker.sink, mlflow_sink.MlflowSink) and sink.cursor.run_id:
-                return sink.connect(), sink.cursor.run_id
-        return None
+    def connection(self, tracker: str) -> tuple[Any, str] | None:
+        """A client of that tracker and the run's id there, once that run exists."""
+        sinks = (upload.sink for upload in self._uploads if upload.sink.name == tracker)
+        return next(filter(None, (sink.connection() for sink in sinks)), None)
 
-    def join(self, settings: Trackers, mlflow_run: tuple[str | None, str] | None) -> list[str]:
+    def join(self, settings: Trackers, **logged_to: Any) -> list[str]:
         """Joins runs that the user has opened since the start, and returns where they are.
 
         It joins one run of each tracker at most, which gets the journal from its beginning.
+        `logged_to`, such as `mlflow_run`, are runs that the script logs to without opening them.
         """
         if self._closed or os.getpid() != self._pid:
             return []
-        before = len(self._workers)
-        if "mlflow" not in self._joined and (settings.mlflow or settings.auto):
-            run = self._trainers_mlflow_run or mlflow_sink.open_run() or mlflow_run
-            if run:
-                with self._joining("mlflow", "MLflow"):
-                    mlflow = settings.mlflow or MlflowSettings()
-                    store = mlflow_store.resolve(run[0])
-                    wanted = mlflow_store.resolve(mlflow.uri or store)
-                    if mlflow.join and mlflow_store.same(store, wanted):
-                        self._add_mlflow(mlflow, run)
-        if "wandb" not in self._joined and (settings.wandb or settings.auto):
-            wandb_run = self._trainers_wandb_run or wandb_sink.open_run()
-            if wandb_run is not None:
-                with self._joining("wandb", "W&B"):
-                    if (wandb := settings.wandb or WandbSettings()).join:
-                        self._add_wandb(wandb, wandb_run)
+        before = len(self._uploads)
+        for kind in SINKS:
+            if kind.name in self._joined or not (settings.auto or getattr(settings, kind.name)):
+                continue
+            if (run := self._users_run(kind) or logged_to.get(f"{kind.name}_run")) is None:
+                continue
+            self._joined.add(kind.name)
+            if not (self._uploads or self._state.lock.is_locked):
+                self._load_state()
+            self._flush()
+            with self._guarded(kind.title):
+                if kind.can_join(own := _settings_of(kind, settings), run):
+                    self._add(kind.for_training(own, run, self._state, self._run_dir))
+            self._state.save()
         return self.destinations[before:]
-
-    def wake(self) -> None:
-        """Says that a decision was just written."""
-        if os.getpid() == self._pid:
-            for worker in self._workers:
-                worker.wake()
 
     def close(self, deadline_seconds: float) -> None:
         """Sends the rest, attaches the journal and report, and ends the runs that it started."""
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        for worker in self._workers:
-            if worker.link:  # again, since the first has long scrolled away
-                self._show_link(worker.link)
-            worker.close(deadline_seconds)
-        for worker in self._workers:
-            if not worker.wait():
-                worker.warn_once()
-            elif worker in self._finished_by_user:
+        for upload in self._uploads:
+            if upload.link:  # again, since the first has long scrolled away
+                self._inform(upload.link.sentence())
+            upload.close(deadline_seconds)
+        for upload in self._uploads:
+            if not upload.wait():
+                upload.warn_once()
+            elif upload in self._finished_by_user:
                 with contextlib.suppress(OSError, journal.JournalError):
-                    self._check_nothing_followed(worker)
+                    self._check_nothing_followed(upload)
         self._state.lock.release()
 
-    def _show_link(self, link: Link) -> None:
-        if self._inform:
-            self._inform(link.sentence())
-
-    def _check_nothing_followed(self, worker: Uploader) -> None:
-        cursor = worker.sink.cursor
-        tail = journal.Tail(self._run_dir / journal.FILE_NAME, cursor.offset)
-        if any(isinstance(record, Observation | Decision) for record in tail.records()):
-            worker.warn_once("the run was finished before training was")
-        else:
-            cursor.complete = tail.offset
-            self._state.save()
-
-    def _flush_before_finish(self, worker: Uploader) -> None:
-        """Sends what has happened so far. It runs inside the user's `wandb.finish()`."""
-        if self._closed or os.getpid() != self._pid or worker in self._finished_by_user:
-            return
-        self._finished_by_user.append(worker)
-        if self._flush:
-            self._flush()
-        worker.close(_FLUSH_SECONDS)
-        worker.wait()
-
-    def _start(self, settings: Trackers, mlflow_run: Any, wandb_run: Any) -> None:
-        mlflow_run = mlflow_run or mlflow_sink.open_run()
-        wandb_run = wandb_sink.open_run() if wandb_run is None else wandb_run
-        state = self._state
+    def _start(self, settings: Trackers) -> None:
+        runs = {kind: self._users_run(kind) for kind in SINKS}
         self._load_state()
-        wandb, mlflow = settings.wandb, settings.mlflow
-        if settings.auto:
-            if wandb_run is not None or state.latest("wandb"):
-                wandb = wandb or WandbSettings()
-            if mlflow_run or state.latest("mlflow") or not wandb:
-                mlflow = mlflow or MlflowSettings()
-        users_runs = {"mlflow": mlflow and mlflow_run, "wandb": wandb and wandb_run}
-        self._joined = {tracker for tracker, run in users_runs.items() if run}
-        if mlflow:
-            with self._guarded("MLflow"):
-                self._add_mlflow(mlflow, mlflow_run if mlflow.join else None)
-        if wandb:
-            with self._guarded("W&B"):
-                self._add_wandb(wandb, wandb_run if wandb.join else None)
-        state.save()
+        chosen = [
+            kind
+            for kind in SINKS
+            if getattr(settings, kind.name)
+            or (settings.auto and (runs[kind] or self._state.latest(kind.name)))
+        ]
+        for kind in chosen or SINKS[:1]:
+            if run := runs[kind]:
+                self._joined.add(kind.name)
+            with self._guarded(kind.title):
+                own = _settings_of(kind, settings)
+                joined = run if run and kind.can_join(own, run) else None
+                self._add(kind.for_training(own, joined, self._state, self._run_dir))
+        self._state.save()
+
+    def _users_run(self, kind: type[Sink[Any]]) -> Any:
+        return self._trainers_runs.get(f"{kind.name}_run") or kind.users_run()
 
     def _load_state(self) -> None:
         with contextlib.suppress(OSError, NotImplementedError):  # it only keeps `sync` away
@@ -162,65 +140,29 @@ class Publisher:
         with self._guarded("the earlier tracker runs"):
             self._state.load()
 
-    @contextlib.contextmanager
-    def _joining(self, tracker: str, title: str) -> Iterator[None]:
-        self._joined.add(tracker)
-        if not (self._workers or self._state.lock.is_locked):
-            self._load_state()
-        if self._flush:
-            self._flush()
-        with self._guarded(title):
-            yield
-        self._state.save()
+    def _add(self, sink: Sink[Any]) -> None:
+        upload = Upload(sink, self._state, self._warn, self._inform)
+        upload.start()
+        self._uploads.append(upload)
+        sink.before_finish(lambda: self._flush_before_finish(upload))
 
-    def _add_wandb(self, settings: WandbSettings, run: Any) -> None:
-        sink = self._wandb(settings, run)
-        sink.start_if_in_sweep(self._run_dir)
-        worker = self._add(UploadWorker, sink)
-        sink.before_finish(lambda: self._flush_before_finish(worker))
+    def _flush_before_finish(self, upload: Upload) -> None:
+        """Sends what has happened so far. It runs inside the user's call that ends their run."""
+        if self._closed or os.getpid() != self._pid or upload in self._finished_by_user:
+            return
+        self._finished_by_user.append(upload)
+        self._flush()
+        upload.close(_FLUSH_SECONDS)
+        upload.wait()
 
-    def _add_mlflow(self, settings: MlflowSettings, run: tuple[str | None, str] | None) -> None:
-        known = self._state.latest("mlflow")
-        if known and not (known.owned or settings.join):
-            known = None
-        uri = mlflow_store.resolve(settings.uri or (run[0] if run else None))
-        if run and mlflow_store.same(mlflow_store.resolve(run[0]), uri):
-            cursor = self._state.use(
-                SyncCursor(tracker="mlflow", address=redact(uri), run_id=run[1], owned=False)
-            )
-        elif known and mlflow_store.same(known.address, uri):
-            cursor = known
-        elif known and not settings.uri and not mlflow_store.is_uri_set():
-            cursor, uri = known, known.address  # resumed from another working directory
+    def _check_nothing_followed(self, upload: Upload) -> None:
+        cursor = upload.sink.cursor
+        tail = journal.Tail(self._run_dir / journal.FILE_NAME, cursor.offset)
+        if any(isinstance(record, Observation | Decision) for record in tail.records()):
+            upload.warn_once("the run was finished before training was")
         else:
-            cursor = self._state.use(SyncCursor(tracker="mlflow", address=redact(uri)))
-        sink = mlflow_sink.MlflowSink(settings, uri, cursor, self._run_dir.name)
-        # A Databricks notebook's credentials exist only in this process.
-        stays_here = uri.startswith("databricks") or getattr(sys, "frozen", False)
-        if settings.steer:  # a thread here reads the tag, and a fork would inherit its import locks
-            stays_here = True
-            import_module("mlflow")
-        if not (stays_here or mlflow_store.is_started(uri)):
-            with contextlib.suppress(OSError):
-                self._add(ProcessUploader, sink)
-                return
-        mlflow_store.load(uri)  # not on the thread, where a fork would inherit its import locks
-        self._add(UploadWorker, sink)
-
-    def _wandb(self, settings: WandbSettings, run: Any) -> wandb_sink.WandbSink:
-        known = self._state.latest("wandb")
-        if run is not None:
-            address = wandb_sink.address(run)
-            cursor = SyncCursor(tracker="wandb", address=address, run_id=run.id, owned=False)
-        else:
-            cursor = known if known and known.owned else SyncCursor(tracker="wandb")
-        return wandb_sink.WandbSink(settings, run, self._state.use(cursor), self._run_dir.name)
-
-    def _add(self, kind: type[Uploader], sink: Sink) -> Uploader:
-        worker = kind(sink, self._run_dir, self._listener)
-        worker.start()
-        self._workers.append(worker)
-        return worker
+            cursor.complete = tail.offset
+            self._state.save()
 
     @contextlib.contextmanager
     def _guarded(self, what: str) -> Iterator[None]:
@@ -230,25 +172,68 @@ class Publisher:
             self._warn(f"cannot set up {what}: {error_text(error)}; training goes on")
 
 
-def start(
-    settings: Trackers,
-    run_dir: Path,
-    warn: Callable[[str], None],
-    *,
-    flush: Callable[[], None] | None = None,
-    inform: Callable[[str], None] | None = None,
-    mlflow_run: tuple[str | None, str] | None = None,
-    wandb_run: Any = None,
-) -> Publisher:
-    """Starts publishing the journal in `run_dir`, which already holds its `Start` record.
+def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> list[str]:
+    """Brings the trackers of a run that is no longer live up to date. Returns what to tell of it.
 
-    It waits for no server. `warn`, and `inform` with a link to the run, are called from any thread.
-    `flush` empties the journal's buffer, for when the user finishes their W&B run first.
-    `mlflow_run` (URI and id) and `wandb_run` name runs to join in place of the open ones.
-
-    Register an exit hook that closes the publisher after this call, so that it runs before W&B's.
+    `uri` is the run's own store with its credentials, or another store. `tracker` picks one, also
+    for a run that did not use it. A run without any goes to the default tracker.
     """
-    publisher = Publisher(run_dir.absolute(), warn, flush, inform, mlflow_run, wandb_run)
-    if settings.auto or settings.mlflow or settings.wandb:
-        publisher._start(settings, mlflow_run, wandb_run)
-    return publisher
+    asked = sink_named(tracker) if tracker else SINKS[0] if uri else None
+    if asked and uri and not asked.takes_uri:
+        raise AutopilotError(f"a URI does not apply to {asked.title}")
+    file = journal.find(run_dir).absolute()
+    if file.name != journal.FILE_NAME:
+        raise AutopilotError(f"{file} is not in a run folder: name it {journal.FILE_NAME}")
+    settings, state = _recorded_settings(file), SyncState(file.parent)
+    try:
+        state.lock.acquire(timeout=0)
+    except Timeout:
+        raise AutopilotError(f"{file.parent} is live and publishes itself") from None
+    except OSError as error:
+        raise AutopilotError(f"cannot write in {file.parent}: {error.strerror}") from None
+    try:
+        state.load()
+        used = [kind for kind in SINKS if state.latest(kind.name)] or SINKS[:1]
+        lines, failures = [], []
+        for kind in [asked] if asked else used:
+            try:
+                sink = kind.for_sync(_settings_of(kind, settings), uri, state, file.parent)
+                lines += _catch_up(sink, state)
+            except Exception as error:
+                failures.append(error_text(error))
+        if failures:
+            raise AutopilotError("\n".join([*failures, *lines]))
+        return lines
+    finally:
+        state.lock.release()
+
+
+def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:
+    """Runs one closing round without a deadline."""
+    progress, result = Progress(), "is up to date"
+    if sink.cursor.complete != (sink.run_dir / journal.FILE_NAME).stat().st_size:
+
+        def store(latest: Progress) -> None:
+            if latest.cursor:  # else the tracker has never answered, and is not remembered
+                state.save()
+
+        follower = Follower(sink, store, process_alive=False)
+        follower.close(math.inf)
+        progress = follower.run()
+        if progress.problem:
+            raise AutopilotError(f"cannot publish to {sink.destination}: {progress.problem}")
+        result = f"received {progress.sent:,} points and the journal"
+    lines = [*progress.warnings, f"{sink.destination} {result}: {sink.reference}"]
+    return [*lines, *filter(None, [progress.link and progress.link.sentence(), sink.left_to_do()])]
+
+
+def _settings_of(kind: type[Sink[Any]], settings: Trackers) -> Any:
+    return getattr(settings, kind.name) or kind.settings_class()
+
+
+def _recorded_settings(file: Path) -> Trackers:
+    start = journal.read_start(file)
+    try:
+        return Trackers.model_validate(start.config.get("tracker"))
+    except ValidationError:  # from another release; only names and tags depend on it
+        return Trackers()

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from pathlib import Path
-from typing import Literal
 
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, ValidationError
@@ -13,14 +12,12 @@ from autopilot.core.errors import AutopilotError
 FILE_NAME = "trackers.json"
 FORMAT = 1
 
-Tracker = Literal["mlflow", "wandb"]
-
 
 class SyncCursor(BaseModel):
     """One tracker run, and how much of the journal it has been sent. Its fields are stored."""
 
-    tracker: Tracker
-    address: str = ""  # MLflow's URI without credentials, or W&B's entity/project
+    tracker: str
+    address: str = ""  # the store or project that holds the run, without credentials
     run_id: str | None = None  # unknown until the tracker has answered
     owned: bool = True  # false for the user's run, which is never ended
     slot: int = 1  # tells apart the pilots that share a run
@@ -76,7 +73,7 @@ class SyncState:
                 f"{self._path} is damaged; delete it to publish the run afresh"
             ) from None
 
-    def latest(self, tracker: Tracker) -> SyncCursor | None:
+    def latest(self, tracker: str) -> SyncCursor | None:
         return next(
             (cursor for cursor in reversed(self.cursors) if cursor.tracker == tracker), None
         )

@@ -104,5 +104,5 @@ def test_sync_and_reading_a_run_back(cli, as_json, monkeypatch):
     assert synced.status == 0
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    address = synced.out.split()[-1]
+    address = synced.out.splitlines()[0].split()[-1]
     assert address.startswith("mlflow:") and as_json("replay", address)["steps"] == 130

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from autopilot.trackers import mlflow_store, publisher, retrying, upload_worker
+from autopilot.trackers import follower, mlflow_store, publisher
 from tests.trackers.support import PATIENCE
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
@@ -11,10 +11,10 @@ OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
 @pytest.fixture(autouse=True)
 def brisk_but_patient(monkeypatch):
-    monkeypatch.setattr(upload_worker, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(upload_worker, "_SLOWEST_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(upload_worker, "_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(retrying, "_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(follower, "_SLOWEST_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(follower, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr(publisher, "_FLUSH_SECONDS", PATIENCE)
 
 

@@ -30,7 +30,7 @@ class Run:
         engine = engine_state(decisions) if resume_at else None
         setup = {"model": "Linear"}
         self.writer.write(Start(1, "0.1.0", run_id, self.step, EPOCH, config, setup, engine))
-        self.publisher = trackers.start(
+        self.publisher = trackers.Publisher(
             settings, Path(folder), self.warnings.append, flush=self.writer.flush, **keywords
         )
 
@@ -51,7 +51,6 @@ class Run:
         self.writer.write(
             Decision(self.decisions, self.step, detector, list(actions), message, **fields)
         )
-        self.publisher.wake()
         return self
 
     def end(self, status="finished", deadline=PATIENCE):

@@ -9,7 +9,8 @@ import pytest
 from autopilot import trackers
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Outcome
-from autopilot.trackers import mlflow_sink, upload_worker
+from autopilot.trackers import follower
+from autopilot.trackers.mlflow import MlflowSink
 from tests.trackers.support import Run, curve, until
 
 DESCRIPTION = "mlflow.note.content"
@@ -113,18 +114,21 @@ def test_a_store_that_refuses_overwrites_gets_the_whole_journal(client, monkeypa
 
 def test_a_backlog_that_outlasts_close_does_not_leave_the_run_running(client, monkeypatch):
     def too_slow(self, batch, retry):
-        raise upload_worker._PastDeadline
+        raise follower._PastDeadline
 
     run = Run().train(12_000).end("gave_up")
-    monkeypatch.setattr(mlflow_sink.MlflowSink, "log", too_slow)
+    monkeypatch.setattr(MlflowSink, "log", too_slow)
     with pytest.raises(AutopilotError, match="did not finish in time"):
         trackers.sync(run.dir)
     found = client.get_run(run.id)
     assert found.info.status == "FAILED" and "Gave up after 12,000" in found.data.tags[DESCRIPTION]
 
 
-def test_a_decision_shows_while_training_goes_on(client):
-    run = Run(tracker="auto").train(10).decide()
+def test_a_decision_shows_without_waiting_for_the_next_round(client, monkeypatch):
+    monkeypatch.setattr(follower, "_POLL_SECONDS", math.inf)
+    run = Run(tracker="auto")
+    until(lambda: run.id and DESCRIPTION in client.get_run(run.id).data.tags)  # the first round
+    run.train(10).decide()
     until(lambda: run.id and "Step 10" in client.get_run(run.id).data.tags.get(DESCRIPTION, ""))
     assert client.get_run(run.id).info.status == "RUNNING"
     with pytest.raises(AutopilotError, match="is live"):
@@ -265,7 +269,7 @@ def test_a_deleted_run_warns_once(client):
 def test_sync_publishes_an_untracked_run_once(client):
     run = Run().train(300).decide().end()
     assert not (run.dir / "trackers.json").exists()
-    assert "received" in trackers.sync(run.dir)[-1]
+    assert "received" in trackers.sync(run.dir)[0]
     sent = curve(client, run.id, "autopilot/loss")
     assert sent[-1] == (300, 1 / 300)
     assert "up to date" in trackers.sync(run.dir)[0]

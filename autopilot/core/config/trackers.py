@@ -8,11 +8,10 @@ from pydantic import ConfigDict, Field, GetJsonSchemaHandler, model_validator
 
 from autopilot.core.settings import Settings
 
-_NAMES = ("auto", "mlflow", "wandb", "none")
-_TRACKERS = ("mlflow", "wandb")
 
+class TrackerSettings(Settings):
+    """The settings that every tracker has."""
 
-class _TrackerSettings(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     join: bool = Field(
@@ -27,7 +26,7 @@ class _TrackerSettings(Settings):
     )
 
 
-class MlflowSettings(_TrackerSettings):
+class MlflowSettings(TrackerSettings):
     """Publishes to MLflow."""
 
     uri: str | None = Field(
@@ -50,7 +49,7 @@ class MlflowSettings(_TrackerSettings):
     )
 
 
-class WandbSettings(_TrackerSettings):
+class WandbSettings(TrackerSettings):
     """Publishes to Weights & Biases."""
 
     project: str | None = Field(
@@ -125,6 +124,15 @@ class Trackers(Settings):
             listed = {"type": "array", "items": {"anyOf": [name, mapping]}}
             definition["anyOf"] = [name, mapping, listed, {"type": "boolean"}, {"type": "null"}]
         return reference
+
+
+_TRACKERS = tuple(name for name in Trackers.model_fields if name != "auto")
+_NAMES = ("auto", *_TRACKERS, "none")
+
+
+def tracker_in(reference: str) -> str | None:
+    """The tracker in a reference to a run, such as `mlflow:RUN_ID`. A path has none."""
+    return next((name for name in _TRACKERS if reference.startswith(f"{name}:")), None)
 
 
 def _as_mapping(entry: Any) -> Mapping[str, Any]:

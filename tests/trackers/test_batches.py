@@ -5,14 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopilot.core.records import Observation
-from autopilot.trackers.batch_reader import BatchReader
-from autopilot.trackers.downsampling import Downsampler
-from autopilot.trackers.sync_state import SyncCursor
+from autopilot.trackers.batches import BatchReader, Downsampler
 from tests.trackers.support import EPOCH, Run
 
 
 def batches(run, thin=True):
-    reader = BatchReader(run.journal, SyncCursor(tracker="mlflow"), thin)
+    reader = BatchReader(run.journal, 0, {}, thin)
     found = [reader.read(final=True)]
     while found[-1].more:
         found.append(reader.read(final=True))
@@ -114,5 +112,5 @@ def test_a_damaged_line_holds_nothing_back():
         file.write(b"damaged\n")
     run = Run(resume_at=3).train(3).end()
     assert len(series(run, "loss")) == 6
-    recalled = SyncCursor(tracker="mlflow", offset=run.journal.stat().st_size)
-    assert BatchReader(run.journal, recalled, thin=True).summary.status == "finished"
+    sent = run.journal.stat().st_size
+    assert BatchReader(run.journal, sent, {}, thin=True).summary.status == "finished"

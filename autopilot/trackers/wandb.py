@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from autopilot import journal
 from autopilot.core.config.trackers import WandbSettings
@@ -20,60 +20,89 @@ from autopilot.core.records import Decision, Start
 from autopilot.core.redact import redact
 from autopilot.reports import wording
 from autopilot.trackers import wandb_private
-from autopilot.trackers.batch_reader import Batch
-from autopilot.trackers.metric_names import safe_name
-from autopilot.trackers.retrying import once
-from autopilot.trackers.sink import REPORT, Link, Retry
-from autopilot.trackers.sync_state import SyncCursor, prefix
+from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
+from autopilot.trackers.batches import Batch, Point, safe_name
+from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary, action
-from autopilot.trackers.wandb_shared_run import PEAKS, SharedRunLogger
+
+_PEAKS = ("loss", "grad_norm")
+_CURVES = ("loss", "val_loss", "grad_norm", "lr", "interventions")
+_CURVE_POINTS = 2000
+_SPELLED = ("NaN", "Infinity", "-Infinity")
 
 _opening = threading.Lock()  # pilots that share a run pick their slots in turn
 
 
-def open_run() -> Any:
-    """The run that the user has open, if any. This does not import W&B."""
-    return getattr(sys.modules.get("wandb"), "run", None)
-
-
-def address(run: Any) -> str:
+def _address(run: Any) -> str:
     return "/".join(part for part in (run.entity, run.project) if part)
 
 
-def config_key(slot: int) -> str:
+def _config_key(slot: int) -> str:
     return prefix(slot).rstrip("/").replace("/", "_")
 
 
-class WandbSink:
+class WandbSink(Sink[WandbSettings]):
     """One W&B run: the user's, or one that autopilot starts."""
 
-    def __init__(self, settings: WandbSettings, run: Any, cursor: SyncCursor, name: str) -> None:
+    name = "wandb"
+    title = "W&B"
+    settings_class = WandbSettings
+    run_form = "ENTITY/PROJECT/ID"
+
+    def __init__(
+        self, settings: WandbSettings, cursor: SyncCursor, run_dir: Path, run: Any = None
+    ) -> None:
         """`run` is the user's, or None to start one."""
         import wandb
 
         if run is None:  # not on the thread, where a loader's fork would inherit the import locks
             wandb_private.import_for_init()
-        self.cursor = cursor
-        self.thin = settings.thin
-        self._settings = settings
+        super().__init__(settings, cursor, run_dir)
         self._run = run
-        self._name = redact(settings.name or name)
+        self._name = redact(settings.name or run_dir.name)
         self._defined: set[str] = set()  # the metrics that have been given autopilot's step axis
-        self._shared_logger: SharedRunLogger | None = None
+        self._shared_logger: _SharedRunLogger | None = None
         self._on_finish: Callable[[], None] | None = None
         # Starts the service now, so that its exit hook runs after those registered from here on.
         self._defaults = wandb.setup().settings if run is None else run.settings
         self._dir = Path(settings.dir or self._defaults.root_dir).expanduser().absolute()
         self._mode: Any = (settings.mode if run is None else None) or self._defaults.mode
         self._project = settings.project or self._defaults.project or "autopilot"
-        self._in_sweep = not settings.join and wandb_private.is_in_sweep(self._defaults)
 
-    def start_if_in_sweep(self, run_dir: Path) -> None:
-        """Starts a separate run on the caller's thread, which is the only safe one in a sweep."""
-        if self._in_sweep and self._run is None:
-            start = journal.read_start(run_dir)
-            with wandb_private.outside_sweep():
-                self._start_run(start, once)
+    @staticmethod
+    def users_run() -> Any:
+        return getattr(sys.modules.get("wandb"), "run", None)
+
+    @classmethod
+    def for_training(
+        cls, settings: WandbSettings, run: Any, state: SyncState, run_dir: Path
+    ) -> Self:
+        if run is not None:
+            cursor = SyncCursor(tracker=cls.name, address=_address(run), run_id=run.id, owned=False)
+            return cls(settings, state.use(cursor), run_dir, run)
+        sink = super().for_training(settings, None, state, run_dir)
+        if not settings.join and wandb_private.is_in_sweep(sink._defaults):
+            with wandb_private.outside_sweep():  # only the caller's thread is safe in a sweep
+                sink._start_run(journal.read_start(run_dir), once)
+        return sink
+
+    @classmethod
+    def for_sync(
+        cls, settings: WandbSettings, uri: str | None, state: SyncState, run_dir: Path
+    ) -> Self:
+        cursor, size = state.latest(cls.name), (run_dir / journal.FILE_NAME).stat().st_size
+        if cursor is None or not (cursor.owned or cursor.complete == size):
+            # Reopening the user's run would mean ending it too.
+            cursor = state.use(SyncCursor(tracker=cls.name))
+        return cls(settings.model_copy(update={"alerts": False}), cursor, run_dir)
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}:{self.cursor.address}/{self.cursor.run_id}"
+
+    def left_to_do(self) -> str | None:
+        offline = self._mode == "offline"
+        return "An offline run reaches W&B through `wandb sync`." if offline else None
 
     @property
     def destination(self) -> str:
@@ -83,8 +112,6 @@ class WandbSink:
         return f"W&B ({where}{'' if self._mode == 'online' else f', {self._mode}'})"
 
     def before_finish(self, callback: Callable[[], None]) -> None:
-        """Calls back just before someone else finishes the run, which then takes nothing more."""
-
         self._on_finish = callback
         atexit.register(callback)
         if not self.cursor.owned:
@@ -109,22 +136,22 @@ class WandbSink:
             cursor.slot = next(
                 slot
                 for slot in count(1)
-                if (taken := config.get(config_key(slot))) is None
+                if (taken := config.get(_config_key(slot))) is None
                 or (isinstance(taken, dict) and taken.get("run_id") == start.run_id)
             )
             about = {"run_id": start.run_id, "version": start.version, "owned": cursor.owned}
-            config.update({config_key(cursor.slot): start.setup | about}, allow_val_change=True)
+            config.update({_config_key(cursor.slot): start.setup | about}, allow_val_change=True)
         self._run.define_metric(f"{cursor.prefix}step", hidden=True)
         self._defined = {"step"}
-        if not cursor.owned and not self._settings.commit:
-            self._shared_logger = SharedRunLogger(self._run, cursor.prefix)
+        if not cursor.owned and not self.settings.commit:
+            self._shared_logger = _SharedRunLogger(self._run, cursor.prefix)
 
     def _start_run(self, start: Start, retry: Retry) -> None:
         cursor = self.cursor
         # The id is derived, so that a second attempt meets the run that the first may have created.
         cursor.run_id = cursor.run_id or hashlib.sha256(start.run_id.encode()).hexdigest()[:12]
         self._run = retry(self._init)
-        cursor.address = address(self._run)
+        cursor.address = _address(self._run)
         if self._mode != "disabled":
             cursor.run_id = self._run.id  # as a sweep's trial, it gets the trial's
 
@@ -137,7 +164,7 @@ class WandbSink:
     def _init(self) -> Any:
         import wandb
 
-        settings = self._settings
+        settings = self.settings
         if self._mode == "online" and not wandb_private.has_api_key(self._defaults):
             # `init` would prompt for one, from this thread and without a time limit.
             raise AutopilotError("no API key; run `wandb login`, or set WANDB_MODE=offline")
@@ -162,7 +189,7 @@ class WandbSink:
     def log(self, batch: Batch, retry: Retry) -> list[str]:
         self._define({point.name for point in batch.points})
         if self._shared_logger:
-            self._define({f"peak/{name}" for name in PEAKS})
+            self._define({f"peak/{name}" for name in _PEAKS})
             self._shared_logger.log(batch.points)
         else:
             rows: dict[int, dict[str, float]] = defaultdict(dict)
@@ -170,7 +197,7 @@ class WandbSink:
                 rows[step][self.cursor.prefix + name] = value if math.isfinite(value) else math.nan
             for step in sorted(rows):
                 self._run.log({f"{self.cursor.prefix}step": step, **rows[step]})
-        if self._settings.alerts:
+        if self.settings.alerts:
             for decision in {d.detector: d for d in batch.decisions}.values():
                 self._alert(decision)
         return []
@@ -208,9 +235,6 @@ class WandbSink:
         values |= {FINAL + safe_name(name): v for name, v in summary.final_metrics().items()}
         self._run.summary.update({self.cursor.prefix + k: v for k, v in values.items()})
 
-    def set_end_status(self, summary: TrackerSummary, retry: Retry) -> None:
-        """Does nothing, since a finished W&B run takes no more data."""
-
     def attach(self, file: Path, retry: Retry) -> None:
         import wandb
 
@@ -231,3 +255,93 @@ class WandbSink:
             self._shared_logger.draw_curves()
         if self.cursor.owned:
             self._run.finish(0 if summary.status in ("finished", "stopped") else 1)
+
+    @classmethod
+    def download(cls, run: str, name: str, folder: Path) -> Path | None:
+        files = [file for file in _stored_run(run).files(names=[name]) if file.size]
+        if not files:
+            return None
+        files[0].download(root=str(folder), replace=True).close()
+        return folder / name
+
+    @classmethod
+    def read_metrics(cls, run: str) -> Rows:
+        found = _stored_run(run)
+        about = found.config.get("autopilot")
+        axis = "autopilot/step" if isinstance(about, dict) and about.get("owned") else "_step"
+        rows: Rows = defaultdict(dict)
+        for row in found.scan_history():
+            numbers = {
+                name: float(value)
+                for name, value in row.items()
+                if name[:1] != "_" and (type(value) in (int, float) or value in _SPELLED)
+            }
+            if numbers and row.get(axis) is not None:
+                rows[int(row[axis])].update(numbers)
+        return rows
+
+
+def _stored_run(path: str) -> Any:
+    import wandb
+
+    return wandb.Api(timeout=60).run(path)
+
+
+class _SharedRunLogger:
+    """Adds autopilot's values to the user's current row, and collects curves for the end.
+
+    A run has a single step, and W&B drops whatever is logged behind it, so a row of autopilot's own
+    would cost the user their `log(step=...)` calls. In their open row newer values replace older.
+    Peaks, and whole curves at the end, keep what that would lose.
+    """
+
+    def __init__(self, run: Any, prefix: str) -> None:
+        self._run = run
+        self._prefix = prefix
+        self._row_number: int | None = None
+        self._peaks: dict[str, float] = {}
+        self._curves: dict[str, list[tuple[int, float]]] = {name: [] for name in _CURVES}
+
+    def log(self, points: list[Point]) -> None:
+        if not points:
+            return
+        number = None if self._run.settings.mode == "shared" else self._run.step
+        if number is None or number != self._row_number:
+            self._row_number, self._peaks = number, {}
+        row: dict[str, float] = {"step": max(point.step for point in points)}
+        for name, step, value, _ in points:
+            row[name] = value if math.isfinite(value) else math.nan
+            if name in _PEAKS and math.isfinite(value):
+                self._peaks[name] = max(value, self._peaks.get(name, value))
+            if name in _CURVES and math.isfinite(value):
+                self._remember(self._curves[name], (step, value))
+        row |= {f"peak/{name}": value for name, value in self._peaks.items()}
+        self._run.log({self._prefix + name: value for name, value in row.items()}, commit=False)
+
+    @staticmethod
+    def _remember(curve: list[tuple[int, float]], point: tuple[int, float]) -> None:
+        curve.append(point)
+        if len(curve) > _CURVE_POINTS:
+            width = (curve[-1][0] - curve[0][0]) * 4 // _CURVE_POINTS + 1
+            groups: dict[int, list[tuple[int, float]]] = {}
+            for step, value in curve:
+                groups.setdefault(step // width, []).append((step, value))
+            curve[:] = sorted(
+                {
+                    pick(group, key=lambda p: p[1])
+                    for group in groups.values()
+                    for pick in (min, max)
+                }
+            )
+
+    def draw_curves(self) -> None:
+        import wandb
+
+        charts = {}
+        for name, curve in self._curves.items():
+            if curve:
+                table = wandb.Table(columns=["step", name], data=[list(point) for point in curve])
+                charts[f"{self._prefix}curve/{name}"] = wandb.plot.line(
+                    table, "step", name, title=self._prefix + name
+                )
+        self._run.log(charts, commit=False)

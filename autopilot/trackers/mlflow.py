@@ -1,69 +1,119 @@
-"""Writes a run's metrics, verdict and files to MLflow."""
+"""Writes a run's metrics, verdict and files to MLflow, and reads them back."""
 
 import contextlib
 import getpass
 import json
 import math
 import os
+import re
 import shlex
+import shutil
 import sys
 import tempfile
 import threading
 import time
+from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from autopilot.core.config.trackers import MlflowSettings
+from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Start
 from autopilot.core.redact import redact
-from autopilot.trackers import mlflow_artifacts, mlflow_private, mlflow_store
-from autopilot.trackers.batch_reader import Batch
-from autopilot.trackers.metric_names import safe_name
-from autopilot.trackers.mlflow_description import merge_description
+from autopilot.trackers import mlflow_private, mlflow_store
+from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, error_text
+from autopilot.trackers.batches import Batch, safe_name
 from autopilot.trackers.mlflow_private import DESCRIPTION_TAG, TABLES_TAG, own_settings
-from autopilot.trackers.sink import REPORT, Link, Retry, frozen_copy
-from autopilot.trackers.sync_state import SyncCursor, prefix
+from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+UsersRun = tuple[str | None, str]  # its tracking URI, where that is known, and its id
+
 _TABLE = "interventions.json"
 _LOCAL_UI = "http://127.0.0.1:5000"  # where `mlflow ui` listens by default
 _TRAINING_VIEW = "?workflowType=machine_learning"  # else a fresh browser gets the GenAI pages
 _STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "gave_up": "FAILED", "failed": "FAILED"}
+_MAX_TAG_LENGTH = 8000
+_MAX_OWN_LENGTH = 3500  # of the description; leaves room for a second pilot's
+# System metrics count samples rather than updates, and the final metrics repeat a validation.
+_NOT_CURVES = re.compile(rf"system/|autopilot/(\d+/)?{FINAL}")
 
 # Pilots that share a run read and rewrite the same tags.
 _tag_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-def open_run() -> tuple[str | None, str] | None:
-    """The URI and id of the user's run. MLflow knows it only on the thread that opened it."""
-    mlflow = sys.modules.get("mlflow")
-    run = mlflow.active_run() if mlflow else None
-    run_id = run.info.run_id if run else os.environ.get("MLFLOW_RUN_ID")
-    return (None, run_id) if run_id else None
+class MlflowSink(Sink[MlflowSettings]):
+    """One MLflow run. Until `load`, it has not imported MLflow and can be pickled."""
 
+    name = "mlflow"
+    title = "MLflow"
+    settings_class = MlflowSettings
+    takes_uri = True
 
-class MlflowSink:
-    """One MLflow run. Until `open`, it has not imported MLflow and can be pickled."""
-
-    is_transient = staticmethod(mlflow_store.is_transient)
-
-    def __init__(self, settings: MlflowSettings, uri: str, cursor: SyncCursor, name: str) -> None:
-        self.cursor = cursor
-        self.thin = settings.thin
-        self._settings = settings
+    def __init__(
+        self, settings: MlflowSettings, cursor: SyncCursor, run_dir: Path, uri: str
+    ) -> None:
+        super().__init__(settings, cursor, run_dir)
         self._uri = uri
-        self._name = redact(settings.run_name or name)
+        self._name = redact(settings.run_name or run_dir.name)
         self._experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._experiment_id = None if settings.experiment else _active_experiment_id(uri)
         self._refused: set[str] = set()
         self._attached: dict[str, str] = {}  # each file's path among the artifacts, by name
         self._sent_table = ""
         self._client: MlflowClient
+
+    @staticmethod
+    def users_run() -> UsersRun | None:
+        """MLflow knows the user's run only on the thread that opened it."""
+        mlflow = sys.modules.get("mlflow")
+        run = mlflow.active_run() if mlflow else None
+        run_id = run.info.run_id if run else os.environ.get("MLFLOW_RUN_ID")
+        return (None, run_id) if run_id else None
+
+    @classmethod
+    def can_join(cls, settings: MlflowSettings, run: UsersRun) -> bool:
+        store = mlflow_store.resolve(run[0])
+        return settings.join and mlflow_store.same(
+            store, mlflow_store.resolve(settings.uri or store)
+        )
+
+    @classmethod
+    def for_training(
+        cls, settings: MlflowSettings, run: UsersRun | None, state: SyncState, run_dir: Path
+    ) -> Self:
+        known = state.latest(cls.name)
+        if known and not (known.owned or settings.join):
+            known = None
+        uri = mlflow_store.resolve(settings.uri or (run[0] if run else None))
+        cursor = SyncCursor(tracker=cls.name, address=redact(uri))
+        if run:
+            cursor.run_id, cursor.owned = run[1], False
+        elif known and mlflow_store.same(known.address, uri):
+            cursor = known
+        elif known and not settings.uri and not mlflow_store.is_uri_set():
+            cursor, uri = known, known.address  # resumed from another working directory
+        return cls(settings, state.use(cursor), run_dir, uri)
+
+    @classmethod
+    def for_sync(
+        cls, settings: MlflowSettings, uri: str | None, state: SyncState, run_dir: Path
+    ) -> Self:
+        known, environment = state.latest(cls.name), os.environ.get("MLFLOW_TRACKING_URI")
+        if uri is None and known:
+            undecided = known.run_id is None and settings.uri is None
+            fits = environment and (undecided or mlflow_store.same(environment, known.address))
+            uri = environment if fits else known.address
+        uri = mlflow_store.resolve(uri)
+        if known is None or not mlflow_store.same(known.address, uri):
+            known = state.use(SyncCursor(tracker=cls.name, address=redact(uri)))
+        return cls(settings, known, run_dir, uri)
 
     @property
     def destination(self) -> str:
@@ -81,13 +131,20 @@ class MlflowSink:
     def _tag(self, name: str, slot: int | None = None) -> str:
         return prefix(slot or self.cursor.slot).replace("/", ".") + name
 
+    def needs_helper(self) -> bool:
+        # A Databricks notebook's credentials exist only in this process. For `steer` a thread here
+        # reads the tag, so MLflow is imported here anyway.
+        stays_here = self._uri.startswith("databricks") or self.settings.steer
+        return not (stays_here or mlflow_store.is_started(self._uri))
+
     def load(self) -> None:
-        """Imports MLflow and creates a local store, without waiting for any server."""
         mlflow_store.load(self._uri)
 
-    def connect(self) -> "MlflowClient":
-        """A new client of the store, for use on another thread."""
-        return mlflow_store.connect(self._uri)
+    def is_transient(self, error: BaseException) -> bool:
+        return mlflow_store.is_transient(error)
+
+    def connection(self) -> tuple["MlflowClient", str] | None:
+        return (mlflow_store.connect(self._uri), self._run) if self.cursor.run_id else None
 
     def link(self) -> Link | None:
         page = f"/#/experiments/{self._experiment_id}/runs/{self._run}{_TRAINING_VIEW}"
@@ -116,7 +173,7 @@ class MlflowSink:
                 for slot in count(1)
                 if run.data.tags.get(self._tag("run_id", slot), start.run_id) == start.run_id
             )
-            tags = {safe_name(name): value for name, value in self._settings.tags.items()}
+            tags = {safe_name(name): value for name, value in self.settings.tags.items()}
             tags |= {self._tag("run_id"): start.run_id, self._tag("version"): start.version}
             params = {self._tag(safe_name(name)): value for name, value in start.setup.items()}
             retry(
@@ -275,9 +332,12 @@ class MlflowSink:
 
     @own_settings()
     def attach(self, file: Path, retry: Retry) -> None:
-        with frozen_copy(file) as copy:
+        with tempfile.TemporaryDirectory(prefix="autopilot-") as scratch:
+            copy = shutil.copyfile(
+                file, Path(scratch, file.name)
+            )  # a growing file breaks a request
             folder = self.cursor.prefix.rstrip("/")
-            path = mlflow_artifacts.upload(self._client, self._run, copy, folder, retry)
+            path = mlflow_store.upload_artifact(self._client, self._run, copy, folder, retry)
         self._attached[file.name] = path
 
     @own_settings()
@@ -287,8 +347,71 @@ class MlflowSink:
             status = _STATUS.get(summary.status, "KILLED")
             retry(self._client.set_terminated, self._run, status, ended)
 
-    def finish(self, summary: TrackerSummary, retry: Retry) -> None:
-        self.set_end_status(summary, retry)
+    @classmethod
+    def download(cls, run: str, name: str, folder: Path) -> Path | None:
+        inside, _, file = name.rpartition("/")
+        with _opened(run) as (client, _):
+            found = mlflow_store.newest_artifact(client, run, inside, file)
+            return Path(client.download_artifacts(run, found, str(folder))) if found else None
+
+    @classmethod
+    def read_metrics(cls, run: str) -> Rows:
+        with _opened(run) as (client, found):
+            histories = [
+                sorted(client.get_metric_history(run, name), key=lambda point: point.timestamp)
+                for name in found.data.metrics
+                if not _NOT_CURVES.match(name)
+            ]
+        stepless = not any(point.step for history in histories for point in history)
+        clock = [point.timestamp for point in max(histories, key=len, default=[])]
+        rows: Rows = defaultdict(dict)
+        for history in histories:
+            for index, point in enumerate(history):
+                step = point.step
+                if stepless:  # logged without `step=`, so the most frequent metric counts them
+                    in_step = len(history) == len(clock)
+                    step = index if in_step else max(bisect_right(clock, point.timestamp) - 1, 0)
+                clamped = abs(point.value) == sys.float_info.max  # how MLflow stores an infinity
+                rows[step][point.key] = point.value * math.inf if clamped else point.value
+        return rows
+
+
+@contextlib.contextmanager
+def _opened(run_id: str) -> Iterator[tuple[Any, Any]]:
+    """A client of the current store, and that run in it. It creates no store."""
+    uri = mlflow_store.resolve(None)
+    hint = "set MLFLOW_TRACKING_URI to the store that holds the run"
+    if (file := mlflow_store.sqlite_file(uri)) and not file.exists():
+        raise AutopilotError(f"there is no MLflow store at {file}; {hint}")
+    with own_settings():
+        client = mlflow_store.connect(uri)
+        try:
+            run = client.get_run(run_id)
+        except Exception as error:
+            raise AutopilotError(
+                f"cannot read run {run_id} from {redact(uri)}: {error_text(error)}; {hint}"
+            ) from None
+        yield client, run
+
+
+def merge_description(present: str, slot: int, text_within: Callable[[int], str]) -> str:
+    """Replaces this pilot's part of a run's description, and keeps the user's own text.
+
+    `text_within` gives the part, for a limit on its length. It opens with visible words rather
+    than a comment, which the list of runs would show.
+    """
+    name = "autopilot" if slot == 1 else f"autopilot.{slot}"
+    opening, closing = f"{name}: ", f"<!-- {name}.end -->"
+    before, found, after = present.partition(closing)
+    if not found:
+        before += "\n\n" * bool(before)
+    elif (old_opening := f"<!-- {name}.begin -->") in before:  # as release 0.1 wrote it
+        before = before.partition(old_opening)[0]
+    elif (start := f"\n{before}".rfind(f"\n{opening}")) >= 0:
+        before = before[:start]
+    room = min(_MAX_TAG_LENGTH - len(before) - len(after) - 100, _MAX_OWN_LENGTH)
+    text = f"{before}{opening}{text_within(room)}\n\n{closing}{after}"
+    return text if len(text) <= _MAX_TAG_LENGTH else present
 
 
 def _chartable(value: float) -> float:

@@ -17,7 +17,7 @@ import numpy, psutil
 from tests.trackers.support import Run, until
 
 def helpers():
-    return [one for one in psutil.Process().children() if "upload_process" in str(one.cmdline())]
+    return [one for one in psutil.Process().children() if "trackers.upload" in str(one.cmdline())]
 """
 
 
@@ -37,7 +37,6 @@ def state():
 before, said = state(), []
 run = Run("first", "auto", inform=said.append).train(5).decide()
 if (child := os.fork()) == 0:
-    run.publisher.wake()
     run.publisher.close(600)
     os._exit(len(run.warnings))
 assert os.waitpid(child, 0)[1] == 0
