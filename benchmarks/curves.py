@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from autopilot.config_loading import load_config
-from autopilot.history.readers import open_history
-from autopilot.history.scan import scan
+from autopilot.scan.findings import scan
+from autopilot.scan.history import open_history
 
 RIGHT_DETECTOR = {
     "nonfinite": "nan",

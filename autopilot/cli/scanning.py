@@ -11,15 +11,16 @@ from autopilot.cli import support
 from autopilot.config_loading import load_config
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
-from autopilot.history.readers import Histories, History
-from autopilot.history.readers.source import quote_all
-from autopilot.history.scan import Scan, for_moving_objective
-from autopilot.history.scan import scan as scan_rows
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
 from autopilot.reports.terminal import print_findings, print_timeline
+from autopilot.scan.findings import Scan, for_moving_objective
+from autopilot.scan.findings import scan as scan_rows
+from autopilot.scan.history import Histories, History
+from autopilot.scan.source import quote_all
 
 _MOST_DETAILED = 5  # of several runs, how many get a chart and a timeline
+_FINDING_KEYS = ("detector", "step", "message", "evidence", "advice")  # the rest is the engine's
 _ONLY_A_CURVE = (
     "These are suspicions, since a log holds only the curve. A live run would have tested whether "
     "a rise came from the weights or from the data before it acted. After its first intervention "
@@ -109,7 +110,10 @@ def _as_json(runs: list[_ScannedRun], unreadable: dict[str, str]) -> dict[str, A
             "columns": run.columns,
             "rows": run.result.rows,
             "notes": run.notes,
-            "findings": [asdict(found) | {"run": run.name} for found in run.result.findings],
+            "findings": [
+                {key: getattr(found, key) for key in _FINDING_KEYS} | {"run": run.name}
+                for found in run.result.findings
+            ],
             "decisions": [asdict(made) | {"run": run.name} for made in run.result.decisions],
         }
         for run in runs

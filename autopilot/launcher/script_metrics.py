@@ -8,7 +8,7 @@ from typing import Any
 
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import MEASURED
-from autopilot.history.readers import names
+from autopilot.scan import names
 
 # Words of names such as `val/batch_loss` and `eval/runtime`, which say nothing of the weights.
 _NOT_A_RESULT = frozenset({"step", "batch", "iter", "time", "runtime", "second", "best"})

@@ -78,7 +78,7 @@ def test_scan(cli, as_json, own_policy):
     result = as_json("scan", "log.csv", "--column", "loss=ce", "--config", *own_policy)
     assert set(result) >= {"format", "columns", "rows", "notes", "findings", "decisions"}
     assert (result["rows"], result["columns"]["loss"]) == (59, "ce")
-    finding = {"detector", "step", "message", "evidence", "advice", "onset"}
+    finding = {"detector", "step", "message", "evidence", "advice"}
     assert set(result["findings"][0]) >= finding and set(result["decisions"][0]) >= DECISION
     assert result["decisions"][0]["step"] == 30 and "nan" in cli("scan", RUN).out
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autopilot.config_loading import load_config
-from autopilot.history.scan import scan
+from autopilot.scan.findings import scan
 from tests import toy
 
 V = [1 + 0.1 * abs(epoch - 3) for epoch in range(30)]

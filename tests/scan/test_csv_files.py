@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError, text_files
+from autopilot.scan import source
+from autopilot.scan.source import HistoryError
 
 CLEAN = "step,loss,val_loss\n500,2.5,\n1000,1.125,1.75\n"
 ROWS = [(500, {"loss": 2.5}), (1000, {"loss": 1.125, "val_loss": 1.75})]
@@ -33,6 +34,21 @@ SAME = {
 @pytest.mark.parametrize("kind", SAME)
 def test_an_untidy_table_reads_like_the_clean_one(read, kind):
     assert list(read(SAME[kind]).rows()) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
+def test_a_character_at_the_end_of_the_sample_does_not_change_the_encoding(
+    read, encoding, monkeypatch
+):
+    rows = "".join(f"{step},2.5,1\n" for step in range(1, 21))
+    content = f"step,loss,durée\n{rows}# arrêt\n".encode(encoding)
+    monkeypatch.setattr(source, "_SAMPLE_BYTES", len(content) - (3 if encoding == "utf-8" else 4))
+    assert list(read(content).rows())[-1] == (20, {"loss": 2.5, "durée": 1})
+
+
+def test_utf_8_that_looks_like_noise_is_still_utf_8(read):
+    rows = "".join(f"{step},2.5,{'é' * 500}\n" for step in range(1, 200))
+    assert list(read(f"step,loss,note\n{rows}").rows())[-1] == (199, {"loss": 2.5})
 
 
 def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
@@ -67,6 +83,6 @@ def test_an_unreadable_table_names_the_cause(read, content, message):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_LINE", 50)
+    monkeypatch.setattr(source, "MAX_LINE", 50)
     with pytest.raises(HistoryError, match="line 2 is over the limit"):
         read("step,loss\n" + "1," * 100)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from autopilot.history.readers import Histories, open_history
+from autopilot.scan.history import Histories, open_history
 
 
 @pytest.fixture

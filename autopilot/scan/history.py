@@ -1,17 +1,51 @@
-"""Opens the recorded runs in a source, and hands out each one's metrics as rows."""
+"""Finds the recorded runs in a file, a folder or a tracker, and hands out each one's rows."""
 
+import math
+import os
+import re
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
-from autopilot.history.readers import names
-from autopilot.history.readers.column_roles import ColumnRoles, choose_columns
-from autopilot.history.readers.locate import locate
-from autopilot.history.readers.row_store import RowStore
-from autopilot.history.readers.source import HistoryError, quote_all
-from autopilot.history.readers.steps import StepResolver
-from autopilot.history.readers.trainer_formats import split_wandb_export
+from autopilot import journal
+from autopilot.core.config.trackers import tracker_in
+from autopilot.core.records import Observation
+from autopilot.scan import names
+from autopilot.scan.columns import ColumnRoles, RowStore, choose_columns, split_wandb_export
+from autopilot.scan.console_logs import is_console_log, read_console
+from autopilot.scan.csv_files import find_downloads, name_download, read_table
+from autopilot.scan.json_files import read_json
+from autopilot.scan.source import (
+    Cells,
+    Entry,
+    HistoryError,
+    Location,
+    Source,
+    open_bytes,
+    quote_all,
+)
+from autopilot.scan.steps import StepResolver
+from autopilot.scan.stores import (
+    MLFLOW_DATABASE,
+    find_mlflow_runs,
+    find_mlflow_runs_in_database,
+    find_tensorboard_runs,
+    is_mlflow_store,
+)
+
+_USUAL_FILES = (
+    journal.FILE_NAME,
+    "trainer_state.json",
+    "metrics.csv",
+    "summary.csv",
+    "results.csv",
+)
+_TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
+_LOG_SUFFIXES = {".log", ".out"}
+_JOURNAL_OPENING = re.compile(rb'\{"type": ?"start", ?"format"')
 
 
 class History:
@@ -73,7 +107,7 @@ class Histories:
     def _stores(self) -> Iterator[tuple[str, RowStore, list[str]]]:
         """Yields the rows of each file, tracker run, or run of a W&B export."""
         with _reading(self._source):
-            locations = locate(self._source)
+            locations = _locate(self._source)
         for location in locations:
             name = location.name if len(locations) > 1 else ""
             notes = [f"Read {location.name}."] if location.name and not name else []
@@ -141,3 +175,105 @@ def _reading(source: str) -> Iterator[None]:
     else:
         return
     raise HistoryError(f"{source}: {cause}" if source else cause)
+
+
+def _locate(source: str) -> list[Location]:
+    """Finds the histories that a path or a tracker's reference names, each with its reader."""
+    if tracker := tracker_in(source):
+        return [Location("", lambda _: [_read_tracker_run(tracker, source)])]
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~name.csv)
+    if not source or not path.exists():
+        raise HistoryError(
+            "no such file or folder; give one, or mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"
+        )
+    if path.is_dir():
+        return _search(path)
+    if not path.is_file():
+        raise HistoryError("this is a pipe or a device; save the history to a file first")
+    head = _head(path)
+    if b"brain.Event:" in head or ".tfevents." in path.name:
+        return find_tensorboard_runs([path])
+    if head.startswith(b"SQLite format"):
+        return find_mlflow_runs_in_database(path)
+    return [Location("", partial(_read_file, path))]
+
+
+def _head(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        if head := file.read(64):
+            return head
+    raise HistoryError("the file is empty")
+
+
+def _read_file(path: Path, notes: list[str]) -> list[Source]:
+    if _JOURNAL_OPENING.match(_head(path)) or path.name == journal.FILE_NAME:
+        return [Source("autopilot run", _journal(path), "record")]
+    if is_console_log(path):
+        return [read_console(path)]
+    if documents := read_json(path, notes):
+        return documents
+    return [name_download(read_table(path, notes), path, notes)]
+
+
+def _search(folder: Path) -> list[Location]:
+    """Finds the histories in a folder, of the first kind that it holds."""
+    for name in _USUAL_FILES:
+        if (folder / name).is_file():
+            return _files([folder / name])
+    if states := _newest_states(list(folder.glob("checkpoint-*/trainer_state.json"))):
+        return _files(states)
+    if is_mlflow_store(folder):
+        return find_mlflow_runs(folder)
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    found = (
+        find_tensorboard_runs([file for file in files if ".tfevents." in file.name])
+        or _files(_newest_states([file for file in files if file.name in _USUAL_FILES]))
+        or find_downloads(files)
+        or _files(_with_suffix(files, _TABLE_SUFFIXES))
+    )
+    for store in (folder / MLFLOW_DATABASE, folder / "mlruns"):
+        if not found and store.exists():
+            found = _locate(str(store))
+    if found := found or _files(_with_suffix(files, _LOG_SUFFIXES)):
+        return found
+    raise HistoryError(
+        f"this folder holds no {', '.join(_USUAL_FILES)}, TensorBoard events, MLflow runs, CSV, "
+        "JSON Lines or .log files; give the history's own file"
+    )
+
+
+def _newest_states(files: list[Path]) -> list[Path]:
+    """Keeps one state for each Trainer run: its final one, or else its newest checkpoint's."""
+    newest: dict[Path, tuple[float, Path]] = {}
+    for file in files:
+        step = file.parent.name.removeprefix("checkpoint-")
+        if step != file.parent.name and step.isdecimal():
+            run, candidate = file.parent.parent / file.name, (float(step), file)
+        else:
+            run, candidate = file, (math.inf, file)
+        newest[run] = max(newest.get(run, candidate), candidate)
+    return [file for _, file in newest.values()]
+
+
+def _with_suffix(files: list[Path], suffixes: set[str]) -> list[Path]:
+    return [file for file in files if suffixes & {suffix.lower() for suffix in file.suffixes}]
+
+
+def _files(files: list[Path]) -> list[Location]:
+    return [Location(str(file), partial(_read_file, file)) for file in files]
+
+
+def _journal(path: Path) -> Iterator[Entry]:
+    for number, record in enumerate(journal.read(path), 1):
+        if isinstance(record, Observation) and record.kind in ("step", "eval"):
+            metrics = {**record.metrics, "step": record.step}
+            yield number, {name: float(value) for name, value in metrics.items()}
+
+
+def _read_tracker_run(tracker: str, run: str) -> Source:
+    from autopilot import trackers
+
+    rows: Iterator[Cells] = (
+        {name: float(value) for name, value in row.items()} for row in trackers.fetch_history(run)
+    )
+    return Source(f"{trackers.sink_named(tracker).title} run", enumerate(rows, 1), "row")

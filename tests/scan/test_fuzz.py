@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from autopilot.history.readers import Histories, HistoryError
-from tests.history.readers.test_console_logs import LOGS
-from tests.history.readers.test_history import SAME
+from autopilot.scan.history import Histories
+from autopilot.scan.source import HistoryError
+from tests.scan.test_console_logs import LOGS
+from tests.scan.test_history import SAME
 
 ROWS = [{"epoch": n // 2, "step": n % 4, "loss": 9 - n, "run": "ab"[n % 2]} for n in range(8)]
 SEEDS = [

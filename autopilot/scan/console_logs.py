@@ -1,20 +1,22 @@
 """Reads what a training script printed: nanoGPT, the Trainer, Keras, Megatron, fairseq and others.
 
-`console_lines` parses each line. This module adds what takes several lines to know: the epoch in
-a heading, the step in a progress bar, and which lines are summaries.
+`_parse_line` knows no trainer. A value is a number after a name, as in `loss: 2.5`, `loss=2.5` or
+`'loss': '2.5'`, and a counter is a bare `10/400`, as progress bars print. `_Log` adds what takes
+several lines to know: the epoch in a heading, the step in a progress bar, and which are summaries.
 """
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 
-from autopilot.history.readers import names, numbers, text_files
-from autopilot.history.readers.console_lines import ConsoleLine, parse_line
-from autopilot.history.readers.source import Cells, Entry, HistoryError, Source
+from autopilot.scan import names
+from autopilot.scan.source import Cells, Entry, HistoryError, Source, parse_number, read_lines
 
-SAMPLE_LINES = 100_000  # a file is recognised by these; some trainers print thousands first
+_SAMPLE_LINES = 100_000  # a file is recognised by these; some trainers print thousands first
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 20  # of a line, which can be a whole JSON document
 _BAR_STEP = "progress bar step"
@@ -23,6 +25,41 @@ _TQDM = re.compile(r"\d+/\d+ \[[\d:]+<")
 _KERAS = re.compile(r"\s*\d+/(\d+|Unknown)\b.* - [\w ]+: ")
 _KERAS_HEADING = re.compile(r"\s*Epoch \d+/\d+")
 _BACKSPACES = re.compile("\x08+")
+
+_MAX_LINE = 10_000  # characters; longer lines are dumps of data
+_MAX_NAME_WORDS = 6
+
+_NON_FINITE = r"(?<!of\ )(?:nan|inf(?:inity)?)(?!\w)"  # but not in "number of nan iterations"
+_NUMBER = rf"[-+]?(?:(?:\d+(?:,\d+)*(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|{_NON_FINITE})"
+_TOKEN = re.compile(
+    rf"""(?<![\w.@/-])(?:
+        (?P<clock>\d+(?:[-/]\d+){{2}}(?:T[\d:.,]+)?|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d/]))
+      | (?P<number>{_NUMBER})
+        (?:\s*(?:/|\ of\ )\s*(?P<total>\d+(?:,\d{{3}})*(?![\d.])|\?|unknown))?
+        (?P<unit>%|[a-zµ]+(?:/[a-z]+)?)?
+        (?:\ \((?P<mean>{_NUMBER})\))?)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# Before a value: the end of its name, then perhaps `:` or `=`, a quote, a bracket or `tensor(`.
+_LEAD_IN = re.compile(
+    r"""(?:\ is|\ of)?['"\]]?\s*[:=]?\s*\#?(?:(?:tensor|array|np\.float\d+)\()?['"\[]?\s*$"""
+)
+_SEPARATOR = re.compile(r"""[|,;:={}\[\]'"<>\t*#]|\s-+\s|-{2,}|\.\s|\.{2,}|^\s*\)|\((?![^()]*\))""")
+_BLANKS = re.compile(r"\s+")  # squeezed first, since `_LEAD_IN` backtracks over long runs of them
+_LOG_LEVEL = re.compile(r".*\b(?:INFO|DEBUG|WARNING)\b")
+_NAME = re.compile(r"[^\W\d_][\w ./@()%-]*$")
+_COUNTED = re.compile(r"(?:^|(?<!per) )((?:global )?step|iter|iteration|epoch|batch)$", re.I)
+
+
+@dataclass(slots=True)
+class _ConsoleLine:
+    """What one line holds."""
+
+    values: dict[str, float | str] = field(default_factory=dict)  # text where it reads two ways
+    step: float | None = None
+    step_total: str | None = None  # the 400 of `step 10/400`
+    epoch: float | None = None
+    counters: list[tuple[float, str]] = field(default_factory=list)  # each count and its total
 
 
 def is_console_log(path: Path) -> bool:
@@ -36,7 +73,7 @@ def is_console_log(path: Path) -> bool:
             structured += any(map(names.is_known, re.findall(r'"([^"]*)"\s*:', text)))
         elif header and _is_row_under(header, text):
             structured += 1
-        elif _holds_metrics(parse_line(text)):
+        elif _holds_metrics(_parse_line(text)):
             printed += 1
         elif any(map(names.is_known, re.findall(r"\w+", text))):
             header = text
@@ -58,7 +95,7 @@ def read_console(path: Path) -> Source:
 def _first_lines(path: Path) -> Iterator[str]:
     # A JSON document may be one line of over the limit. Any other fault comes up again later.
     with contextlib.suppress(HistoryError):
-        for text in islice(text_files.lines(path), SAMPLE_LINES):
+        for text in islice(read_lines(path), _SAMPLE_LINES):
             yield text[:_SAMPLE_CHARACTERS]
 
 
@@ -73,14 +110,14 @@ def _is_row_under(header: str, text: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return isinstance(numbers.parse(cell.strip('" \n'), "."), float)
+    return isinstance(parse_number(cell.strip('" \n'), "."), float)
 
 
 def _is_loss(name: str, role: str) -> bool:
     return names.rank(name, role) is not None
 
 
-def _holds_metrics(line: ConsoleLine) -> bool:
+def _holds_metrics(line: _ConsoleLine) -> bool:
     counted = line.step is not None or line.epoch is not None
     losses = (_is_loss(name, "loss") or _is_loss(name, "val_loss") for name in line.values)
     return bool(line.values) and (counted or any(losses))
@@ -96,7 +133,7 @@ def _with_bar_steps(entries: Iterable[Entry], bars_fit: bool) -> Iterator[Entry]
 
 def _entries(path: Path) -> Iterator[Entry]:
     log = _Log()
-    for number, whole in enumerate(text_files.lines(path), 1):
+    for number, whole in enumerate(read_lines(path), 1):
         text = _BACKSPACES.split(whole.rstrip("\x08\n"))[-1]  # a bar that redraws itself
         yield from log.read(number, text)
     yield from log.end_keras_epoch()
@@ -117,7 +154,7 @@ class _Log:
         self._in_keras_epoch = False
 
     def read(self, number: int, text: str) -> Iterator[Entry]:
-        line = parse_line(text)
+        line = _parse_line(text)
         in_bar = bool(_TQDM.search(text))
         if in_bar and line.counters:
             count, self._latest_bar = line.counters[-1]
@@ -143,7 +180,7 @@ class _Log:
             yield self._keras[1]
         self._keras, self._in_keras_epoch = None, False
 
-    def _keras_line(self, number: int, line: ConsoleLine) -> Iterator[Entry]:
+    def _keras_line(self, number: int, line: _ConsoleLine) -> Iterator[Entry]:
         """Keras redraws the mean of the epoch so far, so only an epoch's last line is a row."""
         total = line.counters[0][1]
         if self._keras and self._keras[0] not in (total, "Unknown"):
@@ -153,7 +190,7 @@ class _Log:
             if any(_is_loss(name, "val_loss") for name in line.values):
                 yield from self.end_keras_epoch()
 
-    def _drop_stale(self, line: ConsoleLine) -> None:
+    def _drop_stale(self, line: _ConsoleLine) -> None:
         """A progress bar shows the latest validation again each time that it is drawn."""
         earlier, self._shown = self._shown, line.values
         line.values = {
@@ -162,7 +199,7 @@ class _Log:
             if repr(earlier.get(name)) != repr(value) or not names.words(name) & names.HELD_OUT
         }
 
-    def _row(self, line: ConsoleLine) -> Cells:
+    def _row(self, line: _ConsoleLine) -> Cells:
         cells: Cells = dict(line.values)
         training = [name for name in cells if _is_loss(name, "loss")]
         step, total, epoch = line.step, line.step_total, line.epoch
@@ -190,5 +227,76 @@ class _Log:
         return cells
 
 
-def _holds_loss(line: ConsoleLine) -> bool:
+def _holds_loss(line: _ConsoleLine) -> bool:
     return any("loss" in names.words(name) for name in line.values)
+
+
+def _parse_line(text: str) -> _ConsoleLine:
+    line = _ConsoleLine()
+    text = text[:_MAX_LINE].replace("\u2212", "-").replace("\u00a0", " ")
+    phase = ""  # such as "val", after a word that says that the values from there on are held out
+    steps: list[tuple[names.Rank, float, str | None]] = []
+    end = 0
+    for token in _TOKEN.finditer(text):
+        before, end = text[end : token.start()], token.end()
+        name, named_phase = _read_name(before[-200:])
+        phase = phase if named_phase is None else named_phase
+        if token["clock"]:
+            continue
+        step_rank = names.rank(name.removeprefix("valid_"), "step")  # fairseq's valid_num_updates
+        is_epoch = names.rank(name, "epoch")
+        if step_rank or is_epoch or (token["total"] and not name):
+            count = float(token["number"].replace(",", ""))
+            if token["unit"]:  # as in "step 25ms"
+                continue
+            if step_rank:
+                steps.append((step_rank, count, token["total"]))
+            elif is_epoch:
+                line.epoch = count
+            else:
+                line.counters.append((count, token["total"]))
+        elif name and not token["total"]:
+            if phase and not names.words(name) & names.PHASES:
+                name = names.in_phase(name, phase)
+            # A validation loop prints each batch's value, then the mean so far in brackets.
+            written = token["mean"] if phase and token["mean"] else token["number"]
+            value = parse_number(written + ("%" if token["unit"] == "%" else ""))
+            if value is not None:
+                line.values.setdefault(name, value)
+    if steps:
+        # Of equals the last is taken: fairseq's `update` counts epochs, and `num_updates` steps.
+        _, line.step, line.step_total = min(reversed(steps), key=lambda step: step[0])
+    return line
+
+
+@lru_cache(maxsize=4096)
+def _read_name(before: str) -> tuple[str, str | None]:
+    """Splits the text before a number into the number's name, and the phase that it announces.
+
+    The phase is a word such as "val", empty for training, and None where the text names neither.
+    """
+    text = _BLANKS.sub(lambda blanks: "\t" if "\t" in blanks[0] else " ", before)
+    text = _LEAD_IN.sub("", _LOG_LEVEL.sub("", text), count=1)
+    *context, last = _SEPARATOR.split(text)
+    found = _NAME.search(last)
+    name = " ".join(found[0].split()).removesuffix(" value") if found else ""
+    if counted := _COUNTED.search(name):  # "validation loss at iteration" names a step
+        context.append(name[: counted.start()])
+        name = counted[1]
+    elif names.words(name) <= names.PHASES:
+        context.append(name)
+        name = ""
+    elif name.count(" ") >= _MAX_NAME_WORDS:
+        name = ""
+    phase = None
+    for word in re.findall(r"[^\W\d_]+", " ".join(p for p in context if not _is_path(p)).lower()):
+        if word in names.HELD_OUT:
+            phase = word
+        elif word in names.TRAINING:
+            phase = ""
+    return name, phase
+
+
+def _is_path(text: str) -> bool:
+    """A logger may print `eval.py` or `/data/test/`, which says nothing about the values."""
+    return "/" in text or ".py" in text

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError
+from autopilot.scan.source import HistoryError
 
 BAR = "{}%|##   | {}/20 [00:01<00:39, 10.0it/s]"
 # Each log holds the losses 3.5 and 2.5 at steps 10 and 20, and a validation loss of 2.75 at 20.
@@ -75,6 +75,7 @@ SAVED = {
     "as is": str.encode,
     "crlf": lambda log: log.replace("\n", "\r\n").encode(),
     "NULs from a crash": lambda log: log.replace("\n", "\n\0\0\0", 1).encode(),
+    "a torn character": lambda log: "▏█".encode()[:-1] + b"\n" + log.encode(),
     "utf-16": lambda log: log.encode("utf-16"),
     "colours": lambda log: "".join(f"\x1b[1;32m{w}\x1b[0m " for w in log.split(" ")).encode(),
 }

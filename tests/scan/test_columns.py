@@ -1,6 +1,6 @@
 import pytest
 
-from autopilot.history.readers import HistoryError
+from autopilot.scan.source import HistoryError
 
 
 def table(header):

@@ -8,14 +8,18 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from autopilot.history.readers import names, numbers, text_files
-from autopilot.history.readers.source import (
+from autopilot.scan import names
+from autopilot.scan.source import (
     Cells,
     Entry,
     HistoryError,
     NoteCounter,
     Source,
+    parse_number,
     quote_all,
+    read_lines,
+    read_text,
+    without_escape_codes,
 )
 
 MAX_DOCUMENT = 1 << 27  # characters; a document is parsed whole
@@ -28,8 +32,7 @@ _DECODER = json.JSONDecoder(parse_int=float)
 
 def read_json(path: Path, notes: list[str]) -> list[Source] | None:
     """Returns the file's histories, or None if it is not JSON."""
-    with text_files.open_text(path) as file:
-        head = _COMMENT.sub("", text_files.without_escape_codes(file.read(1 << 20)))
+    head = _COMMENT.sub("", without_escape_codes(read_text(path, 1 << 20)))
     lines = list(islice(filter(str.strip, head.splitlines()), 50))
     whole = [line.startswith("{") and _object(line) is not None for line in lines]
     opens = bool(lines and _OPENING.match(lines[0]))
@@ -50,7 +53,7 @@ def _object(line: str) -> dict[str, Any] | None:
 
 def _lines(path: Path, notes: list[str]) -> Iterator[Entry]:
     broken = NoteCounter("Left out lines that are cut short or are not JSON objects")
-    for number, line in enumerate(text_files.lines(path), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if (row := _object(line)) is not None:
             yield number, _flatten(row)
         elif line.strip():
@@ -68,7 +71,7 @@ def _flatten(row: dict[str, Any], prefix: str = "") -> Cells:
             cells[name] = value
         elif isinstance(value, dict):
             cells.update(_flatten(value, f"{name}/"))
-        elif isinstance(value, str) and (parsed := numbers.parse(value)) is not None:
+        elif isinstance(value, str) and (parsed := parse_number(value)) is not None:
             cells[name] = parsed
     return cells
 
@@ -121,14 +124,13 @@ def _count(row: Cells, unit: str) -> float | None:
 
 
 def _load(path: Path) -> Any:
-    with text_files.open_text(path) as file:
-        content = file.read(MAX_DOCUMENT + 1)
+    content = read_text(path, MAX_DOCUMENT + 1)
     if len(content) > MAX_DOCUMENT:
         raise HistoryError(
             f"a JSON document is limited to {MAX_DOCUMENT:,} characters; write it as JSON Lines "
             "or CSV, which have no limit"
         )
-    content = _COMMENT.sub("", text_files.without_escape_codes(content)).rstrip("\0\x1a \t\n")
+    content = _COMMENT.sub("", without_escape_codes(content)).rstrip("\0\x1a \t\n")
     values, end = [], 0
     try:
         while following := _VISIBLE.search(content, end):

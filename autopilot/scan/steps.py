@@ -1,15 +1,118 @@
-"""Gives each row its step, and merges the rows into increasing steps."""
+"""Gives each row its step, and puts the rows in step order across resumes and restarts."""
 
+import marshal
 import math
+import sqlite3
+import statistics
+from array import array
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
-from autopilot.history.readers import names
-from autopilot.history.readers.column_roles import ColumnRoles
-from autopilot.history.readers.restarts import RestartFinder
-from autopilot.history.readers.row_store import Row, RowStore
-from autopilot.history.readers.source import HistoryError, NoteCounter, quote_all
-from autopilot.history.readers.step_order import StepRow, sort_by_step
+from autopilot.scan import names
+from autopilot.scan.columns import ColumnRoles, Row, RowStore
+from autopilot.scan.source import HistoryError, NoteCounter, quote_all
+
+_RECENT_ROWS = 20
+_NOISE = 6.0  # median changes from row to row; about four standard deviations of such a change
+
+StepRow = tuple[float, int, dict[str, float]]  # a row's step, its place in the source, its numbers
+
+# Rows of the resumed step, such as its rate, may come just before its loss: those stay.
+_DELETE_ABANDONED = """DELETE FROM log WHERE step >= :step
+    AND (arrival <= :from_arrival OR (step > :step AND arrival < :arrival))"""
+
+
+class _RestartFinder:
+    """Sorts the places where the step goes back into three kinds.
+
+    - Back to the first step, while the loss carries on: a counter that wraps, as a batch index
+      does. The steps are counted on.
+    - Back to the first step with any other loss, or, in rows known to be in order of time, to a
+      step that was never logged: a restart. Its place is added to `restarts`.
+    - Anything else is a resume or a row out of order, which `_sort_by_step` deals with.
+    """
+
+    def __init__(self, loss_column: str, chronological: bool, unit: str) -> None:
+        self._loss_column, self._chronological = loss_column, chronological
+        self.restarts: list[int] = []  # the place of each later attempt's first row
+        self.wraps = NoteCounter(
+            "Steps start again while the loss carries on, so they were counted on", unit
+        )
+
+    def follow(self, rows: Iterator[StepRow]) -> Iterator[StepRow]:
+        """Yields the rows with wrapped steps counted on, and notes the restarts."""
+        attempt: _Attempt | None = None
+        # The same first step twice could be one stray row, so the row after it must agree.
+        unconfirmed: tuple[int, _Attempt] | None = None
+        since_loss: list[tuple[float, int]] = []  # the step and place of rows without a loss
+        for step, place, values in rows:
+            loss = values.get(self._loss_column)
+            if loss is None:
+                since_loss.append((step, place))
+                yield step + (attempt.offset if attempt else 0), place, values
+                continue
+            if unconfirmed and attempt and step + attempt.offset <= attempt.steps[-1]:
+                self.restarts.append(unconfirmed[0])
+                attempt = unconfirmed[1]
+            unconfirmed = None
+            if attempt is None:
+                attempt = _Attempt(step, loss)
+            elif step + attempt.offset >= attempt.steps[-1]:
+                attempt.add(step, loss)
+            elif step == attempt.steps[0] and attempt.carries_on(loss):
+                attempt.wrap(step, loss)
+                self.wraps.add(place)
+            else:
+                # A new attempt may log its rate or a validation before its first loss.
+                begins = next((at for early, at in since_loss if early <= step), place)
+                if step == attempt.steps[0] and not self._chronological:
+                    unconfirmed = (begins, _Attempt(step, loss))
+                elif self._chronological and not attempt.resume(step, loss):
+                    self.restarts.append(begins)
+                    attempt = _Attempt(step, loss)
+            since_loss.clear()
+            yield step + attempt.offset, place, values
+        if unconfirmed and attempt and unconfirmed[1].first_loss != attempt.first_loss:
+            self.restarts.append(unconfirmed[0])
+
+
+class _Attempt:
+    """The steps and the latest losses of one attempt at a run."""
+
+    def __init__(self, step: float, loss: float) -> None:
+        self.steps = array("d", [step])  # increasing
+        self.first_loss = loss
+        self.offset = 0.0
+        self._recent = deque([loss], maxlen=_RECENT_ROWS)
+
+    def add(self, step: float, loss: float) -> None:
+        if step + self.offset > self.steps[-1]:
+            self.steps.append(step + self.offset)
+        self._recent.append(loss)
+
+    def carries_on(self, loss: float) -> bool:
+        """Whether a loss is nearer the latest than the first, and no rise beyond the noise."""
+        latest = self._recent[-1]
+        noise = statistics.median(abs(after - before) for before, after in pairwise(self._recent))
+        return abs(loss - latest) < abs(loss - self.first_loss) and loss - latest <= _NOISE * noise
+
+    def wrap(self, step: float, loss: float) -> None:
+        self.offset = self.steps[-1] + (0 if step else self.steps[-1] - self.steps[-2])
+        self.add(step, loss)
+
+    def resume(self, step: float, loss: float) -> bool:
+        """Goes back to `step` if it was logged before and is not the first."""
+        index = bisect_left(self.steps, step + self.offset)
+        if not index or self.steps[index] != step + self.offset:
+            return False
+        del self.steps[index + 1 :]
+        self._recent.append(loss)
+        return True
 
 
 @dataclass
@@ -64,7 +167,7 @@ class StepResolver:
         if not self._counted and not self._pattern.ascending:
             finder = self._restart_finder()
             placed = finder.follow(placed)
-            placed = sort_by_step(placed, self._loss_column, self._store.unit, self._notes)
+            placed = _sort_by_step(placed, self._loss_column, self._store.unit, self._notes)
         if self._renumbered:
             merged = self._merge(placed)
             placed = self._count((place, values) for _, place, values in merged)
@@ -90,9 +193,9 @@ class StepResolver:
 
         return list(self._store.partition(numbered()).values()) if starts else []
 
-    def _restart_finder(self) -> RestartFinder:
+    def _restart_finder(self) -> _RestartFinder:
         in_order = self._store.chronological and self._pattern.falls <= self._pattern.rises / 2
-        return RestartFinder(self._loss_column, in_order, self._store.unit)
+        return _RestartFinder(self._loss_column, in_order, self._store.unit)
 
     def _measure_pattern(self, backwards: bool) -> _StepPattern:
         pattern = _StepPattern()
@@ -208,3 +311,64 @@ class StepResolver:
         if current:
             yield current
         repeats.report(self._notes)
+
+
+class _StepBack(NamedTuple):
+    """Two consecutive rows with a loss, of which the second has the lower step."""
+
+    from_step: float
+    from_arrival: int
+    step: float
+    arrival: int
+    place: int
+
+
+def _sort_by_step(
+    rows: Iterator[StepRow], loss_column: str, unit: str, notes: list[str]
+) -> Iterator[StepRow]:
+    # An empty name makes a temporary database, which spills to disk.
+    with closing(sqlite3.connect("", check_same_thread=False)) as store:
+        store.execute(
+            "CREATE TABLE log (step REAL, arrival INTEGER, has_loss INTEGER, place INTEGER,"
+            " numbers BLOB, PRIMARY KEY (step, arrival)) WITHOUT ROWID"
+        )
+        _fill(store, rows, loss_column, unit, notes)
+        query = "SELECT step, place, numbers FROM log ORDER BY step, arrival"
+        for step, place, numbers in store.execute(query):
+            yield step, place, marshal.loads(numbers)
+
+
+def _fill(
+    store: sqlite3.Connection,
+    rows: Iterator[StepRow],
+    loss_column: str,
+    unit: str,
+    notes: list[str],
+) -> None:
+    late = NoteCounter("Sorted rows that were out of order", unit)
+    resumes = NoteCounter(
+        "The run went back to an earlier step; its later rows replace the old", unit
+    )
+    last_step, last_arrival = -math.inf, 0
+    # A step seen before is a resume only if the steps after it come again too.
+    suspected: _StepBack | None = None
+
+    for arrival, (step, place, values) in enumerate(rows):
+        if loss_column in values:
+            if suspected and suspected.step < step <= suspected.from_step:
+                store.execute(_DELETE_ABANDONED, suspected._asdict())
+                resumes.add(suspected.place)
+            suspected = None
+            if step < last_step:
+                query = "SELECT 1 FROM log WHERE step = ? AND has_loss"
+                if store.execute(query, (step,)).fetchone():
+                    suspected = _StepBack(last_step, last_arrival, step, arrival, place)
+                else:
+                    late.add(place)
+            last_step, last_arrival = step, arrival
+        store.execute(
+            "INSERT INTO log VALUES (?, ?, ?, ?, ?)",
+            (step, arrival, loss_column in values, place, marshal.dumps(values)),
+        )
+    late.report(notes)
+    resumes.report(notes)

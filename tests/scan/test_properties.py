@@ -8,7 +8,8 @@ from pathlib import Path
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from autopilot.history.readers import HistoryError, open_history
+from autopilot.scan.history import open_history
+from autopilot.scan.source import HistoryError
 
 VALUES = st.floats(width=32)
 RUNS = st.dictionaries(

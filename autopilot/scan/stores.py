@@ -1,25 +1,36 @@
-"""Reads scalars from TensorBoard event files.
+"""Reads the scalars in TensorBoard's event files and in a local MLflow store, without either.
 
-The `tensorboard` package would bring gRPC and a web server, and loads TensorFlow where that is
-installed. The few fields needed are declared here instead, and protobuf parses them.
+MLflow takes seconds to import, and opening a store can write to it. TensorBoard would bring gRPC
+and a web server, and loads TensorFlow where that is installed, so the few fields that are needed
+are declared here for protobuf.
 """
 
+import math
 import os
+import sqlite3
 import struct
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from functools import cache, partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+from autopilot.scan import names
+from autopilot.scan.source import (
+    HistoryError,
+    Location,
+    NoteCounter,
+    Scalar,
+    Source,
+    merge_scalars,
+    open_bytes,
+    read_lines,
+)
 
-from autopilot.history.readers import names, text_files
-from autopilot.history.readers.scalars import Scalar, merge_scalars
-from autopilot.history.readers.source import HistoryError, Location, Source
-
-_SCHEMA = """
+_EVENT_SCHEMA = """
 name: "event.proto"
 message_type { name: "Event"
   field { name: "wall_time" number: 1 type: TYPE_DOUBLE }
@@ -38,12 +49,17 @@ message_type { name: "Tensor"
   field { name: "doubles" number: 6 type: TYPE_DOUBLE label: LABEL_REPEATED } }
 """
 _PACKED = {(1, 4): "<f", (2, 8): "<d"}  # by dtype and size: one float32, one float64
-MAX_EVENT = 1 << 20  # bytes; larger ones are images, graphs and the like
+_MAX_EVENT = 1 << 20  # bytes; larger ones are images, graphs and the like
 _SAMPLE_SCALARS = 200
 
+MLFLOW_DATABASE = "mlflow.db"
+_SYSTEM = "system/"  # the steps of these metrics count samples, not updates
 
-def find_runs(files: list[Path]) -> list[Location]:
+
+def find_tensorboard_runs(files: list[Path]) -> list[Location]:
     """Groups event files into runs. Folders are separate runs if they log the same loss."""
+    if not files:
+        return []
     root = Path(os.path.commonpath([file.parent for file in files]))
     folders: dict[Path, list[Path]] = defaultdict(list)
     for file in sorted(files):  # a file's name begins with the time at which it was opened
@@ -61,14 +77,14 @@ def find_runs(files: list[Path]) -> list[Location]:
             run_of[folder] = root.joinpath(*kept)
             logged |= {(run_of[folder], tag) for tag in tags}
     if max(Counter(tag for _, tag in logged).values(), default=0) < 2:
-        return [Location("", partial(_read, root, folders))]
+        return [Location("", partial(_read_events, root, folders))]
     runs: dict[Path, dict[Path, list[Path]]] = {run: {} for run in run_of.values()}
     for folder, own in folders.items():
         above = (parent for parent in (folder, *folder.parents) if parent in runs)
         if run := run_of.get(folder) or next(above, None):
             runs[run][folder] = own
     return [
-        Location(str(run), partial(_read, Path(os.path.commonpath([run, *own])), own))
+        Location(str(run), partial(_read_events, Path(os.path.commonpath([run, *own])), own))
         for run, own in runs.items()
     ]
 
@@ -81,19 +97,21 @@ def _loss_tags(files: list[Path]) -> set[str]:
         return {"loss"}  # the damage is reported when that run is read
 
 
-def _read(root: Path, folders: dict[Path, list[Path]], notes: list[str]) -> list[Source]:
+def _read_events(root: Path, folders: dict[Path, list[Path]], notes: list[str]) -> list[Source]:
     streams = [_scalars(own, folder.relative_to(root), notes) for folder, own in folders.items()]
     return [Source("TensorBoard events", merge_scalars(streams), "event", chronological=True)]
 
 
 def _scalars(files: list[Path], folder: Path, notes: list[str]) -> Iterator[Scalar]:
+    from google.protobuf.message import DecodeError
+
     prefix = f"{folder.as_posix()}/" if folder.name else ""
     event = _event_class()()
     for file in files:
         for number, payload, checksum in _records(file, notes):
             try:
                 event.ParseFromString(payload)
-            except message.DecodeError:
+            except DecodeError:
                 raise _damaged(file, number) from None
             for item in event.summary.value:
                 if (value := _value(item)) is None:
@@ -117,7 +135,7 @@ def _value(item: Any) -> float | None:
 
 def _records(path: Path, notes: list[str]) -> Iterator[tuple[int, bytes, int]]:
     """Yields each TFRecord: on disk a length, its checksum, the payload and its checksum."""
-    with text_files.open_bytes(path) as file:
+    with open_bytes(path) as file:
         for number in count(1):
             if not (header := file.read(12)):
                 return
@@ -126,7 +144,7 @@ def _records(path: Path, notes: list[str]) -> Iterator[tuple[int, bytes, int]]:
             length, checksum = struct.unpack("<QI", header)
             if _checksum(header[:8]) != checksum:
                 raise _damaged(path, number)
-            if length > MAX_EVENT:
+            if length > _MAX_EVENT:
                 file.seek(length + 4, os.SEEK_CUR)
                 continue
             if len(body := file.read(length + 4)) < length + 4:
@@ -159,6 +177,108 @@ def _checksum(data: bytes) -> int:
 
 @cache
 def _event_class() -> Any:
+    # It is slow to import, and only event files need it.
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    pool.Add(text_format.Parse(_EVENT_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Event"))
+
+
+def is_mlflow_store(folder: Path) -> bool:
+    """Whether this is an `mlruns` folder, or the folder of one experiment or run in it."""
+    return (
+        folder.resolve().name == "mlruns"
+        or any(folder.glob("[0-9]*/meta.yaml"))
+        or bool(_run_folders(folder, depth=2))
+    )
+
+
+def find_mlflow_runs(folder: Path) -> list[Location]:
+    runs = [run for run in _run_folders(folder, depth=3) if not _is_deleted(run)]
+    if runs:
+        return [Location(_folder_label(run), partial(_read_mlflow_folder, run)) for run in runs]
+    # With a database, which is MLflow's default, `mlruns` holds nothing but artifacts.
+    if (database := folder.resolve().parent / MLFLOW_DATABASE).is_file():
+        return find_mlflow_runs_in_database(database)
+    raise HistoryError(
+        "this MLflow folder holds no run with metrics. If they are in a database or on a server, "
+        f"give its {MLFLOW_DATABASE}, or set MLFLOW_TRACKING_URI and give mlflow:RUN_ID"
+    )
+
+
+def find_mlflow_runs_in_database(path: Path) -> list[Location]:
+    query = "SELECT run_uuid, name FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time"
+    try:
+        runs = list(_select(path, query))
+    except sqlite3.DatabaseError as error:
+        raise HistoryError(f"this SQLite database is not an MLflow store ({error})") from None
+    if not runs:
+        raise HistoryError("this MLflow store holds no run")
+    return [
+        Location(_label(str(name or ""), str(run)), partial(_read_mlflow_database, path, str(run)))
+        for run, name in runs
+    ]
+
+
+def _run_folders(folder: Path, depth: int) -> list[Path]:
+    patterns = ["*/" * level + "metrics" for level in range(depth)]
+    found = [metrics.parent for pattern in patterns for metrics in folder.glob(pattern)]
+    return sorted(run for run in found if "run_uuid" in (meta := _meta(run)) or "run_id" in meta)
+
+
+def _meta(run: Path) -> str:
+    file = run / "meta.yaml"
+    return file.read_text("utf-8", "replace") if file.is_file() else ""
+
+
+def _is_deleted(run: Path) -> bool:
+    return ".trash" in run.parts[-3:] or "lifecycle_stage: deleted" in _meta(run)
+
+
+def _folder_label(run: Path) -> str:
+    tag = run / "tags" / "mlflow.runName"
+    name = tag.read_text("utf-8", "replace").strip() if tag.is_file() else ""
+    return _label(name, run.resolve().name)
+
+
+def _label(name: str, run_id: str) -> str:
+    return f"{name} ({run_id[:8]})" if name else run_id  # names need not be unique
+
+
+def _read_mlflow_folder(run: Path, notes: list[str]) -> list[Source]:
+    scalars: list[Scalar] = []
+    for file in sorted((run / "metrics").rglob("*")):
+        name = file.relative_to(run / "metrics").as_posix()
+        if not file.is_file() or name.startswith(_SYSTEM) or file.name.startswith("."):
+            continue
+        broken = NoteCounter(f"Left out lines of the metric {name!r} that are damaged or cut short")
+        for number, line in enumerate(read_lines(file), 1):
+            try:
+                time, value, step = map(float, line.split()[:3])
+                scalars.append(Scalar(time, step, name, value))
+            except ValueError:
+                broken.add(number)
+        broken.report(notes)
+    return [_mlflow_source(scalars)]
+
+
+def _read_mlflow_database(path: Path, run: str, notes: list[str]) -> list[Source]:
+    query = "SELECT timestamp, step, key, value, is_nan FROM metrics WHERE run_uuid = ?"
+    scalars = []
+    for time, step, name, value, is_nan in _select(path, query, run):
+        if abs(value) == sys.float_info.max:  # how a database stores an infinity
+            value *= math.inf
+        if not name.startswith(_SYSTEM):
+            scalars.append(Scalar(time, step, name, math.nan if is_nan else float(value)))
+    return [_mlflow_source(scalars)]
+
+
+def _mlflow_source(scalars: list[Scalar]) -> Source:
+    scalars.sort(key=lambda scalar: (scalar.time, scalar.step))
+    return Source("MLflow run", merge_scalars([scalars]), "value", chronological=True)
+
+
+def _select(path: Path, query: str, *values: str) -> Iterator[sqlite3.Row]:
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+        yield from database.execute(query, values)

@@ -1,18 +1,40 @@
-"""Reads CSV and other delimited text, finding the separator, header and decimal mark."""
+"""Reads CSV and other delimited text, including the series that TensorBoard's page downloads."""
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from autopilot.history.readers import names, numbers, text_files
-from autopilot.history.readers.source import Cells, Entry, HistoryError, NoteCounter, Source
+from autopilot.scan import names
+from autopilot.scan.source import (
+    MIXED,
+    Cells,
+    Entry,
+    HistoryError,
+    Location,
+    NoteCounter,
+    Scalar,
+    Source,
+    decimal_mark,
+    merge_scalars,
+    parse_number,
+    read_lines,
+)
 
-SAMPLE_LINES = 1000  # the layout is worked out from these
+_SAMPLE_LINES = 1000  # the layout is worked out from these
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # such as #DIV/0!, which is no comment
 _FORMATS = {",": "CSV", ";": "CSV", "\t": "TSV", "|": "text table", " ": "text table"}
+
+_DOWNLOAD = "TensorBoard download"
+# A browser adds " (1)" to the name of a second download.
+_DOWNLOAD_NAME = re.compile(
+    r"run[-_](?P<run>.*?)[-,]tag[-_](?P<tag>.+?)( ?\(\d+\))?\.csv(\.gz)?", re.I
+)
 
 
 class _Layout(NamedTuple):
@@ -25,23 +47,24 @@ class _Layout(NamedTuple):
 
 
 def read_table(path: Path, notes: list[str]) -> Source:
-    sample = list(islice(text_files.lines(path), SAMPLE_LINES))
+    """Reads CSV or other delimited text, finding the separator, header and decimal mark."""
+    sample = list(islice(read_lines(path), _SAMPLE_LINES))
     layouts = [layout for separator in ",;\t|" if (layout := _find_header(sample, separator))]
     # Spaces come last, since they also occur inside names.
     if not any(layout.fit[2] > 1 for layout in layouts) and (spaced := _find_header(sample, " ")):
         layouts.append(spaced)
     if not layouts:
         raise HistoryError(
-            f"found no header with rows of numbers under it in the first {SAMPLE_LINES:,} lines "
+            f"found no header with rows of numbers under it in the first {_SAMPLE_LINES:,} lines "
             f"(it begins {''.join(sample).strip()[:60]!r}); a table needs a line such as "
             "'step,loss', then a row for each step, and a console log needs lines such as "
             "'step 10, loss 2.5'"
         )
     layout = max(layouts, key=lambda layout: layout.fit)
-    return Source(_FORMATS[layout.separator], _entries(path, layout, sample, notes))
+    return Source(_FORMATS[layout.separator], _csv_entries(path, layout, sample, notes))
 
 
-def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
+def _split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
     """Yields each row's line number, its cells, and whether its line has a line end."""
     finished = True
 
@@ -72,7 +95,7 @@ def _quotes_close(row: list[str], separator: str) -> bool:
 
 
 def _count_numbers(row: list[str]) -> int:
-    return sum(isinstance(numbers.parse(cell, "."), float) for cell in row)
+    return sum(isinstance(parse_number(cell, "."), float) for cell in row)
 
 
 def _is_header(row: list[str]) -> bool:
@@ -88,7 +111,7 @@ def _find_header(sample: list[str], separator: str) -> _Layout | None:
     found: list[_Layout] = []
     above: list[_Layout] = []
     try:
-        for line, row, _ in _split(sample, separator):
+        for line, row, _ in _split_rows(sample, separator):
             known, count = sum(map(names.is_known, row)), _count_numbers(row)
             if not count or known > count:
                 if _width(row):
@@ -117,32 +140,34 @@ def _decimal_marks(sample: list[str], layout: _Layout) -> dict[int, str | None]:
     """Finds each column's decimal mark from its own numbers, or else from the whole table's."""
     proved: dict[int, set[str]] = {}
     try:
-        for line, row, _ in _split(sample, layout.separator):
+        for line, row, _ in _split_rows(sample, layout.separator):
             for place, cell in enumerate(row if line > layout.line else ()):
                 marks = proved.setdefault(place, set())
-                if mark := numbers.decimal_mark(cell):
+                if mark := decimal_mark(cell):
                     marks.add(mark)
     except HistoryError:
         pass  # reported when the rows are read
     overall = set().union(*proved.values())
     settled = {place: marks or overall for place, marks in proved.items()}
     return {
-        place: numbers.MIXED if len(marks) > 1 else min(marks, default=None)
+        place: MIXED if len(marks) > 1 else min(marks, default=None)
         for place, marks in settled.items()
     }
 
 
-def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -> Iterator[Entry]:
+def _csv_entries(
+    path: Path, layout: _Layout, sample: list[str], notes: list[str]
+) -> Iterator[Entry]:
     header = _column_names(layout.header)
     width = _width(layout.header)
     marks = _decimal_marks(sample, layout)
     text_rows = NoteCounter("Left out rows that hold no number")
-    for line, row, finished in _split(text_files.lines(path), layout.separator):
+    for line, row, finished in _split_rows(read_lines(path), layout.separator):
         if line <= layout.line:
             continue
         cells: Cells = {}
         for place, (name, cell) in enumerate(zip(header, row, strict=False)):
-            if cell and (value := numbers.parse(cell, marks.get(place))) is not None:
+            if cell and (value := parse_number(cell, marks.get(place))) is not None:
                 cells[name] = value
         if float not in map(type, cells.values()) and not _count_numbers(row):
             if _is_header(row):  # a resumed run writes its header again, perhaps another one
@@ -165,3 +190,67 @@ def _entries(path: Path, layout: _Layout, sample: list[str], notes: list[str]) -
         else:
             yield line, cells
     text_rows.report(notes)
+
+
+def name_download(table: Source, path: Path, notes: list[str]) -> Source:
+    """Gives the `Value` column of a TensorBoard download its tag's name, which is in the file's.
+
+    A download's columns are always `Wall time,Step,Value`. Other tables are left as they are.
+    """
+    entries = iter(table.entries)
+    first = list(islice(entries, 100))
+    table = replace(table, entries=chain(first, entries))
+    columns = {name.lower().replace("_", " "): name for _, cells in first for name in cells}
+    if (
+        not columns.keys() >= {"wall time", "step", "value"}
+        or columns.keys() & names.METRIC_COLUMNS
+    ):
+        return table
+    if parsed := _run_and_tag(path):
+        name = parsed[1]
+    elif "loss" in names.words(path.stem):
+        name = path.stem
+    else:
+        name = "loss"
+        notes.append(
+            "The file's name does not say what 'Value' is. It is taken as the training loss "
+            "unless --column val_loss=Value is given."
+        )
+    return replace(table, format=_DOWNLOAD, chronological=True, aliases={columns["value"]: name})
+
+
+def find_downloads(files: list[Path]) -> list[Location]:
+    """Groups the downloads among `files` by run, so that a run's series are read together."""
+    runs: dict[str, dict[Path, str]] = defaultdict(dict)
+    for file in files:
+        if parsed := _run_and_tag(file):
+            run, metric = parsed
+            runs[str(file.parent / run)][file] = metric
+    return [Location(run, partial(_read_downloads, series)) for run, series in runs.items()]
+
+
+def _run_and_tag(path: Path) -> tuple[str, str] | None:
+    """Returns the run and the metric: `run-a_val-tag-loss.csv` gives `a` and `val/loss`."""
+    if not (match := _DOWNLOAD_NAME.fullmatch(path.name)):
+        return None
+    run, _, last = match["run"].rpartition("_")  # the page writes a folder's slash as "_"
+    if last.lower() in names.PHASES:
+        return run, f"{last}/{match['tag']}"
+    return match["run"], match["tag"]
+
+
+def _read_downloads(series: dict[Path, str], notes: list[str]) -> list[Source]:
+    streams = [_downloaded_scalars(path, name, notes) for path, name in series.items()]
+    return [Source(_DOWNLOAD, merge_scalars(streams), "value", chronological=True)]
+
+
+def _downloaded_scalars(path: Path, name: str, notes: list[str]) -> Iterator[Scalar]:
+    for line, cells in read_table(path, notes).entries:
+        row = {column.lower().replace("_", " "): value for column, value in cells.items()}
+        match row.get("wall time"), row.get("step"), row.get("value"):
+            case float(time), float(step), float(value):
+                yield Scalar(time, step, name, value)
+            case float(), float(), None:
+                pass  # an empty cell was not logged
+            case _:
+                raise HistoryError(f"{path.name}, line {line}: expected a time, a step and a value")

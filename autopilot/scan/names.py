@@ -7,6 +7,8 @@ from functools import lru_cache
 
 ROLES = ("step", "loss", "val_loss", "grad_norm", "lr", "loss_scale")
 OWN_PREFIX = "autopilot/"
+# In a table with one value a row, the column that names the metric.
+METRIC_COLUMNS = frozenset({"key", "tag", "metric", "name", "metric_name", "variable"})
 
 TRAINING = frozenset({"train", "training", "trn", "tr"})
 VALIDATION = frozenset({"val", "valid", "validation", "validate", "eval", "evaluation", "dev"})

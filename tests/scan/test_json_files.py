@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from autopilot.history.readers import HistoryError, json_files, text_files
+from autopilot.scan import json_files, source
+from autopilot.scan.source import HistoryError
 
 RECORDS = [{"step": 1, "loss": 3}, {"step": 2, "loss": 2, "val_loss": 4}]
 COLUMNS = {"loss": [3, 2], "val_loss": [None, 4]}
@@ -90,7 +91,7 @@ def test_unreadable_documents_name_the_cause(read, content, message):
 
 
 def test_a_document_on_one_line_is_not_held_to_the_limit_on_lines(series, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_LINE", 20)
+    monkeypatch.setattr(source, "MAX_LINE", 20)
     assert series(SAME["wrapped list"]) == {1: 3, 2: 2}
 
 
