@@ -188,7 +188,7 @@ class StepMeter:
             if _VARIANCE_LEAP < growth < math.inf:
                 reading.facts["variance_leap"] = growth
         if not math.isfinite(norm + numbers.get("loss", reading.captured_loss or 0.0)):
-            self._find_damage(reading, under_scaler=scale is not None)
+            self._find_damage(reading, in_doubt=scale is not None or math.isfinite(norm))
         in_doubt = candidate is not None and not math.isfinite(read["state_norm"][0])
         if in_doubt and not reading.facts and (damage := self._train_state.damage(healthy=True)):
             reading.facts["damaged"] = damage
@@ -221,11 +221,13 @@ class StepMeter:
         self.clip_factor = now / before
         return before
 
-    def _find_damage(self, reading: StepMetrics, under_scaler: bool) -> None:
-        """After a loss or norm that is not finite, finds out whether the state is too."""
+    def _find_damage(self, reading: StepMetrics, in_doubt: bool) -> None:
+        """After a loss or norm that is not finite, finds out whether the state is too.
+
+        With `in_doubt`, the gradients alone are no reason to skip, so the buffers may be one.
+        """
         reading.facts["damaged"] = self._train_state.damage() or False
-        # With no loss to go by, this is all that tells a bad batch from a routine overflow.
-        if under_scaler and (buffer := self._train_state.damaged_buffer()):
+        if in_doubt and (buffer := self._train_state.damaged_buffer()):
             reading.facts["buffer"] = buffer
 
     def _notice_unseen_clip(self, norm: float) -> None:

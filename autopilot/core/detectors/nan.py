@@ -15,8 +15,9 @@ _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by
 class Nan(Detector):
     """Reports a loss, a gradient or a part of the model's state that is NaN or infinite.
 
-    A GradScaler's overflow is routine, so it is not reported until the loss scale has fallen below
-    `overflow_floor`.
+    A loss that is not finite while the gradients are, as the mean over an empty batch, harms
+    nothing and is not reported. Nor is a GradScaler's routine overflow, until the loss scale has
+    fallen below `overflow_floor`.
 
     The evidence `damaged` and `lasting` are true when the weights, the optimizer or a `state`
     object are affected. Otherwise the weights are [tested](judgement.md) after `patience` bad steps
@@ -64,11 +65,12 @@ class Nan(Detector):
             hit = seen.facts.get("damaged", not math.isfinite(get("val_loss", 0.0)))
             return self._report(seen, "validation loss", 1) if hit else None
         what = None
-        if not math.isfinite(get("loss", 0.0)):
-            what = "loss"
-        elif math.isfinite(get("grad_norm", 0.0)):
+        norm = get("grad_norm")  # a recorded history may have none
+        if norm is not None and math.isfinite(norm):
             self.overflows = 0
-        elif not self._routine_overflow(seen):
+        elif not math.isfinite(get("loss", 0.0)):
+            what = "loss"
+        elif norm is not None and not self._routine_overflow(seen):
             what = "gradient"
         if what is None and seen.facts and (seen.facts.get("damaged") or "buffer" in seen.facts):
             what = "state"
