@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics import preserve
-from autopilot.torch_utils import compat
+from autopilot.torch_utils import compat, forward_hooks
 from autopilot.torch_utils.tree import map_tensors, tensors_in
 from autopilot.torch_utils.unwrap import is_sharded
+from autopilot.training import loop_hooks
+from autopilot.training.objects import TrainingObjects
 
 LossFn = Callable[[Any], Any]
 
@@ -59,6 +61,25 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
             DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
             undo.enter_context(_ForbidCollectives())
         yield
+
+
+@contextmanager
+def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
+    """A `sandbox` for a run's own loss function, in the middle of training.
+
+    It also restores the counters and metrics that modules keep, and autopilot's hooks hear
+    nothing. It yields the stack that undoes all this.
+    """
+    model = objects.outer
+    with ExitStack() as undo:
+        undo.enter_context(sandbox(model))
+        preserve.stash_gradients(objects.optimized(), undo)  # some may be outside the model
+        preserve.preserve_contents([*model.modules(), objects.state], undo)
+        preserve.hide_buffer_writes(model)
+        undo.enter_context(forward_hooks.muted())
+        undo.enter_context(loop_hooks.unheard())
+        torch.clear_autocast_cache()
+        yield undo
 
 
 def refuse_lazy(model: nn.Module) -> None:

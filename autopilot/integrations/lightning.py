@@ -15,7 +15,7 @@ from autopilot.integrations._averages import SwaState, add_averaged_models
 from autopilot.integrations._fit import Fit, RunDir, patched, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.pilot import Pilot
-from autopilot.training.microbatch.runner import Weight
+from autopilot.training.microbatch.splitting import Weight
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.sigterm import Terminated
 
@@ -225,9 +225,10 @@ def _closure(
 
     def run_batch() -> Any:
         obstacle = None if "batch" in kwargs else "This training_step fetches its own batches."
+        forward = partial(_forward, trainer, rest)
         if not obstacle:
-            fit.micro_batcher.offer(batch, partial(_forward, trainer, rest), weight, None)
-        loss = fit.micro_batcher.run(batch, run_part, weight, obstacle)
+            fit.micro_batcher.offer(batch, forward, weight, None)
+        loss = fit.micro_batcher.run(batch, run_part, forward, weight, obstacle)
         fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
             logged = compat.metrics_of_this_stage(trainer)
@@ -238,7 +239,7 @@ def _closure(
 
 
 def _forward(trainer: Any, rest: list[Any], part: Any, share: float) -> Tensor | None:
-    """The loss of `training_step` for the paired test. Nothing is logged, and no hook is called."""
+    """The loss of `training_step` for a measurement. Nothing is logged, and no hook is called."""
     with contextlib.ExitStack() as undo:
         base = compat.package_module(trainer, "core").LightningModule
         for module in trainer.lightning_module.modules():

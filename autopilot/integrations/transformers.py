@@ -50,8 +50,8 @@ class AutopilotCallback(TrainerCallback):
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
         state: more objects to roll back and resume, as in `wrap`. An `AveragedModel` that another
             callback holds is found without it.
-        split_batches: whether a batch may be split by rows when memory runs out. By default it is
-            only where the loss is the Trainer's own, or that of TRL's `SFTTrainer`.
+        split_batches: whether a batch may be split by rows when memory runs out, where its loss is
+            measured to add up over them.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class AutopilotCallback(TrainerCallback):
         run_dir: RunDir = None,
         *,
         state: Mapping[str, Any] | None = None,
-        split_batches: bool | None = None,
+        split_batches: bool = True,
     ) -> None:
         self._config, self._run_dir, self._state = config, run_dir, state
         self._split_batches = split_batches

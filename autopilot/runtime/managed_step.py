@@ -1,5 +1,6 @@
 """`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NoReturn
 
@@ -8,12 +9,19 @@ from torch import Tensor
 
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
+from autopilot.runtime.split_planner import SplitPlanner
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.torch_utils import compat, rng
 from autopilot.training.hooks import UpdateHooks
 from autopilot.training.interrupts import InterruptHold
-from autopilot.training.microbatch.oom import OomInfo, free_memory, is_out_of_memory
-from autopilot.training.microbatch.runner import LossFn, MicroBatchRunner, Weight
+from autopilot.training.microbatch.oom import (
+    OomInfo,
+    free_memory,
+    is_out_of_memory,
+    obstacle_to_halving,
+)
+from autopilot.training.microbatch.runner import LossFn, MicroBatchRunner
+from autopilot.training.microbatch.splitting import Piece, Weight
 
 _IN_UPDATE = (
     "The optimizer's own state does not fit, which a smaller batch cannot cure: use an optimizer "
@@ -32,7 +40,8 @@ class ManagedStep:
         self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
         self._paired = parts.paired
         self._devices = parts.objects.devices
-        self._runner = MicroBatchRunner(parts.objects, parts.ranks.size, parts.recorder.warn)
+        self._runner = MicroBatchRunner(parts.objects, parts.ranks.size)
+        self._planner = SplitPlanner(parts.objects, parts.recorder.warn)
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
@@ -41,11 +50,15 @@ class ManagedStep:
         self._cycle.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
         while True:
             micro_batch = controller.micro_batch
-            self._objects.optimizer.zero_grad(set_to_none=True)
+            self._objects.optimizer.zero_grad()
+            pieces = self._pieces(loss_fn, batch, weight)
             rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
             on_devices = rng.accelerator_states(self._devices)
             attempt = Attempt(rerun, batch, torch.default_generator.get_state(), on_devices)
-            result = self._runner.run(loss_fn, batch, micro_batch, weight)
+            result = self._runner.run(loss_fn, pieces, whole=pieces[0].part is batch)
+            if isinstance(result, OomInfo):
+                self._cycle.discard_batch()
+                result = self._with_obstacle(result, loss_fn, batch, weight)
             with InterruptHold():
                 if isinstance(result, OomInfo):
                     answer = self._report_oom(result)
@@ -62,8 +75,22 @@ class ManagedStep:
             kind = result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError
             self._raise_oom(kind, answer.facts)
 
+    def _pieces(self, loss_fn: LossFn, batch: object, weight: Weight) -> list[Piece]:
+        most = None if self._runner.pass_has_collectives else self._controller.micro_batch
+        return self._planner.pieces(batch, partial(_shared_loss, loss_fn), weight, most)
+
+    def _with_obstacle(
+        self, oom: OomInfo, loss_fn: LossFn, batch: object, weight: Weight
+    ) -> OomInfo:
+        """Adds why this loss must not be split, if so. The other ranks learn that with the rest."""
+        if oom.obstacle or not oom.rows:
+            return oom
+        rows = min(oom.rows, self._controller.micro_batch or oom.rows)
+        why = self._planner.obstacle(batch, partial(_shared_loss, loss_fn), weight, (rows + 1) // 2)
+        return dataclasses.replace(oom, rows=rows, obstacle=why or obstacle_to_halving(rows))
+
     def _loss_alone(self, loss_fn: LossFn, weight: Weight, batch: object) -> Tensor:
-        pieces = self._runner.planned(batch, self._controller.micro_batch, weight)
+        pieces = self._pieces(loss_fn, batch, weight)
         return torch.stack([loss_fn(piece).sum() * share for piece, _, share in pieces]).sum()
 
     def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
@@ -73,7 +100,6 @@ class ManagedStep:
         return self._cycle.check_update(scale, scale is not None, attempt)
 
     def _report_oom(self, oom: OomInfo) -> Update | OomReport:
-        self._cycle.discard_batch()
         report = self._cycle.report_oom if oom.stranded else self._cycle.share_oom
         return report(oom.facts())
 
@@ -86,7 +112,7 @@ class ManagedStep:
                 self._hooks.abandon()
                 raise
             oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
-        self._objects.optimizer.zero_grad(set_to_none=True)
+        self._objects.optimizer.zero_grad()
         self._hooks.abandon()
         free_memory()
         self._cycle.report_oom(oom.facts())
@@ -104,3 +130,7 @@ class ManagedStep:
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
         why = facts.get("obstacle", "No policy halves the batch.")
         raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")
+
+
+def _shared_loss(loss_fn: LossFn, part: object, share: float) -> Tensor:
+    return loss_fn(part) * share

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.diagnostics import preserve
-from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, sandbox
-from autopilot.torch_utils import forward_hooks
+from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, loss_sandbox
 from autopilot.torch_utils.subclasses import copy_data
 from autopilot.torch_utils.tree import size_of, tensors_in
 from autopilot.training.objects import TrainingObjects
@@ -70,14 +68,7 @@ class PairedTest:
 
     def _loss(self) -> float | None:
         """The mean over the batches. Each call starts from the same random state and buffers."""
-        model = self._objects.outer
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(sandbox(model))
-            preserve.preserve_contents([*model.modules(), self._objects.state], undo)
-            preserve.hide_buffer_writes(model)
-            undo.enter_context(forward_hooks.muted())
-            undo.enter_context(torch.no_grad())
-            torch.clear_autocast_cache()
+        with loss_sandbox(self._objects), torch.no_grad():
             found = (loss(copy_batch(batch)) for loss, batch in self._batches)
             losses = [float(loss) for loss in found if loss is not None]
         return sum(losses) / len(losses) if losses else None

@@ -40,8 +40,8 @@ from autopilot.training import run_folder
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
 from autopilot.training.interrupts import InterruptHold, find_interrupting_signals
-from autopilot.training.microbatch.runner import LossFn, Weight
-from autopilot.training.microbatch.splitting import count_rows
+from autopilot.training.microbatch.runner import LossFn
+from autopilot.training.microbatch.splitting import Weight, count_rows
 from autopilot.training.objects import TrainingObjects
 
 
@@ -94,7 +94,7 @@ class Session:
         self._idle = IdleCounter(config, self._report_idle)
         self._checkpointer = checkpointer = Checkpointer(parts, config, options)
         self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
-        self._hooks = UpdateHooks(objects.optimizer, objects.scaler, self, parts.cycle)
+        self._hooks = UpdateHooks(objects, self, parts.cycle)
         parts.meter.start(self._count_batch)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None

@@ -224,7 +224,7 @@ class UpdateCycle:
 
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
-        self._objects.optimizer.zero_grad(set_to_none=True)
+        self._objects.optimizer.zero_grad()
         self._live.revert_buffers()
 
     def report_oom(self, facts: dict[str, Any]) -> OomReport:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from operator import attrgetter
+from types import CellType
 from typing import Any, TypeVar
 
 import torch
@@ -155,6 +156,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
 
+def argument_names(operator: Any) -> list[str]:
+    """Those of an operator as `__torch_dispatch__` gets it. A higher-order one has none."""
+    schema = getattr(operator, "_schema", None)
+    return [argument.name for argument in schema.arguments] if schema else []
+
+
 def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
     """The arguments that an operator, as `__torch_dispatch__` gets it, changes in place."""
     schema = getattr(operator, "_schema", None)
@@ -231,6 +238,18 @@ def is_outer_backward(keywords: dict[str, Any]) -> bool:
 
 def step_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_step_pre_hooks.values()
+
+
+def step_body(step: Any) -> CellType | None:
+    """Where torch's hook-running wrapper of a `step` keeps the function that it wraps.
+
+    It reads the cell after the pre-hooks have run. None if `step` is not that wrapper.
+    """
+    code = getattr(step, "__code__", None)
+    if code is None or not code.co_qualname.startswith("Optimizer.profile_hook_step."):
+        return None
+    cell: CellType = step.__closure__[code.co_freevars.index("func")]
+    return cell
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:

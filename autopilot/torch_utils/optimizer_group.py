@@ -30,8 +30,9 @@ class OptimizerGroup(Optimizer):
         return [group for member in self.members for group in member.param_groups]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Each member clears its gradients in its own way, since some take no argument."""
         for member in self.members:
-            member.zero_grad(set_to_none=set_to_none)
+            member.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's format, with the parameters numbered through all the members."""

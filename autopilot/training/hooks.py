@@ -1,7 +1,10 @@
 """Hooks on the optimizer and the GradScaler, which let each update be checked before it runs."""
 
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -13,7 +16,10 @@ from torch.optim import Optimizer
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.optimizer_group import members_of
+from autopilot.training import loop_hooks
 from autopilot.training.interrupts import InterruptHold, is_within
+from autopilot.training.objects import TrainingObjects
+from autopilot.training.skipping import skipped_step
 
 
 class UpdateListener(Protocol):
@@ -46,24 +52,27 @@ def refuse_if_wrapped(optimizer: Optimizer) -> None:
         raise AutopilotError("this optimizer is already wrapped; close its pilot first")
 
 
-class UpdateHooks:
-    """Asks a listener before each `optimizer.step`, and turns a refused update into a no-op."""
+class UpdateHooks(loop_hooks.LoopListener):
+    """Asks a listener before each `optimizer.step`, and skips an update that it refuses.
+
+    On an overflow a scaler never calls an ordinary optimizer, so each scaler in use is hooked too.
+    The one that steps the optimizer is the run's, whether or not `wrap` was given it.
+    """
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        scaler: GradScaler | None,
-        listener: UpdateListener,
-        scope: UpdateScope,
+        self, objects: TrainingObjects, listener: UpdateListener, scope: UpdateScope
     ) -> None:
+        self._objects = objects
         self._optimizers: list[Optimizer] = []
-        self._scaler = scaler
+        self._scalers = weakref.WeakSet([objects.scaler] if objects.scaler else [])
         self._listener, self._scope = listener, scope
         self._allowed: bool | None = None  # decided before `optimizer.step` was called
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
         self._hold: InterruptHold | None = None  # on Ctrl-C, for as long as that call lasts
         self._handles: list[Any] = []
-        self.add(optimizer)
+        self._skip: ExitStack | None = None  # closed when a skipped update ends
+        self.add(objects.optimizer)
+        loop_hooks.subscribe(self)
 
     def add(self, optimizer: Optimizer) -> None:
         """Hooks one more optimizer, or each of a group."""
@@ -71,20 +80,29 @@ class UpdateHooks:
             self._optimizers.append(one)
             self._handles.append(one.register_step_pre_hook(self._before))
             self._handles.append(one.register_step_post_hook(self._after))
-            # On an overflow the scaler never calls an ordinary optimizer, so it is hooked too.
-            if self._scaler is not None:
-                _ScalerStep.on(self._scaler).guards[id(one)] = self._scaler_step
+        for scaler in self._scalers:
+            self._hook_scaler(scaler)
+
+    def loss_scaled(self, scaler: GradScaler, loss: Tensor, scaled: Tensor) -> None:
+        if scaler not in self._scalers:
+            self._scalers.add(scaler)
+            self._hook_scaler(scaler)
+
+    def _hook_scaler(self, scaler: GradScaler) -> None:
+        for optimizer in self._optimizers:
+            _ScalerStep.on(scaler).guards[id(optimizer)] = partial(self._scaler_step, scaler)
 
     @property
     def mid_update(self) -> bool:
         return self._inside is not None
 
     def remove(self) -> None:
+        loop_hooks.unsubscribe(self)
         for handle in self._handles:
             handle.remove()
-        if self._scaler is not None:
+        for scaler in self._scalers:
             for optimizer in self._optimizers:
-                _ScalerStep.on(self._scaler).release(id(optimizer))
+                _ScalerStep.on(scaler).release(id(optimizer))
 
     def abandon(self) -> None:
         """Cleans up after an update that raised."""
@@ -92,15 +110,16 @@ class UpdateHooks:
 
     def update(self, allowed: bool) -> None:
         """Runs the optimizers for an update that has been checked already."""
+        scaler = self._objects.scaler
         try:
             for optimizer in self._optimizers:
                 self._allowed = allowed
-                if self._scaler is None:
+                if scaler is None:
                     optimizer.step()
                 else:
-                    self._scaler.step(optimizer)
-            if self._scaler is not None:
-                self._scaler.update()
+                    scaler.step(optimizer)
+            if scaler is not None:
+                scaler.update()
         finally:
             self._allowed = None
 
@@ -114,10 +133,14 @@ class UpdateHooks:
         return self._listener.allows_update(optimizer, scale, scaled)
 
     def _scaler_step(
-        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+        self,
+        scaler: GradScaler,
+        step: Callable[..., Any],
+        optimizer: Optimizer,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        scaler = self._scaler
-        assert scaler is not None
+        self._objects.scaler = scaler
         scale, stage = compat.loss_scale(scaler), compat.scaler_stage(scaler, optimizer)
         if scale is None or stage is OptState.STEPPED:
             return step(optimizer, *args, **kwargs)  # a misuse, which torch explains
@@ -151,11 +174,12 @@ class UpdateHooks:
         try:
             allowed = self._allowed
             if allowed is None:
-                # Set on a fused optimizer, under a scaler that `wrap` was not given.
+                # Set on a fused optimizer, by a scaler that is not hooked.
                 scale = getattr(optimizer, "grad_scale", None)
                 allowed = self._ask(optimizer, scale, scale is not None)
             if not allowed:
-                optimizer.zero_grad(set_to_none=True)  # then nothing moves, even by weight decay
+                self._skip = ExitStack()
+                self._skip.enter_context(skipped_step(optimizer))
             self._inside = caller
             self._scope.enter_update()
         except BaseException:
@@ -171,6 +195,9 @@ class UpdateHooks:
     def _leave(self) -> None:
         hold, self._hold, self._inside = self._hold, None, None
         try:
+            if self._skip is not None:
+                self._skip.close()
+                self._skip = None
             self._scope.exit_update()
         finally:
             if hold is not None:

@@ -4,9 +4,10 @@ torch has no public hook for these, so its functions are replaced for as long as
 Each replacement runs the original, and does nothing more while `torch.compile` traces it.
 """
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ _hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
 _METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
 _threads: set[int] = set()  # that have listeners
 _lock = threading.RLock()
+_unheard_threads: set[int] = set()
 backward_calls = 0  # made while anyone listened; cheaper to read than to listen for
 
 
@@ -109,6 +111,16 @@ def unmute(listener: LoopListener) -> None:
         _sort_by_method()
 
 
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """A context in which nobody hears of this thread's backward passes, which are autopilot's."""
+    _unheard_threads.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _unheard_threads.discard(thread)
+
+
 def listeners() -> list[LoopListener]:
     """Those that are subscribed now."""
     return [listener for held in _listeners if (listener := held()) is not None]
@@ -147,6 +159,8 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         # `autograd.grad` comes this way too, and so do the inner passes of checkpointing.
         if torch.compiler.is_compiling() or not compat.is_outer_backward(kwargs):
+            return original(tensors, *args, **kwargs)
+        if _unheard_threads and threading.get_ident() in _unheard_threads:
             return original(tensors, *args, **kwargs)
         global backward_calls
         backward_calls += 1

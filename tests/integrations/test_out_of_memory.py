@@ -2,6 +2,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
@@ -21,7 +22,10 @@ def short_of_memory(phase, fits, from_call=1):
             calls.append(len(output))
             if len(calls) >= from_call and len(output) > fits:
                 failed.append(weakref.ref(args[0]))
-                fail() if phase == "forward" else output.register_hook(fail)
+                if phase == "forward":
+                    fail()
+                if output.requires_grad:
+                    output.register_hook(fail)
 
         net.middle.register_forward_hook(hook)
 
@@ -60,7 +64,7 @@ def test_it_recovers_under_a_scaler(trainer):
 def test_a_single_row_that_does_not_fit_is_raised_with_the_cause(trainer):
     callback = trainer.Callback(QUIET)
     with pytest.raises(torch.OutOfMemoryError, match="already of size 1"):
-        trainer.train(Job(prepare=short_of_memory("forward", 0)), callback)
+        trainer.train(Job(prepare=short_of_memory("backward", 0)), callback)
     assert [d.actions for d in callback.pilot.decisions] == [["halve_batch"]] * 3 + [["alert"]]
     assert kit.ending(callback.pilot).status == "failed"
 
@@ -82,3 +86,38 @@ def test_in_validation_it_is_recorded_and_the_settings_are_named(trainer):
         trainer.train(job, callback)
     (decision,) = callback.pilot.decisions
     assert "in validation" in decision.advice[0]
+
+
+def test_rows_that_affect_each_other_are_not_split(trainer):
+    def prepare(net):
+        net.middle.register_forward_hook(lambda module, args, output: output - output.mean(0))
+        short_of_memory("forward", 4)(net)
+
+    callback = trainer.Callback(QUIET)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        trainer.train(Job(prepare=prepare), callback)
+    assert kit.decided(callback.pilot) == [(1, "oom", ["alert"])]
+    assert trainer.batch_setting not in str(raised.value)  # accumulation would be as wrong
+
+
+def test_a_weight_that_checkpointed_blocks_share_keeps_its_whole_gradient(trainer):
+    def twice(fits):
+        def prepare(net):
+            block, passes = net.middle.forward, []
+
+            def fail(gradient):  # the second block has added to the shared weight by now
+                passes.append(None)
+                if len(passes) > 1 and len(gradient) > fits:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+
+            def forward(x):
+                between = checkpoint(block, x, use_reentrant=True)
+                between.register_hook(fail)
+                return checkpoint(block, between, use_reentrant=True)
+
+            net.middle.forward = forward
+
+        job = Job(2, 2, lr=0.5, sgd=True, dropout=0.0, prepare=prepare)
+        return kit.weights(trainer.train(job, trainer.Callback(QUIET)))
+
+    torch.testing.assert_close(twice(3), twice(8), atol=1e-6, rtol=1e-5)

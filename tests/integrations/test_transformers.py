@@ -85,8 +85,7 @@ def test_a_split_batch_is_weighed_by_its_tokens(kind):
     calls = []
     settings = {"kind": kind, "optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
     whole = train(gpt(), **settings)
-    opt_in = None if kind is transformers.Trainer else True
-    model, callback = gpt(), AutopilotCallback(QUIET, split_batches=opt_in)
+    model, callback = gpt(), AutopilotCallback(QUIET)
     model.transformer.h[0].mlp.register_forward_hook(limit)
     split = train(model, callback, **settings)
     assert [d.actions for d in callback.pilot.decisions] == [["halve_batch"]] * 2

@@ -44,8 +44,7 @@ def test_chosen_and_rejected_rows_are_not_split():
     model, callback = transformers.LlamaForSequenceClassification(config), AutopilotCallback(QUIET)
     fail_once(model.score)
     rows = [{"chosen_ids": good, "rejected_ids": bad} for good, bad in TOKENS]
-    advice = r"RewardTrainer.compute_loss may relate.*split_batches=True.*per_device_train_batch"
-    with pytest.raises(torch.OutOfMemoryError, match=advice):
+    with pytest.raises(torch.OutOfMemoryError, match="activation checkpointing"):
         train_with_trl(trl.RewardTrainer, trl.RewardConfig, model, rows, callback)
     assert kit.decided(callback.pilot) == [(1, "oom", ["alert"])]
     assert kit.ending(callback.pilot).status == "failed"
@@ -68,9 +67,7 @@ def test_supervised_fine_tuning_is_split_and_gives_the_same_update():
 @pytest.mark.parametrize(
     ("extra", "split_batches", "words"),
     [
-        ({"pixel_values": torch.zeros(64, 12)}, None, "differ in their first dimension"),
         ({"pixel_values": torch.zeros(64, 12)}, True, "64 entries for 8 rows"),
-        ({"return_loss": True}, None, "may compare the rows"),
         ({}, False, "split_batches=False"),
     ],
 )

@@ -69,17 +69,68 @@ def test_a_mean_over_tokens_is_weighted_by_tokens():
 
     tokens = lambda part: (part["labels"] != -100).sum()  # noqa: E731
     torch.testing.assert_close(run(2, tokens), run(8, None))
-    assert not torch.allclose(run(4, None)[1]["weight"], run(8, None)[1]["weight"], atol=1e-3)
+    with pytest.raises(RuntimeError, match="weight="):
+        run(4, None)
+
+
+def test_a_sum_over_rows_gives_the_whole_batchs_update():
+    def run(most):
+        model = toy.network()
+        loss_fn = fits_in(most, lambda b: F.cross_entropy(model(b[0]), b[1], reduction="sum"))
+        with toy.wrap(model, torch.optim.SGD(model.parameters(), 0.01)) as pilot:
+            return [pilot.step(loss_fn, toy.batch(step)) for step in range(3)], toy.weights(model)
+
+    torch.testing.assert_close(run(9), run(32))
+
+
+def pairwise(model):
+    return lambda part: (-torch.cdist(model(part[0]), model(part[0]) + 0.1)).logsumexp(1).mean()
+
+
+@pytest.mark.parametrize("batch_norm", [False, True], ids=["pairwise", "BatchNorm"])
+def test_a_loss_that_does_not_add_up_gets_the_error_and_no_update(batch_norm):
+    model = toy.network(batch_norm=batch_norm)
+    loss_fn = toy.loss_of(model) if batch_norm else pairwise(model)
+    before = toy.weights(model)
+    with (
+        pytest.raises(RuntimeError, match="alloc"),
+        toy.wrap(model, torch.optim.SGD(model.parameters(), 0.1)) as pilot,
+    ):
+        pilot.step(fits_in(16, loss_fn), toy.batch(0))
+    assert [d.evidence["can_split"] for d in pilot.decisions] == [False]
+    assert toy.same(before, model.state_dict()) and toy.verified(pilot)
+
+
+def test_another_loss_function_is_measured_before_it_is_split():
+    model = toy.network()
+    with toy.wrap(model, torch.optim.SGD(model.parameters(), 0.1)) as pilot:
+        pilot.step(fits_in(16, toy.loss_of(model)), toy.batch(0))
+        whole = pairwise(model)(toy.batch(1)).detach()
+        assert pilot.step(pairwise(model), toy.batch(1)) == whole
+
+
+def test_a_run_that_is_resumed_split_stays_split():
+    model = toy.network(batch_norm=True).eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss_fn = fits_in(16, toy.loss_of(model))
+    with toy.wrap(model, optimizer) as pilot:
+        pilot.step(loss_fn, toy.batch(0))
+    with toy.wrap(model.train(), optimizer) as resumed:
+        resumed.load_state_dict(pilot.state_dict())
+        resumed.step(loss_fn, toy.batch(1))
+    assert model[1].num_batches_tracked == 2 and len(toy.warnings(resumed)) == 1
 
 
 def test_the_failed_pass_leaves_no_tensor_and_no_statistics_behind():
-    model = toy.network(batch_norm=True)
+    model = toy.network()
+    model.register_buffer("rows", torch.zeros(()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     earlier = []
 
     def loss_fn(part):
         assert all(tensor() is None for tensor in earlier)
         hidden = model(part[0])
+        model.rows += len(hidden)
         if len(hidden) > 3:
             earlier.append(weakref.ref(hidden))
             allocate_too_much()
@@ -87,20 +138,26 @@ def test_the_failed_pass_leaves_no_tensor_and_no_statistics_behind():
 
     with toy.wrap(model, optimizer) as pilot:
         pilot.step(loss_fn, toy.batch(0, rows=7))
-    assert model[1].num_batches_tracked == 3  # 7 rows as 2, 2 and 3: BatchNorm rejects a single one
-    assert "BatchNorm" in toy.warnings(pilot)[0]
+    assert model.rows == 7
 
 
-def test_at_one_row_it_says_so_and_raises():
+@pytest.mark.parametrize(("without_gradients", "halvings"), [(0, 0), (4, 2)])
+def test_where_not_even_one_row_fits_it_raises(without_gradients, halvings):
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     before = toy.weights(model)
+
+    def loss_fn(part):
+        return fits_in(0 if torch.is_grad_enabled() else without_gradients, toy.loss_of(model))(
+            part
+        )
+
     with (
-        pytest.raises(RuntimeError, match="already of size 1"),
+        pytest.raises(RuntimeError, match="shorter inputs"),
         toy.wrap(model, optimizer) as pilot,
     ):
-        pilot.step(fits_in(0, toy.loss_of(model)), toy.batch(0, rows=4))
-    assert [d.actions for d in pilot.decisions] == [["halve_batch"], ["halve_batch"], ["alert"]]
+        pilot.step(loss_fn, toy.batch(0, rows=4))
+    assert [d.actions for d in pilot.decisions] == [["halve_batch"]] * halvings + [["alert"]]
     assert toy.same(before, model.state_dict()) and pilot.summary().status == "failed"
 
 
@@ -110,14 +167,13 @@ def test_at_one_row_it_says_so_and_raises():
         {"defaults": False},
         {"dry_run": True},
         {"policies": {"when": "oom", "do": "halve_batch", "limit": 1}},
-        {"policies": {"when": "oom", "do": "halve_batch"}},
     ],
 )
 def test_it_raises_when_the_policies_cannot_or_may_not_help(config):
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with toy.wrap(model, optimizer, **config) as pilot, pytest.raises(RuntimeError, match="alloc"):
-        pilot.step(fits_in(0, toy.loss_of(model)), toy.batch(0))
+        pilot.step(fits_in(4, toy.loss_of(model)), toy.batch(0))
     assert toy.verified(pilot)
 
 

@@ -239,6 +239,10 @@ def test_backward_and_clipping_go_through_their_entries(monkeypatch):
     assert seen == [False, True, False, "norm", "scaling"]
 
 
+def test_an_operators_argument_names():
+    assert compat.argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
+
+
 def test_an_optimizers_hooks():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     optimizer.register_step_pre_hook(print)
@@ -248,6 +252,18 @@ def test_an_optimizers_hooks():
     assert len(holders) == 2 and all(map(compat.is_hook_table, holders))
     assert compat.takes_step_hooks(optimizer)
     assert not compat.takes_step_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_the_body_of_a_step_can_be_replaced_from_a_pre_hook():
+    class Own(torch.optim.SGD):
+        def step(self):
+            return "own"
+
+    optimizer = Own([nn.Parameter(torch.ones(1))])
+    cell = compat.step_body(Own.step)
+    assert compat.step_body(cell.cell_contents) is None
+    optimizer.register_step_pre_hook(lambda *_: setattr(cell, "cell_contents", lambda _: "other"))
+    assert optimizer.step() == "other"
 
 
 def test_persistent_workers_are_seen_once_they_have_started():

@@ -1,18 +1,30 @@
 """Splitting a batch of any usual shape into micro-batches, along its rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils.tree import children, is_named_tuple, rebuild
 
 _ARRAYS = (Tensor, np.ndarray)
+
+# Gives a part of a batch its share of the mean loss, such as its number of tokens.
+Weight = Callable[[Any], Any] | None
+
+
+class Piece(NamedTuple):
+    """The rows of one forward and backward pass."""
+
+    part: Any
+    rows: int | None
+    share: float  # what its loss is multiplied by
 
 
 def count_rows(batch: Any) -> int | None:
@@ -76,12 +88,24 @@ def split(batch: Any, rows: int, most: int, least: int = 1) -> list[tuple[Any, i
     """
     count = max(1, min(-(-rows // most), rows // least))
     edges = [rows * index // count for index in range(count + 1)]
-    spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    of_samples = _is_list_of_samples(batch)
-    return [
-        (batch[span] if of_samples else _slice(batch, rows, span, top=True), span.stop - span.start)
-        for span in spans
-    ]
+    spans = [range(start, stop) for start, stop in pairwise(edges)]
+    return [(take_rows(batch, rows, span), len(span)) for span in spans]
+
+
+def take_rows(batch: Any, rows: int, wanted: range) -> Any:
+    """A batch of the same shape with only the `wanted` ones of its `rows`."""
+    span = slice(wanted.start, wanted.stop, wanted.step)
+    return batch[span] if _is_list_of_samples(batch) else _slice(batch, rows, span, top=True)
+
+
+def shares_of(parts: Sequence[tuple[Any, int]], weight: Weight) -> list[float]:
+    """Each part's share of a mean loss, by `weight` or else by its number of rows."""
+    weights = [float(weight(part) if weight else size) for part, size in parts]
+    if min(weights) < 0:
+        raise AutopilotError(f"weight(part) returned {min(weights)}; a share cannot be negative")
+    weights = weights if any(weights) else [size for _, size in parts]
+    total = sum(weights)
+    return [each / total for each in weights]
 
 
 def _is_list_of_samples(batch: Any) -> bool:
@@ -132,7 +156,9 @@ def _slice(item: Any, rows: int, span: slice, top: bool = False) -> Any:
         if not item.ndim or item.shape[0] != rows:
             return item
         if isinstance(item, Tensor) and item.is_sparse:
-            return item.narrow_copy(0, span.start, span.stop - span.start)
+            return item.index_select(0, torch.arange(rows, device=item.device)[span])
+        if isinstance(item, Tensor) and span.step > 1:
+            return item[span].clone()  # dense again, so that the model can `view` it
         return item[span]
     if not top and _is_plain_sequence(item) and len(item) == rows and _shared_rows(item) != rows:
         return item[span]

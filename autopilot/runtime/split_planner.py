@@ -1,0 +1,108 @@
+"""Plans a batch's micro-batches, and splits it only where that is shown to give the same update."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from autopilot.diagnostics.additivity import Additivity, Kind, SharedLoss, measure_additivity
+from autopilot.torch_utils.tree import tensors_in
+from autopilot.training.microbatch.splitting import (
+    Piece,
+    Weight,
+    count_rows,
+    obstacle_to_splitting,
+    shares_of,
+    split,
+)
+from autopilot.training.objects import TrainingObjects
+
+_KEEP_BATCH = (
+    "Accumulating smaller batches would train another model too. To keep the batch, use "
+    "activation checkpointing, mixed precision or shorter inputs."
+)
+_REASONS: dict[Kind, str] = {
+    "related": (
+        "The batch is not split, since its loss does not add up over rows: they affect each "
+        f"other, as in a contrastive or pairwise loss, or a tensor is not by row. {_KEEP_BATCH}"
+    ),
+    "batch_norm": (
+        "The batch is not split, since BatchNorm takes its statistics over all rows. "
+        f"{_KEEP_BATCH} With BatchNorm in eval mode, or GroupNorm, it can be split."
+    ),
+    "other_mean": (
+        "The batch is not split, since its loss is a mean over something other than rows, such "
+        "as tokens or class weights. Pass `weight=`, a function that counts those in a part; "
+        "under the Trainer, sum the loss and divide it by num_items_in_batch."
+    ),
+    "raises": (
+        "The batch is not split, since its loss fails on a part of the rows ({detail}). If a "
+        "tensor in it is only by chance as long as the batch, keep that out of the batch. "
+        "Otherwise use activation checkpointing, mixed precision or shorter inputs."
+    ),
+    "too_large": (
+        "Not even two rows fit, so it cannot be shown that the loss adds up over rows: use "
+        "shorter inputs, a smaller model or activation checkpointing."
+    ),
+    "no_signal": (
+        "The batch is not split, since its loss is zero or not finite, and so cannot be shown to "
+        "add up over rows. Look for bad data, or use a smaller batch."
+    ),
+}
+
+
+class SplitPlanner:
+    """Measures each loss function once, on the first batch that is to be split."""
+
+    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
+        self._objects, self._warn = objects, warn
+        self._measured: dict[Hashable, Additivity] = {}
+        self._began_split = True  # until a batch comes with no limit on its rows
+
+    def obstacle(self, batch: Any, loss: SharedLoss, weight: Weight, most: int) -> str | None:
+        """Why `batch` must not be split into parts of `most` rows, with advice. None if it may."""
+        if why := obstacle_to_splitting(batch):
+            return why
+        found = self._measure(batch, loss, weight, most)
+        return None if found.adds_up else _REASONS[found.kind].format(detail=found.detail)
+
+    def pieces(self, batch: Any, loss: SharedLoss, weight: Weight, most: int | None) -> list[Piece]:
+        """The passes to make: parts of at most `most` rows, or else the whole batch."""
+        if most is None:
+            self._began_split = False
+            return [Piece(batch, None, 1.0)]
+        rows = count_rows(batch)
+        if not rows or rows <= most or obstacle_to_splitting(batch):
+            return [Piece(batch, rows, 1.0)]
+        found = self._measure(batch, loss, weight, most)
+        if not found.adds_up:
+            if not self._began_split:
+                return [Piece(batch, rows, 1.0)]
+            self._warn(  # the whole batch is known not to fit, and the run has trained this way
+                "this run was resumed with its batches split, and stays so, although their loss "
+                "is not shown to add up over rows: its updates may differ from the whole batch's"
+            )
+        least = 2 if found.kind == "batch_norm" and most > 1 else 1  # it rejects a single row
+        parts = split(batch, rows, most, least)
+        if len(parts) == 1:
+            return [Piece(batch, rows, 1.0)]
+        shares = [1.0] * len(parts) if found.kind == "sum" else shares_of(parts, weight)
+        # A part with no share, such as one of only padding, has a mean of 0/0 and is left out.
+        return [Piece(*part, share) for part, share in zip(parts, shares, strict=True) if share]
+
+    def _measure(self, batch: Any, loss: SharedLoss, weight: Weight, most: int) -> Additivity:
+        rows = count_rows(batch)
+        # One more is split where a stray tensor happens to be as long as this batch.
+        split_tensors = sum(tensor.shape[:1] == (rows,) for tensor in tensors_in(batch))
+        key = _code_of(loss), _code_of(weight), split_tensors
+        found = self._measured.get(key)
+        if found is None or found.kind == "no_signal":
+            found = measure_additivity(self._objects, loss, batch, most, weight)
+            self._measured[key] = found
+        return found
+
+
+def _code_of(function: Any) -> Hashable:
+    """What stays the same when a loop makes its lambda or partial anew at each step."""
+    if isinstance(function, partial):
+        return tuple(_code_of(part) for part in (function.func, *function.args) if callable(part))
+    return getattr(function, "__code__", type(function))
