@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -16,6 +17,12 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every run searches the interpreter's objects, and need not go through the libraries'."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

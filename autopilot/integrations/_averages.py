@@ -1,29 +1,9 @@
-"""Finding the weight averages in a trainer's callbacks, so that a rollback restores them too."""
+"""The average of Lightning's `StochasticWeightAveraging`, whose count is outside its weights."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
-
-from autopilot.training.objects import TrainingObjects
-
-
-def add_averaged_models(objects: TrainingObjects, callbacks: Iterable[Any]) -> None:
-    """Adds each `AveragedModel` that a callback holds, as Lightning's `WeightAveraging` does.
-
-    Such an average is validated and left in the model's place, so `restore_best` covers it too.
-    """
-    for index, callback in enumerate(callbacks):
-        for attribute, value in getattr(callback, "__dict__", {}).items():
-            if isinstance(value, AveragedModel):
-                given = next((name for name, item in objects.state.items() if item is value), None)
-                name = given or f"{type(callback).__name__}.{attribute.lstrip('_')}"
-                if not given and name in objects.state:
-                    name = f"{name} of callback {index}"
-                objects.state[name] = value
-                objects.averages += (name,)
 
 
 class SwaState:

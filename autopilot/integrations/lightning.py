@@ -11,7 +11,7 @@ from torch import Tensor
 from autopilot.config_loading import ConfigSource
 from autopilot.core.records import MEASURED
 from autopilot.integrations import _lightning_compat as compat
-from autopilot.integrations._averages import SwaState, add_averaged_models
+from autopilot.integrations._averages import SwaState
 from autopilot.integrations._fit import Fit, RunDir, patched, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.pilot import Pilot
@@ -49,8 +49,8 @@ class AutopilotCallback(Callback):
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
         weight: when memory runs out and a batch is split, `weight(part)` gives a part's share of
             the mean loss: its number of tokens, say. The default is its number of rows.
-        state: more objects to roll back and resume, as in `wrap`. The averages of Lightning's own
-            callbacks are found without it.
+        state: more objects to roll back and resume, as in `wrap`. Weight averages are found and
+            rolled back without it.
     """
 
     def __init__(
@@ -164,7 +164,6 @@ def _training_objects(trainer: Any, module: Any, state: Any) -> TrainingObjects:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     objects = TrainingObjects.of(trainer.model, trainer.optimizers, schedulers, scaler, state)
     objects.norm_by_group = True
-    add_averaged_models(objects, trainer.callbacks)
     swa = compat.package_module(trainer, "callbacks").StochasticWeightAveraging
     for callback in trainer.callbacks:
         if isinstance(callback, swa):

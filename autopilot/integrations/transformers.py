@@ -21,7 +21,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from autopilot.config_loading import ConfigSource
 from autopilot.core.errors import AutopilotError
 from autopilot.integrations import _transformers_compat as compat
-from autopilot.integrations._averages import add_averaged_models
 from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.integrations._transformers_batches import TrainingStep
@@ -48,8 +47,8 @@ class AutopilotCallback(TrainerCallback):
     Args:
         config: a YAML path, a dict or a `Config`. None means the default policies.
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
-        state: more objects to roll back and resume, as in `wrap`. An `AveragedModel` that another
-            callback holds is found without it.
+        state: more objects to roll back and resume, as in `wrap`. Weight averages are found and
+            rolled back without it.
         split_batches: whether a batch may be split by rows when memory runs out, where its loss is
             measured to add up over them.
     """
@@ -83,7 +82,6 @@ class AutopilotCallback(TrainerCallback):
         objects = TrainingObjects.of(
             model, trainer.optimizer, trainer.lr_scheduler, scaler, self._state
         )
-        add_averaged_models(objects, trainer.callback_handler.callbacks)
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
         options = session_options(self._run_dir, saved, steps_left, _OOM_ADVICE)

@@ -22,6 +22,9 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the proces
 # Where a tensor lies in a buffer: its offset in bytes, shape, strides and dtype.
 Extent = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
+# Every tensor of `tensor_at`, by id, so that a snapshot is never taken for a copy of the script's.
+MAPPED_TENSORS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
 
 def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -46,7 +49,8 @@ def tensor_at(memory: mmap.mmap, extent: Extent) -> Tensor:
             return tensor_at(memory, extent)
     offset, shape, strides, dtype = extent
     flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
-    return flat.as_strided(shape, strides)
+    MAPPED_TENSORS[id(flat)] = flat.set_(flat.untyped_storage(), 0, shape, strides)
+    return flat
 
 
 class HostBuffer:

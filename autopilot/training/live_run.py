@@ -13,6 +13,7 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision
 from autopilot.torch_utils import compat
 from autopilot.training import snapshot_interval, trial_settings
+from autopilot.training.averages import WeightAverages
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
@@ -54,6 +55,7 @@ class LiveRun:
         self._objects = objects
         self._warn = warn
         self.train_state = TrainState(objects, warn)
+        self.averages = WeightAverages(objects, self.train_state, warn)
         self._ranks, self._settings = ranks, config.snapshots
         view = self.train_state.view()
         self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
@@ -112,7 +114,7 @@ class LiveRun:
     def save(self, key: Key) -> None:
         """Takes a snapshot of the state as the last update left it."""
         if key == "best":
-            self.store.put(key, self.train_state.weights())
+            self.store.put(key, self.train_state.weights() | self.averages.view())
             return
         self._trial_is_new = key == "trial"
         self._interval.start()
@@ -163,11 +165,13 @@ class LiveRun:
         ):
             self.store.drop(key)
             raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
+        was_damaged = key != "best" and self.averages.before_rollback()
         try:
             if changes := saved.get("settings"):
                 for problem in trial_settings.put_back(self._objects, changes):
                     self._warn(problem)
             self.train_state.load(saved)
+            self.averages.load(saved, was_damaged)
             if rewind_schedule and "schedule" in saved:
                 self.train_state.load_schedule(saved["schedule"])
         finally:
@@ -253,8 +257,11 @@ class LiveRun:
         return not self.train_state.damage()
 
     def snapshot_candidate(self, step: int) -> Tree | None:
-        """References to the state before update `step`, where a snapshot is due."""
-        due = step >= self._interval.due_at and self.rolls_back
+        """Before each update: references to the state before `step`, where a snapshot is due."""
+        if not self.rolls_back:
+            return None
+        due = step >= self._interval.due_at
+        self.averages.watch(step, due)
         return self.train_state.view() if due else None
 
     def affordable_interval(self, step: int, step_seconds: float) -> int:
@@ -319,7 +326,7 @@ class LiveRun:
 
     def _whole_state(self) -> Tree:
         schedule = {"schedule": self.train_state.schedule()} if self._with_schedule else {}
-        return self.train_state.view() | schedule
+        return self.train_state.view() | schedule | self.averages.view()
 
     def _wait_for_readers(self, together: bool) -> None:
         """A shared snapshot must not be overwritten while another rank still reads it."""

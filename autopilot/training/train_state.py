@@ -1,13 +1,11 @@
 """The state that training changes: listing it, checking that it is finite, and restoring it."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.chunks import chunks, extremes, read_all
@@ -20,7 +18,6 @@ from autopilot.training.buffers import Buffers
 from autopilot.training.gradients import total_norm
 from autopilot.training.host_copy import placed_like
 from autopilot.training.objects import TrainingObjects
-from autopilot.training.stray_copies import damaged_copy_warning
 
 Tree = dict[str, Any]
 
@@ -65,6 +62,11 @@ class TrainState:
         except Exception as error:
             self._check_failed(error)
 
+    @property
+    def owned(self) -> dict[str, Tensor]:
+        """The parameters that a rollback restores."""
+        return self._owned
+
     def refresh(self) -> dict[str, Tensor]:
         """Lists the parameters that can change, and returns those that are new to the list."""
         self._state_objects = {
@@ -73,9 +75,6 @@ class TrainState:
         # Offloaded weights are on the meta device between passes, and hold nothing to copy.
         named = {n: p for n, p in self._objects.named_parameters().items() if not p.is_meta}
         optimized = {id(p) for p in self._objects.optimized()}
-        for module in self._objects.model.modules():
-            if isinstance(module, AveragedModel):  # it follows the optimizer, and goes back with it
-                optimized.update(id(p) for p in module.parameters())
         frozen = {name for name, p in named.items() if not p.requires_grad} - set(self._owned)
         if size_of(named[name] for name in frozen) <= _FROZEN_BASE_SHARE * size_of(named.values()):
             frozen = set()
@@ -105,11 +104,8 @@ class TrainState:
         return bool(used)
 
     def weights(self) -> Tree:
-        """References to what a validation measures: weights, buffers and a trainer's averages."""
-        tree = {"weights": dict(self._changing), "buffers": self.buffers.settled()}
-        if averages := self._objects.averages:
-            tree["objects"] = self._read_objects(averages)
-        return tree
+        """References to what a validation measures: the weights and buffers."""
+        return {"weights": dict(self._changing), "buffers": self.buffers.settled()}
 
     def view(self) -> Tree:
         """References to the whole live state, as of the last update."""
@@ -192,7 +188,6 @@ class TrainState:
                 # A module copies from the host by itself, without a second copy on the device.
                 direct = isinstance(item, nn.Module) and _is_plain(item.state_dict())
                 item.load_state_dict(state if direct else placed_like(item.state_dict(), state))
-        self._look_for_damaged_copy()
 
     def load_schedule(self, saved: Tree) -> None:
         """Restores a copy of `schedule()`."""
@@ -278,11 +273,6 @@ class TrainState:
             if path not in exempt or (path[0] == "weights" and math.isnan(greatest)):
                 return _in_words(path)
         return None
-
-    def _look_for_damaged_copy(self) -> None:
-        with contextlib.suppress(Exception):  # another object's weights are not ours to fail on
-            if warning := damaged_copy_warning(self._objects):
-                self._warn(warning)
 
     def _check_failed(self, error: Exception) -> None:
         cause = str(error).partition("\n")[0]

@@ -64,17 +64,14 @@ class Averaging(transformers.TrainerCallback):
             mine.data.lerp_(theirs.data, 0.1)
 
 
-@pytest.mark.parametrize("kind", ["AveragedModel", "given as state", "unknown"])
-def test_an_average_under_the_trainer_is_rolled_back_or_pointed_out(kind):
+@pytest.mark.parametrize("kind", ["AveragedModel", "given as state", "plain copy"])
+def test_an_average_under_the_trainer_is_rolled_back(kind):
     average = (AveragedModel if kind == "AveragedModel" else copy.deepcopy)(Job().build())
     state = {"ema": average} if kind == "given as state" else None
     callback = for_transformers.AutopilotCallback(QUIET, state=state)
     kit.Transformers().train(Job(), callback, Averaging(average))
     assert [d.actions[0] for d in callback.pilot.decisions] == ["rollback"]
-    assert bool(kit.weights(average).isfinite().all()) == (kind != "unknown")
-    assert ("still holds NaN in 'first.weight'" in kit.warnings(callback.pilot)) == (
-        kind == "unknown"
-    )
+    assert kit.weights(average).isfinite().all()
 
 
 def test_an_average_inside_the_lightning_module_is_rolled_back():

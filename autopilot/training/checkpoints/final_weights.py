@@ -1,5 +1,6 @@
 """The weights that a run ends with, and its best weights, as state dicts of the plain model."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -52,18 +53,33 @@ class FinalWeights:
         held = self._live.has("best")
         if not (all(self._ranks.gather(held)) if together else held and not self._objects.sharded):
             return None
-        weights = self._state_dict(self._live.store.get("best"))
+        best = self._live.store.get("best")
+        weights = self._state_dict(best)
         if self._objects.sharded:
             from autopilot.training.checkpoints.sharded import sharded_like
 
             live = self._state_dict({"buffers": {}})
             weights = {key: sharded_like(live[key], shard) for key, shard in weights.items()}
-        return self._save(weights, name, together)
+        path = self._save(weights, name, together)
+        self._save_averages(best, name)
+        return path
 
     def save_current(self, name: str, together: bool) -> Path:
         """Returns the file, or for a sharded model the folder, that holds the present weights."""
-        weights = self._state_dict({"buffers": self._live.train_state.buffers.settled()})
-        return self._save(weights, name, together)
+        now = {"buffers": self._live.train_state.buffers.settled()}
+        path = self._save(self._state_dict(now), name, together)
+        self._save_averages(now | self._live.averages.view(), name)
+        return path
+
+    def _save_averages(self, values: Tree, name: str) -> None:
+        """Writes each weight average beside `name`, as `best-average.pt`, `best-average-2.pt`."""
+        if self._layout.splits_model or self.sharded or self._ranks.rank:
+            return
+        for number, average in enumerate(values.get("averages", {}).values(), 1):
+            weights = self._state_dict(values | {"buffers": values["buffers"] | average})
+            ending = f"-{number}" if number > 1 else ""
+            with contextlib.suppress(OSError):  # the file of the trained weights stands
+                self._write(weights, f"{Path(name).stem}-average{ending}.pt")
 
     def _save(self, weights: dict[str, Any], name: str, together: bool) -> Path:
         ranks = self._ranks
