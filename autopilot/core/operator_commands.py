@@ -6,7 +6,7 @@ A command arrives in the facts of a step, so every rank and every replay takes i
 from autopilot.core import engine_state
 from autopilot.core.actions.base import Action, ActionContext
 from autopilot.core.config.model import Config
-from autopilot.core.config.steering import SteeringCommand, fingerprint, with_policies
+from autopilot.core.config.steering import NARROWING, SteeringCommand, fingerprint, with_policies
 from autopilot.core.decider import Decider
 from autopilot.core.detector_set import DetectorSet
 from autopilot.core.detectors.base import Detector
@@ -39,6 +39,8 @@ def decide(
     command: SteeringCommand, seen: Observation, state: EngineState, decider: Decider
 ) -> bool:
     """Makes the command's decision. Returns whether the update in hand is to be skipped."""
+    if command.id == NARROWING:  # no operator has decided anything
+        return False
     actions = command.actions or (_LoadPolicies(),)
     message = f"a command came from {command.source}"
     if command.trial:

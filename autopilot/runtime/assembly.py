@@ -12,7 +12,7 @@ from autopilot.core.config.model import Config
 from autopilot.core.engine import Engine
 from autopilot.core.records import Start
 from autopilot.core.rules import RULES_REVISION
-from autopilot.runtime import sweeps
+from autopilot.runtime import privacy, sweeps
 from autopilot.runtime.checkpoint_files import CheckpointFiles
 from autopilot.runtime.checkpoint_schedule import CheckpointSchedule
 from autopilot.runtime.controller import Controller
@@ -80,9 +80,11 @@ def assemble(
     objects: TrainingObjects, config: Config, options: SessionOptions, ranks: Ranks, run_dir: Path
 ) -> Components:
     """Opens the run in `run_dir`. Nothing is hooked yet, and no thread watches it."""
-    kind: RunKind | None = "search" if any(ranks.gather(sweeps.in_trial())) else None
+    kind = _run_kind(objects, ranks)
     config = narrowed(config, kind)
     recorder = Recorder(run_dir, config, ranks.rank)
+    if kind == "private":
+        recorder.keep_private()
     layout = RankLayout(objects, ranks)
     live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
     files = CheckpointFiles(objects, ranks, layout, live, recorder, config.checkpoint.keep)
@@ -122,7 +124,9 @@ def assemble(
     sources = CommandSources(config, recorder, ranks.rank)
     with recorder.guarded("the display"):
         recorder.protection = live.describe_protection()
-    open_run = recorder.open_when_needed if earlier and not saved else recorder.open
+    # No tracker's run is begun before it is known whether this one is private.
+    undecided = (earlier and not saved) or (kind != "private" and privacy.may_become_private())
+    open_run = recorder.open_when_needed if undecided else recorder.open
     open_run(start, options.tracker_runs)
 
     hyperparams, heartbeat, sigterm = HyperparamOverride(objects), Heartbeat(), Sigterm()
@@ -201,3 +205,9 @@ def assemble(
         resumer=resumer,
         start=start,
     )
+
+
+def _run_kind(objects: TrainingObjects, ranks: Ranks) -> RunKind | None:
+    """The kind that narrows the default policies. Perhaps only one rank can see a search."""
+    in_trial = any(ranks.gather(sweeps.in_trial()))
+    return "private" if privacy.is_private(objects) else "search" if in_trial else None

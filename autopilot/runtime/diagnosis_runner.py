@@ -7,6 +7,7 @@ from autopilot.core.config.model import Config
 from autopilot.core.records import Decision
 from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.diagnoser import Diagnoser
+from autopilot.runtime import privacy
 from autopilot.runtime.recorder import Recorder
 from autopilot.runtime.update_types import Attempt
 from autopilot.torch_utils import rng
@@ -35,7 +36,7 @@ class DiagnosisRunner:
     def __init__(
         self, objects: TrainingObjects, ranks: Ranks, config: Config, recorder: Recorder
     ) -> None:
-        self._ranks = ranks
+        self._objects, self._ranks = objects, ranks
         self._recorder = recorder
         self._diagnoser = Diagnoser(objects.outer, objects.optimizer, recorder.run_dir)
         self._sampler = DeadUnitSampler(objects.outer)
@@ -60,6 +61,8 @@ class DiagnosisRunner:
             return
         if "diagnose" not in decision.actions and not self._worth_a_look(decision):
             return
+        if privacy.is_private(self._objects):  # its batches are neither run again nor saved
+            attempt = None
         diagnosis: dict[str, Any] = {}
         if self._ranks.rank == decision.evidence.get("rank", 0):
             loss_fn, batch, generator, on_devices = attempt or (None, None, None, {})

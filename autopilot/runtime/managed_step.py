@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopilot.runtime.assembly import Components
 from autopilot.runtime.checkpointer import Checkpointer
+from autopilot.runtime.privacy import refuse_step_if_private
 from autopilot.runtime.split_planner import SplitPlanner
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.torch_utils import compat, rng
@@ -45,6 +46,7 @@ class ManagedStep:
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
+        refuse_step_if_private(self._objects)
         controller = self._controller
         self._paired.forget_batches()  # of a step that ran out of memory
         self._cycle.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)

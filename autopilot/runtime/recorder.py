@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,11 @@ from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
 from autopilot.runtime import exits
 from autopilot.runtime.sweeps import ChangedRates, RunName
+
+_PRIVATE_RUN = (
+    "This run is differentially private, so the default policies only watch it. Its journal, "
+    "report and checkpoints hold un-noised values, and nothing of them goes to a tracker."
+)
 
 
 class Recorder:
@@ -61,6 +68,8 @@ class Recorder:
         self._warned: set[str] = set()
         self._status: tuple[Status, str] | None = None  # known before the close, after a stop
         self._rates = ChangedRates()
+        self._private = (run_dir / trackers.PRIVATE).exists()
+        self._prints_values = True
         self._thread = threading.current_thread()  # that made the latest update
 
     def read_earlier(self) -> Start | None:
@@ -85,7 +94,7 @@ class Recorder:
             self._writer = journal.Writer(self.run_dir / journal.FILE_NAME, self.warn)
         for record in (start, *early):
             self.write(record)
-        if self._writer is not None:
+        if self._writer is not None and not self._private:
             with self.guarded("the trackers"):
                 self._publisher = trackers.Publisher(
                     self._config.tracker,
@@ -95,6 +104,7 @@ class Recorder:
                     inform=self._console.inform,
                     **tracker_runs,
                 )
+        if self._writer is not None:
             with self.guarded("the notifications"):
                 addresses = [address.get_secret_value() for address in self._config.notify]
                 self._notifier = notifications.Notifier(
@@ -122,6 +132,20 @@ class Recorder:
             self._open_deferred()
         else:
             self.write(start)
+
+    def keep_private(self) -> None:
+        """From here on, no value that depends on the data leaves this machine."""
+        self._private = True
+        self._prints_values = "wandb" not in sys.modules  # which uploads what is printed
+        publisher, self._publisher = self._publisher, None
+        if publisher is not None:
+            self.flush()
+            with self.guarded("the trackers"):
+                publisher.close(self._config.close_seconds)
+        if self._rank == 0:
+            with self.guarded("marking the run as private"):
+                (self.run_dir / trackers.PRIVATE).write_text(f"{_PRIVATE_RUN}\n")
+        self.announce(_PRIVATE_RUN)
 
     def set_status(self, status: Status, message: str) -> None:
         """Sets how the run has ended, before it is closed."""
@@ -161,7 +185,8 @@ class Recorder:
             self._writer.write(seen)
         try:
             self._summary.add(seen)
-            self._console.tick(seen)
+            if self._prints_values:
+                self._console.tick(seen)
         except Exception as error:
             self._report_failure("the progress display", error)
 
@@ -174,14 +199,19 @@ class Recorder:
                 return
             if self._writer is not None:
                 self._writer.write(record)
+            shown = self._rank == 0 and (self._prints_values or _is_free_of_data(record))
             with self.guarded("the display"):
                 self._remember(record)
-                if self._rank == 0:
+                if shown:
                     self._console.tell(record)
-            if self._rank == 0:
+            if shown:
                 with self.guarded("logging"):
                     notifications.log_record(record, self.run_dir.name)
-            if self._notifier is not None:
+            if self._private and isinstance(record, End):  # its cause may quote a value
+                record = replace(record, message="")
+            if self._notifier is not None and (
+                not self._private or isinstance(record, End) or _is_free_of_data(record)
+            ):
                 with self.guarded("the notifications"):
                     self._notifier.add(record)
 
@@ -274,3 +304,10 @@ class Recorder:
         if what not in self._warned:
             self._warned.add(what)
             self.warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")
+
+
+def _is_free_of_data(record: Record) -> bool:
+    """Whether a record of a private run says nothing about its data."""
+    if isinstance(record, Note):
+        return record.topic != "info" or record.message == _PRIVATE_RUN
+    return isinstance(record, Decision) and record.detector == "hang"

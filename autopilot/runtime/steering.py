@@ -8,11 +8,12 @@ from typing import Any
 from autopilot.config_loading import load_config, unmet_need
 from autopilot.config_loading.presets import RunKind, narrowed
 from autopilot.core.config.model import Config
-from autopilot.core.config.steering import SteeringCommand, policy_keys
+from autopilot.core.config.steering import NARROWING, SteeringCommand, policy_keys
 from autopilot.core.errors import ConfigError
 from autopilot.core.records import Decision
 from autopilot.core.registry import DETECTORS
 from autopilot.reports import wording
+from autopilot.runtime import privacy
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.recorder import Recorder
 from autopilot.steering.mailbox import Answer, Mailbox
@@ -68,24 +69,36 @@ class Steering:
         is_resumable: Callable[[], bool],
         share_metrics: Callable[[], None],
     ) -> None:
-        self.waiting = False
+        self._has_requests = False
         self.run_kind: RunKind | None = None  # it narrows the defaults of new policies too
         self._is_resumable, self._share_metrics = is_resumable, share_metrics
         self._mailbox, self._config, self._objects = mailbox, config, objects
         self._live, self._controller, self._recorder = live, controller, recorder
+        self._in_force = config  # with the policies that an operator has loaded
         self._taken: SteeringCommand | None = None  # it has yet to be answered
         self._lock = threading.Lock()
+
+    @property
+    def waiting(self) -> bool:
+        return self._has_requests or self._has_turned_private()
 
     def poll(self) -> None:
         # The folder is listed outside the lock, so that a slow disk holds up no update.
         if (mailbox := self._mailbox) and mailbox.has_requests():
-            self.waiting = True
+            self._has_requests = True
 
     def offer(self, facts: dict[str, Any]) -> None:
         """Adds the next command to an update's facts, again if the last try made no update."""
+        if self._has_turned_private():
+            self.run_kind = "private"
+            self._recorder.keep_private()
+            policies = policy_keys(narrowed(self._in_force, "private"))
+            command = SteeringCommand(id=NARROWING, source="autopilot", policies=policies)
+            facts["steer"] = command.model_dump(mode="json")
+            return
         with self._lock, self._recorder.guarded("steering"):
             self._taken = self._taken or self._take()
-            self.waiting = self._taken is not None
+            self._has_requests = self._taken is not None
             if self._taken:
                 facts["steer"] = self._taken.model_dump(mode="json")
 
@@ -103,7 +116,11 @@ class Steering:
             self._answer_if_decided()  # a `restart` exits before `confirm`
             if self._taken and self._mailbox:
                 self._mailbox.answer(self._taken.id, Answer(False, "it ended first"))
-            self._mailbox, self._taken, self.waiting = None, None, False
+            self._mailbox, self._taken, self._has_requests = None, None, False
+
+    def _has_turned_private(self) -> bool:
+        """`make_private` may follow `wrap`. The engine then gets its new policies as a command."""
+        return self.run_kind != "private" and privacy.is_private(self._objects)
 
     def _answer_if_decided(self) -> Decision | None:
         if not (self._taken and self._mailbox and (decision := self._decision_on(self._taken))):
@@ -157,4 +174,5 @@ class Steering:
             raise ConfigError("these policies need snapshots, and the run was started without any")
         if new.monitor != old.monitor:
             raise ConfigError("overfitting's monitor and mode cannot change after the start")
+        self._in_force = new
         return policy_keys(new)

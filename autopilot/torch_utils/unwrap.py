@@ -57,12 +57,13 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def optimizer_chain(optimizer: Any) -> list[Any]:
-    """`optimizer`, then each one that it wraps, as Accelerate's, Lightning's and SAM do."""
+    """`optimizer`, then each one that it wraps, as those of Accelerate, Opacus and SAM do."""
     chain = [optimizer]
     while True:
         # SAM's `first_step` only perturbs the weights. The update is its base optimizer's.
         name = "base_optimizer" if hasattr(chain[-1], "first_step") else "optimizer"
-        if not isinstance(inner := getattr(chain[-1], name, None), Optimizer):
+        inner = getattr(chain[-1], name, None) or getattr(chain[-1], "original_optimizer", None)
+        if not isinstance(inner, Optimizer):
             return chain
         chain.append(inner)
 

@@ -16,6 +16,7 @@ from autopilot.trackers.sync_state import SyncCursor, SyncState
 from autopilot.trackers.tracker_summary import TrackerSummary
 
 REPORT = "report.html"
+PRIVATE = "private.txt"  # a run folder with this file is never published
 
 T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound=TrackerSettings)

@@ -14,7 +14,7 @@ from autopilot import journal
 from autopilot.core.config.trackers import Trackers
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision, Observation
-from autopilot.trackers.base import Sink, error_text
+from autopilot.trackers.base import PRIVATE, Sink, error_text
 from autopilot.trackers.follower import Follower, Progress
 from autopilot.trackers.sinks import SINKS, sink_named
 from autopilot.trackers.sync_state import SyncState
@@ -184,6 +184,8 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
     file = journal.find(run_dir).absolute()
     if file.name != journal.FILE_NAME:
         raise AutopilotError(f"{file} is not in a run folder: name it {journal.FILE_NAME}")
+    if file.with_name(PRIVATE).exists():
+        raise AutopilotError(f"{file.parent} holds the un-noised values of a private run")
     settings, state = _recorded_settings(file), SyncState(file.parent)
     try:
         state.lock.acquire(timeout=0)

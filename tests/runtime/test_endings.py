@@ -69,7 +69,7 @@ def test_a_pilot_that_is_dropped_after_giving_up_records_that():
 
 
 def test_an_early_stop_names_the_file_with_the_best_weights():
-    pilot, model, optimizer = setup()
+    pilot, model, optimizer = setup(defaults="bold")
     with pytest.raises(autopilot.TrainingStopped, match=r"run.best\.pt"):
         overfit(pilot, model, optimizer)
     assert toy.same(torch.load("run/best.pt", weights_only=True), overfit.best)
@@ -89,11 +89,12 @@ def test_the_best_weights_can_be_had_where_overfitting_only_alerts():
 
 
 def test_a_hopeless_trial_ends_only_itself():
-    optuna = pytest.importorskip("optuna")
-    errors = []
+    import optuna
+
+    errors, give_up = [], {"when": "nan", "do": "skip_step", "limit": 5}
 
     def objective(trial):
-        pilot, model, optimizer = setup(f"trial-{trial.number}")
+        pilot, model, optimizer = setup(f"trial-{trial.number}", policies=give_up)
         hopeless = toy.bad_batches(*range(999)) if trial.number == 0 else None
         try:
             with pilot:

@@ -11,6 +11,7 @@ from autopilot.core.config.policy import Step, Trial
 from autopilot.core.settings import Settings, reject
 
 POLICY_KEYS = ("policies", "defaults", "detectors", "renew_after")
+NARROWING = "narrowed-defaults"  # the id of autopilot's own command, when a run turns private
 _NO_TRIAL = frozenset({"stop", "restart", "rollback", "restore_best"})
 
 
