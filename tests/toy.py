@@ -1,6 +1,8 @@
 """Small real models and loops that many tests share."""
 
 import copy
+import ctypes
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +71,24 @@ def poison(model, *steps):
             next(model.parameters()).data.view(-1)[0] = float("nan")
 
     return before
+
+
+def damage(optimizer, write, update=1):
+    """Calls `write` at the end of that update from now. Between two it would be the script's."""
+    updates = itertools.count(1)
+
+    def hook(*_):
+        if next(updates) == update:
+            with torch.no_grad():
+                write()
+
+    optimizer.register_step_post_hook(hook)
+
+
+def corrupt(tensor, content, offset=0):
+    """Overwrites raw memory with bytes, as failing hardware does."""
+    assert offset + len(content) <= tensor.nbytes
+    ctypes.memmove(tensor.data_ptr() + offset, content, len(content))
 
 
 def bad_batches(*steps):

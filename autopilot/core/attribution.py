@@ -16,7 +16,7 @@ class Test(NamedTuple):
     rise: float  # the batch's loss above the level before the trouble; NaN with no loss
     slope: float  # gradient · (weights - snapshot): at most this much lower is the snapshot's loss
     moved: float  # the distance from the snapshot, over what the run usually covers
-    outside: bool  # the weights have moved further between updates than in them
+    outside: bool  # the weights' memory was corrupted between two updates
 
 
 def attribute(tests: list[Test], serious: float) -> Cause:

@@ -38,7 +38,8 @@ def finding_of(
     }
     message = suspicion.message
     if suspicion.kind == "rise" and not math.isnan(rise):
-        message = f"the loss rose from {suspicion.level:.4g} to about {suspicion.level + rise:.4g}"
+        then, now = (state.stats.loss_stats.sign * (suspicion.level + by) for by in (0.0, rise))
+        message = f"the loss {'fell' if now < then else 'rose'} from {then:.4g} to about {now:.4g}"
     if investigation.tests:
         evidence["tested_snapshot"] = investigation.snapshot
         message += f"; {_in_words(investigation, cause)}"
@@ -67,9 +68,9 @@ def _in_words(investigation: Investigation, cause: Conclusion) -> str:
         words = f"{older} have a finite loss on the same batches"
     elif investigation.gains:
         words = f"on the same {len(investigation.gains)} batches, {older} have a loss "
-        words += f"{abs(gain):.3g} {'lower' if gain > 0 else 'higher'}"
+        words += f"{abs(gain):.3g} {'better' if gain > 0 else 'worse'}"
     elif cause != "weights":
-        words = f"by the gradient, {older} would lower it by at most {max(slope, 0):.3g}"
+        words = f"by the gradient, {older} would improve it by at most {max(slope, 0):.3g}"
     elif slope > 0:
         words = f"the gradient points back to {older}, with a slope of {slope:.3g}"
     else:
@@ -90,7 +91,7 @@ def _advice(
     if investigation.suspicion.kind == "harmful_data":
         return f"Look for wrong labels in the data that came after step {investigation.snapshot}."
     if investigation.outside:
-        return "Something other than the optimizer wrote the weights: look for writes to `.data`."
+        return "The weights' memory was corrupted: check the hardware and any custom kernels."
     if lr.recent_jump > 1:
         jump = f"{lr.recent_jump:,.0f}-fold at step {lr.jump_step}"
         return f"The loop raised the rate {jump}: check the schedule."

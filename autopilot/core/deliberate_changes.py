@@ -5,7 +5,7 @@ import math
 from autopilot.core.commands import Inform, RetainSnapshots, SaveSnapshot
 from autopilot.core.decider import Decider
 from autopilot.core.engine_state import EngineState
-from autopilot.core.records import Observation
+from autopilot.core.records import Facts, Observation
 
 _WRITTEN = "the loop has changed the weights"
 
@@ -19,10 +19,15 @@ def accept(seen: Observation, state: EngineState, decider: Decider) -> None:
     facts = seen.facts
     if "reason" in facts:
         start_again(seen, state, decider, facts["reason"] or "a change is expected")
-    elif facts.get("distance", math.inf) < 2 * facts.get("reference_distance", 0.0):
+    elif is_slight(facts):
         _bar_rollbacks(seen, state, decider)
     else:
         start_again(seen, state, decider)
+
+
+def is_slight(facts: Facts) -> bool:
+    """Whether a write has moved the weights little further than training usually does."""
+    return facts.get("distance", math.inf) < 2 * facts.get("reference_distance", 0.0)
 
 
 def start_again(

@@ -15,7 +15,7 @@ from autopilot.core.decider import Decider
 from autopilot.core.detectors.base import Detector
 from autopilot.core.engine_state import EngineState
 from autopilot.core.investigator import Investigator
-from autopilot.core.loss_stats import TIGHT_CLIP, WINDOW
+from autopilot.core.loss_stats import TIGHT_CLIP
 from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.responder import Responder
 from autopilot.core.snapshot_index import SnapshotKey
@@ -75,11 +75,6 @@ class Engine:
     def wants_paired_test(self) -> bool:
         """Whether the next step's batches will be needed for one."""
         return self._state.investigation is not None and self._state.investigation.confirming
-
-    @property
-    def wants_updates_sampled(self) -> bool:
-        """True under a suspicion, and in the first updates, when a far too high rate shows."""
-        return self._state.investigation is not None or self.stats.loss_stats.kept < 2 * WINDOW
 
     @property
     def held_by_clip(self) -> bool:

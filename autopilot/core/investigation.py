@@ -66,7 +66,7 @@ class Investigation:
 
     @property
     def outside(self) -> bool:
-        """Whether something other than the optimizer was seen to write the weights."""
+        """Whether the weights' memory was seen to be corrupted."""
         return any(test.outside for test in self.tests)
 
     @property
@@ -150,7 +150,7 @@ class Investigation:
 
     def _witnessed(self) -> bool:
         """Whether something has happened that can explain worse weights."""
-        explained = self.jumped or self.outside or self.rate_rise >= RATE_ROSE
+        explained = self.jumped or self.rate_rise >= RATE_ROSE
         return explained or self.suspicion.kind == "not_finite"
 
     def _serious(self) -> bool:

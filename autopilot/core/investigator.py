@@ -46,7 +46,7 @@ class Investigator:
 
     def add_step(self, investigation: Investigation, seen: Observation) -> None:
         """Asks for the step's test, or draws the conclusion where none is wanted."""
-        investigation.add_step(seen.metrics.get("loss", math.nan))
+        investigation.add_step(seen.minimized_loss)
         if investigation.wants_test and not investigation.awaiting:
             investigation.awaiting = True
             paired = investigation.confirming
@@ -58,7 +58,7 @@ class Investigator:
         state = self._state
         if state.investigation is None:
             return
-        if seen.facts.get("tracked_write"):  # a habitual write, such as a mask, that went far
+        if seen.facts.get("tracked_write"):  # the script's habit, such as a decay, is the cause
             deliberate_changes.start_again(seen, state, self._decider)
         else:
             state.investigation.add_test(seen.facts, state.stats.loss_stats.kept)

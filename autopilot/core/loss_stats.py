@@ -54,6 +54,7 @@ class LossStats(Stateful):
         self.proven_rate = math.nan  # the highest at which the loss was at its best
         self.count = 0  # losses seen
         self.latest = math.nan
+        self.sign = 1.0  # -1 under `maximize=True`: each loss here times this is the user's
         self.signed = False  # a loss was zero or less, so ratios mean nothing
         self.learned = False  # the loss has fallen by 5%, and by more than its noise
         self.opening = math.nan  # the first window's mean
@@ -88,8 +89,9 @@ class LossStats(Stateful):
     def add(self, seen: Observation) -> bool:
         """Returns whether the step completed a window."""
         metrics = seen.metrics
-        loss = metrics.get("loss", math.nan)
+        loss = seen.minimized_loss
         if math.isfinite(loss):
+            self.sign = -1.0 if "maximize" in seen.facts else 1.0
             self.losses.append(loss)
             self.count += 1
             self.latest = loss

@@ -45,7 +45,7 @@ class OutcomeTracker:
         for pending in self.pending[:]:
             if pending.step == seen.step and not pending.retries_step:
                 continue
-            pending.add(math.nan if skipped else seen.metrics.get("loss", math.nan))
+            pending.add(math.nan if skipped else seen.minimized_loss)
             if seen.step >= pending.until + pending.discarded:
                 judged.append(self.end_trial(pending, *pending.verdict()))
         return judged

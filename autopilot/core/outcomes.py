@@ -44,6 +44,7 @@ class PendingOutcome:
     undo_only_if_worse: bool = False  # else a trial that has no effect is undone too
     losses: list[float] = field(default_factory=list)
     steps: int = 0
+    sign: float = 1.0  # as in `LossStats`
 
     @classmethod
     def begin(
@@ -59,7 +60,7 @@ class PendingOutcome:
         if loss_stats.windows:  # small gains need a steadier level to be measured from
             windows = loss_stats.windows[-3 if wants_progress else -1 :]
             recent, noise = moments([window.mean for window in windows])[0], windows[-1].spread
-        loss = seen.metrics.get("loss", math.nan)
+        loss = seen.minimized_loss
         return cls(
             decision.id,
             decision.detector,
@@ -72,6 +73,7 @@ class PendingOutcome:
             noise=noise if math.isfinite(noise) else 0.0,
             gain=loss_stats.gain,
             height=finding.rise,
+            sign=loss_stats.sign,
         )
 
     def note_rollback(self, restored_step: int) -> None:
@@ -90,14 +92,16 @@ class PendingOutcome:
         if self.wants_progress:
             after, spread, _ = moments(late)
             chance = 2 * min(spread, self.noise) * math.sqrt(1 / len(late) + 1 / 60)
-            change = f"the loss went from {self.before:.4g} to {after:.4g} in {self.steps} steps"
+            then, now = self.sign * self.before, self.sign * after
+            change = f"the loss went from {then:.4g} to {now:.4g} in {self.steps} steps"
             if self.before - after > max(chance, 0.01 * abs(self.before)):
                 return "recovered", change
             worse = after - self.before > max(2 * chance, 0.1 * abs(self.before))
             return "worse" if worse else "no_effect", change
         after = median(late)
         margin = max(2 * self.noise, 0.1 * abs(self.normal), 0.1 * self.gain)
-        words = f"the loss is {after:.4g} after {self.steps} steps; it was {self.normal:.4g} before"
+        then, now = self.sign * self.normal, self.sign * after
+        words = f"the loss is {now:.4g} after {self.steps} steps; it was {then:.4g} before"
         if self.rolled_back and after > self.normal + self.height / 2:
             return "worse" if after > self.normal + self.height + margin else "no_effect", words
         if not after > self.normal + margin:

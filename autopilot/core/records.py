@@ -37,6 +37,7 @@ class Facts(TypedDict, total=False):
     parted: bool  # DDP's replicas no longer agree
     overflow: bool  # the GradScaler found an overflow, and skips the update itself
     unfrozen: bool  # some parameters have had their first gradient
+    maximize: bool  # the optimizer raises `loss`, so a higher one is better
     variance_leap: float  # the factor by which this batch raised BatchNorm's running variance
     rank: int  # the rank at fault
     steer: dict[str, Any]  # an operator's `SteeringCommand`, which takes effect at this step
@@ -55,9 +56,9 @@ class Facts(TypedDict, total=False):
     relative_distance: float  # the same for the typical weight, over the size of its tensor
     can_pair: bool  # there is a loss function for the paired test
     paired_gain: float  # the batch's loss under the weights, less that under the snapshot
-    outside_write: bool  # the weights have lately moved further between updates than in them
-    tracked_write: bool  # and by a tracked operation, as the loop habitually does
-    reason: str  # for a change: the user's words; absent where a tracked write showed it
+    outside_write: bool  # values that no script would write have appeared between two updates
+    tracked_write: bool  # the script's writes, and not the updates, have moved the weights
+    reason: str  # for a change: the user's words; absent where a write showed it
     # About running out of memory:
     rows: int | None
     phase: str
@@ -91,6 +92,12 @@ class Observation:
     time: float  # seconds since the epoch; 0 where a history has no clock
     metrics: dict[str, float]
     facts: Facts = field(default_factory=Facts)
+
+    @property
+    def minimized_loss(self) -> float:
+        """The loss, negated under `maximize=True`, so that lower is better. NaN without one."""
+        loss = self.metrics.get("loss", math.nan)
+        return -loss if "maximize" in self.facts else loss
 
     @property
     def updates_done(self) -> int:

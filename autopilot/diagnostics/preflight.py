@@ -17,6 +17,7 @@ from autopilot.diagnostics.preflight_checks.schedule import preview_schedule
 from autopilot.diagnostics.preserve import preserve_attributes, preserve_rng, stash_gradients
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
 from autopilot.diagnostics.step_capture import StepCapture
+from autopilot.training.ascent import direction_of
 
 __all__ = ["PreflightReport", "preflight"]
 
@@ -66,7 +67,7 @@ def preflight(
                 model.train()
             checks += forward.check_pass(capture, loss_fn)
             if forward.is_finite(capture):
-                trial = learning.OneBatchTrainer(capture, loss_fn)
+                trial = learning.OneBatchTrainer(capture, loss_fn, direction_of(optimizer).sign)
                 checks += _check_learning(trial, optimizer)
             checks.append(check_rate(trial))
     except NeedsOtherRanks as reason:

@@ -54,7 +54,6 @@ class Fit:
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.pilot = Pilot(session)
         self.micro_batcher = TrainerMicroBatcher(session, objects, options.oom_advice)
-        session.expect_swaps()
         session.close_listeners.append(self._keep_results_only)
         if loaded.progress == "auto":
             session.leave_progress_to_trainer()

@@ -104,10 +104,6 @@ class Controller:
     def suspects_fault(self) -> bool:
         return self._engine.suspicious
 
-    def wants_updates_sampled(self) -> bool:
-        """Whether a test may soon need to know if the optimizer alone has moved the weights."""
-        return self._engine.wants_updates_sampled
-
     def wants_paired_test(self) -> bool:
         return self._engine.wants_paired_test
 

@@ -26,7 +26,7 @@ class JoinFollower:
         return any(one in joinables for one in members_of(self._objects.optimizer))
 
     def end_following(self) -> None:
-        self._writes.mark()  # the join's own copy is not a change that the user has made
+        self._writes.forget()  # the join's own copy is not a change that the user has made
 
     def follow_other_ranks(self) -> None:
         cycle = self._cycle

@@ -37,6 +37,7 @@ from autopilot.runtime.update_types import Update
 from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.trackers import sync_state
 from autopilot.training import run_folder
+from autopilot.training.ascent import maximizes
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
 from autopilot.training.interrupts import InterruptHold, find_interrupting_signals
@@ -214,7 +215,8 @@ class Session:
         if len(metrics) > 1:
             validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
         self._meter.training.add(metrics)
-        if self._meter.loss_capture.active:
+        # Under `maximize=True`, the update first compares the two for their signs.
+        if self._meter.loss_capture.active and not maximizes(self.objects.optimizer):
             self._meter.loss_capture.stop()
         self._count_batch()
         if validation:
@@ -224,10 +226,6 @@ class Session:
         self._refuse_if_closed()
         if not in_sandbox():
             self._parts.weight_changes.expect(reason)
-
-    def expect_swaps(self) -> None:
-        """A trainer's callbacks may swap other weights in for a validation, and then back."""
-        self._parts.live.writes.keeps_values = True
 
     def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
         self._cycle.offer_batch(loss, batch)

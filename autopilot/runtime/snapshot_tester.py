@@ -5,10 +5,12 @@ import time
 from typing import NamedTuple
 
 from autopilot.core.commands import RunTest
+from autopilot.core.deliberate_changes import is_slight
 from autopilot.core.records import Facts
 from autopilot.runtime.paired_test import PairedTest
 from autopilot.runtime.recorder import Recorder
 from autopilot.torch_utils.tree import size_of
+from autopilot.training.ascent import direction_of
 from autopilot.training.distributed.layout import RankLayout
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.live_run import LiveRun
@@ -29,8 +31,8 @@ class _RankResult(NamedTuple):
     has_gradients: bool
     paired_gain: float | None
     can_pair: bool
-    outside_write: bool
-    habitual_write: bool
+    corrupted: bool
+    mostly_written: bool
 
 
 class SnapshotTester:
@@ -66,13 +68,16 @@ class SnapshotTester:
         return self._combine(measured) if len(measured) == len(results) else {}
 
     def measure_change(self, snapshots: list[int], facts: Facts) -> Facts | None:
-        """Completes the facts of a deliberate change. None where it left the state not finite."""
-        finite = False
+        """Completes the facts of a deliberate change. None where it turns out to be damage."""
+        sound = False
         with self._recorder.guarded("the check of changed weights"):
-            finite = self._live.accept_written_state()
-        if not all(self._ranks.gather(finite)):
+            # Under DDP a script writes to every replica, and failing hardware to one.
+            if "reason" in facts or self._objects.ddp is None or self._live.writes.found_write:
+                sound = self._live.accept_written_state()
+        if not all(self._ranks.gather(sound)):
             return None
-        if "reason" not in facts and len(snapshots) > 1:
+        # A write can be larger than the fingerprint's few samples show.
+        if is_slight(facts) and len(snapshots) > 1:
             found = self.run(RunTest(snapshots[-1], snapshots[-2], paired=False), 0)
             if "reference_distance" in found:
                 facts["distance"] = found["distance"]
@@ -94,19 +99,24 @@ class SnapshotTester:
         named = self._objects.named_parameters()
         weights = {name: p for name, p in named.items() if id(p) in optimized}
         scale = self._meter.grad_scale or math.nan
+        sign, opponents = direction_of(self._objects.optimizer)
+        own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
         sums, shares = {}, {}
         for name, own in compare(weights, saved, with_gradients=True).items():
             shares[name] = share = 1 / self._layout.copies_of(weights[name], name)
-            sums[name] = TensorSums(own.slope * share / scale, *(part * share for part in own[1:]))
-        gain = self._paired.gain(weights, saved) if test.paired else None
+            slope = sign * own.slope / scale if name in own_side else 0.0
+            sums[name] = TensorSums(*(part * share for part in (slope, *own[1:])))
+        gain = self._paired.gain(own_side, saved) if test.paired else None
+        if gain is not None and math.isfinite(gain):  # an infinite one says which side is finite
+            gain *= sign
         return _RankResult(
             sums,
             self._reference_distance(test.snapshot, test.reference, shares),
             any(weight.grad is not None for weight in weights.values()),
             gain,
             self._paired.possible,
-            self._live.sampler.written_outside(),
-            self._live.writes.habitual(step),
+            self._live.writes.corrupted(step),
+            self._live.writes.outweigh_updates(),
         )
 
     def _reference_distance(
@@ -147,8 +157,8 @@ class SnapshotTester:
             facts["paired_gain"] = sum(gains) / len(gains)
         if all(result.can_pair for result in results):
             facts["can_pair"] = True
-        if any(result.outside_write for result in results):
+        if any(result.corrupted for result in results):
             facts["outside_write"] = True
-            if any(result.habitual_write for result in results):
-                facts["tracked_write"] = facts["snapshot"] = True
+        elif any(result.mostly_written for result in results):
+            facts["tracked_write"] = facts["snapshot"] = True
         return facts

@@ -20,6 +20,7 @@ from autopilot.runtime.step_observation import step_observation
 from autopilot.runtime.update_types import Attempt, OomReport, Update
 from autopilot.runtime.validations import Validations
 from autopilot.runtime.weight_changes import WeightChanges
+from autopilot.training.ascent import direction_of
 from autopilot.training.checks.runner import CheckRunner
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.distributed.replicas import Replicas
@@ -62,6 +63,7 @@ class UpdateCycle:
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._multiplied = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
+        self._reports_negation = False
         self._oom_step: int | None = None
         self._highest_before: int | None = None
         self.following = False  # this rank has run out of batches under DDP's `join()`
@@ -93,7 +95,8 @@ class UpdateCycle:
             if self.following:
                 reading = StepMetrics({}, joined=1.0)
             else:
-                reading = self._meter.read(step, scale, scaled, candidate)
+                moves = self._live.writes.measure()
+                reading = self._meter.read(step, scale, scaled, candidate, moves)
             if checking:
                 self._checks.after_read(reading, self._ranks.rank)
             dead_layer = self._complete(step, reading, candidate is not None)
@@ -121,7 +124,7 @@ class UpdateCycle:
         Returns the layer with the most dead units, on the steps where those are sampled.
         """
         controller, live = self._controller, self._live
-        self._changes.before_decision(step, reading, controller.wants_updates_sampled())
+        self._changes.before_decision(step, reading)
         dead_layer = None
         if step >= self._diagnoses.sample_due and (dead := self._diagnoses.sample(step)):
             reading.numbers["dead_fraction"], dead_layer = dead
@@ -150,6 +153,8 @@ class UpdateCycle:
             controller.report_change(facts.pop("change"))
         if self._meter.loss_capture.active or "loss" not in reading.numbers:
             self._choose_loss(reading)
+        if not self._reports_negation and direction_of(self._objects.optimizer).sign < 0:
+            facts["maximize"] = True
         if step == self._first_step:
             controller.warn_of_missing_clip(reading.loop_clip_norm)
         measured = self._checks.take_measurements(facts) if facts else ()
@@ -218,6 +223,9 @@ class UpdateCycle:
         if self._live.has_streams:
             self._live.begin_snapshot(self._controller.steps + 1)
 
+    def after_post_hooks(self) -> None:
+        self._live.writes.mark()
+
     def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
         """Before a batch's pass: says how its loss can be computed again, for the paired test."""
         self._paired.offer(loss, batch, self._controller.wants_paired_test())
@@ -250,6 +258,8 @@ class UpdateCycle:
     def _choose_loss(self, reading: StepMetrics) -> None:
         """A loss that the loop reports, on any rank, overrides the one seen in `backward`."""
         if "loss" in reading.numbers:
+            # Under `maximize=True`, a loop may report its objective, or the negation as a loss.
+            self._reports_negation = reading.numbers["loss"] * (reading.captured_loss or 0.0) < 0
             self._meter.loss_capture.stop()
         elif reading.captured_loss is not None:
             reading.numbers["loss"] = reading.captured_loss

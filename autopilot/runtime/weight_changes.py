@@ -21,7 +21,6 @@ class WeightChanges:
         self._live, self._warn = live, warn
         self._can_sample = True
         self._expected: str | None = None
-        self._sampling = False
         self.first_gains = _FIRST_GAINS  # clipped updates that are yet to be measured in any case
         self._report_gain = False
         self._gain_due, self._gain_wait = 0, _GAIN_EVERY
@@ -35,28 +34,15 @@ class WeightChanges:
         reason, self._expected = self._expected, None
         return None if reason is None else {"reason": reason}
 
-    def before_decision(self, step: int, reading: StepMetrics, sample: bool) -> None:
+    def before_decision(self, step: int, reading: StepMetrics) -> None:
         """Adds any deliberate change, and any measured update, to this rank's reading."""
-        writes = self._live.writes
-        written = writes.check(step)
-        if self._expected is not None or written:
-            reading.facts["change"] = self.take_expected() or {"tracked_write": True}
-        wanted = self._can_sample and (sample or step < writes.habit_until)
-        if not (wanted or self._sampling):
-            return
-        sampler = self._live.sampler
-        try:
-            if self._report_gain:
-                gain, self._report_gain = sampler.update_gain(), False
-                if math.isfinite(gain):
-                    reading.facts["update_gain"] = gain
-            self._sampling = wanted
-            if wanted:
-                sampler.before_update()
-            else:
-                sampler.clear()
-        except Exception as error:
-            self._stop_sampling(error)
+        written = self._live.writes.check(step, reading.weight_moves)
+        if change := self.take_expected() or written:
+            reading.facts["change"] = change
+        if self._report_gain:
+            gain, self._report_gain = self._live.sampler.update_gain(), False
+            if math.isfinite(gain):
+                reading.facts["update_gain"] = gain
 
     def note_clip(self, step: int, rate: float, loss_scale: float, suspected: bool) -> None:
         """Has the first clipped updates measured, and now and then one if the clip is `suspected`.
@@ -72,25 +58,21 @@ class WeightChanges:
             return
         self.first_gains = max(self.first_gains - 1, 0)
         try:
-            if not self._sampling:
-                self._sampling = True
-                self._live.sampler.before_update()
-            self._live.sampler.keep_gradient(step, rate, loss_scale)
+            self._live.sampler.before_update(step, rate, loss_scale)
         except Exception as error:
             self._stop_sampling(error)
 
     def after_update(self) -> None:
-        self._live.writes.mark(with_values=self._sampling)
-        if self._sampling:
-            try:
-                self._live.sampler.after_update()
-            except Exception as error:
-                self._stop_sampling(error)
+        self._live.writes.mark()
+        try:
+            self._live.sampler.after_update()
+        except Exception as error:
+            self._stop_sampling(error)
 
     def _stop_sampling(self, error: Exception) -> None:
-        self._can_sample = self._sampling = self._report_gain = False
+        self._can_sample = self._report_gain = False
         self._live.sampler.clear()
         self._warn(
-            f"the updates cannot be sampled ({type(error).__name__}: {error}), so writes through "
-            ".data and a clip that is too tight may go unnamed"
+            f"the updates cannot be sampled ({type(error).__name__}: {error}), so a clip that "
+            "is too tight may go unnamed"
         )

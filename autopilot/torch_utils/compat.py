@@ -19,6 +19,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.fx import _symbolic_trace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils import _python_dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -250,6 +251,12 @@ def step_body(step: Any) -> CellType | None:
         return None
     cell: CellType = step.__closure__[code.co_freevars.index("func")]
     return cell
+
+
+def last_step_post_hook(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """The global hooks run after an optimizer's own."""
+    hooks = _global_optimizer_post_hooks or optimizer._optimizer_step_post_hooks
+    return next(reversed(hooks.values()), None)
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:

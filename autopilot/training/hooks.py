@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
@@ -37,6 +39,9 @@ class UpdateScope(Protocol):
 
     def exit_update(self) -> None:
         """It has returned or raised."""
+
+    def after_post_hooks(self) -> None:
+        """Somebody else's hooks have run since `exit_update`, and are a part of the update."""
 
 
 def listeners_of(optimizer: Optimizer) -> list[UpdateListener]:
@@ -70,6 +75,7 @@ class UpdateHooks(loop_hooks.LoopListener):
         self._inside: FrameType | None = None  # the call to `optimizer.step` that is under way
         self._hold: InterruptHold | None = None  # on Ctrl-C, for as long as that call lasts
         self._handles: list[Any] = []
+        self._last_hook: RemovableHandle | None = None
         self._skip: ExitStack | None = None  # closed when a skipped update ends
         self.add(objects.optimizer)
         loop_hooks.subscribe(self)
@@ -98,6 +104,7 @@ class UpdateHooks(loop_hooks.LoopListener):
 
     def remove(self) -> None:
         loop_hooks.unsubscribe(self)
+        self._remove_last_hook()
         for handle in self._handles:
             handle.remove()
         for scaler in self._scalers:
@@ -180,6 +187,7 @@ class UpdateHooks(loop_hooks.LoopListener):
             if not allowed:
                 self._skip = ExitStack()
                 self._skip.enter_context(skipped_step(optimizer))
+            self._follow_later_hooks(optimizer)
             self._inside = caller
             self._scope.enter_update()
         except BaseException:
@@ -191,6 +199,21 @@ class UpdateHooks(loop_hooks.LoopListener):
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._inside is sys._getframe(1):
             self._leave()
+
+    def _follow_later_hooks(self, optimizer: Optimizer) -> None:
+        self._remove_last_hook()
+        if compat.last_step_post_hook(optimizer) != self._after:
+            self._last_hook = register_optimizer_step_post_hook(self._after_all)
+
+    @compat.never_compile_below
+    def _after_all(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._inside is None and optimizer in self._optimizers:
+            self._scope.after_post_hooks()
+
+    def _remove_last_hook(self) -> None:
+        if self._last_hook is not None:
+            self._last_hook.remove()
+            self._last_hook = None
 
     def _leave(self) -> None:
         hold, self._hold, self._inside = self._hold, None, None

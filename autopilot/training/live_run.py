@@ -17,6 +17,7 @@ from autopilot.training.averages import WeightAverages
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.host_copy import bytes_needed, host_copy
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.script_writes import ScriptWrites
 from autopilot.training.snapshot_interval import SnapshotInterval, usual_interval
 from autopilot.training.snapshot_plan import (
     expected_sizes,
@@ -25,7 +26,6 @@ from autopilot.training.snapshot_plan import (
     protection_lines,
 )
 from autopilot.training.snapshot_store import Key
-from autopilot.training.tracked_writes import TrackedWrites
 from autopilot.training.train_state import UNCHECKED, TrainState, Tree
 from autopilot.training.update_sampler import UpdateSampler
 
@@ -61,7 +61,7 @@ class LiveRun:
         self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
         self._interval = SnapshotInterval(config.snapshots.every_steps)
         self._first_due = self._interval.due_at
-        self.writes = TrackedWrites(objects, warn)
+        self.writes = ScriptWrites(objects, warn)
         self.sampler = UpdateSampler(objects)
         self.checkpoint_wanted = False
         self.exit_code: int | None = None
@@ -175,7 +175,7 @@ class LiveRun:
             if rewind_schedule and "schedule" in saved:
                 self.train_state.load_schedule(saved["schedule"])
         finally:
-            self.writes.mark()
+            self.writes.forget()
             self.sampler.clear()
             self._wait_for_readers(together)
 
@@ -191,7 +191,7 @@ class LiveRun:
         self.store.cancel_copy()
         self._promised = []
         self.retain(())
-        self.writes.mark()
+        self.writes.forget()
         self.sampler.clear()
         self._interval.due_at = step + self._first_due
 
@@ -254,6 +254,7 @@ class LiveRun:
         if self.train_state.damaged_buffer():
             return False
         self.train_state.buffers.refresh()
+        self.train_state.refresh()  # pruning renames a parameter
         return not self.train_state.damage()
 
     def snapshot_candidate(self, step: int) -> Tree | None:
@@ -296,6 +297,7 @@ class LiveRun:
 
     def follow_unfreezing(self) -> None:
         """Adds parameters that have only now begun to train to every snapshot."""
+        self.writes.forget()
         if new := self.train_state.refresh():
             if not self.train_state.buffers.is_current():
                 self.train_state.buffers.refresh()

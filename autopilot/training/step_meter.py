@@ -130,7 +130,12 @@ class StepMeter:
         self._clock = time.perf_counter()
 
     def read(
-        self, step: int, scale: Tensor | None, scaled: bool, candidate: Tree | None
+        self,
+        step: int,
+        scale: Tensor | None,
+        scaled: bool,
+        candidate: Tree | None,
+        moves: list[Tensor],
     ) -> StepMetrics:
         """Measures the update whose gradients are in place.
 
@@ -138,13 +143,14 @@ class StepMeter:
             scale: the GradScaler's loss scale, if there is one.
             scaled: whether the gradients are still multiplied by it.
             candidate: a state that is to become a snapshot, and so is checked for being finite.
+            moves: how far the weights have moved, which is read with the rest.
         """
         rate = self._hyperparams.scheduled_rate()
         loss = self.loss_capture.take() if self.loss_capture.active else None
         gradients = self.gradients.collect()
         clip = self._clip = self.loop_clip.record and self.loop_clip.take(gradients)
         buffers = self._train_state.buffers
-        wanted: dict[str, list[Tensor]] = {}
+        wanted: dict[str, list[Tensor]] = {"moves": moves}
         if clip is None or not clip.explains(gradients):
             wanted["norms"] = self.gradients.norms()
         if clip is not None:
@@ -168,7 +174,7 @@ class StepMeter:
         self.loss_scale = self.clip_factor = scaler_scale = 1.0
         if scale is not None:
             scaler_scale = numbers["loss_scale"] = read["loss_scale"][0]
-        reading = StepMetrics(numbers, {}, {})
+        reading = StepMetrics(numbers, {}, {}, weight_moves=read["moves"])
         reading.captured_loss = loss if loss is None or isinstance(loss, float) else read["loss"][0]
         norm = _total(read.get("norms", ()))
         if norm == math.inf:

@@ -34,5 +34,6 @@ class StepMetrics:
     checkpoint_request: float | None = None  # a `CheckpointRequest`
     joined: float | None = None  # ranks that have run out of batches under DDP's `join()`
     weight_norm: float | None = None  # of this rank's DDP replica
+    weight_moves: list[float] = field(default_factory=list)  # from `ScriptWrites.measure`
     weight_norms: list[float] | None = None  # after a merge: every rank's, in order
     gradients_differ: bool = False  # after a merge: the ranks' gradient norms are not all equal

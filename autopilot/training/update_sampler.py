@@ -1,7 +1,6 @@
 """Measures updates on a small sample of the weights, to see what the optimizer really does."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -13,47 +12,36 @@ from autopilot.training.snapshot_comparison import is_plain
 
 _TENSORS = 12
 _ELEMENTS = 128  # of each
-_UPDATES_KEPT = 10
 _MOMENTUM_SUM = 10  # gradients that a momentum buffer holds, at the usual 0.9
 _MARGIN = 2.5  # Nesterov's form doubles a first update, and a momentum of 0.95 the later ones
 
 
 class UpdateSampler:
-    """Keeps the sampled weights from before and after the latest updates, on the device.
+    """Compares the length of an update with the most that SGD could have made it.
 
-    Nothing is read from the device until a question is asked.
+    Nothing is read from the device until `update_gain` is asked for.
     """
 
     def __init__(self, objects: TrainingObjects) -> None:
         self._objects = objects
         self._parameters: list[Tensor] = []
-        self._samples: deque[Tensor] = deque(maxlen=2 * _UPDATES_KEPT + 1)  # before, after, ...
-        self._sgd_step: Tensor | None = None  # the longest that SGD could make the coming update
+        self._before: Tensor | None = None  # the sampled weights, while an update is awaited
         self._gradient_sum: Tensor | None = None  # of their lengths, while none has been missed
+        self._summed_until = 0  # the step
+        self._sgd_step = torch.zeros(())  # the longest that SGD could make the coming update
         self._gain: Tensor | None = None
-        self._awaits_update = False
 
     def clear(self) -> None:
-        self._samples.clear()
-        self._sgd_step, self._gradient_sum, self._awaits_update = None, None, False
+        self._before = self._gradient_sum = None
 
-    def before_update(self) -> None:
-        if self._sgd_step is None:  # the last update's gradient was not sampled
+    def before_update(self, step: int, rate: float, loss_scale: float) -> None:
+        """Samples the weights, and the gradients as the optimizer is about to get them."""
+        if step != self._summed_until + 1 or self._gradient_sum is None:
             self._gradient_sum = None
-        self._sgd_step = None
-        if self._awaits_update:  # the last one was never made, as when a GradScaler skips it
-            self._samples.append(self._samples[-1])
-        if not self._samples:
             self._parameters = choose_sampled(self._objects, lambda p: p.grad is not None)
-        if self._parameters:
-            self._samples.append(_sample(self._parameters))
-            self._awaits_update = True
-
-    def keep_gradient(self, step: int, rate: float, loss_scale: float) -> None:
-        """Samples the gradients as the optimizer is about to get them, for `update_gain`."""
         gradients = [p.grad for p in self._parameters]
         usable = [g for g in gradients if g is not None and is_plain(compat.local(g))]
-        if not self._awaits_update or len(usable) != len(gradients):
+        if not usable or len(usable) != len(gradients):
             return
         length = _sample(usable).norm() / loss_scale
         if step == 1 or not self._objects.optimizer.state:  # there is no momentum yet
@@ -61,21 +49,18 @@ class UpdateSampler:
         elif self._gradient_sum is not None:
             self._gradient_sum = self._gradient_sum + length
         summed = _MOMENTUM_SUM * length if self._gradient_sum is None else self._gradient_sum
-        self._sgd_step = _MARGIN * rate * summed
+        self._sgd_step, self._summed_until = _MARGIN * rate * summed, step
+        self._before = _sample(self._parameters)
 
     def after_update(self) -> None:
-        if self._awaits_update:
-            self._samples.append(_sample(self._parameters))
-            self._awaits_update = False
-            if self._sgd_step is not None:
-                self._measure_gain(self._sgd_step)
-
-    def written_outside(self) -> bool:
-        """Whether the weights have lately moved further between two updates than in any."""
-        if len(self._samples) < 3 or not self._awaits_update:
-            return False
-        moves = torch.stack(list(self._samples)).diff(dim=0).norm(dim=1).tolist()
-        return bool(max(moves[1::2]) > max(moves[::2]))
+        before, self._before = self._before, None
+        if before is None:
+            return
+        update = _sample(self._parameters) - before
+        update -= before * (update @ before / (before @ before)).nan_to_num()  # weight decay
+        rounding = torch.finfo(before.dtype).eps * before.norm()
+        gain = (update.norm() / (self._sgd_step + rounding)).nan_to_num(nan=0.0, posinf=0.0)
+        self._gain = gain if self._gain is None else torch.maximum(gain, self._gain)
 
     def update_gain(self) -> float:
         """The highest ratio of a measured update's length to the most that SGD could make it.
@@ -84,13 +69,6 @@ class UpdateSampler:
         the first updates, when no momentum has built up that could explain it.
         """
         return math.nan if self._gain is None else float(self._gain)
-
-    def _measure_gain(self, expected: Tensor) -> None:
-        before, update = self._samples[-2], self._samples[-1] - self._samples[-2]
-        update -= before * (update @ before / (before @ before)).nan_to_num()  # weight decay
-        rounding = torch.finfo(before.dtype).eps * before.norm()
-        gain = (update.norm() / (expected + rounding)).nan_to_num(nan=0.0, posinf=0.0)
-        self._gain = gain if self._gain is None else torch.maximum(gain, self._gain)
 
 
 def choose_sampled(objects: TrainingObjects, wanted: Callable[[Tensor], bool]) -> list[Tensor]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from benchmarks.faults import odd_data, odd_objectives, odd_reinforcement, odd_weights
+from benchmarks.faults import odd_data, odd_objectives, odd_reinforcement, odd_weights, odd_writes
 from benchmarks.faults.faults import CONTROLS, MATRIX_FAULTS, Fault
 from benchmarks.faults.jobs import MATRIX_JOBS, WIDER_JOBS
 from benchmarks.faults.odd import OddJob
@@ -17,7 +17,13 @@ from benchmarks.faults.wider import WIDER_FAULTS
 
 JOBS = MATRIX_JOBS | WIDER_JOBS | QUIET_JOBS
 FAULTS = MATRIX_FAULTS | WIDER_FAULTS | QUIET_FAULTS | CONTROLS
-ODD_JOBS = odd_data.JOBS | odd_objectives.JOBS | odd_reinforcement.JOBS | odd_weights.JOBS
+ODD_JOBS = (
+    odd_data.JOBS
+    | odd_objectives.JOBS
+    | odd_reinforcement.JOBS
+    | odd_weights.JOBS
+    | odd_writes.JOBS
+)
 PEERS: dict[str, type[Arm]] = {
     "unprotected": Arm,
     "clipped": Clipped,

@@ -1,7 +1,7 @@
 """What goes wrong. A fault follows the loop's own clock, so no rollback makes it strike twice.
 
-Faults write through `.data`, which leaves no mark on a tensor, as failing hardware leaves none.
-A write that moves the tensor's version counter would be the user's own deliberate change.
+Whatever ordinary values a script writes between two updates are its own doing. So a fault
+damages the weights inside an update, or leaves values that are wild or not finite.
 """
 
 import random
@@ -48,6 +48,9 @@ class Fault:
 
     def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
         """Called before each step while the fault is active."""
+
+    def damage(self, model: nn.Module) -> None:
+        """Called at the end of each update, inside `optimizer.step`, while the fault is active."""
 
     def rate_factor(self) -> float:
         return 1.0
@@ -112,7 +115,7 @@ class NanOptimizerState(Fault):
 class RuinedWeights(Fault):
     """Noise of standard deviation 2 is added to every weight."""
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in model.parameters():
             weight.data.add_(torch.randn(weight.shape, generator=self.noise), alpha=2)
 

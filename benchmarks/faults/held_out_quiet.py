@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from benchmarks.faults.data import Batch
 from benchmarks.faults.faults import Fault
@@ -15,7 +14,7 @@ class BitFlips(Fault):
     window = (0.7, 0.88)
     jobs = ("lstm", "one_cycle", "heavy_ball", "heavy_tails")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in matrices(model):
             bits = weight.view(-1).view(torch.int32)
             clear = (bits & 1 << 26 == 0).nonzero()[:, 0]
@@ -28,7 +27,7 @@ class SwappedShards(Fault):
     window = (0.75, 0.9)
     jobs = ("cnn", "gru", "lars", "heavy_tails")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         weight = max(matrices(model), key=Tensor.numel)
         weight.copy_(weight.roll(len(weight) // 2, 0))
 
@@ -52,7 +51,7 @@ class DeadUnits(Fault):
     window, duration = (0.55, 0.75), 60
     jobs = ("mlp_adam", "mlp_sgd", "heavy_ball", "heavy_tails")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         bias = next(weight.data for weight in model.parameters() if weight.ndim == 1)
         bias[: round(0.9 * len(bias) * (self.step - self.start + 1) / self.duration)] = -20
 
@@ -63,7 +62,7 @@ class CoarseRounding(Fault):
     window = (0.75, 0.9)
     jobs = ("lstm", "unshuffled", "lars", "regression")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in matrices(model):
             largest = weight.abs().max()
             weight.div_(largest).round_().mul_(largest)

@@ -85,6 +85,12 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
         model.train()
         return loss
 
+    @torch.no_grad()
+    def end_update(*_: object) -> None:
+        if fault.active:
+            fault.damage(model)
+
+    optimizer.register_step_post_hook(end_update)
     curve, crash = [validate()], None
     arm.open()
     try:

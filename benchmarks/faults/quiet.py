@@ -24,7 +24,7 @@ class SlowNoise(Fault):
     window, duration = (0.6, 0.75), 80
     jobs = ("cnn", "mlp_sgd", "autoencoder", "transformer")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         if self.step == self.start:
             self.spreads = [weight.std().item() for weight in matrices(model)]
         for weight, spread in zip(matrices(model), self.spreads, strict=True):
@@ -37,7 +37,7 @@ class SlowDecay(Fault):
     window, duration = (0.65, 0.8), 80
     jobs = ("mlp_adam", "mlp_sgd", "friedman", "gru")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in model.parameters():
             weight.data.mul_(0.97)
 
@@ -48,7 +48,7 @@ class TinyBatchDamage(Fault):
     window = (0.75, 0.9)
     jobs = ("regression", "cancer", "heavy_tails")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in matrices(model):
             weight.add_(torch.randn(weight.shape, generator=self.noise) * 3 * weight.std())
 
@@ -95,7 +95,7 @@ class ZeroedLayer(Fault):
     window = (0.8, 0.9)
     jobs = ("cnn", "lstm", "autoencoder", "friedman")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         self.choices.choice(matrices(model)).zero_()
 
 
@@ -105,7 +105,7 @@ class RescaledLayer(Fault):
     window = (0.6, 0.85)
     jobs = ("lstm", "gru", "unshuffled", "restarts")
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         matrices(model)[0].mul_(8)
 
 

@@ -1,5 +1,6 @@
 """Faults of other sizes and kinds than the matrix's, and at more awkward moments."""
 
+import ctypes
 import sys
 
 import torch
@@ -51,7 +52,7 @@ class LateNoise(Fault):
 
     window = (0.85, 0.93)
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in model.parameters():
             weight.data.add_(torch.randn(weight.shape, generator=self.noise), alpha=0.5)
 
@@ -59,7 +60,7 @@ class LateNoise(Fault):
 class ZeroedWeights(Fault):
     """Every weight turns to zero."""
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         for weight in model.parameters():
             weight.data.zero_()
 
@@ -67,8 +68,26 @@ class ZeroedWeights(Fault):
 class RuinedLayer(Fault):
     """The first parameter is replaced by noise of standard deviation 5."""
 
-    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+    def damage(self, model: nn.Module) -> None:
         next(model.parameters()).data.normal_(0, 5, generator=self.noise)
+
+
+class FlippedTopBit(Fault):
+    """Between two updates, the top bit of one weight's exponent flips in memory."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        weight = self.choices.choice(list(model.parameters()))
+        address = weight.data_ptr() + 4 * self.choices.randrange(weight.numel())
+        ctypes.c_uint32.from_address(address).value ^= 1 << 30
+
+
+class Garbage(Fault):
+    """Between two updates, 64 bytes of the largest tensor's memory turn random."""
+
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        weight = max(model.parameters(), key=torch.numel)
+        address = weight.data_ptr() + self.choices.randrange(weight.nbytes - 64)
+        ctypes.memmove(address, self.choices.randbytes(64), 64)
 
 
 class TenOutliers(Fault):
@@ -111,6 +130,8 @@ WIDER_FAULTS: dict[str, type[Fault]] = {
     "late_noise": LateNoise,
     "zeroed_weights": ZeroedWeights,
     "ruined_layer": RuinedLayer,
+    "flipped_top_bit": FlippedTopBit,
+    "garbage": Garbage,
     "ten_outliers": TenOutliers,
     "frequent_nan": FrequentNan,
     "long_shard": LongShard,

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopilot
+from tests import toy
 
 QUIET = {"tracker": "none", "progress": "off", "report": False}
 CHECKPOINTS = {"checkpoint": {"every_steps": 1000, "keep": 1}}  # so that `close` writes one
@@ -87,8 +88,8 @@ def nan_weight(at):
 
 
 def reversed_head(step, model, optimizer, x, y):
-    if step == 150:
-        model[-1].weight.data.mul_(-3)
+    if step == 149:
+        toy.damage(optimizer, lambda: model[-1].weight.mul_(-3))
 
 
 def leaping_rate(step, model, optimizer, x, y):

@@ -77,10 +77,19 @@ def write_curve(scenario, run_dir):
 
 
 def write_training(
-    run_dir, fault=None, steps=260, optimizer="Adam", lr=0.01, batch_norm=False, config=None
+    run_dir,
+    fault=None,
+    steps=260,
+    optimizer="Adam",
+    lr=0.01,
+    batch_norm=False,
+    config=None,
+    damage=None,
 ):
     model = toy.network(batch_norm=batch_norm)
     optimizer = getattr(torch.optim, optimizer)(model.parameters(), lr)
+    if damage:
+        toy.damage(optimizer, lambda: damage(model), 149)
     before = fault and (lambda *batch: fault(model, optimizer.param_groups[0], *batch))
     config = toy.QUIET | (config or {})
     with autopilot.wrap(model, optimizer, config=config, run_dir=run_dir) as pilot:

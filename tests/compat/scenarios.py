@@ -327,9 +327,8 @@ def _nan_weight(model, group, step, x, y):
         model[0].weight.data[0, 0] = NAN
 
 
-def _scaled_weights(model, group, step, x, y):
-    if step == 150:
-        model[-1].weight.data.mul_(-3)
+def _scaled_weights(model):
+    model[-1].weight.mul_(-3)
 
 
 def _rate_leaps(model, group, step, x, y):
@@ -349,10 +348,11 @@ def _labels_change(model, group, step, x, y):
 
 
 # Each `fault(model, group, step, x, y)` runs before a step, and may return another batch.
+# A `damage(model)` is done by update 149.
 TRAINING = {
     "toy_healthy": {},
     "toy_nan_weight": {"fault": _nan_weight},
-    "toy_scaled_weights": {"fault": _scaled_weights},
+    "toy_scaled_weights": {"damage": _scaled_weights},
     "toy_rate_leaps": {"fault": _rate_leaps},
     "toy_rate_creeps": {"fault": _rate_creeps, "steps": 400},
     "toy_rate_too_high": {"lr": 30.0},

@@ -95,10 +95,10 @@ def test_a_nan_is_diagnosed_and_rolled_back_bit_for_bit(on_device, fused, memory
 def suspect_test_and_act(device):
     def run(where, fault):
         job = Job(where, dropout=0.0, scaled=False)
+        if fault == "weights":
+            toy.damage(job.optimizer, lambda: job.model[4].weight.mul_(-8), 59)
 
         def before(step, x, y):
-            if fault == "weights" and step == 60:
-                job.model[4].weight.data.mul_(-8)
             return (x, (y + 1) % 3) if fault == "data" and step >= 60 else None
 
         with job.wrap(snapshots={}) as pilot:

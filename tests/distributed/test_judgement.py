@@ -17,11 +17,7 @@ STEPS, EVENT = 85, 65
 
 
 def scramble(model):
-    def before(step, x, y):
-        if step == EVENT:
-            local(model[4].weight.data).mul_(-10)
-
-    return before
+    local(model[4].weight.data).mul_(-10)
 
 
 def facts_of(pilot, kind="test"):
@@ -31,8 +27,9 @@ def facts_of(pilot, kind="test"):
 
 def damage_is_rolled_back(kind):
     job = cluster.Job(kind)
+    toy.damage(job.optimizer, lambda: scramble(job.plain), EVENT - 1)
     with job.wrap("damage"):
-        job.train(STEPS, scramble(job.plain))
+        job.train(STEPS)
     (rollback,) = (d for d in job.assert_agreement() if d.restored_step is not None)
     assert rollback.evidence["cause"] == "weights" and rollback.restored_step < EVENT
     assert ("paired_gain" in rollback.evidence) == (kind == "ddp")
@@ -43,7 +40,8 @@ def one_rank_expects_a_change(kind):
     def before(step, x, y):
         if step == EVENT and job.rank == 1:
             job.pilot.expect_change("a new head")
-        scramble(job.plain)(step, x, y)
+        if step == EVENT:
+            scramble(job.plain)
 
     job = cluster.Job(kind)
     with job.wrap("expected") as pilot:
@@ -52,11 +50,10 @@ def one_rank_expects_a_change(kind):
     assert job.rank or [facts["reason"] for facts in facts_of(pilot, "change")] == ["a new head"]
 
 
-def a_tracked_write_stands(kind):
+def a_write_stands(kind):
     def before(step, x, y):
         if step == EVENT:
-            with torch.no_grad():
-                job.plain[4].weight.mul_(-10)
+            scramble(job.plain)
 
     job = cluster.Job(kind)
     with job.wrap("written") as pilot:
@@ -84,7 +81,7 @@ def a_new_task_keeps_its_bits(kind):
 def judge(kind):
     damage_is_rolled_back(kind)
     one_rank_expects_a_change(kind)
-    a_tracked_write_stands(kind)
+    a_write_stands(kind)
     a_new_task_keeps_its_bits(kind)
 
 
@@ -95,9 +92,9 @@ def test_ranks_judge_alike(kind):
 
 def measure(model, share):
     optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    toy.damage(optimizer, lambda: scramble(getattr(model, "module", model)), EVENT - 1)
     with toy.wrap(model, optimizer, dry_run=True) as pilot:
         for step in range(1, EVENT + 5):
-            scramble(getattr(model, "module", model))(step, None, None)
             pilot.step(toy.loss_of(model), tuple(part[share] for part in toy.batch(step, 48)))
     return pilot
 

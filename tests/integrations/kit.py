@@ -22,6 +22,7 @@ from autopilot.core.records import End, Note, Observation
 from autopilot.integrations import lightning as for_lightning
 from autopilot.integrations import transformers as for_transformers
 from autopilot.journal.verify import replay
+from tests import toy
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -67,6 +68,7 @@ class Job:
     resume_from: int | None = None
     after_step: Callable = nothing
     prepare: Callable = nothing
+    damage: Callable | None = None  # what update 65 does to the net
     ranks: int = 1
     settings: dict = field(default_factory=dict)  # the framework's own
 
@@ -80,6 +82,8 @@ class Job:
         # Two groups, so that the optimizer's order of parameters is not the model's.
         groups = [{"params": [p for p in net.parameters() if p.ndim == n]} for n in (1, 2)]
         optimizer = (torch.optim.SGD if self.sgd else torch.optim.AdamW)(groups, lr=self.lr)
+        if self.damage:
+            toy.damage(optimizer, lambda: self.damage(net), 65)
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 1000)
 
 

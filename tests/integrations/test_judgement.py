@@ -22,11 +22,10 @@ ALERTS = QUIET | {
 
 
 def scrambled(**settings):
-    def scramble(net, step):
-        if step == 65:
-            net.last.weight.data.copy_(8 * net.last.weight.data.roll(1, 0))
+    def scramble(net):
+        net.last.weight.copy_(8 * net.last.weight.roll(1, 0))
 
-    return Job(**{"steps": 85, "lr": 0.003, "after_step": scramble} | settings)
+    return Job(**{"steps": 85, "lr": 0.003, "damage": scramble} | settings)
 
 
 def with_batch_norm(net):

@@ -151,12 +151,8 @@ def test_a_dry_run_records_and_changes_nothing():
         model = toy.network()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         pilot = toy.wrap(model, optimizer, dry_run=True) if wrapped else None
-
-        def ruin(step, x, y):
-            if step == 90:
-                model[0].weight.data.mul_(-50)
-
-        toy.train(pilot, model, optimizer, 130, before=ruin)
+        toy.damage(optimizer, lambda: model[0].weight.mul_(-50), 89)
+        toy.train(pilot, model, optimizer, 130)
         pilot and pilot.close()
         return pilot, toy.weights(model)
 

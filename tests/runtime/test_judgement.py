@@ -16,12 +16,17 @@ from tests import toy
 STYLES = pytest.mark.parametrize("style", ["own", "step"])
 
 
-def run(event, style="own", wrapped=True, steps=220, dropout=0.0, **config):
-    """`event(pilot, model, step, x, y)` may change the model, and may return another batch."""
+def run(event=None, style="own", wrapped=True, steps=220, dropout=0.0, damage=None, **config):
+    """`event(pilot, model, step, x, y)` may change the model, and may return another batch.
+
+    `damage(model)` is done by update 149.
+    """
     model = toy.network(batch_norm=True, dropout=dropout)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     pilot = toy.wrap(model, optimizer, **config) if wrapped else None
-    before = lambda *batch: event(pilot, model, *batch)  # noqa: E731
+    if damage:
+        toy.damage(optimizer, lambda: damage(model), 149)
+    before = lambda *batch: event and event(pilot, model, *batch)  # noqa: E731
     toy.train(pilot, model, optimizer, steps, before=before, style=style if wrapped else "own")
     if pilot:
         pilot.close()
@@ -29,7 +34,7 @@ def run(event, style="own", wrapped=True, steps=220, dropout=0.0, **config):
     return pilot, model
 
 
-def assert_untouched(event, **options):
+def assert_untouched(event=None, **options):
     pilot, model = run(event, **options)
     assert toy.same(model.state_dict(), run(event, wrapped=False, **options)[1].state_dict())
     return pilot
@@ -45,14 +50,13 @@ def results(pilot):
     return [r.facts for r in records if isinstance(r, Observation) and r.kind == "test"]
 
 
-def scramble(pilot, model, step, x, y):
-    if step == 150:
-        model[4].weight.data.copy_(5 * model[4].weight.data.roll(1, 0))
+def scramble(model):
+    model[4].weight.data.copy_(5 * model[4].weight.data.roll(1, 0))
 
 
 @STYLES
 def test_damage_is_rolled_back_with_what_was_measured(style):
-    pilot, model = run(scramble, style)
+    pilot, model = run(style=style, damage=scramble)
     (rollback,) = (d for d in pilot.decisions if d.restored_step is not None)
     assert (rollback.restored_step, rollback.evidence["cause"]) == (125, "weights")
     assert ("paired_gain" in rollback.evidence) == (style == "step")
@@ -69,12 +73,12 @@ def test_a_new_task_gets_one_note_and_keeps_its_bits(style):
 
 def test_both_tests_leave_no_trace():
     policies = {"when": ["loss_spike", "divergence", "gradient_explosion"], "do": "alert"}
-    pilot = assert_untouched(scramble, style="step", dropout=0.2, policies=policies)
+    pilot = assert_untouched(damage=scramble, style="step", dropout=0.2, policies=policies)
     assert any(facts.get("paired_gain", 0) > 1 for facts in results(pilot))
 
 
 def test_a_dry_run_tests_too_and_changes_nothing():
-    pilot = assert_untouched(scramble, dry_run=True)
+    pilot = assert_untouched(damage=scramble, dry_run=True)
     assert pilot.decisions[0].restored_step == 125 and pilot.decisions[0].dry_run
 
 
@@ -90,9 +94,10 @@ def load(pilot, model, step, x, y):
 
 
 def announced(pilot, model, step, x, y):
-    if step == 150 and pilot:
-        pilot.expect_change("a new head")
-    scramble(pilot, model, step, x, y)
+    if step == 150:
+        if pilot:
+            pilot.expect_change("a new head")
+        scramble(model)
 
 
 def prune_harder(pilot, model, step, x, y):
@@ -124,7 +129,7 @@ def test_a_habit_of_clamping_is_no_change_and_hides_no_nan():
     pilot, _ = run(event)
     [rollback] = pilot.decisions
     assert 125 <= rollback.restored_step < 150  # the newest snapshot, wherever the cadence put it
-    assert sum("baseline" in note for note in notes(pilot)) == 1
+    assert not any("baseline" in note for note in notes(pilot))
 
 
 @pytest.mark.parametrize("way", ["resume", "load_state_dict"])
@@ -178,29 +183,14 @@ def test_swapping_in_an_average_for_validation_keeps_the_best_validation():
     assert notes(pilot) == [] and pilot.best_state_dict() is not None
 
 
-def test_slow_damage_from_outside_is_rolled_back_without_a_cut():
-    def decay(pilot, model, step, x, y):
-        for weight in model.parameters() if 150 <= step < 210 else ():
-            weight.data.mul_(0.9)
-
-    pilot, model = run(decay, steps=222)
-    acted = [d for d in pilot.decisions if d.intervention]
-    assert [d.actions for d in acted[:3]] == [["rollback"]] * 3
-    assert acted[-1].effects["lr_factor"] >= 0.5  # the last may come after the writes have ended
-    assert toy.val_loss(model) < toy.val_loss(run(decay, steps=222, wrapped=False)[1]) - 0.05
-
-
 def test_weights_that_jump_under_batch_norm_are_rolled_back_though_the_loss_does_not_show_it():
-    def inflate(pilot, model, step, x, y):
-        model[0].weight.data.mul_(100 if step == 150 else 1)
-
-    pilot, model = run(inflate)
+    pilot, model = run(damage=lambda model: model[0].weight.mul_(100))
     assert [d.restored_step for d in pilot.decisions if "rollback" in d.actions] == [125]
     assert model[0].weight.abs().max() < 3
 
 
 def test_a_trained_model_under_a_new_wrap_is_left_alone():
-    trained = run(lambda *_: None, wrapped=False)[1]
+    trained = run(wrapped=False)[1]
     for seed in range(8):
         model = copy.deepcopy(trained).eval()
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -259,9 +249,9 @@ def test_the_slope_is_the_same_under_a_loss_scale_and_the_loops_own_clip():
         model = nn.Linear(8, 3)
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
         scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        toy.damage(optimizer, lambda: model.weight.add_(3.0 * torch.eye(3, 8).roll(1, 0)), 49)
         with toy.wrap(model, optimizer, scaler=scaler, dry_run=True) as pilot:
             for step in range(1, 60):
-                model.weight.data += 3.0 * (step == 50) * torch.eye(3, 8).roll(1, 0)
                 optimizer.zero_grad()
                 x, y = toy.batch(step)
                 scaler.scale(F.cross_entropy(model(x), y)).backward()

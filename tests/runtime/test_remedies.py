@@ -103,8 +103,8 @@ def test_finite_faults_are_rescued_by_the_defaults(fault):
         optimizer = sgd(model, momentum=0.9, lr=0.05)
 
         def plant(step, x, y):
-            if fault == "ruined" and step == 200:
-                model[0].weight.data.normal_(0, 30)
+            if fault == "ruined" and step == 199:
+                toy.damage(optimizer, lambda: model[0].weight.normal_(0, 30))
             if fault in ("surge", "stays high"):
                 high = step >= 200 and (fault != "surge" or step < 208)
                 optimizer.param_groups[0]["lr"] = 50 if high else 0.05

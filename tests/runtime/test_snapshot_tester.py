@@ -13,8 +13,7 @@ from torch import nn
 from autopilot import journal
 from autopilot.core.records import Observation
 from autopilot.runtime import snapshot_tester
-from autopilot.training import tracked_writes, update_sampler
-from autopilot.training.objects import TrainingObjects
+from autopilot.training import script_writes, update_sampler, weight_fingerprint
 from tests import toy
 
 EVENT = 65
@@ -34,9 +33,9 @@ def train(model, optimizers, loss_fn=None, steps=EVENT + 12, **config):
     history, gradients = {}, {}
     pilot = toy.wrap(model, optimizers, **config)
     loss_fn = loss_fn or toy.loss_of(model)
+    last = optimizers[-1] if isinstance(optimizers, list) else optimizers
+    toy.damage(last, lambda: [p for p in trained(model) if p.ndim == 2][-1].mul_(-10), EVENT - 1)
     for step in range(1, steps + 1):
-        if step == EVENT:
-            [p for p in trained(model) if p.ndim == 2][-1].data.mul_(-10)
         history[step] = [p.detach().clone() for p in trained(model)]
         pilot.step(loss_fn, toy.batch(step))
         gradients[step] = [p.grad for p in trained(model)]
@@ -121,9 +120,10 @@ def test_what_the_loss_function_reports_during_a_test_is_dropped():
         return loss
 
     model = toy.network(batch_norm=True)
-    with toy.wrap(model, adam(model)) as pilot:
+    optimizer = adam(model)
+    toy.damage(optimizer, lambda: model[4].weight.mul_(-4), EVENT - 1)
+    with toy.wrap(model, optimizer) as pilot:
         for step in range(1, EVENT + 20):
-            model[4].weight.data.mul_(-4 if step == EVENT else 1)
             pilot.step(loss_fn, toy.batch(step))
             if step % 10 == 0:  # extra passes through BatchNorm would now look like a mistake
                 pilot.observe(val_loss=toy.val_loss(model))
@@ -158,8 +158,9 @@ def test_a_loss_that_cannot_be_evaluated_leaves_the_gradient_test():
     [
         (snapshot_tester, "compare"),
         (update_sampler, "_sample"),
-        (tracked_writes, "sample_each"),
-        (tracked_writes.TrackedWrites, "_versions"),
+        (weight_fingerprint, "sample_each"),
+        (script_writes, "_distance"),
+        (script_writes.ScriptWrites, "_take_tracked"),
     ],
 )
 def test_an_error_in_a_measurement_is_only_a_warning(owner, name, monkeypatch):
@@ -167,10 +168,10 @@ def test_an_error_in_a_measurement_is_only_a_warning(owner, name, monkeypatch):
         raise RuntimeError("no such kernel")
 
     model = toy.network()
-    expected = train(model, adam(model), dry_run=True)[1]
+    expected = train(model, adam(model), dry_run=True, clip_norm=0.1)[1]
     monkeypatch.setattr(owner, name, fail)
     model = toy.network()
-    pilot, history, _ = train(model, adam(model), dry_run=True)
+    pilot, history, _ = train(model, adam(model), dry_run=True, clip_norm=0.1)
     torch.testing.assert_close(history, expected, rtol=0, atol=0)
     (warning,) = toy.warnings(pilot)
     assert "no such kernel" in warning
@@ -191,14 +192,11 @@ def test_frequent_swaps_for_validation_are_no_change_but_a_load_after_them_is():
     assert [seen.step for seen in observations(pilot, "change")] == [120]
 
 
-def test_a_mask_hides_no_write_from_outside():
+def test_a_mask_is_no_write_and_hides_none():
     model = Masked()
     optimizer = adam(model)
-    sampler = update_sampler.UpdateSampler(TrainingObjects.of(model, optimizer, None, None))
-    toy.loss_of(model)(toy.batch(0)).backward()
-    sampler.before_update()
-    optimizer.step()
-    sampler.after_update()
-    model.net[4].weight.data.mul_(-10)
-    sampler.before_update()
-    assert sampler.written_outside()
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 20)
+        model.bias.data[:3] = 1.0
+        toy.train(pilot, model, optimizer, 20, first=21)
+    assert [seen.step for seen in observations(pilot, "change")] == [20]

@@ -15,10 +15,11 @@ IMAGES = IMAGES.float() / 16
 def fit_digits(make_optimizer, seed=0, ruin_at=None, **config):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    with toy.wrap(model, make_optimizer(model.parameters()), **config) as pilot:
-        for step in range(1, 301):
-            if step == ruin_at:
-                model[0].weight.data.normal_(std=10)
+    optimizer = make_optimizer(model.parameters())
+    if ruin_at:
+        toy.damage(optimizer, lambda: model[0].weight.normal_(std=10), ruin_at - 1)
+    with toy.wrap(model, optimizer, **config) as pilot:
+        for _ in range(300):
             rows = torch.randint(len(IMAGES), (32,))
             pilot.step(toy.loss_of(model), (IMAGES[rows], LABELS[rows]))
     assert toy.verified(pilot)

@@ -64,7 +64,7 @@ class Divergence(Detector):
             self.judged_window = seen.step
             return self._check_window(seen)
         was_above = self.above_start
-        self.above_start = seen.metrics.get("loss", 0.0) > self.settings.ratio * stats.start > 0
+        self.above_start = seen.minimized_loss > self.settings.ratio * stats.start > 0
         if not self.above_start or was_above or stats.signed:
             return None
         if stats.count < OPENING_STEPS:
@@ -83,7 +83,7 @@ class Divergence(Detector):
             self.tested_rise = rise
             return replace(self._suspicion(climb.onset - WINDOW, climb.base), against_best=True)
         if stats.count == OPENING_STEPS:
-            message = f"the loss is {stats.level:.4g} after {stats.count} updates"
+            message = f"the loss is {stats.sign * stats.level:.4g} after {stats.count} updates"
             halved = stats.level < stats.start / 2
             return replace(
                 self._against_start(), kind="opening", message=message, only_after_cut=halved

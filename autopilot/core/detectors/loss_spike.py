@@ -50,7 +50,7 @@ class LossSpike(Detector):
         self.change = ChangeDetector(warm_up=5)
 
     def check(self, seen: Observation) -> Finding | Suspicion | None:
-        loss, change, settings = seen.metrics.get("loss", math.nan), self.change, self.settings
+        loss, change, settings = seen.minimized_loss, self.change, self.settings
         if not math.isfinite(loss):
             return None
         previous, self.previous = self.previous, loss
@@ -77,8 +77,8 @@ class LossSpike(Detector):
         return suspicion
 
     def _single_value(self, seen: Observation, level: float, follow: Suspicion | None) -> Finding:
-        loss = seen.metrics["loss"]
-        message = f"the loss jumped from about {level:.4g} to {loss:.4g}"
+        loss, sign = seen.minimized_loss, self.run.loss_stats.sign
+        message = f"the loss jumped from about {sign * level:.4g} to {sign * loss:.4g}"
         advice = "look for outliers or wrong labels in that batch"
         remark = f"{message} at step {seen.step}, and fell back by itself: {advice}"
         return self._finding(

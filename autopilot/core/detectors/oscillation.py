@@ -52,7 +52,8 @@ class Oscillation(Detector):
             return None
         return self._finding(
             seen,
-            f"the loss swings by {window.spread:.3g} around {window.mean:.4g} without falling",
+            f"the loss swings by {window.spread:.3g} around "
+            f"{self.run.loss_stats.sign * window.mean:.4g} without improving",
             "It overshoots at every step: halve the rate."
             if saws
             else "Lower the rate or the momentum, or raise the batch size.",

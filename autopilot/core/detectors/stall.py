@@ -83,8 +83,8 @@ class Stall(Detector):
             return self._report(
                 seen,
                 "clip_bound",
-                f"the loss is stuck near {now.loss:.4g} and every gradient is clipped about "
-                f"{ratio:,.0f}-fold",
+                f"the loss is stuck near {self._shown(now.loss)} and every gradient is clipped "
+                f"about {ratio:,.0f}-fold",
                 f"Set clip_norm near the usual gradient norm, {now.grad_norm:.2g}, or to auto.",
                 clipped_by=ratio,
                 grad_norm=now.grad_norm,
@@ -99,7 +99,8 @@ class Stall(Detector):
             return self._report(
                 seen,
                 "never_learned",
-                f"the loss is still {now.mean:.4g}; it began at {loss_stats.opening:.4g}",
+                f"the loss is still {self._shown(now.mean)}; "
+                f"it began at {self._shown(loss_stats.opening)}",
                 "Unless it began from converged weights, try a rate ten times higher and lower.",
                 "Run autopilot.preflight, and check that inputs and labels belong together.",
             )
@@ -141,7 +142,7 @@ class Stall(Detector):
         if before.grad_norm == now.grad_norm == 0:
             return "the gradient is 0"
         if before.spread == now.spread == 0 and before.loss == now.loss:
-            return f"the loss is {now.loss:.4g} at every step"
+            return f"the loss is {self._shown(now.loss)} at every step"
         return None
 
     def _plateau(self, seen: Observation, now: Window) -> Finding | None:
@@ -152,9 +153,14 @@ class Stall(Detector):
             self.mark, self.mark_step = now.mean, seen.step
         if seen.step - self.mark_step < settings.plateau_steps:
             return None
-        message = f"the loss has not improved on {self.mark:.4g} since step {self.mark_step}"
+        message = (
+            f"the loss has not improved on {self._shown(self.mark)} since step {self.mark_step}"
+        )
         self.mark_step = seen.step
         return self._report(seen, "plateau", message, "Lower the rate, or stop: it may be done.")
+
+    def _shown(self, loss: float) -> str:
+        return f"{self.run.loss_stats.sign * loss:.4g}"
 
     def _report(
         self, seen: Observation, kind: str, message: str, *advice: str, **more: float

@@ -35,8 +35,9 @@ _ADAPTIVE = (torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim
 class OneBatchTrainer:
     """Trains on one batch for a few steps inside a sandbox, and notes which weights learn."""
 
-    def __init__(self, capture: StepCapture, loss_fn: LossFn) -> None:
+    def __init__(self, capture: StepCapture, loss_fn: LossFn, sign: float) -> None:
         self.capture = capture
+        self.sign = sign  # -1 under `maximize=True`; the losses that it returns are times this
         self._loss_fn = loss_fn
         self.trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
         self.partly_frozen = len(self.trainable) < len(capture.parameters)
@@ -47,7 +48,7 @@ class OneBatchTrainer:
         """The losses under a fresh Adam, so that a poor rate is not blamed on the model."""
         weights = list(self.trainable.values())
         half = any(weight.dtype == torch.float16 for weight in weights)
-        adam = torch.optim.Adam(weights, rate, eps=1e-3 if half else 1e-8)
+        adam = torch.optim.Adam(weights, rate, eps=1e-3 if half else 1e-8, maximize=self.sign < 0)
         losses = []
         with sandbox(self.capture.model, weights):
             for loss in islice(self._train(adam, None, dense=True), FIT_STEPS):
@@ -100,7 +101,7 @@ class OneBatchTrainer:
         loss = 0.0
         while math.isfinite(loss):
             loss = float(optimizer.step(closure)) if needs_closure else closure()
-            yield loss
+            yield self.sign * loss
             if not needs_closure:
                 optimizer.step()
 
@@ -111,19 +112,21 @@ class OneBatchTrainer:
 
 
 def check_overfit(trial: OneBatchTrainer, first: float) -> Check:
+    first *= (sign := trial.sign)
     goal = first - abs(first) / 2
     best, steady = first, False
     for rate in FIT_RATES:
         losses = trial.fit(rate, goal)
         if losses[-1] <= goal or abs(losses[-1]) < 1e-4:
-            message = f"The loss went from {first:.3g} to {losses[-1]:.3g} in {len(losses)} steps."
+            then, now = sign * first, sign * losses[-1]
+            message = f"The loss went from {then:.3g} to {now:.3g} in {len(losses)} steps."
             return Check("overfit", "ok", message)
         if math.isfinite(losses[-1]):
             best = min(best, fmean(losses[-10:]))
             steady |= rate == max(FIT_RATES) and all(b < a for a, b in pairwise(losses))
     message = (
         f"On this one batch, {FIT_STEPS} steps of Adam at each of {len(FIT_RATES)} rates took "
-        f"the loss from {first:.3g} no lower than {best:.3g}."
+        f"the loss from {sign * first:.3g} no further than {sign * best:.3g}."
     )
     enough = 0.01 if trial.partly_frozen else 0.05  # an adapter alone cannot do much
     if steady or best < first - abs(first) * enough:
@@ -164,11 +167,12 @@ def check_rate(
         if "does not support" in str(error):
             return Check("rate", "failed", message, "Use an optimizer that suits these weights.")
         return Check("rate", "skipped", message)
-    if losses:
+    if trial and losses:
         worst = max(losses) if high else min(losses[-3:])
         worst = worst if math.isfinite(losses[-1]) else losses[-1]
         if not worst <= 10 * max(abs(losses[0]), 1.0):
-            message = f"{subject} takes the loss from {losses[0]:.3g} to {worst:.3g} on this batch."
+            then, now = trial.sign * losses[0], trial.sign * worst
+            message = f"{subject} takes the loss from {then:.3g} to {now:.3g} on this batch."
             if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
                 return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
             return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
