@@ -1,6 +1,7 @@
 """Helpers that the commands share: `--import`, finding a live run, and output."""
 
 import importlib
+import io
 import json
 import os
 import runpy
@@ -51,4 +52,6 @@ def print_json(data: dict[str, Any]) -> None:
 
 
 def console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(markup=False, highlight=False, emoji=False)

@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,11 @@ def test_beside_a_reward_a_nan_and_the_users_own_policies_still_count(scan):
     assert [found["detector"] for found in scan()["findings"]] == ["nan"]
     Path("mine.yaml").write_text("policies: [{when: loss_spike, do: alert}]")
     assert scan(Path("mine.yaml"))["findings"][0]["detector"] == "loss_spike"
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    Path("log.csv").write_text("step,loss_é\n1,2.5\n2,2.4\n", "utf-8")
+    with Path("out").open("w", encoding="ascii") as out:
+        monkeypatch.setattr(sys, "stdout", out)
+        scanning.scan("log.csv", None, [], None, as_json=False)
+    assert r"loss_\xe9" in Path("out").read_text()

@@ -2,6 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from autopilot.core.config.trackers import Trackers
+from autopilot.trackers.sinks import SINKS
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,11 @@ def test_a_mistake_is_named_without_echoing_credentials(value, cause):
     with pytest.raises(ValidationError, match=cause) as caught:
         Trackers.model_validate(value)
     assert "hunter2" not in str(caught.value)
+
+
+def test_every_sink_has_its_key_in_the_config():
+    keys = {name: field.annotation for name, field in Trackers.model_fields.items()}
+    assert keys == {"auto": bool} | {kind.name: kind.settings_class | None for kind in SINKS}
 
 
 def test_the_schema_lists_the_forms():

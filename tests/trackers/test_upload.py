@@ -56,6 +56,21 @@ print(run.id, second.id)
     assert first.data.metrics["autopilot/final/val_loss"] == 0.5
 
 
+def test_an_idle_helper_exits_and_the_next_run_gets_another(client):
+    done = run_script("""
+from autopilot.trackers import upload
+
+upload._IDLE_SECONDS = 0.05
+first = Run("first", "mlflow").train(3).end()
+until(lambda: not psutil.Process().children())
+second = Run("second", "mlflow").train(3).end()
+assert first.warnings == second.warnings == []
+print(first.id, second.id)
+""")
+    runs = map(client.get_run, done.stdout.decode().split())
+    assert [run.info.status for run in runs] == ["FINISHED", "FINISHED"]
+
+
 def test_a_helper_that_dies_costs_one_warning_and_no_wait():
     done = run_script("""
 run = Run(tracker="mlflow").train(5)
