@@ -15,14 +15,17 @@ from autopilot import journal
 from autopilot.cli import support
 from autopilot.config_loading import load_config
 from autopilot.core.errors import AutopilotError
+from autopilot.journal.io import is_live
 from autopilot.journal.verify import Replay
 from autopilot.journal.verify import replay as replay_records
 from autopilot.journal.what_if import WhatIf, what_if
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
+from autopilot.reports.overview import overview_of
 from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.terminal import print_summary, print_timeline
 
+_IN_A_TRACKER = ("mlflow:", "wandb:")
 _NO_PREDICTION = (
     "From there on the run would have gone differently, so the recorded curve no longer predicts "
     "anything: later decisions are only what these policies make of a run that they did not steer."
@@ -31,13 +34,18 @@ _NO_PREDICTION = (
 
 @contextlib.contextmanager
 def _journal_of(run: str) -> Iterator[Path]:
-    if not run.startswith(("mlflow:", "wandb:")):
+    if not run.startswith(_IN_A_TRACKER):
         yield journal.find(run)
         return
     from autopilot import trackers
 
     with tempfile.TemporaryDirectory() as folder:
         yield trackers.fetch_journal(run, Path(folder))
+
+
+def _is_live(run: str, path: Path) -> bool | None:
+    """Asked before the journal is read, since a run may end meanwhile. A tracker cannot tell."""
+    return None if run.startswith(_IN_A_TRACKER) else is_live(path.parent)
 
 
 @contextlib.contextmanager
@@ -65,6 +73,7 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
             with _while_output_is_read():
                 follow_journal(path, console)
         recorded, imagined = RunSummary(), RunSummary()
+        recorded.live = _is_live(run, path)
         result = replay_records(journal.read(path), recorded.add)
         alternative = what_if(journal.read(path), other, result, imagined.add) if other else None
     with _while_output_is_read():
@@ -84,6 +93,7 @@ def report(run: str, output: Path) -> None:
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")
+        summary.live = _is_live(run, path)
         for record in journal.read(path):
             summary.add(record)
         name = path.resolve().parent.name if Path(run).exists() else run
@@ -96,6 +106,7 @@ def _print_json(result: Replay, run: RunSummary, alternative: WhatIf | None) -> 
         "verified": result.verified,
         "steps": run.steps,
         "status": run.end.status if run.end else None,
+        "verdict": overview_of(run.verdict()),
         "decisions": alternative.decisions if alternative else result.decisions,
         "superseded": result.superseded,
         "difference": result.difference,

@@ -25,7 +25,7 @@ _NOT_SEARCHED = {"mlruns", "mlartifacts", "wandb", "site-packages", "node_module
 _PARTS_OF_A_RUN = {"checkpoints", "snapshots", "batches", "hangs", "best"}
 _COLOURS = {"bad": "red", "warn": "yellow", "good": "green"}
 _GAP = "  "
-_LEAST_CAUSE_WIDTH = 22
+_LEAST_CAUSE_WIDTH = 18
 _LEAST_NAME_WIDTH = 12
 
 
@@ -77,7 +77,9 @@ def _print_table(runs: list[tuple[str, Overview]]) -> None:
     console = support.console()
     metrics = Counter(name for _, overview in runs for name in overview.validation)
     metric = "val_loss" if "val_loss" in metrics or not metrics else metrics.most_common(1)[0][0]
-    rows = [["run", "status", "steps", wording.shorten(metric, 14) + " ", "acted", "cause"]]
+    rows = [
+        ["run", "verdict", "status", "steps", wording.shorten(metric, 14) + " ", "acted", "cause"]
+    ]
     rows += [_cells(name, overview, metric) for name, overview in runs]
     rows = [[wording.encodable(cell, console.encoding) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
@@ -92,7 +94,7 @@ def _print_table(runs: list[tuple[str, Overview]]) -> None:
     console.print(Text("\n").join(lines), soft_wrap=True)
     console.print(f"\n{wording.plural(len(runs), 'run')}: {counted}.", style="dim")
     legend = "acted: the number of interventions."
-    if any(row[3].endswith("*") for row in rows):
+    if any(row[4].endswith("*") for row in rows):
         legend += " *: of earlier weights than the last."
     console.print(legend, style="dim")
 
@@ -103,15 +105,16 @@ def _cells(name: str, overview: Overview, metric: str) -> list[str]:
         earlier = overview.validation_step != overview.weights_step
         value = wording.metric(metric, overview.validation[metric]) + ("*" if earlier else " ")
     counts = f"{overview.steps:,}", f"{overview.interventions:,}"
-    return [name, wording.words(overview.status), counts[0], value, counts[1], overview.cause]
+    status = wording.words(overview.status)
+    return [name, overview.level, status, counts[0], value, counts[1], overview.cause]
 
 
 def _line(row: list[str], widths: list[int], style: str) -> Text:
-    name, status, *numbers, cause = row
+    name, level, status, *numbers, cause = row
     name = _shorten_name(name, widths[0])
     line = Text(name + " " * (widths[0] - cell_len(name)) + _GAP, "bold" * (style == "bold"))
-    line.append(status.ljust(widths[1]), style)
-    for number, width in zip(numbers, widths[2:-1], strict=True):
+    line.append(level.ljust(widths[1]) + _GAP + status.ljust(widths[2]), style)
+    for number, width in zip(numbers, widths[3:-1], strict=True):
         line.append(_GAP + number.rjust(width))
     line.append(_GAP + wording.shorten(cause, widths[-1]))
     line.truncate(sum(widths) + len(_GAP) * (len(widths) - 1))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autopilot.core.actions.base import Action
-from autopilot.core.records import Decision, Outcome
+from autopilot.core.records import Decision, Outcome, Unprotected
 from autopilot.core.snapshot_index import SnapshotKey
 
 
@@ -76,6 +76,7 @@ class Warn:
     """Tell the user something that no decision depends on."""
 
     message: str
+    unprotected: Unprotected | None = None
 
 
 Command = (

@@ -214,7 +214,7 @@ class Engine:
                 self._detectors.switch_off(detector)
                 cause = f"{type(error).__name__}: {error}"
                 warning = f"the detector {detector.name} failed ({cause}) and is now off"
-                self._decider.emit(Warn(warning))
+                self._decider.emit(Warn(warning, unprotected="detector"))
                 continue
             if found is None:
                 continue

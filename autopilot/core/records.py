@@ -9,6 +9,8 @@ Kind = Literal[
 ]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
 Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
+# What went without protection: another optimizer's updates, the first updates, or one detector.
+Unprotected = Literal["optimizer", "start", "detector"]
 
 # What autopilot measures itself. Any other name in `Observation.metrics` is the user's.
 MEASURED = (
@@ -73,6 +75,7 @@ class Facts(TypedDict, total=False):
     batches: int
     decision: int
     error: str
+    of_restore: bool  # it was the restore that failed, and not another action of its decision
     rewind_schedule: bool  # as in the rollback that failed
 
 
@@ -232,6 +235,8 @@ class Note:
     step: int
     time: float
     message: str
+    unprotected: Unprotected | None = None  # set on a warning that says so
+    weights_file: str | None = None  # where the weights that the run ended with were saved
 
 
 @dataclass(slots=True)
@@ -242,6 +247,9 @@ class End:
     time: float
     status: Status
     message: str = ""
+    weights_finite: bool | None = None  # None where they could not be looked at
+    left_on_nan: bool = False  # the loop reported a loss that is not finite, and made no update
+    learning: dict[str, float] = field(default_factory=dict)  # the levels of the loss
 
 
 Record = Observation | Decision | Outcome | Start | Note | End

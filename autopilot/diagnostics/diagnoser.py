@@ -132,8 +132,5 @@ class Diagnoser:
             self._traces += 1
         if self.armed:
             cause.details["watching_until"] = self._trace_until
-            cause.advice.append(
-                f"Hooks are on until step {self._trace_until}, to name the source if it recurs."
-            )
         else:
             cause.advice.append("With pilot.step, the batch is run again to name the source.")

@@ -16,7 +16,7 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.json_numbers import NON_FINITE, from_plain, to_plain
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.core.redact import redact
-from autopilot.journal.migrations import upgraded
+from autopilot.journal.migrations import upgrade_failure, upgraded
 
 FILE_NAME = "decisions.jsonl"
 FORMAT = 2
@@ -97,6 +97,8 @@ def _observation(data: dict[str, Any]) -> Observation:
     except TypeError:
         metrics = {name: _number(name, value) for name, value in metrics.items()}
     facts = _check_facts(kind, from_plain(data["facts"])) if "facts" in data else {}
+    if kind == "failed":
+        upgrade_failure(facts)
     return Observation(kind, step, time + 0.0, metrics, facts)  # type: ignore[arg-type]
 
 

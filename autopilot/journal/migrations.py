@@ -2,12 +2,17 @@
 
 Format 2 only added fields (`Start.rules`; a decision's `policy`, `guard_inputs` and `effects`), and
 their defaults are right for format 1. `Start.format` keeps the number that was written.
+Format 3 has fields for what earlier ones said only in words, which are read here alone.
 """
 
 from typing import Any
 
-from autopilot.core.records import Decision, Record, Start
+from autopilot.core.records import Decision, Note, Record, Start
 from autopilot.core.state import StateError, migrate
+
+_WEIGHTS_NOTE = "the weights that the run ended with are in "
+_RESTORE_ERRORS = ("restoring a snapshot failed", "rollback failed", "restore_best failed")
+_TRACE_ADVICE = "Hooks are on"  # it only repeats the diagnosis's `watching_until`
 
 
 def upgraded(cls: type[Record], values: dict[str, Any]) -> dict[str, Any]:
@@ -25,4 +30,19 @@ def upgraded(cls: type[Record], values: dict[str, Any]) -> dict[str, Any]:
         for name in ("advice", "changes"):
             if isinstance(values.get(name), list):
                 values[name] = [str(item) for item in values[name]]
+        _drop_trace_advice(values.get("evidence"))
+    elif cls is Note and str(values["message"]).startswith(_WEIGHTS_NOTE):
+        values.setdefault("weights_file", str(values["message"]).removeprefix(_WEIGHTS_NOTE))
     return values
+
+
+def upgrade_failure(facts: dict[str, Any]) -> None:
+    """Completes the facts of an observation of the kind `failed`."""
+    if "of_restore" not in facts and facts.get("error", "").startswith(_RESTORE_ERRORS):
+        facts["of_restore"] = True
+
+
+def _drop_trace_advice(evidence: Any) -> None:
+    match evidence:
+        case {"diagnosis": {"advice": list(advice), "watching_until": _}}:
+            advice[:] = [line for line in advice if not str(line).startswith(_TRACE_ADVICE)]

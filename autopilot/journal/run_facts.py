@@ -9,10 +9,7 @@ from autopilot.journal.timeline import DiscardedSteps, Timeline
 
 # The kinds of observation whose metrics are charted. Others are for the engine alone.
 CHARTED_KINDS = ("step", "eval", "aside")
-WEIGHTS_NOTE = "the weights that the run ended with are in "  # a note's text, before the path
 _KEPT_VALIDATIONS = 2000
-# How the error of a restore that failed begins. The last two are in journals of format 1.
-_RESTORE_ERRORS = ("restoring a snapshot failed", "rollback failed", "restore_best failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +49,7 @@ class RunFacts:
         self.start: Start | None = None  # the latest; a scanned history has none
         self.end: End | None = None
         self.latest: Observation | None = None  # the newest step since the latest start
+        self.live: bool | None = None  # whether its process is running, where that is known
         self.steps = 0
         self.resumes = 0
         self.checkpoint_step: int | None = None  # of the newest checkpoint that autopilot wrote
@@ -86,16 +84,41 @@ class RunFacts:
                 self._note_skip(record)
         elif isinstance(record, Note) and record.topic == "checkpoint":
             self.checkpoint_step = record.step
-        elif isinstance(record, Note) and record.message.startswith(WEIGHTS_NOTE):
-            self.weights_file = record.message.removeprefix(WEIGHTS_NOTE)
+        elif isinstance(record, Note) and record.weights_file:
+            self.weights_file = record.weights_file
         return self.timeline.add(record)
 
+    @property
+    def status(self) -> str:
+        """The end record's. Without one it is `live`, `died`, or `running` if that is unknown."""
+        if self.end:
+            return self.end.status
+        return {True: "live", False: "died", None: "running"}[self.live]
+
+    def notes(self) -> list[Note]:
+        """The notes that still hold: a resume takes back those about the steps that it repeats."""
+        notes: list[Note] = []
+        for record in (event.record for event in self.timeline.in_order()):
+            if isinstance(record, Start):
+                notes = [note for note in notes if note.step <= record.step and record.step]
+            elif isinstance(record, Note):
+                notes.append(record)
+        return notes
+
+    def follows_from_dry_run(self, decision: Decision) -> bool:
+        """Whether a real run, having acted earlier, would not have come to this decision."""
+        if not (decision.dry_run and decision.intervention):
+            return False
+        counts = self.timeline.decision_counts()
+        return any(c.dry_run and c.intervention and c.first_step < decision.step for c in counts)
+
+    @property
     def discarded(self) -> list[tuple[int, int]]:
         """Pairs (restored step, last discarded step), in order and without overlap."""
         return self._discarded.ranges()
 
     def final_weights(self) -> FinalWeights:
-        applied, discarded = self._last_applied(self.steps), self.discarded()
+        applied, discarded = self._last_applied(self.steps), self.discarded
         step = self._weights_at(self.steps)
         kept = (
             validated
@@ -111,7 +134,7 @@ class RunFacts:
 
     def _weights_at(self, step: int) -> int:
         """The step whose weights the model holds after `step`, by the records so far."""
-        applied, discarded = self._last_applied(step), self.discarded()
+        applied, discarded = self._last_applied(step), self.discarded
         return discarded[-1][0] if discarded and discarded[-1][1] >= applied else applied
 
     def _note_skip(self, decision: Decision) -> None:
@@ -151,6 +174,4 @@ class RunFacts:
 
 def _is_failed_restore(failed: Observation) -> bool:
     """Whether it was the restore that failed, and not another action of the same decision."""
-    return "lost_snapshots" in failed.facts or failed.facts.get("error", "").startswith(
-        _RESTORE_ERRORS
-    )
+    return "lost_snapshots" in failed.facts or failed.facts.get("of_restore", False)

@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -48,6 +48,8 @@ class _Entry:
     run: ProtectedRun | None = None
     settled: bool = False  # it has a run, its own pilot, or a reason to have neither
     updates: int = 0
+    intrudes_on: list[ProtectedRun] = field(default_factory=list)  # having no run of its own
+    held_back: int = 0  # updates that it made before it got a run
     first_update: int = 0  # these two count the updates of all optimizers
     last_update: int = 0
     superseded: bool = False  # closed for idleness once; if it came back, it is not closed again
@@ -87,6 +89,7 @@ class OptimizerWatch:
         self._latest_built = self._clock
         for run in self._runs():
             run.save_best_weights()
+            run.expect(optimizer)
 
     def before_update(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> bool:
         """Returns whether it has opened a run. With `scaler`, the optimizer's own call follows."""
@@ -106,6 +109,8 @@ class OptimizerWatch:
                     self._close_superseded(entry)
                 if entry.updates == _SHORT_RUN_UPDATES:
                     self._recent.clear()
+            for other in entry.intrudes_on:
+                other.note_foreign_update()
             return opened
         return False
 
@@ -166,6 +171,7 @@ class OptimizerWatch:
                 "the script builds many short-lived optimizers, so from here on each runs "
                 f"unprotected until its update {_SHORT_RUN_UPDATES}"
             )
+            entry.held_back = entry.updates
             return False
         run = None
         try:
@@ -174,8 +180,16 @@ class OptimizerWatch:
             run = ProtectedRun(session, trackers)
             if entry.first is not None:
                 run.continue_update(entry.first)
+            if entry.held_back:
+                run.record_unprotected(
+                    "start", f"its first {entry.held_back} updates went unwatched"
+                )
         except Exception as error:
-            notices().unprotected(type(optimizer).__name__, error)
+            name = type(optimizer).__name__
+            notices().unprotected(name, error)
+            entry.intrudes_on = [one for one in self._runs() if one.shares_weights_with(optimizer)]
+            for other in entry.intrudes_on:
+                other.record_unprotected("optimizer", f"{name} trained this model unprotected")
         self._settle(entry, run)
         return run is not None
 

@@ -8,13 +8,19 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.optim import Optimizer
+
 from autopilot.core.config.trackers import Trackers
+from autopilot.core.errors import AutopilotError
+from autopilot.core.records import Unprotected
 from autopilot.launcher.first_update import FirstUpdate
 from autopilot.launcher.script_metrics import ScriptMetrics
 from autopilot.runtime.launched import LaunchedSession
 from autopilot.runtime.session import Session
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
+from autopilot.training.optimizer_state import parameters_of
+from autopilot.training.refusals import refuse_unserved
 
 MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
@@ -39,6 +45,7 @@ class ProtectedRun:
         self._saved_best: tuple[int, float] | None = None
         self._write_after = 0.0
         self._pinned: Session | None = None  # while it has best weights that are not on disk
+        self._outlives_optimizer: Session | None = None
         # On several ranks only one finishes W&B's run, and a trainer's callback closes in time.
         publishes = trackers.auto or trackers.wandb is not None
         self._awaits_wandb = publishes and close is None and session.world_size == 1
@@ -51,6 +58,26 @@ class ProtectedRun:
 
     def continue_update(self, first: FirstUpdate) -> None:
         self._launched.continue_update(first, first.clips)
+
+    def expect(self, optimizer: Optimizer) -> None:
+        """Stays open to judge the weights that an optimizer leaves, if it cannot be guarded."""
+        if (session := self._open_session()) and self.shares_weights_with(optimizer):
+            try:
+                refuse_unserved(session.objects.model, optimizer)
+            except AutopilotError:
+                self._outlives_optimizer = session
+
+    def shares_weights_with(self, optimizer: Optimizer) -> bool:
+        session = self._open_session()
+        own = set(map(id, session.objects.optimized())) if session else set()
+        return not own.isdisjoint(map(id, parameters_of(optimizer)))
+
+    def record_unprotected(self, part: Unprotected, message: str) -> None:
+        self._launched.record_unprotected(part, message)
+
+    def note_foreign_update(self) -> None:
+        if session := self._open_session():
+            session.note_foreign_update()
 
     def before_update(self) -> None:
         if session := self._open_session():
@@ -88,7 +115,7 @@ class ProtectedRun:
         if close := self._close():
             with contextlib.suppress(SystemExit):  # for a SIGTERM that came at the very end
                 close(error)
-        self._pinned = None
+        self._pinned = self._outlives_optimizer = None
 
     def close_for_now(self, error: BaseException | None = None) -> None:
         """Closes a run that seems to be over. If its optimizer steps again, a new run opens."""

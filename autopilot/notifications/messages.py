@@ -3,18 +3,23 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from autopilot.core.records import Decision, End, Outcome, Record
+from autopilot.core.records import Decision, End, Record
 from autopilot.core.registry import DETECTORS
-from autopilot.journal.timeline import Timeline, end_status, is_informational
+from autopilot.journal.timeline import end_status, is_informational
 from autopilot.reports import wording
+from autopilot.reports.run_summary import RunSummary
+from autopilot.reports.verdict import Level, RunVerdict
 
-EventName = Literal["gave_up", "stopped", "crashed", "hang", "mistake", "intervention"]
+EventName = Literal[
+    "gave_up", "stopped", "crashed", "needs_attention", "hang", "mistake", "intervention"
+]
 
 _MAX_TEXT = 400  # characters of each part; a phone shows little more
 _HEADLINES: dict[EventName, str] = {
     "gave_up": "gave up",
     "stopped": "was stopped",
     "crashed": "crashed",
+    "needs_attention": "needs attention, after it ended",
     "hang": "hangs",
     "mistake": "has a mistake in its training code",
     "intervention": "needed an intervention",
@@ -36,11 +41,13 @@ class Message:
     dry_run: bool = False
     link: str = ""
     omitted: int = 0  # earlier messages that the rate limit held back
+    verdict: str = ""  # its label, once the run is over
+    level: Level | None = None
 
     @property
     def is_final(self) -> bool:
         """Whether the run is over."""
-        return self.event in _ENDINGS.values() and not self.dry_run
+        return self.level is not None
 
     @property
     def title(self) -> str:
@@ -50,6 +57,7 @@ class Message:
     @property
     def body(self) -> str:
         lines = {
+            "Verdict": self.verdict,
             "Cause": f"{self.detector}: {self.cause}" if self.detector else self.cause,
             "Would have" if self.dry_run else "Done": self.action,
             "Advice": self.advice,
@@ -65,29 +73,46 @@ class Message:
 class MessagePicker:
     """Follows a run's records, and returns a message for those that someone should hear of."""
 
-    def __init__(self, run: str) -> None:
-        self._run = wording.clean(run)
-        self._timeline = Timeline()
+    def __init__(self, name: str, run: RunSummary) -> None:
+        """`run` must have been given each record before `pick` is."""
+        self._name, self._run = wording.clean(name), run
         self._named_mistakes: set[str] = set()
-        self._told_of_end = False  # a stop is told when it is decided, maybe long before `close`
+        self._told_level: Level | None = None  # a stop is told at once, maybe long before `close`
 
     def pick(self, record: Record) -> Message | None:
-        if isinstance(record, Decision | Outcome):
-            self._timeline.add(record)
-        message = None
-        if isinstance(record, Decision) and (event := self._event_of(record)):
-            cause = ". ".join(filter(None, (record.message, wording.cause(record))))
-            message = Message(event, self._run, record.step, _short(cause), record.detector)
-            message.action, message.dry_run = _short(wording.done(record)), record.dry_run
-            message.advice = _short(next(iter(wording.advice(record)), ""))
-        elif isinstance(record, End) and record.status in _ENDINGS and not self._told_of_end:
-            message = Message(
-                _ENDINGS[record.status], self._run, record.step, _short(record.message)
-            )
-        self._told_of_end |= message is not None and message.is_final
+        if isinstance(record, Decision):
+            return self._about_decision(record)
+        return self._about_end(record) if isinstance(record, End) else None
+
+    def _about_decision(self, decision: Decision) -> Message | None:
+        if (event := self._event_of(decision)) is None:
+            return None
+        cause = ". ".join(filter(None, (decision.message, wording.cause(decision))))
+        message = Message(event, self._name, decision.step, _short(cause), decision.detector)
+        message.action, message.dry_run = _short(wording.done(decision)), decision.dry_run
+        message.advice = _short(next(iter(wording.advice(decision)), ""))
+        if (status := end_status(decision)) and not decision.dry_run:
+            return self._with_verdict(message, self._run.verdict((status, decision.message)))
+        return message
+
+    def _about_end(self, end: End) -> Message | None:
+        verdict = self._run.verdict()
+        if end.status in _ENDINGS and self._told_level is None:
+            event, cause = _ENDINGS[end.status], end.message
+        elif verdict.level == "bad" and self._told_level != "bad":
+            event, cause = "needs_attention", verdict.cause
+        else:
+            return None
+        return self._with_verdict(Message(event, self._name, end.step, _short(cause)), verdict)
+
+    def _with_verdict(self, message: Message, verdict: RunVerdict) -> Message:
+        message.verdict, message.level = verdict.label, verdict.level
+        self._told_level = verdict.level
         return message
 
     def _event_of(self, decision: Decision) -> EventName | None:
+        if self._run.follows_from_dry_run(decision):
+            return None
         if status := end_status(decision):
             return status
         if decision.detector == "hang":
@@ -98,7 +123,7 @@ class MessagePicker:
             return "mistake" if is_new else None
         if decision.detector == "operator" or is_informational(decision):
             return None
-        event = self._timeline.find(decision.id)
+        event = self._run.timeline.find(decision.id)
         opens_episode = event is not None and event.opener is None
         return "intervention" if decision.intervention and opens_episode else None
 

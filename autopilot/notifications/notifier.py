@@ -21,6 +21,7 @@ from autopilot.notifications.senders import (
     SendError,
     make_sender,
 )
+from autopilot.reports.run_summary import RunSummary
 
 VARIABLE = "AUTOPILOT_NOTIFY"
 _LIMIT, _LIMIT_SECONDS = 5, 3600.0  # of each kind of event; the end of a run is always sent
@@ -41,10 +42,11 @@ class Notifier:
         self,
         addresses: Sequence[str],
         run_dir: Path,
+        run: RunSummary,
         link: Callable[[], str | None],
         warn: Callable[[str], None],
     ) -> None:
-        self._picker = MessagePicker(run_dir.name)
+        self._picker = MessagePicker(run_dir.name, run)
         self._sent_at: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_LIMIT))
         self._omitted = 0
         self._pid = os.getpid()

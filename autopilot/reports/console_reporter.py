@@ -9,6 +9,7 @@ from autopilot.core.detectors import mistakes
 from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.journal.timeline import adds_information, is_informational
 from autopilot.reports import wording
+from autopilot.reports.learning import Learning
 from autopilot.reports.progress_line import ProgressLine
 from autopilot.reports.rate_limiter import RateLimiter
 from autopilot.reports.run_summary import RunSummary
@@ -18,6 +19,7 @@ from autopilot.reports.validation_line import ValidationLine
 _VALIDATION_BURST = 30  # validations that each get a line, however fast they come
 _VALIDATION_SECONDS = 5.0
 _PLAIN_SECONDS = (5.0, 60.0)  # between progress lines in a log: at first, and at most
+_LEARNING_GROWTH = 1.05  # the loss is judged anew when the run is longer by this factor
 _WATCH_STEPS = 200  # how long the progress line names a decision that has no outcome yet
 
 
@@ -50,6 +52,7 @@ class ConsoleReporter:
         self._repeats = RateLimiter()
         self._advised: set[str] = set()
         self._open_decision: Decision | None = None
+        self._learning, self._learning_due = Learning(), 0.0
         self._mistake = ""  # the latest that was found in the script; unlike a fault, it stays
 
     def banner(self, lines: list[str]) -> None:
@@ -127,7 +130,13 @@ class ConsoleReporter:
             return f"watching {wording.clean(self._open_decision.detector)}"
         if not math.isfinite(seen.metrics.get("loss", 0.0)):
             return "not finite"
-        return f"reported {self._mistake}" if self._mistake else "healthy"
+        if self._mistake:
+            return f"reported {self._mistake}"
+        if seen.step >= self._learning_due:
+            self._learning, self._learning_due = self._run.learning(), _LEARNING_GROWTH * seen.step
+        if self._learning.at_chance:
+            return "at chance"
+        return "healthy" if self._learning.has_learned else "no fault"
 
     def _tell_decision(self, decision: Decision) -> None:
         if decision.detector in mistakes.NAMES:
@@ -135,7 +144,7 @@ class ConsoleReporter:
         informational = is_informational(decision)
         if not informational and decision.detector != "operator":
             self._open_decision = decision
-        if not self._repeats.due(decision):
+        if self._run.follows_from_dry_run(decision) or not self._repeats.due(decision):
             return
         seen, held = self._repeats.so_far(decision)
         rows = [("cause", cause)] if (cause := wording.cause(decision)) else []
@@ -144,6 +153,8 @@ class ConsoleReporter:
             advice = [line for line in wording.advice(decision)[:2] if line not in self._advised]
             self._advised.update(advice)
             rows += [("advice", line) for line in advice]
+        if decision.dry_run and decision.intervention:
+            rows.append(("note", "what follows from not acting is only in the journal"))
         if held:
             rows.append(("repeats", f"{seen:,} so far; {held:,} are only in the journal"))
         head = f"step {decision.step:,}: {decision.detector}: {decision.message}"
@@ -160,11 +171,14 @@ class ConsoleReporter:
             and adds_information(decision := event.decision, outcome)
             and self._repeats.due(outcome)
         ):
+            result, good = wording.words(outcome.verdict), recovered
+            if recovered and self._run.learning().at_chance:
+                result, good = "stable, but at chance", False
             head = (
-                f"step {outcome.step:,}: {wording.words(outcome.verdict)} "
+                f"step {outcome.step:,}: {result} "
                 f"({decision.detector} at step {decision.step:,}): {outcome.message}"
             )
-            self._stderr.say(wording.clean(head.rstrip(": ")), tone="good" if recovered else "warn")
+            self._stderr.say(wording.clean(head.rstrip(": ")), tone="good" if good else "warn")
 
     def _tell_note(self, note: Note) -> None:
         if note.topic == "checkpoint":

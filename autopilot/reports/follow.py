@@ -10,6 +10,7 @@ from rich.text import Text
 
 from autopilot.core.records import Observation, Outcome, Record
 from autopilot.journal import JournalError, Tail
+from autopilot.journal.io import is_live
 from autopilot.journal.timeline import Event, adds_information
 from autopilot.reports import wording
 from autopilot.reports.chart import print_chart
@@ -23,7 +24,7 @@ _SILENT_STEPS = 20  # a pause is flagged once it exceeds both this many steps an
 
 
 def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> RunSummary:
-    """Prints the run so far, then each new record, until the end record. A killed run has none."""
+    """Prints the run so far, then each new record, until the run ends or its process is gone."""
     run, tail = RunSummary(), Tail(Path(journal_path))
     for record in _new_records(tail):
         run.add(record)
@@ -31,13 +32,15 @@ def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> 
     printer = _LivePrinter(run, console)
     next_plain = 0.0
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        while run.end is None:
+        while run.end is None and run.live is not False:
             if console.is_interactive:
                 live.update(_status(run), refresh=True)
             elif monotonic() >= next_plain:
                 next_plain = monotonic() + _PLAIN_SECONDS
                 console.print(_status(run))
             sleep(poll_seconds)
+            # Asked first, since a run writes its end before it lets go of the folder.
+            run.live = is_live(tail.path.parent)
             for record in _new_records(tail):
                 run.add(record)
                 printer.tell(record)

@@ -5,7 +5,7 @@ from typing import Any
 from autopilot.core.records import Decision
 from autopilot.journal.timeline import DecisionCount, Event, Timeline
 from autopilot.reports import wording
-from autopilot.reports.repeats import group_repeats
+from autopilot.reports.repeats import group_episodes
 
 _FULL_REPEATS = 5
 _MAX_EARLIER = 5  # of an episode's earlier decisions, the latest so many are listed
@@ -16,19 +16,17 @@ _TONES = {"recovered": "good", "worse": "bad", "gave_up": "bad"}
 
 def cards_and_marks(timeline: Timeline) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The template's data for the cards, and the script's data for the marks."""
-    episodes = timeline.episodes()
-    earlier = {episode.last.order: episode.earlier for episode in episodes}
     cards, marks = [], []
-    for number, group in enumerate(group_repeats([e.last for e in episodes], _FULL_REPEATS), 1):
+    for number, episodes in enumerate(group_episodes(timeline, _FULL_REPEATS), 1):
+        group = [episode.last for episode in episodes]
         total = timeline.count_group(group, episodes=True)
-        several = total.count > 1
-        body = _several(group, total) if several else _single(group[0], earlier[group[0].order])
+        body = _several(group, total) if total.count > 1 else _single(group[0], episodes[0].earlier)
         cards.append(_heading(group[0], total) | body)
         marks += [
-            _mark(event.decision, number if event is last else None)
-            for last in group
-            if not last.superseded
-            for event in (*earlier[last.order], last)
+            _mark(event.decision, number if event is episode.last else None)
+            for episode in episodes
+            if not episode.last.superseded
+            for event in (*episode.earlier, episode.last)
         ]
     return cards, marks
 

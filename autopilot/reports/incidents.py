@@ -1,19 +1,21 @@
 """Tells what happened in a run in plain words: one incident for each kind of episode."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from autopilot.core.records import Decision
-from autopilot.journal.timeline import Episode, Event, Timeline, end_status, is_informational, kind
+from autopilot.journal.run_facts import RunFacts
+from autopilot.journal.timeline import Episode, Event, end_status, is_informational
 from autopilot.reports import wording
+from autopilot.reports.learning import Learning
+from autopilot.reports.repeats import group_episodes
 
 # The most serious comes first.
 State = Literal["gave_up", "unresolved", "alert", "stopped", "repaired", "steered", "noted"]
 
 _MAX_PART = 400  # characters of a message or a cause
-# A diagnosis lists this among its advice, but it is of no use for the next run.
-_ABOUT_THIS_RUN = "Hooks are on"
+# The detectors and kinds of finding that say only that the loss is not falling.
+_FLAT_LOSS = {"stall": "never_learned", "slow_convergence": "slow"}
 _OUTCOMES = {
     "recovered": "The run recovered",
     "recurred": "The fault came back",
@@ -32,51 +34,67 @@ class Incident:
     advice: list[str]
 
 
-def incidents(timeline: Timeline) -> list[Incident]:
+def incidents(facts: RunFacts, learning: Learning) -> list[Incident]:
     """The run's incidents: the most serious first, and otherwise in the order that they began."""
-    by_kind: dict[Hashable, list[Episode]] = {}
-    last_intervention: dict[str, Event] = {}
-    for episode in timeline.episodes():
-        if not episode.last.superseded:
-            by_kind.setdefault(kind(episode.last.record), []).append(episode)
-            if episode.last.decision.acted:
-                last_intervention[episode.last.decision.detector] = episode.last
+    groups = []
+    for group in group_episodes(facts.timeline, shown=0):
+        first = group[0].last
+        if not (first.superseded or facts.follows_from_dry_run(first.decision)):
+            # A dry run's repeats, too, follow from not having acted.
+            would_have_acted = first.decision.dry_run and first.decision.intervention
+            groups.append(group[:1] if would_have_acted else group)
+    lasts = sorted((group[-1].last for group in groups), key=lambda event: event.order)
+    last_acted = {event.decision.detector: event for event in lasts if event.decision.acted}
     found = []
-    for alike in by_kind.values():
-        episode, decision = alike[-1], alike[-1].last.decision
-        total = timeline.count_group([one.last for one in alike], episodes=True)
+    for group in groups:
+        episode, decision = group[-1], group[-1].last.decision
+        total = facts.timeline.count_group([one.last for one in group], episodes=True)
         where = wording.span(total.first_step, total.last_step).capitalize()
         times = f", {total.count:,} times. The last time" if total.count > 1 else ""
         detector = wording.words(decision.detector)
-        state = _state(decision, last_intervention.get(decision.detector))
+        state = _state(decision, last_acted.get(decision.detector), learning)
         diagnosed = _latest_diagnosed(episode)
-        parts = [wording.cause(diagnosed), _what_was_done(episode), _how_it_went(episode.last)]
+        went = _how_it_went(episode.last, learning)
+        parts = [wording.cause(diagnosed), _what_was_done(episode), went]
         seen = wording.shorten(decision.message, _MAX_PART)
         sentences = [f"{where}, {detector}{times}: {seen}", *filter(None, parts)]
         text = " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences)
         advice = [] if state == "noted" else wording.advice(diagnosed)
-        advice = [line for line in advice if not line.startswith(_ABOUT_THIS_RUN)]
         found.append(Incident(state, detector, text, advice))
     return sorted(found, key=lambda incident: get_args(State).index(incident.state))
 
 
-def _state(decision: Decision, last_intervention: Event | None) -> State:
+def _state(decision: Decision, last_acted: Event | None, learning: Learning) -> State:
     """A fault counts as repaired if its detector's last intervention worked, whatever preceded."""
-    if is_informational(decision):
+    if is_informational(decision) or _is_flat_by_nature(decision, learning):
         return "noted"
-    if not decision.acted or last_intervention is None:
+    if not decision.acted or last_acted is None:
         return "alert"
     if status := end_status(decision):
         return status
     if decision.detector == "operator":
         return "steered"
-    last = last_intervention.decision
+    return "repaired" if _worked(last_acted, learning) else "unresolved"
+
+
+def _is_flat_by_nature(decision: Decision, learning: Learning) -> bool:
+    """Whether it is an alert about a flat loss, in a run whose loss has no reason to fall."""
+    flat = decision.evidence.get("kind", "") == _FLAT_LOSS.get(decision.detector)
+    expected = learning.began_trained or learning.objective_moves
+    return flat and expected and not decision.intervention
+
+
+def _worked(event: Event, learning: Learning) -> bool:
+    """An outcome judges only the next few steps, so the rest of the run can overrule it."""
+    decision = event.decision
+    rolled_back = decision.restored_step is not None
+    if learning.ended_at_chance or (rolled_back and learning.lost_its_gain):
+        return False
+    skipped = decision.actions == ["skip_step"]
     # One skipped update harms nothing, so it needs no outcome, which the run's end can cut off.
-    lone_skip = last.actions == ["skip_step"] and not last_intervention.after
-    worked = last_intervention.verdict == "recovered" or (
-        lone_skip and not last_intervention.outcome
-    )
-    return "repaired" if worked else "unresolved"
+    if event.verdict == "recovered" or (skipped and not (event.after or event.outcome)):
+        return True
+    return (rolled_back or skipped) and learning.is_at_its_best_after(decision.step)
 
 
 def _latest_diagnosed(episode: Episode) -> Decision:
@@ -105,9 +123,14 @@ def _what_was_done(episode: Episode) -> str:
     return f"after {' and '.join(before)}, autopilot {done}" if before else f"autopilot {done}"
 
 
-def _how_it_went(event: Event) -> str:
+def _how_it_went(event: Event, learning: Learning) -> str:
     if event.outcome is None or "stop" in event.decision.actions:
         return ""
+    worked = _worked(event, learning)
+    if event.verdict == "recovered" and not worked:
+        return "That ended the fault, but the run did not go on to learn"
+    if event.verdict in ("no_effect", "worse") and worked and event.outcome.restored_step is None:
+        return "The run recovered, though not at once"
     text = _OUTCOMES.get(event.outcome.verdict, wording.words(event.outcome.verdict))
     if event.outcome.verdict == "recurred":
         text += f" at step {event.outcome.step:,}"

@@ -18,7 +18,7 @@ from autopilot.reports import wording
 from autopilot.reports.verdict import Level, RunVerdict, judge
 
 OVERVIEW_FILE = "overview.json"
-_FORMAT = 1
+_FORMAT = 2  # raised when the verdict's rules change, so that older runs are judged anew
 _CHECKED_BYTES = 1 << 15  # at each end of the journal
 
 
@@ -41,13 +41,13 @@ class Overview:
 _parse = TypeAdapter(Overview).validate_python
 
 
-def save_overview(run_dir: Path, verdict: RunVerdict, steps: int) -> None:
+def save_overview(run_dir: Path, verdict: RunVerdict) -> None:
     """Stores the overview of a run that has ended. It is only a cache, so this never fails."""
     with contextlib.suppress(OSError, TypeError):
         stored = {
             "format": _FORMAT,
             "journal": _fingerprint(run_dir / FILE_NAME),
-            "overview": to_plain(asdict(_from_verdict(verdict, steps))),
+            "overview": to_plain(asdict(overview_of(verdict))),
         }
         (run_dir / OVERVIEW_FILE).write_bytes(orjson.dumps(stored))
 
@@ -81,14 +81,14 @@ def _from_journal(run_dir: Path) -> Overview:
         facts.add(record)
     if facts.start is None and not damage:
         return _starting_or_damaged(run_dir, "the journal has no start")
-    live = None if facts.end else was_live or is_live(run_dir)
-    verdict = judge(facts, live)
+    facts.live = was_live or is_live(run_dir)
+    verdict = judge(facts)
     if damage:
         return _damaged(f"journal {damage[0]}", facts.steps, verdict.interventions)
-    return _from_verdict(verdict, facts.steps)
+    return overview_of(verdict)
 
 
-def _from_verdict(verdict: RunVerdict, steps: int) -> Overview:
+def overview_of(verdict: RunVerdict) -> Overview:
     validation = verdict.final.validation
     return Overview(
         status=verdict.status,
@@ -96,7 +96,7 @@ def _from_verdict(verdict: RunVerdict, steps: int) -> Overview:
         verdict=verdict.label,
         reason=verdict.reason,
         cause=verdict.cause,
-        steps=steps,
+        steps=verdict.steps,
         interventions=verdict.interventions,
         weights_step=verdict.final.step,
         validation_step=validation.step if validation else None,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from autopilot.core.records import Decision
-from autopilot.journal.timeline import Event, kind
+from autopilot.journal.timeline import Episode, Event, Timeline, kind
 
 
 def group_repeats(events: Iterable[Event], shown: int) -> list[list[Event]]:
@@ -24,6 +24,13 @@ def group_repeats(events: Iterable[Event], shown: int) -> list[list[Event]]:
             rest[key] = [event]
             groups.append(rest[key])
     return groups
+
+
+def group_episodes(timeline: Timeline, shown: int) -> list[list[Episode]]:
+    """As `group_repeats`, for the episodes, whose kind is that of their last decision."""
+    episodes = {episode.last.order: episode for episode in timeline.episodes()}
+    groups = group_repeats((episode.last for episode in episodes.values()), shown)
+    return [[episodes[event.order] for event in group] for group in groups]
 
 
 def shown_in_full(decision: Decision, usual: int) -> int:

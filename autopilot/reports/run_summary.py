@@ -4,13 +4,14 @@ import copy
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from operator import itemgetter
 
 import numpy as np
 
 from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
-from autopilot.journal.timeline import Timeline
+from autopilot.reports.learning import Learning
 from autopilot.reports.series import LAST, Series
 from autopilot.reports.summary import Summary
 from autopilot.reports.verdict import RunVerdict, judge
@@ -21,11 +22,13 @@ _FULL_DETAIL_DECISIONS = 32  # the steps around so many decisions are never down
 _FULL_DETAIL_STEPS = 40  # on each side
 
 
-class RunSummary:
-    """A run so far, in bounded memory. One thread adds observations; any may add the rest."""
+class RunSummary(RunFacts):
+    """A run's facts with its curves. One thread adds observations; any may add the rest."""
 
     def __init__(self) -> None:
-        self._facts = RunFacts()
+        super().__init__()
+        # The loss of a guess and the number of objectives, which only the live run can measure.
+        self.measure_task: Callable[[], tuple[float, int]] = lambda: (math.nan, 1)
         self._earlier_seconds = 0.0
         self._bests: deque[tuple[float, int]] = deque(maxlen=1000)
         self._waiting: list[Observation] = []
@@ -33,50 +36,20 @@ class RunSummary:
         self._full_detail: list[tuple[int, int]] = []
         self._lock = threading.RLock()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record) -> bool:
         if isinstance(record, Observation):
             if record.kind in CHARTED_KINDS:
                 self._waiting.append(record)
-            if record.kind == "step":  # no lock, since this runs on every update
-                self._facts.add(record)
-            else:
-                with self._lock:
-                    self._facts.add(record)
             if len(self._waiting) >= _BLOCK:
                 self._extend_curves()
-            return
+            if record.kind == "step":  # no lock, since this runs on every update
+                return RunFacts.add(self, record)
         with self._lock:
             if isinstance(record, Start):
-                self._resume(record)
+                self._rewind_curves(record)
             elif isinstance(record, Decision):
                 self._keep_in_full_detail(record.step)
-            self._facts.add(record)
-
-    @property
-    def start(self) -> Start | None:
-        """The latest start record. A scanned history has none."""
-        return self._facts.start
-
-    @property
-    def end(self) -> End | None:
-        return self._facts.end
-
-    @property
-    def latest(self) -> Observation | None:
-        """The newest step since the latest start."""
-        return self._facts.latest
-
-    @property
-    def steps(self) -> int:
-        return self._facts.steps
-
-    @property
-    def resumes(self) -> int:
-        return self._facts.resumes
-
-    @property
-    def timeline(self) -> Timeline:
-        return self._facts.timeline
+            return super().add(record)
 
     @property
     def seconds(self) -> float:
@@ -85,12 +58,6 @@ class RunSummary:
         if not (self.start and self.start.time and last):
             return self._earlier_seconds
         return self._earlier_seconds + max(0.0, last.time - self.start.time)
-
-    @property
-    def discarded(self) -> list[tuple[int, int]]:
-        """Pairs (restored step, last discarded step), in order and without overlap."""
-        with self._lock:
-            return self._facts.discarded()
 
     @property
     def wants_perplexity(self) -> bool:
@@ -108,26 +75,30 @@ class RunSummary:
             self._extend_curves()
             return {name: series.copy() for name, series in self._series.items() if len(series)}
 
-    def verdict(self, live: bool | None = None) -> RunVerdict:
-        """The verdict so far. `live` says whether a run without an end is going, if known."""
+    def learning(self) -> Learning:
+        """How the loss has gone so far."""
         with self._lock:
-            return judge(self._facts, live)
+            self._extend_curves()
+            loss = self._series.get("loss", Series())
+            sign = -1 if self.latest and "maximize" in self.latest.facts else 1
+            return Learning.measure(loss, sign, self.discarded, *self.measure_task())
 
-    def summary(
-        self, live: bool | None = None, ending: tuple[Status, str] | None = None
-    ) -> Summary:
-        """The summary so far. `ending` is the status and reason of a stopped, unclosed run."""
+    def verdict(self, ending: tuple[Status, str] | None = None) -> RunVerdict:
+        """The verdict so far. `ending` is the status and reason of a stopped, unclosed run."""
         with self._lock:
-            facts = copy.copy(self._facts)
-            if ending and not facts.end:
-                facts.end = End(facts.steps, 0.0, *ending)
+            return judge(self._as_ended(ending))
+
+    def summary(self, ending: tuple[Status, str] | None = None) -> Summary:
+        """What `pilot.summary()` returns. `ending` is as for `verdict`."""
+        with self._lock:
+            facts = self._as_ended(ending)
             series, counts = self.series(), self.timeline.decision_counts()
             step_time = series["step_time"].mean() if "step_time" in series else None
             tokens = series["tokens"].mean() if "tokens" in series else None
             best_val_loss, best_step = self.best or (None, None)
             notes = (event.record for event in self.timeline.in_order())
             warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
-            verdict = judge(facts, live)
+            verdict = judge(facts)
             restored = verdict.final.step if verdict.final.restored else None
             own = {k: _reading(one, restored) for k, one in series.items() if k not in MEASURED}
             episodes = self.timeline.episode_counts()
@@ -153,6 +124,13 @@ class RunSummary:
                 metric_steps={name: step for name, (step, _) in own.items()},
                 verdict=verdict,
             )
+
+    def _as_ended(self, ending: tuple[Status, str] | None) -> RunFacts:
+        if self.end or not ending:
+            return self
+        facts = copy.copy(self)
+        facts.end = End(self.steps, 0.0, *ending, learning=self.learning().stored())
+        return facts
 
     def _extend_curves(self) -> None:
         with self._lock:
@@ -187,7 +165,7 @@ class RunSummary:
         if not covered and len(ranges) < _FULL_DETAIL_DECISIONS:
             ranges.append((step - _FULL_DETAIL_STEPS, step + _FULL_DETAIL_STEPS))
 
-    def _resume(self, start: Start) -> None:
+    def _rewind_curves(self, start: Start) -> None:
         self._extend_curves()
         self._earlier_seconds = self.seconds
         for series in self._series.values():

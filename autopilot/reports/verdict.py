@@ -2,6 +2,8 @@
 
 It says which weights the user is left with, whether the run needs a look and why, what happened,
 and what to change next time. All of its text is single lines, cleaned by `wording.clean`.
+It is good only if the run ended normally, with finite weights, protected throughout, and having
+learned, where its loss can show that.
 """
 
 import math
@@ -9,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
-from autopilot.core.records import Note
-from autopilot.journal.run_facts import WEIGHTS_NOTE, FinalWeights, RunFacts
+from autopilot.journal.run_facts import FinalWeights, RunFacts
 from autopilot.reports import wording
 from autopilot.reports.incidents import Incident, State, incidents
+from autopilot.reports.learning import Learning
 
 Level = Literal["bad", "warn", "good"]
 
@@ -46,16 +48,19 @@ class RunVerdict:
     happened: list[str]  # a few sentences for each incident, the most serious first
     advice: list[str]  # what to change next time
     final: FinalWeights
+    steps: int
     interventions: int
 
 
-def judge(facts: RunFacts, live: bool | None = None) -> RunVerdict:
-    """The verdict on a run. `live` says whether one without an end is still going, if known."""
-    status = facts.end.status if facts.end else {True: "live", False: "died", None: "running"}[live]
-    found, final = incidents(facts.timeline), facts.final_weights()
+def judge(facts: RunFacts) -> RunVerdict:
+    """The verdict on a run. It reads no step but the last, so that every view can afford it."""
+    status, final = facts.status, facts.final_weights()
+    learning = Learning.from_stored(facts.end.learning if facts.end else {})
+    found = incidents(facts, learning)
     level, label, reason, cause = (
-        _serious_trouble(facts, status, final, found)
-        or _doubts(facts, status, found)
+        _bad_ending(facts, found)
+        or _bad_model(facts, final, learning)
+        or _doubts(facts, found)
         or _all_is_well(status, found)
     )
     interventions, episodes = (
@@ -74,6 +79,7 @@ def judge(facts: RunFacts, live: bool | None = None) -> RunVerdict:
         happened=[incident.text for incident in found] + _remarks(facts),
         advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
         final=final,
+        steps=facts.steps,
         interventions=interventions,
     )
 
@@ -89,13 +95,8 @@ def headline(status: str, steps: int, interventions: int, episodes: int) -> str:
 _Grade = tuple[Level, str, str, str]  # level, label, reason and cause
 
 
-def _serious_trouble(
-    facts: RunFacts, status: str, final: FinalWeights, found: list[Incident]
-) -> _Grade | None:
-    message = wording.shorten(facts.end.message, 400) if facts.end else ""
-    # After an overflow, the GradScaler has skipped the update itself.
-    last = facts.latest if facts.latest and not facts.latest.facts.get("overflow") else None
-    loss = last.metrics.get("loss", 0.0) if last else 0.0
+def _bad_ending(facts: RunFacts, found: list[Incident]) -> _Grade | None:
+    status, message = facts.status, wording.shorten(facts.end.message, 400) if facts.end else ""
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
@@ -104,27 +105,70 @@ def _serious_trouble(
     elif status == "died":
         reason = "the process is gone and recorded no end, as after a kill"
         cause = ", ".join([*_detectors(found, "unresolved", "alert"), "no end recorded"])
-    elif final.validation and (names := final.validation.non_finite()):
-        cause = f"{wording.clean(names[0])} not finite"
-        reason = f"{wording.clean(names[0])} was not finite in the last validation"
-    elif final.skipped > 1 and status != "live":
-        cause = f"last {final.skipped:,} updates skipped"
-        reason = f"the last {final.skipped:,} updates were all skipped"
-    elif not math.isfinite(loss) and not (final.skipped or final.restored):
-        reason, cause = "the loss of the last update was not finite", "loss not finite"
     else:
         return None
     return "bad", "Needs attention", reason, cause
 
 
-def _doubts(facts: RunFacts, status: str, found: list[Incident]) -> _Grade | None:
-    reasons = []
+def _bad_model(facts: RunFacts, final: FinalWeights, learning: Learning) -> _Grade | None:
+    # After an overflow, the GradScaler has skipped the update itself.
+    last = facts.latest if facts.latest and not facts.latest.facts.get("overflow") else None
+    loss = last.metrics.get("loss", 0.0) if last else 0.0
+    if facts.end and facts.end.weights_finite is False:
+        reason = "; ".join(["the final weights are not finite", *_unprotected(facts)])
+        cause = "weights not finite"
+    elif final.validation and (names := final.validation.non_finite()):
+        cause = f"{wording.clean(names[0])} not finite"
+        reason = f"{wording.clean(names[0])} was not finite in the last validation"
+    elif final.skipped > 1 and facts.status != "live":
+        cause = f"last {final.skipped:,} updates skipped"
+        reason = f"the last {final.skipped:,} updates were all skipped"
+    elif not math.isfinite(loss) and not (final.skipped or final.restored):
+        reason, cause = "the loss of the last update was not finite", "loss not finite"
+    elif fault := _fault_at_the_end(facts):
+        reason = f"the run ended on a fault ({fault}), so the script may have left its loop early"
+        cause = f"ended on {fault}"
+    elif learning.ended_at_chance:
+        ours, guess = wording.number(learning.last), wording.number(learning.chance)
+        reason = f"the model is no better than a guess: its loss is {ours}, and chance is {guess}"
+        cause = "loss at chance"
+    else:
+        return None
+    return "bad", "Needs attention", reason, cause
+
+
+def _fault_at_the_end(facts: RunFacts) -> str | None:
+    """The fault in the last batch of a run that finished, unless it had made its planned steps."""
+    planned = facts.start.setup.get("total_steps") if facts.start else None
+    if not facts.end or facts.status != "finished" or (planned and facts.steps >= planned):
+        return None
+    if facts.end.left_on_nan:
+        return "nan"
+    for episode in facts.timeline.episodes():
+        decision = episode.last.decision
+        withheld = "skip_step" in decision.actions or "rollback" in decision.actions
+        is_last = decision.step == facts.steps and not episode.last.superseded
+        if withheld and is_last and decision.acted and decision.detector != "operator":
+            return wording.words(decision.detector)
+    return None
+
+
+def _unprotected(facts: RunFacts) -> list[str]:
+    notes = [note for note in facts.notes() if note.unprotected]
+    return [wording.shorten(note.message, 400) for note in notes[:_MAX_REMARKS]]
+
+
+def _doubts(facts: RunFacts, found: list[Incident]) -> _Grade | None:
+    status, reasons = facts.status, _unprotected(facts)
+    causes = ["partly unprotected"] if reasons else []
+    if status == "finished" and not facts.steps:
+        reasons, causes = [*reasons, "the run made no update"], [*causes, "no update"]
     if unresolved := _detectors(found, "gave_up", "unresolved"):
         reasons.append(f"no recovery was seen after {wording.listed(unresolved)}")
     if alerts := _detectors(found, "alert"):
         reasons.append(f"autopilot reported {wording.listed(alerts)} and did not intervene")
     if reasons:
-        cause = ", ".join(dict.fromkeys(unresolved + alerts))
+        cause = ", ".join(dict.fromkeys(causes + unresolved + alerts))
         return "warn", "Worth a look", "; ".join(reasons), cause
     if facts.end and status == "interrupted":
         message = wording.shorten(facts.end.message, 400)
@@ -156,19 +200,21 @@ def _detectors(found: list[Incident], *states: State) -> list[str]:
 
 def _remarks(facts: RunFacts) -> list[str]:
     """The latest informational notes, such as that updates ran at another rate than was set."""
-    records = (event.record for event in facts.timeline.in_order())
-    notes = [one for one in records if isinstance(one, Note) and one.topic == "info"]
+    notes = [note for note in facts.notes() if note.topic == "info" and not note.weights_file]
     return [
         wording.sentence(f"Step {note.step:,}: {wording.shorten(note.message, 400)}")
-        for note in notes
-        if not note.message.startswith(WEIGHTS_NOTE)
-    ][-_MAX_REMARKS:]
+        for note in notes[-_MAX_REMARKS:]
+    ]
 
 
 def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
     which = f"the weights of step {final.step:,}" if final.step else "its initial weights"
+    if facts.end and facts.end.weights_finite is False:
+        return f"The model holds values that are not finite. {_saved(facts, True)}".rstrip()
     cut_off = status in ("failed", "interrupted", "died")
     text = f"The model {'held' if cut_off else 'holds'} {which}"
+    if any(note.unprotected == "optimizer" for note in facts.notes()):
+        text += ", as changed by an optimizer that ran unprotected"
     if final.restored:
         text += f", restored in place of those of step {facts.steps:,}"
     if final.validation is None:
@@ -181,13 +227,18 @@ def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
             f". They were not validated; those of step {earlier.step:,} had "
             f"{_metrics(earlier.metrics)}."
         )
+    return f"{text} {_saved(facts, cut_off)}".rstrip()
+
+
+def _saved(facts: RunFacts, lost: bool) -> str:
+    """Where weights are on disk. The checkpoint matters only if the model's own are `lost`."""
     if facts.weights_file:
         # Without its folders: a run may be moved, and a tracker's readers have other disks.
         name = wording.clean(PureWindowsPath(facts.weights_file).name)
-        text += f" The final weights are saved as {name} in the run folder."
-    elif cut_off and facts.checkpoint_step is not None:
-        text += f" The last checkpoint is from step {facts.checkpoint_step:,}."
-    return text
+        return f"The final weights are saved as {name} in the run folder."
+    if lost and facts.checkpoint_step is not None:
+        return f"The last checkpoint is from step {facts.checkpoint_step:,}."
+    return ""
 
 
 def _metrics(metrics: dict[str, float]) -> str:

@@ -215,15 +215,15 @@ class Controller:
             case RetainSnapshots(keys):
                 self._live.retain(keys)
             case RestoreSnapshot(decision=decision):
-                with self._reporting_failure("restoring a snapshot", decision):
+                with self._reporting_failure("restoring a snapshot", decision, of_restore=True):
                     self._restore(command, together)
             case RunAction(action, made):
-                with self._reporting_failure(action.name, made.id):
+                with self._reporting_failure(action.name, made.id, of_restore=False):
                     self._live.run_action(action, made)
             case Inform(message):
                 self._recorder.note("info", message)
-            case Warn(message):
-                self._recorder.warn(message)
+            case Warn(message, unprotected):
+                self._recorder.warn(message, unprotected)
 
     def _restore(self, command: RestoreSnapshot, together: bool) -> None:
         """If a step's snapshot is lost, the engine will be told, and will choose the next."""
@@ -242,14 +242,14 @@ class Controller:
             self._lost.append(facts)
 
     @contextlib.contextmanager
-    def _reporting_failure(self, what: str, decision: int) -> Iterator[None]:
+    def _reporting_failure(self, what: str, decision: int, of_restore: bool) -> Iterator[None]:
         """An error in carrying a decision out becomes its outcome, and does not end the run."""
         try:
             yield
         except Exception as error:
             problem = f"{what} failed ({type(error).__name__}: {error})"
             self._recorder.warn(problem)
-            self.report("failed", {"decision": decision, "error": problem})
+            self.report("failed", Facts(decision=decision, error=problem, of_restore=of_restore))
 
     def _notice_stop(self, commands: Sequence[Command]) -> None:
         if self.stop_reason is not None:

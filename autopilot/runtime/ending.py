@@ -29,7 +29,8 @@ class Ending:
         if name is not None:
             with self._recorder.guarded("saving the final weights"):
                 self._path = self._weights.save_current(name, together)
-                self._recorder.announce(f"the weights that the run ended with are in {self._path}")
+                message = f"the weights that the run ended with are in {self._path}"
+                self._recorder.announce(message, weights_file=str(self._path))
 
     def keep_best(self) -> None:
         """Writes the best weights at once, since the run may be killed. Every rank must call it."""

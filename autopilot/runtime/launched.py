@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable
 
 from autopilot.core.config.trackers import Trackers
+from autopilot.core.records import Unprotected
 from autopilot.runtime.assembly import Components
 from autopilot.training.checkpoints.manifest import BEST
 from autopilot.training.loop_hooks import ClipCall
 from autopilot.training.loss_capture import LossCapture
+
+_LAST_PROTECTED = "last-protected.pt"
 
 
 class LaunchedSession:
@@ -34,6 +37,15 @@ class LaunchedSession:
     ) -> bool:
         """Returns whether the script has opened a tracker run that is new to the session."""
         return self._parts.recorder.join_tracker_runs(settings, mlflow_run)
+
+    def record_unprotected(self, part: Unprotected, message: str) -> None:
+        """Before an unprotected optimizer takes over, the weights are saved as they are."""
+        parts = self._parts
+        if part == "optimizer" and parts.ranks.size == 1:
+            with parts.recorder.guarded("saving the last protected weights"):
+                path = parts.final_weights.save_current(_LAST_PROTECTED, together=False)
+                message += f"; the weights from before it are in {path.name}"
+        parts.recorder.warn(message, part)
 
     def save_best_weights(self) -> None:
         with self._parts.recorder.guarded("saving the best weights"):

@@ -21,6 +21,7 @@ from autopilot.core.records import (
     Record,
     Start,
     Status,
+    Unprotected,
     keep_decisions,
 )
 from autopilot.core.redact import redact, remember_secrets
@@ -31,6 +32,8 @@ from autopilot.reports.run_summary import RunSummary
 from autopilot.reports.summary import Summary
 from autopilot.runtime import exits
 from autopilot.runtime.sweeps import ChangedRates, RunName
+from autopilot.training.chance_loss import ChanceLoss
+from autopilot.training.objects import TrainingObjects
 
 _PRIVATE_RUN = (
     "This run is differentially private, so the default policies only watch it. Its journal, "
@@ -51,7 +54,11 @@ class Recorder:
         self.closed = False
         self.protection: list[str] = []  # the banner's lines about snapshots
         self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
+        self.weights_finite: bool | None = None  # these two are for the end record
+        self.left_on_nan = False
         self._summary = RunSummary()
+        self._summary.live = True
+        self._chance_loss: ChanceLoss | None = None
         name = RunName(run_dir)
         self.decisions: list[Decision] = []
         self._console = ConsoleReporter(
@@ -108,7 +115,7 @@ class Recorder:
             with self.guarded("the notifications"):
                 addresses = [address.get_secret_value() for address in self._config.notify]
                 self._notifier = notifications.Notifier(
-                    addresses, self.run_dir, self._url, self.warn
+                    addresses, self.run_dir, self._summary, self._url, self.warn
                 )
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
@@ -126,7 +133,7 @@ class Recorder:
 
     def restart(self, start: Start) -> None:
         """Records that the run goes on from a state that the script has loaded."""
-        self._status, self.step = None, start.step
+        self._status, self.step, self._rates = None, start.step, ChangedRates()
         if self._deferred is not None:
             self._deferred = (start, self._deferred[1])
             self._open_deferred()
@@ -147,6 +154,12 @@ class Recorder:
                 (self.run_dir / trackers.PRIVATE).write_text(f"{_PRIVATE_RUN}\n")
         self.announce(_PRIVATE_RUN)
 
+    def measure_chance_loss(self, objects: TrainingObjects) -> None:
+        """Has the next updates show what a guess would score, which the verdict compares with."""
+        summary = self._summary
+        self._chance_loss = ChanceLoss(objects, lambda: summary.latest)
+        summary.measure_task = self._chance_loss.result
+
     def set_status(self, status: Status, message: str) -> None:
         """Sets how the run has ended, before it is closed."""
         self._status = (status, redact(message))
@@ -161,7 +174,7 @@ class Recorder:
         return bool(joined)
 
     def summary(self) -> Summary:
-        return self._summary.summary(live=True, ending=self._status)
+        return self._summary.summary(self._status)
 
     def begin_progress(self, batches: int | None) -> None:
         """Shows the progress of a pass over the data."""
@@ -218,13 +231,13 @@ class Recorder:
     def note(self, topic: Any, message: str, step: int | None = None) -> None:
         self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
 
-    def announce(self, message: str) -> None:
+    def announce(self, message: str, weights_file: str | None = None) -> None:
         """Records a note that is printed even where progress is off."""
-        self.note("info", message)
+        self.write(Note("info", self.step, time.time(), redact(message), weights_file=weights_file))
         if self._rank == 0 and self._config.progress == "off":
             self._console.announce(redact(message))
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, unprotected: Unprotected | None = None) -> None:
         """Records a warning, unless the same one has been given already."""
         if message in self._warned or len(self._warned) > 1000:
             return
@@ -232,7 +245,7 @@ class Recorder:
         if self.closed:  # nothing may follow the end record
             self._console.warn(message)
         else:
-            self.note("warning", message)
+            self.write(Note("warning", self.step, time.time(), redact(message), unprotected))
 
     @contextlib.contextmanager
     def guarded(self, what: str) -> Iterator[None]:
@@ -259,14 +272,14 @@ class Recorder:
                 status, message = "failed", cause
             if words := self._rates.in_words():
                 self.announce(words)
-            self.write(End(self.step, time.time(), *(self._status or (status, redact(message)))))
+            self.write(self._end_record(*(self._status or (status, redact(message)))))
             self.closed = True
             writer, self._writer = self._writer, None
         if writer is None:
             return
         writer.close()
         with self.guarded("the overview"):
-            save_overview(self.run_dir, self._summary.verdict(), self._summary.steps)
+            save_overview(self.run_dir, self._summary.verdict())
         if self._config.report:
             with self.guarded("the report"):
                 from autopilot.reports.html import write_report
@@ -286,6 +299,14 @@ class Recorder:
     def mlflow_run(self) -> tuple[Any, str] | None:
         """A client of the MLflow store and the run's id there, once that run exists."""
         return self._publisher.connection("mlflow") if self._publisher else None
+
+    def _end_record(self, status: Status, message: str) -> End:
+        end = End(self.step, time.time(), status, message, self.weights_finite, self.left_on_nan)
+        if self._chance_loss is not None:
+            self._chance_loss.close()
+        with self.guarded("judging the loss"):
+            end.learning = self._summary.learning().stored()
+        return end
 
     def _open_deferred(self) -> None:
         with self.lock:

@@ -97,6 +97,7 @@ class Session:
         self._batch_loop = BatchLoop(parts, checkpointer, self._idle, self._between_updates)
         self._hooks = UpdateHooks(objects, self, parts.cycle)
         parts.meter.start(self._count_batch)
+        parts.recorder.measure_chance_loss(objects)
         self._managed_step = ManagedStep(parts, self._hooks, checkpointer, config.dry_run)
         self._turns = OptimizerTurns(parts) if members_of(objects.optimizer)[1:] else None
         self._join_follower = JoinFollower(parts, self._between_updates)
@@ -246,6 +247,10 @@ class Session:
 
     def discard_batch(self) -> None:
         self._cycle.discard_batch()
+
+    def note_foreign_update(self) -> None:
+        """Another optimizer has used the batches so far, so they have not gone to waste."""
+        self._idle.updated()
 
     def heartbeat(self) -> None:
         """Tells the watchdog that the loop is making progress."""

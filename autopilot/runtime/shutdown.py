@@ -1,6 +1,7 @@
 """Ends a session: the last checkpoint, the end record with its status, and the resources."""
 
 import contextlib
+import math
 import signal
 import time
 from dataclasses import dataclass
@@ -84,11 +85,19 @@ class Shutdown:
             self.best_weights = self._final_weights.best_state_dict(copied=False)
         if may_save:
             self._save_weights()
+        if may_save and isinstance(error, TrainingStopped | SystemExit | None):
+            with recorder.guarded("checking the final weights"):
+                recorder.weights_finite = self._weights_are_finite()
         self._controller.finish()
         self._resources.release(*self._status(error, signalled))
         self._ranks.close()
         if self._sigterm.pass_on() and error is None:
             raise Terminated
+
+    def _weights_are_finite(self) -> bool:
+        state = self._live.train_state
+        model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
+        return state.damage(model, healthy=True) is None
 
     def _save_weights(self) -> None:
         self._ending.save_weights(together=False)  # after a stop that another thread decided
@@ -103,7 +112,8 @@ class Shutdown:
 
     def _record_leftovers(self, error: BaseException | None) -> None:
         left = self._meter.training.take() | self._meter.validation.take()
-        left.pop("loss", None)  # of an update that never came
+        unused_loss = left.pop("loss", 0.0)  # of an update that never came
+        self._recorder.left_on_nan = not math.isfinite(unused_loss)
         if left:
             self._recorder.write(Observation("aside", self._controller.steps, time.time(), left))
         if error is not None and is_out_of_memory(error) and not self._cycle.oom_reported:

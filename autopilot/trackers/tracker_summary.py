@@ -44,7 +44,8 @@ class TrackerSummary:
         return "unknown" if self.closing else "running"
 
     def verdict(self) -> RunVerdict:
-        return judge(self.facts, live=self.process_alive)
+        self.facts.live = self.process_alive
+        return judge(self.facts)
 
     def final_metrics(self) -> dict[str, float]:
         """The validation metrics of the weights that the run ended with, once those are known."""

@@ -57,12 +57,12 @@ def test_trouble_comes_first_in_80_columns():
     write("all/store/1/artifacts/autopilot", rescued_run())
     Path("all/sweep/loop").symlink_to("..")
     assert table("all").splitlines() == [
-        "run                    status    steps  val_loss   acted  cause",
-        "killed                 died         80      0.52*      0  no end recorded",
-        "oom                    failed        0         -       0  RuntimeError: out...",
-        "sweep..r=0.001-seed=7  finished     80      0.52*      0  stale gradients",
-        "a-rescued              finished    200       0.3       1  nan",
-        "early                  stopped      80      0.52       1  overfitting",
+        "run               verdict  status    steps  val_loss   acted  cause",
+        "killed            bad      died         80      0.52*      0  no end recorded",
+        "oom               bad      failed        0         -       0  RuntimeError...",
+        "swee..001-seed=7  warn     finished     80      0.52*      0  stale gradients",
+        "a-rescued         good     finished    200       0.3       1  nan",
+        "early             good     stopped      80      0.52       1  overfitting",
         "",
         "5 runs: 1 died, 1 failed, 2 finished, 1 stopped.",
         "acted: the number of interventions. *: of earlier weights than the last.",
@@ -91,7 +91,7 @@ def test_a_damaged_folder_is_a_row(content, cause):
         Path("bad/decisions.jsonl").write_bytes(content)
     bad, good = listed().values()
     assert (bad["status"], good["status"]) == ("damaged", "finished") and cause in bad["cause"]
-    assert table().splitlines()[1].startswith("bad   damaged")
+    assert table().splitlines()[1].startswith("bad   bad      damaged")
 
 
 def test_text_from_a_run_stays_text():

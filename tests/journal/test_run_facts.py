@@ -2,6 +2,7 @@ import pytest
 
 from autopilot.core.records import End, Observation, Outcome
 from autopilot.journal import Writer
+from autopilot.journal.codec import decode
 from autopilot.journal.io import skim
 from autopilot.journal.run_facts import RunFacts
 from tests.reports.records import decision, evaluation, start, steps
@@ -20,10 +21,22 @@ def restore(at, to, number=1, **rest):
     return decision(number, at, actions=["rollback"], restored_step=to, **rest)
 
 
-FAILED = Observation("failed", 80, 0, {}, {"decision": 1, "error": "rollback failed (OSError)"})
+# As an earlier release wrote it, with the restore named only in words.
+FAILED = decode(
+    b'{"type":"observation","kind":"failed","step":80,"time":0,"metrics":{},'
+    b'"facts":{"decision":1,"error":"rollback failed (OSError)"}}'
+)
 LOST = Observation("failed", 81, 0, {}, {"decision": 1, "error": "gone", "lost_snapshots": [60]})
 OTHER = Observation("failed", 81, 0, {}, {"decision": 1, "error": "scale_lr failed (KeyError)"})
 UNDONE = Outcome(1, 90, "worse", "", restored_step=80)
+
+
+def test_an_earlier_releases_note_still_names_the_weights_file():
+    note = decode(
+        b'{"type":"note","topic":"info","step":3,"time":0,'
+        b'"message":"the weights that the run ended with are in run/last.pt"}'
+    )
+    assert facts_of([note]).weights_file == "run/last.pt"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,28 @@
 from autopilot.core.records import Decision, End, Outcome
 from autopilot.core.registry import DETECTORS
 from autopilot.notifications.messages import MessagePicker
+from autopilot.reports.run_summary import RunSummary
+
+
+def messages(*records):
+    run = RunSummary()
+    picker = MessagePicker("run", run)
+    return [m for record in records if run.add(record) and (m := picker.pick(record))]
 
 
 def events(*records):
-    picker = MessagePicker("run")
-    return [(m.event, m.step) for record in records if (m := picker.pick(record))]
+    return [(message.event, message.step) for message in messages(*records)]
+
+
+def test_a_run_that_finishes_badly_is_told_with_its_verdict():
+    (message,) = messages(End(9, 0.0, "finished", weights_finite=False))
+    assert (message.event, message.level) == ("needs_attention", "bad")
+
+
+def test_a_dry_run_tells_only_its_first_intervention():
+    first = Decision(1, 10, "nan", ["rollback"], "", dry_run=True)
+    later = Decision(2, 20, "nan", ["stop"], "", dry_run=True, gave_up=True)
+    assert events(first, later) == [("intervention", 10)]
 
 
 def test_an_episode_is_told_once_and_the_next_one_again():
@@ -36,7 +53,7 @@ def test_a_stop_is_told_when_it_is_decided_and_not_again_at_the_end():
 def test_a_stop_in_a_dry_run_does_not_hide_the_crash_after_it():
     stop = Decision(1, 10, "overfitting", ["stop"], "", dry_run=True)
     assert events(stop, End(20, 0.0, "failed")) == [("stopped", 10), ("crashed", 20)]
-    assert "dry run" in MessagePicker("run").pick(stop).title
+    assert "dry run" in messages(stop)[0].title
 
 
 def test_each_mistake_is_named_once(monkeypatch):

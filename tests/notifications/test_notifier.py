@@ -14,6 +14,7 @@ from autopilot.cli import configs
 from autopilot.config_loading import load_config
 from autopilot.core.records import Decision, End
 from autopilot.notifications import Notifier
+from autopilot.reports.run_summary import RunSummary
 from tests import toy
 from tests.survival import launch
 
@@ -27,7 +28,8 @@ def train(steps, before=None, run_dir="night-7", **config):
 
 
 def notifier(address, warnings):
-    return Notifier([address], Path("run"), lambda: "http://127.0.0.1/run", warnings.append)
+    link = "http://127.0.0.1/run"
+    return Notifier([address], Path("run"), RunSummary(), lambda: link, warnings.append)
 
 
 def test_an_intervention_is_told_and_the_remedy_stays(hook):

@@ -58,7 +58,7 @@ def test_a_log_file_gets_plain_lines_on_stderr(capsys):
     assert out == "" and "\r" not in err and "\x1b" not in err
     for expected in (
         "autopilot: watching MLP",
-        "step 1/200  loss 10  lr 0.01  2 steps/s  ETA 1m 40s  healthy",
+        "step 1/200  loss 10  lr 0.01  2 steps/s  ETA 1m 40s  no fault",
         "step 80: nan: loss is NaN",
         "fc1.weight holds NaN",
         "rolled back to step 50; rate x0.5",
@@ -111,7 +111,7 @@ def test_a_rise_that_is_the_datas_is_noted_without_alarm(capsys):
     noted = decision(1, 1, "loss_spike", [], intervention=False, evidence={"cause": "data"})
     report_live([start(), noted, step(2, loss=1.0), End(2, 0, "finished")])
     err = capsys.readouterr().err
-    assert "step 1: loss_spike" in err and "healthy" in err and "No fault found" in err
+    assert "step 1: loss_spike" in err and "no fault" in err and "No fault found" in err
 
 
 def test_validation_line_tells_trends_memory_and_checkpoints(capsys):

@@ -117,6 +117,7 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
         screens.append(file.getvalue())
         writer.write(news.pop(0))
 
+    monkeypatch.setattr(follow, "is_live", lambda folder: None)
     monkeypatch.setattr(follow, "sleep", train_on)
     monkeypatch.setattr(follow, "time", lambda: EPOCH + 7200)
     run = follow.follow(path, Console(file=file, width=80, force_terminal=False))

@@ -12,7 +12,9 @@ RECOVERED = Outcome(1, 5, "recovered", "")
 
 def judged(events, status="finished", live=None, message=""):
     end = [End(6, 0, status, message)] if status else []
-    return summary_of([start(), *steps(1, 5), *events, *end]).verdict(live)
+    run = summary_of([start(), *steps(1, 5), *events, *end])
+    run.live = live
+    return run.verdict()
 
 
 def alert(detector, number=1, **rest):
@@ -37,7 +39,7 @@ def alert(detector, number=1, **rest):
         ([decision(1, 5, gave_up=True)], "gave_up", "Needs attention", "could not repair"),
         ([NAN_STEP], "finished", "Needs attention", "last update was not finite"),
         ([replace(NAN_STEP, facts={"overflow": True})], "finished", "No fault found", "No det"),
-        ([NAN_STEP, decision(1, 6)], "finished", "Recovered", "found (nan)"),
+        ([NAN_STEP, decision(1, 6)], "finished", "Needs attention", "ended on a fault"),
         ([decision(1, 5), NAN_STEP, decision(2, 6)], "finished", "Needs attention", "last 2 upd"),
         ([evaluation(4, 0.5), evaluation(5, math.nan)], "finished", "Needs attention", "val_loss"),
         ([evaluation(4, math.nan), evaluation(5, 0.5)], "finished", "No fault found", "No det"),
@@ -47,6 +49,38 @@ def alert(detector, number=1, **rest):
 def test_every_label_comes_with_its_reason(events, status, label, reason):
     verdict = judged(events, status)
     assert verdict.label == label and reason in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("loss_after", "label"),
+    [
+        (lambda n: 0.1 + 20 / n, "Recovered"),  # slowly, so that the outcome came too early
+        (lambda n: 1.0, "Worth a look"),  # it never gets back to its best
+    ],
+)
+def test_the_rest_of_the_run_overrules_an_outcome_of_no_effect(loss_after, label):
+    before = [step(n, loss=max(2 - n / 50, 0.4)) for n in range(1, 121)]
+    rollback = decision(1, 120, "divergence", ["rollback"], restored_step=110)
+    after = [step(n, loss=loss_after(n - 100)) for n in range(121, 601)]
+    run = summary_of([start(), *before, rollback, Outcome(1, 180, "no_effect", ""), *after])
+    assert run.verdict(("finished", "")).label == label
+
+
+@pytest.mark.parametrize(("objectives", "level"), [(1, "warn"), (2, "good")])
+def test_a_rescue_after_which_the_loss_goes_back_to_its_start_is_no_recovery(objectives, level):
+    curve = [step(n, loss=0.5 if 20 < n < 150 else 1.0) for n in range(1, 301)]
+    rollback = decision(1, 90, "divergence", ["rollback"], restored_step=80)
+    run = summary_of(
+        [start(), *curve[:90], rollback, Outcome(1, 140, "recovered", ""), *curve[90:]]
+    )
+    run.measure_task = lambda: (math.nan, objectives)
+    assert run.verdict(("finished", "")).level == level
+
+
+def test_a_resume_takes_back_the_remarks_on_the_steps_that_it_repeats():
+    kept, cut = Note("info", 2, 0, "kept"), Note("info", 5, 0, "the rate was cut")
+    verdict = judged([kept, cut, End(5, 0, "interrupted"), start(3), *steps(4, 6)])
+    assert len(verdict.happened) == 1 and "kept" in verdict.happened[0]
 
 
 def test_a_run_that_died_names_its_last_checkpoint():
