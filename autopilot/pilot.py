@@ -10,9 +10,9 @@ from torch import Tensor
 
 from autopilot.core.errors import TrainingStopped
 from autopilot.core.records import Decision
-from autopilot.reports.summary import Summary
 from autopilot.runtime.closed_session import ClosedSession
 from autopilot.runtime.session import Session
+from autopilot.views.report import Summary
 
 Batch = TypeVar("Batch")
 

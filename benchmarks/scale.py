@@ -24,8 +24,8 @@ REPLAY = """
 import sys, time, pathlib
 from autopilot import journal
 from autopilot.journal.verify import replay
-from autopilot.reports.run_summary import RunSummary
-began, summary = time.process_time(), RunSummary()
+from autopilot.views.report import RunReport
+began, summary = time.process_time(), RunReport()
 result = replay(journal.read(sys.argv[1]), summary.add)
 assert result.verified
 peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from autopilot import notifications
 from autopilot.cli import support
 from autopilot.config_loading import load_config
 from autopilot.config_loading.presets import DEFAULTS_FILE
@@ -11,6 +10,7 @@ from autopilot.core.config.policy import Policy, trigger_name
 from autopilot.core.config.schema import json_schema
 from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import printable, redact, redact_within
+from autopilot.views import notify
 
 _HEAD = """\
 # Use it with autopilot.wrap(model, optimizer, config="{name}"), or `autopilot run --config`.
@@ -56,8 +56,8 @@ def validate(file: Path, as_json: bool) -> None:
     config = load_config(file)
     for index, address in enumerate(config.notify):
         try:
-            notifications.make_sender(address.get_secret_value())
-        except notifications.AddressError as error:
+            notify.make_sender(address.get_secret_value())
+        except notify.AddressError as error:
             raise AutopilotError(f"{file}: notify[{index}]: {error}") from None
     if as_json:
         support.print_json({"valid": True, "config": redact_within(config.dump())})

@@ -19,11 +19,12 @@ from autopilot.journal.io import is_live
 from autopilot.journal.verify import Replay
 from autopilot.journal.verify import replay as replay_records
 from autopilot.journal.what_if import WhatIf, what_if
-from autopilot.reports import wording
-from autopilot.reports.chart import print_chart
-from autopilot.reports.overview import overview_of
-from autopilot.reports.run_summary import RunSummary
-from autopilot.reports.terminal import print_summary, print_timeline
+from autopilot.views import wording
+from autopilot.views.chart import print_chart
+from autopilot.views.overview import overview_of
+from autopilot.views.report import RunReport
+from autopilot.views.terminal import follow as follow_journal
+from autopilot.views.terminal import print_summary, print_timeline
 
 _IN_A_TRACKER = ("mlflow:", "wandb:")
 _NO_PREDICTION = (
@@ -68,11 +69,9 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
         support.wait_for_journal(run, math.inf)
     with _journal_of(run) as path:
         if follow:
-            from autopilot.reports.follow import follow as follow_journal
-
             with _while_output_is_read():
                 follow_journal(path, console)
-        recorded, imagined = RunSummary(), RunSummary()
+        recorded, imagined = RunReport(), RunReport()
         recorded.live = _is_live(run, path)
         result = replay_records(journal.read(path), recorded.add)
         alternative = what_if(journal.read(path), other, result, imagined.add) if other else None
@@ -87,9 +86,9 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 
 
 def report(run: str, output: Path) -> None:
-    from autopilot.reports.html import write_report
+    from autopilot.views.html import write_report
 
-    summary = RunSummary()
+    summary = RunReport()
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")
@@ -101,7 +100,7 @@ def report(run: str, output: Path) -> None:
     print(f"wrote {output}")
 
 
-def _print_json(result: Replay, run: RunSummary, alternative: WhatIf | None) -> None:
+def _print_json(result: Replay, run: RunReport, alternative: WhatIf | None) -> None:
     data = {
         "verified": result.verified,
         "steps": run.steps,
@@ -119,7 +118,7 @@ def _print_json(result: Replay, run: RunSummary, alternative: WhatIf | None) -> 
     support.print_json(data)
 
 
-def _print_run(run: RunSummary, alternative: WhatIf | None, console: Console) -> None:
+def _print_run(run: RunReport, alternative: WhatIf | None, console: Console) -> None:
     if not alternative:
         print_summary(run, console)
         console.print()
@@ -140,7 +139,7 @@ def _print_parting(alternative: WhatIf, console: Console) -> None:
     console.print(_NO_PREDICTION, style="yellow")
 
 
-def _print_verdict(result: Replay, run: RunSummary, console: Console) -> None:
+def _print_verdict(result: Replay, run: RunReport, console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     for check in result.checks:
         style = {"failed": "red", "skipped": "dim"}.get(check.result)

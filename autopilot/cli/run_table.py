@@ -15,9 +15,9 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.redact import redact
 from autopilot.journal import FILE_NAME
 from autopilot.journal.io import LOCK_FILE
-from autopilot.reports import wording
-from autopilot.reports.overview import Overview, read_overview
-from autopilot.reports.verdict import Level
+from autopilot.views import wording
+from autopilot.views.overview import Overview, read_overview
+from autopilot.views.verdict import Level
 
 _DEFAULT_DIRECTORY = Path("autopilot-runs")
 # The trackers keep copies of journals, and the others are large and hold no runs.

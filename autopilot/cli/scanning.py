@@ -11,13 +11,13 @@ from autopilot.cli import support
 from autopilot.config_loading import load_config
 from autopilot.core.config.model import Config
 from autopilot.core.errors import AutopilotError
-from autopilot.reports import wording
-from autopilot.reports.chart import print_chart
-from autopilot.reports.terminal import print_findings, print_timeline
 from autopilot.scan.findings import Scan, for_moving_objective
 from autopilot.scan.findings import scan as scan_rows
 from autopilot.scan.history import Histories, History
 from autopilot.scan.source import quote_all
+from autopilot.views import wording
+from autopilot.views.chart import print_chart
+from autopilot.views.terminal import print_findings, print_timeline
 
 _MOST_DETAILED = 5  # of several runs, how many get a chart and a timeline
 _FINDING_KEYS = ("detector", "step", "message", "evidence", "advice")  # the rest is the engine's

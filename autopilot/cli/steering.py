@@ -7,9 +7,9 @@ from autopilot import journal
 from autopilot.cli import support
 from autopilot.core.config.trackers import tracker_in
 from autopilot.core.errors import AutopilotError
-from autopilot.reports import wording
 from autopilot.steering import mailbox
 from autopilot.steering.parsing import parse_actions, parse_policies
+from autopilot.views import wording
 
 
 def steer(

@@ -17,10 +17,10 @@ from autopilot.diagnostics.dead_units import DeadUnitRecorder, DeadUnitStats
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, measure_all
 from autopilot.diagnostics.trace import Trace, TraceEvent
-from autopilot.reports.wording import listed
 from autopilot.torch_utils import rng
 from autopilot.torch_utils.tree import named_tensors
 from autopilot.torch_utils.unwrap import named_modules
+from autopilot.views.wording import listed
 
 
 @dataclass(slots=True)

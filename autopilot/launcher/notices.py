@@ -20,7 +20,7 @@ class Notices:
 
     def say(self, line: str) -> None:
         from autopilot.core.redact import redact
-        from autopilot.reports.stderr_writer import StderrWriter
+        from autopilot.views.stderr_writer import StderrWriter
 
         self.found_training()
         if line not in self._said and rank() == 0:

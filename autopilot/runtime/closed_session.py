@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision
-from autopilot.reports.summary import Summary
+from autopilot.views.report import Summary
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autopilot import journal, notifications, trackers
+from autopilot import journal, trackers
 from autopilot.core.config.model import Config
 from autopilot.core.config.trackers import Trackers
 from autopilot.core.records import (
@@ -25,15 +25,14 @@ from autopilot.core.records import (
     keep_decisions,
 )
 from autopilot.core.redact import redact, remember_secrets
-from autopilot.reports.banner import banner_lines
-from autopilot.reports.console_reporter import ConsoleReporter
-from autopilot.reports.overview import save_overview
-from autopilot.reports.run_summary import RunSummary
-from autopilot.reports.summary import Summary
 from autopilot.runtime import exits
 from autopilot.runtime.sweeps import ChangedRates, RunName
 from autopilot.training.chance_loss import ChanceLoss
 from autopilot.training.objects import TrainingObjects
+from autopilot.views import notify
+from autopilot.views.console import ConsoleReporter, banner_lines
+from autopilot.views.overview import save_overview
+from autopilot.views.report import RunReport, Summary
 
 _PRIVATE_RUN = (
     "This run is differentially private, so the default policies only watch it. Its journal, "
@@ -56,7 +55,7 @@ class Recorder:
         self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
         self.weights_finite: bool | None = None  # these two are for the end record
         self.left_on_nan = False
-        self._summary = RunSummary()
+        self._summary = RunReport()
         self._summary.live = True
         self._chance_loss: ChanceLoss | None = None
         name = RunName(run_dir)
@@ -69,7 +68,7 @@ class Recorder:
         self._rank = rank
         self._writer: journal.Writer | None = None
         self._publisher: trackers.Publisher | None = None
-        self._notifier: notifications.Notifier | None = None
+        self._notifier: notify.Notifier | None = None
         self._early: list[Record] | None = []  # held until the start record is written
         self._deferred: tuple[Start, dict[str, Any]] | None = None  # the arguments of `open`
         self._warned: set[str] = set()
@@ -114,7 +113,7 @@ class Recorder:
         if self._writer is not None:
             with self.guarded("the notifications"):
                 addresses = [address.get_secret_value() for address in self._config.notify]
-                self._notifier = notifications.Notifier(
+                self._notifier = notify.Notifier(
                     addresses, self.run_dir, self._summary, self._url, self.warn
                 )
         destinations = self._publisher.destinations if self._publisher else []
@@ -219,7 +218,7 @@ class Recorder:
                     self._console.tell(record)
             if shown:
                 with self.guarded("logging"):
-                    notifications.log_record(record, self.run_dir.name)
+                    notify.log_record(record, self.run_dir.name)
             if self._private and isinstance(record, End):  # its cause may quote a value
                 record = replace(record, message="")
             if self._notifier is not None and (
@@ -282,7 +281,7 @@ class Recorder:
             save_overview(self.run_dir, self._summary.verdict())
         if self._config.report:
             with self.guarded("the report"):
-                from autopilot.reports.html import write_report
+                from autopilot.views.html import write_report
 
                 write_report(self._summary, self.run_dir / trackers.REPORT)
         if self._publisher is not None:

@@ -15,8 +15,6 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision
 from autopilot.diagnostics.sandbox import in_sandbox
-from autopilot.reports.overview import OVERVIEW_FILE
-from autopilot.reports.summary import Summary
 from autopilot.runtime import siblings
 from autopilot.runtime.assembly import assemble
 from autopilot.runtime.background import Background
@@ -44,6 +42,8 @@ from autopilot.training.interrupts import InterruptHold, find_interrupting_signa
 from autopilot.training.microbatch.runner import LossFn
 from autopilot.training.microbatch.splitting import Weight, count_rows
 from autopilot.training.objects import TrainingObjects
+from autopilot.views.overview import OVERVIEW_FILE
+from autopilot.views.report import Summary
 
 
 class Session:

@@ -12,7 +12,6 @@ from autopilot.core.config.steering import NARROWING, SteeringCommand, policy_ke
 from autopilot.core.errors import ConfigError
 from autopilot.core.records import Decision
 from autopilot.core.registry import DETECTORS
-from autopilot.reports import wording
 from autopilot.runtime import privacy
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.recorder import Recorder
@@ -21,6 +20,7 @@ from autopilot.steering.mlflow_tag import TagWatcher
 from autopilot.steering.parsing import validate
 from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
+from autopilot.views import wording
 
 # A detector that sees anything else depends on measurements that are set up at `wrap`.
 _ALWAYS_MEASURED = frozenset({"step", "window", "eval", "oom"})

@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any
 
 from autopilot.core.errors import TrainingStopped
-from autopilot.reports.wording import plural
 from autopilot.training.run_folder import DEFAULT_PARENT
+from autopilot.views.wording import plural
 
 # The modules in which Optuna and Ray Tune call a trial.
 _TRIAL_RUNNERS = ("optuna.study._optimize", "ray.tune.trainable.")

@@ -12,7 +12,7 @@ from autopilot.core.config.policy import Policy
 from autopilot.core.engine import Engine
 from autopilot.core.metrics import is_validation_metric
 from autopilot.core.records import Decision, Facts, Finding, Observation
-from autopilot.reports.run_summary import RunSummary
+from autopilot.views.report import RunReport
 
 _MOST_LISTED = 1000
 # These take a falling loss, and gradients of a steady size, as the mark of a healthy run.
@@ -25,7 +25,7 @@ _CURVE_DETECTORS = frozenset(
 class Scan:
     """What the detectors suspect in one run's curve, and what the policies would have done."""
 
-    summary: RunSummary = field(default_factory=RunSummary)
+    summary: RunReport = field(default_factory=RunReport)
     findings: list[Finding] = field(default_factory=list)  # the first of each episode
     decisions: list[Decision] = field(default_factory=list)
     rows: int = 0

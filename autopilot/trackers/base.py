@@ -10,10 +10,10 @@ from autopilot.core.config.trackers import TrackerSettings
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Start
 from autopilot.core.redact import redact
-from autopilot.reports import wording
 from autopilot.trackers.batches import Batch
 from autopilot.trackers.sync_state import SyncCursor, SyncState
 from autopilot.trackers.tracker_summary import TrackerSummary
+from autopilot.views import wording
 
 REPORT = "report.html"
 PRIVATE = "private.txt"  # a run folder with this file is never published

@@ -137,7 +137,7 @@ class Follower:
         if not self._send(reader, final):
             return
         summary = reader.summary
-        summary.closing, summary.process_alive = final, self._process_alive
+        summary.closing, summary.live = final, self._process_alive
         if final:
             attempt(self.sink.attach, self._journal, self._retry)
             if (self.sink.run_dir / REPORT).exists():
@@ -166,7 +166,7 @@ class Follower:
     def _publish_ending_first(self) -> None:
         """Sends the verdict ahead of a backlog of metrics, which the deadline may cut off."""
         summary = read_summary(self._journal)
-        summary.closing, summary.process_alive = True, self._process_alive
+        summary.closing, summary.live = True, self._process_alive
         self.sink.describe(summary, self._retry)
         self.sink.set_end_status(summary, self._retry)
 

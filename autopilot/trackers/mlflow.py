@@ -273,7 +273,7 @@ class MlflowSink(Sink[MlflowSettings]):
         from mlflow.entities import RunTag
 
         tags = {
-            self._tag("status"): summary.status,
+            self._tag("status"): summary.published_status,
             self._tag("verdict"): summary.verdict().label,
             self._tag(TOTAL): str(summary.counts[TOTAL]),
         }
@@ -303,12 +303,12 @@ class MlflowSink(Sink[MlflowSettings]):
     def _final_metrics(self, summary: TrackerSummary, present: dict[str, float]) -> list[Any]:
         from mlflow.entities import Metric
 
-        facts, ours = summary.facts, self.cursor.prefix + FINAL
+        ours = self.cursor.prefix + FINAL
         # MLflow cannot delete those of an earlier end, which a resume has made untrue.
         values = {name: math.nan for name in present if name.startswith(ours)}
         values |= {ours + safe_name(k): _chartable(v) for k, v in summary.final_metrics().items()}
         # MLflow shows the value with the highest step, and a resumed run may end at a lower one.
-        step = max([facts.steps, *self.cursor.newest.values()])
+        step = max([summary.steps, *self.cursor.newest.values()])
         changed = {k: v for k, v in values.items() if repr(present.get(k)) != repr(v)}
         return [Metric(name, v, int(time.time() * 1000), step) for name, v in changed.items()]
 
@@ -343,8 +343,8 @@ class MlflowSink(Sink[MlflowSettings]):
     @own_settings()
     def set_end_status(self, summary: TrackerSummary, retry: Retry) -> None:
         if self.cursor.owned:
-            ended = int(summary.facts.end.time * 1000) if summary.facts.end else None
-            status = _STATUS.get(summary.status, "KILLED")
+            ended = int(summary.end.time * 1000) if summary.end else None
+            status = _STATUS.get(summary.published_status, "KILLED")
             retry(self._client.set_terminated, self._run, status, ended)
 
     @classmethod

@@ -7,8 +7,8 @@ from typing import Any
 from autopilot.core.records import Decision, Observation, Record
 from autopilot.journal.run_facts import RunFacts
 from autopilot.journal.timeline import Event
-from autopilot.reports import wording
-from autopilot.reports.verdict import RunVerdict, judge
+from autopilot.views import wording
+from autopilot.views.verdict import RunVerdict, judge
 
 TOTAL = "interventions"
 FINAL = "final/"  # the prefix of the final weights' validation metrics
@@ -18,19 +18,19 @@ _MAX_ROWS = 500
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.")
 
 
-class TrackerSummary:
-    """A run so far, for the trackers. Its words are those of the shared verdict."""
+class TrackerSummary(RunFacts):
+    """A run's facts with the trackers' counters. Its words are those of the shared verdict."""
 
     def __init__(self) -> None:
-        self.facts = RunFacts()
+        super().__init__()
+        self.live = True  # false in `autopilot sync`, which publishes for a dead process
         self.counts: Counter[str] = Counter({TOTAL: 0})  # by counter name; they never fall
         self.closing = False  # nothing more will be published
-        self.process_alive = True  # false in `autopilot sync`, which publishes for a dead process
         self.revision = 0  # rises with each change to what `verdict` and `table` say
 
     def add(self, record: Record) -> bool:
         """Adds a record. Returns False for a decision that a resumed run has only taken again."""
-        is_new = self.facts.add(record)
+        is_new = super().add(record)
         if isinstance(record, Decision) and is_new:
             self.counts[f"decisions/{record.detector}"] += 1
             self.counts[TOTAL] += record.acted
@@ -38,23 +38,23 @@ class TrackerSummary:
         return is_new
 
     @property
-    def status(self) -> str:
-        if self.facts.end:
-            return self.facts.end.status
+    def published_status(self) -> str:
+        """As `status`, in the words that a tracker's run has for one without an end."""
+        if self.end:
+            return self.end.status
         return "unknown" if self.closing else "running"
 
     def verdict(self) -> RunVerdict:
-        self.facts.live = self.process_alive
-        return judge(self.facts)
+        return judge(self)
 
     def final_metrics(self) -> dict[str, float]:
         """The validation metrics of the weights that the run ended with, once those are known."""
-        ended = self.facts.end is not None or (self.closing and self.process_alive)
-        return self.facts.final_weights().metrics if ended else {}
+        ended = self.end is not None or (self.closing and self.live)
+        return self.final_weights().metrics if ended else {}
 
     def table(self) -> list[list[Any]]:
         """A row of `COLUMNS` for each of the newest decisions."""
-        events = self.facts.timeline.in_order()
+        events = self.timeline.in_order()
         shown = [one for one in events if isinstance(one.record, Decision) and not one.retaken]
         return [_row(event) for event in shown[-_MAX_ROWS:]]
 

@@ -18,12 +18,12 @@ from autopilot.core.config.trackers import WandbSettings
 from autopilot.core.errors import AutopilotError
 from autopilot.core.records import Decision, Start
 from autopilot.core.redact import redact
-from autopilot.reports import wording
 from autopilot.trackers import wandb_private
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
 from autopilot.trackers.batches import Batch, Point, safe_name
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary, action
+from autopilot.views import wording
 
 _PEAKS = ("loss", "grad_norm")
 _CURVES = ("loss", "val_loss", "grad_norm", "lr", "interventions")
@@ -224,12 +224,12 @@ class WandbSink(Sink[WandbSettings]):
             "headline": verdict.headline,
             "what_happened": "\n".join(verdict.happened),
             "advice": "\n".join(verdict.advice),
-            "status": summary.status,
+            "status": summary.published_status,
             TOTAL: summary.counts[TOTAL],
         }
         if rows := summary.table():
             values["intervention_table"] = wandb.Table(columns=list(COLUMNS), data=rows)
-        if summary.closing and summary.facts.resumes:  # those of an earlier end no longer hold
+        if summary.closing and summary.resumes:  # those of an earlier end no longer hold
             known = [str(name).removeprefix(self.cursor.prefix) for name in dict(self._run.summary)]
             values |= {name: math.nan for name in known if name.startswith(FINAL)}
         values |= {FINAL + safe_name(name): v for name, v in summary.final_metrics().items()}
@@ -254,7 +254,7 @@ class WandbSink(Sink[WandbSettings]):
         if self._shared_logger:
             self._shared_logger.draw_curves()
         if self.cursor.owned:
-            self._run.finish(0 if summary.status in ("finished", "stopped") else 1)
+            self._run.finish(0 if summary.published_status in ("finished", "stopped") else 1)
 
     @classmethod
     def download(cls, run: str, name: str, folder: Path) -> Path | None:

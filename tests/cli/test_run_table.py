@@ -15,8 +15,8 @@ from autopilot.core.errors import AutopilotError
 from autopilot.core.records import End
 from autopilot.journal import Writer
 from autopilot.journal.io import is_live
-from autopilot.reports import overview
-from tests.reports.records import decision, evaluation, hostile_run, rescued_run, start, steps
+from autopilot.views import overview
+from tests.views.records import decision, evaluation, hostile_run, rescued_run, start, steps
 
 HOLD_THE_LOCK = """
 import sys

@@ -3,8 +3,8 @@
 import pytest
 
 from autopilot.core.records import End, Outcome
-from autopilot.reports.run_summary import RunSummary
-from tests.reports.records import decision, start, streak, summary_of
+from autopilot.views.report import RunReport
+from tests.views.records import decision, start, streak, summary_of
 
 
 def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
@@ -39,7 +39,7 @@ def test_episodes_that_are_not_kept_are_still_counted():
 
 
 def test_a_flood_of_decisions_is_counted_but_not_kept():
-    run = RunSummary()
+    run = RunReport()
     run.add(decision(1, 1, detector="stall"))
     for number in range(2, 1002):
         run.add(decision(number, number))

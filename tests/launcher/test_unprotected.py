@@ -2,7 +2,7 @@
 
 import torch
 
-from autopilot.reports.overview import read_overview
+from autopilot.views.overview import read_overview
 from tests.launcher.launch import RUN, python
 
 SCRIPT = """

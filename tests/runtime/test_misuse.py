@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.reports.console_reporter import ConsoleReporter
+from autopilot.views.console import ConsoleReporter
 from tests import toy
 
 MISUSES = {

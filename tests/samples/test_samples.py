@@ -13,9 +13,9 @@ import torch
 import autopilot
 from autopilot import journal
 from autopilot.journal.verify import replay
-from autopilot.reports.html import write_report
-from autopilot.reports.run_summary import RunSummary
 from autopilot.training.checkpoints import manifest
+from autopilot.views.html import write_report
+from autopilot.views.report import RunReport
 from tests import toy
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
@@ -51,7 +51,7 @@ def test_the_current_formats_have_a_sample():
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_stored_run_is_read_whole(sample):
-    summary = RunSummary()
+    summary = RunReport()
     result = replay(journal.read(sample), summary.add)
     assert [(d.step, d.actions, d.outcome) for d in result.decisions] == [
         (10, ["skip_step"], "recovered"),

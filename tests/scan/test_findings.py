@@ -14,7 +14,7 @@ def test_a_monitored_loss_is_still_the_training_loss():
 def test_a_value_loss_is_no_validation_metric(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "autopilot.scan.findings.RunSummary.add", lambda _, record: seen.append(record)
+        "autopilot.scan.findings.RunReport.add", lambda _, record: seen.append(record)
     )
     scan([(1, {"loss": 1.0, "value_loss": 2.0, "Val/top1": 0.5})], load_config(None))
     assert {record.kind: list(record.metrics) for record in seen} == {

@@ -12,8 +12,8 @@ from autopilot.diagnostics.preflight_checks.learning import OneBatchTrainer
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check, Status
 from autopilot.diagnostics.step_capture import join_names
-from autopilot.reports.wording import plural
 from autopilot.training.checks.untrained_parameters import measure_cut
+from autopilot.views.wording import plural
 
 
 def check_gradients(trial: OneBatchTrainer, optimizer: Optimizer) -> list[Check]:

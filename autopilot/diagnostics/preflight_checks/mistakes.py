@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from autopilot.core.detectors.mistakes.base import Measured, MistakeDetector
 from autopilot.diagnostics.preflight_checks.report import Check
-from autopilot.reports.wording import sentence
+from autopilot.views.wording import sentence
 
 
 def failures(

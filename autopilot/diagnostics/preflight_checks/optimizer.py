@@ -13,8 +13,8 @@ from autopilot.diagnostics.module_names import layer_of
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
-from autopilot.reports.wording import plural
 from autopilot.training.checks.untrained_parameters import ParameterCensus
+from autopilot.views.wording import plural
 
 
 def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Check]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autopilot.diagnostics.table import WIDTH, blank_control_characters
-from autopilot.reports.wording import plural
+from autopilot.views.wording import plural
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 _MARKS: dict[Status, str] = {"ok": "ok", "warning": "warn", "failed": "FAIL", "skipped": "skip"}

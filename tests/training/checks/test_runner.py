@@ -10,10 +10,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import autopilot
-from autopilot.reports import wording
 from autopilot.training import metric_buffer
 from autopilot.training.checks import runner
 from autopilot.training.checks.stale_gradients import StaleGradientsCheck
+from autopilot.views import wording
 from tests import toy
 
 

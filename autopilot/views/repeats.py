@@ -1,0 +1,96 @@
+"""Groups decisions that repeat one another, so that a view shows only the first few."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from time import monotonic
+
+from autopilot.core.records import Decision, Note, Outcome, Record
+from autopilot.journal.timeline import Episode, Event, Timeline, kind
+
+_FULL = 3
+_QUIET_SECONDS = 60.0
+_MAX_KINDS = 1000
+
+
+def group_repeats(events: Iterable[Event], shown: int) -> list[list[Event]]:
+    """The first `shown` events of each kind stand alone; the rest of that kind form one group."""
+    groups: list[list[Event]] = []
+    seen: Counter[Hashable] = Counter()
+    rest: dict[Hashable, list[Event]] = {}
+    for event in events:
+        record = event.record
+        key = kind(record), event.superseded
+        seen[key] += 1
+        if not isinstance(record, Decision) or seen[key] <= shown_in_full(record, shown):
+            groups.append([event])
+        elif key in rest:
+            rest[key].append(event)
+        else:
+            rest[key] = [event]
+            groups.append(rest[key])
+    return groups
+
+
+def group_episodes(timeline: Timeline, shown: int) -> list[list[Episode]]:
+    """As `group_repeats`, for the episodes, whose kind is that of their last decision."""
+    episodes = {episode.last.order: episode for episode in timeline.episodes()}
+    groups = group_repeats((episode.last for episode in episodes.values()), shown)
+    return [[episodes[event.order] for event in group] for group in groups]
+
+
+def shown_in_full(decision: Decision, usual: int) -> int:
+    """How many decisions of this kind a view shows in full. Those that discard work get more."""
+    return usual if decision.restored_step is None else 4 * usual
+
+
+@dataclass(slots=True)
+class _Count:
+    """How many records of one kind came, and how many were printed."""
+
+    seen: int = 0
+    told: int = 0
+    told_at: float = -math.inf
+
+
+class RateLimiter:
+    """Decides which of a run's repeated decisions and warnings a live view prints."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, _Count] = {}
+        self._untold: dict[int, None] = {}  # the ids of the latest decisions that were held back
+
+    def due(self, record: Record) -> bool:
+        """True for the first few of a kind, the 10th, the 100th and so on, and once a minute.
+
+        An outcome is printed if its decision was.
+        """
+        if isinstance(record, Outcome):
+            return record.decision not in self._untold
+        if not isinstance(record, Decision | Note):
+            return True
+        count, now = self._count(record), monotonic()
+        count.seen += 1
+        allowed = shown_in_full(record, _FULL) if isinstance(record, Decision) else _FULL
+        round_number = str(count.seen).rstrip("0") == "1"
+        if count.seen <= allowed or round_number or now - count.told_at >= _QUIET_SECONDS:
+            count.told, count.told_at = count.told + 1, now
+            return True
+        if isinstance(record, Decision):
+            self._untold[record.id] = None
+            if len(self._untold) > 10 * _MAX_KINDS:
+                del self._untold[next(iter(self._untold))]
+        return False
+
+    def so_far(self, decision: Decision) -> tuple[int, int]:
+        """How many of its kind there have been, and how many of those were held back."""
+        count = self._count(decision)
+        return count.seen, count.seen - count.told
+
+    def _count(self, record: Decision | Note) -> _Count:
+        key = re.sub(r"[\d.,]+", "", record.message) if isinstance(record, Note) else kind(record)
+        if key not in self._counts and len(self._counts) >= _MAX_KINDS:
+            key = type(record).__name__
+        return self._counts.setdefault(key, _Count())
