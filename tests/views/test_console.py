@@ -35,7 +35,7 @@ def ordinary_terminal_and_still_clock(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(tqdm, "_instances", WeakSet())  # trainers leave bars open in the process
     monkeypatch.setattr(tqdm, "monitor_interval", 0)
-    for module in ("console_reporter", "rate_limiter"):
+    for module in ("console", "repeats"):
         monkeypatch.setattr(f"autopilot.views.{module}.monotonic", lambda: 0.0)
 
 
