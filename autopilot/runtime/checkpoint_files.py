@@ -44,6 +44,7 @@ class CheckpointFiles:
             ranks,
             layout,
             live.train_state,
+            live.averages,
             live.store,
             self._directory,
             recorder.warn,

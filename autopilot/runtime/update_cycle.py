@@ -27,6 +27,7 @@ from autopilot.training.distributed.replicas import Replicas
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.live_run import LiveRun
 from autopilot.training.objects import TrainingObjects
+from autopilot.training.refusals import refuse_engines
 from autopilot.training.step_meter import StepMeter
 from autopilot.training.step_metrics import StepMetrics
 from autopilot.training.watchdog import Heartbeat
@@ -84,6 +85,7 @@ class UpdateCycle:
         step = self._controller.steps + 1
         self._heartbeat.beats += 1
         if step == self._first_step:
+            refuse_engines(self._objects.outer, [self._objects.optimizer])
             self._heartbeat.thread = threading.get_ident()
             self._live.retake_first(step - 1)
         candidate = None if self.following else self._live.snapshot_candidate(step)
@@ -289,6 +291,8 @@ class UpdateCycle:
         if instead is not None:
             self._live.revert_buffers()
             return instead
+        if not self.ranks_joined:
+            self._meter.settle_layout(mine, merged, self._ranks)
         self._replicas.compare(merged)
         if not self._replicas.comparable:
             self._live.store.stop_sharing()

@@ -39,6 +39,7 @@ class _Copy:
         self.unrelated = False  # it keeps moving in some other way, as gradients do
         self.resembles_model = self.holder.is_module
         self.was_finite = True
+        self.was_resumed = False  # by the script itself, which is exact
         self.has_discarded_steps = False
         keys = [
             key
@@ -61,6 +62,11 @@ class _Copy:
         values = [compat.local(tensor).take(places) for tensor, places in pairs]
         half = len(values) // 2
         self._samples.append((step, torch.cat(values[:half]), torch.cat(values[half:])))
+
+    def holds(self, saved: dict[str, Tensor]) -> bool:
+        """Whether its sampled tensors have these values."""
+        pairs = zip(self._sampled(), (saved.get(self.sources[k]) for k in self._keys), strict=True)
+        return all(old is not None and _equal(compat.local(now).cpu(), old) for now, old in pairs)
 
     def read_samples(self) -> None:
         """Brings them to the host. The last one stays, to be compared with the next."""
@@ -113,6 +119,8 @@ class WeightAverages:
     ) -> None:
         self._objects, self._train_state, self._warn = objects, train_state, warn
         self._copies: list[_Copy] = []
+        self.resumed: Tree = {}
+        """A checkpoint's averages, each of which is loaded once its copy has been found."""
         self._step = 0
         self._review_due: float = 0
         self._new = False  # the latest search has not been followed by a review
@@ -190,6 +198,7 @@ class WeightAverages:
                     places = {compat.local(t).data_ptr() for t in self._followers(copy).values()}
                     copy.in_snapshots = places <= held
                     copy.was_finite = not (first and self._is_damaged(copy))
+                    copy.was_resumed = any(map(copy.holds, self.resumed.values()))
                 except Exception:  # it has the shapes, and cannot be read as the weights can
                     continue
                 self._copies.append(copy)
@@ -223,8 +232,9 @@ class WeightAverages:
         taken = {copy.name for copy in self._copies}
         names = (f"{average.prefix}average {number}" for number in range(len(self._copies)))
         average.name = next(name for name in names if name not in taken)
-        if average.has_discarded_steps:
-            self._restore(average, {})
+        saved = self.resumed.pop(average.name, {})
+        if (saved and not average.was_resumed) or average.has_discarded_steps:
+            self._restore(average, saved)
 
     def _followers(self, copy: _Copy) -> dict[str, Tensor]:
         """Its tensors that can change, by the names of the model's, or else by its own keys."""

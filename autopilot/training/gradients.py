@@ -27,6 +27,7 @@ class Gradients:
         self._listed: list[Tensor] = []  # the optimizer's parameters, in its order
         self._parameters: list[Tensor] = []
         self._copies: list[int] = []  # for each, the ranks that count it towards the norm
+        self._comparisons = 0  # that the layout had made when those were counted
         self._uniform = False  # plain parameters of one ordinary dtype, on one device
         self._grads: list[Tensor] = []
         self._fast = False  # `_uniform`, and no gradient is sparse
@@ -47,7 +48,8 @@ class Gradients:
         held: list[Tensor] = []
         for group in self._objects.optimizer.param_groups:
             held += group["params"]
-        if len(held) != len(self._listed) or not all(map(is_, held, self._listed)):
+        same = len(held) == len(self._listed) and all(map(is_, held, self._listed))
+        if not same or self._comparisons != self._layout.comparisons:
             self._list_parameters(held)
         grads = self._grads = [grad for p in self._parameters if (grad := p.grad) is not None]
         self.grew = False
@@ -88,10 +90,11 @@ class Gradients:
         Where this rank measured the `whole` norm, the result has the same bits as that of
         `clip_grad_norm_(model.parameters())`.
         """
+        norm *= self._layout.own_share
         if not 0.98 * limit - 1e-6 < norm < math.inf or not self.norms():  # bfloat16 rounds by 1%
             return
         factor: Tensor | float = min(1.0, limit / (norm + 1e-6))
-        if whole and not self._layout.splits_model and norm * scale < _SQUARES_OVERFLOW:
+        if whole and self._layout.has_whole_gradient and norm * scale < _SQUARES_OVERFLOW:
             total = torch.linalg.vector_norm(torch.stack(self._norms))
             factor = (limit / ((total if scale == 1 else total / scale) + 1e-6)).clamp(max=1.0)
         if self._fast:
@@ -114,7 +117,7 @@ class Gradients:
         self._copies = [self._layout.copies_of(p, names.get(id(p), "")) for p in self._parameters]
         self._ever_had_grad &= optimized  # a new parameter may get the id of one that has left
         self._never_had_grad = [p for p in self._parameters if id(p) not in self._ever_had_grad]
-        self._listed = held
+        self._listed, self._comparisons = held, self._layout.comparisons
         self._uniform = self._is_uniform()
 
     def _notice_first_gradients(self) -> None:

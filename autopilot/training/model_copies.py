@@ -133,7 +133,9 @@ def _parts_by_shapes(objects: TrainingObjects) -> dict[Shapes, list[Part]]:
     listings: list[tuple[str, list[Any]]] = []
     for prefix, module in objects.model.named_modules():
         own = list(module.parameters())
-        if sum(p.numel() for p in own if id(p) in trained) >= least:
+        # The vectors of one normalization layer have the shapes of too much else.
+        is_large = sum(p.numel() for p in own if id(p) in trained) >= least
+        if not prefix or (is_large and any(p.ndim > 1 for p in own if id(p) in trained)):
             tied_twice = [p for _, p in module.named_parameters(remove_duplicate=False)]
             orders = own, tied_twice, [p for p in own if id(p) in trained]
             listings += [(plain_name(f"{prefix}.").lstrip("."), order) for order in orders]

@@ -18,7 +18,7 @@ from autopilot.torch_utils.optimizer_group import (
     members_of,
 )
 from autopilot.training.optimizer_state import parameters_of, zero_shard
-from autopilot.training.refusals import refuse_unserved
+from autopilot.training.refusals import refuse_engines, refuse_unserved
 
 # Their update is proportional to the gradient, where Adam's hardly depends on its scale.
 _NOT_ADAPTIVE = (torch.optim.SGD, torch.optim.ASGD)
@@ -35,8 +35,6 @@ class TrainingObjects:
     scheduler: Any
     scaler: GradScaler | None
     state: dict[str, Any]
-    # The names in `state` of weight averages that a trainer validates in the model's place.
-    averages: tuple[str, ...] = ()
     # Whether to sum the gradient norm in the optimizer's order, as Lightning does.
     norm_by_group: bool = False
     # What the user steps where that is not `optimizer`, but is built around it, as SAM is.
@@ -49,6 +47,7 @@ class TrainingObjects:
         """Raises `AutopilotError` for an argument of the wrong kind, or an unserved set-up."""
         if not isinstance(model, nn.Module):
             raise AutopilotError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        refuse_engines(model, _listed(optimizer))
         optimizers, fronts = [], []
         for given in _listed(optimizer) or [optimizer]:
             *wrappers, inner = unwrap.optimizer_chain(given)

@@ -1,6 +1,7 @@
-"""The set-ups that autopilot cannot guard. Each is refused at `wrap`, with the reason."""
+"""The set-ups that autopilot cannot guard. Each is refused as soon as it shows, with the reason."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +11,39 @@ from torch.optim import Optimizer
 from autopilot.core.errors import AutopilotError
 from autopilot.torch_utils import compat
 from autopilot.training.optimizer_state import parameters_of
+
+# The packages of engines that take the update over. DeepSpeed's plain optimizers are elsewhere.
+_ENGINES = {
+    "deepspeed.runtime": "DeepSpeed",
+    "megatron.core.optimizer": "Megatron-LM",
+    "megatron.core.distributed": "Megatron-LM",
+    "megatron.optimizer": "Megatron-LM",
+    "torch_xla": "XLA",
+}
+
+
+def refuse_engines(model: nn.Module, optimizers: Iterable[Any]) -> None:
+    """Raises `AutopilotError` if an engine has wrapped these objects, or is calling us.
+
+    An engine that is set up after `wrap` shows only at the first update, so call it again then.
+    """
+    kinds = {type(item) for item in (model, *optimizers)}
+    modules = [base.__module__ for kind in kinds for base in kind.__mro__]
+    frame = inspect.currentframe()
+    while frame is not None:
+        modules.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    for parameter in model.parameters():
+        if parameter.device.type == "xla":
+            modules.append("torch_xla")
+        if hasattr(parameter, "ds_id"):  # ZeRO-3 has partitioned it
+            modules.append("deepspeed.runtime")
+    for package, engine in _ENGINES.items():
+        if any(f"{module}.".startswith(f"{package}.") for module in modules):
+            raise AutopilotError(
+                f"autopilot cannot serve {engine}: it reduces and applies the gradients out of "
+                "autopilot's sight, so an update could be neither judged nor undone"
+            )
 
 
 def refuse_unserved(model: nn.Module, optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from autopilot.torch_utils.optimizer_group import OptimizerGroup
 from autopilot.training.buffers import variance_growth
 from autopilot.training.distributed.layout import RankLayout
+from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.gradients import Gradients
 from autopilot.training.hyperparams import HyperparamOverride
 from autopilot.training.loop_clip import ClipRecord, LoopClip
@@ -92,6 +93,21 @@ class StepMeter:
             gradients.collect()
             gradients.clip(limit, norm, self.loss_scale, whole)  # by the norm that it measures
             gradients.release()
+
+    def settle_layout(self, mine: StepMetrics, merged: StepMetrics, ranks: Ranks) -> None:
+        """Now and then, has the ranks compare their gradients, and measures the norm by that."""
+        layout = self._layout
+        if not (layout.has_teams and math.isfinite(merged.numbers["grad_norm"])):
+            return
+        if layout.comparison_is_due(bool(merged.unfrozen)):
+            is_stage = self.loss_capture.active and mine.captured_loss is None
+            layout.compare_gradients(mine.captured_loss, is_stage)
+            self.gradients.collect()
+            norms = self.gradients.norms()
+            norm = _total(torch.stack(norms).tolist() if norms else ())
+            if layout.splits_model:
+                own = _divided(norm, self.grad_scale)
+                merged.numbers["grad_norm"] = layout.combine_norms(ranks.gather(own))
 
     def gradients_of(self, member: Optimizer) -> Gradients:
         """The gradients of one optimizer in a group."""

@@ -50,13 +50,22 @@ def resumes_with_the_same_bits(build, name):
     return expected
 
 
-def norm_and_clip_are_true(model, name, true_norm, loss=None):
-    """`true_norm()` gives the norm of the gradients as they are."""
+def norm_and_clip_are_true(model, name, true_norm, loss=None, is_stage=False, sync=None):
+    """`true_norm()` gives the norm of the gradients as they are.
+
+    A stage's backward pass starts from the next one's gradient, here a made-up one.
+    """
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     config = toy.QUIET | {"clip_norm": 0.01}
     with autopilot.wrap(model, optimizer, config=config, run_dir=name) as pilot:
-        (loss or toy.loss_of(model))(toy.batch(dist.get_rank())).backward()
-        expected = true_norm()
+        batch = toy.batch(dist.get_rank())
+        if is_stage:
+            model(batch[0]).backward(batch[0][:, :3] / 32)
+        else:
+            (loss or toy.loss_of(model))(batch).backward()
+        if sync:
+            sync()
+        expected = max(cluster.gather(true_norm()))
         optimizer.step()
         assert true_norm() == pytest.approx(0.01, rel=1e-3)
     if dist.get_rank() == 0:
@@ -159,6 +168,56 @@ def experts_beside_shared_weights():
     norm_and_clip_are_true(model, "experts", true_norm)
 
 
+def average_gradients(parameters):
+    for p in parameters:
+        dist.all_reduce(p.grad)
+        p.grad /= dist.get_world_size()
+
+
+def stages_that_share_a_weight(is_stage):
+    """Without a stage that lacks a loss, they are experts beside a common layer."""
+    model = toy.network(seed=dist.get_rank())
+    tied = model[0].weight
+    dist.broadcast(tied.data, 0)
+
+    def true_norm():
+        own = own_norm(p for p in model.parameters() if p is not tied)
+        return float(torch.tensor([own_norm([tied]), *cluster.gather(own)]).norm())
+
+    options = {"is_stage": is_stage and dist.get_rank() == 0}
+    options["sync"] = lambda: average_gradients([tied])
+    norm_and_clip_are_true(model, f"tied-{is_stage}", true_norm, **options)
+
+
+def independent_models_keep_the_bits_of_their_own_clip():
+    def run(guarded):
+        model, optimizer = stage()
+        pilot = guarded and toy.wrap(model, optimizer, clip_norm=0.5)
+        for step in range(6):
+            optimizer.zero_grad()
+            (toy.loss_of(model)(toy.batch(step)) * 10 ** dist.get_rank()).backward()
+            if not pilot:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        if pilot:
+            pilot.close()
+        return toy.weights(model)
+
+    assert_same_bits(run(True), run(False))
+
+
+def each_rank_resumes_its_own_state_object():
+    for resumed in (False, True):
+        model, optimizer = unsharded()
+        queue = nn.BatchNorm1d(2)
+        queue.running_mean += 0 if resumed else 1 + dist.get_rank()
+        options = {"config": CONFIG, "run_dir": "queues", "resume": True}
+        with autopilot.wrap(model, optimizer, state={"queue": queue}, **options) as pilot:
+            toy.train(pilot, model, optimizer, 1)
+        dist.barrier()
+    assert queue.running_mean.tolist() == [1 + dist.get_rank()] * 2
+
+
 def a_stage_writes_no_checkpoint_alone():
     model, optimizer = equal_stage()
     config = CONFIG | {"close_seconds": 0.2}
@@ -208,9 +267,16 @@ def a_real_pipeline():
 def on_two_ranks():
     resumes_with_the_same_bits(stage, "stages")
     resumes_with_the_same_bits(equal_stage, "equal-stages")
+    first = dist.get_rank() == 0
     model, _ = stage()
-    norm_and_clip_are_true(model, "stage-norm", lambda: norm_over(model, (0, 1)))
+    norm_and_clip_are_true(model, "stage-norm", lambda: norm_over(model, (0, 1)), is_stage=first)
+    model = toy.network()
+    norm_and_clip_are_true(model, "twin-stages", lambda: norm_over(model, (0, 1)), is_stage=first)
+    stages_that_share_a_weight(is_stage=True)
+    stages_that_share_a_weight(is_stage=False)
+    independent_models_keep_the_bits_of_their_own_clip()
     a_stage_writes_no_checkpoint_alone()
+    each_rank_resumes_its_own_state_object()
     experts_beside_shared_weights()
     weights = resumes_with_the_same_bits(zero, "zero")
     assert_same_bits(weights, train(unsharded, "unsharded", 10)[0])
@@ -232,11 +298,22 @@ def on_four_ranks():
         return model, torch.optim.Adam(model.parameters(), 0.01)
 
     model, _ = sharded_stage()
-    norm_and_clip_are_true(model, "pp-fsdp-norm", lambda: norm_over(model, (0, 2)))
+    first = dist.get_rank() < 2
+    norm_and_clip_are_true(model, "pp-fsdp-norm", lambda: norm_over(model, (0, 2)), is_stage=first)
+    model, _ = sharded_stage()
+    norm_and_clip_are_true(model, "two-models", lambda: own_norm(model.parameters()))
     resumes_with_the_same_bits(sharded_stage, "pp-fsdp")
     group, seed = mesh["dp"].get_group(), dist.get_rank() // 2
     model = DistributedDataParallel(toy.network(seed), process_group=group)
-    norm_and_clip_are_true(model, "pp-ddp-norm", lambda: norm_over(model, (0, 2)))
+    norm_and_clip_are_true(model, "pp-ddp-norm", lambda: norm_over(model, (0, 2)), is_stage=first)
+    model = toy.network(seed)
+
+    def sync_copies():
+        for p in model.parameters():
+            dist.all_reduce(p.grad, group=group)
+
+    options = {"is_stage": first, "sync": sync_copies}
+    norm_and_clip_are_true(model, "pp-by-hand", lambda: norm_over(model, (0, 2)), **options)
     model = fully_shard(toy.network(), mesh=mesh)
     norm_and_clip_are_true(model, "hsdp-norm", lambda: own_norm(model.parameters()))
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+import autopilot
 from autopilot.torch_utils.tree import tensors_in
 from autopilot.training import model_copies
 from tests import toy
@@ -158,6 +159,27 @@ def test_the_average_of_the_best_validation_is_written_beside_its_weights():
         pilot.observe(val_loss=3.0)
     assert toy.same(toy.weights(average.module), validated)
     assert toy.same(torch.load(pilot.run_dir / "best-average.pt"), validated)
+
+
+def test_an_average_goes_on_from_its_checkpoint():
+    def train(steps, own=None):
+        model = toy.network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        average, update = averaged_model(model, 0.999)
+        if own:
+            average.load_state_dict(own.state_dict())
+        options = {"config": toy.QUIET, "run_dir": "run", "resume": True}
+        with autopilot.wrap(model, optimizer, **options) as pilot:
+            for step in pilot.batches(range(pilot.steps + 1, steps + 1)):
+                toy.train(pilot, model, optimizer, 1, first=step)
+                update(step)
+        return average, model[0].weight
+
+    first, weight = train(60)
+    second, _ = train(70)
+    then, now = first.module[0].weight, second.module[0].weight
+    assert (now - then).norm() < 0.02 * (weight - then).norm()
+    assert train(80, own=second)[0].n_averaged == second.n_averaged + 10
 
 
 def teacher(model):

@@ -29,3 +29,46 @@ def test_capturing_the_update_in_a_cuda_graph_is_refused(monkeypatch):
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with pytest.raises(autopilot.AutopilotError, match="step outside the graph"):
             optimizer.step()
+
+
+ENGINE = """
+class Engine(torch.nn.Module):
+    def __init__(self, module, optimizer):
+        super().__init__()
+        self.module, self.optimizer = module, optimizer
+
+    def step(self):
+        self.optimizer.step()
+"""
+
+
+def engine_from(package, model, optimizer):
+    """A stand-in for a library's wrapper, since none of them is installed."""
+    namespace = {"__name__": package, "torch": torch}
+    exec(ENGINE, namespace)
+    return namespace["Engine"](model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "package", ["deepspeed.runtime.engine", "megatron.core.optimizer.optimizer", "torch_xla.core"]
+)
+def test_an_engine_is_refused_at_wrap_or_else_before_its_first_update(package):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    engine, before = engine_from(package, model, optimizer), toy.weights(model)
+    for given in ((engine, optimizer), (model, engine)):
+        with pytest.raises(autopilot.AutopilotError, match="cannot serve"):
+            toy.wrap(*given)
+    toy.loss_of(model)(toy.batch(0)).backward()
+    with pytest.raises(autopilot.AutopilotError, match="cannot serve"), toy.wrap(model, optimizer):
+        engine.step()
+    assert toy.same(toy.weights(model), before)
+
+
+def test_a_plain_optimizer_from_an_engines_library_is_served():
+    model = toy.network()
+    kind = type("FusedAdam", (torch.optim.Adam,), {"__module__": "deepspeed.ops.adam"})
+    optimizer = kind(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 2)
+    assert pilot.steps == 2

@@ -14,6 +14,7 @@ from autopilot.torch_utils.subclasses import is_wrapper_subclass
 from autopilot.torch_utils.tree import map_tensors, tensors_in
 from autopilot.torch_utils.unwrap import plain_name
 from autopilot.training import optimizer_state
+from autopilot.training.averages import WeightAverages
 from autopilot.training.checkpoints import model_state, rank_files
 from autopilot.training.checkpoints.manifest import BEST, MODEL, TRAINING
 from autopilot.training.distributed.ddp import DdpReduction
@@ -50,10 +51,11 @@ class CheckpointContents:
         ranks: Ranks,
         layout: RankLayout,
         train_state: TrainState,
+        averages: WeightAverages,
         warn: Callable[[str], None],
     ) -> None:
         self._objects, self._ranks, self._layout = objects, ranks, layout
-        self._train_state = train_state
+        self._train_state, self._averages = train_state, averages
         self._warn = warn
         self._loaded_bucket_order: list[int] = []
 
@@ -67,11 +69,17 @@ class CheckpointContents:
         if own_weights:
             layout = layout | {"ranks": ranks.gather(layout)}
         weights = self._state_dict({"buffers": self._train_state.buffers.settled()})
-        training = self._training(store, loop, own_weights, own_optimizer)
+        training = self._training(store, loop, own_optimizer)
         contents = Contents({}, {TRAINING: training}, {}, None)
+        states = self._state_objects(of_data=False)
+        averages = self._averages.resumed | self._averages.view().get("averages", {})
         if objects.sharded or own_weights:
-            states = self._state_objects(of_data=False)
-            contents.own |= {"objects": states} if any(ranks.gather(bool(states))) else {}
+            for part, own in (("objects", states), ("averages", averages)):
+                contents.own |= {part: own} if any(ranks.gather(bool(own))) else {}
+        else:
+            training |= {"objects": states, "averages": averages}
+            if differing := self._layout.differing(states):
+                contents.own["objects"] = {n: one for n, one in states.items() if n in differing}
         if sharded:
             from autopilot.training.checkpoints.sharded import (
                 plain_optimizer_state,
@@ -146,11 +154,12 @@ class CheckpointContents:
             self._loaded_bucket_order = training["bucket_order"]
             DdpReduction(objects.ddp).set_bucket_order(self._loaded_bucket_order)
         own = self._own_part(training["ranks"], manifest["world_size"])
-        if (
-            "objects" in manifest.get("rank_files", ())
-            and manifest["world_size"] == self._ranks.size
-        ):
-            own["objects"] |= rank_files.read(path, self._ranks.rank)["objects"]
+        per_rank = {"objects", "averages"}.intersection(manifest.get("rank_files", ()))
+        mine = {}
+        if per_rank and manifest["world_size"] == self._ranks.size:
+            mine = rank_files.read(path, self._ranks.rank)
+        own["objects"] |= mine.get("objects", {})
+        self._averages.resumed = training.get("averages") or host_copy(mine.get("averages", {}))
         self._train_state.buffers.load(own.get("buffers", {}))
         self._train_state.buffers.refresh()
         self._train_state.refresh()
@@ -190,9 +199,7 @@ class CheckpointContents:
     def _state_dict(self, values: Tree) -> dict[str, Any]:
         return model_state.state_dict_with(self._objects, self._train_state.buffers, values)
 
-    def _training(
-        self, store: SnapshotStore, loop: dict[str, Any], own_weights: bool, own_optimizer: bool
-    ) -> Tree:
+    def _training(self, store: SnapshotStore, loop: dict[str, Any], own_optimizer: bool) -> Tree:
         """Everything but the weights and the optimizer, with each rank's generators and data."""
         objects, ranks = self._objects, self._ranks
         common: Tree = {
@@ -204,8 +211,6 @@ class CheckpointContents:
         }
         with rng.preserved(objects.devices):  # torchdata's loader can draw a seed when it is asked
             own = {**loop, "objects": self._state_objects(of_data=True)}
-        if not (objects.sharded or own_weights):  # else they differ, and go into the ranks' files
-            common["objects"] = self._state_objects(of_data=False)
         replicated = objects.ddp and objects.ddp.broadcast_buffers and not own_optimizer
         if ranks.size == 1 or ranks.is_alone or replicated:
             common["snapshots"] = store.small(_SNAPSHOT_BYTES)

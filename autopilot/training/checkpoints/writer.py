@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autopilot.torch_utils.unwrap import reshard
+from autopilot.training.averages import WeightAverages
 from autopilot.training.checkpoints import rank_files
 from autopilot.training.checkpoints.contents import CheckpointContents
 from autopilot.training.checkpoints.directory import CheckpointDirectory
@@ -46,12 +47,13 @@ class CheckpointWriter:
         ranks: Ranks,
         layout: RankLayout,
         train_state: TrainState,
+        averages: WeightAverages,
         store: SnapshotStore,
         directory: CheckpointDirectory,
         warn: Callable[[str], None],
         on_saved: Callable[[int, Path], None],
     ) -> None:
-        self.contents = CheckpointContents(objects, ranks, layout, train_state, warn)
+        self.contents = CheckpointContents(objects, ranks, layout, train_state, averages, warn)
         self._objects = objects
         self._ranks = ranks
         self._train_state = train_state

@@ -1,14 +1,15 @@
 """How a model is laid out over the ranks: in full copies, or in parts that differ.
 
 DDP and DTensors say how they spread a tensor. Pipeline stages, experts and hand-written
-parallelism say nothing, so the ranks compare fingerprints of what they hold.
+parallelism say nothing, so the ranks compare fingerprints of their weights and gradients.
 """
 
 import math
-import sys
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from torch import Tensor
 from autopilot.torch_utils import compat
 from autopilot.torch_utils.chunks import chunks
 from autopilot.torch_utils.subclasses import plain_tensors
-from autopilot.torch_utils.tree import tensors_with_paths
+from autopilot.torch_utils.tree import map_tensors, tensors_with_paths
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.optimizer_state import state_by_name, zero_shard
@@ -25,44 +26,106 @@ from autopilot.training.optimizer_state import state_by_name, zero_shard
 _SAMPLED_ELEMENTS = 64
 
 
+class _Holding(NamedTuple):
+    """What one rank has at an update."""
+
+    team: int
+    place: tuple[int, ...]
+    parameters: frozenset[int]  # a fingerprint of each, with its gradient
+    moving: frozenset[int]  # of those whose gradient is not zero
+    loss: float | None  # that its backward pass started from
+    is_stage: bool  # its backward pass started from another rank's gradient
+
+
 class RankLayout:
     """Tells what the ranks share and what is each one's own. Building it is a collective.
 
     A *team* is the ranks that DDP or the widest device mesh ties together, or else a single rank.
-    A job has several teams where each is a pipeline stage, or a copy that the user keeps in step.
+    A job has several teams where each is a pipeline stage, a copy that the user keeps in step, or
+    a model of its own. Only an update shows which, so `compare_gradients` settles that.
     """
 
     def __init__(self, objects: TrainingObjects, ranks: Ranks) -> None:
         self._objects, self._ranks = objects, ranks
-        self._team_size, place = _team(objects) if ranks.size > 1 else (1, ())
+        self._team, self._team_size, place = _team(objects, ranks.rank)
         self._places = ranks.gather(place)
         self._gradients_differed = False
         trained = {n: p for n, p in objects.named_parameters().items() if p.requires_grad}
-        # Stages that were built from the same seed can start with equal weights.
-        pipelined = self._team_size < ranks.size and "torch.distributed.pipelining" in sys.modules
-        self.splits_model = ranks.size > 1 and (
-            self._weights_differ(trained) or objects.sharded or any(ranks.gather(pipelined))
+        self.splits_model = ranks.size > 1 and (self._weights_differ(trained) or objects.sharded)
+        """Whether no rank has all the weights that the job trains."""
+        self.has_teams = any(ranks.gather(self._team_size < ranks.size))
+        self.comparisons = 0
+        self.own_share = 1.0
+        """The norm of this rank's model, as a share of the latest combined norm."""
+        self._holders: dict[str, int] = {}  # the teams that hold each parameter
+        self._models = [list(range(ranks.size))]  # the ranks of each
+        self._shares_a_pass = False
+        self._updates, self._compare_at = 0, 1
+
+    @property
+    def has_whole_gradient(self) -> bool:
+        """Whether this rank's gradients are all those of its model."""
+        return not self.splits_model or [self._ranks.rank] in self._models
+
+    def comparison_is_due(self, grew: bool) -> bool:
+        """Counts an update. Parameters that start alike can part later, so it comes up again."""
+        self._updates += 1
+        return grew or self._updates >= self._compare_at
+
+    def compare_gradients(self, loss: float | None, is_stage: bool) -> None:
+        """Finds the parameters that teams share, and the teams that train one model. A collective.
+
+        Ranks with the same weight and the same gradient hold one parameter between them.
+        """
+        self.comparisons, self._compare_at = self.comparisons + 1, 2 * self._updates
+        trained = {n: p for n, p in self._objects.named_parameters().items() if p.requires_grad}
+        prints = {
+            name: _fingerprint(enumerate([p] if p.grad is None else [p, p.grad]))
+            for name, p in trained.items()
+        }
+        moving = (n for n, p in trained.items() if p.grad is not None and _has_nonzero(p.grad))
+        place = self._places[self._ranks.rank]
+        sets = frozenset(prints.values()), frozenset(map(prints.__getitem__, moving))
+        holdings = self._ranks.gather(_Holding(self._team, place, *sets, loss, is_stage))
+        self._models = _ranks_by_contents(holdings)
+        pairs = [(holdings[a[0]], holdings[b[0]]) for a, b in combinations(self._models, 2)]
+        # Unlike gradients, losses are seen only until the loop reports its own.
+        self._shares_a_pass |= any(
+            one.is_stage or other.is_stage or (one.loss is not None and one.loss == other.loss)
+            for one, other in pairs
         )
-        """Whether no rank has the whole gradient, so that the ranks' norms must be added up."""
+        if self._shares_a_pass or any(one.moving & other.moving for one, other in pairs):
+            self.splits_model, self._models = True, [list(range(self._ranks.size))]
+        fellows = next(ranks for ranks in self._models if self._ranks.rank in ranks)
+        peers = [holdings[rank] for rank in fellows if holdings[rank].place == place]
+        counts = Counter(key for one in peers for key in one.parameters)
+        self._holders = {name: counts[key] for name, key in prints.items()}
 
     def copies_of(self, parameter: Tensor, name: str) -> int:
-        """How many ranks of this team hold each element of a parameter's reduced gradient."""
+        """How many ranks hold each element of a parameter's reduced gradient."""
         if not self.splits_model:
             return 1
+        teams = self._holders.get(name, 1)
         if (ddp := self._objects.ddp) and not compat.is_dtensor(parameter):
-            return 1 if name in ddp.parameters_to_ignore else self._team_size
-        return max(self._team_size // _shard_count(parameter), 1)
+            return teams * (1 if name in ddp.parameters_to_ignore else self._team_size)
+        return teams * max(self._team_size // _shard_count(parameter), 1)
 
     def combine_norms(self, norms: list[float]) -> float:
-        """The whole gradient's norm, from each rank's in the order of the ranks."""
+        """The whole gradient's norm, from each rank's. Of several models', it is the largest."""
         if any(map(math.isnan, norms)):
             return math.nan
         if not self.splits_model:
             self._gradients_differed = self._gradients_differed or min(norms) != max(norms)
             return max(norms)
-        # Equal norms at the same place in different teams are those of copies, and count once.
-        distinct = dict.fromkeys(zip(self._places, norms, strict=False))
-        return math.hypot(*(norm for _, norm in distinct))
+        if len(self._models) == 1 or len(norms) < self._ranks.size:
+            self.own_share = 1.0
+            return math.hypot(*norms)
+        totals = {
+            r: math.hypot(*(norms[k] for k in ranks)) for ranks in self._models for r in ranks
+        }
+        largest = max(totals.values())
+        self.own_share = totals[self._ranks.rank] / largest if 0 < largest < math.inf else 1.0
+        return largest
 
     @property
     def one_rank_has_all(self) -> bool:
@@ -86,6 +149,19 @@ class RankLayout:
         state = state_by_name(objects.optimizer, objects.named_parameters())
         return len(set(self._ranks.gather(_fingerprint(tensors_with_paths(state))))) > 1
 
+    def differing(self, states: Mapping[str, Any]) -> set[str]:
+        """The names whose state is not the same on all ranks. A collective."""
+        if self._ranks.size == 1:
+            return set()
+        prints = {
+            name: _fingerprint(tensors_with_paths(state))
+            ^ zlib.crc32(repr(map_tensors(lambda _: None, state)).encode())
+            for name, state in states.items()
+        }
+        first, *others = everyone = self._ranks.gather(prints)
+        names = set().union(*everyone)
+        return {name for name in names if any(one.get(name) != first.get(name) for one in others)}
+
     def _weights_differ(self, parameters: Mapping[str, Tensor]) -> bool:
         ddp, one_team = self._objects.ddp, self._team_size == self._ranks.size
         unexplained = {
@@ -103,16 +179,32 @@ class RankLayout:
         return len(set(wholes)) > 1 or len(by_place) > len(set(self._places))
 
 
-def _team(objects: TrainingObjects) -> tuple[int, tuple[int, ...]]:
-    """The size of this rank's team, and its coordinates in it."""
+def _ranks_by_contents(holdings: list[_Holding]) -> list[list[int]]:
+    """The ranks of each team, with those of the teams that are exact copies of it."""
+    contents = defaultdict(set)
+    for one in holdings:
+        contents[one.team].add((one.place, one.parameters))
+    ranks = defaultdict(list)
+    for rank, one in enumerate(holdings):
+        ranks[frozenset(contents[one.team])].append(rank)
+    return list(ranks.values())
+
+
+def _has_nonzero(gradient: Tensor) -> bool:
+    return any(plain.any() for plain in plain_tensors(gradient) if plain.layout == torch.strided)
+
+
+def _team(objects: TrainingObjects, rank: int) -> tuple[int, int, tuple[int, ...]]:
+    """The first rank of this rank's team, the team's size, and this rank's coordinates in it."""
     sharded: list[Any] = [p for p in objects.optimized() if compat.is_dtensor(p)]
     if sharded:
         mesh = max((p.device_mesh for p in sharded), key=lambda mesh: mesh.size())
-        return mesh.size(), tuple(mesh.get_coordinate() or ())
+        return int(mesh.mesh.min()), mesh.size(), tuple(mesh.get_coordinate() or ())
     if objects.ddp is not None:
         group = objects.ddp.process_group
-        return dist.get_world_size(group), (dist.get_rank(group),)
-    return 1, ()
+        members = dist.get_process_group_ranks(group)
+        return min(members), len(members), (dist.get_rank(group),)
+    return rank, 1, ()
 
 
 def _shard_count(tensor: Any) -> int:
