@@ -1,0 +1,1 @@
+"""The benchmarks. This file keeps Opacus's package of the same name from hiding them."""
