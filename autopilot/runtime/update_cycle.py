@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from autopilot.core.errors import AutopilotError
 from autopilot.core.loss_stats import TIGHT_CLIP
 from autopilot.core.records import Facts, Observation
 from autopilot.runtime.controller import Controller
@@ -85,7 +86,7 @@ class UpdateCycle:
         step = self._controller.steps + 1
         self._heartbeat.beats += 1
         if step == self._first_step:
-            refuse_engines(self._objects.outer, [self._objects.optimizer])
+            self._refuse_engines()
             self._heartbeat.thread = threading.get_ident()
             self._live.retake_first(step - 1)
         candidate = None if self.following else self._live.snapshot_candidate(step)
@@ -119,6 +120,13 @@ class UpdateCycle:
                 self._paired.forget_batches()
             if checking:
                 self._checks.end_update(applied=update is Update.APPLY)
+
+    def _refuse_engines(self) -> None:
+        try:
+            refuse_engines(self._objects.outer, [self._objects.optimizer])
+        except AutopilotError as error:  # the verdict must know, even if the script catches it
+            self._recorder.warn(str(error), unprotected="optimizer")
+            raise
 
     def _complete(self, step: int, reading: StepMetrics, snapshot_due: bool) -> str | None:
         """Adds what this rank knows besides the meter's numbers.

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import autopilot
+from autopilot import journal
 from tests import toy
 
 
@@ -60,8 +61,9 @@ def test_an_engine_is_refused_at_wrap_or_else_before_its_first_update(package):
         with pytest.raises(autopilot.AutopilotError, match="cannot serve"):
             toy.wrap(*given)
     toy.loss_of(model)(toy.batch(0)).backward()
-    with pytest.raises(autopilot.AutopilotError, match="cannot serve"), toy.wrap(model, optimizer):
+    with toy.wrap(model, optimizer) as pilot, pytest.raises(autopilot.AutopilotError):
         engine.step()
+    assert any(getattr(record, "unprotected", None) for record in journal.read(pilot.run_dir))
     assert toy.same(toy.weights(model), before)
 
 
