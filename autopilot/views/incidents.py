@@ -43,8 +43,7 @@ def incidents(facts: RunFacts, learning: Learning) -> list[Incident]:
             # A dry run's repeats, too, follow from not having acted.
             would_have_acted = first.decision.dry_run and first.decision.intervention
             groups.append(group[:1] if would_have_acted else group)
-    lasts = sorted((group[-1].last for group in groups), key=lambda event: event.order)
-    last_acted = {event.decision.detector: event for event in lasts if event.decision.acted}
+    last_acted = _last_interventions([group[-1].last for group in groups])
     found = []
     for group in groups:
         episode, decision = group[-1], group[-1].last.decision
@@ -62,6 +61,18 @@ def incidents(facts: RunFacts, learning: Learning) -> list[Incident]:
         advice = [] if state == "noted" else wording.advice(diagnosed)
         found.append(Incident(state, detector, text, advice))
     return sorted(found, key=lambda incident: get_args(State).index(incident.state))
+
+
+def _last_interventions(events: list[Event]) -> dict[str, Event]:
+    """For each detector, the intervention that settles whether its fault was repaired."""
+    acted = sorted((e for e in events if e.decision.acted), key=lambda event: event.order)
+    last = {event.decision.detector: event for event in acted}
+    rollbacks = [event for event in acted if "rollback" in event.decision.actions]
+    for event in rollbacks:
+        # The same damage can come back under another detector's name.
+        if last[event.decision.detector] is event and event.verdict == "recurred":
+            last[event.decision.detector] = rollbacks[-1]
+    return last
 
 
 def _state(decision: Decision, last_acted: Event | None, learning: Learning) -> State:

@@ -100,9 +100,12 @@ class Learning:
 
     @property
     def lost_its_gain(self) -> bool:
-        """Whether the loss came down, and then went back to where it began."""
+        """Whether the loss came down, and then went back to where it began.
+
+        One that changes its sign, as a policy gradient's does, is no measure of learning.
+        """
         judged = self.count >= _ENOUGH_LOSSES and not (self.objective_moves or self.began_trained)
-        return judged and self._fell_to(self.best) and self.last >= self.first
+        return judged and self.best > 0 and self._fell_to(self.best) and self.last >= self.first
 
     def is_at_its_best_after(self, step: int) -> bool:
         """Whether the run went on from `step` to as low a loss as it has ever had."""

@@ -144,4 +144,4 @@ def test_progress_is_left_to_the_trainers_bar(trainer, progress, capsys):
     trainer.train(Job(3), trainer.Callback(QUIET | {"progress": progress}))
     told = capsys.readouterr().err
     assert "journal in" in told
-    assert ("healthy" in told) == (progress == "plain")
+    assert ("  lr " in told) == (progress == "plain")

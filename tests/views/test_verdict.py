@@ -77,6 +77,12 @@ def test_a_rescue_after_which_the_loss_goes_back_to_its_start_is_no_recovery(obj
     assert run.verdict(("finished", "")).level == level
 
 
+def test_damage_that_came_back_under_another_name_and_was_then_cured_counts_as_recovered():
+    spike = [decision(1, 2, "loss_spike", ["rollback"]), Outcome(1, 4, "recurred", "")]
+    cure = [decision(2, 4, "divergence", ["rollback"]), Outcome(2, 5, "recovered", "")]
+    assert judged([*spike, *cure]).label == "Recovered"
+
+
 def test_a_resume_takes_back_the_remarks_on_the_steps_that_it_repeats():
     kept, cut = Note("info", 2, 0, "kept"), Note("info", 5, 0, "the rate was cut")
     verdict = judged([kept, cut, End(5, 0, "interrupted"), start(3), *steps(4, 6)])

@@ -193,3 +193,17 @@ def test_a_restore_that_failed_is_not_believed(monkeypatch):
             pilot.observe(val_loss=value)
     final = pilot.summary().verdict.final
     assert (final.step, final.metrics) == (2, {"val_loss": 0.81})
+
+
+def test_a_state_loaded_from_before_a_cut_takes_the_cut_out_of_the_summary():
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 20)
+        state = pilot.state_dict()
+        toy.train(pilot, model, optimizer, 20, before=toy.poison(model, 30), first=21)
+        assert pilot.summary().interventions
+        pilot.load_state_dict(state)
+        toy.train(pilot, model, optimizer, 20, first=21)
+    verdict = pilot.summary().verdict
+    assert (verdict.label, verdict.happened) == ("No fault found", [])
