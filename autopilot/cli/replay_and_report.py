@@ -27,7 +27,6 @@ from autopilot.views.report import RunReport
 from autopilot.views.terminal import follow as follow_journal
 from autopilot.views.terminal import print_summary, print_timeline
 
-_IN_A_TRACKER = ("mlflow:", "wandb:")
 _NO_PREDICTION = (
     "From there on the run would have gone differently, so the recorded curve no longer predicts "
     "anything: later decisions are only what these policies make of a run that they did not steer."
@@ -36,7 +35,7 @@ _NO_PREDICTION = (
 
 @contextlib.contextmanager
 def _journal_of(run: str) -> Iterator[Path]:
-    if not run.startswith(_IN_A_TRACKER):
+    if not tracker_in(run):
         yield journal.find(run)
         return
     from autopilot import trackers
@@ -47,7 +46,7 @@ def _journal_of(run: str) -> Iterator[Path]:
 
 def _is_live(run: str, path: Path) -> bool | None:
     """Asked before the journal is read, since a run may end meanwhile. A tracker cannot tell."""
-    return None if run.startswith(_IN_A_TRACKER) else is_live(path.parent)
+    return None if tracker_in(run) else is_live(path.parent)
 
 
 @contextlib.contextmanager

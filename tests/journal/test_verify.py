@@ -88,7 +88,7 @@ BREAKS_IN_SEQUENCE = {
 }
 OTHER_DECISIONS = {
     "the rollback cut out": without_the_rollback,
-    "a loss made NaN": lambda x: step_metrics(x, 100).update(loss="NaN"),
+    "a gradient made NaN": lambda x: step_metrics(x, 100).update(grad_norm="NaN"),
     "dry_run flipped": lambda x: rollback(x).update(dry_run=True),
     "intervention flipped": lambda x: rollback(x).update(intervention=False),
     "gave_up flipped": lambda x: rollback(x).update(gave_up=True),
