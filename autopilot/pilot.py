@@ -77,9 +77,9 @@ class Pilot:
     ) -> Tensor:
         """Zeroes the gradients, runs forward and backward, clips and updates.
 
-        `loss_fn(batch)` returns a mean loss, which is returned detached. When memory runs out the
-        batch is split, and `weight(part)` gives each part's share of the mean: its number of
-        tokens, say. The default is its number of rows.
+        `loss_fn(batch)` returns the loss, which is returned detached. When memory runs out the
+        batch is split, if its loss is measured to add up over rows. `weight(part)` gives each
+        part's share of a mean: its number of tokens, say. The default is its number of rows.
         """
         return self._session.step(loss_fn, batch, weight)
 

@@ -58,7 +58,7 @@ def train(folder: Path, steps: int, tell) -> None:
     x = torch.randn(32 * BATCHES, 16)
     loader = DataLoader(TensorDataset(x, x[:, :4].argmax(1)), 32, shuffle=True)
     model = nn.Sequential(
-        nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 4)
+        nn.Linear(16, 256), nn.LayerNorm(256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 4)
     )
     ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
     optimizer = torch.optim.AdamW(model.parameters())

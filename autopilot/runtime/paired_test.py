@@ -56,7 +56,7 @@ class PairedTest:
         if not (self._batches and self._works):
             return None
         with self._giving_up_on_error():
-            with self._swapped({n: w for n, w in weights.items() if n in snapshot}, snapshot):
+            with snapshot_swapped_in(self._store, weights, snapshot):
                 then = self._loss()
             now = self._loss()
             if now is None or then is None:
@@ -74,21 +74,6 @@ class PairedTest:
         return sum(losses) / len(losses) if losses else None
 
     @contextlib.contextmanager
-    def _swapped(
-        self, weights: dict[str, Tensor], snapshot: Mapping[str, Tensor]
-    ) -> Iterator[None]:
-        """Meanwhile today's weights wait in a copy, within the snapshots' budgets."""
-        self._store.cancel_copy()
-        # Through `.data`, so that no version counter moves.
-        live = {name: weight.data for name, weight in weights.items()}
-        with self._store.temporary_copy(live) as own:
-            try:
-                _write(live, snapshot)
-                yield
-            finally:
-                _write(live, own)
-
-    @contextlib.contextmanager
     def _giving_up_on_error(self) -> Iterator[None]:
         try:
             yield
@@ -102,6 +87,23 @@ class PairedTest:
             )
 
 
+@contextlib.contextmanager
+def snapshot_swapped_in(
+    store: SnapshotStore, weights: Mapping[str, Tensor], snapshot: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Meanwhile today's weights wait in a copy, within the snapshots' budgets."""
+    store.cancel_copy()
+    # Through `.data`, so that no version counter moves.
+    live = {name: weight.data for name, weight in weights.items() if name in snapshot}
+    with store.temporary_copy(live) as own:
+        try:
+            _write(live, snapshot)
+            yield
+        finally:
+            _write(live, own)
+
+
 def _write(weights: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
         copy_data(weight, values[name])
+    torch.clear_autocast_cache()

@@ -51,7 +51,7 @@ _REASONS: dict[Kind, str] = {
 
 
 class SplitPlanner:
-    """Measures each loss function once, on the first batch that is to be split."""
+    """Measures each loss function, in each mode of the model, on the first batch to be split."""
 
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects, self._warn = objects, warn
@@ -93,7 +93,8 @@ class SplitPlanner:
         rows = count_rows(batch)
         # One more is split where a stray tensor happens to be as long as this batch.
         split_tensors = sum(tensor.shape[:1] == (rows,) for tensor in tensors_in(batch))
-        key = _code_of(loss), _code_of(weight), split_tensors
+        modes = bytes(module.training for module in self._objects.model.modules())
+        key = _code_of(loss), _code_of(weight), split_tensors, modes
         found = self._measured.get(key)
         if found is None or found.kind == "no_signal":
             found = measure_additivity(self._objects, loss, batch, most, weight)

@@ -150,6 +150,7 @@ def out_of_memory(cases):
         roomy.train(5, uneven)
     for number, (where, since, options) in enumerate(cases):
         job = Job("ddp", **options)
+        job.plain[1].eval()  # then BatchNorm can be split, and DDP still broadcasts its buffers
         short_of_memory(job, where, since)
         with job.wrap(f"oom-{number}") as pilot:
             job.train(5, uneven)
@@ -209,26 +210,26 @@ def test_what_cannot_be_recovered_ends_with_the_cause_and_a_checkpoint(kind, whe
     assert cluster.run(2, restart, kind, saved) == [0, 0]
 
 
-def no_row_fits():
+def rows_are_related():
     def loss_fn(batch):
-        if job.rank == 1 and job.pilot.steps == 3:
+        if job.rank == 1 and job.pilot.steps == 3 and len(batch[0]) > 6:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return toy.loss_of(job.model)(batch)
+        return job.model(batch[0]).std(0).mean()
 
     job = Job("ddp")
+    job.plain[1].eval()
     job.loss_fn = loss_fn
-    policies = [{"when": "oom", "do": "halve_batch", "limit": 2}]
     with (
         pytest.raises(torch.OutOfMemoryError, match=r"on rank 1.*step-000000003"),
-        job.wrap("run", policies=policies),
+        job.wrap("run"),
     ):
         job.train(9)
     dist.barrier()
     restart("ddp", 3)
 
 
-def test_a_spent_ladder_ends_all_ranks_together():
-    assert cluster.run(2, no_row_fits) == [0, 0]
+def test_a_loss_that_one_rank_may_not_split_ends_all_ranks_together():
+    assert cluster.run(2, rows_are_related) == [0, 0]
 
 
 def waiting():

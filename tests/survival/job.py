@@ -82,6 +82,7 @@ def train(run_dir, loop="epochs", data="plain", steps=STEPS, resume=True, after=
 
     def update(batch):
         plant()
+        model[1].train(pilot.steps + 1 < SHORT_FROM)  # BatchNorm is split only in eval mode
         pilot.step(loss_fn, batch)
         updated()
 

@@ -9,6 +9,9 @@ from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.registry import register
 
 _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by then
+# A run waits for good data for as long as it has trained, so it survives any one bad pass over
+# its data but the first. This covers the first, such as a PPO rollout of some hundred updates.
+_LEAST_WAIT = 1000
 
 
 @register
@@ -23,6 +26,10 @@ class Nan(Detector):
     object are affected. Otherwise the weights are [tested](judgement.md) after `patience` bad steps
     in a row. The finding is then `lasting` if they have moved unusually far, or if an older
     snapshot has a finite loss on the same batches.
+
+    After 40 skips in a row, one update's passes run on the oldest snapshot. From then on
+    `data_at_fault` is true if they were not finite either, and `weights_at_fault` if they were.
+    `outlasted` is true once the streak is longer than the run before it, and than 1,000 steps.
 
     In a recorded history it misses a NaN that the trainer logged as something else. If the history
     has no loss scale, a few non-finite gradient norms are taken for routine overflows.
@@ -40,6 +47,9 @@ class Nan(Detector):
         "what",
         "damaged",
         "streak",
+        "data_at_fault",
+        "weights_at_fault",
+        "outlasted",
         "lasting",
         "unprovoked",
         "overdriven",
@@ -55,6 +65,7 @@ class Nan(Detector):
     def reset(self) -> None:
         self.streak = 0
         self.onset = 0
+        self.snapshot_finite: bool | None = None  # on a batch of this streak; None if not tried
         self.overflows = 0
         self.overflowing_since = 0
 
@@ -78,8 +89,9 @@ class Nan(Detector):
             self.streak = 0
             return None
         if not self.streak:
-            self.onset = seen.step
+            self.onset, self.snapshot_finite = seen.step, None
         self.streak += 1
+        self.snapshot_finite = seen.facts.get("snapshot_finite", self.snapshot_finite)
         return self._report(seen, what, self.streak)
 
     def _routine_overflow(self, seen: Observation) -> bool:
@@ -94,6 +106,7 @@ class Nan(Detector):
 
     def _report(self, seen: Observation, what: str, streak: int) -> Finding:
         damaged = seen.facts.get("damaged")
+        data_at_fault = streak > 1 and self.snapshot_finite is False and not damaged
         if seen.facts.get("parted"):
             message = f"{damaged} no longer equals the others"
         elif what == "state":
@@ -108,6 +121,8 @@ class Nan(Detector):
                 message += "; the weights are intact"
         if damaged:
             advice = "The state was already ruined: lower the rate, clip or warm up longer."
+        elif data_at_fault:
+            advice = "Older weights fail on this data too: look for NaN in the inputs or targets."
         elif streak > 1:
             advice = "Look for a stretch of bad data, or for activations too large for their type."
         elif what == "gradient":
@@ -126,6 +141,9 @@ class Nan(Detector):
                 "what": what,
                 "damaged": bool(damaged),
                 "streak": streak,
+                "data_at_fault": data_at_fault,
+                "weights_at_fault": streak > 1 and self.snapshot_finite is True,
+                "outlasted": streak > max(self.onset, _LEAST_WAIT) and not damaged,
                 "overdriven": False,
                 "lasting": bool(damaged),
                 **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
