@@ -31,10 +31,13 @@ policies:
     do: [rollback, scale_lr: {factor: 0.3, to_proven: true}]
     limit: 6
 
+  # A clip may be tight on purpose, so raising it is a trial.
   - when: stall
     if: {kind: clip_bound}
-    do: [scale_clip_norm: {factor: 1000, max: grad_norm}]
-    limit: 4
+    do: [scale_clip_norm: {factor: 1.0e+12, max: grad_norm}]
+    trial: 100
+    cooldown: 2000
+    limit: 1
   - when: oom
     if: {can_split: true}
     do: halve_batch

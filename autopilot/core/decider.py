@@ -83,6 +83,7 @@ class Decider:
         )
         if trial and not seen.facts.get("damaged"):  # a damaged state is none to go back to
             pending.before_trial = self._before_trial(seen)
+            pending.normal -= finding.pace * trial.steps
         restorer = SnapshotRestorer(state, decision, finding, seen)
         context = ActionContext(decision, seen, state.overrides, state.stats, restorer)
         context.skip_update = detector.blocks_update

@@ -18,6 +18,7 @@ from autopilot.core.investigator import Investigator
 from autopilot.core.loss_stats import TIGHT_CLIP
 from autopilot.core.records import Finding, Observation, Suspicion
 from autopilot.core.responder import Responder
+from autopilot.core.rules import RULES_REVISION
 from autopilot.core.snapshot_index import SnapshotKey
 from autopilot.core.state import StoredPolicies, read_state
 
@@ -138,7 +139,10 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Takes a state of any released format. Returns whether its cache could be used too."""
-        stored = read_state(state).operator_policies
+        read = read_state(state)
+        stored = read.operator_policies
+        if stored and read.rules != RULES_REVISION:  # its fingerprint is of other default policies
+            stored.replaces = fingerprint(self._configured)
         self._use_policies(stored)
         if stored and self._operator_policies is None:
             warning = "the config's policies have changed, and replace those that `steer` loaded"

@@ -11,6 +11,8 @@ WINDOW = 20  # values to a window
 TIGHT_CLIP = 5.0  # gradients this many times the clip norm make an update worth measuring
 _WINDOWS_KEPT = 10
 _LEARNED = 0.05  # a smaller share of the loss goes by fitting the prior alone
+_RISE_SIGMAS = 4.0  # standard errors by which a window's mean must rise for that to be no chance
+_MOVING_RISES = 2  # a single rise may be damage
 _LONGEST = 2000  # steps to a window, where losses are scarce
 # The keys of `StoredBaseline`, and the attributes that they hold.
 _STORED_AS = {
@@ -63,6 +65,8 @@ class LossStats(Stateful):
         self.best_step = 0
         self.windows: tuple[Window, ...] = ()
         self.shifts = 0  # times that a higher loss was found to be the data's
+        self.rises = 0  # times that the loss has clearly risen
+        self.trough = self.trough_spread = math.nan  # of the lowest window since the last of those
         self.unfrozen_step = 0  # when some parameters last had their first gradient
         self.first_step = 0  # of the open window, like the four below
         self.steps = 0
@@ -79,6 +83,11 @@ class LossStats(Stateful):
     def level(self) -> float:
         """The latest window's median loss, or NaN before there is one."""
         return self.windows[-1].loss if self.windows else math.nan
+
+    @property
+    def objective_moves(self) -> bool:
+        """Descent on a fixed objective does not raise the loss again and again."""
+        return self.rises >= _MOVING_RISES
 
     def share_of_progress(self, level: float, share: float) -> float:
         """A rise from `level` that undoes this share of the gain, and is as much of the level."""
@@ -160,6 +169,11 @@ class LossStats(Stateful):
             return
         if math.isnan(self.opening):
             self.opening, self.opening_spread = mean, spread
+        error = math.hypot(spread, self.trough_spread) / math.sqrt(WINDOW)
+        risen = mean - self.trough > _RISE_SIGMAS * error
+        self.rises += risen
+        if risen or not mean >= self.trough:
+            self.trough, self.trough_spread = mean, spread
         if not window.loss >= self.best:
             self.best, self.best_step = window.loss, seen.step
         if not self.learned:

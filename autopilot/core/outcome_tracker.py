@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from autopilot.core.loss_stats import moments
 from autopilot.core.outcomes import PendingOutcome
 from autopilot.core.records import Observation, Verdict
 
@@ -52,6 +53,8 @@ class OutcomeTracker:
 
     def end_trial(self, pending: PendingOutcome, verdict: Verdict, message: str) -> Judged:
         """Closes an intervention, and has it undone if it is a trial that did not help."""
+        if verdict == "recovered" and _gained_no_more_than_anyway(pending):
+            verdict, message = "no_effect", f"{message}, as it might have anyway"
         judged = self._close(pending, verdict, message)
         failed = verdict == "worse" if pending.undo_only_if_worse else verdict != "recovered"
         return judged._replace(undo=failed and pending.before_trial is not None)
@@ -68,3 +71,10 @@ class OutcomeTracker:
     def _close(self, pending: PendingOutcome, verdict: Verdict, message: str) -> Judged:
         self.pending.remove(pending)
         return Judged(pending, verdict, message)
+
+
+def _gained_no_more_than_anyway(pending: PendingOutcome) -> bool:
+    """For a trial, `normal` is the loss that the run could have reached without it."""
+    late = pending.losses[len(pending.losses) // 2 :]
+    tried = pending.wants_progress and pending.before_trial and not pending.undo_only_if_worse
+    return bool(tried) and moments(late)[0] >= pending.normal

@@ -143,6 +143,7 @@ class Finding:
     onset: int | None = None  # the step at which the trouble began, if before `step`
     normal_loss: float | None = None  # the loss of the healthy run, which a cure must get back to
     rise: float = math.nan  # how far above that the loss is, where a rise is the fault
+    pace: float = 0.0  # the loss's fall in a step if nothing is done, which a trial must outdo
     lasting: bool | None = None  # whether the trouble is in the weights, and so will not pass
     unprovoked: bool = False  # the updates are not to blame, so its rollback counts as no relapse
     better_snapshot: int | None = None  # the snapshot that a test has shown to be better

@@ -187,6 +187,13 @@ def test_dead_units_are_reported_once():
     assert [d.step for d in findings("dead_neurons", metrics, 9, facts_at=facts)] == [5]
 
 
+@pytest.mark.parametrize(("climb", "kinds"), [(0.01, []), (0.0, ["never_learned"])])
+def test_a_loss_that_keeps_climbing_has_a_moving_objective_and_one_jump_does_not(climb, kinds):
+    rng = random.Random(0)
+    metrics = lambda s: {"loss": rng.gauss(2 + (s > 40) + climb * min(s, 150), 0.1)}  # noqa: E731
+    assert [d.evidence["kind"] for d in findings("stall", metrics, steps=300)] == kinds
+
+
 FALL = [2.0, 1.4, 1.1, 1.0]
 
 

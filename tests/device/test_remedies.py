@@ -37,7 +37,7 @@ def name_of(action):
 
 def test_no_built_in_action_is_left_out():
     built_in = {name for name, kind in ACTIONS.items() if kind.__module__.startswith("autopilot.")}
-    assert built_in == {*map(name_of, IN_TURN), "halve_batch", "restart"}
+    assert built_in == {*map(name_of, IN_TURN), "halve_batch", "restart", "mute"}
 
 
 def one_action_after_another(device):

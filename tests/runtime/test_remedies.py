@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import softplus
 
 import autopilot
 from tests import toy
@@ -24,6 +25,58 @@ def test_a_clip_that_holds_the_run_back_is_raised(policies):
     assert losses[0] > 1.0 and losses[1] < 0.45
     assert {(d.detector, *d.actions) for d in pilot.decisions} == {("stall", "scale_clip_norm")}
     assert max(toy.logged(pilot, "clip_norm").values()) < 2 and toy.verified(pilot)
+
+
+def regress(rate, clip, steps, scale=1.0, noise=0.0, heavy=1.0, **config):
+    """Returns the error on clean targets. A small `heavy` gives the noise heavy tails."""
+    model, generator = toy.network(), torch.Generator().manual_seed(0)
+    optimizer = sgd(model, rate)
+    with toy.wrap(model, optimizer, clip_norm=clip, **config) as pilot:
+        for _ in range(steps):
+            x, top, bottom = (torch.randn(32, width, generator=generator) for width in (8, 3, 3))
+            optimizer.zero_grad()
+            y = scale * x[:, :3] + noise * top / (bottom.abs() + heavy)
+            (model(x) - y).square().mean().backward()
+            optimizer.step()
+    return (model(x) - scale * x[:, :3]).square().mean().item(), pilot
+
+
+@pytest.mark.parametrize(("rate", "clip", "heavy"), [(1.0, 0.01, 1.0), (0.3, 0.05, 0.3)])
+def test_a_clip_that_is_tight_on_purpose_is_put_back(rate, clip, heavy):
+    """In the first case the loss does fall in the trial, as it would have under the clip."""
+    error, pilot = regress(rate, clip, 500, noise=3.0, heavy=heavy)
+    assert [(d.actions, d.outcome) for d in pilot.decisions] == [(["scale_clip_norm"], "no_effect")]
+    assert toy.logged(pilot, "clip_norm")[500] == clip and error < 0.2 and toy.verified(pilot)
+
+
+def test_the_trial_of_a_looser_clip_outlasts_a_slow_start():
+    _, pilot = regress(0.001, 1e-4, 200, scale=100.0, noise=1.0)
+    assert [d.outcome for d in pilot.decisions] == ["recovered"]
+
+
+def test_a_gan_at_its_equilibrium_is_no_stall():
+    torch.manual_seed(0)
+    maker, judge = (nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, n)) for n in (2, 1))
+    making, judging = (torch.optim.Adam(m.parameters(), 2e-4, (0.5, 0.999)) for m in (maker, judge))
+    with toy.wrap(maker, making) as one, toy.wrap(judge, judging) as other:
+        for _ in range(420):
+            fake, real = maker(torch.randn(64, 2)), 0.3 * torch.randn(64, 2)
+            judging.zero_grad()
+            (softplus(-judge(real)) + softplus(judge(fake.detach()))).mean().backward()
+            judging.step()
+            making.zero_grad()
+            softplus(-judge(fake)).mean().backward()
+            making.step()
+    assert one.decisions == other.decisions == []
+
+
+@pytest.mark.parametrize("rate", [1e-6, 0.01, 0.3])
+def test_labels_that_belong_to_no_input_are_still_a_stall(rate):
+    model = toy.network()
+    optimizer = sgd(model, rate)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 260, before=lambda s, x, y: (x, toy.batch(-s)[1]))
+    assert [d.evidence["kind"] for d in pilot.decisions] == ["never_learned"]
 
 
 def test_a_tight_clip_that_adam_does_not_feel_is_left_alone():

@@ -13,6 +13,7 @@ from autopilot.journal.verify import replay
 from autopilot.steering import mailbox, mlflow_tag
 from autopilot.steering.parsing import parse_actions, parse_policies
 from tests import toy
+from tests.core.synthetic import engine_for
 from tests.survival import launch
 
 UNTIMED = {"slowdown": {"min_seconds": 1e9}}  # else a busy machine adds an alert
@@ -246,3 +247,15 @@ def test_a_tag_on_the_mlflow_run_takes_built_in_actions_only(monkeypatch):
     assert answer() == "stop: at step 4 stopped the run"
     tags = client.get_run(run_id).data.tags
     assert "autopilot.steer" not in tags and "operator" in tags["mlflow.note.content"]
+
+
+def test_an_operators_policies_outlast_an_upgrade_that_changes_the_defaults():
+    run = Run()
+    run.steer(policies={"renew_after": 500})
+    state = run.pilot.state_dict()["engine"]
+    run.close()
+    state["rules"] -= 1
+    state["operator_policies"]["replaces"] = "the earlier defaults"
+    engine = engine_for()
+    engine.load_state_dict(state)
+    assert engine.config.renew_after == 500

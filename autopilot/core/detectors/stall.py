@@ -29,7 +29,8 @@ class Stall(Detector):
       Adam's usually do not.
     - `frozen`: The rate or the gradient is zero, or the loss has never changed.
     - `never_learned`: After `patience` values and any warm-up, the loss is flat and has not fallen
-      by 5%.
+      by 5%. A loss that keeps rising beyond its noise, as an RL agent's or a GAN's does, has a
+      moving objective, and shows nothing about learning.
     - `plateau`: The loss has had no new best for `plateau_steps`. This is off by default, since
       every converged run is flat and many plateaus end by themselves.
 
@@ -80,7 +81,7 @@ class Stall(Detector):
         if self._held_by_clip(before, now):
             self.clip_bound = True
             ratio = now.grad_norm / now.clip_norm
-            return self._report(
+            finding = self._report(
                 seen,
                 "clip_bound",
                 f"the loss is stuck near {self._shown(now.loss)} and every gradient is clipped "
@@ -89,13 +90,16 @@ class Stall(Detector):
                 clipped_by=ratio,
                 grad_norm=now.grad_norm,
             )
+            finding.pace = now.lr * now.clip_norm * now.grad_norm if now.lr > 0 else 0.0
+            return finding
         due = self.values >= self.settings.patience
         if (due or not self.told) and (cause := self._frozen(before, now)):
             advice = "Check the schedule, and that the loss depends on the trained parameters."
             return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
         if self.run.lr.warming_up:
             return self._plateau(seen, now)
-        if due and not loss_stats.learned and self._flat_from_the_start(now):
+        judged = due and not (loss_stats.learned or loss_stats.objective_moves)
+        if judged and self._flat_from_the_start(now):
             return self._report(
                 seen,
                 "never_learned",
@@ -216,7 +220,7 @@ class SlowConvergence(Detector):
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
             kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
             message = f"the rate is still warming up, and the loss has fallen by {gain:.1%}"
-        elif slow and fall > 3 * error:
+        elif slow and fall > 3 * error and not loss_stats.objective_moves:
             kind, advice = "slow", "Try a rate three to ten times higher."
             message = f"the loss has fallen by only {gain:.1%} in {seen.step} steps"
         else:
