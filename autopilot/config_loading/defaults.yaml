@@ -2,8 +2,9 @@
 # the first whose `if` holds and whose `limit` is not spent acts.
 policies:
   # A bad batch costs one update, as long as the weights are intact.
-  - {when: nan, if: {streak: {at_least: 100}}, do: [rollback, stop]}
-  - {when: nan, if: {streak: 50}, do: rollback, limit: 2}
+  - {when: nan, if: {outlasted: true}, do: stop}
+  - {when: nan, if: {streak: {at_least: 100}, weights_at_fault: true}, do: [rollback, stop]}
+  - {when: nan, if: {streak: 50, data_at_fault: false}, do: rollback, limit: 2}
   - {when: nan, if: {lasting: false}, do: skip_step}
   - {when: gradient_explosion, if: {absurd: true}, do: skip_step}
 

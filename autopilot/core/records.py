@@ -38,6 +38,7 @@ class Facts(TypedDict, total=False):
     buffer: str  # the buffer that this batch's forward pass has made non-finite
     parted: bool  # DDP's replicas no longer agree
     overflow: bool  # the GradScaler found an overflow, and skips the update itself
+    snapshot_finite: bool  # this update's passes ran on a snapshot, and whether they were finite
     unfrozen: bool  # some parameters have had their first gradient
     maximize: bool  # the optimizer raises `loss`, so a higher one is better
     variance_leap: float  # the factor by which this batch raised BatchNorm's running variance

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from autopilot.runtime.paired_test import snapshot_swapped_in
+from autopilot.torch_utils import compat
 from autopilot.torch_utils.forward_hooks import ForwardHooks
+from autopilot.torch_utils.graph import graph_nodes
 from autopilot.torch_utils.unwrap import is_compiled
 from autopilot.training import loop_hooks
 from autopilot.training.distributed.ranks import Ranks
@@ -35,6 +37,8 @@ class NanProbe(loop_hooks.LoopListener):
         self._hooks = ForwardHooks()
         self._swap = contextlib.ExitStack()
         self._swapped = self._ran = False
+        self._mixed = False  # today's weights have had a part in the loss too
+        self._first_node = 0  # of the graph that is built on the snapshot
         self._skips = 0
         self._backward_calls = 0  # at the first of those skips
         self.armed = False
@@ -54,12 +58,12 @@ class NanProbe(loop_hooks.LoopListener):
 
     def add_result(self, reading: StepMetrics, under_scaler: bool) -> None:
         """Adds the fact `snapshot_finite` to the reading that all ranks share, if it was probed."""
-        ran = self._ranks.gather(self._ran)
+        ran, mixed = zip(*self._ranks.gather((self._ran, self._mixed)), strict=True)
         self.close()
         numbers = reading.numbers
         loss, norm = numbers.get("loss", 0.0), numbers["grad_norm"]
         finite = math.isfinite(loss if under_scaler and "loss" in numbers else norm)
-        if any(ran) if finite else all(ran):
+        if any(ran) if finite else all(ran) and not any(mixed):
             reading.facts["snapshot_finite"] = finite
             # They are not those of today's weights, and must not end the streak.
             numbers.update({name: math.nan for name in ("loss", "grad_norm") if name in numbers})
@@ -72,15 +76,22 @@ class NanProbe(loop_hooks.LoopListener):
         self.swap_out()
         self._hooks.close()
         loop_hooks.unsubscribe(self)
-        self.armed = self._ran = False
+        self.armed = self._ran = self._mixed = False
+
+    def before_backward(self, tensors: Sequence[Any]) -> None:
+        nodes = (node for root in tensors for node in graph_nodes(root))
+        self._mixed |= any(compat.node_number(node) < self._first_node for node in nodes)
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         self.swap_out()
 
     def _swap_in(self, module: nn.Module, step: int, args: Any, kwargs: Any) -> None:
-        if self._swapped or not (module.training and torch.is_grad_enabled()):
+        if self._swapped:
             return
-        self._swapped = True
+        if not (module.training and torch.is_grad_enabled()):
+            self._mixed = True  # it may compute the targets
+            return
+        self._swapped, self._first_node = True, compat.node_number()
         own = set(self._objects.optimized())
         if own.isdisjoint(_swapped_weights):
             _swapped_weights.update(own)

@@ -339,6 +339,7 @@ class Session:
         self._hooks.remove()
         self._meter.close()
         self._parts.checks.close()
+        self._cycle.nan_probe.close()
         for listener in (self._turns, self._sibling_watch, self._join_follower):
             if listener is not None:
                 listener.close()

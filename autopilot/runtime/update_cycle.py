@@ -13,6 +13,7 @@ from autopilot.core.loss_stats import TIGHT_CLIP
 from autopilot.core.records import Facts, Observation
 from autopilot.runtime.controller import Controller
 from autopilot.runtime.diagnosis_runner import DiagnosisRunner
+from autopilot.runtime.nan_probe import NanProbe
 from autopilot.runtime.paired_test import BatchLoss, PairedTest
 from autopilot.runtime.rank_sync import RankSync
 from autopilot.runtime.recorder import Recorder
@@ -61,6 +62,7 @@ class UpdateCycle:
         self._controller, self._rank_sync, self._heartbeat = controller, rank_sync, heartbeat
         self._replicas = Replicas(objects, recorder.warn)
         self._changes, self._validations = changes, validations
+        self.nan_probe = NanProbe(objects, ranks, live.store)
         self._first_step = controller.steps + 1
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._multiplied = False  # whether the optimizer's groups now carry those
@@ -85,6 +87,8 @@ class UpdateCycle:
         """
         step = self._controller.steps + 1
         self._heartbeat.beats += 1
+        if self.nan_probe.armed:
+            self.nan_probe.swap_out()
         if step == self._first_step:
             self._refuse_engines()
             self._heartbeat.thread = threading.get_ident()
@@ -163,6 +167,8 @@ class UpdateCycle:
             controller.report_change(facts.pop("change"))
         if self._meter.loss_capture.active or "loss" not in reading.numbers:
             self._choose_loss(reading)
+        if self.nan_probe.armed:
+            self.nan_probe.add_result(reading, under_scaler)
         if not self._reports_negation and direction_of(self._objects.optimizer).sign < 0:
             facts["maximize"] = True
         if step == self._first_step:
@@ -192,6 +198,9 @@ class UpdateCycle:
         if self._diagnoses.tracing:
             self._diagnoses.end_step(step)
 
+        update = Update.SKIP if "snapshot_finite" in facts else update
+        for_nan = update is Update.SKIP and not math.isfinite(seen.metrics["grad_norm"])
+        self.nan_probe.note_update(for_nan, controller.snapshot_steps if for_nan else ())
         if update is Update.SKIP:
             live.revert_buffers()
             return update
@@ -242,6 +251,7 @@ class UpdateCycle:
 
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
+        self.nan_probe.swap_out()
         self._objects.optimizer.zero_grad()
         self._live.revert_buffers()
 

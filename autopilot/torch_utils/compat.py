@@ -74,6 +74,12 @@ def saved_factor(node: Any) -> Tensor | None:
     return getattr(node, "_saved_other", None)
 
 
+def node_number(node: Any = None) -> int:
+    """An autograd node's place in its thread's order of making. By default, the next one's."""
+    number: int = node._sequence_nr() if node else torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return number
+
+
 def output_shape(node: Any) -> tuple[int, ...]:
     """The shape of the first tensor that the operation behind an autograd node returned."""
     return tuple(node._input_metadata[0].shape)

@@ -239,6 +239,58 @@ def test_a_run_of_bad_batches_costs_only_those_batches():
     assert {action for d in pilot.decisions for action in d.actions} == {"skip_step"}
 
 
+@pytest.mark.parametrize("style", ["own", "step"])
+def test_a_rollout_of_bad_rewards_is_skipped_and_no_weights_are_lost(style):
+    def train(model, steps):
+        optimizer = adam(model)
+        with toy.wrap(model, optimizer) as pilot:
+            for step in steps:
+                reward = math.nan if 60 <= step < 380 else 1.0
+                if style == "step":
+                    pilot.step(lambda part, r=reward: toy.loss_of(model)(part) * r, toy.batch(step))
+                else:
+                    optimizer.zero_grad()
+                    (toy.loss_of(model)(toy.batch(step)) * reward).backward()
+                    optimizer.step()
+                yield pilot, model[0].weight.sum().item()
+
+    model, twin = toy.network(), toy.network()
+    pilots, sums = zip(*train(model, range(1, 400)), strict=True)
+    list(train(twin, [*range(1, 60), *range(380, 400)]))
+    assert toy.same(model.state_dict(), twin.state_dict()) and len(set(sums[58:379])) == 1
+    assert {action for d in pilots[0].decisions for action in d.actions} == {"skip_step"}
+    assert toy.verified(pilots[0])
+
+
+@pytest.mark.parametrize("used", ["before the model", "after the model"])
+def test_a_streak_that_finite_weights_cause_is_rolled_back_without_a_loss_function(used):
+    model = toy.network()
+    model.variance = nn.Parameter(torch.tensor(1.005))  # Adam walks it below zero in 100 steps
+    optimizer = adam(model)
+    with toy.wrap(model, optimizer) as pilot:
+        for step in range(1, 161):
+            optimizer.zero_grad()
+            early = model.variance.sqrt() if used == "before the model" else None
+            loss = toy.loss_of(model)(toy.batch(step)) + model.variance
+            (loss + 0 * (early or model.variance.sqrt())).backward()
+            optimizer.step()
+    (rollback,) = [d for d in pilot.decisions if "rollback" in d.actions]
+    assert rollback.evidence["weights_at_fault"] == (used == "after the model")
+    assert pilot.decisions[-1] is rollback
+    assert model.variance > 0 and toy.verified(pilot)
+
+
+def test_a_run_that_ends_in_the_middle_of_the_probe_keeps_its_weights():
+    model = toy.network()
+    optimizer = adam(model)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 99, before=toy.bad_batches(*range(60, 100)))
+        before = toy.weights(model)
+        model(toy.batch(0)[0])
+        assert not toy.same(before, model.state_dict())
+    assert toy.same(before, model.state_dict())
+
+
 @pytest.mark.parametrize("policies", [[], [{**HEADLINE[0], "limit": 2}]], ids=["default", "spent"])
 def test_a_fault_that_never_ends_stops_the_run_on_good_weights(policies):
     model = toy.network(batch_norm=True)
@@ -247,7 +299,7 @@ def test_a_fault_that_never_ends_stops_the_run_on_good_weights(policies):
         pytest.raises(autopilot.TrainingStopped, match="nan at step") as stop,
         toy.wrap(model, optimizer, policies=policies) as pilot,
     ):
-        toy.train(pilot, model, optimizer, 400, before=toy.bad_batches(*range(70, 401)))
+        toy.train(pilot, model, optimizer, 1100, before=toy.bad_batches(*range(70, 1101)))
     assert stop.value.gave_up and pilot.should_stop and pilot.summary().status == "gave_up"
     assert toy.val_loss(model) < 0.5 and toy.verified(pilot)
 

@@ -243,6 +243,14 @@ def test_an_operators_argument_names():
     assert compat.argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
 
 
+def test_autograd_nodes_are_numbered_in_order():
+    earlier = torch.ones(1, requires_grad=True).exp()
+    between = compat.node_number()
+    assert (
+        compat.node_number(earlier.grad_fn) < between <= compat.node_number(earlier.exp().grad_fn)
+    )
+
+
 def test_an_optimizers_hooks():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     optimizer.register_step_pre_hook(print)
