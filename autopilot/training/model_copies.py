@@ -207,6 +207,7 @@ def _endings(name: str) -> Iterator[str]:
 
 
 def _entries(held: Any) -> dict[Any, Tensor]:
+    pairs: list[tuple[Any, Any]]
     if isinstance(held, nn.Module):
         pairs = [*held.named_parameters(), *held.named_buffers()]
     else:
