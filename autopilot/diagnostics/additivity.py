@@ -137,7 +137,7 @@ def _run(
                 context.enter_context(torch.set_grad_enabled(with_gradients))
                 value = loss(copy_batch(part), share)
                 if value is not None and value.requires_grad:
-                    value.backward()  # type: ignore[no-untyped-call]
+                    value.backward()
             number = 0.0 if value is None else float(value.detach())
             results.append(torch.cat([torch.tensor([number]).double(), *entries.values()]))
     return results, still.precision

@@ -106,4 +106,5 @@ def _code_of(function: Any) -> Hashable:
     """What stays the same when a loop makes its lambda or partial anew at each step."""
     if isinstance(function, partial):
         return tuple(_code_of(part) for part in (function.func, *function.args) if callable(part))
-    return getattr(function, "__code__", type(function))
+    code: Hashable = getattr(function, "__code__", None)
+    return code or type(function).__qualname__
