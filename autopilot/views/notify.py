@@ -157,7 +157,7 @@ class MessagePicker:
         if decision.detector == "operator" or is_informational(decision):
             return None
         event = self._run.timeline.find(decision.id)
-        opens_episode = event is not None and event.opener is None
+        opens_episode = event is None or event.opener is None
         return "intervention" if decision.intervention and opens_episode else None
 
 
