@@ -57,6 +57,7 @@ class _Copy:
         self._samples: list[tuple[int, Tensor, Tensor]] = []
         self.seen: dict[int, tuple[Tensor, Tensor]] = {}  # its values and the model's, by step
 
+    @torch.no_grad()
     def sample(self, step: int) -> None:
         pairs = zip((*self._sampled(), *self._weights), self._places, strict=True)
         values = [compat.local(tensor).take(places) for tensor, places in pairs]
@@ -111,7 +112,7 @@ class _Copy:
 class WeightAverages:
     """Finds the averages that follow the model, and gives snapshots their values.
 
-    A job without a copy of the model pays for two searches. An error turns it off, with a warning.
+    A job without a copy of the model pays for a search or two. An error turns it off, with a warning.
     """
 
     def __init__(
@@ -227,6 +228,8 @@ class WeightAverages:
                 self._accept(copy)
             elif not (copy.moves or copy.on_host):
                 copy.holder.hold_weakly()
+        for copy in self._copies:
+            copy.seen = {}  # these tensors would count as the script's, and bring on a search
 
     def _accept(self, average: _Copy) -> None:
         taken = {copy.name for copy in self._copies}
@@ -269,8 +272,7 @@ class WeightAverages:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with torch.no_grad():
-                yield
+            yield
         except Exception as error:
             self._copies, self._review_due = [], math.inf
             self._warn(
