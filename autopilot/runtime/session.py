@@ -35,7 +35,6 @@ from autopilot.runtime.update_types import Update
 from autopilot.torch_utils.optimizer_group import members_of
 from autopilot.trackers import sync_state
 from autopilot.training import run_folder
-from autopilot.training.ascent import maximizes
 from autopilot.training.distributed.ranks import Ranks
 from autopilot.training.hooks import UpdateHooks, listeners_of, refuse_if_wrapped
 from autopilot.training.interrupts import InterruptHold, find_interrupting_signals
@@ -216,9 +215,7 @@ class Session:
         if len(metrics) > 1:
             validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
         self._meter.training.add(metrics)
-        # Under `maximize=True`, the update first compares the two for their signs.
-        if self._meter.loss_capture.active and not maximizes(self.objects.optimizer):
-            self._meter.loss_capture.stop()
+        self._meter.loss_capture.leave_counting_to_loop()
         self._count_batch()
         if validation:
             self._validate(validation)

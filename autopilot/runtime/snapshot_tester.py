@@ -98,7 +98,7 @@ class SnapshotTester:
         optimized = {id(p) for p in self._objects.optimized()}
         named = self._objects.named_parameters()
         weights = {name: p for name, p in named.items() if id(p) in optimized}
-        scale = self._meter.grad_scale or math.nan
+        scale = self._meter.grad_scale * abs(self._meter.loss_capture.multiple) or math.nan
         sign, opponents = direction_of(self._objects.optimizer)
         own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
         sums, shares = {}, {}

@@ -67,7 +67,6 @@ class UpdateCycle:
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._multiplied = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = ranks.size == 1 or not objects.sharded
-        self._reports_negation = False
         self._oom_step: int | None = None
         self._highest_before: int | None = None
         self.following = False  # this rank has run out of batches under DDP's `join()`
@@ -163,13 +162,15 @@ class UpdateCycle:
     ) -> Update:
         """Gives the engine a reading that all ranks share, and prepares the update if it is on."""
         controller, live, facts = self._controller, self._live, reading.facts
-        if "change" in facts:
-            controller.report_change(facts.pop("change"))
+        written = facts.pop("written", None)
+        if change := facts.pop("expected", written):
+            controller.report_change(change)
         if self._meter.loss_capture.active or "loss" not in reading.numbers:
             self._choose_loss(reading)
         if self.nan_probe.armed:
             self.nan_probe.add_result(reading, under_scaler)
-        if not self._reports_negation and direction_of(self._objects.optimizer).sign < 0:
+        # Under `maximize=True`, a loop may report its objective, or the negation as a loss.
+        if direction_of(self._objects.optimizer).sign < 0 < self._meter.loss_capture.multiple:
             facts["maximize"] = True
         if step == self._first_step:
             controller.warn_of_missing_clip(reading.loop_clip_norm)
@@ -277,10 +278,8 @@ class UpdateCycle:
 
     def _choose_loss(self, reading: StepMetrics) -> None:
         """A loss that the loop reports, on any rank, overrides the one seen in `backward`."""
-        if "loss" in reading.numbers:
-            # Under `maximize=True`, a loop may report its objective, or the negation as a loss.
-            self._reports_negation = reading.numbers["loss"] * (reading.captured_loss or 0.0) < 0
-            self._meter.loss_capture.stop()
+        if "loss" in reading.numbers or self._meter.loss_capture.is_comparing:
+            self._meter.loss_capture.compare(reading.captured_loss, reading.numbers.get("loss"))
         elif reading.captured_loss is not None:
             reading.numbers["loss"] = reading.captured_loss
         elif reading.numbers["grad_norm"]:

@@ -36,9 +36,10 @@ class WeightChanges:
 
     def before_decision(self, step: int, reading: StepMetrics) -> None:
         """Adds any deliberate change, and any measured update, to this rank's reading."""
-        written = self._live.writes.check(step, reading.weight_moves)
-        if change := self.take_expected() or written:
-            reading.facts["change"] = change
+        if written := self._live.writes.check(step, reading.weight_moves):
+            reading.facts["written"] = written
+        if expected := self.take_expected():
+            reading.facts["expected"] = expected
         if self._report_gain:
             gain, self._report_gain = self._live.sampler.update_gain(), False
             if math.isfinite(gain):

@@ -18,15 +18,10 @@ class Direction(NamedTuple):
 _DESCENT = Direction()
 
 
-def maximizes(optimizer: Optimizer) -> bool:
-    """Whether any of its groups does."""
-    return any(group.get("maximize") for group in optimizer.param_groups)
-
-
 def direction_of(optimizer: Optimizer) -> Direction:
-    if not maximizes(optimizer):
-        return _DESCENT
     groups = optimizer.param_groups
+    if not any(group.get("maximize") for group in groups):
+        return _DESCENT
     up, down = (
         [p for group in groups if bool(group.get("maximize")) is side for p in group["params"]]
         for side in (True, False)

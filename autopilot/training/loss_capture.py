@@ -1,5 +1,6 @@
 """Finds the loss of each update by watching `backward`, so that the loop need not report it."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from autopilot.training import loop_hooks
 from autopilot.training.objects import TrainingObjects
 
 _SAMPLE = 4  # parameters whose gradients are watched
+_COMPARISONS = 3  # updates in which a reported loss must be the same multiple of the one seen
 _MISSES_TO_WARN = 2  # a loop that reports its loss after the update has none at the first
 
 Marks = list[tuple[int, int] | None]
@@ -49,6 +51,8 @@ class LossCapture(loop_hooks.LoopListener):
         self._total: Scalar | None = None  # None with `passes` where one had no scalar loss
         self._scaling: tuple[GradScaler, Any, Tensor] | None = None  # scaler, its output, its input
         self._misses = 0
+        self._ratios: list[float] = []
+        self.multiple = 1.0  # the loss that `backward` gets, over the one that the loop reports
         self.active = False  # between `start` and `stop`
         self._on_backward: Callable[[], None] = lambda: None
 
@@ -63,6 +67,30 @@ class LossCapture(loop_hooks.LoopListener):
             self.active = False
             self.reset()
             loop_hooks.unsubscribe(self)
+
+    def leave_counting_to_loop(self) -> None:
+        """For a loop that reports the loss of each batch: `on_backward` is called no more."""
+        self._on_backward = lambda: None
+
+    @property
+    def is_comparing(self) -> bool:
+        return self.active and bool(self._ratios)
+
+    def compare(self, captured: float | None, reported: float | None) -> None:
+        """Finds `multiple` over the first updates that come with a reported loss, and then stops.
+
+        A loop may report the mean over an accumulation, say, and call `backward` on the sum.
+        """
+        ratio = captured / reported if captured and reported else math.nan
+        self._ratios.append(ratio)
+        steady = math.isfinite(ratio) and math.isclose(ratio, self._ratios[0], rel_tol=1e-5)
+        if len(self._ratios) == 1 and ratio < 0:
+            self.multiple = -1.0
+        if steady and len(self._ratios) < _COMPARISONS:
+            return
+        if steady:
+            self.multiple = ratio
+        self.stop()
 
     def reset(self) -> None:
         self.passes, self._total, self._scaling = 0, None, None

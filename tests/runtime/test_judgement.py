@@ -243,8 +243,8 @@ def test_an_adaptive_optimizer_under_a_clip_that_always_binds_is_left_alone(kind
     assert not any(decision.intervention for decision in pilot.decisions)
 
 
-def test_the_slope_is_the_same_under_a_loss_scale_and_the_loops_own_clip():
-    def slopes(scale, clip):
+def test_the_slope_is_the_same_under_a_loss_scale_a_multiple_and_the_loops_own_clip():
+    def slopes(scale, clip, multiple=1):
         torch.manual_seed(0)
         model = nn.Linear(8, 3)
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
@@ -254,7 +254,8 @@ def test_the_slope_is_the_same_under_a_loss_scale_and_the_loops_own_clip():
             for step in range(1, 60):
                 optimizer.zero_grad()
                 x, y = toy.batch(step)
-                scaler.scale(F.cross_entropy(model(x), y)).backward()
+                pilot.observe(loss=(loss := F.cross_entropy(model(x), y)))
+                scaler.scale(multiple * loss).backward()
                 if clip:
                     scaler.unscale_(optimizer)
                     nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -265,4 +266,5 @@ def test_the_slope_is_the_same_under_a_loss_scale_and_the_loops_own_clip():
     plain = slopes(1.0, None)
     assert max(plain) > 1
     assert slopes(1024.0, None) == pytest.approx(plain, rel=1e-4)
+    assert slopes(1.0, None, multiple=24) == pytest.approx(plain, rel=1e-4)
     assert slopes(1024.0, 0.01) == pytest.approx(plain, rel=1e-3)
