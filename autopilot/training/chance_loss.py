@@ -5,6 +5,7 @@ A flat loss alone cannot tell a model that never learned from one that was train
 
 import math
 import statistics
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -35,6 +36,7 @@ class _Pass:
     classes: int
     weight: Tensor | None = None  # the sum of the factors on its rows' log-probabilities
 
+    @compat.never_compile_below  # `backward` may be called from compiled code
     def note_weight(self, gradients: Sequence[Tensor | None]) -> None:
         if type(gradient := gradients[0]) is Tensor:
             self.weight = -gradient.detach().sum(dtype=torch.float32)
@@ -61,9 +63,11 @@ class ChanceLoss(loop_hooks.LoopListener):
         self._seen = 0
         self._objectives = 1
         loop_hooks.subscribe(self)
+        # Its result outlives a run that is dropped, but its hooks must not.
+        self._unsubscribe = weakref.finalize(objects.optimizer, loop_hooks.unsubscribe, self)
 
     def close(self) -> None:
-        loop_hooks.unsubscribe(self)
+        self._unsubscribe()
 
     def result(self) -> tuple[float, int]:
         """The loss of a guess, and 2 objectives if networks are trained in turn, else 1."""
