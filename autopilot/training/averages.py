@@ -112,7 +112,7 @@ class _Copy:
 class WeightAverages:
     """Finds the averages that follow the model, and gives snapshots their values.
 
-    A job without a copy of the model pays for a search or two. An error turns it off, with a warning.
+    A job with no copy of the model pays for a search or two. An error turns it off, with a warning.
     """
 
     def __init__(
