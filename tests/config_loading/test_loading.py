@@ -137,3 +137,9 @@ def test_a_name_cannot_be_taken_twice():
 
     with pytest.raises(autopilot.AutopilotError, match="is taken"):
         autopilot.register(Impostor)
+
+
+def test_a_preset_is_read_in_any_case_and_an_unknown_one_is_one_error():
+    assert load_config({"defaults": "Bold"}).uses("restore_best")
+    with pytest.raises(ConfigError, match=r"\Aconfig: defaults: .*cautious or bold.*\Z"):
+        load_config({"defaults": "brave"})

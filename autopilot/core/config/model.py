@@ -122,6 +122,14 @@ class Config(Settings):
             pass
         raise ValueError(f"expected a number above 0, auto or null, not {value!r}")
 
+    @field_validator("defaults", mode="wrap")
+    @classmethod
+    def _preset(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value.lower() if isinstance(value, str) else value)
+        except ValueError:
+            raise ValueError(f"expected true, false, cautious or bold, not {value!r}") from None
+
     @field_validator("policies", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
