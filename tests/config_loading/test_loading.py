@@ -141,5 +141,5 @@ def test_a_name_cannot_be_taken_twice():
 
 def test_a_preset_is_read_in_any_case_and_an_unknown_one_is_one_error():
     assert load_config({"defaults": "Bold"}).uses("restore_best")
-    with pytest.raises(ConfigError, match=r"\Aconfig: defaults: .*cautious or bold.*\Z"):
+    with pytest.raises(autopilot.ConfigError, match=r"\Aconfig: defaults: .*cautious or bold.*\Z"):
         load_config({"defaults": "brave"})
