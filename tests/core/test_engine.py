@@ -143,8 +143,8 @@ def test_whatever_comes_no_nan_is_applied_and_rollbacks_go_to_held_snapshots(see
         commands = engine.observe(seen)
         assert not any(isinstance(command, Warn) for command in commands)
         assert not (stopped and commands) and len(engine.snapshot_steps) <= 4
-        if not stopped and not math.isfinite(seen.metrics.get("loss", 0.0)):
-            assert SkipUpdate() in commands
+        if not stopped and not math.isfinite(seen.metrics.get("grad_norm", 0.0)):
+            assert "overflow" in seen.facts or SkipUpdate() in commands
         for record in records_in(commands):
             if isinstance(record, Decision) and "rollback" in record.actions:
                 assert record.restored_step in held and record.restored_step < seen.step

@@ -23,6 +23,21 @@ def test_scale_clip_norm_acts_on_the_trainers_clip_which_is_given_back(trainer):
     assert trainer.clip == 0.01
 
 
+def test_a_skip_does_not_run_the_optimizers_body(trainer, monkeypatch):
+    bodies = []
+
+    class Counting(torch.optim.SGD):
+        def step(self, closure=None):
+            bodies.append(None)
+            return super().step(closure)
+
+    monkeypatch.setattr(torch.optim, "SGD", Counting)
+    job = Job(3, sgd=True, data=kit.rows(24, 0))
+    job.data[0]["x"] = torch.full((8,), torch.nan)
+    trainer.train(job, trainer.Callback(QUIET))
+    assert len(bodies) == 2
+
+
 def test_a_bad_batch_costs_one_update(trainer):
     job = Job(10, accumulate=2)
     job.data[50]["x"] = torch.full((8,), torch.nan)

@@ -90,11 +90,19 @@ def healthy():
     return {"weights": model.state_dict(), "losses": losses, "norms": norms, "draws": draws}
 
 
+class StrictAdam(torch.optim.Adam):
+    """Its body must never run for an update that is skipped."""
+
+    def step(self):
+        assert self.param_groups[0]["params"][0].grad.any()
+        super().step()
+
+
 def faults():
     """A NaN in the very first batch, and later in a weight; the rate is set by hand."""
     model = network(nn.BatchNorm1d(16))
     compiled = compiled_eagerly(model)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = StrictAdam(model.parameters())
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     for step in range(200):
         optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / 200)
