@@ -229,7 +229,7 @@ def trackers():
             logged[step] = mse_loss(model(val_x), val_y).item()
             mlflow.log_metrics({"val/loss": logged[step], "loss": 123.0}, step)
             if wandb.run:
-                wandb.log({"val": {"mae": 1 / step}, "epoch": step})
+                wandb.log({"val": {"mae": step / 100}, "epoch": step})
     mlflow.end_run()
     wandb.finish()
     data = {"x": val_x, "y": val_y}

@@ -150,7 +150,7 @@ def test_overfitting_only_alerts_and_the_best_weights_are_kept(played):
     seen = {step: metrics["val_loss"] for step, metrics in run.validations if "val_loss" in metrics}
     assert seen.items() <= result["logged"].items()  # but for a value that merely repeats
     assert set(seen.values()) == set(result["logged"].values())
-    assert (20, {"val/mae": 1 / 20}) in run.validations
+    assert (20, {"val/mae": 0.2}) in run.validations
     assert len(run.steps) == 300 and all(step["loss"] != 123 for step in run.steps)
     assert [d.actions for d in run.decisions if d.detector == "overfitting"] == [["alert"]]
     best = scenes.network()
