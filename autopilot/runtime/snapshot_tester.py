@@ -115,7 +115,7 @@ class SnapshotTester:
             any(weight.grad is not None for weight in weights.values()),
             gain,
             self._paired.possible,
-            self._live.writes.corrupted(step),
+            self._live.writes.corrupted(step) or self._live.writes.early_leap.is_recent(step),
             self._live.writes.outweigh_updates(),
         )
 

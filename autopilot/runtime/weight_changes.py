@@ -38,6 +38,9 @@ class WeightChanges:
         """Adds any deliberate change, and any measured update, to this rank's reading."""
         if written := self._live.writes.check(step, reading.weight_moves):
             reading.facts["written"] = written
+        if moves := reading.weight_moves:
+            numbers = reading.numbers
+            self._live.writes.early_leap.add(step, moves[0], numbers["lr"], numbers["grad_norm"])
         if expected := self.take_expected():
             reading.facts["expected"] = expected
         if self._report_gain:

@@ -16,6 +16,7 @@ from autopilot.core.attribution import FAR
 from autopilot.core.loss_stats import WINDOW
 from autopilot.core.records import Facts
 from autopilot.torch_utils import compat
+from autopilot.training.early_leap import EarlyLeap
 from autopilot.training.objects import TrainingObjects
 from autopilot.training.weight_fingerprint import WeightFingerprint
 
@@ -46,6 +47,7 @@ class ScriptWrites:
         self._moves: deque[_Moves] = deque(maxlen=WINDOW)
         self._habit_sizes: deque[float] = deque(maxlen=_HABIT_STEPS)  # of its latest writes
         self._habit_until = self._corrupted_until = -1
+        self.early_leap = EarlyLeap()
         self.found_write = False  # in the latest check
 
     def mark(self) -> None:
@@ -66,6 +68,7 @@ class ScriptWrites:
         """Called when autopilot itself has replaced the weights, or other ones begin to train."""
         self._fingerprint, self._corrupted_until = None, -1
         self._moves.clear()
+        self.early_leap.note_rollback()
         self.mark()
 
     def measure(self) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """The first steps of real models: a rate far too high, early damage, and plain bad luck."""
 
+import struct
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,14 +14,16 @@ IMAGES, LABELS = (torch.tensor(part) for part in load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
 
 
-def fit_digits(make_optimizer, seed=0, ruin_at=None, **config):
+def fit_digits(make_optimizer, seed=0, ruin=None, **config):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = make_optimizer(model.parameters())
-    if ruin_at:
-        toy.damage(optimizer, lambda: model[0].weight.normal_(std=10), ruin_at - 1)
     with toy.wrap(model, optimizer, **config) as pilot:
-        for _ in range(300):
+        for step in range(1, 301):
+            if step == 6 and ruin == "memory":
+                toy.corrupt(model[0].weight, struct.pack("2f", 3e8, -1e7), offset=80)
+            if step == 6 and ruin == "update":
+                toy.damage(optimizer, lambda: model[0].weight.normal_(std=10))
             rows = torch.randint(len(IMAGES), (32,))
             pilot.step(toy.loss_of(model), (IMAGES[rows], LABELS[rows]))
     assert toy.verified(pilot)
@@ -33,6 +37,7 @@ def fit_digits(make_optimizer, seed=0, ruin_at=None, **config):
         (torch.optim.SGD, 300.0),
         (torch.optim.Adam, 0.3),
         (torch.optim.Adam, 3.0),
+        (torch.optim.RAdam, 10.0),
     ],
 )
 def test_a_rate_that_kills_the_network_is_cut_until_it_learns(kind, rate):
@@ -43,10 +48,11 @@ def test_a_rate_that_kills_the_network_is_cut_until_it_learns(kind, rate):
     assert {d.restored_step for d in pilot.decisions if "rollback" in d.actions} == {0}
 
 
-def test_damage_before_anything_is_learned_is_not_blamed_on_the_rate():
-    pilot, loss = fit_digits(lambda parameters: torch.optim.Adam(parameters, 2e-3), ruin_at=6)
+@pytest.mark.parametrize("ruin", ["memory", "update"])
+def test_damage_before_anything_is_learned_is_not_blamed_on_the_rate(ruin):
+    pilot, loss = fit_digits(lambda parameters: torch.optim.Adam(parameters, 2e-3), ruin=ruin)
     (rollback,) = (d for d in pilot.decisions if "rollback" in d.actions)
-    assert "other than the optimizer" in rollback.advice[0]
+    assert rollback.evidence["unprovoked"]
     assert toy.logged(pilot, "lr")[300] == 2e-3 and loss < 0.4
 
 
