@@ -1,6 +1,7 @@
 """Healthy runs that do on purpose what a fault does, in ways that move no version counter."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -48,7 +49,7 @@ def keep_the_largest(model: nn.Module) -> None:
 
 def prune_with_masks(model: nn.Module) -> None:
     for layer in layers(model):
-        prune.l1_unstructured(layer, "weight", 0.5)  # type: ignore[no-untyped-call]
+        prune.l1_unstructured(layer, "weight", 0.5)
 
 
 def new_head(model: nn.Module) -> None:
@@ -121,7 +122,7 @@ def ascent(run: Run) -> float:
 def lagrangian(run: Run) -> float:
     """One group ascends a multiplier that holds the weights' norm down. Returns the accuracy."""
     data, network, multiplier = digits(), classifier(), nn.ParameterList([torch.zeros(())])
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": network.parameters()},
         {"params": multiplier.parameters(), "maximize": True},
     ]
