@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autopilot.api import preflight, wrap
-    from autopilot.core.actions.base import Action
-    from autopilot.core.config.model import Config
-    from autopilot.core.config.policy import Policy
-    from autopilot.core.detectors.base import Detector
-    from autopilot.core.errors import AutopilotError, ConfigError, TrainingStopped
-    from autopilot.core.records import Decision
-    from autopilot.core.registry import register
+    from autopilot.config.model import Config
+    from autopilot.config.policy import Policy
+    from autopilot.engine.actions.base import Action
+    from autopilot.engine.detectors.base import Detector
+    from autopilot.engine.registry import register
+    from autopilot.errors import AutopilotError, ConfigError, TrainingStopped
     from autopilot.pilot import Pilot
+    from autopilot.records import Decision
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,17 +32,17 @@ __all__ = [
 
 # Imported on first use, so that the commands that only read a run start quickly.
 _HOMES = {
-    "Action": "core.actions.base",
-    "AutopilotError": "core.errors",
-    "Config": "core.config.model",
-    "ConfigError": "core.errors",
-    "Decision": "core.records",
-    "Detector": "core.detectors.base",
+    "Action": "engine.actions.base",
+    "AutopilotError": "errors",
+    "Config": "config.model",
+    "ConfigError": "errors",
+    "Decision": "records",
+    "Detector": "engine.detectors.base",
     "Pilot": "pilot",
-    "Policy": "core.config.policy",
-    "TrainingStopped": "core.errors",
+    "Policy": "config.policy",
+    "TrainingStopped": "errors",
     "preflight": "api",
-    "register": "core.registry",
+    "register": "engine.registry",
     "wrap": "api",
 }
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from autopilot.config_loading import ConfigSource, load_config
-from autopilot.core.errors import AutopilotError
+from autopilot.config.loading import ConfigSource, load_config
+from autopilot.errors import AutopilotError
+from autopilot.loop.options import SessionOptions
+from autopilot.loop.session import Session
 from autopilot.pilot import Pilot
-from autopilot.runtime.options import SessionOptions
-from autopilot.runtime.session import Session
-from autopilot.training.objects import TrainingObjects
+from autopilot.state.objects import TrainingObjects
 
 if TYPE_CHECKING:
     from autopilot.diagnostics.preflight import PreflightReport

@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar, cast
 
 from torch import Tensor
 
-from autopilot.core.errors import TrainingStopped
-from autopilot.core.records import Decision
-from autopilot.runtime.closed_session import ClosedSession
-from autopilot.runtime.session import Session
+from autopilot.errors import TrainingStopped
+from autopilot.loop.closed_session import ClosedSession
+from autopilot.loop.session import Session
+from autopilot.records import Decision
 from autopilot.views.report import Summary
 
 Batch = TypeVar("Batch")

@@ -9,7 +9,7 @@ import csv
 import sys
 from pathlib import Path
 
-from autopilot.config_loading import load_config
+from autopilot.config.loading import load_config
 from autopilot.scan.findings import scan
 from autopilot.scan.history import open_history
 

@@ -30,7 +30,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import autopilot
-from autopilot.training import loop_hooks
+from autopilot._torch import loop_hooks
 
 Loss = Callable[[nn.Module, int], Tensor]
 Step = Callable[[int], None]

@@ -26,8 +26,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autopilot
 from autopilot import journal
-from autopilot.core.records import Decision
 from autopilot.journal.verify import replay
+from autopilot.records import Decision
 
 BATCHES = 20  # in an epoch
 CONFIG = {

@@ -4,10 +4,10 @@ import inspect
 
 from pydantic import BaseModel
 
-from autopilot.core.config.conditions import Condition
-from autopilot.core.config.model import Checkpoints, Config, Snapshots
-from autopilot.core.config.policy import CIRCUMSTANCES, Policy
-from autopilot.core.registry import ACTIONS, DETECTORS
+from autopilot.config.conditions import Condition
+from autopilot.config.model import Checkpoints, Config, Snapshots
+from autopilot.config.policy import CIRCUMSTANCES, Policy
+from autopilot.engine.registry import ACTIONS, DETECTORS
 
 
 def table(model: type[BaseModel]) -> str:

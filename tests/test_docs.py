@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from autopilot import journal
-from autopilot.config_loading import load_config
-from autopilot.core.records import Outcome
+from autopilot.config.loading import load_config
 from autopilot.journal.verify import replay
+from autopilot.records import Outcome
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

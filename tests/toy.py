@@ -10,8 +10,8 @@ from torch import nn
 
 import autopilot
 from autopilot import journal
-from autopilot.core.records import Note, Observation
 from autopilot.journal.verify import replay
+from autopilot.records import Note, Observation
 
 QUIET = {"tracker": "none", "progress": "off", "report": False}
 

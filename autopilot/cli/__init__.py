@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import autopilot
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 
 app = typer.Typer(
     help="Keeps PyTorch training runs alive, and explains what it did.",
@@ -64,7 +64,7 @@ def run_script(
     ] = None,
 ) -> None:
     """Protect a training script without editing it."""
-    from autopilot.launcher.command import launch
+    from autopilot.integrations.script.command import launch
 
     launch(script or [], config, run_dir)
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from autopilot.cli import support
-from autopilot.config_loading import load_config
-from autopilot.config_loading.presets import DEFAULTS_FILE
-from autopilot.core.config.conditions import MetricTest
-from autopilot.core.config.policy import Policy, trigger_name
-from autopilot.core.config.schema import json_schema
-from autopilot.core.errors import AutopilotError
-from autopilot.core.redact import printable, redact, redact_within
+from autopilot.config.conditions import MetricTest
+from autopilot.config.loading import load_config
+from autopilot.config.policy import Policy, trigger_name
+from autopilot.config.presets import DEFAULTS_FILE
+from autopilot.config.schema import json_schema
+from autopilot.errors import AutopilotError
+from autopilot.redact import printable, redact, redact_within
 from autopilot.views import notify
 
 _HEAD = """\

@@ -13,9 +13,9 @@ from rich.table import Table
 
 from autopilot import journal
 from autopilot.cli import support
-from autopilot.config_loading import load_config
-from autopilot.core.config.trackers import tracker_in
-from autopilot.core.errors import AutopilotError
+from autopilot.config.loading import load_config
+from autopilot.config.trackers import tracker_in
+from autopilot.errors import AutopilotError
 from autopilot.journal.io import is_live
 from autopilot.journal.verify import Replay
 from autopilot.journal.verify import replay as replay_records

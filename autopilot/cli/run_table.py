@@ -11,10 +11,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from autopilot.cli import support
-from autopilot.core.errors import AutopilotError
-from autopilot.core.redact import redact
+from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 from autopilot.journal.io import LOCK_FILE
+from autopilot.redact import redact
 from autopilot.views import wording
 from autopilot.views.overview import Overview, read_overview
 from autopilot.views.verdict import Level

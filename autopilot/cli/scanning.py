@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from autopilot.cli import support
-from autopilot.config_loading import load_config
-from autopilot.core.config.model import Config
-from autopilot.core.errors import AutopilotError
+from autopilot.config.loading import load_config
+from autopilot.config.model import Config
+from autopilot.errors import AutopilotError
 from autopilot.scan.findings import Scan, for_moving_objective
 from autopilot.scan.findings import scan as scan_rows
 from autopilot.scan.history import Histories, History

@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from autopilot import journal
+from autopilot import journal, steering
 from autopilot.cli import support
-from autopilot.core.config.trackers import tracker_in
-from autopilot.core.errors import AutopilotError
-from autopilot.steering import mailbox
-from autopilot.steering.parsing import parse_actions, parse_policies
+from autopilot.config.trackers import tracker_in
+from autopilot.errors import AutopilotError
+from autopilot.steering import parse_actions, parse_policies
 from autopilot.views import wording
 
 
@@ -30,7 +29,7 @@ def steer(
     else:
         command, ignored = parse_policies(config, trial)
     support.wait_for_journal(run, timeout)
-    answer = mailbox.send(journal.find(run).parent, command, timeout)
+    answer = steering.send(journal.find(run).parent, command, timeout)
     if not answer.applied:
         raise AutopilotError(wording.clean(f"the run refused the command: {answer.message}"))
     if as_json:

@@ -14,9 +14,9 @@ from typing import Any
 from rich.console import Console
 
 from autopilot import journal
-from autopilot.core.errors import AutopilotError
-from autopilot.core.json_numbers import to_plain
+from autopilot.errors import AutopilotError
 from autopilot.journal.io import is_live
+from autopilot.records import to_plain
 
 _POLL_SECONDS = 0.05
 

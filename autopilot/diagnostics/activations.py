@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from autopilot._torch import private
+from autopilot._torch.forward_hooks import ForwardHooks
+from autopilot._torch.tensors import chunks, named_tensors
+from autopilot._torch.wrappers import named_modules
 from autopilot.diagnostics.module_names import ROOT
 from autopilot.diagnostics.tensor_stats import TensorStats, measure, values
-from autopilot.torch_utils import compat
-from autopilot.torch_utils.chunks import chunks
-from autopilot.torch_utils.forward_hooks import ForwardHooks
-from autopilot.torch_utils.tree import named_tensors
-from autopilot.torch_utils.unwrap import named_modules
 
 MAX_CALLS = 4  # recorded for each module, since a recurrent cell is called hundreds of times
 
@@ -36,7 +35,7 @@ class ActivationRecorder:
         self._calls: dict[str, int] = {}
         self._hooks = ForwardHooks()
         for name, module in named_modules(model).items():
-            if not compat.child_table(module) or list(module.parameters(recurse=False)):
+            if not private.child_table(module) or list(module.parameters(recurse=False)):
                 self._hooks.after(module, partial(self._measure, name or ROOT, module))
 
     def close(self) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.diagnostics.preserve import stash_gradients
+from autopilot._torch.graph import graph_nodes
+from autopilot.diagnostics.sandbox import stash_gradients
 from autopilot.diagnostics.tensor_stats import TensorStats, chunk_stats, read_stats
-from autopilot.torch_utils.graph import graph_nodes
 
 
 def gradients(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:

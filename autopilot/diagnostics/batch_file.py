@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopilot.core.errors import AutopilotError
-from autopilot.torch_utils.tree import children, named_tensors
+from autopilot._torch.tensors import children, named_tensors
+from autopilot.errors import AutopilotError
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 5

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot.torch_utils import compat
+from autopilot._torch import private
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def clone_without_hooks(original: T, memo: dict[int, Any]) -> T:
     kind = type(original)
     made = memo[id(original)] = object.__new__(kind)
     for key, value in vars(original).items():
-        if compat.is_hook_table(key):
+        if private.is_hook_table(key):
             vars(made)[key] = OrderedDict()
         elif not callable(getattr(kind, key, None)):
             vars(made)[key] = copy.deepcopy(value, memo)

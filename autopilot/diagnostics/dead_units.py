@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopilot._torch import private
+from autopilot._torch.forward_hooks import ForwardHooks
+from autopilot._torch.wrappers import is_compiled, named_modules
 from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT
 from autopilot.diagnostics.tensor_stats import values
-from autopilot.torch_utils import compat
-from autopilot.torch_utils.forward_hooks import ForwardHooks
-from autopilot.torch_utils.unwrap import is_compiled, named_modules
 
 ZERO_OUTPUT = 1e-6  # GELU and SiLU approach zero without reaching it
 MIN_ROWS = 64  # with fewer, a healthy but selective unit looks dead
@@ -104,7 +104,7 @@ class DeadUnitRecorder:
 
 
 def _can_die(module: nn.Module) -> bool:
-    return not compat.child_table(module) and bool(_CAN_DIE.search(type(module).__name__))
+    return not private.child_table(module) and bool(_CAN_DIE.search(type(module).__name__))
 
 
 class DeadUnitSampler:

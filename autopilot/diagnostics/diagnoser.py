@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.json_numbers import to_plain
-from autopilot.core.redact import redact
+from autopilot._torch.wrappers import is_compiled
 from autopilot.diagnostics import magnitudes
 from autopilot.diagnostics.batch_file import save_batch
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn
 from autopilot.diagnostics.step_capture import Cause, StepCapture
 from autopilot.diagnostics.trace import Trace
-from autopilot.torch_utils.unwrap import is_compiled
+from autopilot.errors import AutopilotError
+from autopilot.records import to_plain
+from autopilot.redact import redact
 
 TRACE_STEPS = 200
 MAX_TRACES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run

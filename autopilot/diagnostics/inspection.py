@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopilot.core.errors import AutopilotError
+from autopilot._torch.tensors import named_tensors, tensors_in
+from autopilot._torch.wrappers import is_sharded, named_modules
 from autopilot.diagnostics import module_names
 from autopilot.diagnostics.activations import ActivationRecorder
 from autopilot.diagnostics.clone import clone_without_hooks, parameters_of
@@ -18,8 +19,7 @@ from autopilot.diagnostics.dead_units import DeadUnitRecorder
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.table import Table
 from autopilot.diagnostics.tensor_stats import TensorStats, dtype_name, measure, values
-from autopilot.torch_utils.tree import named_tensors, tensors_in
-from autopilot.torch_utils.unwrap import is_sharded, named_modules
+from autopilot.errors import AutopilotError
 
 
 def gradient_stats(

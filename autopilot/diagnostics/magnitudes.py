@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from autopilot._torch import private
 from autopilot.diagnostics.dead_units import MIN_ROWS
 from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, display_name, layer_of
 from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
 from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
-from autopilot.torch_utils import compat
 
 MAX_LAYERS_SHOWN = 5
 LARGE_INPUT = 100.0
@@ -264,7 +264,7 @@ def explain_dead_units(capture: StepCapture) -> Cause | None:
     shares = {
         name: float((grad.flatten(1) == 0).all(1).float().mean())
         for name, key in _linear_weights(capture).items()
-        if (grad := capture.parameters[key].grad) is not None and not compat.is_dtensor(grad)
+        if (grad := capture.parameters[key].grad) is not None and not private.is_dtensor(grad)
     }
     name = max(shares, key=shares.__getitem__, default=None)
     if name is None or shares[name] < 0.25:

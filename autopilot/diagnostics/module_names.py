@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from autopilot.torch_utils.unwrap import named_modules
+from autopilot._torch.wrappers import named_modules
 
 ROOT = "model"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

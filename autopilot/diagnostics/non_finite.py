@@ -5,11 +5,11 @@ from itertools import compress
 
 from torch import Tensor, nn
 
+from autopilot._torch.tensors import named_tensors
 from autopilot.diagnostics.module_names import ROOT, display_name, layer_of, named_buffers
 from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
 from autopilot.diagnostics.tensor_stats import count_all_non_finite, count_non_finite
 from autopilot.diagnostics.trace import TraceEvent, first_non_finite
-from autopilot.torch_utils.tree import named_tensors
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6

@@ -8,16 +8,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autopilot.core.config.model import Config
-from autopilot.core.errors import AutopilotError
+from autopilot.config.model import Config
 from autopilot.diagnostics.preflight_checks import data, forward, gradients, learning
 from autopilot.diagnostics.preflight_checks import optimizer as optimizer_checks
 from autopilot.diagnostics.preflight_checks.report import Check, PreflightReport
 from autopilot.diagnostics.preflight_checks.schedule import preview_schedule
-from autopilot.diagnostics.preserve import preserve_attributes, preserve_rng, stash_gradients
-from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
+from autopilot.diagnostics.sandbox import (
+    LossFn,
+    NeedsOtherRanks,
+    preserve_attributes,
+    preserve_rng,
+    refuse_lazy,
+    stash_gradients,
+)
 from autopilot.diagnostics.step_capture import StepCapture
-from autopilot.training.ascent import direction_of
+from autopilot.errors import AutopilotError
+from autopilot.state.objects import direction_of
 
 __all__ = ["PreflightReport", "preflight"]
 

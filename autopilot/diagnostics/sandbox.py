@@ -1,22 +1,181 @@
 """A context manager in which a model can be run without any lasting effect."""
 
 import copy
+import operator
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autopilot.core.errors import AutopilotError
-from autopilot.diagnostics import preserve
-from autopilot.torch_utils import compat, forward_hooks
-from autopilot.torch_utils.tree import map_tensors, tensors_in
-from autopilot.torch_utils.unwrap import is_sharded
-from autopilot.training import loop_hooks
-from autopilot.training.objects import TrainingObjects
+from autopilot._torch import forward_hooks, loop_hooks, private, rng
+from autopilot._torch.tensors import map_tensors, tensors_in
+from autopilot._torch.wrappers import is_sharded
+from autopilot.errors import AutopilotError
+from autopilot.state.objects import TrainingObjects
+
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
+_NESTING = 3  # containers inside an attribute, as in `metrics["train"]["accuracy"]`
+_MOST_ITEMS = 1000  # a larger container, such as a data set, is not looked into
+
+
+def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore every random generator."""
+    undo.enter_context(rng.preserved(parameter.device for parameter in model.parameters()))
+    for module in model.modules():
+        for own in vars(module).values():
+            if isinstance(own, torch.Generator):
+                undo.callback(own.set_state, own.get_state())
+
+
+def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore each module's attributes, such as `training`."""
+    for module in model.modules():
+        for table in private.attribute_tables(module):
+            if isinstance(table, dict):  # TorchScript keeps its own kind
+                undo.callback(_refill, table, dict(table))
+
+
+def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
+    """Registers callbacks on `undo` that restore each object's attributes and what they hold.
+
+    That covers lists, dicts, sets, deques, generators and tensors other than weights and buffers:
+    what a loss function keeps its counters and metrics in.
+    """
+    tensors: list[Tensor] = []
+    seen: set[int] = set()
+
+    def visit(item: Any, depth: int) -> None:
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        if type(item) is Tensor:
+            tensors.append(item)
+        elif isinstance(item, torch.Generator):
+            undo.callback(item.set_state, item.get_state())
+        elif isinstance(item, np.random.Generator):
+            undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
+        elif type(item) in _CONTAINERS:
+            undo.callback(_refill, item, item.copy())
+            if depth < _NESTING and len(item) <= _MOST_ITEMS:
+                for part in item.values() if isinstance(item, dict) else item:
+                    visit(part, depth + 1)
+
+    for owner in owners:
+        if isinstance(owner, nn.Module):
+            seen.update(map(id, private.attribute_tables(owner)[1:]))
+        visit(owner if isinstance(owner, dict) else vars(owner), 0)
+    undo.enter_context(preserve_on_write(tensors))
+
+
+def hide_buffer_writes(model: nn.Module) -> None:
+    """Keeps the coming passes out of the buffers' version counters, which count the loop's own.
+
+    Call it after `preserve_attributes`, which undoes it.
+    """
+    for module in model.modules():
+        if isinstance(table := private.buffer_table(module), dict):
+            table.update({name: b.data for name, b in table.items() if type(b) is Tensor})
+
+
+def stash_gradients(parameters: Iterable[Tensor], undo: ExitStack) -> None:
+    for parameter in parameters:
+        undo.callback(setattr, parameter, "grad", parameter.grad)
+        parameter.grad = None
+
+
+def preserve_values(tensors: Iterable[Tensor], undo: ExitStack) -> None:
+    """Copies `tensors` to host memory, and registers callbacks on `undo` that restore them."""
+    for tensor in tensors:
+        if not tensor.is_meta:
+            undo.callback(_put_back, tensor, tensor.data, _host_copy(tensor))
+
+
+@contextmanager
+def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Restores those of `tensors` that the block writes to, and copies no others.
+
+    Few passes write to a weight (a momentum encoder's or a codebook's does), and a copy of them
+    all may not fit in memory.
+    """
+    held = [(tensor, tensor.data) for tensor in tensors if _storage(tensor) is not None]
+    if not held:
+        yield
+        return
+    watch = _CopyBeforeWrite(data for _, data in held)
+    try:
+        with watch:
+            yield
+    finally:
+        for data, saved in watch.copies:
+            data.copy_(saved)
+        for tensor, data in held:
+            if _storage(tensor) is not _storage(data):  # `tensor.data` was assigned
+                tensor.data = data
+
+
+class _CopyBeforeWrite(private.DispatchMode):
+    """A dispatch mode that copies a tensor to the host just before its first in-place write."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self._unwritten: dict[torch.UntypedStorage | None, list[Tensor]] = {}
+        for tensor in tensors:
+            self._unwritten.setdefault(_storage(tensor), []).append(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for written in private.tensors_written_by(func, args, kwargs):
+            for tensor in self._unwritten.pop(_storage(written), ()):
+                self.copies.append((tensor, _host_copy(tensor)))
+        return func(*args, **kwargs)
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The storage, which identifies a tensor together with its `.data` and its views."""
+    try:
+        return None if tensor.is_meta else tensor.untyped_storage()
+    except RuntimeError:  # it is sparse, or inside vmap
+        return None
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _refill(container: Any, content: Any) -> None:
+    """Restores a container's content, but only if it has changed: a thread may be reading it."""
+    if len(container) == len(content) and all(
+        map(operator.is_, _items(container), _items(content))
+    ):
+        return
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
+    else:
+        container.extend(content)
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return chain(container, container.values()) if isinstance(container, dict) else container
+
+
+def _put_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
+    # Through `.data`, so that a graph that the user still holds stays valid.
+    if tensor.layout != torch.strided:
+        tensor.data = saved.to(tensor.device)
+        return
+    if 0 not in data.stride():  # an expanded tensor cannot be written, by anyone
+        data.copy_(saved)
+    tensor.data = data
+
 
 LossFn = Callable[[Any], Any]
 
@@ -46,11 +205,11 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_inside.reset, _inside.set(True))
         undo.enter_context(torch.inference_mode(False))
-        preserve.preserve_rng(model, undo)
-        preserve.preserve_attributes(model, undo)
-        preserve.stash_gradients({*model.parameters(), *updated}, undo)
-        preserve.preserve_values((*model.buffers(), *updated), undo)
-        undo.enter_context(preserve.preserve_on_write(set(model.parameters()) - updated))
+        preserve_rng(model, undo)
+        preserve_attributes(model, undo)
+        stash_gradients({*model.parameters(), *updated}, undo)
+        preserve_values((*model.buffers(), *updated), undo)
+        undo.enter_context(preserve_on_write(set(model.parameters()) - updated))
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())
@@ -73,9 +232,9 @@ def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
     model = objects.outer
     with ExitStack() as undo:
         undo.enter_context(sandbox(model))
-        preserve.stash_gradients(objects.optimized(), undo)  # some may be outside the model
-        preserve.preserve_contents([*model.modules(), objects.state], undo)
-        preserve.hide_buffer_writes(model)
+        stash_gradients(objects.optimized(), undo)  # some may be outside the model
+        preserve_contents([*model.modules(), objects.state], undo)
+        hide_buffer_writes(model)
         undo.enter_context(forward_hooks.muted())
         undo.enter_context(loop_hooks.unheard())
         torch.clear_autocast_cache()
@@ -93,7 +252,7 @@ def _forward_without_sync(self: DistributedDataParallel, *inputs: Any, **kwargs:
     return self.module(*inputs, **kwargs)
 
 
-class _ForbidCollectives(compat.DispatchMode):
+class _ForbidCollectives(private.DispatchMode):
     """A dispatch mode that raises on a collective, which would wait for ever on one rank."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopilot._torch import rng
+from autopilot._torch.tensors import named_tensors
+from autopilot._torch.wrappers import named_modules
 from autopilot.diagnostics import module_names
 from autopilot.diagnostics.activations import Activation, ActivationRecorder
 from autopilot.diagnostics.autograd import gradient_stats
@@ -17,9 +20,6 @@ from autopilot.diagnostics.dead_units import DeadUnitRecorder, DeadUnitStats
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, measure_all
 from autopilot.diagnostics.trace import Trace, TraceEvent
-from autopilot.torch_utils import rng
-from autopilot.torch_utils.tree import named_tensors
-from autopilot.torch_utils.unwrap import named_modules
 from autopilot.views.wording import listed
 
 

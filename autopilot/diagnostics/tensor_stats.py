@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autopilot.torch_utils import compat
-from autopilot.torch_utils.chunks import chunks, read_all
-from autopilot.torch_utils.subclasses import is_wrapper_subclass, plain_tensors
+from autopilot._torch import private
+from autopilot._torch.tensors import chunks, is_wrapper_subclass, plain_tensors, read_all
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -18,7 +17,7 @@ def values(tensor: Tensor) -> Tensor:
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    tensor = compat.local(tensor).detach()
+    tensor = private.local(tensor).detach()
     if tensor.is_meta:
         return torch.empty(0)
     if tensor.is_sparse:

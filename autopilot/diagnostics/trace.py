@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from autopilot._torch import loop_hooks
+from autopilot._torch import tensors as chunks
+from autopilot._torch.forward_hooks import ForwardHooks
+from autopilot._torch.tensors import named_tensors
+from autopilot._torch.wrappers import named_modules
 from autopilot.diagnostics.tensor_stats import dtype_name, values
-from autopilot.torch_utils import chunks
-from autopilot.torch_utils.forward_hooks import ForwardHooks
-from autopilot.torch_utils.tree import named_tensors
-from autopilot.torch_utils.unwrap import named_modules
-from autopilot.training import loop_hooks
 
 MAX_EVENTS = 20_000
 MAX_TENSORS = 8  # for each call: a model may return every layer's cache

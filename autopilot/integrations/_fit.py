@@ -12,17 +12,17 @@ from typing import Any, cast
 from torch import Tensor
 
 from autopilot import journal
-from autopilot.config_loading import ConfigSource, load_config
-from autopilot.core.config.model import Checkpoints, Config
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import MEASURED
+from autopilot.config.loading import ConfigSource, load_config
+from autopilot.config.model import Checkpoints, Config
+from autopilot.errors import AutopilotError
+from autopilot.loop.closed_session import ClosedSession
+from autopilot.loop.oom import is_out_of_memory
+from autopilot.loop.options import SessionOptions
+from autopilot.loop.session import Session
+from autopilot.loop.trainer_microbatch import TrainerMicroBatcher
 from autopilot.pilot import Pilot
-from autopilot.runtime.closed_session import ClosedSession
-from autopilot.runtime.options import SessionOptions
-from autopilot.runtime.session import Session
-from autopilot.runtime.trainer_microbatch import TrainerMicroBatcher
-from autopilot.training.microbatch.oom import is_out_of_memory
-from autopilot.training.objects import TrainingObjects
+from autopilot.records import MEASURED
+from autopilot.state.objects import TrainingObjects
 
 RunDir = str | os.PathLike[str] | None
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from autopilot.training.host_copy import placed_like
-from autopilot.training.train_state import follows_data
+from autopilot.state.host_memory import placed_like
+from autopilot.state.train_state import follows_data
 
 
 def read_states(objects: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopilot.diagnostics.preserve import preserve_contents
+from autopilot.diagnostics.sandbox import preserve_contents
 from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._fit import Fit, patched
-from autopilot.training.microbatch.splitting import count_rows
+from autopilot.loop.splitting import count_rows
 
 # The classes whose step is known to depend on its batch alone.
 _PLAIN_STEPS = ("transformers.trainer.Trainer", "trl.trainer.sft_trainer.SFTTrainer")

@@ -5,7 +5,7 @@
 
 from typing import Any
 
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 
 # The Trainer's methods that the callback wraps for the length of a training.
 RUN_EPOCH = "_run_epoch"  # spans every training step of an epoch

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from autopilot.config_loading import ConfigSource
-from autopilot.core.records import MEASURED
+from autopilot.config.loading import ConfigSource
 from autopilot.integrations import _lightning_compat as compat
 from autopilot.integrations._averages import SwaState
 from autopilot.integrations._fit import Fit, RunDir, patched, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
+from autopilot.loop.signals import Terminated
+from autopilot.loop.splitting import Weight
 from autopilot.pilot import Pilot
-from autopilot.training.microbatch.splitting import Weight
-from autopilot.training.objects import TrainingObjects
-from autopilot.training.sigterm import Terminated
+from autopilot.records import MEASURED
+from autopilot.state.objects import TrainingObjects
 
 try:
     from lightning.pytorch import Callback

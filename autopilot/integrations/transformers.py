@@ -18,15 +18,15 @@ except ModuleNotFoundError as missing:
     raise
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from autopilot.config_loading import ConfigSource
-from autopilot.core.errors import AutopilotError
+from autopilot.config.loading import ConfigSource
+from autopilot.errors import AutopilotError
 from autopilot.integrations import _transformers_compat as compat
 from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
 from autopilot.integrations._state_objects import load_states, read_states
 from autopilot.integrations._transformers_batches import TrainingStep
 from autopilot.pilot import Pilot
-from autopilot.training.objects import TrainingObjects
-from autopilot.training.serialization import load_file, save_file
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.serialization import load_file, save_file
 
 __all__ = ["AutopilotCallback"]
 

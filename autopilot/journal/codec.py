@@ -12,11 +12,21 @@ from typing import Annotated, Any, get_type_hints
 from orjson import OPT_APPEND_NEWLINE, dumps, loads
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.json_numbers import NON_FINITE, from_plain, to_plain
-from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
-from autopilot.core.redact import redact
+from autopilot.errors import AutopilotError
 from autopilot.journal.migrations import upgrade_failure, upgraded
+from autopilot.records import (
+    NON_FINITE,
+    Decision,
+    End,
+    Note,
+    Observation,
+    Outcome,
+    Record,
+    Start,
+    from_plain,
+    to_plain,
+)
+from autopilot.redact import redact
 
 FILE_NAME = "decisions.jsonl"
 FORMAT = 2

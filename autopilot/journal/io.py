@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from zlib import crc32
 
-from autopilot.core.records import Observation, Record, Start
 from autopilot.journal.codec import (
     FILE_NAME,
     ROUTINE_KINDS,
@@ -25,6 +24,7 @@ from autopilot.journal.codec import (
     encode,
     encode_step,
 )
+from autopilot.records import Observation, Record, Start
 
 _CRC_KEY = b',"crc32":"'
 _CRC_SUFFIX = _CRC_KEY + b'%08x"}\n'

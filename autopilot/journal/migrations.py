@@ -7,8 +7,8 @@ Format 3 has fields for what earlier ones said only in words, which are read her
 
 from typing import Any
 
-from autopilot.core.records import Decision, Note, Record, Start
-from autopilot.core.state import StateError, migrate
+from autopilot.engine.stored_state import StateError, migrate
+from autopilot.records import Decision, Note, Record, Start
 
 _WEIGHTS_NOTE = "the weights that the run ended with are in "
 _RESTORE_ERRORS = ("restoring a snapshot failed", "rollback failed", "restore_best failed")

@@ -4,8 +4,8 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.journal.timeline import DiscardedSteps, Timeline
+from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
 
 # The kinds of observation whose metrics are charted. Others are for the engine alone.
 CHARTED_KINDS = ("step", "eval", "aside")

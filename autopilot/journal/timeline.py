@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal, NamedTuple
 
-from autopilot.core.records import Decision, End, Note, Outcome, Start, Verdict
+from autopilot.records import Decision, End, Note, Outcome, Start, Verdict
 
 _KEPT = 100  # of each kind of event, this many of the first and as many of the latest
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from autopilot.config_loading import load_config
-from autopilot.core.commands import records_in
-from autopilot.core.engine import Engine
-from autopilot.core.errors import ConfigError
-from autopilot.core.json_numbers import to_plain
-from autopilot.core.records import (
+from autopilot.config.loading import load_config
+from autopilot.engine.commands import records_in
+from autopilot.engine.engine import Engine
+from autopilot.engine.rules import RULES_REVISION
+from autopilot.errors import ConfigError
+from autopilot.journal.io import DROPPED_STEPS, Reader
+from autopilot.records import (
     Decision,
     End,
     Note,
@@ -23,10 +24,9 @@ from autopilot.core.records import (
     Record,
     Start,
     keep_decisions,
+    to_plain,
 )
-from autopilot.core.redact import redact
-from autopilot.core.rules import RULES_REVISION
-from autopilot.journal.io import DROPPED_STEPS, Reader
+from autopilot.redact import redact
 
 
 @dataclass(slots=True)

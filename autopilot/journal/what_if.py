@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from autopilot.core.commands import records_in
-from autopilot.core.config.model import Config
-from autopilot.core.engine import Engine
-from autopilot.core.records import Decision, Observation, Record, Start
+from autopilot.config.model import Config
+from autopilot.engine.commands import records_in
+from autopilot.engine.engine import Engine
 from autopilot.journal.verify import Difference, Replay, describe
+from autopilot.records import Decision, Observation, Record, Start
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from autopilot.core.records import MEASURED
+from autopilot.records import MEASURED
 from autopilot.scan import names
 from autopilot.scan.source import Cells, HistoryError, Source, is_ambiguous, quote_all
 

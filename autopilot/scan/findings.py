@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from autopilot.config_loading import load_config
-from autopilot.core.commands import records_in
-from autopilot.core.config.model import Config
-from autopilot.core.config.policy import Policy
-from autopilot.core.engine import Engine
-from autopilot.core.metrics import is_validation_metric
-from autopilot.core.records import Decision, Facts, Finding, Observation
+from autopilot.config.loading import load_config
+from autopilot.config.model import Config
+from autopilot.config.policy import Policy
+from autopilot.engine.commands import records_in
+from autopilot.engine.engine import Engine
+from autopilot.records import Decision, Facts, Finding, Observation, is_validation_metric
 from autopilot.views.report import RunReport
 
 _MOST_LISTED = 1000

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from autopilot import journal
-from autopilot.core.config.trackers import tracker_in
-from autopilot.core.records import Observation
+from autopilot.config.trackers import tracker_in
+from autopilot.records import Observation
 from autopilot.scan import names
 from autopilot.scan.columns import ColumnRoles, RowStore, choose_columns, split_wandb_export
 from autopilot.scan.console_logs import is_console_log, read_console

@@ -13,7 +13,7 @@ from typing import NamedTuple, TextIO
 
 import charset_normalizer
 
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 
 # A string is text that is no number; None is a JSON null. An empty cell has no entry.
 Cells = dict[str, float | str | None]

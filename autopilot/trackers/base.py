@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from autopilot.core.config.trackers import TrackerSettings
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Start
-from autopilot.core.redact import redact
+from autopilot.config.trackers import TrackerSettings
+from autopilot.errors import AutopilotError
+from autopilot.records import Start
+from autopilot.redact import redact
 from autopilot.trackers.batches import Batch
 from autopilot.trackers.sync_state import SyncCursor, SyncState
 from autopilot.trackers.tracker_summary import TrackerSummary

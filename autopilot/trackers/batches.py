@@ -10,11 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from autopilot.core.records import MEASURED, Decision, Note, Observation, Record, Start
-from autopilot.core.redact import redact
 from autopilot.journal import Tail
 from autopilot.journal.io import skim
 from autopilot.journal.run_facts import CHARTED_KINDS
+from autopilot.records import MEASURED, Decision, Note, Observation, Record, Start
+from autopilot.redact import redact
 from autopilot.trackers.tracker_summary import FINAL, TOTAL, TrackerSummary
 
 # The most step metrics of the user's that are sent with `thin`: a point costs about a millisecond.

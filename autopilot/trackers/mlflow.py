@@ -19,10 +19,10 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from autopilot.core.config.trackers import MlflowSettings
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Start
-from autopilot.core.redact import redact
+from autopilot.config.trackers import MlflowSettings
+from autopilot.errors import AutopilotError
+from autopilot.records import Start
+from autopilot.redact import redact
 from autopilot.trackers import mlflow_private, mlflow_store
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, error_text
 from autopilot.trackers.batches import Batch, safe_name

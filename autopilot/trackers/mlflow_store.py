@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from autopilot.core.redact import redact
+from autopilot.redact import redact
 from autopilot.trackers.base import Retry
 from autopilot.trackers.mlflow_private import is_sql_store_loaded, own_settings
 

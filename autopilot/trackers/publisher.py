@@ -11,9 +11,9 @@ from filelock import Timeout
 from pydantic import ValidationError
 
 from autopilot import journal
-from autopilot.core.config.trackers import Trackers
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Decision, Observation
+from autopilot.config.trackers import Trackers
+from autopilot.errors import AutopilotError
+from autopilot.records import Decision, Observation
 from autopilot.trackers.base import PRIVATE, Sink, error_text
 from autopilot.trackers.follower import Follower, Progress
 from autopilot.trackers.sinks import SINKS, sink_named

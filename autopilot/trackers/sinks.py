@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autopilot import journal
-from autopilot.core.errors import AutopilotError
-from autopilot.core.redact import redact
+from autopilot.errors import AutopilotError
+from autopilot.redact import redact
 from autopilot.trackers.base import Rows, Sink, error_text
 from autopilot.trackers.mlflow import MlflowSink
 from autopilot.trackers.sync_state import prefix

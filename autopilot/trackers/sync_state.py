@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, ValidationError
 
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 
 FILE_NAME = "trackers.json"
 FORMAT = 1

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from autopilot.core.records import Decision, Observation, Record
 from autopilot.journal.run_facts import RunFacts
 from autopilot.journal.timeline import Event
+from autopilot.records import Decision, Observation, Record
 from autopilot.views import wording
 from autopilot.views.verdict import RunVerdict, judge
 

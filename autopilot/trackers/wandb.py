@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from autopilot import journal
-from autopilot.core.config.trackers import WandbSettings
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Decision, Start
-from autopilot.core.redact import redact
+from autopilot.config.trackers import WandbSettings
+from autopilot.errors import AutopilotError
+from autopilot.records import Decision, Start
+from autopilot.redact import redact
 from autopilot.trackers import wandb_private
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
 from autopilot.trackers.batches import Batch, Point, safe_name

@@ -8,7 +8,7 @@ from plotille import Canvas
 from rich.console import Console
 from rich.text import Text
 
-from autopilot.core.records import Decision
+from autopilot.records import Decision
 from autopilot.views import wording
 from autopilot.views.report import RunReport
 from autopilot.views.series import BAD, FIRST, HIGH, LAST, LOW, Floats, means, merge, middles

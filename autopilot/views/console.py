@@ -8,11 +8,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-from autopilot.core.config.model import Config
-from autopilot.core.config.policy import trigger_name
-from autopilot.core.detectors import mistakes
-from autopilot.core.records import Decision, End, Note, Observation, Outcome, Record
+from autopilot.config.model import Config
+from autopilot.config.policy import trigger_name
+from autopilot.engine.detectors import mistakes
 from autopilot.journal.timeline import adds_information, is_informational
+from autopilot.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.views import wording
 from autopilot.views.learning import Learning
 from autopilot.views.repeats import RateLimiter

@@ -12,10 +12,10 @@ import jinja2
 import numpy as np
 import orjson
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import MEASURED, Decision, Note, Start
+from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 from autopilot.journal.timeline import DecisionCount, Event, Timeline
+from autopilot.records import MEASURED, Decision, Note, Start
 from autopilot.views import wording
 from autopilot.views.repeats import group_episodes
 from autopilot.views.report import RunReport

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from autopilot.core.records import Decision
 from autopilot.journal.run_facts import RunFacts
 from autopilot.journal.timeline import Episode, Event, end_status, is_informational
+from autopilot.records import Decision
 from autopilot.views import wording
 from autopilot.views.learning import Learning
 from autopilot.views.repeats import group_episodes

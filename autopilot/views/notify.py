@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 import tenacity
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Decision, End, Note, Outcome, Record, Start
-from autopilot.core.registry import DETECTORS
+from autopilot.engine.registry import DETECTORS
+from autopilot.errors import AutopilotError
 from autopilot.journal.timeline import end_status, is_informational
+from autopilot.records import Decision, End, Note, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.report import RunReport
 from autopilot.views.verdict import Level, RunVerdict

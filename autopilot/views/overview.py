@@ -9,11 +9,11 @@ from pathlib import Path
 import orjson
 from pydantic import TypeAdapter
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.json_numbers import to_plain
+from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 from autopilot.journal.io import is_live, skim
 from autopilot.journal.run_facts import RunFacts
+from autopilot.records import to_plain
 from autopilot.views import wording
 from autopilot.views.verdict import Level, RunVerdict, judge
 

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from time import monotonic
 
-from autopilot.core.records import Decision, Note, Outcome, Record
 from autopilot.journal.timeline import Episode, Event, Timeline, kind
+from autopilot.records import Decision, Note, Outcome, Record
 
 _FULL = 3
 _QUIET_SECONDS = 60.0

@@ -12,9 +12,9 @@ from typing import Literal
 
 import numpy as np
 
-from autopilot.core.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import DecisionCount
+from autopilot.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.views import wording
 from autopilot.views.learning import Learning
 from autopilot.views.series import LAST, Series

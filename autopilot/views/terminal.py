@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from autopilot.core.records import Decision, End, Finding, Note, Observation, Outcome, Record, Start
 from autopilot.journal import JournalError, Tail
 from autopilot.journal.io import is_live
 from autopilot.journal.timeline import DecisionCount, Event, adds_information
+from autopilot.records import Decision, End, Finding, Note, Observation, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.chart import print_chart
 from autopilot.views.repeats import RateLimiter, group_repeats

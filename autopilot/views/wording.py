@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autopilot.core.records import Decision, Finding, Start
-from autopilot.core.redact import printable, redact
 from autopilot.journal.timeline import DecisionCount, Event
+from autopilot.records import Decision, Finding, Start
+from autopilot.redact import printable, redact
 
 _MAX_TEXT = 2000
 _MAX_ITEMS = 8

@@ -13,8 +13,8 @@ import torch.multiprocessing as mp
 
 import autopilot
 from autopilot import journal
-from autopilot.core.detectors.mistakes import NAMES
-from autopilot.core.records import Note
+from autopilot.engine.detectors.mistakes import NAMES
+from autopilot.records import Note
 from benchmarks.mistakes import data_cases, lookalikes, mistakes, own_loops
 from benchmarks.mistakes.loops import LOOPS
 from benchmarks.mistakes.script import Script

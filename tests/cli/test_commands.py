@@ -10,9 +10,9 @@ import torch
 
 import autopilot
 from autopilot import cli
-from autopilot.config_loading import load_unresolved
+from autopilot.config.loading import load_unresolved
 from tests import toy
-from tests.core.synthetic import curve
+from tests.engine.synthetic import curve
 from tests.journal import editing
 
 UNTIMED = "detectors: {slowdown: {min_seconds: 1e9}}\n"  # else a busy machine adds an alert

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import autopilot
 from autopilot.cli import app
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import End
+from autopilot.errors import AutopilotError
 from autopilot.journal import Writer
 from autopilot.journal.io import is_live
+from autopilot.records import End
 from autopilot.views import overview
 from tests.views.records import decision, evaluation, hostile_run, rescued_run, start, steps
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from autopilot.cli import scanning
-from autopilot.core.errors import AutopilotError
-from tests.core.synthetic import curve
+from autopilot.errors import AutopilotError
+from tests.engine.synthetic import curve
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ def isolated_globals():
 
     autopilot.Config()  # registers the built-in classes
     with (
-        mock.patch.dict("autopilot.core.registry.DETECTORS"),
-        mock.patch.dict("autopilot.core.registry.ACTIONS"),
+        mock.patch.dict("autopilot.engine.registry.DETECTORS"),
+        mock.patch.dict("autopilot.engine.registry.ACTIONS"),
         mock.patch.dict(os.environ),
     ):
         yield

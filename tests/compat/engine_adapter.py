@@ -1,9 +1,9 @@
 """The only place where the golden traces touch the engine. Adapt it when the engine's API moves."""
 
-from autopilot.config_loading import load_config
-from autopilot.core.commands import RunTest, SkipUpdate, records_in
-from autopilot.core.engine import Engine
-from autopilot.core.rules import RULES_REVISION
+from autopilot.config.loading import load_config
+from autopilot.engine.commands import RunTest, SkipUpdate, records_in
+from autopilot.engine.engine import Engine
+from autopilot.engine.rules import RULES_REVISION
 
 __all__ = ["RULES_REVISION", "EngineAdapter", "load_config"]
 

@@ -16,7 +16,7 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.core.records import Decision, End, Observation, Start
+from autopilot.records import Decision, End, Observation, Start
 from tests import toy
 from tests.compat import scenarios, traces
 from tests.compat.engine_adapter import RULES_REVISION, EngineAdapter, load_config

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.config_loading import load_config
-from autopilot.torch_utils import unwrap
+from autopilot._torch import wrappers
+from autopilot.config.loading import load_config
 from tests import toy
 from tests.compat import jobs
 
@@ -80,7 +80,7 @@ def train_with_sam(steps, run_dir="run", poisoned=None):
 
 def test_a_checkpoint_of_sam_itself_resumes_and_its_snapshots_can_be_restored(monkeypatch):
     with monkeypatch.context() as release:  # it guarded the wrapper, and not the base optimizer
-        release.setattr(unwrap, "optimizer_chain", lambda optimizer: [optimizer])
+        release.setattr(wrappers, "optimizer_chain", lambda optimizer: [optimizer])
         *_, first = train_with_sam(60)
     pilot, (step, weights), model = train_with_sam(80, poisoned=62)
     assert step == 60 and toy.same(weights, toy.weights(first))

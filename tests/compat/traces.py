@@ -8,8 +8,7 @@ import gzip
 import json
 from pathlib import Path
 
-from autopilot.core.json_numbers import from_plain
-from autopilot.core.records import Decision, Observation
+from autopilot.records import Decision, Observation, from_plain
 from tests.compat.engine_adapter import EngineAdapter
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import autopilot
-from autopilot.torch_utils.tree import map_tensors
+from autopilot._torch.tensors import map_tensors
 from tests import toy
 from tests.device import pretend
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from autopilot.torch_utils import chunks
-from autopilot.torch_utils.tree import tensors_in
+from autopilot._torch import tensors
+from autopilot._torch.tensors import tensors_in
 from tests import toy
 from tests.device import pretend
 from tests.device.job import Job, to_host
@@ -78,7 +78,7 @@ def test_metrics_variances_and_norms_share_one_read(on_device, style):
 
 
 def extra_memory(device):
-    chunks.CHUNK_ELEMENTS = 1 << 12
+    tensors.CHUNK_ELEMENTS = 1 << 12
     backend = torch.get_device_module(device)
     model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3))).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from autopilot.core.records import Observation
-from autopilot.core.registry import ACTIONS
+from autopilot.engine.registry import ACTIONS
+from autopilot.records import Observation
 from tests import toy
 from tests.device.job import Job, memory_limit, to_host
 from tests.survival.launch import assert_same_bits, records

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autopilot.diagnostics.additivity import measure_additivity
-from autopilot.training.objects import TrainingObjects
+from autopilot.loop.additivity import measure_additivity
+from autopilot.state.objects import TrainingObjects
 from tests import toy
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])

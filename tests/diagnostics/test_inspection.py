@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from autopilot import diagnostics
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 from tests.diagnostics.kit import Apply, classify, mlp, rows, stateful_mlp, untouched
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
-from autopilot.core.errors import AutopilotError
 from autopilot.diagnostics.preflight import preflight
+from autopilot.errors import AutopilotError
 from tests.diagnostics.kit import Apply, classify, hook_count, mlp, rows, stateful_mlp, untouched
 
 

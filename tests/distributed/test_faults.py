@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import autopilot
-from autopilot.torch_utils.compat import local
+from autopilot._torch.private import local
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job

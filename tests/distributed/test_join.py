@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import autopilot
 from autopilot import journal
-from autopilot.torch_utils import compat
-from autopilot.training.distributed import process_group
+from autopilot._torch import private
+from autopilot.distributed import ranks
 from tests import toy
 from tests.distributed import cluster
 from tests.survival import launch
@@ -88,8 +88,8 @@ def not_everywhere(rank):
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters())
     with toy.wrap(model, optimizer):
-        groups = [group for group, _ in compat.group_stores()]
-        assert [compat.group_timeout(group) for group in groups] == [timeout] * 2
+        groups = [group for group, _ in private.group_stores()]
+        assert [private.group_timeout(group) for group in groups] == [timeout] * 2
 
     os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
     with pytest.raises(autopilot.AutopilotError, match="Set GLOO_SOCKET_IFNAME"):
@@ -97,7 +97,7 @@ def not_everywhere(rank):
 
     if rank == 0:
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-        process_group._WARN_AFTER_SECONDS = 0.1
+        ranks._WARN_AFTER_SECONDS = 0.1
         with (
             pytest.warns(UserWarning, match="waiting for rank 1; every rank"),
             pytest.raises(autopilot.AutopilotError, match="rank 1 did not come in 1 s; every rank"),

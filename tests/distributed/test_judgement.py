@@ -7,8 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from autopilot import journal
-from autopilot.core.records import Observation
-from autopilot.torch_utils.compat import local
+from autopilot._torch.private import local
+from autopilot.records import Observation
 from tests import toy
 from tests.distributed import cluster
 from tests.survival import launch

@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 import autopilot
-from autopilot.torch_utils.compat import local
-from autopilot.training import snapshot_interval
-from autopilot.training.checkpoints import contents as checkpoint_contents
-from autopilot.training.checkpoints import directory, sharded
+from autopilot._torch.private import local
+from autopilot.state import checkpoint as checkpoint_contents
+from autopilot.state import checkpoint_folder, sharded, snapshot_plan
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job
@@ -36,7 +35,7 @@ def poison(job, at):
 
 def one_copy():
     vars(os).pop("memfd_create", None)  # as in conda's builds of Python
-    snapshot_interval.SMALL_BYTES = 0
+    snapshot_plan.SMALL_BYTES = 0
     for run_dir, memory_mb in {"memory": None, "disk": 0}.items():
         job = Job("ddp", broadcast_buffers=False)
         snapshots = {"every_steps": 5, "trust_after": 1, "memory_mb": memory_mb}
@@ -79,7 +78,7 @@ def test_ddp_holds_one_copy_a_machine_and_all_ranks_fall_back_alike():
 
 
 def unfreezing():
-    snapshot_interval.SMALL_BYTES = 0
+    snapshot_plan.SMALL_BYTES = 0
     job = Job("ddp")
     job.optimizer = torch.optim.Adam(job.plain[4].parameters(), 0.01)
     with job.wrap("run", policies=ROLLBACK):
@@ -98,7 +97,7 @@ def test_weights_that_are_unfrozen_later_join_the_shared_snapshots():
 
 def nothing_whole_on_rank_0(run_dir, memory_mb):
     checkpoint_contents._GATHERED_BYTES = 0
-    read, fingerprint = [], directory.fingerprint
+    read, fingerprint = [], checkpoint_folder.fingerprint
 
     def noting(path):
         read.append(path.name)
@@ -110,7 +109,7 @@ def nothing_whole_on_rank_0(run_dir, memory_mb):
 
     in_background, write_shards = [], sharded.write_shards
     sharded.write_shards = noting_thread
-    directory.fingerprint = sharded.fingerprint = noting
+    checkpoint_folder.fingerprint = sharded.fingerprint = noting
     sharded.full_tensor = None
     config = {"checkpoint": {"every_steps": 4}, "snapshots": {"memory_mb": memory_mb}}
     job = Job("fsdp")

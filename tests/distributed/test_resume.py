@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import autopilot
-from autopilot.core.records import End, Start
-from autopilot.torch_utils.compat import local
+from autopilot._torch.private import local
+from autopilot.records import End, Start
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job

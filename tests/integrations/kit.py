@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 
 import autopilot
 from autopilot import journal
-from autopilot.core.records import End, Note, Observation
 from autopilot.integrations import lightning as for_lightning
 from autopilot.integrations import transformers as for_transformers
 from autopilot.journal.verify import replay
+from autopilot.records import End, Note, Observation
 from tests import toy
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 
 from autopilot import journal
-from autopilot.core.records import Note
+from autopilot.records import Note
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
 from tests.integrations.test_out_of_memory import short_of_memory

@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from autopilot.steering import mailbox
-from autopilot.steering.parsing import parse_actions
+from autopilot import steering
+from autopilot.steering import parse_actions
 from tests.integrations.kit import QUIET, Job
 from tests.survival import launch
 
@@ -14,7 +14,7 @@ def test_a_trainers_run_takes_a_new_clip_and_a_stop(trainer):
     def steer(net, step):
         if step in commands:
             command = parse_actions([commands[step]])
-            answers.append(pool.submit(mailbox.send, Path("run"), command, launch.DEADLINE))
+            answers.append(pool.submit(steering.send, Path("run"), command, launch.DEADLINE))
             launch.wait_until(lambda: any(Path("run/steering").glob("*.request")))
             callback.pilot._session.poll()
 

@@ -9,8 +9,8 @@ import transformers
 from accelerate.utils import DistributedType
 
 import autopilot
+from autopilot._torch.tensors import tensors_in
 from autopilot.integrations.transformers import AutopilotCallback
-from autopilot.torch_utils.tree import tensors_in
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
 

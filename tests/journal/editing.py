@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from autopilot.config_loading import load_config
-from autopilot.core.engine import Engine
+from autopilot.config.loading import load_config
+from autopilot.engine.engine import Engine
 from autopilot.journal.io import seal
 
 

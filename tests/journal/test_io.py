@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopilot import journal
-from autopilot.core.json_numbers import to_plain
-from autopilot.core.records import Decision, End, Note, Observation, Start
-from autopilot.core.redact import redact
+from autopilot.records import Decision, End, Note, Observation, Start, to_plain
+from autopilot.redact import redact
 
 START = Start(journal.FORMAT, "0", "id", 0, 0.0, {}, {})
 START_LINE = {"type": "start", **asdict(START)}

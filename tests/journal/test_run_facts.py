@@ -1,10 +1,10 @@
 import pytest
 
-from autopilot.core.records import End, Observation, Outcome
 from autopilot.journal import Writer
 from autopilot.journal.codec import decode
 from autopilot.journal.io import skim
 from autopilot.journal.run_facts import RunFacts
+from autopilot.records import End, Observation, Outcome
 from tests.views.records import decision, evaluation, start, steps
 
 TRAINED = [start(), *steps(1, 40), evaluation(40, 0.5), *steps(41, 80)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autopilot.core.records import End, Outcome
+from autopilot.records import End, Outcome
 from autopilot.views.report import RunReport
 from tests.views.records import decision, start, streak, summary_of
 

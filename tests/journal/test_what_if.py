@@ -5,7 +5,7 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.config_loading import load_config
+from autopilot.config.loading import load_config
 from autopilot.journal.verify import replay
 from autopilot.journal.what_if import what_if
 from tests import toy

@@ -13,7 +13,7 @@ import torch
 import autopilot
 from autopilot import journal
 from autopilot.journal.verify import replay
-from autopilot.training.checkpoints import manifest
+from autopilot.state import checkpoint_folder
 from autopilot.views.html import write_report
 from autopilot.views.report import RunReport
 from tests import toy
@@ -46,7 +46,7 @@ def train(run_dir, until):
 
 
 def test_the_current_formats_have_a_sample():
-    assert SAMPLES[-1].name == f"format-{max(journal.FORMAT, manifest.FORMAT)}"
+    assert SAMPLES[-1].name == f"format-{max(journal.FORMAT, checkpoint_folder.FORMAT)}"
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)

@@ -1,4 +1,4 @@
-from autopilot.config_loading import load_config
+from autopilot.config.loading import load_config
 from autopilot.scan.findings import scan
 
 

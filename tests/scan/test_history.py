@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autopilot import journal
-from autopilot.core.records import Observation, Start
+from autopilot.records import Observation, Start
 from autopilot.scan.history import Histories, open_history
 from autopilot.scan.source import HistoryError
 

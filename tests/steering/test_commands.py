@@ -8,12 +8,11 @@ import pytest
 import torch
 
 import autopilot
-from autopilot import journal
+from autopilot import journal, steering
 from autopilot.journal.verify import replay
-from autopilot.steering import mailbox, mlflow_tag
-from autopilot.steering.parsing import parse_actions, parse_policies
+from autopilot.steering import parse_actions, parse_policies
 from tests import toy
-from tests.core.synthetic import engine_for
+from tests.engine.synthetic import engine_for
 from tests.survival import launch
 
 UNTIMED = {"slowdown": {"min_seconds": 1e9}}  # else a busy machine adds an alert
@@ -40,7 +39,7 @@ class Run:
             Path("new.yaml").write_text(json.dumps({"detectors": UNTIMED} | policies))
             command, _ = parse_policies(Path("new.yaml"))
         with ThreadPoolExecutor() as pool:
-            answer = pool.submit(mailbox.send, Path("run"), command, launch.DEADLINE)
+            answer = pool.submit(steering.send, Path("run"), command, launch.DEADLINE)
             self.take_request()
             return answer.result()
 
@@ -222,10 +221,10 @@ class Explode(autopilot.Action):
 def test_a_tag_on_the_mlflow_run_takes_built_in_actions_only(monkeypatch):
     import mlflow
 
-    from autopilot.core.registry import ACTIONS
+    from autopilot.engine.registry import ACTIONS
 
     monkeypatch.setitem(ACTIONS, "explode", Explode)
-    monkeypatch.setattr(mlflow_tag, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(steering, "POLL_SECONDS", 0.1)
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     uri = Path("mlruns").absolute().as_uri()
     client = mlflow.MlflowClient(uri)

@@ -15,14 +15,14 @@ import pytest
 import torch
 
 import autopilot
+from autopilot import steering
 from autopilot.cli import support
 from autopilot.cli.steering import steer
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Observation, Start
+from autopilot.errors import AutopilotError
 from autopilot.journal import JournalError
-from autopilot.runtime.recorder import Recorder
-from autopilot.steering import mailbox
-from autopilot.steering.mailbox import SteeringError
+from autopilot.loop.recorder import Recorder
+from autopilot.records import Observation, Start
+from autopilot.steering import SteeringError
 from tests import toy
 from tests.distributed import cluster
 from tests.survival import launch
@@ -109,7 +109,7 @@ def test_a_command_that_a_busy_run_does_not_take_is_withdrawn():
     launch.wait_until(has_trained)
     with pytest.raises(SteeringError, match=r"withdrawn after 3 s"):
         send("stop", timeout=3)
-    assert [path.name for path in Path("run", mailbox.FOLDER).iterdir()] == ["live"]
+    assert [path.name for path in Path("run", steering.FOLDER).iterdir()] == ["live"]
     os.kill(process.pid, signal.SIGKILL)
     launch.finish(process)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from autopilot import ConfigError
-from autopilot.steering.parsing import parse_actions, parse_policies, validate
+from autopilot.steering import parse_actions, parse_policies, validate
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from autopilot import journal
-from autopilot.core.records import Decision, End, Note
 from autopilot.journal.verify import replay
+from autopilot.records import Decision, End, Note
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

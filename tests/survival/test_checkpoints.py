@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Start
-from autopilot.training.checkpoints import writer
+from autopilot.errors import AutopilotError
+from autopilot.records import Start
+from autopilot.state import checkpoint_writer
 from benchmarks import soak
 from tests import toy
 from tests.survival import job, launch
@@ -159,8 +159,10 @@ def test_weights_load_strictly_into_the_plain_model():
 
 
 def test_a_checkpoint_by_time_is_written_while_training_goes_on(monkeypatch):
-    go_on, save_file = threading.Event(), writer.save_file
-    monkeypatch.setattr(writer, "save_file", lambda *args: (go_on.wait(60), save_file(*args)))
+    go_on, save_file = threading.Event(), checkpoint_writer.save_file
+    monkeypatch.setattr(
+        checkpoint_writer, "save_file", lambda *args: (go_on.wait(60), save_file(*args))
+    )
     model = toy.network()
     with wrap(model, resume=False, checkpoint={"every_minutes": 1e-9, "keep": 9}) as pilot:
         for index in pilot.batches(range(2)):

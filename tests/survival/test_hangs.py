@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import autopilot
-from autopilot.core.detectors.liveness import Hang
-from autopilot.training import watchdog
+from autopilot.engine.detectors.resources import Hang
+from autopilot.loop import watchdog
 from tests import toy
 from tests.survival import launch
 from tests.survival.launch import decided, ending, verified

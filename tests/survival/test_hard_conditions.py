@@ -11,9 +11,10 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.core.registry import DETECTORS
+from autopilot.engine.registry import DETECTORS
 from autopilot.journal.verify import replay
-from autopilot.training import run_folder, watchdog
+from autopilot.loop import watchdog
+from autopilot.state import run_folder
 from tests import toy
 from tests.survival import launch
 
@@ -50,7 +51,7 @@ def test_the_time_that_a_process_is_suspended_is_no_hang(dog, suspended):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_strict_export_works_after_a_pause(dog, monkeypatch):
-    monkeypatch.setattr("autopilot.torch_utils.compat.has_compiled", lambda: False)
+    monkeypatch.setattr("autopilot._torch.private.has_compiled", lambda: False)
     for _ in range(6):
         dog(0.5)
     assert torch.nn.modules.module._global_forward_pre_hooks

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import autopilot
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 from tests import toy
 
 CASES = int(os.environ.get("FUZZ_CASES", "40"))

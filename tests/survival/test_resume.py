@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.core.records import Start
+from autopilot.records import Start
 from tests import toy
 from tests.survival import job
 from tests.survival.job import undisturbed

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.runtime import liveness
+from autopilot.loop import liveness
 from tests import toy
 from tests.survival import job, launch
 from tests.survival.launch import assert_same_bits, checkpoints, ending, verified, warnings

@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 
 from autopilot import journal, trackers
-from autopilot.core.config.trackers import Trackers
-from autopilot.core.records import Decision, End, Observation, Start
+from autopilot.config.trackers import Trackers
+from autopilot.records import Decision, End, Observation, Start
 from tests.journal.editing import engine_state
 
 EPOCH = 1_800_000_000.0

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autopilot.core.records import Observation
+from autopilot.records import Observation
 from autopilot.trackers.batches import BatchReader, Downsampler
 from tests.trackers.support import EPOCH, Run
 

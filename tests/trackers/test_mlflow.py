@@ -7,8 +7,8 @@ import mlflow
 import pytest
 
 from autopilot import trackers
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import Outcome
+from autopilot.errors import AutopilotError
+from autopilot.records import Outcome
 from autopilot.trackers import follower
 from autopilot.trackers.mlflow import MlflowSink
 from tests.trackers.support import Run, curve, until

@@ -12,7 +12,7 @@ import mlflow
 import pytest
 
 from autopilot import trackers
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 from tests.trackers.support import Run, curve, until
 
 

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from autopilot.core.config.trackers import Trackers
+from autopilot.config.trackers import Trackers
 from autopilot.trackers.sinks import SINKS
 
 

@@ -9,7 +9,7 @@ import pytest
 import wandb
 
 from autopilot import trackers
-from autopilot.core.errors import AutopilotError
+from autopilot.errors import AutopilotError
 from tests.trackers.support import OfflineRun, Run, until
 
 

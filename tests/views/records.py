@@ -1,6 +1,6 @@
 """Builders for the records that the views are tested on."""
 
-from autopilot.core.records import Decision, End, Note, Observation, Outcome, Start
+from autopilot.records import Decision, End, Note, Observation, Outcome, Start
 from autopilot.views.report import RunReport
 from tests.journal.editing import engine_state
 

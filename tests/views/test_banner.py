@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from autopilot.config_loading import load_config
+from autopilot.config.loading import load_config
 from autopilot.views.console import banner_lines
 
 

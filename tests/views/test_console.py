@@ -10,7 +10,7 @@ from weakref import WeakSet
 import pytest
 from tqdm import tqdm
 
-from autopilot.core.records import End, Note, Observation, Outcome
+from autopilot.records import End, Note, Observation, Outcome
 from autopilot.views.console import ConsoleReporter, ProgressLine
 from autopilot.views.report import RunReport
 from tests.views.records import (

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from autopilot.core.errors import AutopilotError
-from autopilot.core.records import End, Outcome
+from autopilot.errors import AutopilotError
+from autopilot.records import End, Outcome
 from autopilot.views.html import write_report
 from tests.views.records import (
     decision,

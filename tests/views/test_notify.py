@@ -11,8 +11,8 @@ import torch
 
 import autopilot
 from autopilot.cli import configs
-from autopilot.config_loading import load_config
-from autopilot.core.records import Decision, End
+from autopilot.config.loading import load_config
+from autopilot.records import Decision, End
 from autopilot.views.notify import Notifier
 from autopilot.views.report import RunReport
 from tests import toy

@@ -1,5 +1,5 @@
-from autopilot.core.records import Decision, End, Outcome
-from autopilot.core.registry import DETECTORS
+from autopilot.engine.registry import DETECTORS
+from autopilot.records import Decision, End, Outcome
 from autopilot.views.notify import MessagePicker
 from autopilot.views.report import RunReport
 

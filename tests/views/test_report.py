@@ -1,6 +1,6 @@
 import pickle
 
-from autopilot.core.records import End, Observation, Outcome
+from autopilot.records import End, Observation, Outcome
 from autopilot.views.report import RunReport
 from autopilot.views.series import FIRST
 from tests.views.records import (

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autopilot.core.records import Observation
+from autopilot.records import Observation
 from autopilot.views.series import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
 from tests.views.records import (
     decision,

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from autopilot.core.records import End, Finding, Observation, Outcome
 from autopilot.journal import JournalError, Writer
+from autopilot.records import End, Finding, Observation, Outcome
 from autopilot.views import terminal
 from autopilot.views.chart import print_chart
 from autopilot.views.terminal import print_findings, print_timeline

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from autopilot.core.records import End, Note, Observation, Outcome
+from autopilot.records import End, Note, Observation, Outcome
 from tests.views.records import decision, evaluation, start, step, steps, streak, summary_of
 
 NAN_STEP = step(6, loss=math.nan)

@@ -110,7 +110,7 @@ def test_a_loop_that_leaves_on_a_nan_before_its_update_ended_on_a_fault():
 
 
 def test_a_detector_that_failed_has_left_the_run_partly_unprotected(monkeypatch):
-    monkeypatch.setattr("autopilot.core.detectors.loss_spike.LossSpike.check", None)
+    monkeypatch.setattr("autopilot.engine.detectors.damage.LossSpike.check", None)
     assert in_every_view(trained(5).run_dir) == "Worth a look"
 
 
@@ -182,7 +182,7 @@ def test_a_restore_that_failed_is_not_believed(monkeypatch):
     def fail(*arguments):
         raise OSError("the disk is gone")
 
-    monkeypatch.setattr("autopilot.training.live_run.LiveRun.restore", fail)
+    monkeypatch.setattr("autopilot.state.live_run.LiveRun.restore", fail)
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     stop = {"when": {"metric": "val_loss", "above": 0.7}, "do": ["restore_best", "stop"]}

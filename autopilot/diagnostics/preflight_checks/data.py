@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from autopilot._torch.tensors import named_tensors
 from autopilot.diagnostics.magnitudes import LARGE_INPUT
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
 from autopilot.diagnostics.tensor_stats import count_non_finite, dtype_name, measure
-from autopilot.torch_utils.tree import named_tensors
 
 
 def check_data(capture: StepCapture, tolerated: bool) -> list[Check]:

@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopilot.core.detectors.mistakes.loss import LossMisuse
-from autopilot.core.redact import redact
+from autopilot._torch import private
+from autopilot._torch.forward_hooks import ForwardHooks
+from autopilot._torch.graph import leaves, operation
 from autopilot.diagnostics.non_finite import explain_non_finite
 from autopilot.diagnostics.preflight_checks.data import fix_for
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
-from autopilot.torch_utils import compat
-from autopilot.torch_utils.forward_hooks import ForwardHooks
-from autopilot.torch_utils.graph import leaves, operation
-from autopilot.training.checks.loss_graph import measure_loss_graph
+from autopilot.engine.detectors.mistakes.loss import LossMisuse
+from autopilot.mistakes.loss_graph import measure_loss_graph
+from autopilot.redact import redact
 
 
 def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
@@ -118,7 +118,7 @@ def _implausible(loss: Tensor) -> Iterator[Check]:
     node: Any = loss.grad_fn
     if not operation(node).startswith("NllLoss"):
         return
-    scores = compat.saved_input(node).detach()
+    scores = private.saved_input(node).detach()
     classes = scores.shape[1 if scores.ndim > 1 else 0]
     value, chance = float(loss.detach()), math.log(classes)
     if float(scores.max()) > 1e-3:  # log(p + epsilon) can be just above 0

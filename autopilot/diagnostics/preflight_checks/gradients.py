@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch.optim import Optimizer
 
-from autopilot.core.detectors.mistakes.parameters import UntrainedParameters
 from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.magnitudes import explain_vanishing_with_depth
 from autopilot.diagnostics.preflight_checks.learning import OneBatchTrainer
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check, Status
 from autopilot.diagnostics.step_capture import join_names
-from autopilot.training.checks.untrained_parameters import measure_cut
+from autopilot.engine.detectors.mistakes.parameters import UntrainedParameters
+from autopilot.mistakes.untrained_parameters import measure_cut
 from autopilot.views.wording import plural
 
 

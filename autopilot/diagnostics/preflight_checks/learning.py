@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot.core.detectors.mistakes.gradients import LostUpdates, ScalerMisuse
 from autopilot.diagnostics.autograd import gradients
 from autopilot.diagnostics.clone import clone_without_hooks, memo_sharing_parameters
 from autopilot.diagnostics.preflight_checks.forward import describe
@@ -20,10 +19,11 @@ from autopilot.diagnostics.preflight_checks.schedule import rates_of
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.diagnostics.tensor_stats import values
-from autopilot.training.checks.base import Measurement
-from autopilot.training.checks.detached import Cut, DetachFinder
-from autopilot.training.checks.lost_updates import WeightMovement
-from autopilot.training.checks.scaler import measure_eps
+from autopilot.engine.detectors.mistakes.gradients import LostUpdates, ScalerMisuse
+from autopilot.mistakes.base import Measurement
+from autopilot.mistakes.detached import Cut, DetachFinder
+from autopilot.mistakes.lost_updates import WeightMovement
+from autopilot.mistakes.scaler import measure_eps
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from autopilot.core.detectors.mistakes.base import Measured, MistakeDetector
 from autopilot.diagnostics.preflight_checks.report import Check
+from autopilot.engine.detectors.mistakes.base import Measured, MistakeDetector
 from autopilot.views.wording import sentence
 
 

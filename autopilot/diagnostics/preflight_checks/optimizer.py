@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch.optim import Optimizer
 
-from autopilot.core.detectors.mistakes.parameters import UntrainedParameters
 from autopilot.diagnostics.clone import parameters_of
 from autopilot.diagnostics.module_names import layer_of
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
-from autopilot.training.checks.untrained_parameters import ParameterCensus
+from autopilot.engine.detectors.mistakes.parameters import UntrainedParameters
+from autopilot.mistakes.untrained_parameters import ParameterCensus
 from autopilot.views.wording import plural
 
 

@@ -1,0 +1,273 @@
+"""Process-wide hooks on the calls that a training loop makes itself: backward, scale and clip.
+
+torch has no public hook for these, so its functions are replaced for as long as anyone listens.
+Each replacement runs the original, and does nothing more while `torch.compile` traces it.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from autopilot._torch import private
+from autopilot._torch.patching import Patch
+
+_ORDINARY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_kind_of = attrgetter("__class__", "layout", "requires_grad", "dtype", "device")
+
+
+class ClipCall(NamedTuple):
+    """A call to `clip_grad_norm_`, `clip_grads_with_norm_` or `clip_grad_value_`."""
+
+    parameters: list[Tensor]
+    max_norm: float | None  # None unless it clips by the 2-norm
+    total_norm: Tensor | None
+    norms: dict[int, Tensor]  # each gradient's 2-norm, by the gradient's id, where it was taken
+
+
+class LoopListener:
+    """Hears of every outermost backward pass and every clip in the process, whoever's they are.
+
+    Only a thread that has listeners of its own, as a parallel trial does, is not heard by others.
+    A method that raises ends the subscription and calls `failed`; the loop never sees the error.
+    """
+
+    thread = 0  # the one that subscribed it
+    muted: tuple[str, ...] = ()  # methods that have nothing to do, until `unmute`
+
+    def loss_scaled(self, scaler: GradScaler, loss: Tensor, scaled: Tensor) -> None:
+        """`scaler.scale(loss)` has returned `scaled`."""
+
+    def before_backward(self, tensors: Sequence[Any]) -> None:
+        """`tensors` are the roots, as given to `backward`. Their graph is still alive."""
+
+    def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """`gradients` are those that the pass began with: ones, unless the loop gave its own."""
+
+    def before_clip(self, call: ClipCall) -> float | None:
+        """May return a factor for the call's limit."""
+
+    def after_clip(self, call: ClipCall) -> None:
+        """The gradients have been clipped."""
+
+    def failed(self, error: Exception) -> None:
+        """One of the other methods has raised."""
+
+
+# Weak, so that a run that is dropped without `close` is freed.
+_listeners: tuple["weakref.ref[LoopListener]", ...] = ()
+# For each method, those of them that override it. Most calls then find nobody to tell.
+_hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
+_METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
+_threads: set[int] = set()  # that have listeners
+_lock = threading.RLock()
+_unheard_threads: set[int] = set()
+backward_calls = 0  # made while anyone listened; cheaper to read than to listen for
+
+
+class _LatestNorms(threading.local):
+    """What this thread's latest `get_total_norm` measured, for the clip that follows it."""
+
+    is_2_norm = True
+    by_id: dict[int, Tensor] | None = None
+
+
+_latest = _LatestNorms()
+
+
+def subscribe(listener: LoopListener) -> None:
+    """Starts to call `listener`, which is held weakly. The first one installs the hooks."""
+    global _listeners
+    with _lock:
+        listener.thread = threading.get_ident()
+        if not any(held() is listener for held in _listeners):
+            _listeners = (*_listeners, weakref.ref(listener, lambda _: unsubscribe(None)))
+        _sort_by_method()
+        for patch in _PATCHES:
+            patch.apply()
+
+
+def unsubscribe(listener: LoopListener | None) -> None:
+    """Stops calling `listener`. With the last one gone, torch's functions are put back."""
+    global _listeners
+    with _lock:
+        _listeners = tuple(held for held in _listeners if held() not in (listener, None))
+        _sort_by_method()
+        if not _listeners:
+            for patch in _PATCHES:
+                patch.revert()
+
+
+def unmute(listener: LoopListener) -> None:
+    """From now on, all of the listener's methods are called."""
+    with _lock:
+        listener.muted = ()
+        _sort_by_method()
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """A context in which nobody hears of this thread's backward passes, which are autopilot's."""
+    _unheard_threads.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _unheard_threads.discard(thread)
+
+
+def listeners() -> list[LoopListener]:
+    """Those that are subscribed now."""
+    return [listener for held in _listeners if (listener := held()) is not None]
+
+
+def _sort_by_method() -> None:
+    global _threads
+    _threads = {listener.thread for listener in listeners()}
+    for method in _METHODS:
+        default = getattr(LoopListener, method)
+        _hearing[method] = [
+            weakref.ref(listener)
+            for listener in listeners()
+            if getattr(type(listener), method) is not default and method not in listener.muted
+        ]
+
+
+@private.never_compile_below
+def _notify(method: str, *args: Any) -> float:
+    """Returns the product of the factors that the listeners return."""
+    factor = 1.0
+    only = None
+    if len(_threads) > 1 and threading.get_ident() in _threads:
+        only = threading.get_ident()
+    for held in _hearing[method]:
+        if (listener := held()) is not None and only in (None, listener.thread):
+            try:
+                factor *= getattr(listener, method)(*args) or 1.0
+            except Exception as error:
+                unsubscribe(listener)
+                listener.failed(error)
+    return factor
+
+
+def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        # `autograd.grad` comes this way too, and so do the inner passes of checkpointing.
+        if torch.compiler.is_compiling() or not private.is_outer_backward(kwargs):
+            return original(tensors, *args, **kwargs)
+        if _unheard_threads and threading.get_ident() in _unheard_threads:
+            return original(tensors, *args, **kwargs)
+        global backward_calls
+        backward_calls += 1
+        if _hearing["before_backward"]:
+            _notify("before_backward", tensors)
+        result = original(tensors, *args, **kwargs)
+        _latest.by_id = None
+        if _hearing["after_backward"]:
+            _notify("after_backward", tensors, args[0])
+        return result
+
+    return run_backward
+
+
+def _hook_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if not torch.compiler.is_compiling() and scaled is not outputs:
+            _notify("loss_scaled", self, outputs, scaled)
+        return scaled
+
+    return scale
+
+
+def _hook_total_norm(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def get_total_norm(
+        tensors: Tensor | Iterable[Tensor],
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Tensor:
+        if torch.compiler.is_compiling():
+            return original(tensors, norm_type, error_if_nonfinite, foreach)
+        tensors = _listed(tensors)
+        _latest.is_2_norm, _latest.by_id = norm_type == 2, None
+        if norm_type != 2 or error_if_nonfinite or foreach is False or not _uniform(tensors):
+            return original(tensors, norm_type, error_if_nonfinite, foreach)
+        # The operations that torch runs in this case, which does not hand out each tensor's norm.
+        norms = private.foreach_norm(tensors, 2.0)
+        _latest.by_id = dict(zip(map(id, tensors), norms, strict=True))
+        total: Tensor = torch.linalg.vector_norm(torch.stack(norms), 2.0)
+        return total
+
+    return get_total_norm
+
+
+def _hook_clip_by_norm(original: Callable[..., None]) -> Callable[..., None]:
+    def clip_grads_with_norm_(
+        parameters: Tensor | Iterable[Tensor],
+        max_norm: float,
+        total_norm: Tensor,
+        foreach: bool | None = None,
+    ) -> None:
+        if torch.compiler.is_compiling():
+            return original(parameters, max_norm, total_norm, foreach)
+        max_norm, norms, _latest.by_id = float(max_norm), _latest.by_id, None
+        limit = max_norm if _latest.is_2_norm else None
+        call = ClipCall(_listed(parameters), limit, total_norm, norms or {})
+        original(call.parameters, max_norm * _notify("before_clip", call), total_norm, foreach)
+        _notify("after_clip", call)
+        return None
+
+    return clip_grads_with_norm_
+
+
+def _hook_clip_by_value(original: Callable[..., None]) -> Callable[..., None]:
+    def clip_grad_value_(
+        parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+    ) -> None:
+        if torch.compiler.is_compiling():
+            return original(parameters, clip_value, foreach)
+        call = ClipCall(_listed(parameters), None, None, {})
+        _notify("before_clip", call)
+        original(call.parameters, clip_value, foreach)
+        _notify("after_clip", call)
+        return None
+
+    return clip_grad_value_
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _uniform(tensors: list[Tensor]) -> bool:
+    """Whether they are plain dense gradients of one floating type on one CPU or CUDA device."""
+    kinds = set(map(_kind_of, tensors))
+    if len(kinds) != 1:
+        return False
+    *kind, dtype, device = kinds.pop()
+    plain = kind == [Tensor, torch.strided, False]
+    return plain and dtype in _ORDINARY and device.type in ("cpu", "cuda")
+
+
+def _uncompiled(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda original: private.never_compile(hook(original))
+
+
+# `clip_grad_norm_` looks its two halves up at each call, so it is seen however it was imported.
+_PATCHES = [
+    Patch(owner, name, _uncompiled(hook))
+    for places, hook in (
+        ([private.BACKWARD_ENTRY], _hook_backward),
+        ([(GradScaler, "scale")], _hook_scale),
+        ([private.TOTAL_NORM_IN_CLIP, (torch.nn.utils, "get_total_norm")], _hook_total_norm),
+        ([private.SCALING_IN_CLIP, (torch.nn.utils, "clip_grads_with_norm_")], _hook_clip_by_norm),
+        ([(torch.nn.utils, "clip_grad_value_")], _hook_clip_by_value),
+    )
+    for owner, name in places
+]

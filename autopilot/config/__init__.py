@@ -1,0 +1,1 @@
+"""The config as validated values. `autopilot.config.loading` reads it from files."""

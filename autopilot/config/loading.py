@@ -1,0 +1,121 @@
+"""Turns what a user hands over (a path, a dict, a `Config` or nothing) into a resolved config."""
+
+from collections.abc import Collection, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from autopilot.config.model import Config
+from autopilot.config.presets import own_policies, with_defaults
+from autopilot.config.yaml_file import YamlFile
+from autopilot.engine.actions.base import Action
+from autopilot.engine.registry import DETECTORS
+from autopilot.errors import ConfigError
+from autopilot.redact import printable
+
+ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
+
+_LACKING = {
+    "clip_norm": "there is no clip_norm to scale; set one, as in `clip_norm: 1.0`",
+    "scaler": "no GradScaler was passed to wrap",
+    "dropout": "the model has no dropout to scale; add some, or set `at_least`",
+    "weight_decay": "the optimizer's weight decay is 0",
+}
+
+
+def load_config(
+    source: ConfigSource,
+    lacks: Sequence[str] = (),
+    clip_norm: float | None = None,
+    strict: bool = True,
+) -> Config:
+    """The config with the default policies merged in and every threshold spelled out.
+
+    `lacks` lists the `Action.needs` that the run does not meet; with `strict`, an action that has
+    such a need is an error. `clip_norm` is a trainer's own setting, used where the config has none.
+    """
+    file = YamlFile(source) if isinstance(source, str | PathLike) else None
+    config = _validate(file.data if file else source, file)
+    if clip_norm and config.clip_norm is None:
+        config = config.model_copy(update={"clip_norm": float(clip_norm)})
+    for number, policy in enumerate(config.policies if strict else ()):
+        for index, action in enumerate(policy.do):
+            # Without a scaler, scale_collapse never fires, so one file can serve every precision.
+            if policy.when != ("scale_collapse",) and (problem := unmet_need(action, lacks)):
+                raise ConfigError(_located(("policies", number, "do", index), problem, file))
+    return _resolved(config)
+
+
+def expects_a_clip(config: Config) -> bool:
+    """Whether a policy of the user's scales a clip. Only the first update shows if there is one."""
+    own = own_policies(config)
+    return any(action.needs == "clip_norm" for policy in own for action in policy.do)
+
+
+def load_unresolved(path: Path) -> Config:
+    """A policy file as it is written, without the default policies."""
+    file = YamlFile(path)
+    return _validate(file.data, file)
+
+
+def unmet_need(action: Action, lacks: Collection[str]) -> str | None:
+    """Why an action cannot apply to a run that lacks these things, or None if it can."""
+    if action.needs and action.needs in lacks and not getattr(action, "at_least", 0):
+        return f"{action.name} cannot apply: {_LACKING[action.needs]}"
+    return None
+
+
+def _validate(data: Any, file: YamlFile | None) -> Config:
+    if data is not None and not isinstance(data, Mapping | Config):
+        where = file.path if file else "config"
+        raise ConfigError(
+            f"{where}: expected keys such as `policies:` at the top, not a {type(data).__name__}"
+        )
+    if file and isinstance(data, Mapping):
+        unset = file.blank_keys() & set(Config.model_fields)
+        data = {key: value for key, value in data.items() if key not in unset}
+    try:
+        return data if isinstance(data, Config) else Config.model_validate(dict(data or {}))
+    except ValidationError as error:
+        problems = [
+            _located(problem["loc"], _in_words(problem), file)
+            for problem in error.errors()
+            # A list whose only item is invalid is reported as empty too.
+            if problem["type"] != "too_short" or error.error_count() == 1
+        ]
+        raise ConfigError("\n".join(map(printable, problems[:10]))) from None
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return "this key is required"
+    if problem["type"] == "too_short":
+        return "this list is empty"
+    if problem["type"] == "model_type":
+        message = "expected keys and values"
+    elif problem["type"] == "tuple_type":
+        message = "expected a list"
+    given = problem["input"]
+    shown = isinstance(given, str | int | float) and problem["type"] != "value_error"
+    return message[:1].lower() + message[1:] + (f", not {given!r}" if shown else "")
+
+
+def _located(location: Sequence[str | int], problem: str, file: YamlFile | None) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    where = f"{file.path}, line {file.line_of(location)}" if file else "config"
+    return f"{where}: {key.lstrip('.')}: {problem}" if key else f"{where}: {problem}"
+
+
+def _resolved(config: Config) -> Config:
+    policies = with_defaults(config)
+    in_force = {name for policy in policies for name in policy.when if isinstance(name, str)}
+    detectors = {
+        name: config.settings_for(name)
+        for name in DETECTORS
+        if name in in_force or name in config.detectors
+    }
+    resolved = {"policies": policies, "defaults": False, "detectors": detectors}
+    return config.model_copy(update=resolved)

@@ -1,1 +1,0 @@
-"""The config as validated values. `autopilot.config_loading` reads it from files."""

@@ -1,0 +1,182 @@
+"""Actions that change a hyperparameter: the rate, the clip, dropout, weight decay, loss scale."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from autopilot.engine.actions.base import Action, ActionContext, Run
+from autopilot.engine.overrides import TemporaryScale
+from autopilot.engine.registry import register
+from autopilot.records import Decision
+
+
+def _bounded(now: float, factor: float, low: float | None, high: float | None) -> float:
+    """Limits `factor` so that `now * factor` passes neither bound. A cut never becomes a rise."""
+    if not now > 0:
+        return factor
+    if factor < 1:
+        return min(1.0, max(factor, (low or 0.0) / now))
+    return max(1.0, min(factor, (high or math.inf) / now))
+
+
+class _Scale(Action):
+    """An action that multiplies something by `factor`."""
+
+    factor: PositiveFloat
+    """What to multiply by."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        low, high = getattr(self, "min", None), getattr(self, "max", None)
+        if low and isinstance(high, float) and low > high:
+            raise ValueError(f"min ({low:g}) is above max ({high:g})")
+        return self
+
+
+@register
+class ScaleLr(_Scale):
+    """Multiplies the learning rate around each update, so that it holds under any scheduler."""
+
+    name = "scale_lr"
+
+    min: PositiveFloat | None = None
+    """Cut no further than to this rate."""
+    max: PositiveFloat | None = None
+    """Raise no further than to this rate."""
+    give_back: PositiveInt | None = None
+    """Hold the change for this many healthy steps, then ease it out over as many."""
+    to_proven: bool = False
+    """Cut further, if need be, to the highest rate that the weights have done well at. After a
+    rollback, those are the restored ones."""
+
+    def plan(self, context: ActionContext) -> str:
+        overrides = context.overrides
+        now = overrides.capped(context.stats.lr.rate) * overrides.lr_factor
+        factor, proven = self.factor, context.stats.loss_stats.proven_rate
+        if self.to_proven and 0 < proven < factor * now:
+            factor = proven / now
+        factor = _bounded(now, factor, self.min, self.max)
+        if factor == 1:
+            return "left the learning rate at its bound"
+        if self.give_back:
+            overrides.temporary_lr_scales.append(TemporaryScale(factor, self.give_back))
+        else:
+            overrides.lr_scale *= factor
+            if factor < 1:
+                context.stats.lr.note_jump_answered()
+        words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
+        words += f" from {now:.3g} to {now * factor:.3g}" if now else f" by a factor of {factor:g}"
+        return words + (f" for {self.give_back} healthy steps" if self.give_back else "")
+
+
+@register
+class CapLr(Action):
+    """Keeps the learning rate from rising past a ceiling, however far the schedule goes on up."""
+
+    name = "cap_lr"
+
+    factor: PositiveFloat = 0.5
+    """The ceiling, as a share of the highest rate at which the loss was still at its best."""
+
+    def plan(self, context: ActionContext) -> str:
+        overrides = context.overrides
+        ceiling = self.factor * context.stats.loss_stats.proven_rate
+        if not ceiling > 0:
+            return "found no rate that has worked"
+        overrides.lr_cap = overrides.capped(ceiling / overrides.lr_factor)
+        return f"capped the learning rate at {overrides.lr_cap * overrides.lr_factor:.3g}"
+
+
+@register
+class UndoLrJump(Action):
+    """Cancels a sudden rise in the loop's own rate (`lr_jump`), until the loop drops it
+    again or takes another step up."""
+
+    name = "undo_lr_jump"
+
+    def plan(self, context: ActionContext) -> str:
+        jump = context.overrides.cancelled_lr_jump = context.stats.lr.jump
+        context.stats.lr.note_jump_answered()
+        return (
+            f"cancelled the {jump:,.0f}-fold jump in the rate"
+            if jump > 1
+            else "found the rate back at its level"
+        )
+
+
+@register
+class ScaleClipNorm(_Scale):
+    """Multiplies `clip_norm`, and the limit of the loop's own `clip_grad_norm_`."""
+
+    name = "scale_clip_norm"
+    needs = "clip_norm"
+
+    min: PositiveFloat | None = None
+    """Lower no further than this."""
+    max: PositiveFloat | Literal["grad_norm"] | None = None
+    """Raise no further than this; `grad_norm` is the gradient norm in the evidence."""
+
+    def plan(self, context: ActionContext) -> str:
+        now = context.overrides.clip_norm or context.seen.metrics.get("clip_norm")
+        high = self.max
+        if isinstance(high, str):
+            high = context.decision.evidence.get(high) or context.seen.metrics.get(high)
+        factor = _bounded(now or 0.0, self.factor, self.min, high)
+        if factor == 1:
+            return "left the clip norm at its bound"
+        context.overrides.clip_scale *= factor
+        words = f"{'lowered' if factor < 1 else 'raised'} the clip norm"
+        return words + (f" from {now:.3g} to {now * factor:.3g}" if now else f" by {factor:g}")
+
+
+@register
+class ScaleDropout(_Scale):
+    """Multiplies the probability of every dropout module, attention's and RNNs' too, up to 0.9."""
+
+    name = "scale_dropout"
+    needs = "dropout"
+
+    at_least: float = Field(0.0, ge=0, le=0.9)
+    """The least probability afterwards, for modules that start at 0."""
+
+    def plan(self, context: ActionContext) -> str:
+        context.overrides.dropout_scale *= self.factor
+        context.overrides.dropout_floor = max(context.overrides.dropout_floor, self.at_least)
+        return f"set dropout to {context.overrides.dropout_scale:.3g} times the model's own"
+
+
+@register
+class ScaleWeightDecay(_Scale):
+    """Multiplies every group's weight decay around each update."""
+
+    name = "scale_weight_decay"
+    needs = "weight_decay"
+
+    def plan(self, context: ActionContext) -> str:
+        context.overrides.weight_decay_scale *= self.factor
+        return (
+            f"set weight decay to {context.overrides.weight_decay_scale:.3g} times the loop's own"
+        )
+
+
+@register
+class ResetScaler(Action):
+    """Sets the GradScaler's scale."""
+
+    name = "reset_scaler"
+    needs = "scaler"
+
+    scale: PositiveFloat | None = None
+    """The new scale. By default the last one that worked, else the scaler's first."""
+
+    def _scale(self, decision: Decision) -> float | None:
+        return self.scale or decision.evidence.get("working_scale") or None
+
+    def plan(self, context: ActionContext) -> str:
+        context.skip_update = True  # its gradients were made under the old scale
+        scale = self._scale(context.decision)
+        return f"reset the loss scale to {scale:g}" if scale else "reset the loss scale"
+
+    def apply(self, run: Run, decision: Decision) -> None:
+        run.set_loss_scale(self._scale(decision))

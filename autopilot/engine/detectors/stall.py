@@ -1,0 +1,283 @@
+"""Detectors of a loss that does not fall: it stalls, creeps or swings."""
+
+import math
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from autopilot.engine.baseline import WINDOW, Window
+from autopilot.engine.detectors.base import Detector
+from autopilot.engine.registry import register
+from autopilot.records import Finding, Observation
+
+_UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
+_BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
+_MOMENTUM = 20  # how much longer than the rate it may make a step
+
+
+def _fell(earlier: Window, later: Window) -> bool:
+    return earlier.mean - later.mean > max(later.spread, 0.02 * abs(earlier.mean))
+
+
+@register
+class Stall(Detector):
+    """Reports a loss that is not falling although the run has not converged.
+
+    The evidence `kind` gives the reason:
+
+    - `clip_bound`: Every gradient is clipped at least `clip_ratio`-fold, and the run has learned
+      little and is learning slowly. The updates must be measured to shrink with the clip, which
+      Adam's usually do not.
+    - `frozen`: The rate or the gradient is zero, or the loss has never changed.
+    - `never_learned`: After `patience` values and any warm-up, the loss is flat and has not fallen
+      by 5%. A loss that keeps rising beyond its noise, as an RL agent's or a GAN's does, has a
+      moving objective, and shows nothing about learning.
+    - `plateau`: The loss has had no new best for `plateau_steps`. This is off by default, since
+      every converged run is flat and many plateaus end by themselves.
+
+    It gives a false alarm for fine-tuning that starts from converged weights, and for a task with a
+    long flat start.
+    """
+
+    class Settings(Detector.Settings):
+        patience: PositiveInt = 200
+        """Loss values without learning before a report, and between reports."""
+        clip_ratio: float = Field(10.0, gt=1)
+        """How many times the clip norm the gradients must be for clipping to be blamed."""
+        plateau_steps: PositiveInt | None = None
+        """Also report a run that has learned, after this many steps without a new best."""
+        min_progress: PositiveFloat = 0.01
+        """The share of the loss by which a new best must improve to end a plateau."""
+
+    name = "stall"
+    sees = ("window", "sample")
+    evidence = ("kind", "level", "clipped_by")
+    wants_progress = True
+    settings: Settings
+
+    def reset(self) -> None:
+        self.values = 0  # since the last report
+        self.told = self.clip_bound = False
+        self.mark: float | None = None
+        self.mark_step = 0
+        self.reach = 0.0  # the most by which clipped updates can have lowered the loss
+        self.judged_window = 0
+        # A recorded curve has no measurement, and is taken to be plain SGD's.
+        self.update_gain = math.inf if "optimizer" in self.run.loss_stats.setup else 0.0
+        self.moving_until = 0  # the last step with a rate above zero
+
+    def check(self, seen: Observation) -> Finding | None:
+        loss_stats = self.run.loss_stats
+        if "update_gain" in seen.facts:
+            self.update_gain = seen.facts["update_gain"]
+        if not loss_stats.windows or loss_stats.windows[-1].last_step == self.judged_window:
+            return None
+        self.judged_window = loss_stats.windows[-1].last_step
+        self.values += WINDOW
+        if len(loss_stats.windows) < 2:
+            return None
+        before, now = loss_stats.windows[-2:]
+        if now.lr != 0:
+            self.moving_until = now.last_step
+        if self._held_by_clip(before, now):
+            self.clip_bound = True
+            ratio = now.grad_norm / now.clip_norm
+            finding = self._report(
+                seen,
+                "clip_bound",
+                f"the loss is stuck near {self._shown(now.loss)} and every gradient is clipped "
+                f"about {ratio:,.0f}-fold",
+                f"Set clip_norm near the usual gradient norm, {now.grad_norm:.2g}, or to auto.",
+                clipped_by=ratio,
+                grad_norm=now.grad_norm,
+            )
+            finding.pace = now.lr * now.clip_norm * now.grad_norm if now.lr > 0 else 0.0
+            return finding
+        due = self.values >= self.settings.patience
+        if (due or not self.told) and (cause := self._frozen(before, now)):
+            advice = "Check the schedule, and that the loss depends on the trained parameters."
+            return self._report(seen, "frozen", f"nothing is being learned: {cause}", advice)
+        if self.run.lr.warming_up:
+            return self._plateau(seen, now)
+        judged = due and not (loss_stats.learned or loss_stats.objective_moves)
+        if judged and self._flat_from_the_start(now):
+            return self._report(
+                seen,
+                "never_learned",
+                f"the loss is still {self._shown(now.mean)}; "
+                f"it began at {self._shown(loss_stats.opening)}",
+                "Unless it began from converged weights, try a rate ten times higher and lower.",
+                "Run autopilot.preflight, and check that inputs and labels belong together.",
+            )
+        return self._plateau(seen, now)
+
+    def _flat_from_the_start(self, now: Window) -> bool:
+        loss_stats = self.run.loss_stats
+        fall, error = loss_stats.fall()
+        little = 0.05 * abs(loss_stats.opening)
+        if (
+            error > little and loss_stats.count < 3 * self.settings.patience
+        ):  # noise could hide a fall
+            return False
+        return fall < min(max(error, little), 2 * little) and not _fell(loss_stats.windows[0], now)
+
+    def _held_by_clip(self, before: Window, now: Window) -> bool:
+        loss_stats = self.run.loss_stats
+        ratio = now.least_grad_norm / now.clip_norm
+        if self.clip_bound:  # once blamed, it must be loosened properly
+            return ratio >= 2 and not before.mean - now.mean > 0.05 * abs(before.mean)
+        feels_clip = self.update_gain < 1
+        limit = self.settings.clip_ratio if feels_clip else _BELOW_EPSILON
+        steps = now.last_step - now.first_step + 1
+        self.reach += steps * _MOMENTUM * now.lr * now.clip_norm * now.grad_norm
+        gain = min(loss_stats.gain, self.reach) if feels_clip else loss_stats.gain
+        if not ratio >= limit or (loss_stats.learned and gain > 0.25 * abs(loss_stats.start)):
+            return False
+        patient = self.values >= 5 * WINDOW and not self.run.lr.warming_up
+        slow = before.mean - now.mean < max(0.03 * abs(before.mean), now.spread / 2)
+        return slow and (patient or now.grad_norm / now.clip_norm >= _UNMISTAKABLE * limit)
+
+    def _frozen(self, before: Window, now: Window) -> str | None:
+        # Logs round small rates to zero, at the start of a schedule and at its end.
+        falling = before.mean - now.mean > now.spread
+        if before.lr == now.lr == 0 and not falling and self.moving_until < 0.9 * now.last_step:
+            return "the learning rate is 0"
+        if self.run.loss_stats.learned:
+            return None
+        if before.grad_norm == now.grad_norm == 0:
+            return "the gradient is 0"
+        if before.spread == now.spread == 0 and before.loss == now.loss:
+            return f"the loss is {self._shown(now.loss)} at every step"
+        return None
+
+    def _plateau(self, seen: Observation, now: Window) -> Finding | None:
+        settings = self.settings
+        if settings.plateau_steps is None:
+            return None
+        if self.mark is None or now.mean < self.mark - settings.min_progress * abs(self.mark):
+            self.mark, self.mark_step = now.mean, seen.step
+        if seen.step - self.mark_step < settings.plateau_steps:
+            return None
+        message = (
+            f"the loss has not improved on {self._shown(self.mark)} since step {self.mark_step}"
+        )
+        self.mark_step = seen.step
+        return self._report(seen, "plateau", message, "Lower the rate, or stop: it may be done.")
+
+    def _shown(self, loss: float) -> str:
+        return f"{self.run.loss_stats.sign * loss:.4g}"
+
+    def _report(
+        self, seen: Observation, kind: str, message: str, *advice: str, **more: float
+    ) -> Finding:
+        self.values, self.told = 0, True
+        level = self.run.loss_stats.windows[-1].mean
+        finding = self._finding(
+            seen, message, *advice, evidence={"kind": kind, "level": level}, normal_loss=level
+        )
+        finding.evidence.update(more)
+        return finding
+
+
+@register
+class SlowConvergence(Detector):
+    """Reports, once, a run that learns too slowly.
+
+    The evidence `kind` is `slow` if the loss has fallen by less than `min_gain` after
+    `after_steps`. It is `warmup` if the rate is still rising at that point, or is still rising
+    after `warmup_share` of the planned steps.
+
+    It gives a false alarm for fine-tuning in which a few percent is all there is to gain, and for a
+    loss with a large constant part.
+    """
+
+    class Settings(Detector.Settings):
+        after_steps: PositiveInt = 1000
+        """The step at which progress is judged."""
+        min_gain: PositiveFloat = 0.05
+        """The share of the starting loss that should be gone by then."""
+        warmup_share: float = Field(0.6, gt=0, le=1)
+        """The share of `total_steps` that a warm-up may take."""
+
+    name = "slow_convergence"
+    sees = ("window",)
+    evidence = ("kind", "gain")
+    wants_progress = True
+    rewinds = False
+    settings: Settings
+
+    def reset(self) -> None:
+        self.told = False
+
+    def check(self, seen: Observation) -> Finding | None:
+        loss_stats, settings = self.run.loss_stats, self.settings
+        if self.told or not abs(loss_stats.start) > 0:
+            return None
+        gain = loss_stats.gain / abs(loss_stats.start)
+        fall, error = loss_stats.fall()
+        planned = loss_stats.setup.get("total_steps")
+        warming = self.run.lr.warming_up
+        slow = seen.step >= settings.after_steps and gain < settings.min_gain
+        if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
+            kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
+            message = f"the rate is still warming up, and the loss has fallen by {gain:.1%}"
+        elif slow and fall > 3 * error and not loss_stats.objective_moves:
+            kind, advice = "slow", "Try a rate three to ten times higher."
+            message = f"the loss has fallen by only {gain:.1%} in {seen.step} steps"
+        else:
+            return None
+        self.told = True
+        return self.found(seen, message, advice, kind=kind, gain=gain)
+
+
+@register
+class Oscillation(Detector):
+    """Reports a loss that swings without falling, for `blocks` windows in a row.
+
+    The loss swings if it goes up and down on alternate steps (an autocorrelation below -0.6) by
+    more than 5% of its level. It also swings if its level has risen and its spread is `ratio` times
+    what it was some windows ago. In both cases the spread must be a tenth of the run's gain.
+    Ordinary batch noise does neither.
+
+    It gives a false alarm for a loop that alternates between two tasks or two batch sizes.
+    """
+
+    class Settings(Detector.Settings):
+        blocks: int = Field(4, ge=2, le=7)
+        """Windows in a row that must swing."""
+        ratio: PositiveFloat = 5.0
+        """How many times the earlier spread is a swing."""
+
+    name = "oscillation"
+    sees = ("window",)
+    evidence = ("level", "spread")
+    wants_progress = True
+    settings: Settings
+
+    def reset(self) -> None:
+        self.streak = 0
+
+    def check(self, seen: Observation) -> Finding | None:
+        loss_stats = self.run.loss_stats
+        window = loss_stats.windows[-1]
+        saws = window.autocorrelation < -0.6 and window.spread > 0.05 * abs(window.mean)
+        calm = max((earlier.spread for earlier in loss_stats.windows[:3]), default=math.inf)
+        wide = window.spread > self.settings.ratio * calm and window.loss > loss_stats.best + calm
+        swings = (saws or wide) and window.spread > 0.1 * loss_stats.gain
+        self.streak = self.streak + 1 if swings else 0
+        if self.streak < self.settings.blocks:
+            return None
+        self.streak = 0
+        first = loss_stats.windows[-self.settings.blocks :][0]
+        if first.mean - window.mean > window.spread / 2:
+            return None
+        return self._finding(
+            seen,
+            f"the loss swings by {window.spread:.3g} around "
+            f"{self.run.loss_stats.sign * window.mean:.4g} without improving",
+            "It overshoots at every step: halve the rate."
+            if saws
+            else "Lower the rate or the momentum, or raise the batch size.",
+            evidence={"level": window.mean, "spread": window.spread},
+            onset=first.first_step,
+            normal_loss=window.mean,
+        )

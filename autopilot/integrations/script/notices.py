@@ -1,0 +1,68 @@
+"""The lines in which `autopilot run` says what it does not protect."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from autopilot.integrations.script.settings import LaunchSettings
+
+
+class Notices:
+    """Prints each line once, on rank 0, and at exit says so if no process found any training."""
+
+    def __init__(self, settings: LaunchSettings) -> None:
+        self._marker = Path(settings.marker)
+        self._first_pid = os.getpid() if os.getppid() == settings.parent_pid else None
+        self._said: set[str] = set()
+        self._found = False
+
+    def say(self, line: str) -> None:
+        from autopilot.redact import redact
+        from autopilot.views.stderr_writer import StderrWriter
+
+        self.found_training()
+        if line not in self._said and rank() == 0:
+            self._said.add(line)
+            StderrWriter().say(redact(line), tone="warn")
+
+    def unprotected(self, what: str, cause: Exception | str) -> None:
+        self.say(f"{what} runs unprotected: {_in_words(cause)}")
+
+    @contextlib.contextmanager
+    def guarded(self, what: str) -> Iterator[None]:
+        """Turns an error in the block into a line, so that the script goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.say(f"{what} failed ({_in_words(error)}); the script goes on")
+
+    def found_training(self) -> None:
+        """Tells the script's first process, which may only be the one that starts the ranks."""
+        if os.getpid() == self._first_pid:
+            self._found = True
+            return
+        with contextlib.suppress(OSError):
+            self._marker.touch()
+
+    def at_exit(self) -> None:
+        if os.getpid() != self._first_pid:
+            return
+        if not (self._found or self._marker.exists() or hasattr(sys, "last_value")):
+            self.say("nothing was protected, since no torch.optim.Optimizer made an update")
+        with contextlib.suppress(OSError):
+            self._marker.unlink()
+
+
+def rank() -> int:
+    """This process's rank, and 0 outside a distributed job. It does not import torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
+
+
+def _in_words(cause: Exception | str) -> str:
+    from autopilot.errors import AutopilotError
+
+    named = "" if isinstance(cause, str | AutopilotError) else f"{type(cause).__name__}: "
+    return named + str(cause).partition("\n")[0]

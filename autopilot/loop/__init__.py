@@ -1,0 +1,1 @@
+"""The training loop under guard: its hooks, each update, and how a run ends."""

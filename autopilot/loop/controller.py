@@ -1,0 +1,268 @@
+"""The link to the engine: hands it observations, and carries out what it decides."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from autopilot.config.loading import expects_a_clip
+from autopilot.config.model import Config
+from autopilot.engine.commands import (
+    Command,
+    Inform,
+    RestoreSnapshot,
+    RetainSnapshots,
+    RunAction,
+    RunTest,
+    SaveSnapshot,
+    SkipUpdate,
+    Warn,
+    WriteRecord,
+)
+from autopilot.engine.engine import Engine
+from autopilot.loop.diagnosis_runner import DiagnosisRunner
+from autopilot.loop.ending import Ending
+from autopilot.loop.hyperparams import HyperparamOverride
+from autopilot.loop.meter import StepMeter
+from autopilot.loop.recorder import Recorder
+from autopilot.loop.snapshot_tests import SnapshotTester
+from autopilot.loop.update_types import Attempt, Update
+from autopilot.records import Decision, Facts, Kind, Observation
+from autopilot.state.live_run import LiveRun, SnapshotLost
+
+_ON_ALL_RANKS = ("step", "eval", "test", "change", "check")  # others may come to one rank alone
+_DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
+
+
+class Controller:
+    """Owns the engine of a live run. No other part of a running session touches the engine."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        config: Config,
+        recorder: Recorder,
+        live: LiveRun,
+        meter: StepMeter,
+        hyperparams: HyperparamOverride,
+        diagnoses: DiagnosisRunner,
+        tester: SnapshotTester,
+        ending: Ending,
+        steps: int,
+    ) -> None:
+        self.steps = steps  # updates attempted so far
+        self.stop_reason = engine.stop_reason  # a copy, since every update reads it
+        self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
+        self.local_events = 0  # reports, such as a hang, that other ranks may not have had
+        self._engine, self._recorder, self._live = engine, recorder, live
+        self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
+        self._tester = tester
+        self._dry_run = config.dry_run
+        self._lost: list[Facts] = []  # of rollbacks whose snapshot could not be read
+        self._ending = ending
+        self._apply_overrides()
+        self._notice_stop(())
+
+    # What the engine has decided so far.
+
+    @property
+    def gave_up(self) -> bool:
+        return self._engine.gave_up
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The step and value of the best validation."""
+        return self._engine.best
+
+    @property
+    def micro_batch(self) -> int | None:
+        """The most rows to put in one forward pass, once memory has run out."""
+        return None if self._dry_run else self._engine.overrides.micro_batch
+
+    @property
+    def watched_metrics(self) -> list[str]:
+        """The user's metrics that the config reads."""
+        return self._engine.watched_metrics
+
+    @property
+    def snapshot_steps(self) -> list[int]:
+        return self._engine.snapshot_steps
+
+    @property
+    def has_clip(self) -> bool:
+        """Whether the config clips the gradients, or the loop has been seen to."""
+        return bool(self._engine.config.clip_norm) or "clip_norm" in self._engine.latest_metrics
+
+    def overrides_for(self, rate: float) -> tuple[float, float, float | None]:
+        """The factors on `rate` and on weight decay, and the clip norm, for the coming update."""
+        overrides = self._engine.overrides
+        if self._dry_run:
+            return 1.0, 1.0, overrides.clip_base
+        return self._engine.lr_factor(rate), overrides.weight_decay_scale, overrides.clip_norm
+
+    def suspects_fault(self) -> bool:
+        return self._engine.suspicious
+
+    def wants_paired_test(self) -> bool:
+        return self._engine.wants_paired_test
+
+    def suspects_clip(self) -> bool:
+        return self._engine.held_by_clip
+
+    def last_step_time(self) -> float:
+        return self._engine.latest_metrics.get("step_time", 0.0)
+
+    def usual_step_time(self) -> float | None:
+        windows = self._engine.stats.loss_stats.windows
+        return windows[-1].step_time if windows else None
+
+    def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
+        """`without_stop` gives a state from which a resumed run trains on."""
+        with self.lock:
+            return self._engine.state_dict(retry=without_stop)
+
+    def load_engine_state(self, state: dict[str, Any]) -> None:
+        with self.lock:
+            self._engine.load_state_dict(state)
+            self.stop_reason = self._engine.stop_reason
+
+    def restart(self, step: int, load: Callable[[Engine], None]) -> None:
+        """Goes on from `step`, with the state that `load` puts into the engine."""
+        with self.lock:
+            load(self._engine)
+            self.steps, self.stop_reason = step, self._engine.stop_reason
+        self._apply_overrides()
+        self._notice_stop(())
+
+    # Observations in, decisions out.
+
+    def decide(
+        self, seen: Observation, attempt: Attempt | None = None, together: bool = False
+    ) -> Update:
+        """Records an observation, asks the engine, and carries out its answer."""
+        with self.lock:
+            if seen.kind == "step":
+                self.steps = seen.step
+                self._recorder.write_step(seen)
+            else:
+                self._recorder.write(seen)
+            commands = self._engine.observe(seen)
+            if not commands:
+                return Update.APPLY
+            self.stop_reason = self._engine.stop_reason
+        together = together or seen.kind in _ON_ALL_RANKS
+        for command in commands:
+            self._carry_out(command, attempt, together)
+        while self._lost:  # only now, so that the journal has the records in the engine's order
+            self.local_events += not together
+            failed = Observation("failed", self.steps + 1, time.time(), {}, self._lost.pop(0))
+            self.decide(failed, None, together)
+        # A "failed" comes in the middle of another observation's commands.
+        if self.stop_reason is not None and seen.kind != "failed":
+            self._notice_stop(commands)
+            if seen.kind != "hang":
+                self._ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
+        if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
+            self._apply_overrides()
+            self._exit_if_asked(seen)
+        update = Update.SKIP if SkipUpdate() in commands else Update.APPLY
+        for test in (command for command in commands if isinstance(command, RunTest)):
+            facts = self._tester.run(test, seen.step)
+            result = Observation("test", seen.step, time.time(), {}, facts)
+            if self.decide(result, attempt) is Update.SKIP:
+                update = Update.SKIP
+        return update
+
+    def report_change(self, facts: Facts) -> None:
+        """Tells the engine that the user has changed the weights, the data or the loss."""
+        measured = self._tester.measure_change(self._engine.snapshot_steps, facts)
+        if measured is not None:
+            self.decide(Observation("change", self.steps, time.time(), {}, measured))
+
+    def report(self, kind: Kind, facts: Facts) -> Update:
+        """Decides on an event that comes between two updates, such as a hang."""
+        self.local_events += kind != "oom"  # the ranks agree on those beforehand
+        return self.decide(Observation(kind, self.steps + 1, time.time(), {}, facts))
+
+    def finish(self) -> None:
+        """At the end of the run: records the outcomes that are still open."""
+        for command in self._engine.finish(self.steps, time.time()):
+            self._carry_out(command, None)
+        self._hyperparams.set_overrides(None)
+
+    def warn_of_missing_clip(self, loop_clip_norm: float | None) -> None:
+        config = self._engine.config
+        if expects_a_clip(config) and config.clip_norm is None and loop_clip_norm is None:
+            self._recorder.warn(
+                "scale_clip_norm has no clip to scale: the loop has not called clip_grad_norm_ on "
+                "all its gradients, and clip_norm is not set"
+            )
+
+    def warn_of_missing_metrics(self) -> None:
+        for name in self.watched_metrics if self.steps else ():
+            if name not in _DERIVED_METRICS and name not in self._engine.latest_metrics:
+                self._recorder.warn(f"the config refers to the metric '{name}', which never came")
+
+    def _carry_out(self, command: Command, attempt: Attempt | None, together: bool = False) -> None:
+        match command:
+            case WriteRecord(record):
+                if isinstance(record, Decision):
+                    self._diagnoses.explain(record, self._meter, attempt)
+                self._recorder.write(record)
+            case SaveSnapshot(key):
+                self._live.save(key)
+            case RetainSnapshots(keys):
+                self._live.retain(keys)
+            case RestoreSnapshot(decision=decision):
+                with self._reporting_failure("restoring a snapshot", decision, of_restore=True):
+                    self._restore(command, together)
+            case RunAction(action, made):
+                with self._reporting_failure(action.name, made.id, of_restore=False):
+                    self._live.run_action(action, made)
+            case Inform(message):
+                self._recorder.note("info", message)
+            case Warn(message, unprotected):
+                self._recorder.warn(message, unprotected)
+
+    def _restore(self, command: RestoreSnapshot, together: bool) -> None:
+        """If a step's snapshot is lost, the engine will be told, and will choose the next."""
+        key, rewind = command.key, command.rewind_schedule
+        try:
+            self._live.restore(key, rewind, together)
+        except SnapshotLost as lost:
+            if not isinstance(key, int):
+                raise
+            facts = Facts(
+                decision=command.decision,
+                error=str(lost),
+                lost_snapshots=[key],
+                rewind_schedule=rewind,
+            )
+            self._lost.append(facts)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, what: str, decision: int, of_restore: bool) -> Iterator[None]:
+        """An error in carrying a decision out becomes its outcome, and does not end the run."""
+        try:
+            yield
+        except Exception as error:
+            problem = f"{what} failed ({type(error).__name__}: {error})"
+            self._recorder.warn(problem)
+            self.report("failed", Facts(decision=decision, error=problem, of_restore=of_restore))
+
+    def _notice_stop(self, commands: Sequence[Command]) -> None:
+        if self.stop_reason is not None:
+            restored = [one.key for one in commands if isinstance(one, RestoreSnapshot)]
+            best = restored[-1:] == ["best"] and self._live.has("best")
+            self._ending.stopped(self.stop_reason, self.gave_up, restored_best=best)
+
+    def _exit_if_asked(self, seen: Observation) -> None:
+        # With a checkpoint asked for too, the exit waits until that has been written.
+        deferred = self._live.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
+        if self._live.exit_code is not None and not deferred:
+            raise SystemExit(self._live.exit_code)
+
+    def _apply_overrides(self) -> None:
+        if not self._dry_run:
+            self._hyperparams.set_overrides(self._engine.overrides)

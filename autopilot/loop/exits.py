@@ -1,0 +1,93 @@
+"""Finds out which error ended the process or a thread. Python tells its exit hooks of neither."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cache
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
+
+from autopilot._torch.patching import Patch
+
+_process_error: BaseException | None = None
+# In words, because an error's traceback would keep the model alive.
+_thread_errors: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
+
+
+def process_error() -> BaseException | None:
+    """For an exit hook. It is None, or a `SystemExit` of status 0, where the script ended well."""
+    # In a shell, the last error is only the last one shown, and ended nothing.
+    shown = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = sys.exception() or _process_error or shown
+    if isinstance(error, SystemExit) and error.code:  # as torch's spawn passes an error on
+        return error.__context__ or error
+    return error
+
+
+def thread_error(thread: threading.Thread) -> str | None:
+    """The error that a thread died of. The process then exits as if all were well."""
+    return _thread_errors.get(thread)
+
+
+def watch_threads() -> None:
+    """Adds itself to `threading.excepthook`, unless it is the hook already."""
+    report = threading.excepthook
+    if getattr(report, "__module__", None) == __name__:
+        return
+
+    def note_and_report(death: threading.ExceptHookArgs) -> None:
+        if death.thread is not None and death.exc_type is not SystemExit:
+            _thread_errors[death.thread] = f"{death.exc_type.__name__}: {death.exc_value}"
+        report(death)
+
+    threading.excepthook = note_and_report
+
+
+@cache
+def watch_process() -> None:
+    """Notes the `SystemExit` that nothing caught, when the interpreter reads its `code`.
+
+    `raise SystemExit(1)` calls no function that could be wrapped, and a parent process would learn
+    the status only after the summary, the report and the trackers had been closed.
+    """
+    (attributes,) = gc.get_referents(vars(SystemExit))  # a built-in class refuses `setattr`
+    code = attributes["code"]
+
+    def read_code(exit_: SystemExit) -> Any:
+        global _process_error
+        if sys._getframe().f_back is None:  # no Python code is asking
+            _process_error = exit_
+        return code.__get__(exit_)
+
+    attributes["code"] = property(read_code, code.__set__, code.__delete__)
+    (vars(sys).get("_clear_internal_caches") or sys._clear_type_cache)()
+    if sys.version_info < (3, 12):  # its `sys.exit` builds no exception unless one is caught
+        Patch(sys, "exit", lambda _: _raise_exit).apply()
+    else:  # a worker's exit hooks run only after its error has been dropped
+        Patch(BaseProcess, "_bootstrap", _noting_worker_error).apply()
+
+
+def _raise_exit(status: Any = None, /) -> NoReturn:
+    raise SystemExit(status)
+
+
+def _noting_worker_error(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
+    def note_and_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+        run = process.run
+
+        def run_and_note() -> None:
+            global _process_error
+            try:
+                run()
+            except BaseException as error:
+                _process_error = error
+                assert error.__traceback__ is not None
+                error.__traceback__ = error.__traceback__.tb_next  # hides this frame
+                raise
+
+        process.run = run_and_note
+        return bootstrap(process, *args, **kwargs)
+
+    return note_and_bootstrap

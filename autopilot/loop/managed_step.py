@@ -1,0 +1,132 @@
+"""`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from autopilot._torch import private, rng
+from autopilot.loop.assembly import Components
+from autopilot.loop.checkpointer import Checkpointer
+from autopilot.loop.hooks import UpdateHooks
+from autopilot.loop.microbatch import LossFn, MicroBatchRunner, SplitPlanner
+from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
+from autopilot.loop.privacy import refuse_step_if_private
+from autopilot.loop.signals import InterruptHold
+from autopilot.loop.splitting import Piece, Weight
+from autopilot.loop.update_types import Attempt, OomReport, Update
+
+_IN_UPDATE = (
+    "The optimizer's own state does not fit, which a smaller batch cannot cure: use an optimizer "
+    "with less state, shard it, or train fewer parameters."
+)
+
+
+class ManagedStep:
+    """Runs zero_grad, forward, backward and the optimizer for the user."""
+
+    def __init__(
+        self, parts: Components, hooks: UpdateHooks, checkpointer: Checkpointer, dry_run: bool
+    ) -> None:
+        self._objects, self._recorder, self._live = parts.objects, parts.recorder, parts.live
+        self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
+        self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
+        self._paired = parts.paired
+        self._devices = parts.objects.devices
+        self._runner = MicroBatchRunner(parts.objects, parts.ranks.size)
+        self._planner = SplitPlanner(parts.objects, parts.recorder.warn)
+
+    def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
+        """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
+        refuse_step_if_private(self._objects)
+        controller = self._controller
+        self._paired.forget_batches()  # of a step that ran out of memory
+        self._cycle.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
+        while True:
+            micro_batch = controller.micro_batch
+            self._objects.optimizer.zero_grad()
+            pieces = self._pieces(loss_fn, batch, weight)
+            rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
+            on_devices = rng.accelerator_states(self._devices)
+            attempt = Attempt(rerun, batch, torch.default_generator.get_state(), on_devices)
+            result = self._runner.run(loss_fn, pieces, whole=pieces[0].part is batch)
+            if isinstance(result, OomInfo):
+                self._cycle.discard_batch()
+                result = self._with_obstacle(result, loss_fn, batch, weight)
+            with InterruptHold():
+                if isinstance(result, OomInfo):
+                    answer = self._report_oom(result)
+                    if isinstance(answer, Update):  # a validation with this step stopped the run
+                        return self._no_loss()
+                elif isinstance(answer := self._check(result, attempt), Update):
+                    self._update(answer)
+                    return result
+            if controller.stop_reason is None and not self._dry_run:
+                if controller.micro_batch != micro_batch:
+                    continue
+                if answer.update is Update.SKIP:
+                    return self._no_loss()
+            kind = result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError
+            self._raise_oom(kind, answer.facts)
+
+    def _pieces(self, loss_fn: LossFn, batch: object, weight: Weight) -> list[Piece]:
+        most = None if self._runner.pass_has_collectives else self._controller.micro_batch
+        return self._planner.pieces(batch, partial(_shared_loss, loss_fn), weight, most)
+
+    def _with_obstacle(
+        self, oom: OomInfo, loss_fn: LossFn, batch: object, weight: Weight
+    ) -> OomInfo:
+        """Adds why this loss must not be split, if so. The other ranks learn that with the rest."""
+        if oom.obstacle or not oom.rows:
+            return oom
+        rows = min(oom.rows, self._controller.micro_batch or oom.rows)
+        why = self._planner.obstacle(batch, partial(_shared_loss, loss_fn), weight, (rows + 1) // 2)
+        return dataclasses.replace(oom, rows=rows, obstacle=why or obstacle_to_halving(rows))
+
+    def _loss_alone(self, loss_fn: LossFn, weight: Weight, batch: object) -> Tensor:
+        pieces = self._pieces(loss_fn, batch, weight)
+        return torch.stack([loss_fn(piece).sum() * share for piece, _, share in pieces]).sum()
+
+    def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
+        self._meter.training.add({"loss": loss})
+        scaler = self._objects.scaler
+        scale = private.loss_scale(scaler) if scaler else None
+        return self._cycle.check_update(scale, scale is not None, attempt)
+
+    def _report_oom(self, oom: OomInfo) -> Update | OomReport:
+        report = self._cycle.report_oom if oom.stranded else self._cycle.share_oom
+        return report(oom.facts())
+
+    def _update(self, update: Update) -> None:
+        try:
+            self._hooks.update(update is Update.APPLY)
+            return
+        except Exception as error:
+            if not is_out_of_memory(error):
+                self._hooks.abandon()
+                raise
+            oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
+        self._objects.optimizer.zero_grad()
+        self._hooks.abandon()
+        free_memory()
+        self._cycle.report_oom(oom.facts())
+        if held := self._live.store.steps:  # some parameters were updated and some were not
+            with self._recorder.guarded("restoring the last snapshot"):
+                self._live.restore(held[-1])
+                self._recorder.warn(f"the update was cut short, so step {held[-1]} is restored")
+        raise oom.kind(f"{oom.text}\nautopilot: {_IN_UPDATE}")
+
+    def _no_loss(self) -> Tensor:
+        return torch.full((), torch.nan, device=self._objects.device)
+
+    def _raise_oom(self, kind: type[Exception], facts: dict[str, Any]) -> NoReturn:
+        onward = self._checkpointer.write_before_failing(together="stranded" not in facts)
+        where = f" on rank {facts['rank']}" if "rank" in facts else ""
+        why = facts.get("obstacle", "No policy halves the batch.")
+        raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")
+
+
+def _shared_loss(loss_fn: LossFn, part: object, share: float) -> Tensor:
+    return loss_fn(part) * share

@@ -1,0 +1,274 @@
+"""Measures an update (loss, gradient norm, rate, time, memory) with one read from the device."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autopilot._torch.metric_buffer import MetricBuffer
+from autopilot._torch.wrappers import OptimizerGroup
+from autopilot.backends.gradients import Gradients
+from autopilot.distributed.layout import RankLayout
+from autopilot.distributed.ranks import Ranks
+from autopilot.distributed.step_metrics import StepMetrics
+from autopilot.loop.hyperparams import HyperparamOverride
+from autopilot.loop.loop_clip import ClipRecord, LoopClip
+from autopilot.loop.loss_capture import LossCapture
+from autopilot.loop.memory import MemoryGauge
+from autopilot.state.buffers import variance_growth
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.train_state import TrainState, Tree
+
+_MEMORY_EVERY = 20  # steps
+_EARLY_STEPS = 1000
+_MEMORY_SECONDS = 0.25  # at least, between samples after the early steps
+_SAME_NORMS = 8
+_SAME_SHARE = 1e-4  # norms that differ by less are the same
+_VARIANCE_LEAP = 100.0
+
+
+class StepMeter:
+    """Collects what the loop reports between two updates, and adds its own measurements."""
+
+    def __init__(
+        self,
+        objects: TrainingObjects,
+        layout: RankLayout,
+        train_state: TrainState,
+        hyperparams: HyperparamOverride,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.training = MetricBuffer()  # metrics that go with the next update
+        self.validation = MetricBuffer()  # on several ranks, these wait for the next update too
+        self.gradients = Gradients(objects, layout)
+        self.loss_capture = LossCapture(objects, warn)
+        self.loop_clip = LoopClip(objects, layout, hyperparams, warn)
+        # What the gradients of the update in hand have been multiplied by:
+        self.loss_scale = 1.0  # the GradScaler's scale, unless the loop has unscaled them
+        self.clip_factor = 1.0  # the loop's own clip
+        self._clip: ClipRecord | None = None
+        self._objects, self._layout = objects, layout
+        self._by_member: dict[int, Gradients] = {}
+        self._rows = 0
+        self._train_state = train_state
+        self._hyperparams = hyperparams
+        self._warn = warn
+        self._memory = MemoryGauge(objects.devices)
+        self._clock = time.perf_counter()
+        self._memory_due = 0.0
+        self._last_norm = 0.0
+        self._same_norms = 0
+
+    @property
+    def grad_scale(self) -> float:
+        """The gradients in hand are the true ones times this.
+
+        Where the loop has clipped parts of them separately, it is the ratio of the two norms.
+        """
+        return self.loss_scale * self.clip_factor
+
+    def has_batch_in_hand(self) -> bool:
+        """Whether a training batch has gone through the model since the last update."""
+        return self.loss_capture.passes > 0 or self.training.holds("loss")
+
+    def norms_before_clip(self) -> dict[int, float]:
+        """Each true gradient's norm by the gradient's id, where the loop's clip has hidden it."""
+        clip = self._clip
+        if clip is None or len(clip.norms) != len(clip.gradient_ids):
+            return {}
+        norms = torch.stack(clip.norms).tolist()
+        return {key: n / self.loss_scale for key, n in zip(clip.gradient_ids, norms, strict=True)}
+
+    def clip(self, limit: float, true_norm: float, whole: bool) -> None:
+        """Clips each optimizer's gradients to `limit`, on top of any clip of the loop's own."""
+        norm, optimizer = true_norm * self.clip_factor, self._objects.optimizer
+        if not isinstance(optimizer, OptimizerGroup) or not whole:
+            self.gradients.clip(limit, norm, self.loss_scale, whole)
+            return
+        for gradients in map(self.gradients_of, optimizer.members):
+            gradients.collect()
+            gradients.clip(limit, norm, self.loss_scale, whole)  # by the norm that it measures
+            gradients.release()
+
+    def settle_layout(self, mine: StepMetrics, merged: StepMetrics, ranks: Ranks) -> None:
+        """Now and then, has the ranks compare their gradients, and measures the norm by that."""
+        layout = self._layout
+        if not (layout.has_teams and math.isfinite(merged.numbers["grad_norm"])):
+            return
+        if layout.comparison_is_due(bool(merged.unfrozen)):
+            is_stage = self.loss_capture.active and mine.captured_loss is None
+            layout.compare_gradients(mine.captured_loss, is_stage)
+            self.gradients.collect()
+            norms = self.gradients.norms()
+            norm = _total(torch.stack(norms).tolist() if norms else ())
+            if layout.splits_model:
+                own = _divided(norm, self.grad_scale)
+                merged.numbers["grad_norm"] = layout.combine_norms(ranks.gather(own))
+
+    def gradients_of(self, member: Optimizer) -> Gradients:
+        """The gradients of one optimizer in a group."""
+        if id(member) not in self._by_member:
+            own = dataclasses.replace(self._objects, optimizer=member)
+            self._by_member[id(member)] = Gradients(own, self._layout)
+        return self._by_member[id(member)]
+
+    def forget_backward(self) -> None:
+        """Leaves the backward passes and clips so far out of the next update."""
+        self.loss_capture.reset()
+        self.loop_clip.take([])
+
+    def end_update(self) -> None:
+        """Lets go of the gradients, and forgets backward passes that diagnosis has run."""
+        self.gradients.release()
+        if self.loss_capture.passes:
+            self.loss_capture.reset()
+        self._clip = None
+
+    def start(self, on_backward: Callable[[], None]) -> None:
+        """Begins to watch the loop's own backward passes and clips."""
+        self.loss_capture.start(on_backward)
+        self.loop_clip.start()
+
+    def close(self) -> None:
+        self.loss_capture.stop()
+        self.loop_clip.stop()
+
+    def count_rows(self, rows: int | None) -> None:
+        """Adds samples to the next update, for its throughput."""
+        self._rows += rows or 0
+
+    def restart_clock(self) -> None:
+        """Leaves the time so far out of the next update's `step_time`."""
+        self._clock = time.perf_counter()
+
+    def read(
+        self,
+        step: int,
+        scale: Tensor | None,
+        scaled: bool,
+        candidate: Tree | None,
+        moves: list[Tensor],
+    ) -> StepMetrics:
+        """Measures the update whose gradients are in place.
+
+        Args:
+            scale: the GradScaler's loss scale, if there is one.
+            scaled: whether the gradients are still multiplied by it.
+            candidate: a state that is to become a snapshot, and so is checked for being finite.
+            moves: how far the weights have moved, which is read with the rest.
+        """
+        rate = self._hyperparams.scheduled_rate()
+        loss = self.loss_capture.take() if self.loss_capture.active else None
+        gradients = self.gradients.collect()
+        clip = self._clip = self.loop_clip.record and self.loop_clip.take(gradients)
+        buffers = self._train_state.buffers
+        wanted: dict[str, list[Tensor]] = {"moves": moves}
+        if clip is None or not clip.explains(gradients):
+            wanted["norms"] = self.gradients.norms()
+        if clip is not None:
+            wanted["unclipped"] = clip.norms
+            if clip.total_norm is not None and "norms" not in wanted:
+                wanted["clip_total"] = [clip.total_norm]
+        if not isinstance(rate, float):
+            wanted["lr"] = [rate]
+        if loss is not None and not isinstance(loss, float):
+            wanted["loss"] = [loss]
+        if scale is not None:
+            wanted["loss_scale"] = [scale.reshape(())]
+        if candidate is not None:
+            wanted["state_norm"] = [self._train_state.probe(candidate)]
+        if buffers.has_variances:
+            wanted["variances"] = buffers.variance_norms()
+        numbers, read = self.training.take_with(wanted)
+
+        # These replace whatever the user has reported under the same names.
+        numbers["lr"] = rate if isinstance(rate, float) else read["lr"][0]
+        self.loss_scale = self.clip_factor = scaler_scale = 1.0
+        if scale is not None:
+            scaler_scale = numbers["loss_scale"] = read["loss_scale"][0]
+        reading = StepMetrics(numbers, {}, {}, weight_moves=read["moves"])
+        reading.captured_loss = loss if loss is None or isinstance(loss, float) else read["loss"][0]
+        norm = _total(read.get("norms", ()))
+        if norm == math.inf:
+            norm = self.gradients.exact_norm(norm)
+        if scaled:
+            self.loss_scale, norm = scaler_scale, _divided(norm, scaler_scale)
+        if clip is not None:
+            clip_scale = scaler_scale if scaled or clip.loss_scaled else 1.0
+            norm = self._undo_clip(clip, read, clip_scale, norm)
+            reading.loop_clip_norm = clip.limit
+        elif abs(norm - self._last_norm) < _SAME_SHARE * norm:
+            self._notice_unseen_clip(norm)
+        numbers["grad_norm"] = self._last_norm = norm
+
+        if variances := read.get("variances"):
+            growth = variance_growth(variances)
+            if _VARIANCE_LEAP < growth < math.inf:
+                reading.facts["variance_leap"] = growth
+        if not math.isfinite(norm + numbers.get("loss", reading.captured_loss or 0.0)):
+            self._find_damage(reading, in_doubt=scale is not None or math.isfinite(norm))
+        in_doubt = candidate is not None and not math.isfinite(read["state_norm"][0])
+        if in_doubt and not reading.facts and (damage := self._train_state.damage(healthy=True)):
+            reading.facts["damaged"] = damage
+        if self.gradients.grew:
+            reading.unfrozen = 1.0
+        if self._rows:
+            reading.rows, self._rows = self._rows, 0
+        now = time.perf_counter()
+        numbers["step_time"], self._clock = now - self._clock, now
+        if step % _MEMORY_EVERY == 1 and (step < _EARLY_STEPS or now > self._memory_due):
+            self._memory.sample(reading)
+            self._memory_due = now + _MEMORY_SECONDS
+        if self.validation.size:
+            reading.validation = self.validation.take()
+        return reading
+
+    def _undo_clip(
+        self, clip: ClipRecord, read: dict[str, list[float]], scale: float, now: float
+    ) -> float:
+        """Sets `clip_factor`, and returns the norm to judge by.
+
+        With a `clip_total`, only the clip has touched the gradients, and `now` was not measured.
+        """
+        before = _divided(_total(read["unclipped"]), scale)
+        if "clip_total" in read:
+            self.clip_factor = clip.factor(read["clip_total"][0]) or 1.0
+            return before
+        if not 0 < now < before < math.inf:  # the loop has changed them in some other way too
+            return now
+        self.clip_factor = now / before
+        return before
+
+    def _find_damage(self, reading: StepMetrics, in_doubt: bool) -> None:
+        """After a loss or norm that is not finite, finds out whether the state is too.
+
+        With `in_doubt`, the gradients alone are no reason to skip, so the buffers may be one.
+        """
+        reading.facts["damaged"] = self._train_state.damage() or False
+        if in_doubt and (buffer := self._train_state.damaged_buffer()):
+            reading.facts["buffer"] = buffer
+
+    def _notice_unseen_clip(self, norm: float) -> None:
+        """A clip that is written by hand, or compiled, shows only as a norm that never changes."""
+        if not abs(float(f"{norm:.2g}") - norm) < _SAME_SHARE * norm:
+            return
+        self._same_norms += 1
+        if self._same_norms == _SAME_NORMS:
+            self._warn(
+                f"the gradient norm keeps being {norm:.2g}, so the loop seems to clip in a way "
+                "that autopilot cannot see, which hides explosions: use clip_grad_norm_ outside "
+                f"compiled code, or remove the clip and set `clip_norm: {norm:.2g}`"
+            )
+
+
+def _total(norms: Sequence[float]) -> float:
+    # `hypot` alone would let an infinity hide a NaN.
+    return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
+
+
+def _divided(norm: float, scale: float) -> float:
+    return norm / scale if scale else math.nan

@@ -1,0 +1,172 @@
+"""Delays Ctrl-C and SIGTERM until an update is whole, or a checkpoint has been written."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on its enums
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType, TracebackType
+from typing import Any
+
+_ECHO_SECONDS = 5.0  # Slurm signals every process, and torchrun then signals its workers once more
+
+
+class Terminated(SystemExit):
+    """The exit after a SIGTERM, with the status that a shell gives such a process."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
+
+class Sigterm:
+    """Notes the time of a SIGTERM, for the training thread to act on between two updates."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self.received_at: float | None = None  # set only for a signal that is being held
+        self._holds = False
+        self._pid = os.getpid()
+        self._previous: Any = None
+        self._on_child: Any = None
+        self._active = False
+        self._passed_on = False
+
+    def install(self, before_own_handler: bool) -> None:
+        """Becomes the handler, unless the signal is ignored or this is not the main thread.
+
+        Where the program has a handler of its own, the signal is only noted and handed on at once,
+        unless a checkpoint is to come `before_own_handler`.
+        """
+        own = self._previous = signal.getsignal(signal.SIGTERM)
+        while isinstance(own, Sigterm):
+            own = own._previous
+        self._holds = before_own_handler or not callable(own)
+        self._active = _on_main_thread() and self._previous not in (signal.SIG_IGN, None)
+        if self._active:
+            signal.signal(signal.SIGTERM, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.received = True
+        if self._active and self._holds and not self._passed_on and os.getpid() == self._pid:
+            if self.received_at is None:
+                self.received_at = time.monotonic()
+                self._overlook_dying_workers()
+            if time.monotonic() < self.received_at + _ECHO_SECONDS:
+                return
+        self._passed_on = True
+        if callable(self._previous):
+            self._previous(signal.SIGTERM, frame)
+        else:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def remove(self) -> None:
+        self._active = False
+        # Any thread can unlink removed handlers, though only the main one can replace the top one.
+        above = signal.getsignal(signal.SIGTERM)
+        while isinstance(above, Sigterm):
+            while isinstance(above._previous, Sigterm) and not above._previous._active:
+                above._previous = above._previous._previous
+            above = above._previous
+        if not _on_main_thread():
+            return
+        if self._on_child is not None:
+            signal.signal(signal.SIGCHLD, self._on_child)
+        # Handlers of other pilots may lie above or below; a removed one only passes it on.
+        handler = signal.getsignal(signal.SIGTERM)
+        while isinstance(handler, Sigterm) and not handler._active:
+            handler = handler._previous
+            signal.signal(signal.SIGTERM, handler)
+
+    def insist(self) -> None:
+        """From another thread, when no clean point has come: the signal takes its usual course."""
+        if not self._passed_on:
+            self._passed_on = True
+            os.kill(self._pid, signal.SIGTERM)
+
+    def pass_on(self) -> bool:
+        """Runs the handler that a held signal was meant for. True where there was none."""
+        if self.received_at is None or self._passed_on:
+            return False
+        self._passed_on = True
+        if callable(self._previous):
+            self._previous(signal.SIGTERM, None)
+        return not callable(self._previous)
+
+    def _overlook_dying_workers(self) -> None:
+        """The signal reaches loader workers too, and torch's SIGCHLD handler would then raise."""
+        handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+        if getattr(handler, "__module__", "").startswith("torch"):
+            self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+_signals: list[int] = [_signal.SIGINT]  # that may raise KeyboardInterrupt
+
+
+def find_interrupting_signals() -> None:
+    """A script can have another signal act as Ctrl-C does, such as a timer's for a time limit."""
+    # SIGTERM has a handler of its own, which must not take a hold for the script's handler.
+    others = sorted(_signal.valid_signals() - {*_signals, _signal.SIGTERM})
+    _signals.extend(n for n in others if _signal.getsignal(n) is _signal.default_int_handler)
+
+
+class InterruptHold:
+    """Holds back the first Ctrl-C while `frame` runs, and raises it at `release`.
+
+    A second Ctrl-C is raised at once. It does nothing off the main thread, inside another hold,
+    or where the program has a SIGINT handler of its own. As a `with` block it holds for the block.
+    """
+
+    __slots__ = ("_frame", "_pending")
+
+    def __init__(self, frame: FrameType | None = None) -> None:
+        self._frame: FrameType | None = None
+        self._pending = False
+        for number in _signals:
+            if _signal.getsignal(number) is _signal.default_int_handler:
+                self._frame = frame or sys._getframe(1)
+                try:
+                    _signal.signal(number, self)
+                except ValueError:  # not the main thread
+                    self._frame = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # An error may have ended the stretch without a `release`.
+        if self._pending or self._frame is None or not is_within(frame, self._frame):
+            self._pending = True
+            self.release()
+        self._pending = True
+
+    def release(self) -> None:
+        for number in _signals:
+            if _signal.getsignal(number) is self:
+                try:
+                    _signal.signal(number, _signal.default_int_handler)
+                except ValueError:  # another thread is cleaning up; the next Ctrl-C will do it
+                    return
+        pending, self._pending, self._frame = self._pending, False, None
+        if pending:
+            raise KeyboardInterrupt
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.release()
+
+
+def is_within(frame: FrameType | None, outer: FrameType) -> bool:
+    """Whether `frame` is `outer`, or was called from it."""
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,176 @@
+"""Takes operators' commands from the run folder, checks them against the run, and answers them."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autopilot.config.loading import load_config, unmet_need
+from autopilot.config.model import Config
+from autopilot.config.presets import RunKind, narrowed
+from autopilot.config.steering import NARROWING, SteeringCommand, policy_keys
+from autopilot.engine.registry import DETECTORS
+from autopilot.errors import ConfigError
+from autopilot.loop import privacy
+from autopilot.loop.controller import Controller
+from autopilot.loop.recorder import Recorder
+from autopilot.records import Decision
+from autopilot.state.live_run import LiveRun
+from autopilot.state.objects import TrainingObjects
+from autopilot.steering import Answer, Mailbox, TagWatcher, validate
+from autopilot.views import wording
+
+# A detector that sees anything else depends on measurements that are set up at `wrap`.
+_ALWAYS_MEASURED = frozenset({"step", "window", "eval", "oom"})
+_TAG_SECONDS = 2.0
+
+
+class CommandSources:
+    """Where commands come from: the mailbox, and on request an MLflow tag. Only rank 0 has them.
+
+    They hold nothing of the model, so that they can be closed after a session was dropped.
+    """
+
+    def __init__(self, config: Config, recorder: Recorder, rank: int) -> None:
+        self.mailbox: Mailbox | None = None
+        self._tag: TagWatcher | None = None
+        if rank == 0:
+            with recorder.guarded("steering"):
+                self.mailbox = Mailbox(recorder.run_dir)
+        if self.mailbox and config.tracker.mlflow and config.tracker.mlflow.steer:
+            self._tag = TagWatcher(recorder.mlflow_run, recorder.run_dir, recorder.warn)
+
+    def close(self) -> None:
+        if self.mailbox:
+            self.mailbox.close()
+        if self._tag:
+            self._tag.stop(_TAG_SECONDS)
+
+
+class Steering:
+    """The run's end of `autopilot steer`.
+
+    The monitor thread polls the mailbox and sets `waiting`, which is all that a healthy step
+    reads. The training thread then puts one command into the facts of its next update, which the
+    ranks share, and the engine makes the decision. With `is_resumable`, a change is followed by a
+    checkpoint, so that a kill does not lose it.
+    """
+
+    def __init__(
+        self,
+        mailbox: Mailbox | None,
+        config: Config,
+        objects: TrainingObjects,
+        live: LiveRun,
+        controller: Controller,
+        recorder: Recorder,
+        is_resumable: Callable[[], bool],
+        share_metrics: Callable[[], None],
+    ) -> None:
+        self._has_requests = False
+        self.run_kind: RunKind | None = None  # it narrows the defaults of new policies too
+        self._is_resumable, self._share_metrics = is_resumable, share_metrics
+        self._mailbox, self._config, self._objects = mailbox, config, objects
+        self._live, self._controller, self._recorder = live, controller, recorder
+        self._in_force = config  # with the policies that an operator has loaded
+        self._taken: SteeringCommand | None = None  # it has yet to be answered
+        self._lock = threading.Lock()
+
+    @property
+    def waiting(self) -> bool:
+        return self._has_requests or self._has_turned_private()
+
+    def poll(self) -> None:
+        # The folder is listed outside the lock, so that a slow disk holds up no update.
+        if (mailbox := self._mailbox) and mailbox.has_requests():
+            self._has_requests = True
+
+    def offer(self, facts: dict[str, Any]) -> None:
+        """Adds the next command to an update's facts, again if the last try made no update."""
+        if self._has_turned_private():
+            self.run_kind = "private"
+            self._recorder.keep_private()
+            policies = policy_keys(narrowed(self._in_force, "private"))
+            command = SteeringCommand(id=NARROWING, source="autopilot", policies=policies)
+            facts["steer"] = command.model_dump(mode="json")
+            return
+        with self._lock, self._recorder.guarded("steering"):
+            self._taken = self._taken or self._take()
+            self._has_requests = self._taken is not None
+            if self._taken:
+                facts["steer"] = self._taken.model_dump(mode="json")
+
+    def confirm(self) -> None:
+        """Runs on every rank once a command has been carried out. Rank 0 answers it."""
+        self._share_metrics()  # new policies may read metrics that the ranks have not shared yet
+        with self._lock, self._recorder.guarded("steering"):
+            decision = self._answer_if_decided()
+            changed = decision and (decision.intervention or decision.actions == ["load_policies"])
+            if changed and self._controller.stop_reason is None and self._is_resumable():
+                self._live.request_checkpoint()
+
+    def close(self) -> None:
+        with self._lock:
+            self._answer_if_decided()  # a `restart` exits before `confirm`
+            if self._taken and self._mailbox:
+                self._mailbox.answer(self._taken.id, Answer(False, "it ended first"))
+            self._mailbox, self._taken, self._has_requests = None, None, False
+
+    def _has_turned_private(self) -> bool:
+        """`make_private` may follow `wrap`. The engine then gets its new policies as a command."""
+        return self.run_kind != "private" and privacy.is_private(self._objects)
+
+    def _answer_if_decided(self) -> Decision | None:
+        if not (self._taken and self._mailbox and (decision := self._decision_on(self._taken))):
+            return None
+        self._recorder.flush()
+        answer = Answer(True, wording.done(decision), decision.step, decision.id, decision.actions)
+        self._mailbox.answer(self._taken.id, answer)
+        self._taken = None
+        return decision
+
+    def _decision_on(self, command: SteeringCommand) -> Decision | None:
+        newest_first = reversed(self._recorder.decisions)
+        return next((d for d in newest_first if d.evidence.get("command") == command.id), None)
+
+    def _take(self) -> SteeringCommand | None:
+        while self._mailbox and (request := self._mailbox.take()):
+            command_id, content = request
+            try:
+                return self._checked(validate(json.loads(content) | {"id": command_id}))
+            except (ConfigError, ValueError, TypeError, RecursionError) as error:
+                cause = str(error) if isinstance(error, ConfigError) else "it is damaged"
+                self._mailbox.answer(command_id, Answer(False, cause))
+        return None
+
+    def _checked(self, command: SteeringCommand) -> SteeringCommand:
+        """Raises ConfigError for what this run cannot do. New policies get their defaults."""
+        if self._config.dry_run:
+            raise ConfigError("it is a dry run, which changes nothing")
+        lacks = [*self._objects.lacks(), *([] if self._controller.has_clip else ["clip_norm"])]
+        if command.policies is not None:
+            return command.model_copy(update={"policies": self._resolve(command.policies, lacks)})
+        for action in command.actions:
+            if problem := unmet_need(action, lacks):
+                raise ConfigError(problem)
+            if action.name == "rollback" and not self._controller.snapshot_steps:
+                raise ConfigError("there is no snapshot to roll back to")
+            if action.name == "restore_best" and not self._live.has("best"):
+                raise ConfigError("the run holds no best weights")
+        return command
+
+    def _resolve(self, policies: dict[str, Any], lacks: Sequence[str]) -> dict[str, Any]:
+        old = self._config
+        new = narrowed(load_config(policies | {"clip_norm": old.clip_norm}, lacks), self.run_kind)
+        for name, detector in DETECTORS.items():
+            needs_setup = not _ALWAYS_MEASURED.issuperset(detector.sees)
+            needs_setup |= getattr(detector, "names_a_mistake", False)
+            changed = not old.guards(name) or new.settings_for(name) != old.settings_for(name)
+            if needs_setup and new.guards(name) and changed:
+                raise ConfigError(f"{name} cannot be switched on or tuned after the start")
+        if new.needs_snapshots and not old.needs_snapshots:
+            raise ConfigError("these policies need snapshots, and the run was started without any")
+        if new.monitor != old.monitor:
+            raise ConfigError("overfitting's monitor and mode cannot change after the start")
+        self._in_force = new
+        return policy_keys(new)

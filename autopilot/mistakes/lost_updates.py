@@ -1,0 +1,138 @@
+"""Measures whether an update reaches the weights."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autopilot._torch import private
+from autopilot._torch.wrappers import members_of
+from autopilot.mistakes.base import LoopCheck, Measurement, Values
+from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
+from autopilot.mistakes.schedule import peak_rate
+
+_CLEARED_UPDATES = 6
+_ROUNDED_UPDATES = 12
+_SAMPLED_WEIGHTS = 256  # of each tensor
+
+
+class ClearedGradientsCheck(LoopCheck):
+    """Counts the updates that found no gradient, though the last backward pass had left one."""
+
+    detector = "lost_updates"
+
+    def start(self) -> None:
+        self._parameters = list(optimized_parameters(self.objects).values())
+        self._after_backward: Tensor | None = None
+        self._cleared = self._sampled = 0
+
+    def after_backward(self) -> None:
+        present = [grad for p in self._parameters if (grad := p.grad) is not None]
+        grads = [grad for grad in spread(present) if is_dense(grad)]
+        self._after_backward = norms(grads) if grads else None
+
+    def before_update(self) -> dict[str, Tensor]:
+        self._where = user_line()
+        sizes, self._after_backward = self._after_backward, None
+        return {} if sizes is None else {"norms": sizes}
+
+    def after_read(self, values: Values) -> None:
+        self._sampled += bool(values)
+        # Far above the size whose square underflows, so that a norm of 0 means all zeros.
+        if max(values.get("norms", [0.0])) > 1e-10 and self.loop.grad_norm == 0:
+            self._cleared += 1
+        if self._cleared == self._sampled < _CLEARED_UPDATES and self.updates <= _CLEARED_UPDATES:
+            return
+        if self._cleared:
+            self.report("cleared", updates=self._cleared, where=self._where)
+        self.sleep()
+
+
+class WeightMovement:
+    """Follows a slice of some half-precision weights across updates, on the device."""
+
+    def __init__(self, parameters: dict[str, Tensor], optimizer: Optimizer) -> None:
+        # Other optimizers may round at random, or keep the remainder, and so move a weight late.
+        plain = [m for m in members_of(optimizer) if type(m).__module__.startswith("torch.optim")]
+        moving = {id(p) for m in plain for g in m.param_groups if g.get("lr") for p in g["params"]}
+        half = [
+            (name, p)
+            for name, p in parameters.items()
+            if p.dtype in (torch.bfloat16, torch.float16) and id(p) in moving
+            # A bias before a norm, or on attention's keys, has only rounding noise for a gradient.
+            if is_dense(p) and not name.endswith("bias")
+        ]
+        # Norms' weights are near 1, where half precision is coarsest.
+        vectors, others = ([x for x in half if (x[1].ndim < 2) == flat] for flat in (True, False))
+        self.parameters = dict(spread(vectors, 4) + spread(others, 4))
+        self.updates = 0
+        self._before: list[tuple[Tensor, Tensor]] = []  # each slice, and where it has a gradient
+        self._pushed: dict[str, Tensor] = {}
+        self._moved: dict[str, Tensor] = {}
+
+    def before_update(self) -> None:
+        self._before = [
+            (_slice(p).clone(), _slice(p.grad if p.grad is not None else p.new_zeros(1)) != 0)
+            for p in self.parameters.values()
+        ]
+
+    def after_update(self) -> None:
+        self.updates += bool(self._before)
+        for (name, p), (before, pushed) in zip(self.parameters.items(), self._before, strict=False):
+            moved = (_slice(p) != before) & pushed
+            self._moved[name] = self._moved.get(name, moved) | moved
+            self._pushed[name] = self._pushed.get(name, pushed) | pushed
+
+    def counts(self) -> dict[str, Tensor]:
+        """For each parameter, how many sampled weights had a gradient and how many moved."""
+        return {n: torch.stack([p.sum(), self._moved[n].sum()]) for n, p in self._pushed.items()}
+
+    def measure(self, counts: Values, rate: float) -> Measurement:
+        dtype = next(iter(self.parameters.values())).dtype
+        return {
+            "kind": "rounded",
+            "weights": {name: list(map(int, pair)) for name, pair in counts.items()},
+            "updates": self.updates,
+            "dtype": str(dtype).removeprefix("torch."),
+            "rate": rate,
+        }
+
+
+def _slice(tensor: Tensor) -> Tensor:
+    """Some leading values, with no copy of the whole tensor whatever its strides."""
+    part = private.local(tensor).detach()
+    part = part.values() if part.is_sparse else part
+    while part.ndim > 1 and part[0].numel() >= _SAMPLED_WEIGHTS:
+        part = part[0]
+    return (part[:_SAMPLED_WEIGHTS] if part.ndim else part).flatten()[:_SAMPLED_WEIGHTS]
+
+
+class RoundedUpdatesCheck(LoopCheck):
+    """Counts the half-precision weights that move, while the learning rate is near its peak."""
+
+    detector = "lost_updates"
+
+    def setup(self) -> None:
+        # A loop that warms up by hand has usually built its optimizer with the peak rate.
+        rates = [group.get("lr") for group in self.objects.optimizer.param_groups]
+        self._peak = max((rate for rate in rates if isinstance(rate, float)), default=0.0)
+
+    def start(self) -> None:
+        self._movement = WeightMovement(optimized_parameters(self.objects), self.objects.optimizer)
+
+    def before_update(self) -> dict[str, Tensor]:
+        if self.loop.applied:
+            self._movement.after_update()
+        self._movement.before_update()
+        return self._movement.counts() if self._movement.updates == _ROUNDED_UPDATES else {}
+
+    def after_read(self, values: Values) -> None:
+        rate = self.loop.rate
+        rising = self.updates > 1 and rate > self._peak
+        self._peak = max(self._peak, rate, peak_rate(self.objects.optimizer))
+        if values:
+            self.report(**self._movement.measure(values, rate))
+        overdue = self.updates > 3 * _ROUNDED_UPDATES
+        near_peak = rate > self._peak / 2 and not rising
+        if values or overdue or not (near_peak and self._movement.parameters):
+            self.sleep()

@@ -1,0 +1,231 @@
+"""Measures whether dropout and BatchNorm are in the right mode, in training and in validation."""
+
+import weakref
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopilot._torch import loop_hooks, private
+from autopilot._torch.tensors import tensors_in
+from autopilot._torch.wrappers import named_modules
+from autopilot.mistakes.base import MAX_NAMES, NEVER, LoopCheck, TriggeredCheck, Values
+from autopilot.mistakes.lookup import user_line
+from autopilot.state.objects import dropouts
+
+_CONFIRMING_UPDATES = 3
+_BASELINE_UPDATES = 5
+_MAX_VALIDATION_SAMPLES = 4
+
+
+def _mode_dependent(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that compute something else in evaluation mode."""
+    dropping = {id(module) for module, name in dropouts(model) if getattr(module, name)}
+    return {
+        name: module
+        for name, module in named_modules(model).items()
+        if id(module) in dropping or isinstance(module, private.BatchNorm)
+    }
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    """Whether the module has parameters, and none of them is trained."""
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+class TrainingModeCheck(TriggeredCheck):
+    """Notices that the modes in which the model is trained have changed since the first update."""
+
+    detector = "wrong_mode"
+
+    def setup(self) -> None:
+        self._expected: list[tuple[nn.Module, bool]] = []  # one module in each of the two modes
+
+    def triggered(self) -> bool:
+        for module, training in self._expected:  # noqa: SIM110 (a generator costs more)
+            if module.training != training:
+                return True
+        return False
+
+    def start(self) -> None:
+        self._changed_in_pass = False
+        self._confirmed = 0
+        self._where: str | None = None
+        self._after_validation = self.loop.validated_at == self.loop.step
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._changed_in_pass = self.triggered()
+        self._where = user_line()
+
+    def after_read(self, values: Values) -> None:
+        self._confirmed += self._changed_in_pass and self.triggered()
+        self._changed_in_pass = False
+        if self._confirmed == _CONFIRMING_UPDATES:
+            self._report()
+        elif self._confirmed == self.updates - 1 and self.triggered():
+            return  # the update that woke the check had no backward pass left to see
+        self._take_baseline()
+        self.sleep(NEVER)
+
+    def _take_baseline(self) -> None:
+        modules = _mode_dependent(self.objects.model)
+        self._training = {name: module for name, module in modules.items() if module.training}
+        self._frozen = {n: m for n, m in modules.items() if not m.training and _is_frozen(m)}
+        chosen = [*list(self._training.values())[-1:], *list(self._frozen.values())[:1]]
+        self._expected = [(module, module.training) for module in chosen]
+        self.armed = bool(chosen)
+
+    def _report(self) -> None:
+        seen = {"where": self._where, "after_validation": self._after_validation}
+        thawed = [name for name, m in self._frozen.items() if m.training and _is_frozen(m)]
+        if thawed:
+            self.report("frozen_norm_in_train", names=thawed[:MAX_NAMES], count=len(thawed), **seen)
+        elif self._training and not any(module.training for module in self._training.values()):
+            names = list(self._training)
+            parent = named_modules(self.objects.model)[names[-1].rpartition(".")[0]]
+            # `eval()` on the norm layers alone, or on a frozen part, is how a model is frozen.
+            if not self.objects.model.training or not (parent.training or _is_frozen(parent)):
+                self.report("left_in_eval", names=names[:MAX_NAMES], count=len(names), **seen)
+
+
+class BatchNormPassesCheck(TriggeredCheck):
+    """Counts the passes that moved a BatchNorm's statistics and were not trained on.
+
+    It needs no hook: each such pass raises the version counter of `num_batches_tracked`. A copy
+    into the buffers, as by DDP or a rollback, raises that of `running_mean` too, and so cancels.
+    """
+
+    detector = "wrong_mode"
+
+    def setup(self) -> None:
+        self._counter: Tensor | None = None
+        self._mean: Tensor
+        self._passes = self._calls = self._offset = 0
+        self._usual: list[tuple[int, int]] = []  # passes and backward calls, in the first updates
+        self._ratio = 0.0
+        self._habitual = 0.0  # the most extra passes in an update that no validation came before
+
+    def triggered(self) -> bool:
+        passes, calls = self._count()
+        return passes > self._ratio * calls + self._habitual
+
+    def _count(self) -> tuple[int, int]:
+        assert self._counter is not None
+        passes, calls = self._passes, self._calls
+        self._passes = private.version(self._counter) - private.version(self._mean)
+        self._calls = loop_hooks.backward_calls
+        self._latest = self._passes - passes, self._calls - calls
+        return self._latest
+
+    def before_update(self) -> dict[str, Tensor]:
+        if self.loop.step == self.loop.first_step:
+            self._choose_layer()
+        if self._counter is None:
+            return {}
+        if len(self._usual) <= _BASELINE_UPDATES:
+            self._usual.append(self._count())
+        return {"tracked": self._counter}
+
+    def _choose_layer(self) -> None:
+        for name, module in _mode_dependent(self.objects.model).items():
+            if isinstance(module, private.BatchNorm) and module.training:
+                self._name, mean = name, module.running_mean
+                if mean is not None:
+                    self._counter, self._mean = module.num_batches_tracked, mean
+                    return
+
+    def after_read(self, values: Values) -> None:
+        if self._counter is None:
+            return self.sleep(NEVER)
+        # The count itself differs from its versions once the statistics were reset or put back.
+        offset, self._offset = self._offset, int(values["tracked"][0]) - self._passes
+        if not self._ratio:
+            return self._learn_ratio()
+        passes, calls = self._latest
+        extra, validated = passes - self._ratio * calls, self.loop.validated_at == self.loop.step
+        if offset == self._offset and calls:
+            self._habitual = self._habitual if validated else extra
+            self.report(
+                "validated_in_train",
+                seen_by="statistics",
+                names=[self._name],
+                passes=int(extra),
+                usual=int(self._ratio * calls),
+                after_validation=validated,
+            )
+        return self.sleep(NEVER)
+
+    def _learn_ratio(self) -> None:
+        if len(self._usual) <= _BASELINE_UPDATES:
+            return
+        usual = self._usual[1:]  # the first count has nothing to be compared with
+        passes, calls = mode(usual)
+        if passes > 0 and calls and usual.count((passes, calls)) >= len(usual) - 1:
+            self._ratio, self.armed = passes / calls, True
+        self.sleep(NEVER)
+
+
+class ValidationModeCheck(LoopCheck):
+    """Counts the model's passes in each mode, for one update at which a validation is expected.
+
+    Dropout leaves no trace, so this takes hooks. The time between two reported validations says
+    when the next will come, and the update after it shows what is usual.
+    """
+
+    detector = "wrong_mode"
+
+    def setup(self) -> None:
+        self._samples = 0
+        self._previous = self.loop.first_step  # the update that followed the last validation
+        self.wake_at = NEVER
+
+    def validated(self) -> None:
+        """Plans a sample for when as many updates have passed again."""
+        step = self.loop.validated_at
+        if step > self._previous + 1 and self._samples < _MAX_VALIDATION_SAMPLES:
+            self.wake_at = self.wake_at and 2 * step - self._previous  # 0 during a sample
+        self._previous = step
+
+    def start(self) -> None:
+        self._samples += 1
+        self._began = self.loop.step + 1
+        self._dropouts = {
+            n: m for n, m in _mode_dependent(self.objects.model).items() if m.training
+        }
+        self.watches_forward = bool(self._dropouts)
+        self._counts: list[int] = []  # the passes in training mode without gradients, by update
+        self._passes, self._sound = 0, False
+        self._where: str | None = None
+        self._input: weakref.ref[Tensor] | None = None
+
+    def before_forward(self, inputs: Any) -> None:
+        if not (self.objects.model.training and next(iter(self._dropouts.values())).training):
+            self._sound = True
+        elif not torch.is_grad_enabled():
+            first = next(iter(tensors_in(inputs)), None)
+            # Monte Carlo dropout passes one input through the model several times.
+            self._sound |= first is not None and self._input is not None and self._input() is first
+            self._input = None if first is None else weakref.ref(first)
+            self._passes += 1
+            self._where = self._where or user_line()
+
+    def after_read(self, values: Values) -> None:
+        self._counts.append(self._passes)
+        self._passes = 0
+        on_time = self.loop.validated_at == self._began
+        if on_time and self.updates == 1 and self._counts[0] and not self._sound:
+            return
+        if self.updates == 2 and not self._sound:
+            self.report(
+                "validated_in_train",
+                seen_by="hooks",
+                names=list(self._dropouts)[:MAX_NAMES],
+                count=len(self._dropouts),
+                passes=self._counts[0],
+                usual=self._counts[1],
+                where=self._where,
+            )
+        if on_time:  # the validation code is the same each time
+            self._samples = _MAX_VALIDATION_SAMPLES
+        self.sleep(NEVER)

@@ -1,0 +1,230 @@
+"""Runs the checks on their sampled updates, and collects what they measure."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from autopilot._torch import loop_hooks
+from autopilot._torch.graph import graph_nodes, operation
+from autopilot._torch.metric_buffer import MetricBuffer
+from autopilot._torch.wrappers import is_compiled
+from autopilot.distributed.step_metrics import StepMetrics
+from autopilot.mistakes.base import NEVER, LoopCheck, LoopState, Measurement, TriggeredCheck
+from autopilot.mistakes.loss_graph import LossGraphCheck
+from autopilot.mistakes.lost_updates import ClearedGradientsCheck, RoundedUpdatesCheck
+from autopilot.mistakes.model_calls import ModelCalls
+from autopilot.mistakes.modes import BatchNormPassesCheck, TrainingModeCheck, ValidationModeCheck
+from autopilot.mistakes.repeated_data import RepeatedDataCheck
+from autopilot.mistakes.replica_drift import GradientSyncCheck
+from autopilot.mistakes.scaler import HalfPrecisionEpsCheck, ScaledGradientsCheck
+from autopilot.mistakes.schedule import ScheduleCheck
+from autopilot.mistakes.stale_gradients import StaleGradientsCheck
+from autopilot.mistakes.untrained_parameters import UntrainedParametersCheck
+from autopilot.records import Facts
+
+CHECKS: tuple[type[LoopCheck], ...] = (
+    *(StaleGradientsCheck, UntrainedParametersCheck, ClearedGradientsCheck, RoundedUpdatesCheck),
+    *(TrainingModeCheck, BatchNormPassesCheck, ValidationModeCheck, ScheduleCheck, LossGraphCheck),
+    *(HalfPrecisionEpsCheck, ScaledGradientsCheck, RepeatedDataCheck, GradientSyncCheck),
+)
+_FACT = "checks of rank "  # in `StepMetrics.facts`, which is how the ranks share them
+_VALUE = "\0check "  # in `StepMetrics.numbers`, where no metric of the user's has such a name
+_MAX_REPORTS = 20  # of one kind, so that a lasting mistake does not fill the journal
+_MAX_EVENTS = 4096  # in one update; a loop that never updates must not keep the hooks busy
+
+
+class CheckRunner(loop_hooks.LoopListener):
+    """Passes the loop's events to the checks that are awake. No error of theirs gets past it.
+
+    An update calls `before_read`, and only if that returns true, `after_read` and `end_update`.
+    """
+
+    def __init__(
+        self, loop: LoopState, enabled: Callable[[str], bool], warn: Callable[[str], None]
+    ) -> None:
+        self.loop, self._warn = loop, warn
+        self._kinds = [kind for kind in CHECKS if enabled(kind.detector)]
+        self._awake: list[LoopCheck] = []
+        self._triggers: list[TriggeredCheck] = []
+        self._next_wake = NEVER
+        self._calls = ModelCalls(loop.objects, self._before_forward, self._after_forward)
+        self._sizes: dict[LoopCheck, dict[str, int]] = {}  # of the tensors that are being read
+        self._reports: Counter[tuple[str, str]] = Counter()
+        self._events = 0
+        self._listening = False
+        self.restart(loop.first_step)
+
+    def restart(self, first_step: int) -> None:
+        """Begins with new checks, for a run whose next update is `first_step`."""
+        self.close()
+        loop = self.loop
+        loop.first_step, loop.step, loop.validated_at = first_step, first_step - 1, -1
+        loop.compiled = is_compiled(loop.objects.outer)
+        self._all: dict[str, LoopCheck] = {kind.__name__: kind(loop) for kind in self._kinds}
+        self._checks = list(self._all.values())  # those that have not failed
+        self._sync_check = self._all.get(GradientSyncCheck.__name__)
+        self.end_update(applied=False)
+
+    # The loop's events.
+
+    def before_backward(self, tensors: Sequence[Any]) -> None:
+        if self._awake and isinstance(loss := next(iter(tensors), None), Tensor):
+            self._calls.paused = True
+            self._each(lambda check: check.before_backward(loss))
+            if self.loop.step <= self.loop.first_step and self._events < _MAX_EVENTS:
+                self.loop.compiled = self.loop.compiled or _has_compiled_part(loss)
+
+    def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
+        if self._awake:
+            self._calls.paused = False
+            self._each(lambda check: check.after_backward())
+
+    def before_clip(self, call: loop_hooks.ClipCall) -> None:
+        if self._awake and (limit := call.max_norm) is not None:
+            self._each(lambda check: check.before_clip(call.parameters, limit))
+
+    def validated(self, steps: int) -> None:
+        """The loop has reported a validation, after `steps` updates."""
+        loop = self.loop
+        if loop.validated_at != steps + 1:
+            loop.validated_at, loop.validations = steps + 1, loop.validations + 1
+            for check in self._checks:
+                check.validated()
+                if check not in self._awake:
+                    self._next_wake = min(self._next_wake, check.wake_at)
+
+    def begin_epoch(self, loader: Iterable[Any]) -> None:
+        self.loop.epochs += 1
+        self.loop.loader = loader if self._awake else None
+
+    def _before_forward(self, inputs: Any) -> None:
+        self._each(lambda check: check.before_forward(inputs) if check.watches_forward else None)
+
+    def _after_forward(self) -> None:
+        self._each(lambda check: check.after_forward(), always=True)
+
+    # One update.
+
+    def before_read(self, step: int, through_scaler: bool, buffer: MetricBuffer) -> bool:
+        """Adds the checks' tensors to the step's transfer. False where there is nothing to do."""
+        for check in self._triggers:
+            if check.triggered():
+                self.loop.step = step
+                self._wake(check)
+        if not self._awake and step + 1 < self._next_wake:
+            return False
+        self.loop.step, self.loop.through_scaler = step, through_scaler
+        self._sizes = {}
+        self._each(lambda check: self._queue(check, buffer), always=True)
+        return True
+
+    def _queue(self, check: LoopCheck, buffer: MetricBuffer) -> None:
+        check.updates += 1
+        tensors = {k: t.detach().float().flatten() for k, t in check.before_update().items()}
+        self._sizes[check] = {key: len(tensor) for key, tensor in tensors.items()}
+        for key, tensor in tensors.items():
+            for index, element in enumerate(tensor.unbind()):
+                buffer.put(f"{_VALUE}{id(check)} {key} {index}", element)
+
+    def after_read(self, reading: StepMetrics, rank: int) -> None:
+        """Takes the checks' numbers out of `reading`, and puts their measurements in its facts."""
+        loop, numbers = self.loop, reading.numbers
+        read = {name: numbers.pop(name) for name in [*numbers] if name.startswith(_VALUE)}
+        loop.rate, loop.grad_norm = numbers["lr"], numbers["grad_norm"]
+
+        def deliver(check: LoopCheck) -> None:
+            sizes, prefix = self._sizes[check].items(), f"{_VALUE}{id(check)}"
+            check.after_read({k: [read[f"{prefix} {k} {i}"] for i in range(n)] for k, n in sizes})
+
+        self._each(deliver, always=True)
+        for name, measurement in loop.measurements:
+            self._reports[name, measurement["kind"]] += 1
+            if self._reports[name, measurement["kind"]] <= _MAX_REPORTS:
+                reading.facts.setdefault(f"{_FACT}{rank}", []).append((name, measurement))
+        loop.measurements.clear()
+
+    def take_measurements(self, facts: dict[str, Any]) -> list[Facts]:
+        """Removes every rank's measurements from `facts`. All ranks get the same list."""
+        grouped: dict[tuple[str, str], dict[int, Measurement]] = {}
+        for key in sorted(key for key in facts if key.startswith(_FACT)):
+            for name, measurement in facts.pop(key):
+                by_rank = grouped.setdefault((name, measurement["kind"]), {})
+                by_rank[int(key.removeprefix(_FACT))] = measurement
+        found: list[Facts] = []
+        for (name, _), by_rank in grouped.items():
+            if (check := self._all.get(name)) and (combined := check.combine(by_rank)):
+                found.append({"check": check.detector, "measured": combined})
+                if len(by_rank) < self.loop.world_size:
+                    found[-1]["rank"] = min(by_rank)
+        return found
+
+    def end_update(self, applied: bool) -> None:
+        """Ends the samples that are complete, and begins those that are due."""
+        loop = self.loop
+        loop.applied, self._events = applied, 0
+        if loop.step == loop.first_step:
+            loop.began_in_train_mode = loop.objects.model.training
+        self._awake = [check for check in self._awake if check.wake_at <= loop.step]
+        for check in self._checks:
+            if check.wake_at <= loop.step + 1 and check not in self._awake:
+                self._wake(check)
+        asleep = [check for check in self._checks if check not in self._awake]
+        self._triggers = [c for c in asleep if isinstance(c, TriggeredCheck) and c.armed]
+        self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
+        if not self._awake:
+            loop.loader = None
+        self._listen(bool(self._awake))
+        # Never in the first update: that is when `torch.compile` traces, hooks included.
+        wanted = loop.step >= loop.first_step and any(c.watches_forward for c in self._awake)
+        self._calls.between_updates(wanted, loop.compiled)
+
+    def gradients_differ(self, step: int) -> None:
+        """The ranks' gradients differ in this update. The first time, that calls for a sample."""
+        check, self._sync_check = self._sync_check, None
+        if check and step + 2 < check.wake_at < NEVER:
+            check.wake_at = step + 2  # it is too late to begin with the next update
+            self._next_wake = min(self._next_wake, check.wake_at)
+
+    def close(self) -> None:
+        self._listen(False)
+        self._each(lambda check: check.close(), always=True)
+        self._calls.close()
+        self._sizes = {}
+        self._all, self._checks, self._awake, self._triggers = {}, [], [], []
+        self._next_wake, self._sync_check, self.loop.loader = NEVER, None, None
+
+    def _listen(self, wanted: bool) -> None:
+        if wanted != self._listening:
+            self._listening = wanted
+            (loop_hooks.subscribe if wanted else loop_hooks.unsubscribe)(self)
+
+    def _wake(self, check: LoopCheck) -> None:
+        check.wake_at = check.updates = 0
+        if check not in self._awake:
+            self._awake = [*self._awake, check]
+        self._guarded(check, lambda check: check.start())
+
+    def _each(self, call: Callable[[LoopCheck], object], always: bool = False) -> None:
+        self._events += 1
+        if always or self._events < _MAX_EVENTS:
+            for check in self._awake:
+                self._guarded(check, call)
+
+    def _guarded(self, check: LoopCheck, call: Callable[[LoopCheck], object]) -> None:
+        try:
+            call(check)
+        except Exception as error:  # an exotic model must not end training
+            self._awake, self._checks = (
+                [other for other in checks if other is not check]
+                for checks in (self._awake, self._checks)
+            )
+            check.close()
+            problem = f"{type(error).__name__}: {error}"[:200]
+            self._warn(f"a check for {check.detector} failed ({problem}) and is now off")
+
+
+def _has_compiled_part(loss: Tensor) -> bool:
+    """Whether a compiled function, which need not be the model's own, computed part of `loss`."""
+    return any(operation(node) == "CompiledFunction" for node in graph_nodes(loss))

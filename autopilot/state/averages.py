@@ -1,0 +1,306 @@
+"""Weight averages, such as an EMA: telling them from other copies, and rolling them back.
+
+An average is known by how it moves. Between two updates every element goes the same share of the
+way to the model's weights, and not the whole way. A frozen teacher does not move, and a copy of
+the best weights so far jumps to the model's values or to those of an average.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from autopilot._torch import private
+from autopilot._torch.tensors import (
+    copy_data,
+    extremes,
+    is_wrapper_subclass,
+    read_all,
+    same_form,
+    tensors_in,
+)
+from autopilot.state import model_copies
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.train_state import TrainState, Tree
+
+_ELEMENTS = 64  # sampled of each of three tensors
+_FIRST_REVIEW = 4  # updates after a search; many averages begin by copying the model
+_REVIEW_EVERY = 25  # updates; the samples stay on the device in between
+_SEARCH_BACKOFF = 4  # the run must become this many times longer before the next search
+_ROUNDINGS = 4  # that one update of an average may differ by from the exact result
+
+
+class _Copy:
+    """A copy of the model, with samples of it and of the model from one update to the next."""
+
+    def __init__(self, match: model_copies.Match, model: dict[str, Tensor], trained: set[int]):
+        self.holder, self.prefix, self.sources = match
+        self.name: str | None = None  # in snapshots, once it is known to be an average
+        self.in_snapshots = False  # already, as a part of the model or of a `state` object
+        self.moves = False
+        self.unrelated = False  # it keeps moving in some other way, as gradients do
+        self.resembles_model = self.holder.is_module
+        self.was_finite = True
+        self.was_resumed = False  # by the script itself, which is exact
+        self.has_discarded_steps = False
+        keys = [
+            key
+            for key, name in self.sources.items()
+            if id(model[name]) in trained and private.local(model[name]).numel()
+        ]
+        device = model[self.sources[keys[0]]].device
+        keys = [key for key in keys if model[self.sources[key]].device == device]
+        self._keys = list(dict.fromkeys(keys[i] for i in (0, len(keys) // 2, -1)))
+        self._weights = [model[self.sources[key]] for key in self._keys]
+        own = self._sampled()
+        self.on_host = own[0].is_cpu
+        self._rounding = max(torch.finfo(tensor.dtype).eps for tensor in own)
+        self._places = [_spread_over(tensor) for tensor in (*own, *self._weights)]
+        self._samples: list[tuple[int, Tensor, Tensor]] = []
+        self.seen: dict[int, tuple[Tensor, Tensor]] = {}  # its values and the model's, by step
+
+    @torch.no_grad()
+    def sample(self, step: int) -> None:
+        pairs = zip((*self._sampled(), *self._weights), self._places, strict=True)
+        values = [private.local(tensor).take(places) for tensor, places in pairs]
+        half = len(values) // 2
+        self._samples.append((step, torch.cat(values[:half]), torch.cat(values[half:])))
+
+    def holds(self, saved: dict[str, Tensor]) -> bool:
+        """Whether its sampled tensors have these values."""
+        pairs = zip(self._sampled(), (saved.get(self.sources[k]) for k in self._keys), strict=True)
+        return all(old is not None and _equal(private.local(now).cpu(), old) for now, old in pairs)
+
+    def read_samples(self) -> None:
+        """Brings them to the host. The last one stays, to be compared with the next."""
+        steps, *sides = zip(*self._samples, strict=True)
+        own, model = (torch.stack(side).cpu() for side in sides)
+        self.seen = dict(zip(steps, zip(own, model, strict=True), strict=True))
+        del self._samples[:-1]
+
+    def review(self, others: list["_Copy"]) -> bool:
+        """Notes what the samples show, and returns whether it has moved as an average does."""
+        strange = 0
+        steps = list(self.seen)
+        own, model = self.seen[steps[0]]
+        self.resembles_model |= bool((own.double() - model).norm() < model.double().norm() / 2)
+        for earlier, step in pairwise(steps):
+            before, (after, model) = self.seen[earlier][0], self.seen[step]
+            if _equal(before, after):
+                continue
+            self.moves = True
+            rivals = [other.seen[step][0] for other in others if step in other.seen]
+            if any(_equal(after, values) for values in (model, *rivals)):
+                self.has_discarded_steps = False
+            elif earlier == step - 1 and self._is_averaging(before, after, model):
+                return True
+            else:
+                strange += 1
+        self.unrelated = strange >= _REVIEW_EVERY and not self.resembles_model
+        return False
+
+    def _is_averaging(self, before: Tensor, after: Tensor, model: Tensor) -> bool:
+        usable = before.isfinite() & after.isfinite() & model.isfinite()
+        before, after, model = (values[usable].double() for values in (before, after, model))
+        move, gap = after - before, model - before
+        share = float(move @ gap / (gap @ gap))
+        rounding = _ROUNDINGS * self._rounding * (before.norm() + after.norm()) / 2
+        return 0 < share < 1 and bool((move - share * gap).norm() <= min(rounding, move.norm() / 2))
+
+    def _sampled(self) -> list[Tensor]:
+        return [self.holder.get(key) for key in self._keys]
+
+
+class WeightAverages:
+    """Finds the averages that follow the model, and gives snapshots their values.
+
+    A job with no copy of the model pays for a search or two. An error turns it off, with a warning.
+    """
+
+    def __init__(
+        self, objects: TrainingObjects, train_state: TrainState, warn: Callable[[str], None]
+    ) -> None:
+        self._objects, self._train_state, self._warn = objects, train_state, warn
+        self._copies: list[_Copy] = []
+        self.resumed: Tree = {}
+        """A checkpoint's averages, each of which is loaded once its copy has been found."""
+        self._step = 0
+        self._review_due: float = 0
+        self._new = False  # the latest search has not been followed by a review
+        self._tensor_count: int | None = None  # the lowest since the latest search
+        self._watched = self._search_due = 0  # in updates since the start or the resume
+
+    def watch(self, step: int, snapshot_due: bool) -> None:
+        """Before each update, when any average has taken in the one before."""
+        self._step = step
+        self._watched += 1
+        if not self._copies and step < self._review_due:
+            return
+        with self._guarded():
+            self._copies = [copy for copy in self._copies if copy.holder.is_alive()]
+            if step >= self._review_due or snapshot_due:
+                self._review()
+                if self._may_have_new_copy() and self._watched >= self._search_due:
+                    self._search_due = _SEARCH_BACKOFF * self._watched
+                    self._search()
+            elif any(self._new or copy.moves for copy in self._undecided()):
+                self._sample([c for c in self._copies if self._new or c.moves or c.in_snapshots])
+
+    def view(self) -> Tree:
+        """The part of a snapshot that holds the averages, as references."""
+        saved = {}
+        with self._guarded():
+            saved = {copy.name: self._followers(copy) for copy in self._copies if copy.name}
+        return {"averages": saved} if saved else {}
+
+    def before_rollback(self) -> bool:
+        """Has a last look while the model is as the averages saw it. Returns whether it is NaN."""
+        with self._guarded():
+            self._review()
+            known = list(self._copies)
+            self._search()
+            for copy in self._undecided():
+                copy.has_discarded_steps = copy.moves or copy not in known
+        return bool(self._undecided()) and self._train_state.damage() is not None
+
+    def load(self, saved: Tree, model_was_damaged: bool = False) -> None:
+        """Restores a copy of `view()`, after the model. What that lacks starts from the model."""
+        with self._guarded():
+            for copy in self._copies:
+                if copy.name:
+                    self._restore(copy, saved.get("averages", {}).get(copy.name, {}))
+            # It may be an average that has not yet shown itself, and it is of no use as it is.
+            for copy in self._undecided() if model_was_damaged else ():
+                if copy.was_finite and copy.resembles_model and self._is_damaged(copy):
+                    self._restore(copy, {})
+
+    def _undecided(self) -> list[_Copy]:
+        return [c for c in self._copies if not (c.name or c.in_snapshots or c.unrelated)]
+
+    def _may_have_new_copy(self) -> bool:
+        if self._tensor_count is None:
+            return True
+        count = model_copies.count_other_tensors(self._objects)
+        self._tensor_count = min(self._tensor_count, count)
+        grown = count - self._tensor_count
+        return 2 * grown > sum(p.requires_grad for p in self._objects.optimized())
+
+    def _search(self) -> None:
+        objects, first = self._objects, self._tensor_count is None
+        if matches := model_copies.find_copies(objects, [copy.holder for copy in self._copies]):
+            model, view = model_copies.model_tensors(objects), self._train_state.view()
+            plain = [p for p in objects.optimized() if not is_wrapper_subclass(p)]
+            trained = {id(p) for p in plain if p.requires_grad}
+            held = {
+                private.local(t).data_ptr() for t in tensors_in([view["weights"], view["objects"]])
+            }
+            for match in matches:
+                try:
+                    copy = _Copy(match, model, trained)
+                    copy.sample(self._step)
+                    places = {private.local(t).data_ptr() for t in self._followers(copy).values()}
+                    copy.in_snapshots = places <= held
+                    copy.was_finite = not (first and self._is_damaged(copy))
+                    copy.was_resumed = any(map(copy.holds, self.resumed.values()))
+                except Exception:  # it has the shapes, and cannot be read as the weights can
+                    continue
+                self._copies.append(copy)
+                self._new, self._review_due = True, self._step + _FIRST_REVIEW
+        self._tensor_count = model_copies.count_other_tensors(objects)
+
+    def _sample(self, copies: list[_Copy]) -> None:
+        for copy in copies:
+            try:
+                if not copy.unrelated:
+                    copy.sample(self._step)
+            except Exception:  # the script has emptied it, or moved it to another device
+                self._copies.remove(copy)
+
+    def _review(self) -> None:
+        self._new, self._review_due = False, self._step + _REVIEW_EVERY
+        if not self._undecided():
+            return
+        self._sample(list(self._copies))
+        for copy in self._copies:
+            copy.read_samples()
+        for copy in self._undecided():
+            others = [other for other in self._copies if other.holder is not copy.holder]
+            if copy in self._copies and copy.review(others):
+                self._copies = [*others, copy]  # it follows this part, and no other of its shapes
+                self._accept(copy)
+            elif not (copy.moves or copy.on_host):
+                copy.holder.hold_weakly()
+        for copy in self._copies:
+            copy.seen = {}  # these tensors would count as the script's, and bring on a search
+
+    def _accept(self, average: _Copy) -> None:
+        taken = {copy.name for copy in self._copies}
+        names = (f"{average.prefix}average {number}" for number in range(len(self._copies)))
+        average.name = next(name for name in names if name not in taken)
+        saved = self.resumed.pop(average.name, {})
+        if (saved and not average.was_resumed) or average.has_discarded_steps:
+            self._restore(average, saved)
+
+    def _followers(self, copy: _Copy) -> dict[str, Tensor]:
+        """Its tensors that can change, by the names of the model's, or else by its own keys."""
+        parameters, owned = self._objects.named_parameters(), self._train_state.owned
+        return {
+            name or f"({key})": tensor
+            for key, tensor in copy.holder.tensors().items()
+            if (name := copy.sources.get(key)) in owned or name not in parameters
+        }
+
+    def _restore(self, copy: _Copy, saved: dict[str, Tensor]) -> None:
+        spoilt = _not_finite(saved)
+        restored = self._train_state.owned | self._train_state.buffers.live()
+        for key, tensor in copy.holder.tensors().items():
+            name = copy.sources.get(key) or f"({key})"
+            if name in saved and name not in spoilt:
+                value = saved[name]
+            elif name in restored:
+                value = restored[name]
+            else:
+                continue
+            if same_form(tensor, value):
+                with torch.inference_mode(tensor.is_inference()):
+                    copy_data(tensor.data, value)
+
+    def _is_damaged(self, copy: _Copy) -> bool:
+        """Whether it is not finite somewhere that the model is."""
+        model = model_copies.model_tensors(self._objects)
+        spoilt = _not_finite(self._followers(copy)) & model.keys()
+        return bool(spoilt - _not_finite({name: model[name] for name in spoilt}))
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._copies, self._review_due = [], math.inf
+            self._warn(
+                f"weight averages cannot be followed ({type(error).__name__}: {error}); to have "
+                'one rolled back, pass it as state={"ema": ema}'
+            )
+
+
+def _spread_over(tensor: Tensor) -> Tensor:
+    size = private.local(tensor).numel()
+    count = min(size, _ELEMENTS)
+    return torch.arange(count, device=tensor.device) * (size // count)
+
+
+def _equal(values: Tensor, other: Tensor) -> bool:
+    """Whether `values` could be a copy of `other`, which may have another precision."""
+    return values.shape == other.shape and torch.allclose(
+        values, other.to(values.dtype), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def _not_finite(tensors: dict[str, Tensor]) -> set[str]:
+    local = {name: private.local(tensor) for name, tensor in tensors.items()}
+    floats = {name: t for name, t in local.items() if t.is_floating_point() and t.numel()}
+    ends = read_all([extremes(tensor) for tensor in floats.values()])
+    return {name for name, pair in zip(floats, ends, strict=True) if not math.isfinite(sum(pair))}

@@ -1,0 +1,157 @@
+"""Tracks the loop's position in its data, so that a resumed run continues from the same batch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import torch
+
+from autopilot._torch import private, rng
+from autopilot.state.objects import TrainingObjects
+
+# From a loader, or a progress bar around one, to whatever shuffles for it.
+_LINKS = ("iterable", "sampler", "batch_sampler", "dataset")
+
+
+def length_of(iterable: Iterable[Any]) -> int | None:
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else None
+    except (TypeError, NotImplementedError):  # a loader over a stream
+        return None
+
+
+class DataPosition:
+    """The epoch and batch that the loop has reached.
+
+    A resume finds the place by starting the pass with the same seeds and skipping the batches that
+    were trained on.
+    """
+
+    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
+        self.epoch = 0  # passes finished
+        self._objects = objects
+        self._warn = warn
+        self._open = False
+        self._length: int | None = None
+        self._fetched = 0
+        self._trained = (0, 0)  # the step at the latest fetch, and the batches used up by then
+        self._own: list[torch.Generator] = []  # those that the data draws from
+        self._opening: dict[str, Any] | None = None  # every generator, as the pass began
+        self._warm = False  # the pass began on persistent workers that were running already
+        self._resumed: dict[str, Any] | None = None
+
+    @property
+    def mid_pass(self) -> bool:
+        return self._resumed is not None and self._resumed["open"]
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Batches that no update has used yet are not counted, so a resume gets them again."""
+        if self._resumed is not None:  # it has not moved since
+            return self._resumed
+        return {
+            "epoch": self.epoch,
+            "open": self._open,
+            "length": self._length,
+            "fetched": self._used(step),
+            "warm": self._warm,
+            "opening": self._opening,
+            "generators": self._capture(),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.epoch, self._resumed = state["epoch"], state
+
+    def open(self, iterable: Iterable[Any], step: int, beat: Callable[[], None]) -> Iterator[Any]:
+        """Starts a pass, or finds the place in the one that the checkpoint interrupted."""
+        if self._open and self._used(step):  # the loop broke out of it
+            self.epoch += 1
+        resumed, self._resumed = self._resumed, None
+        self._open, self._length, self._fetched = True, length_of(iterable), 0
+        self._own = _generators_in([iterable, *self._objects.state.values()])
+        self._warm = _is_persistent(iterable) and private.has_started_workers(iterable)
+        if resumed is not None and resumed["open"]:
+            iterator = self._reopen(iterable, resumed, beat)
+        else:
+            if resumed is not None and resumed["opening"]:
+                self._follow_on(iterable, resumed)
+            self._opening = self._capture()
+            iterator = iter(iterable)
+        self._trained = (step, self._fetched)
+        return iterator
+
+    def advance(self, step: int) -> None:
+        """Counts a batch that was fetched after `step` updates."""
+        self._trained = (step, self._used(step))
+        self._fetched += 1
+
+    def close(self) -> None:
+        """Counts a finished pass."""
+        self.epoch += 1
+        self._open = False
+
+    def _used(self, step: int) -> int:
+        return self._trained[1] if step == self._trained[0] else self._fetched
+
+    def _reopen(
+        self, iterable: Iterable[Any], saved: dict[str, Any], beat: Callable[[], None]
+    ) -> Iterator[Any]:
+        count, same = saved["fetched"], self._length == saved["length"]
+        self._opening, self._warm = saved["opening"], saved["warm"]
+        if same and not saved.get("keeps_its_place") and not isinstance(iterable, Iterator):
+            if self._warm:
+                iter(iterable)
+            self._restore(self._opening)
+            iterator = iter(iterable)
+            for _ in islice(iterator, count):
+                self._fetched += 1
+                beat()
+            if not count:  # a sampler may draw its seed only at the first fetch
+                return iterator
+        else:
+            if count and same and not saved.get("keeps_its_place"):
+                self._warn(
+                    "pilot.batches was given an iterator, which is taken from where it stands: "
+                    "start it at pilot.steps, or pass the loader itself"
+                )
+            self._fetched = count if same else 0
+            iterator = iter(iterable)
+        # Starting a loader draws a seed, which the interrupted run had drawn already.
+        self._restore(saved["generators"])
+        return iterator
+
+    def _follow_on(self, iterable: Any, saved: dict[str, Any]) -> None:
+        """Leaves a new loader as the last pass left the old one."""
+        now = self._capture()
+        if saved.get("keeps_its_place") and hasattr(iterable, "state_dict"):
+            iterable.state_dict()  # torchdata's would draw once more to take in its loaded state
+        elif _is_persistent(iterable):
+            iter(iterable)
+        self._warm = _is_persistent(iterable)
+        for index, (seed, state) in enumerate(saved["generators"]["own"][: len(now["own"])]):
+            if seed == now["own"][index][0]:  # else the loop has seeded it for this pass
+                now["own"][index] = (seed, state)
+        self._restore(now)
+
+    def _capture(self) -> dict[str, Any]:
+        own = [(generator.initial_seed(), generator.get_state()) for generator in self._own]
+        return rng.capture(self._objects.devices) | {"own": own}
+
+    def _restore(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            rng.restore(state, self._objects.devices)
+            for generator, (_, own) in zip(self._own, state["own"], strict=False):
+                generator.set_state(own.clone())
+
+
+def _is_persistent(loader: Any) -> bool:
+    return getattr(loader, "persistent_workers", False) is True
+
+
+def _generators_in(items: list[Any], depth: int = 3) -> list[torch.Generator]:
+    found = []
+    for item in items:
+        if isinstance(item, torch.Generator):
+            found.append(item)
+        elif depth >= 0 and (members := getattr(item, "__dict__", None)):
+            found += _generators_in([members.get(n) for n in ("generator", *_LINKS)], depth - 1)
+    return list({id(generator): generator for generator in found}.values())

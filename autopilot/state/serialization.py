@@ -1,0 +1,94 @@
+"""Saving state to files that load with `weights_only=True`, so that no pickled code runs."""
+
+import copy
+import io
+import os
+import pickle
+from collections import Counter, OrderedDict, deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autopilot._torch.private import local
+from autopilot._torch.tensors import is_wrapper_subclass
+from autopilot.errors import AutopilotError
+
+_TAG = "__autopilot__"
+_SAFE = (int, float, bool, str, bytes, type(None), complex, torch.dtype, torch.device, torch.Size)
+
+
+def save_file(tree: Any, path: Path, durable: bool = True) -> None:
+    """Writes `tree`, or leaves no file. A `durable` one has reached the disk on return."""
+    try:
+        with path.open("wb") as file:
+            torch.save(pack(tree), file)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+    except BaseException as error:
+        path.unlink(missing_ok=True)
+        # torch reports a full disk as a failed check of its own, with the real error behind it.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def load_file(path: Path) -> Any:
+    """Reads what `save_file` wrote. The tensors are on the host, and memory-mapped."""
+    return _unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
+
+
+def pack(item: Any) -> Any:
+    """`item` in the types that `weights_only=True` accepts. Raises where there is no such form."""
+    if isinstance(item, Tensor):
+        item = local(item).detach()
+        if is_wrapper_subclass(item) and type(item) not in torch.serialization.get_safe_globals():
+            raise _not_loadable(item)
+        return item
+    if type(item) in _SAFE:
+        return item
+    if isinstance(item, dict):
+        packed: dict[Any, Any] = copy.copy(item) if type(item) in (OrderedDict, Counter) else {}
+        for key, value in item.items():
+            packed[pack(key)] = pack(value)
+        return packed
+    if isinstance(item, list | tuple):
+        return (list if isinstance(item, list) else tuple)(map(pack, item))
+    if isinstance(item, np.generic):
+        return item.item()
+    if isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        data = torch.from_numpy(np.frombuffer(item.tobytes(), np.uint8).copy())
+        return {_TAG: "array", "data": data, "dtype": item.dtype.str, "shape": item.shape}
+    if isinstance(item, deque):
+        return {_TAG: "deque", "items": pack(list(item)), "maxlen": item.maxlen}
+    try:  # sets, and whatever the user has allowed with `add_safe_globals`
+        buffer = io.BytesIO()
+        torch.save(item, buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise _not_loadable(item) from None
+    return item
+
+
+def _not_loadable(item: Any) -> AutopilotError:
+    return AutopilotError(
+        f"it holds a {type(item).__name__}, which cannot be loaded without running pickled code; "
+        "allow it with torch.serialization.add_safe_globals"
+    )
+
+
+def _unpack(item: Any) -> Any:
+    if isinstance(item, dict):
+        tag = item.get(_TAG)
+        if tag == "array":
+            data = item["data"].numpy().tobytes()
+            return np.frombuffer(data, item["dtype"]).reshape(item["shape"]).copy()
+        if tag == "deque":
+            return deque(_unpack(item["items"]), item["maxlen"])
+        for key, value in item.items():
+            item[key] = _unpack(value)
+        return item
+    return type(item)(map(_unpack, item)) if type(item) in (list, tuple) else item

@@ -1,0 +1,333 @@
+"""The state that training changes: listing it, checking that it is finite, and restoring it."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopilot._torch import private
+from autopilot._torch.tensors import (
+    KeyPath,
+    chunks,
+    copy_data,
+    extremes,
+    plain_tensors,
+    read_all,
+    size_of,
+    tensors_in,
+    tensors_with_paths,
+)
+from autopilot._torch.wrappers import OptimizerGroup, delegates_of, reshard
+from autopilot.backends.gradients import total_norm
+from autopilot.state import optimizer_state
+from autopilot.state.buffers import Buffers
+from autopilot.state.host_memory import placed_like
+from autopilot.state.objects import TrainingObjects
+
+Tree = dict[str, Any]
+
+# The key that is true in a view if the last `probe` failed. Such a view cannot become a snapshot.
+UNCHECKED = "unchecked"
+
+# A rollback leaves these group values alone, since the schedule stays on the loop's clock.
+# `trial_settings` puts back those that a trial's action has changed.
+_SCHEDULED = {"params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay"}
+# Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
+# changed by hand, as a teacher's are.
+_FROZEN_BASE_SHARE = 0.6
+
+
+def follows_data(item: Any) -> bool:
+    """Whether a `state` object moves on at a rollback, as loaders, generators and schedulers do."""
+    data = isinstance(item, Iterable | torch.Generator) and not isinstance(item, nn.Module)
+    return data or hasattr(item, "last_epoch")
+
+
+class TrainState:
+    """The weights, buffers, optimizer state, loss scale and `state` objects of a run.
+
+    A check that cannot be made is reported through `warn`, and never raises.
+    """
+
+    def __init__(
+        self, objects: TrainingObjects, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._objects = objects
+        self._warn = warn
+        self.buffers = Buffers(objects.model)
+        self._owned: dict[str, Tensor] = {}
+        self._probe_failed = False
+        self.refresh()
+        self._infinite_by_design: set[KeyPath] = set()
+        # Weights that were NaN from the start, with how many of their elements still are.
+        self._placeholders: dict[str, int] = {}
+        self._once_placeholders: set[str] = set()
+        try:
+            self._note_exemptions(self.view())
+        except Exception as error:
+            self._check_failed(error)
+
+    @property
+    def owned(self) -> dict[str, Tensor]:
+        """The parameters that a rollback restores."""
+        return self._owned
+
+    def refresh(self) -> dict[str, Tensor]:
+        """Lists the parameters that can change, and returns those that are new to the list."""
+        self._state_objects = {
+            name: item for name, item in self._objects.state.items() if not follows_data(item)
+        }
+        # Offloaded weights are on the meta device between passes, and hold nothing to copy.
+        named = {n: p for n, p in self._objects.named_parameters().items() if not p.is_meta}
+        optimized = {id(p) for p in self._objects.optimized()}
+        frozen = {name for name, p in named.items() if not p.requires_grad} - set(self._owned)
+        if size_of(named[name] for name in frozen) <= _FROZEN_BASE_SHARE * size_of(named.values()):
+            frozen = set()
+        self._changing = {name: p for name, p in named.items() if name not in frozen}
+        # What another optimizer trains is for that optimizer's pilot to roll back.
+        owned = {
+            n: p for n, p in self._changing.items() if id(p) in optimized or not p.requires_grad
+        }
+        new = {name: p for name, p in owned.items() if self._owned.get(name) is not p}
+        self._owned = owned
+        return new
+
+    def reject_used_placeholders(self) -> bool:
+        """At the first update: a NaN weight that has spoilt the gradients is damage after all.
+
+        Returns whether there is one.
+        """
+        if not self._placeholders:
+            return False
+        self._review_placeholders()
+        spoilt = {path[0] for path in _not_finite({n: p.grad for n, p in self._owned.items()})}
+        # A frozen weight has no gradient to go by, and under a scaler the first ones overflow.
+        if spoilt and self._objects.scaler is None:
+            spoilt |= {name for name, p in self._owned.items() if not p.requires_grad}
+        used = spoilt & self._placeholders.keys()
+        self._placeholders = {n: count for n, count in self._placeholders.items() if n not in used}
+        return bool(used)
+
+    def weights(self) -> Tree:
+        """References to what a validation measures: the weights and buffers."""
+        return {"weights": dict(self._changing), "buffers": self.buffers.settled()}
+
+    def view(self) -> Tree:
+        """References to the whole live state, as of the last update."""
+        optimizer, scaler = self._objects.optimizer, self._objects.scaler
+        return {
+            "weights": dict(self._owned),
+            "buffers": self.buffers.settled(),
+            "optimizer": optimizer_state.state_by_name(optimizer, self._owned),
+            "delegates": {
+                name: optimizer_state.state_by_name(delegate, self._owned)
+                for name, delegate in delegates_of(optimizer).items()
+            },
+            "groups": [
+                {key: value for key, value in group.items() if key not in _SCHEDULED}
+                for group in optimizer.param_groups
+            ],
+            "objects": self._read_objects(self._state_objects),
+            "scaler": [private.loss_scale(scaler), private.growth_tracker(scaler)]
+            if scaler
+            else [None, None],
+            UNCHECKED: self._probe_failed,
+        }
+
+    def schedule(self) -> Tree:
+        """The scheduler's state and each group's rate."""
+        scheduler = self._objects.scheduler
+        groups = self._objects.optimizer.param_groups
+        state = scheduler.state_dict() if scheduler else None
+        others = {name: item.state_dict() for name, item in self._other_schedulers().items()}
+        return {"scheduler": state, "others": others, "rates": [g.get("lr") for g in groups]}
+
+    def probe(self, view: Tree) -> Tensor:
+        """One number, on the device, that is not finite if anything in `view` is not."""
+        self._probe_failed = False
+        try:
+            self._review_placeholders()
+            return self._norm(view)
+        except Exception as error:
+            self._check_failed(error)
+            self._probe_failed = True
+            return torch.zeros(())
+
+    def damage(self, view: Tree | None = None, healthy: bool = False) -> str | None:
+        """The first part of the state that is not finite, in words.
+
+        Minus infinity in a weight or buffer of a `healthy` step is a mask that was built late.
+        """
+        try:
+            return self._find_damage(view or self.view(), healthy)
+        except Exception as error:
+            self._check_failed(error)
+            return None
+
+    def damaged_buffer(self) -> str | None:
+        """As `damage`, for the buffers as the latest forward pass left them."""
+        return self.damage({"buffers": self.buffers.live()})
+
+    @torch.no_grad()
+    def load(self, saved: Tree) -> None:
+        """Restores a copy of `view()` or of `weights()`.
+
+        It copies in place, so that compiled graphs, DDP's buckets and `saved` all stay valid.
+        """
+        reshard(self._objects.model)
+        # Where optimizers take turns, the next may yet run backward through an earlier forward
+        # pass. Its update is skipped, but autograd must not notice the write.
+        unnoticed = isinstance(self._objects.optimizer, OptimizerGroup)
+        for name, value in saved["weights"].items():
+            if (parameter := self._changing.get(name)) is not None:
+                if name in self._once_placeholders and self._has_new_nan(name, value):
+                    continue  # the script has filled it in since
+                copy_data(parameter.data if unnoticed else parameter, value)
+        self.buffers.load(saved["buffers"])
+        self.buffers.keep()
+        if "optimizer" in saved:
+            self._load_optimizer(saved)
+            self._load_scaler(*saved["scaler"])
+        for name, state in saved.get("objects", {}).items():
+            if (item := self._state_objects.get(name)) is not None:
+                # A module copies from the host by itself, without a second copy on the device.
+                direct = isinstance(item, nn.Module) and _is_plain(item.state_dict())
+                item.load_state_dict(state if direct else placed_like(item.state_dict(), state))
+
+    def load_schedule(self, saved: Tree) -> None:
+        """Restores a copy of `schedule()`."""
+        if (scheduler := self._objects.scheduler) and saved["scheduler"]:
+            scheduler.load_state_dict(placed_like(scheduler.state_dict(), saved["scheduler"]))
+        for name, item in self._other_schedulers().items():
+            if name in saved.get("others", ()):
+                item.load_state_dict(placed_like(item.state_dict(), saved["others"][name]))
+        rates = [{} if rate is None else {"lr": rate} for rate in saved["rates"]]
+        optimizer_state.restore_group_values(self._objects.optimizer, rates)
+
+    def _other_schedulers(self) -> dict[str, Any]:
+        """Those of a group's further optimizers, which are kept in `state`."""
+        optimizer, state = self._objects.optimizer, self._objects.state
+        members = optimizer.members if isinstance(optimizer, OptimizerGroup) else []
+        return {n: item for n, item in state.items() if getattr(item, "optimizer", None) in members}
+
+    def _read_objects(self, names: Iterable[str]) -> Tree:
+        states = {}
+        for name in names:
+            try:
+                states[name] = self._state_objects[name].state_dict()
+            except Exception as error:
+                self._warn(f"state['{name}'] is left out of a snapshot: {error}")
+        return states
+
+    def _load_optimizer(self, saved: Tree) -> None:
+        optimizer = self._objects.optimizer
+        optimizer_state.restore_group_values(optimizer, saved["groups"])
+        optimizer_state.restore_by_name(optimizer, self._owned, saved["optimizer"])
+        delegates = delegates_of(optimizer)
+        for name, state in saved.get("delegates", {}).items():
+            optimizer_state.restore_by_name(delegates[name], self._owned, state)
+
+    def _load_scaler(self, scale: Tensor | None, growth: Tensor | None) -> None:
+        # A snapshot from before the first scaled loss has no scale, and the present one stays.
+        if scaler := self._objects.scaler:
+            pairs = (private.loss_scale(scaler), scale), (private.growth_tracker(scaler), growth)
+            for live, saved in pairs:
+                if live is not None and saved is not None:
+                    live.copy_(saved)
+
+    def _note_exemptions(self, view: Tree) -> None:
+        """What is not finite from the start: masks, observers, and weights that nothing uses."""
+        for path, greatest in _not_finite(view).items():
+            if path[0] == "weights" and math.isnan(greatest):
+                self._placeholders[path[1]] = _count_nan(self._owned[path[1]])
+            elif path[0] not in ("optimizer", "delegates"):
+                self._infinite_by_design.add(path)
+        self._once_placeholders = set(self._placeholders)
+
+    def _review_placeholders(self) -> None:
+        """What the script has filled in is checked like any other weight from then on."""
+        self._placeholders = {
+            name: least
+            for name, count in self._placeholders.items()
+            if name in self._owned and (least := min(count, _count_nan(self._owned[name])))
+        }
+
+    def _has_new_nan(self, name: str, weight: Tensor) -> bool:
+        return _count_nan(weight) > self._placeholders.get(name, 0)
+
+    def _norm(self, view: Tree) -> Tensor:
+        if exempt := self._infinite_by_design | {("weights", n) for n in self._placeholders}:
+            tensors = [tensor for path, tensor in tensors_with_paths(view) if path not in exempt]
+        else:
+            tensors = tensors_in(view)
+        floats = [chunk for t in tensors for plain in _floats_in(t) for chunk in chunks(plain)]
+        with torch.no_grad():
+            return total_norm(floats) if floats else torch.zeros(())
+
+    def _find_damage(self, view: Tree, healthy: bool) -> str | None:
+        exempt = self._infinite_by_design
+        self._review_placeholders()
+        if not (exempt or self._placeholders) and math.isfinite(self._norm(view)):
+            return None
+        for path, greatest in _not_finite(view).items():
+            is_placeholder = path[0] == "weights" and path[1] in self._placeholders
+            if is_placeholder and not self._has_new_nan(path[1], view["weights"][path[1]]):
+                continue
+            if healthy and path[0] in ("weights", "buffers") and greatest < math.inf:
+                exempt.add(path)
+            if path not in exempt or (path[0] == "weights" and math.isnan(greatest)):
+                return _in_words(path)
+        return None
+
+    def _check_failed(self, error: Exception) -> None:
+        cause = str(error).partition("\n")[0]
+        self._warn(f"the state could not be checked for NaN ({type(error).__name__}: {cause})")
+
+
+def _count_nan(tensor: Tensor) -> int:
+    counts = [chunk.isnan().sum() for plain in _floats_in(tensor) for chunk in chunks(plain)]
+    return sum(read_all(counts))
+
+
+def _floats_in(tensor: Tensor) -> list[Tensor]:
+    """The parts of a tensor that can be checked. A quantized tensor shows damage in its scales."""
+    return [
+        plain
+        for plain in plain_tensors(tensor)
+        if (plain.is_floating_point() and plain.element_size() > 1) or plain.is_complex()
+        if plain.layout == torch.strided
+    ]
+
+
+def _not_finite(view: Tree) -> dict[KeyPath, float]:
+    """The tensors that are not finite, each with its greatest value, which is NaN if any is."""
+    parts = [(path, p) for path, t in tensors_with_paths(view) for p in _floats_in(t) if p.numel()]
+    found: dict[KeyPath, float] = {}
+    for (path, _), ends in zip(parts, read_all([extremes(p) for _, p in parts]), strict=True):
+        if not all(map(math.isfinite, ends)):
+            earlier = found.get(path, -math.inf)
+            found[path] = earlier if math.isnan(earlier) or earlier > ends[1] else ends[1]
+    return found
+
+
+def _is_plain(state: Tree) -> bool:
+    """Whether a state dict has only ordinary tensors, and so none that a module would keep."""
+    return all(
+        isinstance(t, Tensor) and not private.is_dtensor(t) and private.inner_tensors(t) is None
+        for t in state.values()
+    )
+
+
+def _in_words(path: KeyPath) -> str:
+    match path:
+        case ("optimizer", name, key, *_) | ("delegates", _, name, key, *_):
+            return f"the optimizer's {key} for '{name}'"
+        case ("objects", name, *_):
+            return f"state['{name}']"
+        case ("weights", name):
+            return f"the parameter '{name}'"
+        case ("buffers", name):
+            return f"the buffer '{name}'"
+    return str(path[0])

@@ -1,1 +1,0 @@
-"""Helpers for torch objects, shared by every layer that touches them."""

@@ -1,1 +1,0 @@
-"""Checkpoints on disk: what goes into one, and how it is written and read safely."""

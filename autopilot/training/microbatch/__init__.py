@@ -1,1 +1,0 @@
-"""Splitting a batch into micro-batches when it does not fit in memory."""

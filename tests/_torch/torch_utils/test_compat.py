@@ -1,0 +1,401 @@
+"""Contract tests: each fails if torch renames a private name, or changes what it means."""
+
+import ast
+import copy
+import datetime
+import importlib
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.two_tensor import TwoTensor
+
+import autopilot
+from autopilot._torch import private
+
+PACKAGE = Path(autopilot.__file__).parent
+
+
+@pytest.fixture
+def world():
+    """A process group of this process alone."""
+    timeout = datetime.timedelta(seconds=77)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+    sys.modules["torch._dynamo.utils"].counters.clear()
+
+
+def test_foreach_operators():
+    tensors = [torch.zeros(4), torch.zeros(1)]
+    private.foreach_copy_(tensors, [torch.ones(4), torch.ones(1)], non_blocking=True)
+    private.foreach_mul_(tensors, torch.tensor(3.0))
+    assert torch.stack(private.foreach_norm(tensors)).tolist() == [6.0, 3.0]
+
+
+def test_plain_types_are_those_of_ordinary_weights_and_gradients():
+    weight = torch.nn.Linear(2, 2).weight
+    weight.sum().backward()
+    assert {type(weight), type(weight.grad)} == private.PLAIN_TYPES
+    assert private.local(weight) is weight and not hasattr(weight, "__tensor_flatten__")
+
+
+def test_version_counts_tracked_writes_only():
+    tensor = torch.zeros(2)
+    before = private.version(tensor)
+    tensor.data.add_(1)
+    assert private.version(tensor) == before
+    tensor.add_(1)
+    assert private.version(tensor) > before
+
+
+def test_a_dtensors_local_shard_shares_its_memory(world):
+    plain = torch.zeros(4)
+    spread = distribute_tensor(torch.zeros(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert private.is_dtensor(spread) and not private.is_dtensor(plain)
+    assert type(private.local(spread)) is torch.Tensor and private.local(plain) is plain
+    private.local(spread).fill_(2)
+    assert spread.full_tensor().tolist() == [2] * 4
+
+
+def test_a_wrapper_subclass_is_taken_apart_and_put_together():
+    pair = TwoTensor(torch.zeros(2), torch.ones(2))
+    inner = private.inner_tensors(pair)
+    assert inner["b"] is pair.b and private.inner_tensors(nn.Parameter(pair.a)) is None
+    rebuilt = private.with_inner_tensors(pair, {name: part + 1 for name, part in inner.items()})
+    assert type(rebuilt) is TwoTensor and rebuilt.b.tolist() == [2, 2]
+
+
+def test_saved_input():
+    scores = torch.randn(2, 3, requires_grad=True)
+    loss = nn.functional.nll_loss(scores, torch.tensor([0, 1]))
+    assert torch.equal(private.saved_input(loss.grad_fn), scores)
+
+
+def test_layer_families():
+    assert all(issubclass(k, private.BatchNorm) for k in (nn.BatchNorm2d, nn.SyncBatchNorm))
+    assert all(issubclass(k, private.Dropout) for k in (nn.Dropout, nn.AlphaDropout))
+    assert not issubclass(nn.LayerNorm, private.BatchNorm | private.Dropout)
+
+
+def test_a_modules_tables_are_live():
+    module = nn.BatchNorm1d(2)
+    buffers, children = private.buffer_table(module), private.child_table(module)
+    module.running_mean, module.child, module.note = torch.ones(2), nn.ReLU(), "text"
+    assert buffers["running_mean"] is module.running_mean and children == {"child": module.child}
+    names = {name for table in private.attribute_tables(module) for name in table}
+    assert {"running_mean", "child", "note", "weight"} <= names
+
+
+def test_each_wrapper_holds_its_module_under_the_known_name(world):
+    def held(wrapper):
+        return [name for name, child in wrapper.named_children() if child is module]
+
+    module = nn.Linear(2, 2)
+    assert held(torch.compile(module)) == [private.COMPILED_CHILD]
+    assert held(checkpoint_wrapper(module)) == [private.CHECKPOINTED_CHILD]
+    assert not any(map(private.is_fsdp1_parameter, module.parameters()))
+    wrapper = FullyShardedDataParallel(module, device_id=torch.device("cpu"))
+    assert held(wrapper) == [private.FSDP1_CHILD]
+    assert private.is_fsdp1(wrapper) and not private.is_fsdp1(module)
+    assert all(map(private.is_fsdp1_parameter, wrapper.parameters()))
+    assert private.is_fsdp2(fully_shard(nn.Linear(2, 2))) and not private.is_fsdp2(wrapper)
+
+
+def test_the_three_ways_to_compile_a_module_are_seen():
+    plain, in_place, by_method = (nn.Linear(2, 2) for _ in range(3))
+    in_place.compile()
+    by_method.forward = torch.compile(by_method.forward)
+    assert all(map(private.is_compiled, (torch.compile(plain), in_place, by_method)))
+    assert not private.is_compiled(plain)
+
+
+def test_a_modules_call_is_on_the_stack_and_can_be_replaced(fresh_compiler):
+    module, names = nn.Identity(), []
+    module.register_forward_hook(lambda *_: names.extend(f.name for f in traceback.extract_stack()))
+    assert module(1) == 1 and private.MODULE_CALL_FRAME in names
+    compiled = nn.Identity()
+    compiled.compile(backend="eager")
+    with private.call_replaced(compiled, lambda x: x + 1):
+        assert compiled(1) == 2
+    assert compiled(1) == 1 and private.is_compiled(compiled)
+
+
+def test_a_dispatch_mode_sees_what_an_operator_writes():
+    class Watching(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            written.extend(map(id, private.tensors_written_by(func, args, kwargs or {})))
+            return func(*args, **(kwargs or {}))
+
+    written, (a, b, c) = [], (torch.ones(1) for _ in range(3))
+    with Watching():
+        a.add_(b + c)
+        torch.add(a, a, out=b)
+        private.foreach_mul_([c], 2.0)
+    assert written == [id(a), id(b), id(c)]
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        pytest.param(
+            lambda f: torch.jit.trace(f, torch.ones(1), check_trace=False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
+        torch.fx.symbolic_trace,
+        lambda f: torch.vmap(f)(torch.ones(1)),
+    ],
+)
+def test_each_kind_of_tracing_is_seen(trace):
+    def function(x):
+        seen.append(private.is_tracing())
+        return x + 1
+
+    seen = []
+    trace(function)
+    assert seen == [True] and not private.is_tracing()
+
+
+def test_compiling_shows_in_the_counters_and_on_the_stack(fresh_compiler):
+    def backend(graph, inputs):
+        files.extend(frame.filename for frame in traceback.extract_stack())
+        return graph
+
+    files = []
+    sys.modules["torch._dynamo.utils"].counters.clear()
+    assert not private.has_compiled()
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert private.has_compiled()
+    assert any(private.COMPILER_FILES[0] in file for file in files)
+    root = Path(torch.__file__).parents[1]
+    assert all(list(root.glob(f"{name}*")) for name in private.COMPILER_FILES)
+
+
+def test_frames_can_be_kept_from_the_compiler(fresh_compiler):
+    def graphs_under(mark):
+        def callee(x):
+            return x * 2
+
+        def marked(x):
+            return callee(x + 1)
+
+        def caller(x):
+            for _ in range(1):
+                torch._dynamo.graph_break()  # in a loop, so that this frame runs eagerly
+                x = marked(x)
+            return x
+
+        graphs = []
+        torch.compiler.reset()
+        mark(marked)
+        torch.compile(caller, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+        return [node.name for g in graphs for node in g.graph.nodes if node.op == "call_function"]
+
+    assert graphs_under(lambda function: None) == ["add", "mul"]
+    assert graphs_under(private.never_compile) == ["mul"]
+    assert graphs_under(private.never_compile_below) == []
+
+
+def test_a_strict_export_goes_through_its_entry(monkeypatch, fresh_compiler):
+    module, name = importlib.import_module(private.EXPORT_ENTRY[0]), private.EXPORT_ENTRY[1]
+    entry, calls = getattr(module, name), []
+    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(1) or entry(*a, **k))
+    torch.export.export(nn.Linear(2, 2), (torch.ones(2),), strict=True)
+    assert calls
+
+
+def test_backward_and_clipping_go_through_their_entries(monkeypatch):
+    def record(owner, name, note):
+        entry = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: seen.append(note(k)) or entry(*a, **k))
+
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    record(*private.BACKWARD_ENTRY, private.is_outer_backward)
+    record(*private.TOTAL_NORM_IN_CLIP, lambda _: "norm")
+    record(*private.SCALING_IN_CLIP, lambda _: "scaling")
+    torch.autograd.grad(weight.sum(), weight)
+    torch.utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True).sum().backward()
+    nn.utils.clip_grad_norm_(weight, 1.0)
+    assert seen == [False, True, False, "norm", "scaling"]
+
+
+def test_an_operators_argument_names():
+    assert private.argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
+
+
+def test_autograd_nodes_are_numbered_in_order():
+    earlier = torch.ones(1, requires_grad=True).exp()
+    between = private.node_number()
+    assert (
+        private.node_number(earlier.grad_fn) < between <= private.node_number(earlier.exp().grad_fn)
+    )
+
+
+def test_an_optimizers_hooks():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(print)
+    assert list(private.step_pre_hooks(optimizer)) == [print]
+    holders = [n for n, v in vars(optimizer).items() if isinstance(v, dict) and print in v.values()]
+    assert len(holders) == 2 and all(map(private.is_hook_table, holders))
+    assert private.takes_step_hooks(optimizer)
+    assert not private.takes_step_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_the_body_of_a_step_can_be_replaced_from_a_pre_hook():
+    class Own(torch.optim.SGD):
+        def step(self):
+            return "own"
+
+    optimizer = Own([nn.Parameter(torch.ones(1))])
+    cell = private.step_body(Own.step)
+    assert private.step_body(cell.cell_contents) is None
+    optimizer.register_step_pre_hook(lambda *_: setattr(cell, "cell_contents", lambda _: "other"))
+    assert optimizer.step() == "other"
+
+
+def test_persistent_workers_are_seen_once_they_have_started():
+    loader = torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True)
+    assert not private.has_started_workers(loader)
+    list(loader)
+    assert private.has_started_workers(loader)
+
+
+def test_the_scalers_state():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight]), GradScaler("cpu", init_scale=8.0)
+    assert private.loss_scale(scaler) is None and private.initial_loss_scale(scaler) == 8
+    scaler.scale(weight * torch.inf).backward()
+    assert private.scaler_stage(scaler, optimizer) is OptState.READY
+    scaler.unscale_(optimizer)
+    assert private.scaler_stage(scaler, optimizer) is OptState.UNSCALED
+    private.mark_stepped_without_overflow(scaler, optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 8 and int(private.growth_tracker(scaler)) == 1
+    private.loss_scale(scaler).fill_(2)
+    assert scaler.get_scale() == 2
+
+
+def test_process_groups(world):
+    assert private.group_timeout(dist.group.WORLD).total_seconds() == 77
+    group = dist.new_group(backend="gloo")
+    dict(private.group_stores())[group].set("key", "value")
+    private.default_store().set("other", "value")
+    assert private.default_store().check(["other"])
+
+
+def test_ddps_buckets_and_hooks(world):
+    ddp = DistributedDataParallel(nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False)))
+    assert private.bucket_order(ddp) == [] and not private.has_comm_hook(ddp)
+    for _ in range(3):
+        ddp(torch.ones(2)).sum().backward()
+    assert private.bucket_order(ddp) == [1, 0]
+    hooked = DistributedDataParallel(copy.deepcopy(ddp.module))
+    hooked.register_comm_hook(None, lambda state, bucket: None)
+    assert private.has_comm_hook(hooked)
+
+
+def test_zeros_overlap(world):
+    parameters = list(nn.Linear(2, 2).parameters())
+    for overlap in (False, True):
+        zero = ZeroRedundancyOptimizer(parameters, torch.optim.SGD, overlap_with_ddp=overlap)
+        assert private.zero_overlaps_with_ddp(zero) is overlap
+
+
+def test_a_join_runs_an_added_hook_before_its_own(world):
+    class Recording(JoinHook):
+        def __init__(self, name):
+            self.name = name
+
+        def post_hook(self, is_last_joiner):
+            order.append(self.name)
+
+    order, ddp = [], DistributedDataParallel(nn.Linear(2, 2))
+    ddp.join_hook = lambda **_: Recording("ddp's")
+    with (join := Join([ddp])):
+        assert private.shadowed_joinables(join) == [ddp]
+        private.prepend_join_hook(join, Recording("ours"))
+    assert order == ["ours", "ddp's"]
+    assert private.shadowed_joinables(Join([ddp], enable=False)) == []
+    assert private.shadowed_joinables(Join([ddp], throw_on_early_termination=True)) == []
+
+
+def test_the_classes_of_a_distributed_checkpoints_index():
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"weight": torch.ones(2)}, checkpoint_id="saved", no_dist=True)
+    index = Path("saved/.metadata").read_bytes()
+    for module, name in private.DCP_INDEX_CLASSES:
+        assert hasattr(importlib.import_module(module), name) and name.encode() in index
+
+
+# The private names of Python itself that the layers around torch use.
+PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_getframe", "_current_frames", "_exit"}
+PYTHONS_OWN |= {"_children", "_find_and_load", "_signal"}
+NAME_ENDINGS = {"_like"}  # of public operators
+
+
+def private_names(source):
+    """The private names that a module takes from outside, as attributes, imports or strings."""
+    nodes = list(ast.walk(ast.parse(source)))
+    own, used = PYTHONS_OWN | NAME_ENDINGS, set()
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Name("self" | "cls"), name) | ast.FunctionDef(name):
+                own.add(name)
+            case ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                own.add(name)
+            case ast.Attribute(_, name):
+                used.add(name)
+            case ast.ImportFrom(module, names) if not module.startswith("autopilot"):
+                used.update(module.split("."), (alias.name for alias in names))
+            case ast.Import(names):
+                used.update(part for alias in names for part in alias.name.split("."))
+            case ast.Constant(str(text)) if re.fullmatch(r"_\w+|torch[\w./]+", text):
+                used.update(re.split(r"[./]", text))
+    return {name for name in used - own if re.match(r"_[A-Za-z]", name)}
+
+
+def test_the_search_for_private_names_finds_each_way_to_use_one():
+    source = "from torch._a import b\nimport torch._c\nx._d\ngetattr(x, '_e')\n'torch/_f'\nself._g"
+    assert private_names(source) == {"_a", "_c", "_d", "_e", "_f"}
+
+
+def test_no_private_name_is_used_outside_the_compat_modules():
+    layers = ("torch_utils", "training", "diagnostics", "runtime", "integrations")
+    files = [path for layer in layers for path in (PACKAGE / layer).rglob("*.py")]
+    files += PACKAGE.glob("*.py")
+    found = {
+        str(path.relative_to(PACKAGE)): names
+        for path in files
+        if not path.name.endswith("compat.py") and (names := private_names(path.read_text()))
+    }
+    assert found == {}
+
+
+def test_every_name_in_compat_has_a_contract_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    defined = re.findall(
+        r"^(?:def |class )?([A-Za-z]\w*)(?:\(| = )", Path(private.__file__).read_text(), re.M
+    )
+    assert [name for name in defined if f"compat.{name}" not in tests] == ["Function"]

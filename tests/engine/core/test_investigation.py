@@ -1,0 +1,176 @@
+"""Suspect, test, then act: the same curve leads to different decisions by what the tests find."""
+
+import json
+import math
+import random
+
+import pytest
+
+from autopilot.engine.blame import Test as GradientTest
+from autopilot.engine.blame import attribute, confirm
+from autopilot.engine.commands import Inform, RunTest, SkipUpdate, records_in
+from autopilot.records import Observation, from_plain, to_plain
+from tests.engine.synthetic import blaming, commands_for, curve, engine_for, feed, findings, step_of
+
+JUMPED = blaming("weights", moved=100.0)
+
+
+def rising(height=1.5, start=400, end=10**9, steps=600, **metrics):
+    healthy = curve()
+    for step in range(1, steps):
+        yield step_of(
+            step, {"loss": healthy(step) + height * (start <= step < end), "lr": 0.1} | metrics
+        )
+
+
+def acted(decisions):
+    return [(d.step, d.actions[0], d.restored_step) for d in decisions if d.intervention]
+
+
+@pytest.mark.parametrize(
+    ("slopes", "moved", "cause"),
+    [
+        ([2.0, 1.8, 2.1], [1, 1, 1], "weights"),
+        ([0.0, 0.0, 0.0], [40, 40, 40], "weights"),  # a dead network
+        ([0.1, -0.8, -2.0], [1, 6, 20], "data"),  # the run sets off after new data
+        ([0.0, 2.0, 2.0], [1, 2, 3], "data"),  # and may overshoot
+        ([0.0, 3.0, 3.0], [1, 900, 900], "weights"),  # but not so far
+        ([0.4, 0.3, 0.4], [1, 1, 1], "unknown"),
+        ([], [], "unknown"),
+    ],
+)
+def test_the_cause_follows_from_slope_and_distance(slopes, moved, cause):
+    tests = [GradientTest(1.0, *each, False) for each in zip(slopes, moved, strict=True)]
+    assert attribute(tests, serious=0.5) == cause
+
+
+@pytest.mark.parametrize(
+    ("gains", "cause"),
+    [([1, 2, 900, 1], "weights"), ([-1, 900, -1, 1], "data"), ([0.1] * 4, "unknown")],
+)
+def test_the_paired_test_goes_by_signs_so_one_huge_batch_decides_nothing(gains, cause):
+    assert confirm(gains, rise=1.0) == cause
+
+
+@pytest.mark.parametrize(("noise", "height"), [(0.03, 20), (0.1, 0.6), (0.3, 1.3), (0.5, 1.5)])
+def test_a_data_verdict_changes_nothing_and_is_said_once(noise, height):
+    rng, healthy = random.Random(0), curve(noise=0)
+    losses = ((s, healthy(s) + rng.gauss(0, noise) + height * (s > 500)) for s in range(1, 1500))
+    run = (step_of(step, {"loss": loss}) for step, loss in losses)
+    commands = list(commands_for(engine_for(), run, blaming("data")))
+    assert records_in(commands) == [] and SkipUpdate() not in commands
+    notes = [
+        c.message for c in commands if isinstance(c, Inform) and "data has changed" in c.message
+    ]
+    assert len(notes) == 1 if height == 20 else len(notes) <= 1
+
+
+def test_weights_that_jumped_are_rolled_back_as_soon_as_the_tests_are_in():
+    (decision,) = feed(engine_for(), rising(end=408), JUMPED)
+    assert acted([decision]) == [(407, "rollback", 375)]
+    assert decision.evidence["cause"] == "weights" and decision.evidence["tested_snapshot"] == 375
+    assert "times as far" in decision.message
+
+
+@pytest.mark.parametrize(("end", "expected"), [(420, []), (430, [(429, "rollback", 375)])])
+def test_without_a_second_witness_the_rise_must_last(end, expected):
+    assert acted(feed(engine_for(), rising(end=end), blaming("weights"))) == expected
+
+
+def test_a_test_that_cannot_be_run_alerts_and_changes_nothing():
+    (decision,) = feed(engine_for(), rising(), lambda rise: {})
+    assert decision.actions == ["alert"] and "no snapshot could be tested" in decision.message
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(1.4, [(409, "rollback", 375)]), (-0.1, [])])
+def test_the_paired_test_has_the_last_word(gain, expected):
+    engine = engine_for()
+
+    def answer(rise):
+        paired = {"paired_gain": gain} if engine.latest_metrics["step"] > 407 else {}
+        return JUMPED(rise) | {"can_pair": True} | paired
+
+    run = (step_of(seen.step, seen.metrics | {"step": seen.step}) for seen in rising(end=410))
+    assert acted(feed(engine, run, answer)) == expected
+
+
+def test_a_users_policy_acts_whatever_the_cause():
+    engine = engine_for(policies={"when": "loss_spike", "if": {"cause": "data"}, "do": "stop"})
+    assert acted(feed(engine, rising(), blaming("data"))) == [(407, "stop", None)]
+
+
+def test_a_smooth_healthy_run_is_tested_at_most_once():
+    commands = commands_for(engine_for(), rising(height=0, steps=3000), blaming("data"))
+    assert sum(isinstance(command, RunTest) for command in commands) <= 1
+
+
+def test_a_rate_that_creeps_up_is_capped():
+    engine, healthy = engine_for(), curve()
+
+    def run():
+        for step in range(1, 900):
+            rate = 0.01 * 1.02 ** max(step - 400, 0)
+            used = rate * engine.lr_factor(rate)
+            loss = healthy(step) + 5 * max(used - 0.02, 0)
+            yield step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate})
+
+    (decision,) = feed(engine, run(), blaming("weights"))
+    assert decision.actions == ["rollback", "cap_lr"] and decision.restored_step <= 450
+    assert 0.005 <= 100 * engine.lr_factor(100) <= 0.02
+
+
+def test_with_no_loss_the_gradient_norm_raises_the_suspicion():
+    growth = lambda step: {"grad_norm": 2.0 ** max(step - 100, 0)}  # noqa: E731
+    found = findings("gradient_explosion", growth, 112, answer=JUMPED)
+    assert found[0].evidence["lasting"] and found[0].step < 110
+
+
+def test_no_rollback_crosses_a_deliberate_change_and_the_best_starts_again():
+    engine = engine_for()
+    run = list(rising(start=410, steps=430))
+    change = Observation("change", 405, 0.0, {}, {"reason": "a new task", "snapshot": True})
+    best = Observation("eval", 300, 0.0, {"val_loss": 0.1})
+    damaged = step_of(430, {"loss": math.nan}, damaged="a weight")
+    decisions = feed(engine, [*run[:300], best, *run[300:405], change, damaged], blaming("data"))
+    assert acted(decisions) == [(430, "rollback", 405)] and engine.best is None
+
+
+def test_giving_up_leaves_the_best_sound_weights():
+    healthy, engine = curve(), engine_for()
+    run = (step_of(s, {"loss": healthy(s)}, damaged=s > 300 and not s % 12) for s in range(1, 900))
+    decisions = feed(engine, run)
+    assert engine.gave_up and decisions[-1].restored_step >= 225
+
+
+def test_cautious_defaults_repair_only_what_is_not_finite():
+    engine = engine_for(defaults="cautious")
+    run = [*rising(end=408, steps=500), step_of(500, {"loss": math.nan}, damaged="a weight")]
+    validations = [Observation("eval", 500, 0.0, {"val_loss": v}) for v in (3, 2, 1, 2, 3, 4, 5)]
+    decisions = feed(engine, [*run, *validations], JUMPED)
+    assert [(d.detector, d.actions[0]) for d in decisions] == [
+        ("loss_spike", "alert"),
+        ("nan", "rollback"),
+        ("overfitting", "alert"),
+    ]
+
+
+@pytest.mark.parametrize("cut", range(399, 412))
+def test_an_open_investigation_survives_a_resume(cut):
+    run, first, second = list(rising(end=408)), engine_for(), engine_for()
+    feed(first, run[:cut], JUMPED)
+    assert second.load_state_dict(from_plain(json.loads(json.dumps(to_plain(first.state_dict())))))
+    assert acted(feed(second, run[cut:], JUMPED)) == acted(feed(first, run[cut:], JUMPED))
+
+
+def test_overfitting_on_new_data_does_not_restore_the_best_of_the_old():
+    engine = engine_for(defaults="bold")
+    values = {100: 0.5, 200: 0.2, 450: 2.0, 500: 1.4, 550: 1.1, 600: 1.0}
+    values |= {650: 1.3, 700: 1.6, 750: 1.9, 800: 2.2, 850: 2.5}
+    decisions = []
+    for seen in rising(steps=900):
+        decisions += feed(engine, [seen], blaming("data"))
+        if seen.step in values:
+            decisions += feed(
+                engine, [Observation("eval", seen.step, 0, {"val_loss": values[seen.step]})]
+            )
+    assert [(d.detector, d.actions) for d in decisions] == [("overfitting", ["alert"])]

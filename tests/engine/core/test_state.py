@@ -1,0 +1,117 @@
+"""The stored state: its keys, its migration from format 1, and users' own detectors."""
+
+import json
+import math
+from collections import Counter, defaultdict, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autopilot
+from autopilot.engine.commands import Warn
+from autopilot.engine.registry import DETECTORS
+from autopilot.engine.stored_state import StateError, read_state
+from autopilot.records import from_plain, to_plain
+from tests.engine.synthetic import curve, engine_for, feed, step_of
+
+MANIFEST = Path(__file__).parents[1] / "samples/format-1/checkpoints/step-000000090/manifest.json"
+
+
+def through_json(state):
+    return from_plain(json.loads(json.dumps(to_plain(state), allow_nan=False)))
+
+
+def format_1():
+    return from_plain(json.loads(MANIFEST.read_text())["checkpoint"]["engine"])
+
+
+def cut_engine():
+    healthy = curve()
+    engine = engine_for(policies={"when": "nan", "do": {"scale_lr": 0.25}, "limit": 1})
+    losses = (math.nan if step == 150 else healthy(step) for step in range(1, 200))
+    feed(engine, (step_of(s, {"loss": loss, "lr": 0.1}) for s, loss in enumerate(losses, start=1)))
+    return engine
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    def register(cls):
+        monkeypatch.setitem(DETECTORS, cls.name, cls)
+        return cls
+
+    return register
+
+
+def test_format_1_keeps_its_cut_its_baseline_and_its_snapshots():
+    engine = engine_for(clip_norm=1.0)
+    assert not engine.load_state_dict(format_1())
+    assert engine.overrides.lr_factor == 0.5 and engine.stats.loss_stats.learned
+    assert engine.snapshot_steps == [entry[0] for entry in format_1()["ledger"]]
+    assert engine.best[0] == format_1()["standing"]["best_step"]
+
+
+@pytest.mark.parametrize("change", ["another revision", "a renamed attribute"])
+def test_only_the_cache_is_dropped_when_it_does_not_fit(change):
+    state = through_json(cut_engine().state_dict())
+    if change == "another revision":
+        state["rules"] += 1
+    else:
+        attributes = state["detectors"]["cache"]["nan"]
+        attributes["run_length"] = attributes.pop("streak")
+    engine = engine_for(policies={"when": "nan", "do": {"scale_lr": 0.25}, "limit": 1})
+    assert not engine.load_state_dict(state)
+    assert engine.overrides.lr_factor == 0.25 and engine.stats.loss_stats.learned
+    (decision,) = feed(engine, [step_of(200, {"loss": math.nan})])
+    assert (decision.id, decision.actions) == (2, ["rollback", "stop"])  # its limit is still spent
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda state: state["overrides"].pop("lr_scale"), "overrides.lr_scale: field required"),
+        (lambda state: state["progress"].update(mood=1), "progress.mood: extra"),
+        (lambda state: state.update(snapshots=3), "snapshots: input should be a valid list"),
+        (lambda state: state.update(format=99), "upgrade torch-autopilot"),
+        (lambda state: state.pop("format"), "it has no 'panel'"),
+    ],
+)
+def test_a_damaged_state_is_refused_with_its_cause(damage, cause):
+    state = cut_engine().state_dict()
+    damage(state)
+    with pytest.raises(StateError, match=cause):
+        read_state(state)
+
+
+def test_a_users_detector_gets_its_attributes_back_or_a_warning(registered):
+    values = {
+        "by_step": {3: 0.5, (1, 2): [4]},
+        "mean": np.float32(0.25),
+        "recent": deque([1.0, 2.0], maxlen=3),
+        "counts": Counter(a=2),
+        "nested": {"pair": (1, {2})},
+    }
+    seen_by = []
+
+    @registered
+    class Keeper(autopilot.Detector):
+        name = "keeper"
+
+        def reset(self):
+            self.groups = defaultdict(list)
+
+        def check(self, seen):
+            self.groups[seen.step].append(1)
+            if seen.step == 1:
+                vars(self).update(values, array=np.zeros(2))
+            seen_by.append(dict(vars(self)))
+
+    first, second = (engine_for(policies={"when": "keeper", "do": "alert"}) for _ in range(2))
+    first.observe(step_of(1, {}))
+    state = through_json(first.state_dict())
+    (warning,) = (c.message for c in first.observe(step_of(2, {})) if isinstance(c, Warn))
+    assert "keeper" in warning and "'array'" in warning
+    second.load_state_dict(state | {"rules": 0})
+    second.observe(step_of(2, {}))
+    assert {name: seen_by[-1][name] for name in values} == values
+    assert seen_by[-1]["recent"].maxlen == 3 and seen_by[-1]["groups"] == {1: [1], 2: [1]}
