@@ -20,7 +20,7 @@ from tests.views.records import decision, evaluation, hostile_run, rescued_run, 
 
 HOLD_THE_LOCK = """
 import sys
-from autopilot.training.run_folder import claim
+from autopilot.state.run_folder import claim
 claim(sys.argv[1], resume=True)
 print(flush=True)
 sys.stdin.read()

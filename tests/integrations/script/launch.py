@@ -9,7 +9,7 @@ from autopilot import journal
 from autopilot.records import Decision, End, Observation, Start
 from autopilot.state.run_folder import LOCK_NAME
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 RUN = ("-m", "autopilot", "run")
 
 
