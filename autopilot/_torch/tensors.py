@@ -10,6 +10,7 @@ A container is a mapping, a dataclass, a list or a tuple, named or not. Anything
 import contextlib
 import copy
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -18,7 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopilot._torch.private import PLAIN_TYPES, inner_tensors, local, with_inner_tensors
+from autopilot._torch.private import (
+    PLAIN_TYPES,
+    foreach_norm,
+    inner_tensors,
+    local,
+    with_inner_tensors,
+)
 
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
@@ -189,3 +196,17 @@ def extremes(tensor: Tensor) -> Tensor:
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     ends = torch.stack([end for chunk in chunks(real) for end in chunk.aminmax()])
     return ends if len(ends) == 2 else torch.stack(ends.aminmax())
+
+
+def total_norm(tensors: list[Tensor], copies: list[int] | None = None) -> Tensor:
+    """The norm over any mix of devices and dtypes. Each square is divided by its `copies`."""
+    groups: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype, copies[index] if copies else 1].append(tensor)
+    norms = []
+    for (_, dtype, count), group in groups.items():
+        wide = torch.float32 if dtype == torch.float16 else None  # its norm overflows easily
+        each = torch.stack(foreach_norm(group, 2, dtype=wide)).to(tensors[0].device)
+        norms.append(each if count == 1 else each / math.sqrt(count))
+    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
+    return norm

@@ -68,6 +68,17 @@ def optimizer_chain(optimizer: Any) -> list[Any]:
         chain.append(inner)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order by which a state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def zero_shard(optimizer: Optimizer) -> Optimizer | None:
+    """The optimizer of this rank's share, if `optimizer` is a ZeroRedundancyOptimizer."""
+    is_zero = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    return getattr(optimizer, "optim", None) if is_zero else None
+
+
 def delegates_of(optimizer: Optimizer) -> dict[str, Optimizer]:
     """The optimizers that `optimizer` steps in its turn and that have state of their own, by
     attribute. ZeroRedundancyOptimizer keeps all of its state in one."""

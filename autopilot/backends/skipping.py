@@ -15,29 +15,21 @@ from typing import Any
 from torch.optim import Optimizer
 
 from autopilot._torch import private
-from autopilot.state.optimizer_state import parameters_of
 
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def skipped_step(optimizer: Optimizer) -> Iterator[None]:
-    """Zeroes the gradients in place. Meanwhile `optimizer.step` runs only its hooks and closure.
+def step_bypassed(optimizer: Optimizer) -> Iterator[bool]:
+    """A context in which `optimizer.step` runs only its hooks and its closure.
 
-    The tensors stay, since a CUDA graph or a flat buffer goes on writing to them.
+    Yields False where other code has hidden torch's wrapper, so that the body still runs.
     """
-    gradients = [(p, p.grad) for p in parameters_of(optimizer) if p.grad is not None]
-    for _, gradient in gradients:
-        gradient.detach().zero_()
+    cells = _step_bodies(optimizer)
     with contextlib.ExitStack() as undo:
-        cells = _step_bodies(optimizer)
         for cell in cells:
             undo.enter_context(_bypassed(cell, optimizer))
-        if not cells:  # other code has hidden torch's wrapper, so the body runs, with nothing to do
-            for parameter, gradient in gradients:
-                undo.callback(setattr, parameter, "grad", gradient)
-                parameter.grad = None
-        yield
+        yield bool(cells)
 
 
 def _step_bodies(optimizer: Optimizer) -> list[CellType]:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from autopilot._torch import private
 from autopilot._torch.tensors import chunks, map_tensors, plain_tensors, tensors_with_paths
+from autopilot._torch.wrappers import zero_shard
 from autopilot.distributed.ranks import Ranks
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.optimizer_state import state_by_name, zero_shard
 
 _SAMPLED_ELEMENTS = 64
 
@@ -77,11 +77,13 @@ class RankLayout:
         """
         self.comparisons, self._compare_at = self.comparisons + 1, 2 * self._updates
         trained = {n: p for n, p in self._objects.named_parameters().items() if p.requires_grad}
+        gradient = self._objects.backend.gradient
+        grads = {name: grad for name, p in trained.items() if (grad := gradient(p)) is not None}
         prints = {
-            name: _fingerprint(enumerate([p] if p.grad is None else [p, p.grad]))
+            name: _fingerprint(enumerate([p, grads[name]] if name in grads else [p]))
             for name, p in trained.items()
         }
-        moving = (n for n, p in trained.items() if p.grad is not None and _has_nonzero(p.grad))
+        moving = (name for name, grad in grads.items() if _has_nonzero(grad))
         place = self._places[self._ranks.rank]
         sets = frozenset(prints.values()), frozenset(map(prints.__getitem__, moving))
         holdings = self._ranks.gather(_Holding(self._team, place, *sets, loss, is_stage))
@@ -144,7 +146,7 @@ class RankLayout:
             return False
         if zero_shard(objects.optimizer) is not None:
             return True
-        state = state_by_name(objects.optimizer, objects.named_parameters())
+        state = objects.backend.state_view(objects.named_parameters())["optimizer"]
         return len(set(self._ranks.gather(_fingerprint(tensors_with_paths(state))))) > 1
 
     def differing(self, states: Mapping[str, Any]) -> set[str]:

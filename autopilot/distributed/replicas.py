@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 
 from autopilot._torch import private
-from autopilot._torch.tensors import plain_tensors
-from autopilot.backends.gradients import total_norm
+from autopilot._torch.tensors import plain_tensors, total_norm
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.state.objects import TrainingObjects
 

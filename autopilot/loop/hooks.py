@@ -17,7 +17,6 @@ from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import loop_hooks, private
 from autopilot._torch.wrappers import members_of
-from autopilot.backends.skipping import skipped_step
 from autopilot.errors import AutopilotError
 from autopilot.loop.signals import InterruptHold, is_within
 from autopilot.state.objects import TrainingObjects
@@ -185,7 +184,7 @@ class UpdateHooks(loop_hooks.LoopListener):
                 allowed = self._ask(optimizer, scale, scale is not None)
             if not allowed:
                 self._skip = ExitStack()
-                self._skip.enter_context(skipped_step(optimizer))
+                self._skip.enter_context(self._objects.backend.skipped_step(optimizer))
             self._follow_later_hooks(optimizer)
             self._inside = caller
             self._scope.enter_update()

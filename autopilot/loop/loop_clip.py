@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
 
 from autopilot._torch import loop_hooks, private
-from autopilot.backends.gradients import Gradients
 from autopilot.distributed.layout import RankLayout
 from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.state.objects import TrainingObjects
@@ -53,7 +51,7 @@ class LoopClip(loop_hooks.LoopListener):
         warn: Callable[[str], None],
     ) -> None:
         self._objects, self._hyperparams, self._warn = objects, hyperparams, warn
-        self._gradients = Gradients(objects, layout)
+        self._gradients = objects.backend.gradients(layout)
         self.record: ClipRecord | None = None  # of the clips since the last update
         self._clipping: list[Tensor] = []  # the gradients, while a clip of ours is under way
 
@@ -87,7 +85,7 @@ class LoopClip(loop_hooks.LoopListener):
         ours = self._gradients.collect()
         try:
             ids = list(map(id, ours))
-            clipped = {id(p.grad) for p in call.parameters}
+            clipped = set(map(id, map(self._objects.backend.gradient, call.parameters)))
             if clipped.isdisjoint(ids):
                 return None
             if self.muted:
@@ -118,8 +116,7 @@ class LoopClip(loop_hooks.LoopListener):
         shared = whole and self._gradients.plain and all(map(call.norms.__contains__, ids))
         norms = [call.norms[key] for key in ids] if shared else self._gradients.norms()
         limit = call.max_norm * factor if whole and call.max_norm is not None else None
-        scaler, optimizer = self._objects.scaler, self._objects.optimizer
-        scaled = scaler is not None and private.scaler_stage(scaler, optimizer) is OptState.READY
+        scaled = self._objects.backend.gradients_are_scaled()
         return ClipRecord(norms, ids, scaled, limit, call.total_norm if shared and limit else None)
 
 

@@ -1,6 +1,5 @@
 """Measures an update (loss, gradient norm, rate, time, memory) with one read from the device."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 
 from autopilot._torch.metric_buffer import MetricBuffer
 from autopilot._torch.wrappers import OptimizerGroup
-from autopilot.backends.gradients import Gradients
+from autopilot.backends.base import Gradients
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.step_metrics import StepMetrics
@@ -44,7 +43,7 @@ class StepMeter:
     ) -> None:
         self.training = MetricBuffer()  # metrics that go with the next update
         self.validation = MetricBuffer()  # on several ranks, these wait for the next update too
-        self.gradients = Gradients(objects, layout)
+        self.gradients = objects.backend.gradients(layout)
         self.loss_capture = LossCapture(objects, warn)
         self.loop_clip = LoopClip(objects, layout, hyperparams, warn)
         # What the gradients of the update in hand have been multiplied by:
@@ -112,8 +111,7 @@ class StepMeter:
     def gradients_of(self, member: Optimizer) -> Gradients:
         """The gradients of one optimizer in a group."""
         if id(member) not in self._by_member:
-            own = dataclasses.replace(self._objects, optimizer=member)
-            self._by_member[id(member)] = Gradients(own, self._layout)
+            self._by_member[id(member)] = self._objects.backend.gradients(self._layout, member)
         return self._by_member[id(member)]
 
     def forget_backward(self) -> None:

@@ -11,10 +11,9 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from autopilot._torch import loop_hooks, private
-from autopilot._torch.wrappers import members_of
+from autopilot._torch.wrappers import members_of, parameters_of
 from autopilot.loop.assembly import Components
 from autopilot.loop.loss_capture import Marks, gradient_marks
-from autopilot.state.optimizer_state import parameters_of
 
 Check = Callable[[Tensor | None, bool], bool]
 

@@ -208,7 +208,7 @@ class SnapshotTester:
         sign, opponents = direction_of(self._objects.optimizer)
         own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
         sums, shares = {}, {}
-        for name, own in compare(weights, saved, with_gradients=True).items():
+        for name, own in compare(weights, saved, self._objects.backend.gradient).items():
             shares[name] = share = 1 / self._layout.copies_of(weights[name], name)
             slope = sign * own.slope / scale if name in own_side else 0.0
             sums[name] = TensorSums(*(part * share for part in (slope, *own[1:])))
@@ -218,7 +218,7 @@ class SnapshotTester:
         return _RankResult(
             sums,
             self._reference_distance(test.snapshot, test.reference, shares),
-            any(weight.grad is not None for weight in weights.values()),
+            any(self._objects.backend.gradient_marks(weights.values())),
             gain,
             self._paired.possible,
             self._live.writes.corrupted(step) or self._live.writes.early_leap.is_recent(step),
@@ -232,7 +232,7 @@ class SnapshotTester:
             return math.nan
         if self._reference is None or self._reference[0] != (step, earlier):
             newer, older = (self._live.store.get(key)["weights"] for key in (step, earlier))
-            sums = compare({name: newer[name] for name in shares}, older, with_gradients=False)
+            sums = compare({name: newer[name] for name in shares}, older)
             total = sum(each.squared_distance * shares[name] for name, each in sums.items())
             self._reference = (step, earlier), total
         return self._reference[1]

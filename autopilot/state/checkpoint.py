@@ -21,18 +21,16 @@ from autopilot._torch.tensors import (
     same_form,
     tensors_in,
 )
-from autopilot._torch.wrappers import members_of, plain_name
+from autopilot._torch.wrappers import members_of, parameters_of, plain_name, zero_shard
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
-from autopilot.state import optimizer_state
 from autopilot.state.averages import WeightAverages
 from autopilot.state.buffers import Buffers
 from autopilot.state.checkpoint_folder import BEST, MODEL, TRAINING, Fingerprints, fingerprint
 from autopilot.state.host_memory import host_copy, placed_like
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.optimizer_state import parameters_of, zero_shard
 from autopilot.state.serialization import load_file, pack, save_file
 from autopilot.state.snapshots import SnapshotStore
 from autopilot.state.train_state import TrainState, Tree, follows_data
@@ -248,7 +246,7 @@ class CheckpointContents:
             training["optimizer"] = plain_optimizer_state(objects)
         else:
             holder = contents.own if own_optimizer else training
-            holder["optimizer"] = optimizer_state.local_state_dict(objects.optimizer)
+            holder["optimizer"] = objects.backend.state_dict()
         if own_weights:
             contents.own |= {"weights": weights} | (
                 {"best": store.get("best")} if with_best else {}
@@ -317,7 +315,7 @@ class CheckpointContents:
         self._train_state.refresh()
         self._load_objects(training["objects"] | own["objects"])
         snapshots = (training | own)["snapshots"]
-        if stored.optimizer.state is not objects.optimizer.state:
+        if stored.backend.optimizer_state is not objects.backend.optimizer_state:
             snapshots = {key: tree | {"optimizer": {}} for key, tree in snapshots.items()}
         self._load_snapshots(path, manifest, snapshots, store)
         position = own["position"]
@@ -345,7 +343,7 @@ class CheckpointContents:
         """Whether the optimizer has quantized shards, which DCP would load back as floats."""
         if not self._objects.sharded:
             return False
-        state = tensors_in(list(self._objects.optimizer.state.values()))
+        state = tensors_in(list(self._objects.backend.optimizer_state.values()))
         return any(self._ranks.gather(any(map(is_wrapper_subclass, state))))
 
     def _state_dict(self, values: Tree) -> dict[str, Any]:
@@ -399,7 +397,7 @@ class CheckpointContents:
             state = read_optimizer(path, manifest["world_size"], ranks, objects.optimizer)
         else:
             state = training["optimizer"]
-        optimizer_state.load_state_dict(objects.optimizer, state)
+        objects.backend.load_state_dict(state)
 
     def _load_snapshots(
         self, path: Path, manifest: dict[str, Any], snapshots: Tree, store: SnapshotStore

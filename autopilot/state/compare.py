@@ -23,15 +23,20 @@ class TensorSums(NamedTuple):
 
 @torch.no_grad()
 def compare(
-    weights: Mapping[str, Tensor], snapshot: Mapping[str, Tensor], with_gradients: bool
+    weights: Mapping[str, Tensor],
+    snapshot: Mapping[str, Tensor],
+    gradient_of: Callable[[Tensor], Tensor | None] | None = None,
 ) -> dict[str, TensorSums]:
-    """The sums for each weight that the snapshot has too, with one read from each device."""
+    """The sums for each weight that the snapshot has too, with one read from each device.
+
+    Without `gradient_of` the slopes are zero.
+    """
     sums: dict[torch.device, dict[str, Tensor]] = {}
     for name, weight in weights.items():
         live, saved = private.local(weight), snapshot.get(name)
         if saved is None or not is_plain(live) or not is_plain(saved) or saved.shape != live.shape:
             continue
-        gradient = weight.grad if with_gradients else None
+        gradient = gradient_of(weight) if gradient_of else None
         sums.setdefault(live.device, {})[name] = _sums(live.detach(), saved, gradient)
     return {
         name: TensorSums(slope, distance, norm, private.local(weights[name]).numel())
@@ -116,15 +121,16 @@ class UpdateSampler:
 
     def before_update(self, step: int, rate: float, loss_scale: float) -> None:
         """Samples the weights, and the gradients as the optimizer is about to get them."""
+        gradient = self._objects.backend.gradient
         if step != self._summed_until + 1 or self._gradient_sum is None:
             self._gradient_sum = None
-            self._parameters = choose_sampled(self._objects, lambda p: p.grad is not None)
-        gradients = [p.grad for p in self._parameters]
+            self._parameters = choose_sampled(self._objects, lambda p: gradient(p) is not None)
+        gradients = list(map(gradient, self._parameters))
         usable = [g for g in gradients if g is not None and is_plain(private.local(g))]
         if not usable or len(usable) != len(gradients):
             return
         length = _sample(usable).norm() / loss_scale
-        if step == 1 or not self._objects.optimizer.state:  # there is no momentum yet
+        if step == 1 or not self._objects.backend.optimizer_state:  # there is no momentum yet
             self._gradient_sum = length
         elif self._gradient_sum is not None:
             self._gradient_sum = self._gradient_sum + length

@@ -313,13 +313,7 @@ class LiveRun:
         self.train_state.buffers.restore()
 
     def set_loss_scale(self, scale: float | None) -> None:
-        scaler = self._objects.scaler
-        if scaler is None:
-            return
-        live, growth = private.loss_scale(scaler), private.growth_tracker(scaler)
-        if live is not None and growth is not None:
-            live.fill_(scale or max(private.initial_loss_scale(scaler), 1.0))
-            growth.zero_()
+        self._objects.backend.set_loss_scale(scale)
 
     def request_checkpoint(self) -> None:
         self.checkpoint_wanted = True

@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 
 from autopilot._torch import private
 from autopilot._torch.tensors import is_wrapper_subclass, same_form, tensors_in
-from autopilot._torch.wrappers import plain_name
+from autopilot._torch.wrappers import parameters_of, plain_name
 from autopilot.mistakes.lookup import live_instances
 from autopilot.state.host_memory import MAPPED_TENSORS
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.optimizer_state import parameters_of
 
 _LEAST_SHARE = 0.1  # of the trained weights, for a part of the model whose copy is looked for
 
@@ -85,7 +84,7 @@ def model_tensors(objects: TrainingObjects) -> dict[str, Tensor]:
 
 def count_other_tensors(objects: TrainingObjects) -> int:
     """The script's live tensors, plus a constant. It needs no search: each refers to its class."""
-    ours = len(MAPPED_TENSORS) + len(tensors_in(list(objects.optimizer.state.values())))
+    ours = len(MAPPED_TENSORS) + len(tensors_in(list(objects.backend.optimizer_state.values())))
     return sum(map(sys.getrefcount, _tensor_types(objects))) - ours
 
 
@@ -153,8 +152,9 @@ def _anchors(
 ) -> list[Tensor]:
     """A few tensors of which any copy holds one. In most jobs there is none."""
     parameters = list(objects.optimized())
-    state = tensors_in(list(objects.optimizer.state.values()))
-    ours = {*map(id, parameters + state), *(id(p.grad) for p in parameters), *MAPPED_TENSORS}
+    state = tensors_in(list(objects.backend.optimizer_state.values()))
+    gradients = map(objects.backend.gradient, parameters)
+    ours = {*map(id, [*parameters, *state, *gradients]), *MAPPED_TENSORS}
     wanted = {shape for shapes in parts for shape in shapes}
     kinds = _tensor_types(objects)
     others = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from autopilot._torch import private
 from autopilot._torch import wrappers as unwrap
-from autopilot._torch.wrappers import OptimizerGroup, members_of
+from autopilot._torch.wrappers import OptimizerGroup, members_of, parameters_of, zero_shard
+from autopilot.backends.base import Backend
+from autopilot.backends.pytorch import TorchBackend
 from autopilot.errors import AutopilotError
-from autopilot.state.optimizer_state import parameters_of, zero_shard
 
 # The packages of engines that take the update over. DeepSpeed's plain optimizers are elsewhere.
 _ENGINES = {
@@ -121,6 +122,10 @@ class TrainingObjects:
     norm_by_group: bool = False
     # What the user steps where that is not `optimizer`, but is built around it, as SAM is.
     front: Optimizer | None = None
+    backend: Backend = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.backend = TorchBackend(self)
 
     @classmethod
     def of(

@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from autopilot._torch import private
 from autopilot._torch.wrappers import plain_name
-from autopilot.state import optimizer_state
 from autopilot.state.checkpoint_folder import Fingerprints, fingerprint
 from autopilot.state.host_memory import HostBuffer, bytes_needed, host_copy
 from autopilot.state.objects import TrainingObjects
@@ -41,7 +40,7 @@ def tensors_to_save(
         if isinstance(shard, Tensor):
             tensors[f"best/{name}"] = sharded_like(weights[name], shard)
     for name, parameter in objects.named_parameters().items():
-        for key, value in objects.optimizer.state.get(parameter, {}).items():
+        for key, value in objects.backend.optimizer_state.get(parameter, {}).items():
             if isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
     return tensors
@@ -96,13 +95,13 @@ def load_best(objects: TrainingObjects, path: Path) -> dict[str, Tensor]:
 
 def plain_optimizer_state(objects: TrainingObjects) -> dict[str, Any]:
     """The optimizer's state other than tensors. It is kept out of DCP, which would pickle it."""
-    optimizer = objects.optimizer
+    state = objects.backend.optimizer_state
     return {
-        "param_groups": optimizer.state_dict()["param_groups"],
+        "param_groups": objects.backend.state_dict()["param_groups"],
         "state": {
-            name: {k: v for k, v in optimizer.state[p].items() if not isinstance(v, Tensor)}
+            name: {k: v for k, v in state[p].items() if not isinstance(v, Tensor)}
             for name, p in objects.named_parameters().items()
-            if p in optimizer.state
+            if p in state
         },
     }
 
@@ -125,7 +124,7 @@ def load(objects: TrainingObjects, path: Path, plain: dict[str, Any]) -> None:
                 else torch.empty(about.size, dtype=dtype)
             )
     state_dict_loader.load(tensors, storage_reader=_Reader(path / FOLDER))
-    optimizer_state.load_state_dict(objects.optimizer, plain | {"state": state})
+    objects.backend.load_state_dict(plain | {"state": state})
 
 
 def full_tensor(like: Tensor, shard: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from autopilot._torch.tensors import size_of, tensors_in
-from autopilot._torch.wrappers import members_of
+from autopilot._torch.wrappers import members_of, zero_shard
 from autopilot.config.model import Snapshots
 from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.replicas import replicas_should_agree
@@ -23,7 +23,6 @@ from autopilot.distributed.shared_snapshots import SharedSnapshotStore, open_boa
 from autopilot.state.host_memory import HostBudget
 from autopilot.state.memory_limits import host_free
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.optimizer_state import zero_shard
 from autopilot.state.snapshots import SnapshotStore
 from autopilot.state.train_state import Tree
 

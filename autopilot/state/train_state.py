@@ -18,10 +18,10 @@ from autopilot._torch.tensors import (
     size_of,
     tensors_in,
     tensors_with_paths,
+    total_norm,
 )
-from autopilot._torch.wrappers import OptimizerGroup, delegates_of, reshard
-from autopilot.backends.gradients import total_norm
-from autopilot.state import optimizer_state
+from autopilot._torch.wrappers import OptimizerGroup, reshard
+from autopilot.backends.optimizer_state import restore_group_values
 from autopilot.state.buffers import Buffers
 from autopilot.state.host_memory import placed_like
 from autopilot.state.objects import TrainingObjects
@@ -31,9 +31,6 @@ Tree = dict[str, Any]
 # The key that is true in a view if the last `probe` failed. Such a view cannot become a snapshot.
 UNCHECKED = "unchecked"
 
-# A rollback leaves these group values alone, since the schedule stays on the loop's clock.
-# `trial_settings` puts back those that a trial's action has changed.
-_SCHEDULED = {"params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay"}
 # Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
 # changed by hand, as a teacher's are.
 _FROZEN_BASE_SHARE = 0.6
@@ -102,7 +99,8 @@ class TrainState:
         if not self._placeholders:
             return False
         self._review_placeholders()
-        spoilt = {path[0] for path in _not_finite({n: p.grad for n, p in self._owned.items()})}
+        gradients = {name: self._objects.backend.gradient(p) for name, p in self._owned.items()}
+        spoilt = {path[0] for path in _not_finite(gradients)}
         # A frozen weight has no gradient to go by, and under a scaler the first ones overflow.
         if spoilt and self._objects.scaler is None:
             spoilt |= {name for name, p in self._owned.items() if not p.requires_grad}
@@ -116,23 +114,11 @@ class TrainState:
 
     def view(self) -> Tree:
         """References to the whole live state, as of the last update."""
-        optimizer, scaler = self._objects.optimizer, self._objects.scaler
         return {
             "weights": dict(self._owned),
             "buffers": self.buffers.settled(),
-            "optimizer": optimizer_state.state_by_name(optimizer, self._owned),
-            "delegates": {
-                name: optimizer_state.state_by_name(delegate, self._owned)
-                for name, delegate in delegates_of(optimizer).items()
-            },
-            "groups": [
-                {key: value for key, value in group.items() if key not in _SCHEDULED}
-                for group in optimizer.param_groups
-            ],
+            **self._objects.backend.state_view(self._owned),
             "objects": self._read_objects(self._state_objects),
-            "scaler": [private.loss_scale(scaler), private.growth_tracker(scaler)]
-            if scaler
-            else [None, None],
             UNCHECKED: self._probe_failed,
         }
 
@@ -188,8 +174,7 @@ class TrainState:
         self.buffers.load(saved["buffers"])
         self.buffers.keep()
         if "optimizer" in saved:
-            self._load_optimizer(saved)
-            self._load_scaler(*saved["scaler"])
+            self._objects.backend.restore_state(self._owned, saved)
         for name, state in saved.get("objects", {}).items():
             if (item := self._state_objects.get(name)) is not None:
                 # A module copies from the host by itself, without a second copy on the device.
@@ -204,7 +189,7 @@ class TrainState:
             if name in saved.get("others", ()):
                 item.load_state_dict(placed_like(item.state_dict(), saved["others"][name]))
         rates = [{} if rate is None else {"lr": rate} for rate in saved["rates"]]
-        optimizer_state.restore_group_values(self._objects.optimizer, rates)
+        restore_group_values(self._objects.optimizer, rates)
 
     def _other_schedulers(self) -> dict[str, Any]:
         """Those of a group's further optimizers, which are kept in `state`."""
@@ -220,22 +205,6 @@ class TrainState:
             except Exception as error:
                 self._warn(f"state['{name}'] is left out of a snapshot: {error}")
         return states
-
-    def _load_optimizer(self, saved: Tree) -> None:
-        optimizer = self._objects.optimizer
-        optimizer_state.restore_group_values(optimizer, saved["groups"])
-        optimizer_state.restore_by_name(optimizer, self._owned, saved["optimizer"])
-        delegates = delegates_of(optimizer)
-        for name, state in saved.get("delegates", {}).items():
-            optimizer_state.restore_by_name(delegates[name], self._owned, state)
-
-    def _load_scaler(self, scale: Tensor | None, growth: Tensor | None) -> None:
-        # A snapshot from before the first scaled loss has no scale, and the present one stays.
-        if scaler := self._objects.scaler:
-            pairs = (private.loss_scale(scaler), scale), (private.growth_tracker(scaler), growth)
-            for live, saved in pairs:
-                if live is not None and saved is not None:
-                    live.copy_(saved)
 
     def _note_exemptions(self, view: Tree) -> None:
         """What is not finite from the start: masks, observers, and weights that nothing uses."""

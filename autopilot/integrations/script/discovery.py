@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from autopilot._torch import wrappers
+from autopilot._torch.wrappers import parameters_of
 from autopilot.errors import AutopilotError
-from autopilot.state.optimizer_state import parameters_of
 
 _NO_MODEL = "the tensors that it optimizes belong to no torch.nn.Module"
 

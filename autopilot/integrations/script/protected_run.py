@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from autopilot._torch.wrappers import parameters_of
 from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
 from autopilot.integrations.script.first_update import FirstUpdate
@@ -18,7 +19,6 @@ from autopilot.loop.launched import LaunchedSession
 from autopilot.loop.session import Session
 from autopilot.records import Unprotected
 from autopilot.state.objects import refuse_unserved
-from autopilot.state.optimizer_state import parameters_of
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
 

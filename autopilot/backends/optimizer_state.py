@@ -1,4 +1,4 @@
-"""Reading and restoring an optimizer's state: in place for a rollback, and whole for a resume."""
+"""Reads and restores a torch optimizer's state: in place for a rollback, and whole for a resume."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +9,16 @@ from torch.optim import Optimizer
 
 from autopilot._torch import private
 from autopilot._torch.tensors import is_wrapper_subclass, same_form
-from autopilot._torch.wrappers import MEMBERS, OptimizerGroup, split_state_dict
+from autopilot._torch.wrappers import (
+    MEMBERS,
+    OptimizerGroup,
+    parameters_of,
+    split_state_dict,
+    zero_shard,
+)
 from autopilot.state.host_memory import moved_to, restored_into
 
 StateByName = dict[str, dict[str, Any]]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order by which a state dict numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def zero_shard(optimizer: Optimizer) -> Optimizer | None:
-    """The optimizer of this rank's share, if `optimizer` is a ZeroRedundancyOptimizer."""
-    is_zero = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
-    return getattr(optimizer, "optim", None) if is_zero else None
 
 
 def state_by_name(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> StateByName:

@@ -1,0 +1,141 @@
+"""The interface through which autopilot reaches gradients, optimizer state and the loss scale.
+
+Where these live depends on the stack that trains. Plain torch keeps them in `.grad`,
+`optimizer.state` and a GradScaler, and a stack that partitions them keeps them elsewhere. The rest
+of the package asks `TrainingObjects.backend`, and names a parameter by the model's own tensor.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+GradientMarks = list[tuple[int, int] | None]
+
+
+class Layout(Protocol):
+    """What a norm over several ranks needs to know of them. `RankLayout` explains each member."""
+
+    comparisons: int
+    own_share: float
+
+    @property
+    def has_whole_gradient(self) -> bool: ...
+
+    def copies_of(self, parameter: Tensor, name: str) -> int: ...
+
+
+class Gradients(ABC):
+    """Measures and clips one update's gradients, which it holds from `collect` until `release`."""
+
+    grew = False
+    """Whether a parameter has just had its first gradient, later than the others."""
+
+    plain = False
+    """Whether the collected tensors' own norms are all that their total norm needs."""
+
+    @abstractmethod
+    def collect(self) -> list[Tensor]:
+        """Takes hold of this rank's gradients, and returns them."""
+
+    @abstractmethod
+    def norms(self) -> list[Tensor]:
+        """Norms, on the device, whose squares add up to the square of this rank's part."""
+
+    @abstractmethod
+    def exact_norm(self, measured: float) -> float:
+        """The norm of finite gradients whose squares overflowed. Otherwise `measured`."""
+
+    @abstractmethod
+    def clip(self, limit: float, norm: float, scale: float, whole: bool) -> None:
+        """Scales the gradients down to `limit`, given their unscaled `norm` over all ranks.
+
+        They still carry the loss `scale`. `whole` says that this rank measured all of the norm.
+        """
+
+    @abstractmethod
+    def release(self) -> None:
+        """Drops the references to the gradients, so that the loop can free their memory."""
+
+
+class Backend(ABC):
+    """One stack's way to read gradients, skip an update, and get and set optimizer state.
+
+    A `member` is one of the optimizers that the loop steps. None stands for all of them.
+    """
+
+    # Gradients
+
+    @abstractmethod
+    def gradients(self, layout: Layout, member: Optimizer | None = None) -> Gradients:
+        """A new gauge of the gradients, which counts each element once over the ranks."""
+
+    @abstractmethod
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """The live gradient of a parameter, if it has one. It needs no other rank."""
+
+    @abstractmethod
+    def gradient_marks(self, parameters: Iterable[Tensor]) -> GradientMarks:
+        """Values that change when a gradient is replaced, dropped or written to.
+
+        No device is read. A parameter without a gradient has None.
+        """
+
+    @abstractmethod
+    def without_gradients(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """A context in which these parameters begin with no gradient. Theirs come back after it."""
+
+    @abstractmethod
+    def drop_gradients(self) -> None:
+        """Discards what the backward passes since the last update have added up."""
+
+    # Updates
+
+    @abstractmethod
+    def skipped_step(self, member: Optimizer) -> AbstractContextManager[None]:
+        """A context in which the loop's own step changes no weight and no optimizer state."""
+
+    # Optimizer state
+
+    @property
+    @abstractmethod
+    def optimizer_state(self) -> Mapping[Tensor, dict[str, Any]]:
+        """This rank's live state of each parameter that has any. It is only for reading."""
+
+    @abstractmethod
+    def state_view(self, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+        """References to all that an update changes besides these weights, for a snapshot.
+
+        The key "optimizer" has each parameter's state by its name, any master weights included.
+        "delegates" has the same for each inner optimizer, "groups" the parameter groups' values
+        that follow no schedule, and "scaler" the state of the loss scale.
+        """
+
+    @abstractmethod
+    def restore_state(self, parameters: Mapping[str, Tensor], saved: dict[str, Any]) -> None:
+        """Puts a copy of `state_view` back, in place wherever it fits."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the optimizer's state, for a checkpoint."""
+
+    @abstractmethod
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Loads a checkpoint's optimizer state, which may hold other ranks' parts too."""
+
+    # The loss scale
+
+    @abstractmethod
+    def loss_scale(self) -> Tensor | None:
+        """The live factor on the loss. None without one, or before the first scaled loss."""
+
+    @abstractmethod
+    def set_loss_scale(self, scale: float | None) -> None:
+        """Sets it, if there is one. None stands for the scale that the run began with."""
+
+    @abstractmethod
+    def gradients_are_scaled(self, member: Optimizer | None = None) -> bool:
+        """Whether the gradients are still multiplied by the loss scale."""
