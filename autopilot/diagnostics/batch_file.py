@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopilot._torch.tensors import children, named_tensors
 from autopilot.errors import AutopilotError
+from autopilot.state.serialization import replacing
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 5
@@ -25,13 +26,10 @@ def save_batch(run_dir: Path, step: int, batch: Any, rng_state: Tensor | None) -
         raise AutopilotError(f"{MAX_FILES} batches are saved already")
     _check_size(sum(t.nbytes for _, t in named_tensors(batch) if t.layout == torch.strided))
     folder.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    try:
-        torch.save({"step": step, "batch": _plain(batch), "rng_state": rng_state}, partial)
-        _check_size(partial.stat().st_size)
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        torch.save({"step": step, "batch": _plain(batch), "rng_state": rng_state}, draft)
+        _check_size(draft.stat().st_size)
+    return path
 
 
 def _check_size(size: int) -> None:

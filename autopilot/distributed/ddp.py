@@ -4,9 +4,10 @@ In each step DDP broadcasts the buffers once and reduces every gradient bucket o
 run out of memory must still take part in both, or the others wait for ever. It contributes zeros,
 and all ranks then discard that step's gradients.
 
-Such a rank waits in `Join.__exit__`, where torch answers the collectives of the ranks that still
-train. Ours need an answer too. The waiting rank cannot know which of their passes end in an update,
-so a thread takes part in each update that comes, until every rank has joined.
+Under DDP's `join()`, a rank that has run out of batches waits in `Join.__exit__`, where torch
+answers the collectives of the ranks that still train. Ours need an answer too. The waiting rank
+cannot know which of their passes end in an update, so a thread takes part in each update that
+comes, until every rank has joined.
 """
 
 import threading

@@ -1,7 +1,6 @@
 """Communication between the ranks of a run: one small collective a step, and rare others."""
 
 import contextlib
-import math
 import os
 import time
 import uuid
@@ -16,167 +15,13 @@ import torch
 import torch.distributed as dist
 
 from autopilot._torch import private
-from autopilot.distributed.step_metrics import StepMetrics
+from autopilot.distributed.step_metrics import Combine, MetricsRow, StepMetrics, merge_facts
 from autopilot.errors import AutopilotError
 
 _WARN_AFTER_SECONDS = 30.0
 _POLL_SECONDS = 0.01
 # How often `wrap` has been called under each default process group.
 _calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
-
-def wait_for_all_ranks() -> None:
-    """Returns when every rank has called `wrap`. Raises after the default group's timeout."""
-    world = dist.group.WORLD
-    call = _calls[world] = _calls.get(world, 0) + 1
-    # torchrun's store outlives a restart, so each attempt has keys of its own.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"autopilot/wrap/{attempt}/{call}"
-    store = dist.PrefixStore(prefix, private.default_store())  # type: ignore[attr-defined]
-    limit, began = _timeout().total_seconds(), time.monotonic()
-    advice = "every rank must call autopilot.wrap, and only rank 0 prints and logs"
-    warned = False
-    try:
-        store.set(str(dist.get_rank()), "")
-        arrived = store.add("arrived", 1)
-        while arrived < dist.get_world_size():
-            if (waited := time.monotonic() - began) > limit:
-                raise AutopilotError(f"{_absent(store)} did not come in {limit:.0f} s; {advice}")
-            if waited > _WARN_AFTER_SECONDS and not warned:
-                warnings.warn(f"autopilot is waiting for {_absent(store)}; {advice}", stacklevel=1)
-                warned = True
-            time.sleep(min(max(_POLL_SECONDS, waited / 10), 1.0))
-            arrived = store.add("arrived", 0)
-    except dist.DistError as error:
-        raise AutopilotError(f"another rank has exited without calling wrap; {advice}") from error
-
-
-def new_gloo_group() -> Any:
-    """A group of all ranks on the host, with the timeout that the user gave the default group."""
-    try:
-        return dist.new_group(backend="gloo", timeout=_timeout())
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise AutopilotError(
-            f"the ranks could not connect over gloo, which autopilot needs besides NCCL ({cause}). "
-            "Set GLOO_SOCKET_IFNAME to a network interface on which they reach each other, such "
-            "as the one in NCCL_SOCKET_IFNAME"
-        ) from error
-
-
-def _timeout() -> timedelta:
-    return private.group_timeout(dist.group.WORLD) or dist.constants.default_pg_timeout
-
-
-def _absent(store: Any) -> str:
-    absent = [str(rank) for rank in range(dist.get_world_size()) if not store.check([str(rank)])]
-    return f"rank {', '.join(absent[:8])}{' and others' if absent[8:] else ''}"
-
-
-Combine = Callable[[list[float]], float]
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
-
-
-def _worst(values: list[float]) -> float:
-    return math.nan if any(map(math.isnan, values)) else max(values)
-
-
-# How each of `StepMetrics.numbers` is combined.
-_METRICS: dict[str, Combine] = {
-    "loss": _mean,
-    "lr": _worst,
-    "loss_scale": min,
-    "step_time": max,
-    "host_memory": max,
-    "device_memory": max,
-    "dead_fraction": min,
-}
-# How each of the typed fields of `StepMetrics` is combined.
-_FIELDS: dict[str, Combine] = {
-    "captured_loss": _mean,
-    "loop_clip_norm": min,
-    "rows": sum,
-    "unfrozen": max,
-    "host_free": min,
-    "device_free": min,
-    "workers": max,
-    "snapshot_interval": max,
-    "checkpoint_request": max,
-    "joined": sum,
-    "weight_norm": max,
-}
-
-
-class MergeLayout:
-    """The row of numbers that each rank sends with an update, and how the rows are combined.
-
-    A row is one flag for "has facts", then a flag for each column that is present, then the
-    columns. `metrics` are the user's that the config reads; the others do not travel.
-    """
-
-    def __init__(self, metrics: list[str], combine_norms: Combine) -> None:
-        self._metrics = dict.fromkeys(metrics, _mean) | _METRICS
-        self._metrics["grad_norm"] = combine_norms
-        self._validation = sorted({"val_loss", *metrics})
-
-    def pack(self, mine: StepMetrics) -> list[float]:
-        """This rank's row. The metrics in it are taken out of `mine`."""
-        values = [mine.numbers.pop(name, None) for name in self._metrics]
-        values += [mine.validation.pop(name, None) for name in self._validation]
-        values += [getattr(mine, name) for name in _FIELDS]
-        return [bool(mine.facts), *(v is not None for v in values), *(v or 0.0 for v in values)]
-
-    def unpack(self, rows: list[list[float]]) -> tuple[StepMetrics, list[int]]:
-        """Returns the combined measurements, and the ranks whose loss or norm stands out."""
-        width = len(rows[0]) // 2
-        columns = (
-            {rank: row[index + width] for rank, row in enumerate(rows) if row[index]}
-            for index in range(1, width + 1)
-        )
-        metrics = dict(zip(self._metrics, columns, strict=False))
-        validation = dict(zip(self._validation, columns, strict=False))
-        fields = dict(zip(_FIELDS, columns, strict=True))
-        merged = StepMetrics(
-            {name: self._metrics[name]([*by.values()]) for name, by in metrics.items() if by},
-            validation={name: _mean([*by.values()]) for name, by in validation.items() if by},
-        )
-        for name, by_rank in fields.items():
-            if by_rank:
-                setattr(merged, name, _FIELDS[name]([*by_rank.values()]))
-        if len(fields["weight_norm"]) == len(rows):
-            merged.weight_norms = [*fields["weight_norm"].values()]
-        norms = metrics["grad_norm"].values()
-        merged.gradients_differ = bool(norms) and min(norms) < (1 - 1e-4) * max(norms)
-        losses = metrics["loss"] or fields["captured_loss"]
-        return merged, _outliers(losses) or _outliers(metrics["grad_norm"])
-
-    @staticmethod
-    def any_facts(rows: list[list[float]]) -> bool:
-        return any(row[0] for row in rows)
-
-
-def merge_facts(by_rank: list[dict[str, Any]]) -> tuple[dict[str, Any], list[int]]:
-    """Returns all ranks' facts as one, and the ranks that are damaged or out of memory."""
-    merged: dict[str, Any] = {}
-    for facts in reversed(by_rank):
-        merged.update({key: value for key, value in facts.items() if value or key not in merged})
-    if ooms := [facts["oom"] for facts in by_rank if "oom" in facts]:
-        # A rank that cannot split its batch decides for all.
-        merged["oom"] = max(ooms, key=lambda oom: "obstacle" in oom)
-    return merged, [r for r, facts in enumerate(by_rank) if facts.get("damaged") or "oom" in facts]
-
-
-def _outliers(values: dict[int, float]) -> list[int]:
-    """The ranks whose value is not finite, or else the one that is far above all the others."""
-    broken = [rank for rank, value in values.items() if not math.isfinite(value)]
-    if broken or len(values) < 2:
-        return broken
-    *_, second, first = sorted(values, key=values.__getitem__)
-    return [first] if values[first] > 3 * abs(values[second]) else []
-
 
 Result = TypeVar("Result")
 
@@ -189,10 +34,10 @@ class Ranks:
         self.rank = dist.get_rank() if many else 0
         self.size = dist.get_world_size() if many else 1
         if many:
-            wait_for_all_ranks()
+            _wait_for_all_ranks()
         # A group of its own, on the host: it cannot interleave with the model's collectives.
-        self._group = new_gloo_group() if many else None
-        self._layout = MergeLayout([], max)
+        self._group = _new_gloo_group() if many else None
+        self._row = MetricsRow([], max)
         self.is_alone = False
         self.background_group: Any = None
         # What must work while other ranks are stuck or gone goes through the rendezvous store.
@@ -204,7 +49,7 @@ class Ranks:
 
     def open_background_group(self) -> None:
         """Opens a second process group, for collectives on the checkpoint thread."""
-        self.background_group = new_gloo_group() if self.size > 1 else None
+        self.background_group = _new_gloo_group() if self.size > 1 else None
 
     def close(self) -> None:
         """Lets go of the connections, so that `destroy_process_group` ends them."""
@@ -236,7 +81,7 @@ class Ranks:
             elif store.add(f"arrived-{step}", 1) == self.size:
                 store.compare_set("met", "", "yes")
             while not store.check(["met"]) and time.monotonic() < deadline:
-                time.sleep(0.01)
+                time.sleep(_POLL_SECONDS)
             return bool(store.compare_set("met", "", "no") == b"yes")
         return False
 
@@ -273,7 +118,7 @@ class Ranks:
 
     def share(self, metrics: list[str], combine_norms: Combine) -> None:
         """Sets which of the user's metrics travel. The others stay on the rank that saw them."""
-        self._layout = MergeLayout(metrics, combine_norms)
+        self._row = MetricsRow(metrics, combine_norms)
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's `value`, in the order of the ranks."""
@@ -309,14 +154,62 @@ class Ranks:
 
     def merge(self, mine: StepMetrics) -> StepMetrics:
         """Combines all ranks' measurements. Metrics that were not shared are left in `mine`."""
-        row = self._layout.pack(mine)
+        row = self._row.pack(mine)
         table = torch.empty(self.size, len(row), dtype=torch.float64, device="cpu")
         dist.all_gather(list(table), table.new_tensor(row), group=self._group)
         rows = table.tolist()
-        merged, suspects = self._layout.unpack(rows)
-        if self._layout.any_facts(rows):  # something is wrong, so this second collective is rare
+        merged, suspects = self._row.unpack(rows)
+        if any(has_facts for has_facts, *_ in rows):  # something is wrong, so this is rare
             merged.facts, damaged_ranks = merge_facts(self.gather(mine.facts))
             suspects = damaged_ranks or suspects
         if suspects and len(suspects) < self.size:
             merged.facts["rank"] = suspects[0]
         return merged
+
+
+def _wait_for_all_ranks() -> None:
+    """Returns when every rank has called `wrap`. Raises after the default group's timeout."""
+    world = dist.group.WORLD
+    call = _calls[world] = _calls.get(world, 0) + 1
+    # torchrun's store outlives a restart, so each attempt has keys of its own.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    prefix = f"autopilot/wrap/{attempt}/{call}"
+    store = dist.PrefixStore(prefix, private.default_store())  # type: ignore[attr-defined]
+    limit, began = _timeout().total_seconds(), time.monotonic()
+    advice = "every rank must call autopilot.wrap, and only rank 0 prints and logs"
+    warned = False
+    try:
+        store.set(str(dist.get_rank()), "")
+        arrived = store.add("arrived", 1)
+        while arrived < dist.get_world_size():
+            if (waited := time.monotonic() - began) > limit:
+                raise AutopilotError(f"{_absent(store)} did not come in {limit:.0f} s; {advice}")
+            if waited > _WARN_AFTER_SECONDS and not warned:
+                warnings.warn(f"autopilot is waiting for {_absent(store)}; {advice}", stacklevel=1)
+                warned = True
+            time.sleep(min(max(_POLL_SECONDS, waited / 10), 1.0))
+            arrived = store.add("arrived", 0)
+    except dist.DistError as error:
+        raise AutopilotError(f"another rank has exited without calling wrap; {advice}") from error
+
+
+def _new_gloo_group() -> Any:
+    """A group of all ranks on the host, with the timeout that the user gave the default group."""
+    try:
+        return dist.new_group(backend="gloo", timeout=_timeout())
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise AutopilotError(
+            f"the ranks could not connect over gloo, which autopilot needs besides NCCL ({cause}). "
+            "Set GLOO_SOCKET_IFNAME to a network interface on which they reach each other, such "
+            "as the one in NCCL_SOCKET_IFNAME"
+        ) from error
+
+
+def _timeout() -> timedelta:
+    return private.group_timeout(dist.group.WORLD) or dist.constants.default_pg_timeout
+
+
+def _absent(store: Any) -> str:
+    absent = [str(rank) for rank in range(dist.get_world_size()) if not store.check([str(rank)])]
+    return f"rank {', '.join(absent[:8])}{' and others' if absent[8:] else ''}"

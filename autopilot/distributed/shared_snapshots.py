@@ -1,4 +1,8 @@
-"""Keeping one copy a machine of what DDP's replicas have in common."""
+"""Snapshots of which DDP's replicas on one machine keep a single copy.
+
+The machine's first rank, the owner, holds the weights and the optimizer's state. It lists its
+copies on a board in shared memory, from which the other ranks map them when they roll back.
+"""
 
 import contextlib
 import dataclasses
@@ -17,10 +21,11 @@ from torch import Tensor
 
 from autopilot.distributed.ranks import Ranks
 from autopilot.state.host_memory import HostBudget, HostBuffer, open_memory_file, tensor_at
-from autopilot.state.snapshots import CheckpointedTensors, Key, SnapshotStore, StoredSnapshot
+from autopilot.state.snapshots import CheckpointedTensors, Key, SnapshotCopy, SnapshotStore
 from autopilot.state.train_state import UNCHECKED, Tree
 
 _WAIT_SECONDS = 1800.0  # as long as ranks wait for each other by default
+_LEAST_OWN_SHARE = 0.05  # of a rank's budgets, for its buffers and `state` objects
 
 # By key: the number of the copy, the path of its buffer, and the pickled snapshot.
 _Entries = dict[Key, tuple[int, str | None, bytes]]
@@ -49,7 +54,7 @@ class SnapshotBoard:
     def close(self) -> None:
         self._file.close()
 
-    def post(self, latest: int, held: dict[Key, tuple[int, StoredSnapshot]]) -> None:
+    def post(self, latest: int, held: dict[Key, tuple[int, SnapshotCopy]]) -> None:
         """Lists the copies that are `held`, with their numbers, now that `latest` is made."""
         known, self._entries, self._latest = self._entries, {}, latest
         for key, (number, stored) in held.items():
@@ -66,7 +71,7 @@ class SnapshotBoard:
         if self._entries.pop(key, None):
             self._write()
 
-    def find(self, key: Key, number: int) -> StoredSnapshot:
+    def find(self, key: Key, number: int) -> SnapshotCopy:
         """Maps that copy, and waits for it if the owner is still making it."""
         deadline = time.monotonic() + _WAIT_SECONDS
         while (posted := self._read())[0] < number and time.monotonic() < deadline:
@@ -75,7 +80,7 @@ class SnapshotBoard:
         held, path, data = posted[1].get(key, (None, None, b""))
         if held != number:
             raise OSError("the rank that holds this machine's copy does not have it")
-        stored: StoredSnapshot = _Unpickler(data, path).load()
+        stored: SnapshotCopy = _Unpickler(data, path).load()
         return stored
 
     def _write(self) -> None:
@@ -100,57 +105,6 @@ class SnapshotBoard:
             yield self._file.fileno()
         finally:
             fcntl.flock(self._file, fcntl.LOCK_UN)
-
-
-class _Pickler(pickle.Pickler):
-    """A pickler that stores only the place of each tensor in `buffer`."""
-
-    def __init__(self, file: io.BytesIO, buffer: HostBuffer | None) -> None:
-        super().__init__(file)
-        self._buffer = buffer
-
-    def persistent_id(self, item: Any) -> Any:
-        if self._buffer is None or type(item) is not Tensor or item.layout != torch.strided:
-            return None
-        offset = item.data_ptr() - self._buffer.address
-        inside = item.numel() and 0 <= offset < self._buffer.size
-        return (offset, tuple(item.shape), item.stride(), item.dtype) if inside else None
-
-
-class _Unpickler(pickle.Unpickler):
-    """An unpickler that finds those tensors in the owner's buffer."""
-
-    def __init__(self, data: bytes, path: str | None) -> None:
-        super().__init__(io.BytesIO(data))
-        if path is not None:
-            with Path(path).open("rb") as file:
-                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-
-    def persistent_load(self, extent: Any) -> Tensor:
-        return tensor_at(self._memory, extent)
-
-
-_LEAST_OWN_SHARE = 0.05  # of a rank's budgets, for its buffers and `state` objects
-
-
-def open_board(ranks: Ranks, neighbours: list[int]) -> SnapshotBoard | None:
-    """The board of the first of this machine's ranks. It is a collective.
-
-    Either every rank of the run gets one or none does, so that all wait for each other alike.
-    """
-    board, owner = None, neighbours[0]
-    if ranks.rank == owner:
-        with contextlib.suppress(OSError):
-            board = SnapshotBoard()
-    address = ranks.gather(board and board.address)[owner]
-    if address and ranks.rank != owner:
-        with contextlib.suppress(OSError):
-            board = SnapshotBoard(address)
-    reached = ranks.gather(board is not None)
-    if board is not None and not all(reached):
-        board.close()
-        return None
-    return board
 
 
 class SharedSnapshotStore(SnapshotStore):
@@ -255,7 +209,7 @@ class SharedSnapshotStore(SnapshotStore):
         if self._common is not None:
             self._common.offer_checkpoint(tensors)
 
-    def extend(self, weights: dict[str, torch.Tensor]) -> None:
+    def extend(self, weights: dict[str, Tensor]) -> None:
         self._extend([key for key in self._held if key not in self._numbers], weights)
         if self._common is not None:
             self._common.extend(weights)
@@ -294,3 +248,51 @@ class SharedSnapshotStore(SnapshotStore):
                 if (stored := common.stored(key))
             }
             self._board.post(self._copies, held)
+
+
+def open_board(ranks: Ranks, neighbours: list[int]) -> SnapshotBoard | None:
+    """The board of the first of this machine's ranks. It is a collective.
+
+    Either every rank of the run gets one or none does, so that all wait for each other alike.
+    """
+    board, owner = None, neighbours[0]
+    if ranks.rank == owner:
+        with contextlib.suppress(OSError):
+            board = SnapshotBoard()
+    address = ranks.gather(board and board.address)[owner]
+    if address and ranks.rank != owner:
+        with contextlib.suppress(OSError):
+            board = SnapshotBoard(address)
+    reached = ranks.gather(board is not None)
+    if board is not None and not all(reached):
+        board.close()
+        return None
+    return board
+
+
+class _Pickler(pickle.Pickler):
+    """A pickler that stores only the place of each tensor in `buffer`."""
+
+    def __init__(self, file: io.BytesIO, buffer: HostBuffer | None) -> None:
+        super().__init__(file)
+        self._buffer = buffer
+
+    def persistent_id(self, item: Any) -> Any:
+        if self._buffer is None or type(item) is not Tensor or item.layout != torch.strided:
+            return None
+        offset = item.data_ptr() - self._buffer.address
+        inside = item.numel() and 0 <= offset < self._buffer.size
+        return (offset, tuple(item.shape), item.stride(), item.dtype) if inside else None
+
+
+class _Unpickler(pickle.Unpickler):
+    """An unpickler that finds those tensors in the owner's buffer."""
+
+    def __init__(self, data: bytes, path: str | None) -> None:
+        super().__init__(io.BytesIO(data))
+        if path is not None:
+            with Path(path).open("rb") as file:
+                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def persistent_load(self, extent: Any) -> Tensor:
+        return tensor_at(self._memory, extent)

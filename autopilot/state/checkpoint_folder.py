@@ -17,13 +17,14 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
 from autopilot.records import from_plain, to_plain
-from autopilot.state.serialization import load_file
+from autopilot.state.serialization import load_file, replacing
 
 FORMAT = 2
 MODEL = "model.pt"
 TRAINING = "training.pt"
 BEST = "best.pt"
-_FILE_NAME = "manifest.json"
+_MANIFEST = "manifest.json"
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 Fingerprints = dict[str, dict[str, int]]  # by each file's path inside the checkpoint
 
@@ -35,7 +36,7 @@ class _Strict(BaseModel):
 
 
 class _Layout(_Strict):
-    """What `model_state.describe_layout` returns, and the same for each rank where they differ."""
+    """What `describe_layout` returns, and the same for each rank where they differ."""
 
     shapes: dict[str, list[int]]
     optimizer: str
@@ -51,68 +52,10 @@ class _Manifest(_Strict):
     snapshot_due_at: NonNegativeInt
     world_size: PositiveInt
     sharded: bool
-    rank_files: list[Literal["weights", "optimizer", "best", "objects"]] = []
+    rank_files: list[Literal["weights", "optimizer", "best", "objects", "averages"]] = []
     layout: _Layout
     engine: dict[str, Any]
     files: Fingerprints
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    stored = {"format": FORMAT, "checkpoint": to_plain(manifest)}
-    with (folder / _FILE_NAME).open("w") as file:
-        json.dump({"crc32": _crc(stored), **stored}, file)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def read_manifest(folder: Path, step: int) -> dict[str, Any]:
-    """Raises `ValueError` if it is damaged, and `AutopilotError` if it is of a later release."""
-    stored = json.loads((folder / _FILE_NAME).read_text())
-    if not isinstance(stored, dict) or stored.pop("crc32", None) != _crc(stored):
-        raise ValueError(f"{_FILE_NAME} fails its checksum")
-    if type(stored.get("format")) is not int or stored["format"] < 1:
-        raise ValueError(f"{_FILE_NAME} states no format")
-    if stored["format"] > FORMAT:
-        raise AutopilotError(
-            f"{folder} has format {stored['format']} and this release reads up to {FORMAT}: "
-            "upgrade torch-autopilot"
-        )
-    manifest: dict[str, Any] = from_plain(stored.get("checkpoint"))
-    try:
-        read = _Manifest.model_validate(manifest)
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"])) or "checkpoint"
-        raise ValueError(f"'{where}' in {_FILE_NAME} is missing or invalid") from None
-    if read.step != step:
-        raise ValueError(f"{_FILE_NAME} is of step {read.step}")
-    _check_file_list(read)
-    return manifest
-
-
-def fingerprint(path: Path) -> dict[str, int]:
-    crc = size = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            crc, size = zlib.crc32(chunk, crc), size + len(chunk)
-    return {"bytes": size, "crc32": crc}
-
-
-def _check_file_list(read: _Manifest) -> None:
-    for path in map(PurePosixPath, read.files):
-        if path.is_absolute() or ".." in path.parts:
-            raise ValueError(f"{_FILE_NAME} lists a file outside the checkpoint")
-    needed = [TRAINING] if read.sharded or "weights" in read.rank_files else [TRAINING, MODEL]
-    if read.rank_files:
-        needed += [f"rank-{rank}.pt" for rank in range(min(read.world_size, len(read.files) + 1))]
-    if missing := [name for name in needed if name not in read.files]:
-        raise ValueError(f"{_FILE_NAME} does not list {missing[0]}")
-
-
-def _crc(body: Any) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
-
-
-_NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 
 class CheckpointDirectory:
@@ -129,7 +72,9 @@ class CheckpointDirectory:
 
     def listed(self) -> list[Path]:
         """The checkpoints, oldest first."""
-        names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*")))
+        names = filter(
+            None, (_CHECKPOINT_NAME.fullmatch(path.name) for path in self._folder.glob("step-*"))
+        )
         return [self._folder / m[0] for m in sorted(names, key=lambda m: (int(m[1]), not m[2]))]
 
     def newest_step(self) -> int:
@@ -155,7 +100,7 @@ class CheckpointDirectory:
         files = {
             name: known.get(name) or fingerprint(draft / name) for name in sorted({*names, *known})
         }
-        write_manifest(draft, {**manifest, "files": files})
+        _write_manifest(draft, {**manifest, "files": files})
         final = self._folder / f"step-{manifest['step']:09d}"
         replaced = final.with_name(f"{final.name}-replaced")  # stays usable until `final` is back
         if final.exists():
@@ -204,14 +149,10 @@ class CheckpointDirectory:
 
     def _publish_best(self, source: Path) -> None:
         # A copy and not a link: whoever overwrites it must not ruin the checkpoint.
-        partial = self._folder / f"partial-{BEST}"
-        try:
-            shutil.copyfile(source, partial)
-            with partial.open("r+b") as file:
+        with replacing(self._run_dir / BEST, self._folder) as draft:
+            shutil.copyfile(source, draft)
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
-            partial.replace(self._run_dir / BEST)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _discard(self, path: Path) -> None:
         doomed = path.with_name(f"partial-old-{path.name}")  # so that half of one is never listed
@@ -220,13 +161,73 @@ class CheckpointDirectory:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
+def rank_file(rank: int) -> str:
+    """The name of the file with what only that rank has."""
+    return f"rank-{rank}.pt"
+
+
+def fingerprint(path: Path) -> dict[str, int]:
+    crc = size = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            crc, size = zlib.crc32(chunk, crc), size + len(chunk)
+    return {"bytes": size, "crc32": crc}
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    stored = {"format": FORMAT, "checkpoint": to_plain(manifest)}
+    with (folder / _MANIFEST).open("w") as file:
+        json.dump({"crc32": _crc(stored), **stored}, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _read_manifest(folder: Path, step: int) -> dict[str, Any]:
+    """Raises `ValueError` if it is damaged, and `AutopilotError` if it is of a later release."""
+    stored = json.loads((folder / _MANIFEST).read_text())
+    if not isinstance(stored, dict) or stored.pop("crc32", None) != _crc(stored):
+        raise ValueError(f"{_MANIFEST} fails its checksum")
+    if type(stored.get("format")) is not int or stored["format"] < 1:
+        raise ValueError(f"{_MANIFEST} states no format")
+    if stored["format"] > FORMAT:
+        raise AutopilotError(
+            f"{folder} has format {stored['format']} and this release reads up to {FORMAT}: "
+            "upgrade torch-autopilot"
+        )
+    manifest: dict[str, Any] = from_plain(stored.get("checkpoint"))
+    try:
+        read = _Manifest.model_validate(manifest)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"])) or "checkpoint"
+        raise ValueError(f"'{where}' in {_MANIFEST} is missing or invalid") from None
+    if read.step != step:
+        raise ValueError(f"{_MANIFEST} is of step {read.step}")
+    _check_file_list(read)
+    return manifest
+
+
+def _check_file_list(read: _Manifest) -> None:
+    for path in map(PurePosixPath, read.files):
+        if path.is_absolute() or ".." in path.parts:
+            raise ValueError(f"{_MANIFEST} lists a file outside the checkpoint")
+    needed = [TRAINING] if read.sharded or "weights" in read.rank_files else [TRAINING, MODEL]
+    if read.rank_files:
+        needed += [rank_file(rank) for rank in range(min(read.world_size, len(read.files) + 1))]
+    if missing := [name for name in needed if name not in read.files]:
+        raise ValueError(f"{_MANIFEST} does not list {missing[0]}")
+
+
+def _crc(body: Any) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+
+
 def _step_of(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
 def _manifest_or_problem(path: Path) -> tuple[dict[str, Any], str | None]:
     try:
-        return read_manifest(path, _step_of(path)), None
+        return _read_manifest(path, _step_of(path)), None
     except AutopilotError:
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Copies of the training state in host memory, and the one budget over them."""
+"""Copying tensors to host memory and back, and the one budget over the memory that takes."""
 
 import contextlib
 import copy
@@ -32,16 +32,13 @@ _SLACK = 1.25  # a spare buffer serves a copy that is this much smaller
 _LINUX = sys.platform == "linux"
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
+_SCALARS = (int, float, bool, str, type(None))
 
 # Where a tensor lies in a buffer: its offset in bytes, shape, strides and dtype.
 Extent = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 # Every tensor of `tensor_at`, by id, so that a snapshot is never taken for a copy of the script's.
 MAPPED_TENSORS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def open_memory_file(name: str) -> int:
@@ -165,9 +162,6 @@ class HostBudget:
         return best
 
 
-_SCALARS = (int, float, bool, str, type(None))
-
-
 def host_copy(tree: Any, buffer: HostBuffer | None = None) -> Any:
     """A deep copy in host memory: in `buffer`, which must have `bytes_needed`, if one is given.
 
@@ -178,7 +172,7 @@ def host_copy(tree: Any, buffer: HostBuffer | None = None) -> Any:
 
 def bytes_needed(tree: Any) -> int:
     """The size of a buffer that holds a copy of `tree`."""
-    return sum([aligned(plain.nbytes) for plain in _dense_parts(tensors_in(tree))])
+    return sum([_aligned(plain.nbytes) for plain in _dense_parts(tensors_in(tree))])
 
 
 class HostCopy:
@@ -219,7 +213,7 @@ class HostCopy:
 
     def has_room_for(self, tree: Any) -> bool:
         rest = (t for t in _dense_parts(tensors_in(tree)) if id(t) not in self._begun)
-        needed = self._used + sum(aligned(tensor.nbytes) for tensor in rest)
+        needed = self._used + sum(_aligned(tensor.nbytes) for tensor in rest)
         return self.buffer is None or needed <= self.buffer.size
 
     @torch.no_grad()
@@ -265,24 +259,8 @@ class HostCopy:
         shape, strides = source.shape, _dense_strides(source)
         if self.buffer is None:
             return torch.empty_strided(shape, strides, dtype=source.dtype, device="cpu")
-        offset, self._used = self._used, self._used + aligned(source.nbytes)
+        offset, self._used = self._used, self._used + _aligned(source.nbytes)
         return self.buffer.tensor((offset, shape, strides, source.dtype))
-
-
-def _is_dense(plain: Tensor) -> bool:
-    return plain.layout == torch.strided and not plain.is_quantized and plain.numel() > 0
-
-
-def _dense_parts(tensors: list[Tensor]) -> list[Tensor]:
-    return [plain for tensor in tensors for plain in plain_tensors(tensor) if _is_dense(plain)]
-
-
-def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides of a copy in the same memory format that has neither gaps nor overlaps."""
-    if tensor.is_contiguous():
-        return tensor.stride()
-    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-    return torch.empty_like(like).stride()
 
 
 def placed_like(live: Any, saved: Any) -> Any:
@@ -315,3 +293,23 @@ def moved_to(device: torch.device, tensor: Tensor) -> Tensor:
 def _parts(item: Any) -> Any:
     # Other containers are copied whole, since a shallow copy of one may share its contents.
     return children(item) if isinstance(item, dict | list | tuple) else None
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _is_dense(plain: Tensor) -> bool:
+    return plain.layout == torch.strided and not plain.is_quantized and plain.numel() > 0
+
+
+def _dense_parts(tensors: list[Tensor]) -> list[Tensor]:
+    return [plain for tensor in tensors for plain in plain_tensors(tensor) if _is_dense(plain)]
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of a copy in the same memory format that has neither gaps nor overlaps."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(like).stride()

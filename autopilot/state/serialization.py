@@ -1,10 +1,12 @@
 """Saving state to files that load with `weights_only=True`, so that no pickled code runs."""
 
+import contextlib
 import copy
 import io
 import os
 import pickle
 from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,26 @@ _TAG = "__autopilot__"
 _SAFE = (int, float, bool, str, bytes, type(None), complex, torch.dtype, torch.device, torch.Size)
 
 
-def save_file(tree: Any, path: Path, durable: bool = True) -> None:
-    """Writes `tree`, or leaves no file. A `durable` one has reached the disk on return."""
+@contextlib.contextmanager
+def replacing(path: Path, draft_folder: Path | None = None) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path`, so that no one sees half a file."""
+    draft = (draft_folder or path.parent) / f"partial-{path.name}"
     try:
-        with path.open("wb") as file:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_file(tree: Any, path: Path, durable: bool = True) -> None:
+    """Writes `tree` whole or not at all. A `durable` file has reached the disk on return."""
+    try:
+        with replacing(path) as draft, draft.open("wb") as file:
             torch.save(pack(tree), file)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
     except BaseException as error:
-        path.unlink(missing_ok=True)
         # torch reports a full disk as a failed check of its own, with the real error behind it.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None

@@ -26,12 +26,15 @@ from autopilot.state.host_memory import HostBudget, HostBuffer, HostCopy, bytes_
 from autopilot.state.serialization import load_file, save_file
 from autopilot.state.train_state import UNCHECKED, Tree
 
+Key = int | str  # a step, "best" or "trial"
+
 _REMAINDER_BYTES = 1 << 20  # what a snapshot in a checkpoint's files may hold besides
+_NO_ROOM = "neither snapshots.memory_mb nor snapshots.disk_mb has room for a copy"
 
 
 @dataclass(slots=True)
-class StoredSnapshot:
-    """A stored tree, and the memory and files that it takes up."""
+class SnapshotCopy:
+    """One snapshot's tensors, and the memory and files that they take up."""
 
     content: Tree | Path
     buffer: HostBuffer | None = None
@@ -63,6 +66,11 @@ class StoredSnapshot:
             self.borrowed = {path: (links[file], at) for path, (file, at) in self.borrowed.items()}
             self.disk_bytes = size
 
+    def delete_files(self) -> None:
+        for path in self.own_files:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
 
 class CheckpointedTensors:
     """Where a checkpoint that has just been written from the live tensors holds each of them."""
@@ -75,7 +83,7 @@ class CheckpointedTensors:
             if _is_ordinary(tensor)
         }
 
-    def as_snapshot(self, tree: Tree) -> StoredSnapshot | None:
+    def as_snapshot(self, tree: Tree) -> SnapshotCopy | None:
         """A snapshot of `tree` that refers to those files, if they hold nearly all of it."""
         live = dict(tensors_with_paths(tree))
         places = {p: self._places.get(_identity(t)) for p, t in live.items() if _is_ordinary(t)}
@@ -83,7 +91,7 @@ class CheckpointedTensors:
         remainder = _replaced(tree, dict.fromkeys(borrowed))
         if not borrowed or size_of(tensors_in(remainder)) > _REMAINDER_BYTES:
             return None
-        snapshot = StoredSnapshot(host_copy(remainder), borrowed=borrowed)
+        snapshot = SnapshotCopy(host_copy(remainder), borrowed=borrowed)
         stored = dict(tensors_with_paths(snapshot.read()))
         # The loop has run a pass since, and a write through `.data` leaves no other mark.
         unchanged = all(
@@ -92,28 +100,6 @@ class CheckpointedTensors:
             for mine, theirs in zip_chunks(live[path], stored[path])
         )
         return snapshot if unchanged else None
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    wraps = private.is_dtensor(tensor) or private.inner_tensors(tensor) is not None
-    return tensor.layout == torch.strided and not (wraps or tensor.is_meta)
-
-
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _replaced(tree: Any, values: dict[KeyPath, Any], path: KeyPath = ()) -> Any:
-    if path in values:
-        return values[path]
-    if isinstance(tree, Tensor) or (parts := children(tree)) is None:
-        return tree
-    return rebuild(tree, {k: _replaced(part, values, (*path, k)) for k, part in parts.items()})
-
-
-Key = int | str  # a step, "best" or "trial"
-
-_NO_ROOM = "neither snapshots.memory_mb nor snapshots.disk_mb has room for a copy"
 
 
 class SnapshotStore:
@@ -132,7 +118,7 @@ class SnapshotStore:
         self.disk_limit = disk_limit
         self._folder = folder
         self._warn = warn
-        self._held: dict[Key, StoredSnapshot] = {}
+        self._held: dict[Key, SnapshotCopy] = {}
         self._begun: HostCopy | None = None
         self._checkpointed: CheckpointedTensors | None = None
         shutil.rmtree(folder, ignore_errors=True)  # left by a killed process
@@ -175,7 +161,7 @@ class SnapshotStore:
     def is_on_disk(self, key: Key) -> bool:
         return key in self._held and self._held[key].buffer is None
 
-    def stored(self, key: Key) -> StoredSnapshot | None:
+    def stored(self, key: Key) -> SnapshotCopy | None:
         return self._held.get(key)
 
     def drop(self, key: Key) -> None:
@@ -221,7 +207,7 @@ class SnapshotStore:
     def stop_sharing(self) -> None:
         """From now on this rank keeps whole snapshots, as it does unless a subclass shares them."""
 
-    def extend(self, weights: dict[str, torch.Tensor]) -> None:
+    def extend(self, weights: dict[str, Tensor]) -> None:
         """Adds weights that are new or newly unfrozen, and so untrained, to every snapshot."""
         self._extend([*self._held], weights)
 
@@ -244,7 +230,7 @@ class SnapshotStore:
         with contextlib.suppress(OSError):
             self._folder.parent.rmdir()
 
-    def _extend(self, keys: list[Key], weights: dict[str, torch.Tensor]) -> None:
+    def _extend(self, keys: list[Key], weights: dict[str, Tensor]) -> None:
         def with_new_weights(tree: Tree) -> Tree:
             # A new layer may have the name of the one that it replaces.
             state = {n: own for n, own in tree.get("optimizer", {}).items() if n not in weights}
@@ -263,7 +249,7 @@ class SnapshotStore:
             return
         with contextlib.suppress(Exception):  # then it is lost, as a rollback will find
             tree = old.read()
-            self._delete_files(old)  # what is mapped stays readable
+            old.delete_files()  # what is mapped stays readable
             self._put(key, change(tree))
         if old.buffer is not None:
             self.memory.give_back(old.buffer)
@@ -279,7 +265,7 @@ class SnapshotStore:
         except Exception as error:
             self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
 
-    def _store(self, key: Key, tree: Tree, size: int) -> StoredSnapshot | None:
+    def _store(self, key: Key, tree: Tree, size: int) -> SnapshotCopy | None:
         if stored := self._in_memory(tree, size, may_continue=isinstance(key, int)):
             return stored
         room = self.disk_limit - self.bytes_on_disk
@@ -293,9 +279,9 @@ class SnapshotStore:
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{key}.pt"
         save_file(tree, path, durable=False)
-        return StoredSnapshot(path, own_files=[path], disk_bytes=path.stat().st_size)
+        return SnapshotCopy(path, own_files=[path], disk_bytes=path.stat().st_size)
 
-    def _in_memory(self, tree: Tree, size: int, may_continue: bool) -> StoredSnapshot | None:
+    def _in_memory(self, tree: Tree, size: int, may_continue: bool) -> SnapshotCopy | None:
         copier = self._begun if may_continue else None
         if copier is not None and copier.has_room_for(tree):
             buffer, self._begun = copier.buffer, None
@@ -307,7 +293,7 @@ class SnapshotStore:
         if buffer is None:
             return None
         try:
-            return StoredSnapshot(copier.of(tree), buffer)
+            return SnapshotCopy(copier.of(tree), buffer)
         except BaseException:
             self.memory.give_back(buffer)
             raise
@@ -333,13 +319,24 @@ class SnapshotStore:
         if (held := self._held.pop(key, None)) is not None:
             self._free(held)
 
-    def _free(self, held: StoredSnapshot) -> None:
-        self._delete_files(held)
+    def _free(self, held: SnapshotCopy) -> None:
+        held.delete_files()
         if held.buffer is not None:
             self.memory.give_back(held.buffer)
 
-    @staticmethod
-    def _delete_files(held: StoredSnapshot) -> None:
-        for path in held.own_files:
-            with contextlib.suppress(OSError):
-                path.unlink()
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    wraps = private.is_dtensor(tensor) or private.inner_tensors(tensor) is not None
+    return tensor.layout == torch.strided and not (wraps or tensor.is_meta)
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _replaced(tree: Any, values: dict[KeyPath, Any], path: KeyPath = ()) -> Any:
+    if path in values:
+        return values[path]
+    if isinstance(tree, Tensor) or (parts := children(tree)) is None:
+        return tree
+    return rebuild(tree, {k: _replaced(part, values, (*path, k)) for k, part in parts.items()})

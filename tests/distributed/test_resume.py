@@ -139,3 +139,26 @@ def test_a_hung_loader_under_torchrun_is_restarted_and_finishes():
     assert records("run", Start)[1].step > 0
     assert launch.ending("run").step == 96
     launch.verified("run")
+
+
+def sharded_average():
+    def train(run_dir, steps):
+        job = Job("fsdp", batch_norm=False)
+        average = [p.detach().clone() for p in job.plain.parameters()]
+
+        def update_average(step, x, y):
+            for mine, parameter in zip(average, job.plain.parameters(), strict=True):
+                mine.lerp_(parameter.detach(), 0.1)
+
+        with job.wrap(run_dir, resume=True, checkpoint={"every_steps": 4}) as pilot:
+            began_at = pilot.steps
+            job.train(steps, update_average)
+        return began_at
+
+    train("run", 12)
+    assert "averages" in torch.load("run/checkpoints/step-000000012/rank-0.pt")
+    assert train("run", 14) == 12
+
+
+def test_a_sharded_run_with_a_weight_average_resumes():
+    assert cluster.run(2, sharded_average) == [0, 0]
