@@ -18,9 +18,8 @@ from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.loop_clip import ClipRecord, LoopClip
 from autopilot.loop.loss_capture import LossCapture
 from autopilot.loop.memory import MemoryGauge
-from autopilot.state.buffers import variance_growth
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.train_state import TrainState, Tree
+from autopilot.state.train_state import TrainState, Tree, variance_growth
 
 _MEMORY_EVERY = 20  # steps
 _EARLY_STEPS = 1000

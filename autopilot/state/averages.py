@@ -16,15 +16,13 @@ from torch import Tensor
 from autopilot._torch import private
 from autopilot._torch.tensors import (
     copy_data,
-    extremes,
     is_wrapper_subclass,
-    read_all,
     same_form,
     tensors_in,
 )
 from autopilot.state import model_copies
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.train_state import TrainState, Tree
+from autopilot.state.train_state import TrainState, Tree, not_finite
 
 _ELEMENTS = 64  # sampled of each of three tensors
 _FIRST_REVIEW = 4  # updates after a search; many averages begin by copying the model
@@ -33,7 +31,7 @@ _SEARCH_BACKOFF = 4  # the run must become this many times longer before the nex
 _ROUNDINGS = 4  # that one update of an average may differ by from the exact result
 
 
-class _Copy:
+class _WatchedCopy:
     """A copy of the model, with samples of it and of the model from one update to the next."""
 
     def __init__(self, match: model_copies.Match, model: dict[str, Tensor], trained: set[int]):
@@ -81,7 +79,7 @@ class _Copy:
         self.seen = dict(zip(steps, zip(own, model, strict=True), strict=True))
         del self._samples[:-1]
 
-    def review(self, others: list["_Copy"]) -> bool:
+    def review(self, others: list["_WatchedCopy"]) -> bool:
         """Notes what the samples show, and returns whether it has moved as an average does."""
         strange = 0
         steps = list(self.seen)
@@ -124,9 +122,8 @@ class WeightAverages:
         self, objects: TrainingObjects, train_state: TrainState, warn: Callable[[str], None]
     ) -> None:
         self._objects, self._train_state, self._warn = objects, train_state, warn
-        self._copies: list[_Copy] = []
-        self.resumed: Tree = {}
-        """A checkpoint's averages, each of which is loaded once its copy has been found."""
+        self._copies: list[_WatchedCopy] = []
+        self.resumed: Tree = {}  # a checkpoint's averages, loaded once their copies are found
         self._step = 0
         self._review_due: float = 0
         self._new = False  # the latest search has not been followed by a review
@@ -139,7 +136,7 @@ class WeightAverages:
         self._watched += 1
         if not self._copies and step < self._review_due:
             return
-        with self._guarded():
+        with self._turned_off_by_errors():
             self._copies = [copy for copy in self._copies if copy.holder.is_alive()]
             if step >= self._review_due or snapshot_due:
                 self._review()
@@ -152,13 +149,13 @@ class WeightAverages:
     def view(self) -> Tree:
         """The part of a snapshot that holds the averages, as references."""
         saved = {}
-        with self._guarded():
+        with self._turned_off_by_errors():
             saved = {copy.name: self._followers(copy) for copy in self._copies if copy.name}
         return {"averages": saved} if saved else {}
 
     def before_rollback(self) -> bool:
         """Has a last look while the model is as the averages saw it. Returns whether it is NaN."""
-        with self._guarded():
+        with self._turned_off_by_errors():
             self._review()
             known = list(self._copies)
             self._search()
@@ -168,7 +165,7 @@ class WeightAverages:
 
     def load(self, saved: Tree, model_was_damaged: bool = False) -> None:
         """Restores a copy of `view()`, after the model. What that lacks starts from the model."""
-        with self._guarded():
+        with self._turned_off_by_errors():
             for copy in self._copies:
                 if copy.name:
                     self._restore(copy, saved.get("averages", {}).get(copy.name, {}))
@@ -177,7 +174,7 @@ class WeightAverages:
                 if copy.was_finite and copy.resembles_model and self._is_damaged(copy):
                     self._restore(copy, {})
 
-    def _undecided(self) -> list[_Copy]:
+    def _undecided(self) -> list[_WatchedCopy]:
         return [c for c in self._copies if not (c.name or c.in_snapshots or c.unrelated)]
 
     def _may_have_new_copy(self) -> bool:
@@ -199,7 +196,7 @@ class WeightAverages:
             }
             for match in matches:
                 try:
-                    copy = _Copy(match, model, trained)
+                    copy = _WatchedCopy(match, model, trained)
                     copy.sample(self._step)
                     places = {private.local(t).data_ptr() for t in self._followers(copy).values()}
                     copy.in_snapshots = places <= held
@@ -211,7 +208,7 @@ class WeightAverages:
                 self._new, self._review_due = True, self._step + _FIRST_REVIEW
         self._tensor_count = model_copies.count_other_tensors(objects)
 
-    def _sample(self, copies: list[_Copy]) -> None:
+    def _sample(self, copies: list[_WatchedCopy]) -> None:
         for copy in copies:
             try:
                 if not copy.unrelated:
@@ -236,7 +233,7 @@ class WeightAverages:
         for copy in self._copies:
             copy.seen = {}  # these tensors would count as the script's, and bring on a search
 
-    def _accept(self, average: _Copy) -> None:
+    def _accept(self, average: _WatchedCopy) -> None:
         taken = {copy.name for copy in self._copies}
         names = (f"{average.prefix}average {number}" for number in range(len(self._copies)))
         average.name = next(name for name in names if name not in taken)
@@ -244,7 +241,7 @@ class WeightAverages:
         if (saved and not average.was_resumed) or average.has_discarded_steps:
             self._restore(average, saved)
 
-    def _followers(self, copy: _Copy) -> dict[str, Tensor]:
+    def _followers(self, copy: _WatchedCopy) -> dict[str, Tensor]:
         """Its tensors that can change, by the names of the model's, or else by its own keys."""
         parameters, owned = self._objects.named_parameters(), self._train_state.owned
         return {
@@ -253,12 +250,12 @@ class WeightAverages:
             if (name := copy.sources.get(key)) in owned or name not in parameters
         }
 
-    def _restore(self, copy: _Copy, saved: dict[str, Tensor]) -> None:
-        spoilt = _not_finite(saved)
+    def _restore(self, copy: _WatchedCopy, saved: dict[str, Tensor]) -> None:
+        damaged = _not_finite(saved)
         restored = self._train_state.owned | self._train_state.buffers.live()
         for key, tensor in copy.holder.tensors().items():
             name = copy.sources.get(key) or f"({key})"
-            if name in saved and name not in spoilt:
+            if name in saved and name not in damaged:
                 value = saved[name]
             elif name in restored:
                 value = restored[name]
@@ -268,14 +265,14 @@ class WeightAverages:
                 with torch.inference_mode(tensor.is_inference()):
                     copy_data(tensor.data, value)
 
-    def _is_damaged(self, copy: _Copy) -> bool:
+    def _is_damaged(self, copy: _WatchedCopy) -> bool:
         """Whether it is not finite somewhere that the model is."""
         model = model_copies.model_tensors(self._objects)
-        spoilt = _not_finite(self._followers(copy)) & model.keys()
-        return bool(spoilt - _not_finite({name: model[name] for name in spoilt}))
+        damaged = _not_finite(self._followers(copy)) & model.keys()
+        return bool(damaged - _not_finite({name: model[name] for name in damaged}))
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _turned_off_by_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -300,7 +297,4 @@ def _equal(values: Tensor, other: Tensor) -> bool:
 
 
 def _not_finite(tensors: dict[str, Tensor]) -> set[str]:
-    local = {name: private.local(tensor) for name, tensor in tensors.items()}
-    floats = {name: t for name, t in local.items() if t.is_floating_point() and t.numel()}
-    ends = read_all([extremes(tensor) for tensor in floats.values()])
-    return {name for name, pair in zip(floats, ends, strict=True) if not math.isfinite(sum(pair))}
+    return {name for name, *_ in not_finite(tensors)}

@@ -27,13 +27,12 @@ from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
 from autopilot.state.averages import WeightAverages
-from autopilot.state.buffers import Buffers
 from autopilot.state.checkpoint_folder import BEST, MODEL, TRAINING, Fingerprints, fingerprint
 from autopilot.state.host_memory import host_copy, placed_like
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file, pack, save_file
 from autopilot.state.snapshots import SnapshotStore
-from autopilot.state.train_state import TrainState, Tree, follows_data
+from autopilot.state.train_state import Buffers, TrainState, Tree, follows_data
 
 OTHER_OPTIMIZERS = "other_optimizers"
 

@@ -28,81 +28,6 @@ _ENGINES = {
     "megatron.optimizer": "Megatron-LM",
     "torch_xla": "XLA",
 }
-
-
-def refuse_engines(model: nn.Module, optimizers: Iterable[Any]) -> None:
-    """Raises `AutopilotError` if an engine has wrapped these objects, or is calling us.
-
-    An engine that is set up after `wrap` shows only at the first update, so call it again then.
-    """
-    kinds = {type(item) for item in (model, *optimizers)}
-    modules = [base.__module__ for kind in kinds for base in kind.__mro__]
-    frame = inspect.currentframe()
-    while frame is not None:
-        modules.append(str(frame.f_globals.get("__name__")))
-        frame = frame.f_back
-    for parameter in model.parameters():
-        if parameter.device.type == "xla":
-            modules.append("torch_xla")
-        if hasattr(parameter, "ds_id"):  # ZeRO-3 has partitioned it
-            modules.append("deepspeed.runtime")
-    for package, engine in _ENGINES.items():
-        if any(f"{module}.".startswith(f"{package}.") for module in modules):
-            raise AutopilotError(
-                f"autopilot cannot serve {engine}: it reduces and applies the gradients out of "
-                "autopilot's sight, so an update could be neither judged nor undone"
-            )
-
-
-def refuse_unserved(model: nn.Module, optimizer: Optimizer) -> None:
-    """Raises `AutopilotError` where guarding this pair would give a wrong result."""
-    if reason := _optimizer_obstacle(optimizer) or _model_obstacle(model, optimizer):
-        raise AutopilotError(reason)
-
-
-def _optimizer_obstacle(optimizer: Optimizer) -> str | None:
-    kind = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure and closure.default is inspect.Parameter.empty:
-        return (
-            f"{kind} needs a closure, which it evaluates several times inside one update, so "
-            "there is no gradient to judge beforehand; autopilot cannot guard it"
-        )
-    if not private.takes_step_hooks(optimizer):
-        return (
-            f"{kind} does not call torch.optim.Optimizer.__init__, so its step() runs no hooks "
-            "and autopilot cannot see or withhold an update"
-        )
-    if private.zero_overlaps_with_ddp(optimizer):
-        return (
-            f"{kind} with overlap_with_ddp=True updates the weights during the backward pass, "
-            "before autopilot can judge the gradients; set it to False"
-        )
-    return None
-
-
-def _model_obstacle(model: nn.Module, optimizer: Optimizer) -> str | None:
-    parameters = parameters_of(optimizer)
-    if not {id(p) for p in model.parameters()} & {id(p) for p in parameters}:
-        return "the optimizer holds none of this model's parameters"
-    if all(p.is_meta for p in parameters):
-        return "the model's parameters are on the meta device; materialize them before wrap"
-    if any(map(private.is_fsdp1_parameter, parameters)) and _fsdp1_shards(model):
-        return (
-            "FullyShardedDataParallel (FSDP version 1) keeps flat shards, which autopilot cannot "
-            "checkpoint or restore safely; use torch.distributed.fsdp.fully_shard (version 2)"
-        )
-    return None
-
-
-def _fsdp1_shards(model: nn.Module) -> bool:
-    """With NO_SHARD, or on one rank, every rank holds whole weights as under DDP."""
-    wrappers: list[Any] = [module for module in model.modules() if private.is_fsdp1(module)]
-    if not wrappers:  # `wrap` was given the module inside the wrapper
-        return dist.is_initialized() and dist.get_world_size() > 1
-    return any(wrapper.sharding_strategy.name != "NO_SHARD" for wrapper in wrappers)
-
-
 # Their update is proportional to the gradient, where Adam's hardly depends on its scale.
 _NOT_ADAPTIVE = (torch.optim.SGD, torch.optim.ASGD)
 
@@ -255,6 +180,108 @@ def dropouts(model: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
+class Direction(NamedTuple):
+    """Where groups differ, as in a Lagrangian, that of most of the weights in the update counts.
+
+    The others are the model's opponent. Like the data, they are no part of a test.
+    """
+
+    sign: float = 1.0  # -1 where the objective is raised
+    opponents: frozenset[int] = frozenset()  # parameters, by id
+
+
+_DESCENT = Direction()
+
+
+def direction_of(optimizer: Optimizer) -> Direction:
+    groups = optimizer.param_groups
+    if not any(group.get("maximize") for group in groups):
+        return _DESCENT
+    up, down = (
+        [p for group in groups if bool(group.get("maximize")) is side for p in group["params"]]
+        for side in (True, False)
+    )
+    if not down:
+        return Direction(-1.0)
+    sizes = [sum(p.numel() for p in side if p.grad is not None) for side in (up, down)]
+    if sizes[0] > sizes[1]:
+        return Direction(-1.0, frozenset(map(id, down)))
+    return Direction(1.0, frozenset(map(id, up)))
+
+
+def refuse_engines(model: nn.Module, optimizers: Iterable[Any]) -> None:
+    """Raises `AutopilotError` if an engine has wrapped these objects, or is calling us.
+
+    An engine that is set up after `wrap` shows only at the first update, so call it again then.
+    """
+    kinds = {type(item) for item in (model, *optimizers)}
+    modules = [base.__module__ for kind in kinds for base in kind.__mro__]
+    frame = inspect.currentframe()
+    while frame is not None:
+        modules.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    for parameter in model.parameters():
+        if parameter.device.type == "xla":
+            modules.append("torch_xla")
+        if hasattr(parameter, "ds_id"):  # ZeRO-3 has partitioned it
+            modules.append("deepspeed.runtime")
+    for package, engine in _ENGINES.items():
+        if any(f"{module}.".startswith(f"{package}.") for module in modules):
+            raise AutopilotError(
+                f"autopilot cannot serve {engine}: it reduces and applies the gradients out of "
+                "autopilot's sight, so an update could be neither judged nor undone"
+            )
+
+
+def refuse_unserved(model: nn.Module, optimizer: Optimizer) -> None:
+    """Raises `AutopilotError` where guarding this pair would give a wrong result."""
+    if reason := _optimizer_obstacle(optimizer) or _model_obstacle(model, optimizer):
+        raise AutopilotError(reason)
+
+
+def _optimizer_obstacle(optimizer: Optimizer) -> str | None:
+    kind = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is inspect.Parameter.empty:
+        return (
+            f"{kind} needs a closure, which it evaluates several times inside one update, so "
+            "there is no gradient to judge beforehand; autopilot cannot guard it"
+        )
+    if not private.takes_step_hooks(optimizer):
+        return (
+            f"{kind} does not call torch.optim.Optimizer.__init__, so its step() runs no hooks "
+            "and autopilot cannot see or withhold an update"
+        )
+    if private.zero_overlaps_with_ddp(optimizer):
+        return (
+            f"{kind} with overlap_with_ddp=True updates the weights during the backward pass, "
+            "before autopilot can judge the gradients; set it to False"
+        )
+    return None
+
+
+def _model_obstacle(model: nn.Module, optimizer: Optimizer) -> str | None:
+    parameters = parameters_of(optimizer)
+    if not {id(p) for p in model.parameters()} & {id(p) for p in parameters}:
+        return "the optimizer holds none of this model's parameters"
+    if all(p.is_meta for p in parameters):
+        return "the model's parameters are on the meta device; materialize them before wrap"
+    if any(map(private.is_fsdp1_parameter, parameters)) and _fsdp1_shards(model):
+        return (
+            "FullyShardedDataParallel (FSDP version 1) keeps flat shards, which autopilot cannot "
+            "checkpoint or restore safely; use torch.distributed.fsdp.fully_shard (version 2)"
+        )
+    return None
+
+
+def _fsdp1_shards(model: nn.Module) -> bool:
+    """With NO_SHARD, or on one rank, every rank holds whole weights as under DDP."""
+    wrappers: list[Any] = [module for module in model.modules() if private.is_fsdp1(module)]
+    if not wrappers:  # `wrap` was given the module inside the wrapper
+        return dist.is_initialized() and dist.get_world_size() > 1
+    return any(wrapper.sharding_strategy.name != "NO_SHARD" for wrapper in wrappers)
+
+
 def group_obstacle(optimizers: list[Optimizer]) -> str | None:
     """Why these optimizers cannot be restored as one, or None if they can."""
     held = [{id(p) for p in parameters_of(optimizer)} for optimizer in optimizers]
@@ -291,32 +318,3 @@ def _check_arguments(optimizers: list[Any], schedulers: list[Any], scaler: Any, 
             raise AutopilotError(
                 f"{name} is a {type(item).__name__}, without state_dict and load_state_dict"
             )
-
-
-class Direction(NamedTuple):
-    """Where groups differ, as in a Lagrangian, that of most of the weights in the update counts.
-
-    The others are the model's opponent. Like the data, they are no part of a test.
-    """
-
-    sign: float = 1.0  # -1 where the objective is raised
-    opponents: frozenset[int] = frozenset()  # parameters, by id
-
-
-_DESCENT = Direction()
-
-
-def direction_of(optimizer: Optimizer) -> Direction:
-    groups = optimizer.param_groups
-    if not any(group.get("maximize") for group in groups):
-        return _DESCENT
-    up, down = (
-        [p for group in groups if bool(group.get("maximize")) is side for p in group["params"]]
-        for side in (True, False)
-    )
-    if not down:
-        return Direction(-1.0)
-    sizes = [sum(p.numel() for p in side if p.grad is not None) for side in (up, down)]
-    if sizes[0] > sizes[1]:
-        return Direction(-1.0, frozenset(map(id, down)))
-    return Direction(1.0, frozenset(map(id, up)))

@@ -15,14 +15,14 @@ from autopilot._torch.tensors import (
     extremes,
     plain_tensors,
     read_all,
+    same_form,
     size_of,
     tensors_in,
     tensors_with_paths,
     total_norm,
 )
-from autopilot._torch.wrappers import OptimizerGroup, reshard
+from autopilot._torch.wrappers import OptimizerGroup, plain_name, reshard
 from autopilot.backends.optimizer_state import restore_group_values
-from autopilot.state.buffers import Buffers
 from autopilot.state.host_memory import placed_like
 from autopilot.state.objects import TrainingObjects
 
@@ -34,6 +34,8 @@ UNCHECKED = "unchecked"
 # Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
 # changed by hand, as a teacher's are.
 _FROZEN_BASE_SHARE = 0.6
+_SMALL_ELEMENTS = 1 << 16  # larger buffers are masks and tables, which snapshots cover
+_TINY_VARIANCE = 1e-3
 
 
 def follows_data(item: Any) -> bool:
@@ -54,7 +56,7 @@ class TrainState:
         self._objects = objects
         self._warn = warn
         self.buffers = Buffers(objects.model)
-        self._owned: dict[str, Tensor] = {}
+        self.owned: dict[str, Tensor] = {}  # the parameters that a rollback restores
         self._probe_failed = False
         self.refresh()
         self._infinite_by_design: set[KeyPath] = set()
@@ -66,11 +68,6 @@ class TrainState:
         except Exception as error:
             self._check_failed(error)
 
-    @property
-    def owned(self) -> dict[str, Tensor]:
-        """The parameters that a rollback restores."""
-        return self._owned
-
     def refresh(self) -> dict[str, Tensor]:
         """Lists the parameters that can change, and returns those that are new to the list."""
         self._state_objects = {
@@ -79,7 +76,7 @@ class TrainState:
         # Offloaded weights are on the meta device between passes, and hold nothing to copy.
         named = {n: p for n, p in self._objects.named_parameters().items() if not p.is_meta}
         optimized = {id(p) for p in self._objects.optimized()}
-        frozen = {name for name, p in named.items() if not p.requires_grad} - set(self._owned)
+        frozen = {name for name, p in named.items() if not p.requires_grad} - set(self.owned)
         if size_of(named[name] for name in frozen) <= _FROZEN_BASE_SHARE * size_of(named.values()):
             frozen = set()
         self._changing = {name: p for name, p in named.items() if name not in frozen}
@@ -87,24 +84,24 @@ class TrainState:
         owned = {
             n: p for n, p in self._changing.items() if id(p) in optimized or not p.requires_grad
         }
-        new = {name: p for name, p in owned.items() if self._owned.get(name) is not p}
-        self._owned = owned
+        new = {name: p for name, p in owned.items() if self.owned.get(name) is not p}
+        self.owned = owned
         return new
 
     def reject_used_placeholders(self) -> bool:
-        """At the first update: a NaN weight that has spoilt the gradients is damage after all.
+        """At the first update: a NaN weight that has ruined the gradients is damage after all.
 
         Returns whether there is one.
         """
         if not self._placeholders:
             return False
         self._review_placeholders()
-        gradients = {name: self._objects.backend.gradient(p) for name, p in self._owned.items()}
-        spoilt = {path[0] for path in _not_finite(gradients)}
+        gradients = {name: self._objects.backend.gradient(p) for name, p in self.owned.items()}
+        damaged = {path[0] for path in not_finite(gradients)}
         # A frozen weight has no gradient to go by, and under a scaler the first ones overflow.
-        if spoilt and self._objects.scaler is None:
-            spoilt |= {name for name, p in self._owned.items() if not p.requires_grad}
-        used = spoilt & self._placeholders.keys()
+        if damaged and self._objects.scaler is None:
+            damaged |= {name for name, p in self.owned.items() if not p.requires_grad}
+        used = damaged & self._placeholders.keys()
         self._placeholders = {n: count for n, count in self._placeholders.items() if n not in used}
         return bool(used)
 
@@ -115,11 +112,27 @@ class TrainState:
     def view(self) -> Tree:
         """References to the whole live state, as of the last update."""
         return {
-            "weights": dict(self._owned),
+            "weights": dict(self.owned),
             "buffers": self.buffers.settled(),
-            **self._objects.backend.state_view(self._owned),
+            **self._objects.backend.state_view(self.owned),
             "objects": self._read_objects(self._state_objects),
             UNCHECKED: self._probe_failed,
+        }
+
+    def state_dict(self, values: Tree | None = None) -> dict[str, Any]:
+        """The model's state dict under plain names, as of the last update.
+
+        `values`, a copy of `weights()`, takes the place of the present weights and buffers.
+        """
+        values = values or {"buffers": self.buffers.settled()}
+        live = self._objects.named_parameters() | self.buffers.live()
+        given = values.get("weights", {}) | values["buffers"]
+        replacements = {id(live[name]): value for name, value in given.items() if name in live}
+        return {
+            plain_name(name): replacements.get(id(item), item).detach()
+            if isinstance(item, Tensor)
+            else item
+            for name, item in self._objects.model.state_dict(keep_vars=True).items()
         }
 
     def schedule(self) -> Tree:
@@ -174,11 +187,11 @@ class TrainState:
         self.buffers.load(saved["buffers"])
         self.buffers.keep()
         if "optimizer" in saved:
-            self._objects.backend.restore_state(self._owned, saved)
+            self._objects.backend.restore_state(self.owned, saved)
         for name, state in saved.get("objects", {}).items():
             if (item := self._state_objects.get(name)) is not None:
                 # A module copies from the host by itself, without a second copy on the device.
-                direct = isinstance(item, nn.Module) and _is_plain(item.state_dict())
+                direct = isinstance(item, nn.Module) and _has_only_plain_tensors(item.state_dict())
                 item.load_state_dict(state if direct else placed_like(item.state_dict(), state))
 
     def load_schedule(self, saved: Tree) -> None:
@@ -208,9 +221,9 @@ class TrainState:
 
     def _note_exemptions(self, view: Tree) -> None:
         """What is not finite from the start: masks, observers, and weights that nothing uses."""
-        for path, greatest in _not_finite(view).items():
+        for path, greatest in not_finite(view).items():
             if path[0] == "weights" and math.isnan(greatest):
-                self._placeholders[path[1]] = _count_nan(self._owned[path[1]])
+                self._placeholders[path[1]] = _count_nan(self.owned[path[1]])
             elif path[0] not in ("optimizer", "delegates"):
                 self._infinite_by_design.add(path)
         self._once_placeholders = set(self._placeholders)
@@ -220,7 +233,7 @@ class TrainState:
         self._placeholders = {
             name: least
             for name, count in self._placeholders.items()
-            if name in self._owned and (least := min(count, _count_nan(self._owned[name])))
+            if name in self.owned and (least := min(count, _count_nan(self.owned[name])))
         }
 
     def _has_new_nan(self, name: str, weight: Tensor) -> bool:
@@ -240,7 +253,7 @@ class TrainState:
         self._review_placeholders()
         if not (exempt or self._placeholders) and math.isfinite(self._norm(view)):
             return None
-        for path, greatest in _not_finite(view).items():
+        for path, greatest in not_finite(view).items():
             is_placeholder = path[0] == "weights" and path[1] in self._placeholders
             if is_placeholder and not self._has_new_nan(path[1], view["weights"][path[1]]):
                 continue
@@ -253,6 +266,122 @@ class TrainState:
     def _check_failed(self, error: Exception) -> None:
         cause = str(error).partition("\n")[0]
         self._warn(f"the state could not be checked for NaN ({type(error).__name__}: {cause})")
+
+
+class Buffers:
+    """A model's buffers, with an on-device copy of each small one as the last update left it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Lists the buffers again, and takes their present values as those of the last update."""
+        self._modules = list(self._model.modules())
+        # Each is looked up in its module's table every time, since a module may assign a new one.
+        self._slots = {
+            plain_name(f"{prefix}.{key}" if prefix else key): (private.buffer_table(module), key)
+            for prefix, module in self._model.named_modules()
+            for key, buffer in private.buffer_table(module).items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and not buffer.is_meta
+        }
+        self._small = {
+            name: (table, key)
+            for name, (table, key) in self._slots.items()
+            if _is_small_and_plain(table[key])
+        }
+        live = self._live_small()
+        self._copies = [buffer.detach().clone() for buffer in live]
+        self._shapes = [buffer.shape for buffer in live]
+        copies = dict(zip(self._small, self._copies, strict=True))
+        variances = [name for name in self._small if name.endswith("running_var")]
+        self._variances = [self._small[name] for name in variances]
+        self.has_variances = bool(variances)
+        self._kept_variances = [copies[name] for name in variances]
+
+    def is_current(self) -> bool:
+        """Whether the model still has the layers that it had at `refresh`."""
+        return self._modules == list(self._model.modules())
+
+    def keep(self) -> None:
+        """Accepts the forward passes so far, so that `restore` comes back to this point."""
+        if not self._small:
+            return
+        live = self._live_small()
+        if [buffer.shape for buffer in live] != self._shapes:
+            self.refresh()
+            return
+        with torch.no_grad():
+            private.foreach_copy_(self._copies, live)
+
+    def restore(self) -> None:
+        """Undoes the forward passes since `keep`."""
+        self.load(dict(zip(self._small, self._copies, strict=True)))
+
+    def variance_norms(self) -> list[Tensor]:
+        """For `variance_growth`: the norm of each running variance now, then of each at `keep`."""
+        live = [b for table, key in self._variances if (b := table.get(key)) is not None]
+        if len(live) != len(self._kept_variances):
+            return []
+        try:
+            return list(private.foreach_norm(live + self._kept_variances))
+        except RuntimeError:  # a buffer of that name holds integers
+            return []
+
+    def load(self, saved: dict[str, Tensor]) -> None:
+        """Copies saved values into the buffers of the same names."""
+        for name, value in saved.items():
+            table, key = self._slots.get(name, ({}, ""))
+            buffer = table.get(key)
+            # A cache that has been rebuilt at another size is left as it is.
+            if buffer is not None and same_form(buffer, value) and _is_writable(buffer):
+                copy_data(buffer.data, value)
+
+    def live(self) -> dict[str, Tensor]:
+        """Every buffer as it is now."""
+        slots = self._slots.items()
+        return {name: b for name, (table, key) in slots if (b := table.get(key)) is not None}
+
+    def settled(self) -> dict[str, Tensor]:
+        """Every buffer, without the effect of the forward passes since `keep`."""
+        return self.live() | dict(zip(self._small, self._copies, strict=True))
+
+    def _live_small(self) -> list[Tensor]:
+        return [b for table, key in self._small.values() if (b := table.get(key)) is not None]
+
+
+def variance_growth(norms: list[float]) -> float:
+    """The largest factor by which a layer's running variance has grown. NaN if any norm is."""
+    half = len(norms) // 2
+    factors = [norms[i] / (norms[half + i] + _TINY_VARIANCE) for i in range(half)]
+    return math.nan if math.isnan(sum(factors)) else max(factors)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """A buffer that was expanded, or made in inference mode, cannot be changed by anyone."""
+    if buffer.is_inference() or buffer.layout != torch.strided:
+        return not buffer.is_inference()
+    return all(step or size <= 1 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
+def _is_small_and_plain(buffer: Tensor | None) -> bool:
+    return (
+        buffer is not None
+        and buffer.numel() <= _SMALL_ELEMENTS
+        and buffer.layout == torch.strided
+        and private.inner_tensors(buffer) is None
+    )
+
+
+def not_finite(view: Tree) -> dict[KeyPath, float]:
+    """The tensors that are not finite, each with its greatest value, which is NaN if any is."""
+    parts = [(path, p) for path, t in tensors_with_paths(view) for p in _floats_in(t) if p.numel()]
+    found: dict[KeyPath, float] = {}
+    for (path, _), ends in zip(parts, read_all([extremes(p) for _, p in parts]), strict=True):
+        if not all(map(math.isfinite, ends)):
+            earlier = found.get(path, -math.inf)
+            found[path] = earlier if math.isnan(earlier) or earlier > ends[1] else ends[1]
+    return found
 
 
 def _count_nan(tensor: Tensor) -> int:
@@ -270,18 +399,7 @@ def _floats_in(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-def _not_finite(view: Tree) -> dict[KeyPath, float]:
-    """The tensors that are not finite, each with its greatest value, which is NaN if any is."""
-    parts = [(path, p) for path, t in tensors_with_paths(view) for p in _floats_in(t) if p.numel()]
-    found: dict[KeyPath, float] = {}
-    for (path, _), ends in zip(parts, read_all([extremes(p) for _, p in parts]), strict=True):
-        if not all(map(math.isfinite, ends)):
-            earlier = found.get(path, -math.inf)
-            found[path] = earlier if math.isnan(earlier) or earlier > ends[1] else ends[1]
-    return found
-
-
-def _is_plain(state: Tree) -> bool:
+def _has_only_plain_tensors(state: Tree) -> bool:
     """Whether a state dict has only ordinary tensors, and so none that a module would keep."""
     return all(
         isinstance(t, Tensor) and not private.is_dtensor(t) and private.inner_tensors(t) is None

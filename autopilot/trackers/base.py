@@ -11,8 +11,8 @@ from autopilot.errors import AutopilotError
 from autopilot.records import Start
 from autopilot.redact import redact
 from autopilot.trackers.batches import Batch
+from autopilot.trackers.summary import TrackerSummary
 from autopilot.trackers.sync_state import SyncCursor, SyncState
-from autopilot.trackers.tracker_summary import TrackerSummary
 from autopilot.views import wording
 
 REPORT = "report.html"
@@ -68,13 +68,13 @@ class Sink(ABC, Generic[SettingsT]):
         return None
 
     @classmethod
-    def can_join(cls, settings: SettingsT, run: Any) -> bool:
+    def can_share(cls, settings: SettingsT, run: Any) -> bool:
         """Whether the settings allow logging into that run of the user's."""
         return settings.join
 
     @classmethod
     def for_training(cls, settings: SettingsT, run: Any, state: SyncState, run_dir: Path) -> Self:
-        """The sink of a live run. `run` is the user's to join, or None for one of autopilot's."""
+        """The sink of a live run. `run` is the user's to log to, or None for one of autopilot's."""
         known = state.latest(cls.name)
         cursor = known if known and known.owned else SyncCursor(tracker=cls.name)
         return cls(settings, state.use(cursor), run_dir)

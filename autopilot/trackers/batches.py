@@ -15,7 +15,7 @@ from autopilot.journal.io import skim
 from autopilot.journal.run_facts import CHARTED_KINDS
 from autopilot.records import MEASURED, Decision, Note, Observation, Record, Start
 from autopilot.redact import redact
-from autopilot.trackers.tracker_summary import FINAL, TOTAL, TrackerSummary
+from autopilot.trackers.summary import FINAL, TOTAL, TrackerSummary
 
 # The most step metrics of the user's that are sent with `thin`: a point costs about a millisecond.
 MAX_METRIC_NAMES = 500

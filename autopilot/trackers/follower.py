@@ -18,8 +18,9 @@ from autopilot.trackers.base import REPORT, Link, Sink, T, error_text, once
 from autopilot.trackers.batches import MAX_METRIC_NAMES, Batch, BatchReader, read_summary
 from autopilot.trackers.sync_state import SyncCursor
 
-_POLL_SECONDS = 3.0
 TOO_LATE = "it did not finish in time"
+
+_POLL_SECONDS = 3.0
 _SLOWEST_POLL_SECONDS = 20.0
 _CPU_SHARE = 0.003  # rounds are spaced so as to take this much, since they hold the interpreter
 _PAUSE_SECONDS = 0.5  # the least time between rounds, and between looks for a decision
@@ -66,7 +67,6 @@ class Follower:
         self._attach_after = time.monotonic() + 10
         self._deadline = float("inf")
         self._closing = threading.Event()
-        self._retry = _Retrier(sink.is_transient, self._closing, self._check_deadline, self._failed)
 
     def start(self) -> None:
         threading.Thread(target=self.run, name=f"autopilot-{self.sink.name}", daemon=True).start()
@@ -218,56 +218,35 @@ class Follower:
         if time.monotonic() > self._deadline:
             raise _PastDeadline
 
-    def _failed(self, error: BaseException | None, attempt: int) -> None:
-        self._progress.problem = error_text(error)
-        self._progress.stuck |= attempt >= _ATTEMPTS_BEFORE_WARNING and not self._closing.is_set()
-        self._report(self._progress)
-
-
-class _Retrier:
-    """Retries without limit while the run goes on, and a few times once `closing` is set.
-
-    `before_attempt` may raise to end the attempts. `on_failure` gets the error and the number of
-    the attempt, before each wait.
-    """
-
-    def __init__(
-        self,
-        is_transient: Callable[[BaseException], bool],
-        closing: threading.Event,
-        before_attempt: Callable[[], None],
-        on_failure: Callable[[BaseException | None, int], None],
-    ) -> None:
-        self._is_transient = is_transient
-        self._closing = closing
-        self._before_attempt = before_attempt
-        self._on_failure = on_failure
-
-    def __call__(self, request: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        attempts_at_close = 0
+    def _retry(self, request: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Repeats a request without limit while the run goes on, and a few times at its close."""
+        closing, attempts_at_close = self._closing, 0
 
         def stop(_: tenacity.RetryCallState) -> bool:
             nonlocal attempts_at_close
-            attempts_at_close += self._closing.is_set()
+            attempts_at_close += closing.is_set()
             return attempts_at_close >= _ATTEMPTS_AT_CLOSE
 
         def failed(state: tenacity.RetryCallState) -> None:
             assert state.outcome is not None
-            self._on_failure(state.outcome.exception(), state.attempt_number)
+            self._progress.problem = error_text(state.outcome.exception())
+            if state.attempt_number >= _ATTEMPTS_BEFORE_WARNING and not closing.is_set():
+                self._progress.stuck = True
+            self._report(self._progress)
 
         def sleep(seconds: float) -> None:
-            if self._closing.is_set():
+            if closing.is_set():
                 time.sleep(_BACKOFF_SECONDS * 2 ** (attempts_at_close - 1))
             else:
-                self._closing.wait(seconds)
+                closing.wait(seconds)
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._is_transient),
+            retry=tenacity.retry_if_exception(self.sink.is_transient),
             # No jitter: tenacity draws it from the global generator.
             wait=tenacity.wait_exponential(_BACKOFF_SECONDS, max=15),
             stop=stop,
             sleep=sleep,
-            before=lambda _: self._before_attempt(),
+            before=lambda _: self._check_deadline(),
             before_sleep=failed,
             reraise=True,
         )

@@ -27,8 +27,8 @@ from autopilot.trackers import mlflow_private, mlflow_store
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, error_text
 from autopilot.trackers.batches import Batch, safe_name
 from autopilot.trackers.mlflow_private import DESCRIPTION_TAG, TABLES_TAG, own_settings
+from autopilot.trackers.summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
-from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -78,7 +78,7 @@ class MlflowSink(Sink[MlflowSettings]):
         return (None, run_id) if run_id else None
 
     @classmethod
-    def can_join(cls, settings: MlflowSettings, run: UsersRun) -> bool:
+    def can_share(cls, settings: MlflowSettings, run: UsersRun) -> bool:
         store = mlflow_store.resolve(run[0])
         return settings.join and mlflow_store.same(
             store, mlflow_store.resolve(settings.uri or store)

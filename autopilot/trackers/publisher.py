@@ -40,7 +40,7 @@ class Publisher:
 
         It waits for no server. `warn`, and `inform` with a link to the run, are called from any
         thread. `flush` empties the journal's buffer, for when the user finishes their run first.
-        `runs`, such as `mlflow_run`, are a trainer's runs, to join in place of the open ones.
+        `runs`, such as `mlflow_run`, are a trainer's runs, to log to in place of the open ones.
 
         Register an exit hook that closes the publisher after this call, so that it runs before
         the trackers' own.
@@ -51,7 +51,7 @@ class Publisher:
         self._state = SyncState(self._run_dir)
         self._uploads: list[Upload] = []
         self._finished_by_user: list[Upload] = []
-        self._joined: set[str] = set()  # the trackers in which a run of the user's was found
+        self._found: set[str] = set()  # the trackers in which a run of the user's was found
         self._pid = os.getpid()
         self._closed = False
         if settings.auto or any(getattr(settings, kind.name) for kind in SINKS):
@@ -78,27 +78,27 @@ class Publisher:
         It joins one run of each tracker at most, which gets the journal from its beginning.
         `logged_to`, such as `mlflow_run`, are runs that the script logs to without opening them.
         """
-        if self._closed or os.getpid() != self._pid:
+        if self._is_over:
             return []
         before = len(self._uploads)
         for kind in SINKS:
-            if kind.name in self._joined or not (settings.auto or getattr(settings, kind.name)):
+            if kind.name in self._found or not (settings.auto or getattr(settings, kind.name)):
                 continue
             if (run := self._users_run(kind) or logged_to.get(f"{kind.name}_run")) is None:
                 continue
-            self._joined.add(kind.name)
+            self._found.add(kind.name)
             if not (self._uploads or self._state.lock.is_locked):
                 self._load_state()
             self._flush()
             with self._guarded(kind.title):
-                if kind.can_join(own := _settings_of(kind, settings), run):
+                if kind.can_share(own := _settings_of(kind, settings), run):
                     self._add(kind.for_training(own, run, self._state, self._run_dir))
             self._state.save()
         return self.destinations[before:]
 
     def close(self, deadline_seconds: float) -> None:
         """Sends the rest, attaches the journal and report, and ends the runs that it started."""
-        if self._closed or os.getpid() != self._pid:
+        if self._is_over:
             return
         self._closed = True
         for upload in self._uploads:
@@ -113,6 +113,10 @@ class Publisher:
                     self._check_nothing_followed(upload)
         self._state.lock.release()
 
+    @property
+    def _is_over(self) -> bool:
+        return self._closed or os.getpid() != self._pid
+
     def _start(self, settings: Trackers) -> None:
         runs = {kind: self._users_run(kind) for kind in SINKS}
         self._load_state()
@@ -124,11 +128,11 @@ class Publisher:
         ]
         for kind in chosen or SINKS[:1]:
             if run := runs[kind]:
-                self._joined.add(kind.name)
+                self._found.add(kind.name)
             with self._guarded(kind.title):
                 own = _settings_of(kind, settings)
-                joined = run if run and kind.can_join(own, run) else None
-                self._add(kind.for_training(own, joined, self._state, self._run_dir))
+                shared = run if run and kind.can_share(own, run) else None
+                self._add(kind.for_training(own, shared, self._state, self._run_dir))
         self._state.save()
 
     def _users_run(self, kind: type[Sink[Any]]) -> Any:
@@ -148,7 +152,7 @@ class Publisher:
 
     def _flush_before_finish(self, upload: Upload) -> None:
         """Sends what has happened so far. It runs inside the user's call that ends their run."""
-        if self._closed or os.getpid() != self._pid or upload in self._finished_by_user:
+        if self._is_over or upload in self._finished_by_user:
             return
         self._finished_by_user.append(upload)
         self._flush()

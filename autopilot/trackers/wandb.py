@@ -21,8 +21,8 @@ from autopilot.redact import redact
 from autopilot.trackers import wandb_private
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
 from autopilot.trackers.batches import Batch, Point, safe_name
+from autopilot.trackers.summary import COLUMNS, FINAL, TOTAL, TrackerSummary, action
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
-from autopilot.trackers.tracker_summary import COLUMNS, FINAL, TOTAL, TrackerSummary, action
 from autopilot.views import wording
 
 _PEAKS = ("loss", "grad_norm")

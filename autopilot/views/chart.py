@@ -10,8 +10,8 @@ from rich.text import Text
 
 from autopilot.records import Decision
 from autopilot.views import wording
+from autopilot.views.curves import BAD, FIRST, HIGH, LAST, LOW, Floats, means, merge, middles
 from autopilot.views.report import RunReport
-from autopilot.views.series import BAD, FIRST, HIGH, LAST, LOW, Floats, means, merge, middles
 
 _HEIGHT = 13
 _MAX_WIDTH = 120

@@ -14,7 +14,7 @@ from autopilot.engine.detectors import mistakes
 from autopilot.journal.timeline import adds_information, is_informational
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.views import wording
-from autopilot.views.learning import Learning
+from autopilot.views.curves import Learning
 from autopilot.views.repeats import RateLimiter
 from autopilot.views.report import RunReport
 from autopilot.views.stderr_writer import StderrWriter, Tone

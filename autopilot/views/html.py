@@ -17,9 +17,9 @@ from autopilot.journal import FILE_NAME
 from autopilot.journal.timeline import DecisionCount, Event, Timeline
 from autopilot.records import MEASURED, Decision, Note, Start
 from autopilot.views import wording
+from autopilot.views.curves import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
 from autopilot.views.repeats import group_episodes
 from autopilot.views.report import RunReport
-from autopilot.views.series import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
 from autopilot.views.wording import clean
 
 _MAX_OWN_CHARTS = 8

@@ -16,8 +16,7 @@ from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import DecisionCount
 from autopilot.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.views import wording
-from autopilot.views.learning import Learning
-from autopilot.views.series import LAST, Series
+from autopilot.views.curves import LAST, Learning, Series
 from autopilot.views.verdict import RunVerdict, headline, judge
 
 _MAX_LINES = 12  # of warnings, and of the user's metrics

@@ -2,7 +2,7 @@ from markdown_it import MarkdownIt
 
 from autopilot.records import End, Outcome
 from autopilot.trackers.mlflow import merge_description
-from autopilot.trackers.tracker_summary import TrackerSummary, escape_markdown
+from autopilot.trackers.summary import TrackerSummary, escape_markdown
 from tests.views.records import decision, hostile_run, rescued_run, start, streak, summary_of
 
 

@@ -1,8 +1,8 @@
 import pickle
 
 from autopilot.records import End, Observation, Outcome
+from autopilot.views.curves import FIRST
 from autopilot.views.report import RunReport
-from autopilot.views.series import FIRST
 from tests.views.records import (
     EPOCH,
     decision,

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import autopilot
 from autopilot.cli import app
-from autopilot.trackers.tracker_summary import TrackerSummary
+from autopilot.trackers.summary import TrackerSummary
 from tests import toy
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autopilot.records import Observation
-from autopilot.views.series import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
+from autopilot.views.curves import BAD, COUNT, FIRST, HIGH, LAST, LOW, Series
 from tests.views.records import (
     decision,
     steps,
