@@ -15,7 +15,7 @@ from pydantic import (
 from autopilot.config.conditions import Comparison, Condition, MetricTest
 from autopilot.config.settings import Settings, reject, unknown, validate_under
 from autopilot.engine.actions.base import Action
-from autopilot.engine.detectors.condition import ConditionDetector
+from autopilot.engine.detectors.base import ConditionDetector
 from autopilot.engine.registry import ACTIONS, DETECTORS
 from autopilot.records import MEASURED
 

@@ -1,10 +1,10 @@
-"""Statistics of the loss so far, worked out once for all detectors."""
+"""What is normal for this run: statistics of its loss and its rate, which all detectors share."""
 
 import math
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from autopilot.engine.stateful import Stateful
-from autopilot.engine.stored_state import StoredBaseline
+from autopilot.engine.serialization import Stored
 from autopilot.records import Observation
 
 WINDOW = 20  # values to a window
@@ -14,12 +14,6 @@ _LEARNED = 0.05  # a smaller share of the loss goes by fitting the prior alone
 _RISE_SIGMAS = 4.0  # standard errors by which a window's mean must rise for that to be no chance
 _MOVING_RISES = 2  # a single rise may be damage
 _LONGEST = 2000  # steps to a window, where losses are scarce
-# The keys of `StoredBaseline`, and the attributes that they hold.
-_STORED_AS = {
-    **{key: key for key in ("start", "opening", "opening_spread", "best", "best_step")},
-    **{key: key for key in ("learned", "signed", "proven_rate")},
-    **{"losses_seen": "count", "steps_kept": "kept"},
-}
 
 
 class Window(NamedTuple):
@@ -38,41 +32,42 @@ class Window(NamedTuple):
     clip_norm: float
 
 
-class LossStats(Stateful):
-    """Where the loss began, how far it has come, and its latest windows.
+@dataclass
+class Baseline(Stored):
+    """How far the loss has come. Without it, a resumed run would seem to have learned nothing."""
+
+    start: float = math.nan  # the loss before any learning: the first, or a higher level since
+    opening: float = math.nan  # the first window's mean
+    opening_spread: float = math.nan
+    best: float = math.nan  # the lowest median of a window
+    best_step: int = 0
+    learned: bool = False  # the loss has fallen by 5%, and by more than its noise
+    signed: bool = False  # a loss was zero or less, so ratios mean nothing
+    proven_rate: float = math.nan  # the highest at which the loss was at its best
+    losses_seen: int = 0
+    steps_kept: int = 0
+
+
+@dataclass
+class LossStats(Baseline):
+    """The baseline and the loss's latest windows. Only the baseline outlasts a change of the rules.
 
     It goes back with the weights at a rollback, so it describes only the updates that were kept.
     """
 
-    constants = ("setup",)
-
-    def __init__(self, setup: dict[str, Any]) -> None:
-        self.setup = setup  # as in the journal's `Start`
-        self.reset()
-
-    def reset(self) -> None:
-        self.start = math.nan  # the loss before any learning: the first, or a higher level since
-        self.kept = 0  # steps
-        self.proven_rate = math.nan  # the highest at which the loss was at its best
-        self.count = 0  # losses seen
-        self.latest = math.nan
-        self.sign = 1.0  # -1 under `maximize=True`: each loss here times this is the user's
-        self.signed = False  # a loss was zero or less, so ratios mean nothing
-        self.learned = False  # the loss has fallen by 5%, and by more than its noise
-        self.opening = math.nan  # the first window's mean
-        self.opening_spread = math.nan
-        self.best = math.nan  # the lowest median of a window
-        self.best_step = 0
-        self.windows: tuple[Window, ...] = ()
-        self.shifts = 0  # times that a higher loss was found to be the data's
-        self.rises = 0  # times that the loss has clearly risen
-        self.trough = self.trough_spread = math.nan  # of the lowest window since the last of those
-        self.unfrozen_step = 0  # when some parameters last had their first gradient
-        self.first_step = 0  # of the open window, like the four below
-        self.steps = 0
-        self.losses: list[float] = []
-        self.grad_norms: list[float] = []
-        self.step_times: list[float] = []
+    latest: float = math.nan
+    sign: float = 1.0  # -1 under `maximize=True`: each loss here times this is the user's
+    windows: tuple[Window, ...] = ()
+    shifts: int = 0  # times that a higher loss was found to be the data's
+    rises: int = 0  # times that the loss has clearly risen
+    trough: float = math.nan  # the lowest mean of a window since the last of those
+    trough_spread: float = math.nan
+    unfrozen_step: int = 0  # when some parameters last had their first gradient
+    first_step: int = 0  # of the open window, like the four below
+    steps: int = 0
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    step_times: list[float] = field(default_factory=list)
 
     @property
     def gain(self) -> float:
@@ -98,20 +93,21 @@ class LossStats(Stateful):
     def add(self, seen: Observation) -> bool:
         """Returns whether the step completed a window."""
         metrics = seen.metrics
-        loss = seen.minimized_loss
+        loss = metrics.get("loss", math.nan)
         if math.isfinite(loss):
             self.sign = -1.0 if "maximize" in seen.facts else 1.0
+            loss *= self.sign
             self.losses.append(loss)
-            self.count += 1
+            self.losses_seen += 1
             self.latest = loss
             if loss <= 0.0:
                 self.signed = True
-            if self.count == 1:
+            if self.losses_seen == 1:
                 self.start = loss
         norm = metrics.get("grad_norm", math.nan)
         if norm < math.inf:
             self.grad_norms.append(norm)
-        self.kept += 1
+        self.steps_kept += 1
         if seen.facts and "unfrozen" in seen.facts:
             self.unfrozen_step = seen.step
         if "step_time" in metrics:
@@ -121,7 +117,7 @@ class LossStats(Stateful):
         self.steps += 1
         # A loss that is reported only now and then still gets whole windows.
         if self.steps < WINDOW or (
-            self.count and len(self.losses) < WINDOW and self.steps < _LONGEST
+            self.losses_seen and len(self.losses) < WINDOW and self.steps < _LONGEST
         ):
             return False
         self._close_window(seen)
@@ -183,14 +179,103 @@ class LossStats(Stateful):
                 self.start - mean > max(4 * spread, _LEARNED * abs(self.start))
             )
 
-    @staticmethod
-    def store_baseline(state: dict[str, Any]) -> StoredBaseline:
-        """The durable part of a copy of this object's state."""
-        return StoredBaseline(**{key: state[name] for key, name in _STORED_AS.items()})
 
-    @staticmethod
-    def read_baseline(stored: StoredBaseline) -> dict[str, Any]:
-        return {name: getattr(stored, key) for key, name in _STORED_AS.items()}
+_JUMP = 3.0  # a rise by this factor past the peak is neither a warm-up nor a restart
+_STAIR = 1.2  # the least rise in one step that can be part of a jump
+_ONE_JUMP_STEPS = 5  # rises this close together are one jump
+_BLAME_STEPS = 10  # a fault that begins this soon after a jump is blamed on it
+_JUMP_MEMORY = 200  # steps for which a jump stays under suspicion
+_RESTART_GRACE = 50
+
+
+@dataclass(slots=True)
+class LrHistory(Stored):
+    """What the loop's own rate has done: warm-ups, restarts and jumps. A rollback leaves it."""
+
+    rate: float = 0.0
+    step: int = 0
+    values: int = 0
+    peak: float = 0.0
+    peak_step: int = 0
+    rising_steps: int = -1  # over which the peak has been rising
+    trough: float = 0.0
+    jump: float = 1.0  # how far the rate jumped past its peak; 1 once it has dropped back
+    last_jump: float = 1.0  # the same, but kept after the drop
+    jump_step: int = 0
+    rate_before_jump: float = 0.0
+    restart_until: int = 0
+
+    def add(self, seen: Observation) -> None:
+        step, metrics = seen.step, seen.metrics
+        rate = metrics["scheduled_lr"] if "scheduled_lr" in metrics else metrics.get("lr", -1.0)
+        if not 0.0 <= rate < 1e30:
+            return
+        previous, stride = self.rate, step - self.step
+        dropped = self.jump > 1.0 and self.ends_jump(rate)
+        self.rate, self.step = rate, step
+        self.values += 1
+        if rate > self.peak:
+            sudden = stride == 1 and self.values > 3 and rate >= _STAIR * self.peak > 0.0
+            if sudden and not seen.facts.get("unfrozen"):  # new parameters have a rate of their own
+                self._note_step_up(rate / self.peak)
+            elif self.jump == 1.0 and rate < 1.01 * self.peak and rate > 2 * self.trough:
+                self.restart_until = step + _RESTART_GRACE
+            self.rising_steps = self.rising_steps + step - self.peak_step if self.values > 1 else -1
+            self.peak = self.trough = rate
+            self.peak_step = step
+        elif rate < previous:
+            self.trough = rate
+            if dropped:
+                self.peak /= self.jump  # a surge proves nothing about the rates that are safe
+                self.jump = 1.0
+        elif rate > previous and rate > 2 * self.trough:
+            self.restart_until = step + _RESTART_GRACE
+
+    def _note_step_up(self, ratio: float) -> None:
+        """A rise that comes well after another is a warm-up's next stair, and replaces it."""
+        if self.step - self.jump_step <= _ONE_JUMP_STEPS:
+            ratio = min(ratio * self.jump, 1e30)
+        self.jump = self.last_jump = ratio if ratio >= _JUMP else 1.0
+        self.rate_before_jump = self.rate / ratio
+        self.jump_step = self.step
+
+    def jump_behind(self, onset: int, relapse: bool) -> float:
+        """The size of the jump that a fault began with, or that it has now followed twice."""
+        return self.recent_jump if relapse or onset - self.jump_step <= _BLAME_STEPS else 1.0
+
+    def ends_jump(self, rate: float) -> bool:
+        """Whether `rate` takes the jump back. A much smaller drop is the schedule's own decay."""
+        return self.jump > 1.0 and rate * max(_JUMP, math.sqrt(self.jump)) <= self.rate
+
+    def note_jump_answered(self) -> None:
+        """A jump that was cancelled or met with a lasting cut is not blamed for later faults.
+
+        Cancelling it on top of a cut would leave a rate far below the one from before it.
+        """
+        self.last_jump = 1.0
+
+    @property
+    def recent_jump(self) -> float:
+        return self.last_jump if self.step - self.jump_step <= _JUMP_MEMORY else 1.0
+
+    @property
+    def restarting(self) -> bool:
+        """Whether the rate is climbing back to a height it has had, so the loss may rise."""
+        return self.step < self.restart_until
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the rate is still rising. It may pause: some warm-ups rise once an epoch."""
+        return 0 < self.peak == self.rate and self.step - self.peak_step <= 0.1 * self.rising_steps
+
+
+@dataclass(slots=True)
+class RunStats:
+    """What every detector may read about the run, up to the step before the one it is shown."""
+
+    setup: dict[str, Any]  # as in the journal's `Start`
+    loss_stats: LossStats = field(default_factory=LossStats)
+    lr: LrHistory = field(default_factory=LrHistory)
 
 
 def median(values: list[float]) -> float:

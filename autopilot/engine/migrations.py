@@ -1,12 +1,12 @@
-"""The migration of the first release's engine state to format 2.
+"""The migrations of the engine's stored state, each from one format to the next.
 
-That release stored attribute names and no version. This file is frozen: it describes what is on
-users' disks, so it imports nothing from the package and follows no rename.
+Format 1 stored attribute names and no version. The functions here are frozen: they describe what is
+on users' disks, so they import nothing from the package and follow no rename.
 """
 
 from typing import Any
 
-FIRST_RELEASE_DETECTORS = frozenset(
+_FORMAT_1_DETECTORS = frozenset(
     (
         *("nan", "gradient_explosion", "divergence", "loss_spike", "scale_collapse", "stall"),
         *("gradient_vanishing", "dead_neurons", "oscillation", "overfitting", "slow_convergence"),
@@ -102,10 +102,25 @@ def _detectors(parts: dict[str, Any]) -> dict[str, Any]:
     custom = {
         name: attributes
         for key, attributes in parts.items()
-        if (name := key.removeprefix("detector:")) != key and name not in FIRST_RELEASE_DETECTORS
+        if (name := key.removeprefix("detector:")) != key and name not in _FORMAT_1_DETECTORS
     }
     return {"baseline": _renamed(parts["trend"], _BASELINE), "custom": custom, "cache": {}}
 
 
 def _renamed(old: dict[str, Any], table: dict[str, str]) -> dict[str, Any]:
     return {new_key: old[old_key] for new_key, old_key in table.items()}
+
+
+def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 has the parameter groups' overrides by key, and a field for an operator's stop."""
+    overrides, progress = dict(old["overrides"]), old["progress"]
+    scales = {key: overrides.pop(f"{key}_scale") for key in ("lr", "weight_decay")}
+    groups = {key: {"value": None, "scale": scale} for key, scale in scales.items() if scale != 1}
+    by_operator = (progress["stop_reason"] or "").startswith("operator at step ")
+    return old | {
+        "format": 3,
+        "overrides": overrides | {"groups": groups},
+        "progress": progress | {"stopped_by_operator": by_operator},
+        "operator_policies": old.get("operator_policies"),
+        "cache": None,
+    }

@@ -6,25 +6,27 @@ from typing import NamedTuple
 
 from autopilot.config.policy import Trial
 from autopilot.engine.baseline import LossStats, median, moments
+from autopilot.engine.overrides import Overrides
+from autopilot.engine.serialization import Stored
 from autopilot.engine.snapshots import DetectorMemory
-from autopilot.engine.stored_state import StoredOverrides
 from autopilot.records import Decision, Finding, Observation, Verdict
 
 _WATCH_STEPS = 50
 _SAMPLE = 50  # the most losses that a verdict looks at
 
 
-class BeforeTrial(NamedTuple):
+@dataclass(slots=True)
+class BeforeTrial(Stored):
     """The engine as it was before a trial, for undoing it."""
 
     step: int
-    memory: DetectorMemory
-    overrides: StoredOverrides
+    detectors: DetectorMemory
+    overrides: Overrides
     rollbacks: int
 
 
 @dataclass(slots=True)
-class PendingOutcome:
+class PendingOutcome(Stored):
     """An intervention that awaits its verdict."""
 
     decision: int

@@ -1,15 +1,33 @@
 """The changes that actions have made to the run's hyperparameters. A rollback leaves them."""
 
 import math
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from autopilot.engine.stored_state import StoredOverrides, StoredTemporaryScale
+from autopilot.engine.serialization import Stored
 
 _AUTO_CLIP_AFTER = 10  # norms seen before `clip_norm: auto` begins to clip
 _AUTO_CLIP_MEMORY = 100  # norms in its running average
 
+ClipNorm = float | Literal["auto"] | None
+Scalar = bool | int | float | str | None
+GroupValue = Scalar | tuple[Scalar, ...]
 
-class TemporaryScale(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class GroupOverride(Stored):
+    """The change to one key of every parameter group: `value` replaces it, `scale` multiplies it.
+
+    None, also as an item of a tuple, stands for the loop's own value. So `(None, 0.95)` sets Adam's
+    second beta, and leaves the first to a scheduler that cycles it.
+    """
+
+    value: GroupValue = None
+    scale: float = 1.0
+
+
+@dataclass(slots=True)
+class TemporaryScale(Stored):
     """A factor on the rate that is held for `steps` healthy steps, then eased out over as many."""
 
     factor: float
@@ -17,34 +35,61 @@ class TemporaryScale(NamedTuple):
     elapsed: int = 0
 
 
-class Overrides:
-    """The rate multiplier, clip norm, micro-batch size, dropout and weight decay in force.
+_UNCHANGED = GroupOverride()
+
+
+@dataclass(slots=True)
+class Overrides(Stored):
+    """The changes in force to the parameter groups, the clip, the micro-batch size and dropout.
 
     A change takes effect from the next update.
     """
 
-    def __init__(self, clip_norm: float | Literal["auto"] | None) -> None:
-        self._configured_clip_norm = clip_norm
-        self.lr_scale = 1.0
-        self.temporary_lr_scales: list[TemporaryScale] = []
-        self.lr_cap: float | None = None  # on the loop's own rate, before any factor
-        self.cancelled_lr_jump = 1.0  # a jump in the loop's own rate, which is divided out
-        self.clip_base = None if isinstance(clip_norm, str) else clip_norm
-        self.clip_scale = 1.0
-        self.micro_batch: int | None = None  # the most rows in one forward pass
-        self.dropout_scale = 1.0
-        self.dropout_floor = 0.0
-        self.weight_decay_scale = 1.0
-        self._norms_seen = 0
-        self._log_norm = 0.0
-        self._log_norm_deviation = 0.0
+    # By parameter-group key. It is replaced and never edited, since the update in hand holds it.
+    groups: dict[str, GroupOverride] = field(default_factory=dict)
+    temporary_lr_scales: list[TemporaryScale] = field(default_factory=list)
+    lr_cap: float | None = None  # on the loop's own rate, before any factor
+    cancelled_lr_jump: float = 1.0  # a jump in the loop's own rate, which is divided out
+    configured_clip_norm: ClipNorm = None
+    clip_base: float | None = None
+    clip_scale: float = 1.0
+    auto_clip_count: int = 0
+    auto_clip_log_mean: float = 0.0
+    auto_clip_log_deviation: float = 0.0
+    micro_batch: int | None = None  # the most rows in one forward pass
+    dropout_scale: float = 1.0
+    dropout_floor: float = 0.0
+
+    def set(self, key: str, value: GroupValue) -> None:
+        """Replaces `key` in every parameter group, and drops any earlier change to it."""
+        if key == "lr":
+            raise ValueError("the rate can only be scaled: the detectors follow the loop's own")
+        self.groups = self.groups | {key: GroupOverride(value)}
+
+    def scale(self, key: str, factor: float) -> None:
+        """Multiplies `key` in every parameter group, on top of any earlier change to it."""
+        held = self.groups.get(key, _UNCHANGED)
+        self.groups = self.groups | {key: replace(held, scale=held.scale * factor)}
+
+    def scale_of(self, key: str) -> float:
+        return self.groups.get(key, _UNCHANGED).scale
+
+    def configure_clip(self, clip_norm: ClipNorm) -> None:
+        """Where the user has configured another clip norm, theirs replaces the one in force."""
+        if clip_norm != self.configured_clip_norm:
+            self.configured_clip_norm, self.clip_scale = clip_norm, 1.0
+            self.clip_base = None if isinstance(clip_norm, str) else clip_norm
+
+    @property
+    def weight_decay_scale(self) -> float:
+        return self.scale_of("weight_decay")
 
     @property
     def lr_factor(self) -> float:
         """What the loop's own rate is multiplied by."""
-        factor = self.lr_scale / self.cancelled_lr_jump
-        for temporary, steps, elapsed in self.temporary_lr_scales:
-            factor *= temporary ** min(1.0, 2.0 - elapsed / steps)
+        factor = self.scale_of("lr") / self.cancelled_lr_jump
+        for scale in self.temporary_lr_scales:
+            factor *= scale.factor ** min(1.0, 2.0 - scale.elapsed / scale.steps)
         return factor
 
     @property
@@ -54,76 +99,41 @@ class Overrides:
     def capped(self, rate: float) -> float:
         return rate if self.lr_cap is None else min(rate, self.lr_cap)
 
-    def in_force(self) -> dict[str, float | None]:
-        """The numbers in force, as `Decision.effects` records them."""
-        return {
+    def in_force(self) -> dict[str, Any]:
+        """The values in force, as `Decision.effects` records them."""
+        effects: dict[str, Any] = {
             "lr_factor": self.lr_factor,
             "lr_cap": self.lr_cap,
             "clip_norm": self.clip_norm,
             "clip_scale": self.clip_scale,
             "micro_batch": self.micro_batch,
             "dropout_scale": self.dropout_scale,
-            "weight_decay_scale": self.weight_decay_scale,
+            "weight_decay_scale": self.scale_of("weight_decay"),
         }
+        for key, override in self.groups.items():
+            if (value := override.value) is not None:
+                effects[key] = list(value) if isinstance(value, tuple) else value
+            if override.scale != 1 and key != "lr":  # which `lr_factor` includes
+                effects[f"{key}_scale"] = override.scale
+        return effects
 
     def advance(self, grad_norm: float) -> None:
         """Counts one healthy step, whose gradient had this norm."""
-        if self.temporary_lr_scales:
-            self.temporary_lr_scales = [
-                TemporaryScale(factor, steps, elapsed + 1)
-                for factor, steps, elapsed in self.temporary_lr_scales
-                if elapsed + 1 < 2 * steps
-            ]
-        if self._configured_clip_norm == "auto" and 0.0 < grad_norm < math.inf:
+        for scale in self.temporary_lr_scales:
+            scale.elapsed += 1
+        self.temporary_lr_scales = [s for s in self.temporary_lr_scales if s.elapsed < 2 * s.steps]
+        if self.configured_clip_norm == "auto" and 0.0 < grad_norm < math.inf:
             self._adapt_clip(grad_norm)
 
     def _adapt_clip(self, grad_norm: float) -> None:
         """Sets the clip three mean deviations above the usual norm, and to at least twice it."""
-        self._norms_seen += 1
-        weight = 1.0 / min(self._norms_seen, _AUTO_CLIP_MEMORY)
+        self.auto_clip_count += 1
+        weight = 1.0 / min(self.auto_clip_count, _AUTO_CLIP_MEMORY)
         # An outlier counts as the clip norm, so that it cannot loosen the clip by much.
-        distance = math.log(min(grad_norm, self.clip_base or math.inf)) - self._log_norm
-        self._log_norm += weight * distance
-        if self._norms_seen > 1:
-            self._log_norm_deviation += weight * (abs(distance) - self._log_norm_deviation)
-        if self._norms_seen >= _AUTO_CLIP_AFTER:
-            margin = max(3 * self._log_norm_deviation, math.log(2))
-            self.clip_base = math.exp(min(self._log_norm + margin, 700.0))
-
-    def store(self) -> StoredOverrides:
-        return StoredOverrides(
-            lr_scale=self.lr_scale,
-            temporary_lr_scales=[
-                StoredTemporaryScale(factor=factor, steps=steps, elapsed=elapsed)
-                for factor, steps, elapsed in self.temporary_lr_scales
-            ],
-            lr_cap=self.lr_cap,
-            cancelled_lr_jump=self.cancelled_lr_jump,
-            configured_clip_norm=self._configured_clip_norm,
-            clip_base=self.clip_base,
-            clip_scale=self.clip_scale,
-            auto_clip_count=self._norms_seen,
-            auto_clip_log_mean=self._log_norm,
-            auto_clip_log_deviation=self._log_norm_deviation,
-            micro_batch=self.micro_batch,
-            dropout_scale=self.dropout_scale,
-            dropout_floor=self.dropout_floor,
-            weight_decay_scale=self.weight_decay_scale,
-        )
-
-    def load(self, stored: StoredOverrides) -> None:
-        """Where the user has since configured another clip norm, theirs replaces the stored one."""
-        self.lr_scale = stored.lr_scale
-        self.temporary_lr_scales = [
-            TemporaryScale(scale.factor, scale.steps, scale.elapsed)
-            for scale in stored.temporary_lr_scales
-        ]
-        self.lr_cap, self.cancelled_lr_jump = stored.lr_cap, stored.cancelled_lr_jump
-        if stored.configured_clip_norm == self._configured_clip_norm:
-            self.clip_base, self.clip_scale = stored.clip_base, stored.clip_scale
-        self._norms_seen = stored.auto_clip_count
-        self._log_norm = stored.auto_clip_log_mean
-        self._log_norm_deviation = stored.auto_clip_log_deviation
-        self.micro_batch = stored.micro_batch
-        self.dropout_scale, self.dropout_floor = stored.dropout_scale, stored.dropout_floor
-        self.weight_decay_scale = stored.weight_decay_scale
+        distance = math.log(min(grad_norm, self.clip_base or math.inf)) - self.auto_clip_log_mean
+        self.auto_clip_log_mean += weight * distance
+        if self.auto_clip_count > 1:
+            self.auto_clip_log_deviation += weight * (abs(distance) - self.auto_clip_log_deviation)
+        if self.auto_clip_count >= _AUTO_CLIP_AFTER:
+            margin = max(3 * self.auto_clip_log_deviation, math.log(2))
+            self.clip_base = math.exp(min(self.auto_clip_log_mean + margin, 700.0))

@@ -2,20 +2,31 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from autopilot.engine.baseline import Baseline
+from autopilot.engine.serialization import Attributes, Stored
 
 SnapshotKey = int | Literal["best", "trial"]  # a number is the state after that many updates
-DetectorMemory = dict[str, dict[str, Any]]  # the state of each part that goes back with the weights
 
 _HORIZON = 8  # the oldest is kept until it is this many intervals old
 
 
 @dataclass(slots=True)
-class SnapshotEntry:
+class DetectorMemory(Stored):
+    """A copy of what the detectors knew at one moment."""
+
+    baseline: Baseline
+    custom: Attributes  # of users' own detectors
+    cache: Attributes  # of the built-in ones; dropped when the rules change
+
+
+@dataclass(slots=True)
+class SnapshotEntry(Stored):
     """A snapshot of the whole training state, and what the detectors knew when it was taken."""
 
     step: int
-    memory: DetectorMemory
+    detectors: DetectorMemory
     trusted_at: int = 0  # the count of healthy steps from which a rollback may use it
     updates: int = 0  # those that made these weights: `step`, less what was skipped or discarded
     loss: float = math.nan  # the level then; NaN where it is unknown or the data has changed since
@@ -84,6 +95,9 @@ class SnapshotIndex:
         self.shift_step = step
         for entry in self.entries:
             entry.loss = math.nan
+
+    def forget(self, steps: list[int]) -> None:
+        self.entries = [entry for entry in self.entries if entry.step not in steps]
 
     def forget_after(self, step: int) -> None:
         self.entries = [entry for entry in self.entries if entry.step <= step]

@@ -1,58 +1,145 @@
-"""The parts that make up an engine's state, and their conversion to and from the stored form."""
+"""Everything that an engine knows, and how that is stored in checkpoints and `start` records.
 
+The live dataclasses are stored as they are: changing a field of a `Stored` class needs a new
+`STATE_FORMAT` and a migration. Only what lies under a `cache` may change with the rules revision.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
-from autopilot.config.model import Config
-from autopilot.engine.baseline import LossStats
-from autopilot.engine.blame import Investigation
-from autopilot.engine.detector_set import DetectorSet
-from autopilot.engine.detectors.base import RunStats
-from autopilot.engine.lr_tracker import LrTracker
-from autopilot.engine.outcomes import BeforeTrial, OutcomeTracker, PendingOutcome
-from autopilot.engine.overrides import Overrides
-from autopilot.engine.rules import RULES_REVISION
-from autopilot.engine.run_state import RunState
-from autopilot.engine.snapshots import DetectorMemory, SnapshotEntry, SnapshotIndex, SnapshotKey
-from autopilot.engine.stored_state import (
-    STATE_FORMAT,
-    StoredDetectors,
-    StoredOverrides,
-    StoredSnapshot,
-    StoredState,
-    read_state,
-)
+from pydantic import TypeAdapter, ValidationError
 
-_PENDING_FIELDS = {field.name for field in fields(PendingOutcome)}
+from autopilot.config.model import Config
+from autopilot.config.steering import fingerprint, with_policies
+from autopilot.engine.baseline import LrHistory, RunStats
+from autopilot.engine.blame import Investigation
+from autopilot.engine.commands import Command, Warn
+from autopilot.engine.migrations import from_format_1, from_format_2
+from autopilot.engine.outcomes import OutcomeTracker, PendingOutcome
+from autopilot.engine.overrides import Overrides
+from autopilot.engine.policies import DetectorSet, PolicyUsage
+from autopilot.engine.rules import RULES_REVISION
+from autopilot.engine.serialization import Stored
+from autopilot.engine.snapshots import DetectorMemory, SnapshotEntry, SnapshotIndex, SnapshotKey
+from autopilot.errors import AutopilotError
+
+STATE_FORMAT = 3
+_RELAPSE_STEPS = 300  # long enough for a temporary cut of the rate to have ended
+_POLICIES_REPLACED = "the config's policies have changed, and replace those that `steer` loaded"
+
+
+class StateError(AutopilotError):
+    """A stored state that is damaged, or that a newer release wrote."""
 
 
 @dataclass(slots=True)
-class EngineState:
-    """Everything that an engine knows."""
+class Progress(Stored):
+    """The counts and verdicts of a run that a rollback does not take back."""
 
-    run: RunState
+    decisions: int = 0
+    healthy_steps: int = 0  # steps with neither a fault nor a suspicion
+    healthy_steps_at_last_fault: int = 0
+    rollbacks_in_a_row: int = 0  # each within `_RELAPSE_STEPS` of the one before
+    last_rollback_step: int = 0
+    healthy_steps_at_last_rollback: int = 0
+    best_step: int | None = None
+    best_value: float = math.nan
+    stop_reason: str | None = None
+    stopped_by_operator: bool = False
+    gave_up: bool = False
+    muted_detectors: list[str] = field(default_factory=list)  # by `mute`, or a dry run's `stop`
+    mistakes: list[str] = field(default_factory=list)  # detectors that have named one
+    damaging_mistake: bool = False  # one of those blows runs up, at whatever rate
+    latest_metrics: dict[str, float] = field(default_factory=dict)
+
+    def lift_stop(self) -> None:
+        self.stop_reason, self.stopped_by_operator, self.gave_up = None, False, False
+
+    def note_validation(self, step: int, value: float, sign: float) -> bool:
+        """Returns whether it is the best so far. `sign` makes lower values the better ones."""
+        best = math.isfinite(value) and not sign * value >= sign * self.best_value
+        if best:
+            self.best_step, self.best_value = step, value
+        return best
+
+    def forget_best(self) -> None:
+        self.best_step, self.best_value = None, math.nan
+
+    def relapses(self, step: int) -> int:
+        """How many rollbacks in a row have led up to a fault at `step`."""
+        return self.rollbacks_in_a_row if step - self.last_rollback_step <= _RELAPSE_STEPS else 0
+
+    def note_rollback(self, step: int, counts: bool) -> bool:
+        """Returns whether the fault came back, which puts the last rollback's target in doubt."""
+        relapses = self.relapses(step)
+        # With no healthy step since the last rollback, its target is not what is wrong.
+        returned = relapses > 0 and self.healthy_steps > self.healthy_steps_at_last_rollback
+        self.rollbacks_in_a_row, self.last_rollback_step = relapses + counts, step
+        self.healthy_steps_at_last_rollback = self.healthy_steps
+        return returned
+
+
+@dataclass(slots=True)
+class OperatorPolicies(Stored):
+    """The policies that an operator loaded into the live run."""
+
+    loaded: dict[str, Any]  # as in a config
+    replaces: str  # a fingerprint of the configured ones; once the user edits those, theirs hold
+
+
+@dataclass(slots=True)
+class OpenWork(Stored):
+    """The interventions that await their outcome, and any unfinished test of the weights."""
+
+    pending: list[PendingOutcome]
+    investigation: Investigation | None
+
+
+@dataclass(slots=True)
+class StoredState(Stored):
+    """The parts of an `EngineState` that are stored."""
+
+    format: int
+    rules: int
     overrides: Overrides
-    stats: RunStats
-    detectors: DetectorSet
-    snapshots: SnapshotIndex
-    outcomes: OutcomeTracker
-    investigation: Investigation | None = None
+    progress: Progress
+    lr_history: LrHistory
+    policy_usage: dict[str, PolicyUsage]
+    detectors: DetectorMemory
+    snapshots: list[SnapshotEntry]
+    snapshot_before_shift: int | None
+    operator_policies: OperatorPolicies | None
+    cache: OpenWork | None
 
-    @classmethod
-    def new(cls, config: Config, setup: dict[str, Any]) -> "EngineState":
-        stats = RunStats(LossStats(setup), LrTracker())
-        detectors = DetectorSet(config, stats)
-        snapshots = SnapshotIndex(config.snapshots.keep, config.snapshots.trust_after)
+
+class EngineState:
+    """The live state that the parts of an engine share, with the `commands` that they have made."""
+
+    def __init__(self, config: Config, setup: dict[str, Any]) -> None:
+        self.config = self._configured = config
+        self.commands: list[Command] = []
+        self.progress = Progress()
+        self.overrides = Overrides()
+        self.overrides.configure_clip(config.clip_norm)
+        self.stats = RunStats(setup)
+        self.detectors = DetectorSet(config, self.stats)
+        self.snapshots = SnapshotIndex(config.snapshots.keep, config.snapshots.trust_after)
+        self.outcomes = OutcomeTracker()
+        self.investigation: Investigation | None = None
+        self._operator_policies: OperatorPolicies | None = None
         if setup.get("snapshot"):
-            snapshots.restart(SnapshotEntry(0, detectors.memory()))
-        overrides = Overrides(config.clip_norm)
-        return cls(RunState(), overrides, stats, detectors, snapshots, OutcomeTracker())
+            self.snapshots.restart(self.snapshot_entry(0))
+
+    def emit(self, *commands: Command) -> None:
+        self.commands += commands
 
     def snapshot_entry(self, step: int) -> SnapshotEntry:
         """Describes the present state, as that after `step` updates."""
         stats = self.stats.loss_stats
-        return SnapshotEntry(step, self.detectors.memory(), 0, stats.kept, stats.level)
+        return SnapshotEntry(step, self.detectors.memory(), 0, stats.steps_kept, stats.level)
 
     def rewind_to(self, step: int, memory: DetectorMemory) -> None:
         """Forgets what was learned after `step`, as the weights are about to."""
@@ -60,106 +147,127 @@ class EngineState:
         self.detectors.recall(memory)
         self.investigation = None
 
+    def use_policies(self, loaded: dict[str, Any] | None) -> None:
+        """Puts an operator's policies in force, or with None the configured ones.
 
-def store(state: EngineState, warn: Callable[[str], None]) -> StoredState:
-    detectors = state.detectors
+        The detectors' statistics carry over, and the policies' limits start again.
+        """
+        if loaded is not None:
+            self.config = with_policies(self._configured, loaded)
+            self._operator_policies = OperatorPolicies(loaded, fingerprint(self._configured))
+        elif self._operator_policies:
+            self.config, self._operator_policies = self._configured, None
+        else:
+            return
+        memory = self.detectors.memory(everything=True)
+        self.detectors = DetectorSet(self.config, self.stats)
+        self.detectors.recall(memory)
 
-    def store_pending(pending: PendingOutcome) -> dict[str, Any]:
-        stored = {name: getattr(pending, name) for name in sorted(_PENDING_FIELDS)}
-        if before := pending.before_trial:
-            memory = detectors.store(before.memory, warn).model_dump()
-            overrides = before.overrides.model_dump()
-            stored["before_trial"] = [before.step, memory, overrides, before.rollbacks]
-        return stored
-
-    return StoredState(
-        format=STATE_FORMAT,
-        rules=RULES_REVISION,
-        overrides=state.overrides.store(),
-        progress=state.run.store(),
-        lr_history=state.stats.lr.store(),
-        policy_usage={name: chain.store() for name, chain in detectors.chains.items()},
-        detectors=detectors.store(detectors.memory(everything=True), warn),
-        snapshots=[
-            StoredSnapshot(
-                step=entry.step,
-                trusted_at=entry.trusted_at,
-                updates=entry.updates,
-                loss=entry.loss,
-                detectors=detectors.store(entry.memory, warn),
-            )
-            for entry in state.snapshots.entries
-        ],
-        snapshot_before_shift=state.snapshots.shift_step,
-        cache={
-            "pending": [store_pending(pending) for pending in state.outcomes.pending],
-            "investigation": state.investigation and asdict(state.investigation),
-        },
-    )
-
-
-def load(state: EngineState, config: Config, saved: dict[str, Any]) -> bool:
-    """Raises StateError where `saved` is damaged. Returns whether its cache could be used."""
-    stored = read_state(saved)
-    # New detectors supply whatever the stored state does not.
-    blank = EngineState.new(config, state.stats.loss_stats.setup).detectors
-    pending = stored.cache.get("pending", [])
-    with_cache = (
-        stored.rules == RULES_REVISION
-        and blank.fits(stored.detectors.cache)
-        and all(each.keys() == _PENDING_FIELDS for each in pending)
-    )
-
-    def read_pending(values: dict[str, Any]) -> PendingOutcome:
-        read = PendingOutcome(**values)
-        if values["before_trial"]:
-            step, detectors, overrides, rollbacks = values["before_trial"]
-            memory = blank.read(StoredDetectors.model_validate(detectors), with_cache)
-            overrides = StoredOverrides.model_validate(overrides)
-            read.before_trial = BeforeTrial(step, memory, overrides, rollbacks)
-        return replace(read, losses=list(read.losses))
-
-    state.overrides.load(stored.overrides)
-    state.run.load(stored.progress)
-    state.stats.lr.load(stored.lr_history)
-    for name, chain in state.detectors.chains.items():
-        if name in stored.policy_usage:
-            chain.load(stored.policy_usage[name])
-    state.detectors.recall(blank.read(stored.detectors, with_cache))
-    state.outcomes.pending = [read_pending(each) for each in pending] if with_cache else []
-    state.snapshots.entries = [
-        SnapshotEntry(
-            each.step,
-            blank.read(each.detectors, with_cache),
-            each.trusted_at,
-            each.updates,
-            each.loss,
+    def dump(self, without_stop: bool = False) -> dict[str, Any]:
+        """The state as JSON, but for non-finite numbers and tuples."""
+        stored = StoredState(
+            STATE_FORMAT,
+            RULES_REVISION,
+            self.overrides,
+            replace(self.progress),
+            self.stats.lr,
+            {name: ladder.usage for name, ladder in self.detectors.ladders.items()},
+            self.detectors.memory(everything=True),
+            self.snapshots.entries,
+            self.snapshots.shift_step,
+            self._operator_policies,
+            OpenWork(self.outcomes.pending, self.investigation),
         )
-        for each in stored.snapshots
-    ]
-    state.snapshots.shift_step = stored.snapshot_before_shift
-    state.investigation = None
-    if with_cache and (values := stored.cache["investigation"]):
-        state.investigation = Investigation.from_dict(values)
-    named: dict[SnapshotKey, Any] = {
-        "best": state.run.best_step is not None,
-        "trial": state.outcomes.trial,
-    }
-    state.snapshots.named = {key for key, exists in named.items() if exists}
-    return with_cache
+        if without_stop:
+            stored.progress.lift_stop()
+        return _dump(stored, lambda text: self.emit(Warn(text)))
+
+    def load(self, saved: dict[str, Any]) -> bool:
+        """Raises StateError where `saved` is damaged. Returns whether its cache could be used."""
+        stored = read_state(saved)
+        self._load_operator_policies(stored)
+        work = stored.cache if self.detectors.fits(stored.detectors) else None
+        if work is None:
+            for memory in (stored.detectors, *(entry.detectors for entry in stored.snapshots)):
+                memory.cache = {}
+        self.progress, self.stats.lr = stored.progress, stored.lr_history
+        self.overrides = stored.overrides
+        self.overrides.configure_clip(self.config.clip_norm)
+        for name, ladder in self.detectors.ladders.items():
+            if name in stored.policy_usage:
+                ladder.resume(stored.policy_usage[name])
+        self.detectors.recall(stored.detectors)
+        self.outcomes.pending = work.pending if work else []
+        self.investigation = work.investigation if work else None
+        self.snapshots.entries = stored.snapshots
+        self.snapshots.shift_step = stored.snapshot_before_shift
+        self.snapshots.named = set()
+        if self.progress.best_step is not None:
+            self.snapshots.named.add("best")
+        if self.outcomes.trial:
+            self.snapshots.named.add("trial")
+        return work is not None
+
+    def _load_operator_policies(self, stored: StoredState) -> None:
+        policies = stored.operator_policies
+        # Under other rules the defaults differ, so the fingerprint cannot show a user's edit.
+        comparable = stored.rules == RULES_REVISION
+        if policies and comparable and policies.replaces != fingerprint(self._configured):
+            self.emit(Warn(_POLICIES_REPLACED))
+            policies = None
+        self.use_policies(policies.loaded if policies else None)
+
+    def keep_snapshots(self, held: set[SnapshotKey]) -> None:
+        """Makes the index list exactly the snapshots that came through a resume."""
+        self.snapshots.entries = [
+            self.snapshots.find(step) or self.snapshot_entry(step)
+            for step in sorted(key for key in held if isinstance(key, int))
+        ]
+        self.snapshots.named &= held
+        if self.investigation and self.investigation.snapshot not in held:
+            self.investigation = None
+        if "trial" not in held and (trial := self.outcomes.trial):
+            trial.before_trial = None
+        if "best" not in held:
+            self.progress.forget_best()
 
 
-def keep_snapshots(state: EngineState, held: set[SnapshotKey]) -> None:
-    """Makes the index list exactly the snapshots that came through a resume."""
-    known = {entry.step: entry for entry in state.snapshots.entries}
-    state.snapshots.entries = [
-        known.get(step) or state.snapshot_entry(step)
-        for step in sorted(key for key in held if isinstance(key, int))
-    ]
-    state.snapshots.named &= held
-    if state.investigation and state.investigation.snapshot not in held:
-        state.investigation = None
-    if "trial" not in held and (trial := state.outcomes.trial):
-        trial.before_trial = None
-    if "best" not in held:
-        state.run.forget_best()
+def read_state(state: Any) -> StoredState:
+    """Checks a stored state of any released format, and returns it in today's."""
+    try:
+        if "format" not in state:
+            state = from_format_1(state)
+        if state["format"] == 2:
+            state = from_format_2(state)
+        if state["format"] > STATE_FORMAT:
+            raise StateError(
+                f"autopilot's state has format {state['format']} and this release reads up to "
+                f"{STATE_FORMAT}: upgrade torch-autopilot"
+            )
+        if state["rules"] != RULES_REVISION:
+            state = state | {"cache": None}
+        return _adapter().validate_python(state)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first.get("ctx", {}).get("error") or first["msg"].lower()
+        problem = f"{'.'.join(map(str, first['loc']))}: {cause}".removeprefix(": ")
+    except KeyError as error:
+        problem = f"it has no {error}"
+    except (TypeError, ValueError, AttributeError) as error:
+        problem = str(error)
+    raise StateError(f"autopilot's stored state is damaged ({problem})")
+
+
+def migrate(state: Any) -> dict[str, Any]:
+    """`read_state`, as plain dicts and lists."""
+    return _dump(read_state(state), lambda text: None)
+
+
+def _dump(stored: StoredState, warn: Callable[[str], None]) -> dict[str, Any]:
+    dumped: dict[str, Any] = _adapter().dump_python(stored, context=warn, warnings=False)
+    return dumped
+
+
+@cache
+def _adapter() -> TypeAdapter[StoredState]:
+    return TypeAdapter(StoredState)

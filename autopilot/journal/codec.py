@@ -12,6 +12,7 @@ from typing import Annotated, Any, get_type_hints
 from orjson import OPT_APPEND_NEWLINE, dumps, loads
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from autopilot.engine.overrides import Scalar
 from autopilot.errors import AutopilotError
 from autopilot.journal.migrations import upgrade_failure, upgraded
 from autopilot.records import (
@@ -146,7 +147,7 @@ _NARROWER: dict[str, Any] = {
     **dict.fromkeys(("format", "rules"), Annotated[int, Field(ge=1)]),
     **dict.fromkeys(("restored_step", "policy"), _Step | None),
     "time": Annotated[float, Field(ge=0, le=_LAST_TIME)],
-    "effects": dict[str, float | None],
+    "effects": dict[str, Scalar | list[Scalar]],
 }
 _NUMBER = (int, float)
 _DISTANCES = ("distance", "reference_distance", "relative_distance")

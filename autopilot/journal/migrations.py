@@ -7,7 +7,7 @@ Format 3 has fields for what earlier ones said only in words, which are read her
 
 from typing import Any
 
-from autopilot.engine.stored_state import StateError, migrate
+from autopilot.engine.state import StateError, migrate
 from autopilot.records import Decision, Note, Record, Start
 
 _WEIGHTS_NOTE = "the weights that the run ended with are in "

@@ -6,8 +6,7 @@ import random
 
 import pytest
 
-from autopilot.engine.blame import Test as GradientTest
-from autopilot.engine.blame import attribute, confirm
+from autopilot.engine.blame import GradientTest, attribute, confirm
 from autopilot.engine.commands import Inform, RunTest, SkipUpdate, records_in
 from autopilot.records import Observation, from_plain, to_plain
 from tests.engine.synthetic import blaming, commands_for, curve, engine_for, feed, findings, step_of

@@ -11,7 +11,7 @@ import pytest
 import autopilot
 from autopilot.engine.commands import Warn
 from autopilot.engine.registry import DETECTORS
-from autopilot.engine.stored_state import StateError, read_state
+from autopilot.engine.state import StateError, read_state
 from autopilot.records import from_plain, to_plain
 from tests.engine.synthetic import curve, engine_for, feed, step_of
 
@@ -69,8 +69,8 @@ def test_only_the_cache_is_dropped_when_it_does_not_fit(change):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda state: state["overrides"].pop("lr_scale"), "overrides.lr_scale: field required"),
-        (lambda state: state["progress"].update(mood=1), "progress.mood: extra"),
+        (lambda state: state["overrides"].pop("groups"), "overrides: it has no 'groups'"),
+        (lambda state: state["progress"].update(mood=1), "progress.mood: unexpected"),
         (lambda state: state.update(snapshots=3), "snapshots: input should be a valid list"),
         (lambda state: state.update(format=99), "upgrade torch-autopilot"),
         (lambda state: state.pop("format"), "it has no 'panel'"),

@@ -1,22 +1,16 @@
 """The base class of actions, and what an action is given to work with."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from autopilot.config.settings import Settings
-from autopilot.engine.detectors.base import RunStats
+from autopilot.engine.baseline import RunStats
 from autopilot.engine.overrides import Overrides
+from autopilot.engine.registry import ACTIONS
 from autopilot.records import Decision, Observation
 
-
-class Restorer(Protocol):
-    """The engine's ways back to an earlier state."""
-
-    def roll_back(self, rewind_schedule: bool) -> int | None:
-        """Returns the step that the run goes back to, or None where there is no snapshot."""
-
-    def restore_best(self) -> tuple[int, float] | None:
-        """Returns the step and value of the best validation, or None where there is none."""
+if TYPE_CHECKING:
+    from autopilot.engine.decisions import SnapshotRestorer
 
 
 @dataclass(slots=True)
@@ -27,7 +21,7 @@ class ActionContext:
     seen: Observation
     overrides: Overrides
     stats: RunStats
-    restorer: Restorer
+    restorer: "SnapshotRestorer"
     skip_update: bool = False  # the update whose gradients are in place is not applied
     stop: bool = False
     mute: bool = False  # the detector's later findings go unanswered
@@ -56,8 +50,9 @@ class Action(Settings):
 
     name: ClassVar[str]
     intervenes: ClassVar[bool] = True  # false where it only reports or records
-    needs: ClassVar[str | None] = None  # clip_norm, scaler, dropout or weight_decay
+    needs: ClassVar[str | None] = None  # clip_norm, scaler, dropout, or a parameter-group key
     while_stuck: ClassVar[bool] = False  # safe from another thread, so it can answer a hang
+    _registry: ClassVar[dict[str, Any]] = ACTIONS
 
     def plan(self, context: ActionContext) -> str:
         """Changes the overrides or the context, and says in a few words what is done."""

@@ -62,7 +62,7 @@ class ScaleLr(_Scale):
         if self.give_back:
             overrides.temporary_lr_scales.append(TemporaryScale(factor, self.give_back))
         else:
-            overrides.lr_scale *= factor
+            overrides.scale("lr", factor)
             if factor < 1:
                 context.stats.lr.note_jump_answered()
         words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
@@ -154,10 +154,9 @@ class ScaleWeightDecay(_Scale):
     needs = "weight_decay"
 
     def plan(self, context: ActionContext) -> str:
-        context.overrides.weight_decay_scale *= self.factor
-        return (
-            f"set weight decay to {context.overrides.weight_decay_scale:.3g} times the loop's own"
-        )
+        context.overrides.scale("weight_decay", self.factor)
+        total = context.overrides.scale_of("weight_decay")
+        return f"set weight decay to {total:.3g} times the loop's own"
 
 
 @register

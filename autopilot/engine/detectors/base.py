@@ -1,13 +1,14 @@
-"""The base class of detectors, and the statistics that they share."""
+"""The base class of detectors, and the one behind a condition on a metric."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from autopilot.config import settings as base
-from autopilot.engine.baseline import LossStats
-from autopilot.engine.lr_tracker import LrTracker
-from autopilot.engine.stateful import Stateful
-from autopilot.records import Finding, Observation, Suspicion
+from autopilot.engine.baseline import RunStats
+from autopilot.engine.registry import DETECTORS
+from autopilot.records import Finding, Observation, Suspicion, read_metric
+
+if TYPE_CHECKING:
+    from autopilot.config.conditions import Condition
 
 # The evidence of a finding that comes out of a test.
 TESTED_EVIDENCE = (
@@ -22,15 +23,7 @@ TESTED_EVIDENCE = (
 )
 
 
-@dataclass(slots=True)
-class RunStats:
-    """What every detector may read about the run, up to the step before the one it is shown."""
-
-    loss_stats: LossStats
-    lr: LrTracker
-
-
-class Detector(Stateful):
+class Detector:
     """A rule that reads observations and reports when something is wrong.
 
     It changes nothing but its own attributes. Keep it pure (no clock, file or randomness), so that
@@ -53,7 +46,8 @@ class Detector(Stateful):
     rewinds: ClassVar[bool] = True  # its state goes back with a rollback
     priority: ClassVar[int] = 100  # lower looks first; a skipped update is hidden from the rest
 
-    constants = ("settings", "run")
+    constants: ClassVar[tuple[str, ...]] = ("settings", "run")  # attributes that are not state
+    _registry = DETECTORS
 
     def __init__(self, settings: Any, run: RunStats) -> None:
         self.settings = settings
@@ -92,3 +86,34 @@ class Detector(Stateful):
     ) -> Finding:
         """For built-in detectors, which also set the `typed` fields of a `Finding`."""
         return Finding(self.name, seen.step, message, evidence, list(filter(None, advice)), **typed)
+
+
+class ConditionDetector(Detector):
+    """Reports a rule such as `{metric: loss, above: 0.6}` that has held for `patience` values."""
+
+    name = "condition"
+    sees = ("step", "eval")
+    evidence = ("value",)
+    rewinds = False
+    priority = 200
+    settings: "Condition"
+
+    def reset(self) -> None:
+        self.streak = 0
+
+    def watches(self) -> tuple[str, ...]:
+        return (self.settings.metric,)
+
+    def check(self, seen: Observation) -> Finding | None:
+        rule, schedule = self.settings, self.run.lr
+        value = read_metric(seen.metrics, rule.metric)
+        if value is None:
+            return None
+        early = seen.step <= rule.after_step or (
+            rule.after_warmup and (schedule.warming_up or schedule.values < 2)
+        )
+        self.streak = self.streak + 1 if not early and rule.holds(value) else 0
+        if self.streak < rule.patience:
+            return None
+        message = f"{rule.metric} is {value:.4g}, and the rule is {rule.describe(rule.metric)}"
+        return Finding(rule.label, seen.step, message, {"value": value})

@@ -210,7 +210,7 @@ class Divergence(Detector):
         self.above_start = seen.minimized_loss > self.settings.ratio * stats.start > 0
         if not self.above_start or was_above or stats.signed:
             return None
-        if stats.count < OPENING_STEPS:
+        if stats.losses_seen < OPENING_STEPS:
             return self._against_start()
         return self._suspicion(seen.step, stats.level) if stats.learned else None
 
@@ -225,8 +225,10 @@ class Divergence(Detector):
         ):
             self.tested_rise = rise
             return replace(self._suspicion(climb.onset - WINDOW, climb.base), against_best=True)
-        if stats.count == OPENING_STEPS:
-            message = f"the loss is {stats.sign * stats.level:.4g} after {stats.count} updates"
+        if stats.losses_seen == OPENING_STEPS:
+            message = (
+                f"the loss is {stats.sign * stats.level:.4g} after {stats.losses_seen} updates"
+            )
             halved = stats.level < stats.start / 2
             return replace(
                 self._against_start(), kind="opening", message=message, only_after_cut=halved
@@ -318,7 +320,7 @@ class GradientExplosion(Detector):
             self.reset()
         self.count += 1
         # The loss is the better trigger, so the norm's own is for runs that report none.
-        blind = not self.run.loss_stats.count and "loss" not in seen.metrics
+        blind = not self.run.loss_stats.losses_seen and "loss" not in seen.metrics
         risen = blind and self.change.add(seen.step, math.log(norm or 1e-30), math.log(2))
         if norm <= self.peak and not (facts or risen or self.settings.above):
             self.streak = 0

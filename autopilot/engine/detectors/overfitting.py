@@ -91,7 +91,7 @@ class Overfitting(Detector):
         self.first = self.previous = self.loss_at_best = self.rate_at_best = math.nan
         self.best = self.earlier_best = math.inf  # since the data last changed, and before that
         self.best_step = self.streak = self.rises = self.values = self.values_to_best = 0
-        self.change = self.wobble_at_best = 0.0
+        self.change = self.noise_at_best = 0.0
         self.dip = 0.0  # how far the best lies below both its neighbours
         self.reversals: list[float] = []  # how far each value turned back: 0 along a smooth curve
         self.last_losses = [math.nan] * 3  # the training loss just before each validation
@@ -118,11 +118,12 @@ class Overfitting(Detector):
         self._note(seen.step, value, loss)
         self._note_others(seen)
         rise = value - self.best
-        plain = self._is_a_plain_v(rise)
-        clear = plain or rise > self._margin()
+        smooth = self._turned_smoothly(rise)
+        clear = smooth or rise > self._margin()
         # A training loss that rose as well points to instability, which is not cured by stopping.
         unstable = loss - self.loss_at_best > max(rise / 2, min(self._spreads()))
-        unstable = unstable and (bool(self.run.loss_stats.windows) or not plain)  # too few to tell
+        # Before the first window there are too few losses to outweigh a smooth curve.
+        unstable = unstable and (bool(self.run.loss_stats.windows) or not smooth)
         gap = seen.metrics.get("val_loss", math.nan) - loss
         wide = settings.gap is not None and gap > settings.gap
         if not (wide or (clear and not unstable)):
@@ -134,7 +135,7 @@ class Overfitting(Detector):
         patience = max(settings.patience, settings.patience_share * self.values_to_best)
         doubtful = not wide and self._doubtful(loss)
         lucky_best = not wide and rise - self.dip < self._margin() * (1.5 if doubtful else 0.5)
-        if not plain and (lucky_best or self.streak < (2 * patience if doubtful else patience)):
+        if not smooth and (lucky_best or self.streak < (2 * patience if doubtful else patience)):
             return None
         if not wide and any(map(self._still_improves, self.others.values())):
             return None
@@ -171,7 +172,7 @@ class Overfitting(Detector):
         self.reversals = [*self.reversals[1 - _NOISE_VALUES :], turned]
         self.previous, self.change = value, change
         self.last_losses = [*self.last_losses[1:], self.run.loss_stats.latest]
-        self.losses_seen = self.run.loss_stats.count
+        self.losses_seen = self.run.loss_stats.losses_seen
         if math.isnan(self.first):
             self.first = value
         self.values += 1
@@ -183,7 +184,7 @@ class Overfitting(Detector):
         if self.values - self.values_to_best == 1:
             self.dip = turned
         if self.values - self.values_to_best <= _NEARBY:
-            self.wobble_at_best = _wobble(self.reversals[-2 * _NEARBY :])
+            self.noise_at_best = _noise(self.reversals[-2 * _NEARBY :])
 
     def _note_others(self, seen: Observation) -> None:
         """They may come in a call of their own, before or after the monitored metric's."""
@@ -216,13 +217,14 @@ class Overfitting(Detector):
         untrained = self.settings.monitor == "val_loss" and self.best > stats.start
         return self.values_to_best > 1 or not untrained
 
-    def _is_a_plain_v(self, rise: float) -> bool:
-        """Down without a turn and then up without one leaves nothing to chance."""
+    def _turned_smoothly(self, rise: float) -> bool:
+        """Whether the metric fell steadily and then rose steadily, so that noise is ruled out."""
         settings = self.settings
-        smooth = self.rises == self.values - self.values_to_best and not self.wobble_at_best
+        smooth = self.rises == self.values - self.values_to_best and not self.noise_at_best
         long = self.rises > max(settings.patience, settings.patience_share * self.values_to_best)
         least = max(3 * settings.share_of_best * abs(self.best), 0.05 * (self.first - self.best))
-        return smooth and long and rise > least and self.values_to_best >= 3 and not self._hotter()
+        clear = smooth and long and rise > least and self.values_to_best >= 3
+        return clear and not self._rate_rose_since_best()
 
     def _may_pass(self, rise: float) -> bool:
         """Overfitting does not mend itself, and a rising rate explains a worse metric too."""
@@ -231,17 +233,18 @@ class Overfitting(Detector):
         # Early on, momentum swings both losses together, faster than an average can follow.
         older, old, new = self.last_losses
         swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
-        return swinging and self._is_live() and 0 < self.run.loss_stats.count < _EARLY_VALUES
+        return swinging and self._is_live() and 0 < self.run.loss_stats.losses_seen < _EARLY_VALUES
 
     def _is_live(self) -> bool:
         """False for a recorded history, whose rows may be whole epochs."""
-        return "trainable" in self.run.loss_stats.setup
+        return "trainable" in self.run.setup
 
     def _doubtful(self, loss: float) -> bool:
+        """Whether the training loss or the rate suggests another cause than overfitting."""
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)
-        return not loss <= self.loss_at_best - fall or self._hotter()
+        return not loss <= self.loss_at_best - fall or self._rate_rose_since_best()
 
-    def _hotter(self) -> bool:
+    def _rate_rose_since_best(self) -> bool:
         return self.run.lr.rate > 1.2 * self.rate_at_best
 
     def _margin(self) -> float:
@@ -251,12 +254,12 @@ class Overfitting(Detector):
             start = max(start, min(self.run.loss_stats.start, 100 * abs(start)))
         luck = math.sqrt(2 * math.log(self.values_to_best + 1))  # of the lowest of so many draws
         # Noise dies down with the rate, and the best may owe its place to a noisier time.
-        chance = max((2 + luck) * _wobble(self.reversals), (1 + luck) * self.wobble_at_best)
+        chance = max((2 + luck) * _noise(self.reversals), (1 + luck) * self.noise_at_best)
         return max(settings.share_of_best * abs(self.best), 0.05 * (start - self.best), chance)
 
     def _training_loss(self) -> float:
         loss_stats = self.run.loss_stats
-        new = loss_stats.count - self.losses_seen
+        new = loss_stats.losses_seen - self.losses_seen
         if not self._is_live() and new < _NEARBY:  # older rows belong to earlier validations
             return median(loss_stats.losses[-max(new, 1) :] or [loss_stats.latest])
         if loss_stats.windows and loss_stats.windows[-1].spread > 0.5 * abs(
@@ -279,6 +282,6 @@ def _sign_of(metric: str) -> float:
     return 0.0
 
 
-def _wobble(reversals: list[float]) -> float:
+def _noise(reversals: list[float]) -> float:
     """The noise's standard deviation. The largest reversal may be the very turn that is sought."""
     return moments([0.0, *sorted(reversals)[:-1]])[0] / _REVERSAL_PER_SD

@@ -62,7 +62,7 @@ class Stall(Detector):
         self.reach = 0.0  # the most by which clipped updates can have lowered the loss
         self.judged_window = 0
         # A recorded curve has no measurement, and is taken to be plain SGD's.
-        self.update_gain = math.inf if "optimizer" in self.run.loss_stats.setup else 0.0
+        self.update_gain = math.inf if "optimizer" in self.run.setup else 0.0
         self.moving_until = 0  # the last step with a rate above zero
 
     def check(self, seen: Observation) -> Finding | None:
@@ -115,7 +115,7 @@ class Stall(Detector):
         fall, error = loss_stats.fall()
         little = 0.05 * abs(loss_stats.opening)
         if (
-            error > little and loss_stats.count < 3 * self.settings.patience
+            error > little and loss_stats.losses_seen < 3 * self.settings.patience
         ):  # noise could hide a fall
             return False
         return fall < min(max(error, little), 2 * little) and not _fell(loss_stats.windows[0], now)
@@ -214,7 +214,7 @@ class SlowConvergence(Detector):
             return None
         gain = loss_stats.gain / abs(loss_stats.start)
         fall, error = loss_stats.fall()
-        planned = loss_stats.setup.get("total_steps")
+        planned = self.run.setup.get("total_steps")
         warming = self.run.lr.warming_up
         slow = seen.step >= settings.after_steps and gain < settings.min_gain
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
