@@ -1,14 +1,17 @@
 """What the script writes to the weights stands. Corrupted memory and damaging updates do not."""
 
+import math
 import struct
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
 from autopilot import journal
 from autopilot.records import Observation
+from autopilot.state import script_writes
 from tests import toy
 
 EVENT = 90
@@ -208,3 +211,69 @@ def test_weights_that_are_swapped_out_and_back_are_not_written(exact):
             weight.data.copy_(kept) if exact else weight.data.sub_(other)
 
     assert changes(run(at([30, 60], swap), steps=70)[0]) == []
+
+
+def wide_network():
+    """Its middle layer is too large to be copied whole."""
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 70), nn.Tanh(), nn.Linear(70, 90), nn.Tanh(), nn.Linear(90, 3)
+    return nn.Sequential(*layers)
+
+
+def one_tracked_weight(model):
+    with torch.no_grad():
+        model[2].weight[3, 5] = 0.5
+
+
+WIDE_WRITES = {
+    "a row": lambda model: model[2].weight.data[89].zero_(),
+    "a column": lambda model: model[2].weight.data[:, 7].neg_(),
+    "pruning": keep_the_largest,
+    "one tracked weight": one_tracked_weight,
+}
+
+
+@pytest.mark.parametrize("kept_bytes", [0, math.inf])
+@pytest.mark.parametrize("name", WIDE_WRITES)
+def test_no_rollback_undoes_a_write_to_a_part_of_a_large_tensor(name, kept_bytes, monkeypatch):
+    monkeypatch.setattr(script_writes, "_KEPT_BYTES", kept_bytes)
+    assert toy.same(*rolled_back_after({8: WIDE_WRITES[name]}, wide_network()))
+
+
+def test_corruption_outside_the_sample_is_not_taken_for_a_part_of_a_write():
+    def write(model):
+        toy.corrupt(model[2].weight, struct.pack("f", 3e11))
+        model[4].weight.data.neg_()
+
+    pilot, model = run(at([EVENT], write), model=wide_network())
+    assert EVENT - 1 not in changes(pilot)
+    assert restored(pilot) and parameters_to_vector(model.parameters()).abs().max() < 5
+
+
+def test_corruption_outside_the_sample_is_undone_and_not_blamed_on_an_update():
+    model = wide_network()
+    model[3] = nn.Identity()
+    script = at([EVENT], lambda model: toy.corrupt(model[2].weight, struct.pack("f", 3e11)))
+    pilot, _ = run(script, model=model)
+    tests = [r for r in journal.read(pilot.run_dir) if getattr(r, "kind", None) == "test"]
+    assert restored(pilot)[0] < EVENT and tests[0].facts["outside_write"]
+
+
+def test_a_weight_that_is_minus_infinity_by_design_is_no_write():
+    model = toy.network()
+    model.mask = nn.Parameter(torch.tensor([0.0, -math.inf]))
+    pilot, _ = run(at([20], WRITES["a new head"]), steps=30, model=model)
+    assert changes(pilot) == [19]
+
+
+def test_a_large_model_can_be_offloaded_between_updates(monkeypatch):
+    monkeypatch.setattr(script_writes, "_KEPT_BYTES", 0)
+    freed = []
+
+    def offload(model):
+        storage = StorageWeakRef(model[2].weight.untyped_storage())
+        model[2].weight.data = model[2].weight.data.clone()
+        freed.append(storage.expired())
+
+    pilot, _ = run(at([5], offload), steps=8, model=wide_network())
+    assert freed == [True] and changes(pilot) == []

@@ -158,9 +158,8 @@ def test_a_loss_that_cannot_be_evaluated_leaves_the_gradient_test():
     [
         (snapshot_tests, "compare"),
         (compare, "_sample"),
-        (script_writes, "sample_each"),
+        (script_writes.WeightSample, "take"),
         (script_writes, "_distance"),
-        (script_writes.ScriptWrites, "_take_tracked"),
     ],
 )
 def test_an_error_in_a_measurement_is_only_a_warning(owner, name, monkeypatch):
