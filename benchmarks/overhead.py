@@ -1,6 +1,7 @@
 """What a step costs under each way of watching it, as a ratio to the bare loop.
 
     python -m benchmarks.overhead 1ms|batchnorm|tensors|100ms|1s [--rounds N] [--arms ...]
+        [--beside CHECKOUT] [--cpu-time] [--calls]
 
 The arms take turns within one process, each on its own copy of the model. An arm's cost is the wall
 time of its turns plus the CPU time of the threads and child processes that it started, such as
@@ -8,6 +9,10 @@ the helper that uploads to MLflow.
 
 `wrap` is that call alone, and the `autopilot` arms also call `pilot.observe(loss=...)`. An arm with
 `+clip` calls `clip_grad_norm_` in its loop, and is compared with a bare loop that does so too.
+`step` leaves the whole step to `pilot.step`.
+
+With `--beside`, a second process runs the same arms on another checkout's autopilot, and the two
+take turns round by round. `--calls` times nothing: it lists autopilot's calls in a healthy update.
 """
 
 import argparse
@@ -17,12 +22,18 @@ import importlib.util
 import math
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from pydoc_data.topics import topics
+from types import FrameType
+from typing import Any
 
 import psutil
 import torch
@@ -30,10 +41,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import autopilot
-from autopilot._torch import loop_hooks
 
 Loss = Callable[[nn.Module, int], Tensor]
-Step = Callable[[int], None]
+Step = Callable[[int], object]
+
+PACKAGE = Path(autopilot.__file__).parent
+YOUR_TURN = "your turn"
+TRACED_STEPS = 41
 
 
 def classification(width: int) -> Loss:
@@ -126,6 +140,10 @@ def make_step(arm: str, model: nn.Module, loss_of: Loss, stack: contextlib.ExitS
         watch = lambda loss, step: pilot.observe(loss=loss)  # noqa: E731
     elif arm.startswith("wrap"):
         stack.enter_context(autopilot.wrap(model, optimizer, config={"tracker": "none"}))
+    elif arm == "step":
+        rows = torch.zeros(96)  # stands for the batch, which `loss_of` looks up itself
+        pilot = stack.enter_context(autopilot.wrap(model, optimizer, config={"tracker": "none"}))
+        return lambda index: pilot.step(lambda batch: loss_of(model, index), rows)
     clips = "+clip" in arm
 
     def step(index: int) -> None:
@@ -140,26 +158,34 @@ def make_step(arm: str, model: nn.Module, loss_of: Loss, stack: contextlib.ExitS
     return step
 
 
+def process_wide_hooks() -> Any:
+    """The module that holds them, which has not the same name in every checkout."""
+    names = (name for name in list(sys.modules) if name.startswith("autopilot."))
+    found = (sys.modules[name] for name in names if "unsubscribe" in vars(sys.modules[name]))
+    return next(found, None)
+
+
 @dataclass
 class Arm:
     step: Step
     threads: set[int] = field(default_factory=set)
     processes: set[psutil.Process] = field(default_factory=set)
     turns: list[float] = field(default_factory=list)
-    listeners: list[loop_hooks.LoopListener] = field(default_factory=list)
+    listeners: list[Any] = field(default_factory=list)
 
-    def take_turn(self, steps: range) -> float:
+    def take_turn(self, steps: range, clock: Callable[[], float] = time.perf_counter) -> float:
         """Returns its seconds. The hooks on `backward` and the clip are on only meanwhile.
 
         They are process-wide, so they would otherwise slow the other arms down.
         """
+        loop_hooks = process_wide_hooks()
         for listener in self.listeners:
             loop_hooks.subscribe(listener)
-        began = time.perf_counter()
+        began = clock()
         for index in steps:
             self.step(index)
-        seconds = time.perf_counter() - began
-        self.listeners = loop_hooks.listeners()
+        seconds = clock() - began
+        self.listeners = loop_hooks.listeners() if loop_hooks else []
         for listener in self.listeners:
             loop_hooks.unsubscribe(listener)
         return seconds
@@ -187,7 +213,44 @@ def owning(threads: set[int], processes: set[psutil.Process]) -> Iterator[None]:
     processes |= set(psutil.Process().children(recursive=True)) - before[1]
 
 
-def measure(job: str, names: list[str], rounds: int | None) -> None:
+def calls_in(step: Step, index: int) -> list[tuple[str, str]]:
+    """The file and the name of each of autopilot's functions that one step calls."""
+    calls = []
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and (path := Path(frame.f_code.co_filename)).is_relative_to(PACKAGE):
+            calls.append((str(path.relative_to(PACKAGE)), frame.f_code.co_qualname))
+
+    sys.setprofile(note)
+    try:
+        step(index)
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def print_calls(job: str, names: list[str]) -> None:
+    """For each arm, those of the median step, which takes no snapshot and no sample of memory."""
+    build, _, _, warm_up = JOBS[job]
+    for name in names:
+        torch.manual_seed(0)
+        with contextlib.ExitStack() as stack:
+            step = make_step(name, *build(), stack)
+            for index in range(warm_up):
+                step(index)
+            traced = [calls_in(step, warm_up + index) for index in range(TRACED_STEPS)]
+        calls = sorted(traced, key=len)[TRACED_STEPS // 2]
+        files = Counter(file for file, _ in calls)
+        print(f"\n{PACKAGE.parent}, {name}: {len(calls)} calls in {len(files)} files")
+        for file, count in files.most_common():
+            functions = dict.fromkeys(function for own, function in calls if own == file)
+            print(f"{count:5} {file}: {', '.join(functions)}")
+
+
+def measure(
+    job: str, names: list[str], rounds: int | None, clock: Callable[[], float]
+) -> Iterator[None]:
+    """Yields before each round and at the end of the last, when another process may take a turn."""
     build, turn, usual_rounds, warm_up = JOBS[job]
     torch.manual_seed(0)
     model, loss_of = build()
@@ -205,15 +268,18 @@ def measure(job: str, names: list[str], rounds: int | None) -> None:
                     arms[name].wait_until_quiet()
         before = {name: arm.background_seconds() for name, arm in arms.items()}
         for number in range(rounds or usual_rounds):
+            yield
             first = warm_up + number * turn
             shift = number % len(names)  # so that no arm always follows the same other
             for name in names[shift:] + names[:shift]:
-                arms[name].turns.append(arms[name].take_turn(range(first, first + turn)))
+                arms[name].turns.append(arms[name].take_turn(range(first, first + turn), clock))
+        yield
         time.sleep(3)  # for what is still queued
         behind = {name: arm.background_seconds() - before[name] for name, arm in arms.items()}
     bare = arms["bare"].turns
     print(
-        f"\nBare step: {1000 * sum(bare) / len(bare) / turn:,.2f} ms, {len(bare) * turn} steps.\n"
+        f"\n{PACKAGE.parent}. Bare step: {1000 * sum(bare) / len(bare) / turn:,.2f} ms, "
+        f"{len(bare) * turn} steps.\n"
     )
     print("| Arm | Ratio | Of which in the background | Standard error |\n|---|--:|--:|--:|")
     for name, arm in arms.items():
@@ -226,15 +292,37 @@ def measure(job: str, names: list[str], rounds: int | None) -> None:
         print(f"| {name} | {sum(arm.turns) / sum(bare) + share:.3f} | {share:.3f} | {error:.3f} |")
 
 
+def take_turns_with(checkout: Path, rounds: Iterator[None]) -> None:
+    """Runs this command on `checkout` too. Only one of the two processes works at a time."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--follow"]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as other:
+        assert other.stdin and other.stdout
+        for line in other.stdout:
+            if line.strip() == YOUR_TURN:
+                next(rounds)
+                print(file=other.stdin, flush=True)
+            else:
+                print(line, end="")
+    if other.returncode:
+        sys.exit(f"the measurement of {checkout} failed")
+
+
 def main() -> None:
     names = ["check", "check+mlflow", "check+wandb", "arc"][
         : 4 if importlib.util.find_spec("arc") else 3
     ]
-    names += ["wrap", "wrap+clip", "autopilot", "autopilot+mlflow", "autopilot+wandb"]
+    names += ["wrap", "wrap+clip", "step", "autopilot", "autopilot+mlflow", "autopilot+wandb"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--arms", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--beside", type=lambda path: Path(path).resolve(), metavar="CHECKOUT")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    parser.add_argument("--calls", action="store_true")
+    parser.add_argument("--follow", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(
         WANDB_MODE="offline",
@@ -248,7 +336,16 @@ def main() -> None:
         contextlib.chdir(folder),
     ):
         bare = ["bare", "bare+clip"] if "wrap+clip" in arguments.arms else ["bare"]
-        measure(arguments.job, [*bare, *arguments.arms], arguments.rounds)
+        clock = time.thread_time if arguments.cpu_time else time.perf_counter
+        rounds = measure(arguments.job, [*bare, *arguments.arms], arguments.rounds, clock)
+        if arguments.beside and not arguments.follow:
+            take_turns_with(arguments.beside, rounds)
+        if arguments.calls:
+            print_calls(arguments.job, arguments.arms)
+            return
+        for _ in rounds:
+            if arguments.follow:
+                input(f"{YOUR_TURN}\n")
 
 
 if __name__ == "__main__":
