@@ -11,8 +11,9 @@ Kind = Literal[
 ]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
 Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
-# What went without protection: another optimizer's updates, the first updates, or one detector.
-Unprotected = Literal["optimizer", "start", "detector"]
+# What went without protection: another optimizer's updates, the first updates, one detector, or
+# what a patch of another library would have seen.
+Unprotected = Literal["optimizer", "start", "detector", "patch"]
 
 # What autopilot measures itself. Any other name in `Observation.metrics` is the user's.
 MEASURED = (

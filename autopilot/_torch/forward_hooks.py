@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import private
+from autopilot._torch.patching import Patch
 
 _muted_threads: set[int] = set()
 
@@ -76,23 +77,25 @@ class _HiddenHooks:
     """Overrides two methods of a module's hook dict, so that copies of it omit our hooks.
 
     A call finds its hooks with `items`. Copies and pickles use `__reduce_ex__`, and TorchScript
-    and quantization use `values`.
+    and quantization use `values`. A subclass in the dict's place would orphan the user's handles.
     """
 
     def __init__(self, table: dict[int, Any]) -> None:
         self.ids: set[int] = set()
         self._table = table
-        vars(table).update(hidden=self, values=self._values, __reduce_ex__=self._reduce)
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(Patch(table, "values", lambda _: self._values))
+        self._patches.enter_context(Patch(table, "__reduce_ex__", lambda _: self._reduce))
 
     @classmethod
     def over(cls, table: dict[int, Any]) -> "_HiddenHooks":
-        return vars(table).get("hidden") or cls(table)
+        hidden = getattr(table.values, "__self__", None)
+        return hidden if isinstance(hidden, cls) else cls(table)
 
     def release(self, hook_id: int) -> None:
         self.ids.discard(hook_id)
         if not self.ids:
-            for name in ("hidden", "values", "__reduce_ex__"):
-                del vars(self._table)[name]
+            self._patches.close()
 
     def _user_hooks(self) -> dict[int, Any]:
         return {key: hook for key, hook in self._table.items() if key not in self.ids}

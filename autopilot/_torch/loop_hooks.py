@@ -1,25 +1,21 @@
 """Process-wide hooks on the calls that a training loop makes itself: backward, scale and clip.
 
 torch has no public hook for these, so its functions are replaced for as long as anyone listens.
-Each replacement runs the original, and does nothing more while `torch.compile` traces it.
+torch's own code still computes every result, and only a listener's factor for a clip's limit
+changes one. While `torch.compile` traces a replacement, it only calls the original.
 """
 
 import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from autopilot._torch import private
-from autopilot._torch.patching import Patch
-
-_ORDINARY = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_kind_of = attrgetter("__class__", "layout", "requires_grad", "dtype", "device")
+from autopilot._torch import patching, private
 
 
 class ClipCall(NamedTuple):
@@ -76,6 +72,7 @@ class _LatestNorms(threading.local):
 
     is_2_norm = True
     by_id: dict[int, Tensor] | None = None
+    measuring = False
 
 
 _latest = _LatestNorms()
@@ -194,17 +191,33 @@ def _hook_total_norm(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         if torch.compiler.is_compiling():
             return original(tensors, norm_type, error_if_nonfinite, foreach)
-        tensors = _listed(tensors)
-        _latest.is_2_norm, _latest.by_id = norm_type == 2, None
-        if norm_type != 2 or error_if_nonfinite or foreach is False or not _uniform(tensors):
+        _latest.is_2_norm, _latest.by_id = norm_type == 2, {}
+        _latest.measuring = _latest.is_2_norm
+        try:
+            with _lock:
+                _EACH_NORM.apply()
             return original(tensors, norm_type, error_if_nonfinite, foreach)
-        # The operations that torch runs in this case, which does not hand out each tensor's norm.
-        norms = private.foreach_norm(tensors, 2.0)
-        _latest.by_id = dict(zip(map(id, tensors), norms, strict=True))
-        total: Tensor = torch.linalg.vector_norm(torch.stack(norms), 2.0)
-        return total
+        finally:
+            _latest.measuring = False
+            with _lock:
+                _EACH_NORM.revert()
 
-    return get_total_norm
+    return private.never_compile_below(get_total_norm)  # the compiler must not meet `_EACH_NORM`
+
+
+def _hook_each_norm(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps the norm of each gradient, which `get_total_norm` takes and does not hand out.
+
+    After the clip it is too late: one NaN has then spread to every layer.
+    """
+
+    def foreach_norm(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        norms = original(tensors, *args, **kwargs)
+        if _latest.measuring and _latest.by_id is not None:
+            _latest.by_id.update(zip(map(id, tensors), norms, strict=True))
+        return norms
+
+    return foreach_norm
 
 
 def _hook_clip_by_norm(original: Callable[..., None]) -> Callable[..., None]:
@@ -245,29 +258,17 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _uniform(tensors: list[Tensor]) -> bool:
-    """Whether they are plain dense gradients of one floating type on one CPU or CUDA device."""
-    kinds = set(map(_kind_of, tensors))
-    if len(kinds) != 1:
-        return False
-    *kind, dtype, device = kinds.pop()
-    plain = kind == [Tensor, torch.strided, False]
-    return plain and dtype in _ORDINARY and device.type in ("cpu", "cuda")
-
-
 def _uncompiled(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda original: private.never_compile(hook(original))
 
 
-# `clip_grad_norm_` looks its two halves up at each call, so it is seen however it was imported.
 _PATCHES = [
-    Patch(owner, name, _uncompiled(hook))
-    for places, hook in (
-        ([private.BACKWARD_ENTRY], _hook_backward),
-        ([(GradScaler, "scale")], _hook_scale),
-        ([private.TOTAL_NORM_IN_CLIP, (torch.nn.utils, "get_total_norm")], _hook_total_norm),
-        ([private.SCALING_IN_CLIP, (torch.nn.utils, "clip_grads_with_norm_")], _hook_clip_by_norm),
-        ([(torch.nn.utils, "clip_grad_value_")], _hook_clip_by_value),
-    )
-    for owner, name in places
+    patching.BACKWARD(_uncompiled(_hook_backward)),
+    patching.SCALE_LOSS(_uncompiled(_hook_scale)),
+    patching.NORM_IN_CLIP(_hook_total_norm),
+    patching.TOTAL_NORM(_hook_total_norm),
+    patching.SCALING_IN_CLIP(_uncompiled(_hook_clip_by_norm)),
+    patching.CLIP_WITH_NORM(_uncompiled(_hook_clip_by_norm)),
+    patching.CLIP_BY_VALUE(_uncompiled(_hook_clip_by_value)),
 ]
+_EACH_NORM = patching.FOREACH_NORM(_hook_each_norm)  # only for the length of a `get_total_norm`

@@ -1,26 +1,172 @@
-"""Replaces a function of another library for a while, and puts it back."""
+"""Replaces an attribute of another library for a while, and lists what is replaced in torch.
 
+docs/architecture.md has a table of all patches, with why each is needed. `autopilot run` imports
+this module before the script has imported torch, so torch's objects are given by their names.
+"""
+
+import contextlib
 import functools
+import pkgutil
+import weakref
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
+
+Warn = Callable[[str, Literal["patch"] | None], None]
+
+_ABSENT = object()
+
+_failed: dict["Patch", tuple[str, bool]] = {}  # still wanted; with the arguments of `warn_runs`
+_reporters: list["weakref.WeakMethod[Warn]"] = []
 
 
 class Patch:
-    """Replaces `owner.name` with `wrapper(original)`, if there is such a name."""
+    """Puts `wrapper(original)` in the place of `owner.name`, from `apply` to `revert`, or for a
+    `with` block. Where there is no such name, it changes nothing, and the runs are told.
 
-    def __init__(self, owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
+    Args:
+        owner: a module, a class or an instance, or the dotted name of a module or a class.
+        loses: what happens without the patch, for the warning. Without it, none is given.
+        protects: whether a run without the patch is partly unprotected.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        name: str,
+        wrapper: Callable[[Any], Any],
+        loses: str = "",
+        protects: bool = True,
+    ) -> None:
         self._owner, self._name, self._wrapper = owner, name, wrapper
-        self._original: Any = None
-        self._replacement: Any = None
+        self._loses, self._protects = loses, protects
+        self._shadowed: Any = _ABSENT  # the owner's own attribute, unless it inherits the name
+        self._replacement: Any = _ABSENT
 
     def apply(self) -> None:
-        if self._replacement is None and (original := getattr(self._owner, self._name, None)):
-            self._original, self._replacement = original, self._wrapper(original)
-            functools.update_wrapper(self._replacement, original, assigned=("__doc__",), updated=())
-            setattr(self._owner, self._name, self._replacement)
+        if self._replacement is not _ABSENT:
+            return
+        try:
+            if isinstance(self._owner, str):
+                self._owner = pkgutil.resolve_name(self._owner)
+            original = getattr(self._owner, self._name)
+        except (ImportError, AttributeError):
+            self._fail()
+            return
+        self._shadowed = vars(self._owner).get(self._name, _ABSENT)
+        self._replacement = self._wrapper(original)
+        if isinstance(self._owner, type | ModuleType):  # so that `inspect` finds the original
+            functools.update_wrapper(self._replacement, original, ("__doc__",), ())
+        setattr(self._owner, self._name, self._replacement)
 
     def revert(self) -> None:
-        """Where someone else has wrapped the replacement since, it must stay in their chain."""
-        if self._replacement and getattr(self._owner, self._name) is self._replacement:
-            setattr(self._owner, self._name, self._original)
-            self._replacement = None
+        """Where someone else has wrapped the replacement since, it stays in their chain."""
+        if getattr(self._owner, self._name, _ABSENT) is self._replacement:
+            self.__exit__()
+
+    def __enter__(self) -> None:
+        self.apply()
+
+    def __exit__(self, *error: object) -> None:
+        _failed.pop(self, None)
+        if self._replacement is _ABSENT:
+            return
+        if self._shadowed is not _ABSENT:
+            setattr(self._owner, self._name, self._shadowed)
+        else:
+            with contextlib.suppress(AttributeError):  # someone else has removed it
+                delattr(self._owner, self._name)
+        self._replacement = self._shadowed = _ABSENT
+
+    def _fail(self) -> None:
+        if not self._loses or self in _failed:
+            return
+        owner = self._owner
+        if not isinstance(owner, str):
+            owner = getattr(owner, "__name__", type(owner).__name__)
+        missing = f"{owner}.{self._name} is missing from the installed release"
+        _failed[self] = f"{missing}, so {self._loses}; upgrade torch-autopilot", self._protects
+        warn_runs(*_failed[self])
+
+
+def warn_runs(message: str, protects: bool) -> None:
+    """Tells each open run of a patch that cannot be applied. A run says each message once."""
+    for reporter in list(_reporters):
+        if warn := reporter():
+            warn(message, "patch" if protects else None)
+
+
+def report_failures(warn: Warn) -> None:
+    """Tells a run's `warn` method, which is held weakly, of each patch that has failed or fails."""
+    _reporters.append(weakref.WeakMethod(warn, _forget))
+    for message, protects in list(_failed.values()):
+        warn(message, "patch" if protects else None)
+
+
+def stop_reporting(warn: Warn) -> None:
+    _forget(weakref.WeakMethod(warn))
+
+
+def _forget(reporter: "weakref.WeakMethod[Warn]") -> None:
+    with contextlib.suppress(ValueError):
+        _reporters.remove(reporter)
+
+
+def _patch_of(
+    owner: str, name: str, loses: str = "", protects: bool = True
+) -> Callable[[Callable[[Any], Any]], Patch]:
+    return lambda wrapper: Patch(owner, name, wrapper, loses, protects)
+
+
+# Each process-wide patch of torch. Call one with its wrapper to get the `Patch`.
+
+BACKWARD = _patch_of(
+    "torch.autograd",
+    "_engine_run_backward",
+    "backward passes go unseen, and the loss is judged only if the loop reports it",
+)
+SCALE_LOSS = _patch_of(
+    "torch.amp.GradScaler",
+    "scale",
+    "a GradScaler goes unseen unless it is given to wrap",
+)
+
+_NO_CLIP = "the loop's clip goes unseen, and may hide exploding gradients"
+_NO_NORM = "the loop's clip is taken to be by the 2-norm"
+# `clip_grad_norm_` looks up its two halves at each call, so it is seen however it was imported.
+NORM_IN_CLIP = _patch_of("torch.nn.utils.clip_grad", "_get_total_norm", _NO_NORM, protects=False)
+SCALING_IN_CLIP = _patch_of("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", _NO_CLIP)
+TOTAL_NORM = _patch_of("torch.nn.utils", "get_total_norm", _NO_NORM, protects=False)
+CLIP_WITH_NORM = _patch_of("torch.nn.utils", "clip_grads_with_norm_", _NO_CLIP)
+CLIP_BY_VALUE = _patch_of("torch.nn.utils", "clip_grad_value_", _NO_CLIP)
+FOREACH_NORM = _patch_of("torch", "_foreach_norm")  # it only saves a walk over the gradients
+
+JOIN_EXIT = _patch_of(
+    "torch.distributed.algorithms.Join",
+    "__exit__",
+    "a rank that has run out of batches leaves the others waiting",
+)
+DDP_FORWARD = _patch_of(
+    "torch.nn.parallel.DistributedDataParallel",
+    "forward",
+    "one rank cannot test or diagnose the model alone",
+)
+
+# Only under `autopilot run`.
+BUILD_OPTIMIZER = _patch_of("torch.optim.Optimizer", "__init__", "no optimizer is found")
+UNPICKLE_OPTIMIZER = _patch_of(
+    "torch.optim.Optimizer", "__setstate__", "a copied or unpickled optimizer may go unfound"
+)
+SCALER_STEP = _patch_of(
+    "torch.amp.GradScaler", "step", "a run opens only at the first update that does not overflow"
+)
+COUNT_BACKWARD = _patch_of("torch.autograd", "backward")  # it only serves a notice
+BINARY_CROSS_ENTROPY = _patch_of(
+    "torch.nn.functional", "binary_cross_entropy", "a NaN in that loss ends the script"
+)
+DESTROY_PROCESS_GROUP = _patch_of(
+    "torch.distributed",
+    "destroy_process_group",
+    "the ranks cannot judge their last validation",
+    protects=False,
+)

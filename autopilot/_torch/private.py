@@ -1,7 +1,8 @@
 """Every private torch API that autopilot uses, each behind a named function.
 
-No other module may name a private attribute of torch. `tests/torch_utils/test_compat.py` holds a
-contract test for each one here, so that a torch release that renames one fails there, loudly.
+No other module may name a private attribute of torch. The names that are replaced are in
+`patching.py`. `tests/_torch/test_private.py` holds a contract test for each one here, so that a
+torch release that renames one fails there, loudly.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils import _python_dispatch
+
+from autopilot._torch.patching import Patch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -139,16 +142,11 @@ def is_fsdp2(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def call_replaced(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
     """Has `module(...)` run `call(...)` for a while, without its hooks or compiled code."""
-    members = vars(module)
-    shadowed = {name: members.get(name) for name in ("_call_impl", "_compiled_call_impl")}
-    members.update(_call_impl=call, _compiled_call_impl=None)
-    try:
+    with (
+        Patch(module, "_call_impl", lambda _: call),
+        Patch(module, "_compiled_call_impl", lambda _: None),
+    ):
         yield
-    finally:
-        for name, value in shadowed.items():
-            del members[name]
-            if value is not None:
-                members[name] = value
 
 
 # Tracing and dispatch
@@ -227,16 +225,11 @@ COMPILER_FILES = (
     "torch/_inductor/codecache",
 )
 
-# Backward passes and clipping
-
-# Functions that torch looks up by name at each call, as (module, name), so that they can be hooked.
-BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
-TOTAL_NORM_IN_CLIP = (torch.nn.utils.clip_grad, "_get_total_norm")
-SCALING_IN_CLIP = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+# Backward passes
 
 
 def is_outer_backward(keywords: dict[str, Any]) -> bool:
-    """Whether a call to `BACKWARD_ENTRY` fills `.grad`, and is not inside another backward pass."""
+    """Whether a call to the autograd engine fills `.grad`, and is not inside another pass."""
     return keywords.get("accumulate_grad", False) and torch._C._current_graph_task_id() == -1
 
 
@@ -255,8 +248,8 @@ def step_body(step: Any) -> CellType | None:
     code = getattr(step, "__code__", None)
     if code is None or not code.co_qualname.startswith("Optimizer.profile_hook_step."):
         return None
-    cell: CellType = step.__closure__[code.co_freevars.index("func")]
-    return cell
+    cells: dict[str, CellType] = dict(zip(code.co_freevars, step.__closure__ or (), strict=True))
+    return cells.get("func")
 
 
 def last_step_post_hook(optimizer: Optimizer) -> Callable[..., Any] | None:

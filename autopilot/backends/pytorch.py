@@ -15,11 +15,11 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from autopilot._torch import private
+from autopilot._torch.stepping import step_bypassed
 from autopilot._torch.tensors import chunks, extremes, read_all, total_norm
 from autopilot._torch.wrappers import delegates_of, parameters_of
 from autopilot.backends import optimizer_state as states
 from autopilot.backends.base import Backend, GradientMarks, Gradients, Layout
-from autopilot.backends.skipping import step_bypassed
 
 # A rollback leaves these group values alone, since the schedule stays on the loop's clock.
 _SCHEDULED = {"params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay"}

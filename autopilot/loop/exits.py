@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from autopilot._torch.patching import Patch
 
+_NO_STATUS = "a run whose process fails may be recorded as finished"
+
 _process_error: BaseException | None = None
 # In words, because an error's traceback would keep the model alive.
 _thread_errors: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
@@ -64,9 +66,9 @@ def watch_process() -> None:
     attributes["code"] = property(read_code, code.__set__, code.__delete__)
     (vars(sys).get("_clear_internal_caches") or sys._clear_type_cache)()
     if sys.version_info < (3, 12):  # its `sys.exit` builds no exception unless one is caught
-        Patch(sys, "exit", lambda _: _raise_exit).apply()
+        Patch(sys, "exit", lambda _: _raise_exit, _NO_STATUS, protects=False).apply()
     else:  # a worker's exit hooks run only after its error has been dropped
-        Patch(BaseProcess, "_bootstrap", _noting_worker_error).apply()
+        Patch(BaseProcess, "_bootstrap", _noting_worker_error, _NO_STATUS, protects=False).apply()
 
 
 def _raise_exit(status: Any = None, /) -> NoReturn:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import loop_hooks, private
+from autopilot._torch.stepping import ScalerStep
 from autopilot._torch.wrappers import members_of
 from autopilot.errors import AutopilotError
 from autopilot.loop.signals import InterruptHold, is_within
@@ -94,7 +95,7 @@ class UpdateHooks(loop_hooks.LoopListener):
 
     def _hook_scaler(self, scaler: GradScaler) -> None:
         for optimizer in self._optimizers:
-            _ScalerStep.on(scaler).guards[id(optimizer)] = partial(self._scaler_step, scaler)
+            ScalerStep.on(scaler).guards[id(optimizer)] = partial(self._scaler_step, scaler)
 
     @property
     def mid_update(self) -> bool:
@@ -107,7 +108,7 @@ class UpdateHooks(loop_hooks.LoopListener):
             handle.remove()
         for scaler in self._scalers:
             for optimizer in self._optimizers:
-                _ScalerStep.on(scaler).release(id(optimizer))
+                ScalerStep.on(scaler).release(id(optimizer))
 
     def abandon(self) -> None:
         """Cleans up after an update that raised."""
@@ -237,36 +238,3 @@ def _with_closure_run(
     if "closure" in kwargs:
         return args, {**kwargs, "closure": stand_in}
     return (args[0], stand_in, *args[2:]), kwargs
-
-
-class _ScalerStep:
-    """Stands in for `scaler.step`. One scaler may serve several optimizers, each with a pilot."""
-
-    def __init__(self, scaler: GradScaler) -> None:
-        self._scaler = scaler
-        self._shadowed = vars(scaler).get("step")
-        self._step = scaler.step
-        self.guards: dict[int, Callable[..., Any]] = {}
-
-    @classmethod
-    def on(cls, scaler: GradScaler) -> "_ScalerStep":
-        if not isinstance(vars(scaler).get("step"), cls):
-            vars(scaler)["step"] = cls(scaler)
-        hook: _ScalerStep = vars(scaler)["step"]
-        return hook
-
-    def __call__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        guard = self.guards.get(id(optimizer))
-        if guard is None:
-            return self._step(optimizer, *args, **kwargs)
-        return guard(self._step, optimizer, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._scaler, "step")  # a copy of the scaler is an unhooked one
-
-    def release(self, optimizer_id: int) -> None:
-        self.guards.pop(optimizer_id, None)
-        if not self.guards:
-            del vars(self._scaler)["step"]
-            if self._shadowed:
-                vars(self._scaler)["step"] = self._shadowed

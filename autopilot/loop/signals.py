@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -102,17 +103,54 @@ class Sigterm:
 
 
 def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    return threading.get_ident() == threading.main_thread().ident
 
 
 _signals: list[int] = [_signal.SIGINT]  # that may raise KeyboardInterrupt
+_runs: weakref.WeakSet[Any] = weakref.WeakSet()  # the handler stays while any of them is open
+_hold: "InterruptHold | None" = None  # the outermost one
+
+
+def keep_interrupt_handler(run: object) -> None:
+    """Leaves the handler in place between holds, until `release_interrupt_handler`."""
+    _runs.add(run)
+    find_interrupting_signals()
 
 
 def find_interrupting_signals() -> None:
     """A script can have another signal act as Ctrl-C does, such as a timer's for a time limit."""
-    # SIGTERM has a handler of its own, which must not take a hold for the script's handler.
+    # SIGTERM has a handler of its own, which must not take ours for the script's.
     others = sorted(_signal.valid_signals() - {*_signals, _signal.SIGTERM})
     _signals.extend(n for n in others if _signal.getsignal(n) is _signal.default_int_handler)
+
+
+def release_interrupt_handler(run: object) -> None:
+    """Python's own handler comes back after the last run, unless the script has set another."""
+    _runs.discard(run)
+    _restore_if_unused()
+
+
+def _restore_if_unused() -> None:
+    if not _runs and _hold is None and _on_main_thread():
+        _replace_handler(_on_interrupt, _signal.default_int_handler)
+
+
+def _replace_handler(old: Any, new: Any) -> None:
+    for number in _signals:
+        if _signal.getsignal(number) is old:
+            _signal.signal(number, new)
+
+
+def _on_interrupt(number: int, frame: FrameType | None) -> None:
+    """Acts as Python's own handler, except during a hold. A script may keep it and call it."""
+    hold = _hold
+    if hold is not None and _signal.getsignal(number) is _on_interrupt:
+        if hold.covers(frame) and not hold.pending:
+            hold.pending = True
+            return
+        hold.pending = False
+        hold.release()
+    raise KeyboardInterrupt
 
 
 class InterruptHold:
@@ -122,35 +160,32 @@ class InterruptHold:
     or where the program has a SIGINT handler of its own. As a `with` block it holds for the block.
     """
 
-    __slots__ = ("_frame", "_pending")
+    __slots__ = ("_frame", "pending")
 
     def __init__(self, frame: FrameType | None = None) -> None:
+        global _hold
         self._frame: FrameType | None = None
-        self._pending = False
-        for number in _signals:
-            if _signal.getsignal(number) is _signal.default_int_handler:
-                self._frame = frame or sys._getframe(1)
-                try:
-                    _signal.signal(number, self)
-                except ValueError:  # not the main thread
-                    self._frame = None
+        self.pending = False
+        frame = frame or sys._getframe(1)
+        if _on_main_thread() and (_hold is None or not _hold.covers(frame)):
+            # Once for a run; and again after a notebook has put Python's back, as for each cell.
+            _replace_handler(_signal.default_int_handler, _on_interrupt)
+            self._frame, _hold = frame, self
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        # An error may have ended the stretch without a `release`.
-        if self._pending or self._frame is None or not is_within(frame, self._frame):
-            self._pending = True
-            self.release()
-        self._pending = True
+    def covers(self, frame: FrameType | None) -> bool:
+        """False also after an error has ended the held call without a `release`."""
+        return self._frame is not None and is_within(frame, self._frame)
 
     def release(self) -> None:
-        for number in _signals:
-            if _signal.getsignal(number) is self:
-                try:
-                    _signal.signal(number, _signal.default_int_handler)
-                except ValueError:  # another thread is cleaning up; the next Ctrl-C will do it
-                    return
-        pending, self._pending, self._frame = self._pending, False, None
-        if pending:
+        global _hold
+        if self._frame is None:
+            return
+        if _hold is self:
+            _hold = None
+        self._frame = None
+        _restore_if_unused()
+        pending, self.pending = self.pending, False
+        if pending and _on_main_thread():
             raise KeyboardInterrupt
 
     def __enter__(self) -> None:

@@ -8,9 +8,11 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
+
+from autopilot._torch.patching import Patch
 
 # Tags that MLflow's UI reads.
 DESCRIPTION_TAG = "mlflow.note.content"
@@ -64,12 +66,14 @@ def _install_overrides() -> None:
     from mlflow import environment_variables
 
     for name, value in OVERRIDES.items():
-        variable = getattr(environment_variables, name, None)
-        if variable is not None:
-
-            def get(usual: Any = variable.get, name: str = name, value: Any = value) -> Any:
-                chosen_by_user = name.endswith("TIMEOUT") and name in os.environ
-                return value if _is_overriding() and not chosen_by_user else usual()
-
-            variable.get = get
+        if (variable := getattr(environment_variables, name, None)) is not None:
+            Patch(variable, "get", partial(_overridden, name, value)).apply()
     logging.getLogger(_MIGRATION_LOGGER).addFilter(lambda _: not _is_overriding())
+
+
+def _overridden(name: str, value: Any, usual: Callable[[], Any]) -> Callable[[], Any]:
+    def get() -> Any:
+        chosen_by_user = name.endswith("TIMEOUT") and name in os.environ
+        return value if _is_overriding() and not chosen_by_user else usual()
+
+    return get

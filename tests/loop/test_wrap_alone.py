@@ -222,7 +222,12 @@ def test_trials_in_parallel_threads_each_get_their_own_loss():
 
 
 def hooked_functions():
-    return [getattr(patch._owner, patch._name) for patch in loop_hooks._PATCHES]
+    return [
+        torch.autograd._engine_run_backward,
+        torch.amp.GradScaler.scale,
+        torch.nn.utils.clip_grad._get_total_norm,
+        torch.nn.utils.clip_grad_value_,
+    ]
 
 
 def test_torch_is_put_back_by_the_last_pilot_to_close_or_be_dropped():

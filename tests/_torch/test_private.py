@@ -21,10 +21,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing._internal.two_tensor import TwoTensor
 
 import autopilot
-from autopilot._torch import private
+from autopilot._torch import patching, private
 
 PACKAGE = Path(autopilot.__file__).parent
 
@@ -90,6 +91,12 @@ def test_saved_input():
     scores = torch.randn(2, 3, requires_grad=True)
     loss = nn.functional.nll_loss(scores, torch.tensor([0, 1]))
     assert torch.equal(private.saved_input(loss.grad_fn), scores)
+
+
+def test_a_products_saved_factor_and_shape():
+    product = torch.ones(2, 3, requires_grad=True) * torch.tensor(4.0)
+    assert private.saved_factor(product.grad_fn) == 4
+    assert private.output_shape(product.grad_fn) == (2, 3)
 
 
 def test_layer_families():
@@ -224,19 +231,21 @@ def test_a_strict_export_goes_through_its_entry(monkeypatch, fresh_compiler):
     assert calls
 
 
-def test_backward_and_clipping_go_through_their_entries(monkeypatch):
-    def record(owner, name, note):
-        entry = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: seen.append(note(k)) or entry(*a, **k))
+def test_backward_and_clipping_go_through_the_patched_names():
+    def recorded(patch, note):
+        return patch(lambda entry: lambda *a, **k: seen.append(note(k)) or entry(*a, **k))
 
     seen, weight = [], torch.ones(1, requires_grad=True)
-    record(*private.BACKWARD_ENTRY, private.is_outer_backward)
-    record(*private.TOTAL_NORM_IN_CLIP, lambda _: "norm")
-    record(*private.SCALING_IN_CLIP, lambda _: "scaling")
-    torch.autograd.grad(weight.sum(), weight)
-    torch.utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True).sum().backward()
-    nn.utils.clip_grad_norm_(weight, 1.0)
-    assert seen == [False, True, False, "norm", "scaling"]
+    with (
+        recorded(patching.BACKWARD, private.is_outer_backward),
+        recorded(patching.NORM_IN_CLIP, lambda _: "norm"),
+        recorded(patching.FOREACH_NORM, lambda _: "each norm"),
+        recorded(patching.SCALING_IN_CLIP, lambda _: "scaling"),
+    ):
+        torch.autograd.grad(weight.sum(), weight)
+        torch.utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True).sum().backward()
+        nn.utils.clip_grad_norm_(weight, 1.0)
+    assert seen == [False, True, False, "norm", "each norm", "scaling"]
 
 
 def test_an_operators_argument_names():
@@ -260,6 +269,19 @@ def test_an_optimizers_hooks():
     assert len(holders) == 2 and all(map(private.is_hook_table, holders))
     assert private.takes_step_hooks(optimizer)
     assert not private.takes_step_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_global_post_hooks_run_last():
+    def own(*_):
+        order.append(own)
+
+    def everyones(*_):
+        order.append(everyones)
+
+    order, optimizer = [], torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    with register_optimizer_step_post_hook(everyones), optimizer.register_step_post_hook(own):
+        optimizer.step()
+        assert private.last_step_post_hook(optimizer) is order[-1] is everyones
 
 
 def test_the_body_of_a_step_can_be_replaced_from_a_pre_hook():
@@ -349,16 +371,21 @@ def test_the_classes_of_a_distributed_checkpoints_index():
         assert hasattr(importlib.import_module(module), name) and name.encode() in index
 
 
-# The private names of Python itself that the layers around torch use.
-PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_getframe", "_current_frames", "_exit"}
-PYTHONS_OWN |= {"_children", "_find_and_load", "_signal"}
+# Python documents these, though they begin with an underscore.
+DOCUMENTED = {"_asdict", "_replace", "_fields", "_getframe", "_current_frames", "_exit"}
+DOCUMENTED |= {"_clear_type_cache", "_clear_internal_caches"}
+# Python's undocumented names, each in the one module that may use it.
+PYTHONS_PRIVATE = {
+    "loop/exits.py": {"_bootstrap"},
+    "loop/signals.py": {"_signal"},
+}
 NAME_ENDINGS = {"_like"}  # of public operators
 
 
 def private_names(source):
     """The private names that a module takes from outside, as attributes, imports or strings."""
     nodes = list(ast.walk(ast.parse(source)))
-    own, used = PYTHONS_OWN | NAME_ENDINGS, set()
+    own, used = DOCUMENTED | NAME_ENDINGS, set()
     for node in nodes:
         match node:
             case ast.Attribute(ast.Name("self" | "cls"), name) | ast.FunctionDef(name):
@@ -381,21 +408,27 @@ def test_the_search_for_private_names_finds_each_way_to_use_one():
     assert private_names(source) == {"_a", "_c", "_d", "_e", "_f"}
 
 
-def test_no_private_name_is_used_outside_the_compat_modules():
-    layers = ("torch_utils", "training", "diagnostics", "runtime", "integrations")
-    files = [path for layer in layers for path in (PACKAGE / layer).rglob("*.py")]
-    files += PACKAGE.glob("*.py")
+def test_private_names_are_used_only_in_the_modules_for_them():
     found = {
-        str(path.relative_to(PACKAGE)): names
-        for path in files
-        if not path.name.endswith("compat.py") and (names := private_names(path.read_text()))
+        path.relative_to(PACKAGE).as_posix(): names
+        for path in PACKAGE.rglob("*.py")
+        if not path.name.endswith(("private.py", "patching.py"))
+        if (names := private_names(path.read_text()))
     }
-    assert found == {}
+    assert found == PYTHONS_PRIVATE
 
 
-def test_every_name_in_compat_has_a_contract_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    defined = re.findall(
-        r"^(?:def |class )?([A-Za-z]\w*)(?:\(| = )", Path(private.__file__).read_text(), re.M
-    )
-    assert [name for name in defined if f"compat.{name}" not in tests] == ["Function"]
+def test_each_name_in_private_is_used_by_the_code_of_a_contract_test():
+    defined = set()
+    for node in ast.parse(Path(private.__file__).read_text()).body:
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+                defined.add(name)
+            case ast.AnnAssign(ast.Name(name)):
+                defined.add(name)
+    used = {
+        node.attr
+        for node in ast.walk(ast.parse(Path(__file__).read_text()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "private"
+    }
+    assert defined - used == {"Function"}  # a type variable
