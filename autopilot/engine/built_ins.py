@@ -1,10 +1,10 @@
 """Imports every module of built-in detectors and actions, which registers their classes."""
 
+import autopilot.mistakes  # noqa: F401 (it may be the import that is under way)
 from autopilot.engine.actions import hyperparams, recovery, reporting
 from autopilot.engine.detectors import (
     damage,
     gradients,
-    mistakes,
     nan,
     overfitting,
     resources,
@@ -14,5 +14,4 @@ from autopilot.engine.detectors import (
 MODULES = (
     *(hyperparams, recovery, reporting),
     *(damage, gradients, nan, overfitting, resources, stall),
-    *mistakes.MODULES,
 )

@@ -1,1 +1,5 @@
-"""The checks that measure a training loop for silent mistakes. `core.detectors.mistakes` judges."""
+"""The checks for silent mistakes in a training script, with the detectors that name them."""
+
+from autopilot.mistakes import families
+
+__all__ = ["families"]

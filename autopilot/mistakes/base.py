@@ -1,20 +1,69 @@
-"""The base class of the checks, and what they are told about the run."""
+"""The three parts of a family of mistakes: its checks, their measurements, and its detector.
+
+A `LoopCheck` watches the live loop and reports a `Measurement`, which goes to the journal. The
+`MistakeDetector` reads it from there inside the engine, so a replay judges it again.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor
+from autopilot.engine.detectors.base import Detector
+from autopilot.records import Finding, Observation
 
-from autopilot.state.objects import TrainingObjects
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Measurement = dict[str, Any]  # plain data for the journal; `kind` says what was measured
+    from autopilot.state.objects import TrainingObjects
+
 Values = dict[str, list[float]]  # the tensors of `before_update`, once they have been read
 
 NEVER = 2**62  # a step that no run reaches
 RANK_UPDATES = 6  # after which ranks compare notes; the same for all checks, so one gather serves
 MAX_NAMES = 6  # of the parameters or modules in one measurement
 _SECOND_SAMPLE = 200  # updates into the run; the gaps then grow fourfold
+
+
+@dataclass(frozen=True, slots=True)
+class Mistake:
+    """What is wrong with the script, and how to put it right."""
+
+    message: str
+    fix: str
+
+
+@dataclass
+class Measurement:
+    """What a check saw of one kind of mistake. A subclass adds fields of JSON's types.
+
+    The fields go to the journal, and become the evidence of the finding. By convention `names`
+    lists parameters or modules, and `count` says how many there were before the list was cut.
+    """
+
+    kind: ClassVar[str]
+    causes_damage: ClassVar[bool] = False  # the mistake blows a run up at any learning rate
+    where: str | None = field(default=None, kw_only=True)  # the user's file and line
+
+    def judge(self) -> Mistake | None:
+        """The mistake that the fields show, if any. It reads nothing else, since replay runs it."""
+        raise NotImplementedError
+
+    def mistake(self) -> Mistake | None:
+        """What `judge` finds, with the user's line."""
+        found = self.judge()
+        if found and self.where:
+            return Mistake(f"{found.message} ({self.where})", found.fix)
+        return found
+
+
+def named(names: list[str], count: int | None = None, limit: int = 3) -> str:
+    """Parameters or modules for a sentence, as in `a, b, c and 4 more`."""
+    shown = [f"layer {name}" if name.isdigit() else name or "the model" for name in names[:limit]]
+    if more := (count or len(names)) - len(shown):
+        shown.append(f"{more} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 @dataclass(slots=True)
@@ -36,7 +85,6 @@ class LoopState:
     loader: Iterable[Any] | None = None  # that of the latest pass, during the first updates
     began_in_train_mode: bool = False
     compiled: bool = False  # some of the model runs under `torch.compile`
-    measurements: list[tuple[str, Measurement]] = field(default_factory=list)
 
 
 class LoopCheck:
@@ -47,24 +95,34 @@ class LoopCheck:
     reads from the device: `before_update` hands its tensors to the step's one transfer.
     """
 
-    detector: ClassVar[str]  # the detector that judges its measurements
+    trigger_every: ClassVar[int] = 8  # the most updates between two calls of `triggered`
 
     def __init__(self, loop: LoopState) -> None:
         self.loop = loop
         self.objects = loop.objects
+        self.gradient = loop.objects.backend.gradient  # a parameter's, wherever it is kept
         self.wake_at = loop.first_step  # 0 during a sample
         self.updates = 0  # in this sample so far, including the one that is being read
         self.watches_forward = False  # hooks on the model call the two `*_forward` methods
+        self.armed = False  # whether `triggered` has anything to test
+        self.measurements: list[Measurement] = []  # reported, and not yet taken by the runner
         self.setup()
 
     def setup(self) -> None:
         """Sets the state that lasts from one sample to the next."""
+
+    def triggered(self) -> bool:
+        """Whether to begin a sample at once. It is asked between samples, so it must be cheap."""
+        return False
 
     def start(self) -> None:
         """Begins a sample."""
 
     def validated(self) -> None:
         """The loop has reported a validation. This is also called between samples."""
+
+    def gradients_differ(self, step: int) -> None:
+        """The ranks' gradients differ in this update. This is also called between samples."""
 
     def before_forward(self, inputs: Any) -> None:
         """The model is being called with these arguments."""
@@ -91,12 +149,13 @@ class LoopCheck:
     def close(self) -> None:
         """Undoes anything that the check has switched on."""
 
-    def combine(self, by_rank: dict[int, Measurement]) -> Measurement | None:
-        """Makes one measurement of those that the ranks reported with the same update."""
-        return by_rank[min(by_rank)]
+    def combine(self, by_rank: dict[int, Any]) -> Measurement | None:
+        """Makes one measurement of those of one class that the ranks reported in an update."""
+        first: Measurement = by_rank[min(by_rank)]
+        return first
 
-    def report(self, kind: str, **measured: Any) -> None:
-        self.loop.measurements.append((type(self).__name__, {"kind": kind, **measured}))
+    def report(self, measurement: Measurement) -> None:
+        self.measurements.append(measurement)
 
     def sleep(self, until: int | None = None) -> None:
         """Ends the sample. By default the next comes when the run is four times as old."""
@@ -105,10 +164,34 @@ class LoopCheck:
         self.watches_forward = False
 
 
-class TriggeredCheck(LoopCheck):
-    """A check that a test at every update can wake. That test must cost next to nothing."""
+class MistakeDetector(Detector):
+    """Judges the measurements of one family's checks, and reports each kind of mistake once."""
 
-    armed = False  # whether there is anything to test
+    checks: ClassVar[tuple[type[LoopCheck], ...]]
+    kinds: ClassVar[tuple[type[Measurement], ...]]  # all that those checks put in the journal
 
-    def triggered(self) -> bool:
-        raise NotImplementedError
+    sees = ("check",)
+    evidence = ("kind",)
+    names_a_mistake = True
+    rewinds = False  # a rollback does not change the script
+
+    def reset(self) -> None:
+        self.reported: list[str] = []
+
+    def check(self, seen: Observation) -> Finding | None:
+        measured = seen.facts["measured"]
+        if seen.facts["check"] != self.name or measured["kind"] in self.reported:
+            return None
+        kind = self._class_of(measured["kind"])
+        measurement = kind(**{f.name: measured[f.name] for f in fields(kind) if f.name in measured})
+        if (mistake := measurement.mistake()) is None:
+            return None
+        self.reported.append(measurement.kind)
+        evidence = {key: value for key, value in measured.items() if value is not None}
+        return self.found(seen, mistake.message, mistake.fix, **evidence)
+
+    def causes_damage(self, finding: Finding) -> bool:
+        return self._class_of(finding.evidence["kind"]).causes_damage
+
+    def _class_of(self, kind: str) -> type[Measurement]:
+        return {known.kind: known for known in self.kinds}[kind]

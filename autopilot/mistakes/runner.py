@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -11,24 +12,11 @@ from autopilot._torch.graph import graph_nodes, operation
 from autopilot._torch.metric_buffer import MetricBuffer
 from autopilot._torch.wrappers import is_compiled
 from autopilot.distributed.step_metrics import StepMetrics
-from autopilot.mistakes.base import NEVER, LoopCheck, LoopState, Measurement, TriggeredCheck
-from autopilot.mistakes.loss_graph import LossGraphCheck
-from autopilot.mistakes.lost_updates import ClearedGradientsCheck, RoundedUpdatesCheck
+from autopilot.engine.registry import DETECTORS
+from autopilot.mistakes.base import NEVER, LoopCheck, LoopState, Measurement, MistakeDetector
 from autopilot.mistakes.model_calls import ModelCalls
-from autopilot.mistakes.modes import BatchNormPassesCheck, TrainingModeCheck, ValidationModeCheck
-from autopilot.mistakes.repeated_data import RepeatedDataCheck
-from autopilot.mistakes.replica_drift import GradientSyncCheck
-from autopilot.mistakes.scaler import HalfPrecisionEpsCheck, ScaledGradientsCheck
-from autopilot.mistakes.schedule import ScheduleCheck
-from autopilot.mistakes.stale_gradients import StaleGradientsCheck
-from autopilot.mistakes.untrained_parameters import UntrainedParametersCheck
 from autopilot.records import Facts
 
-CHECKS: tuple[type[LoopCheck], ...] = (
-    *(StaleGradientsCheck, UntrainedParametersCheck, ClearedGradientsCheck, RoundedUpdatesCheck),
-    *(TrainingModeCheck, BatchNormPassesCheck, ValidationModeCheck, ScheduleCheck, LossGraphCheck),
-    *(HalfPrecisionEpsCheck, ScaledGradientsCheck, RepeatedDataCheck, GradientSyncCheck),
-)
 _FACT = "checks of rank "  # in `StepMetrics.facts`, which is how the ranks share them
 _VALUE = "\0check "  # in `StepMetrics.numbers`, where no metric of the user's has such a name
 _MAX_REPORTS = 20  # of one kind, so that a lasting mistake does not fill the journal
@@ -45,13 +33,19 @@ class CheckRunner(loop_hooks.LoopListener):
         self, loop: LoopState, enabled: Callable[[str], bool], warn: Callable[[str], None]
     ) -> None:
         self.loop, self._warn = loop, warn
-        self._kinds = [kind for kind in CHECKS if enabled(kind.detector)]
+        self._detector_of = {
+            check: name
+            for name, detector in DETECTORS.items()
+            if issubclass(detector, MistakeDetector) and enabled(name)
+            for check in detector.checks
+        }
+        self.due = 0  # the next update in which `before_read` has anything to do
         self._awake: list[LoopCheck] = []
-        self._triggers: list[TriggeredCheck] = []
-        self._next_wake = NEVER
+        self._armed: list[LoopCheck] = []  # asleep, and with a trigger to test
+        self._next_wake = self._trigger_every = NEVER
         self._calls = ModelCalls(loop.objects, self._before_forward, self._after_forward)
         self._sizes: dict[LoopCheck, dict[str, int]] = {}  # of the tensors that are being read
-        self._reports: Counter[tuple[str, str]] = Counter()
+        self._reports: Counter[type[Measurement]] = Counter()
         self._events = 0
         self._listening = False
         self.restart(loop.first_step)
@@ -62,9 +56,8 @@ class CheckRunner(loop_hooks.LoopListener):
         loop = self.loop
         loop.first_step, loop.step, loop.validated_at = first_step, first_step - 1, -1
         loop.compiled = is_compiled(loop.objects.outer)
-        self._all: dict[str, LoopCheck] = {kind.__name__: kind(loop) for kind in self._kinds}
+        self._all = {kind: kind(loop) for kind in self._detector_of}
         self._checks = list(self._all.values())  # those that have not failed
-        self._sync_check = self._all.get(GradientSyncCheck.__name__)
         self.end_update(applied=False)
 
     # The loop's events.
@@ -92,8 +85,13 @@ class CheckRunner(loop_hooks.LoopListener):
             loop.validated_at, loop.validations = steps + 1, loop.validations + 1
             for check in self._checks:
                 check.validated()
-                if check not in self._awake:
-                    self._next_wake = min(self._next_wake, check.wake_at)
+            self._plan()
+
+    def gradients_differ(self, step: int) -> None:
+        """The ranks' gradients differ in this update."""
+        for check in self._checks:
+            check.gradients_differ(step)
+        self._plan()
 
     def begin_epoch(self, loader: Iterable[Any]) -> None:
         self.loop.epochs += 1
@@ -109,11 +107,14 @@ class CheckRunner(loop_hooks.LoopListener):
 
     def before_read(self, step: int, through_scaler: bool, buffer: MetricBuffer) -> bool:
         """Adds the checks' tensors to the step's transfer. False where there is nothing to do."""
-        for check in self._triggers:
+        if step < self.due:
+            return False
+        for check in self._armed:
             if check.triggered():
                 self.loop.step = step
                 self._wake(check)
         if not self._awake and step + 1 < self._next_wake:
+            self.due = min(step + self._trigger_every, self._next_wake - 1)
             return False
         self.loop.step, self.loop.through_scaler = step, through_scaler
         self._sizes = {}
@@ -139,23 +140,26 @@ class CheckRunner(loop_hooks.LoopListener):
             check.after_read({k: [read[f"{prefix} {k} {i}"] for i in range(n)] for k, n in sizes})
 
         self._each(deliver, always=True)
-        for name, measurement in loop.measurements:
-            self._reports[name, measurement["kind"]] += 1
-            if self._reports[name, measurement["kind"]] <= _MAX_REPORTS:
-                reading.facts.setdefault(f"{_FACT}{rank}", []).append((name, measurement))
-        loop.measurements.clear()
+        for check in self._checks:
+            for measurement in check.measurements:
+                self._reports[type(measurement)] += 1
+                if self._reports[type(measurement)] <= _MAX_REPORTS:
+                    mine = reading.facts.setdefault(f"{_FACT}{rank}", [])
+                    mine.append((type(check), measurement))
+            check.measurements.clear()
 
     def take_measurements(self, facts: dict[str, Any]) -> list[Facts]:
         """Removes every rank's measurements from `facts`. All ranks get the same list."""
-        grouped: dict[tuple[str, str], dict[int, Measurement]] = {}
+        grouped: dict[tuple[type[LoopCheck], type], dict[int, Measurement]] = {}
         for key in sorted(key for key in facts if key.startswith(_FACT)):
-            for name, measurement in facts.pop(key):
-                by_rank = grouped.setdefault((name, measurement["kind"]), {})
+            for kind, measurement in facts.pop(key):
+                by_rank = grouped.setdefault((kind, type(measurement)), {})
                 by_rank[int(key.removeprefix(_FACT))] = measurement
         found: list[Facts] = []
-        for (name, _), by_rank in grouped.items():
-            if (check := self._all.get(name)) and (combined := check.combine(by_rank)):
-                found.append({"check": check.detector, "measured": combined})
+        for (kind, _), by_rank in grouped.items():
+            if (check := self._all.get(kind)) and (combined := check.combine(by_rank)):
+                measured = {"kind": combined.kind, **asdict(combined)}
+                found.append({"check": self._detector_of[kind], "measured": measured})
                 if len(by_rank) < self.loop.world_size:
                     found[-1]["rank"] = min(by_rank)
         return found
@@ -170,9 +174,7 @@ class CheckRunner(loop_hooks.LoopListener):
         for check in self._checks:
             if check.wake_at <= loop.step + 1 and check not in self._awake:
                 self._wake(check)
-        asleep = [check for check in self._checks if check not in self._awake]
-        self._triggers = [c for c in asleep if isinstance(c, TriggeredCheck) and c.armed]
-        self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
+        self._plan()
         if not self._awake:
             loop.loader = None
         self._listen(bool(self._awake))
@@ -180,20 +182,21 @@ class CheckRunner(loop_hooks.LoopListener):
         wanted = loop.step >= loop.first_step and any(c.watches_forward for c in self._awake)
         self._calls.between_updates(wanted, loop.compiled)
 
-    def gradients_differ(self, step: int) -> None:
-        """The ranks' gradients differ in this update. The first time, that calls for a sample."""
-        check, self._sync_check = self._sync_check, None
-        if check and step + 2 < check.wake_at < NEVER:
-            check.wake_at = step + 2  # it is too late to begin with the next update
-            self._next_wake = min(self._next_wake, check.wake_at)
-
     def close(self) -> None:
         self._listen(False)
         self._each(lambda check: check.close(), always=True)
         self._calls.close()
         self._sizes = {}
-        self._all, self._checks, self._awake, self._triggers = {}, [], [], []
-        self._next_wake, self._sync_check, self.loop.loader = NEVER, None, None
+        self._all, self._checks, self._awake, self.loop.loader = {}, [], [], None
+        self._plan()
+
+    def _plan(self) -> None:
+        """Works out when the checks that are asleep next need attention."""
+        asleep = [check for check in self._checks if check not in self._awake]
+        self._armed = [check for check in asleep if check.armed]
+        self._trigger_every = min((check.trigger_every for check in self._armed), default=NEVER)
+        self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
+        self.due = 0  # so the next update tests the triggers: modes change around a validation
 
     def _listen(self, wanted: bool) -> None:
         if wanted != self._listening:
@@ -222,7 +225,9 @@ class CheckRunner(loop_hooks.LoopListener):
             )
             check.close()
             problem = f"{type(error).__name__}: {error}"[:200]
-            self._warn(f"a check for {check.detector} failed ({problem}) and is now off")
+            self._warn(
+                f"a check for {self._detector_of[type(check)]} failed ({problem}) and is now off"
+            )
 
 
 def _has_compiled_part(loss: Tensor) -> bool:

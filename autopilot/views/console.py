@@ -10,7 +10,7 @@ from typing import Literal
 
 from autopilot.config.model import Config
 from autopilot.config.policy import trigger_name
-from autopilot.engine.detectors import mistakes
+from autopilot.engine.registry import DETECTORS
 from autopilot.journal.timeline import adds_information, is_informational
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record
 from autopilot.views import wording
@@ -148,7 +148,7 @@ class ConsoleReporter:
         return "healthy" if self._learning.has_learned else "no fault"
 
     def _tell_decision(self, decision: Decision) -> None:
-        if decision.detector in mistakes.NAMES:
+        if getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
             self._mistake = decision.detector
         informational = is_informational(decision)
         if not informational and decision.detector != "operator":

@@ -13,7 +13,7 @@ import torch.multiprocessing as mp
 
 import autopilot
 from autopilot import journal
-from autopilot.engine.detectors.mistakes import NAMES
+from autopilot.engine.registry import DETECTORS
 from autopilot.records import Note
 from benchmarks.mistakes import data_cases, lookalikes, mistakes, own_loops
 from benchmarks.mistakes.loops import LOOPS
@@ -26,6 +26,7 @@ CASES = {
     if isinstance(case, type) and issubclass(case, Script)
     if case not in (Script, lookalikes.WithModel)
 }
+NAMES = {name for name, detector in DETECTORS.items() if detector.names_a_mistake}
 PROMPT = 20  # updates after the mistake first shows
 
 

@@ -2,7 +2,11 @@
 
 import contextlib
 import inspect
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +15,9 @@ from torch._dynamo.testing import CompileCounter
 
 import autopilot
 from autopilot._torch import metric_buffer
-from autopilot.mistakes import runner
-from autopilot.mistakes.stale_gradients import StaleGradientsCheck
+from autopilot.mistakes.base import MistakeDetector
+from autopilot.mistakes.families.stale_gradients import StaleGradientsCheck
+from autopilot.mistakes.runner import CheckRunner
 from autopilot.views import wording
 from tests import toy
 
@@ -116,7 +121,8 @@ def test_the_bits_are_kept_with_no_read_added_and_no_hook_left(monkeypatch):
     bare = train(watched=False)
     assert toy.same(bare, train(watched=True))
     with_checks = len(reads)
-    monkeypatch.setattr(runner, "CHECKS", ())
+    for family in MistakeDetector.__subclasses__():
+        monkeypatch.setattr(family, "checks", ())
     train(watched=True)
     assert len(reads) == with_checks > 20
 
@@ -141,3 +147,37 @@ def test_a_preflight_in_mid_run_is_not_taken_for_a_validation_in_train_mode():
         assert autopilot.preflight(model, optimizer, toy.loss_of(model), toy.batch(0)).ok
         toy.train(pilot, model, optimizer, 10)
     assert pilot.decisions == []
+
+
+def test_a_mistake_is_judged_again_in_a_replay_that_loads_no_torch():
+    model = nn.Sequential(toy.network(), nn.Softmax(1))
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        never_zeroing(model, optimizer, 10)
+    assert {d.detector for d in pilot.decisions} == {"loss_misuse", "stale_gradients"}
+    script = (
+        "import sys, autopilot.mistakes.base, autopilot.cli\n"
+        "assert not autopilot.cli.app(['replay', sys.argv[1]], standalone_mode=False)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(autopilot.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script, pilot.run_dir], env=environment, check=True)
+
+
+def test_most_updates_are_not_looked_at_and_a_change_of_mode_is_still_named(monkeypatch):
+    looked_at, before_read = [], CheckRunner.before_read
+
+    def counted(self, step, *rest):
+        looked_at.extend([step] * (step >= self.due))
+        return before_read(self, step, *rest)
+
+    monkeypatch.setattr(CheckRunner, "before_read", counted)
+    model = toy.network(dropout=0.1)
+    optimizer = torch.optim.Adam(model.parameters())
+    config = {"policies": [{"when": "wrong_mode", "do": "alert"}], "defaults": False}
+    with toy.wrap(model, optimizer, **config) as pilot:
+        toy.train(pilot, model, optimizer, 100)
+        assert len([step for step in looked_at if step > 20]) == 10
+        model.eval()
+        toy.train(pilot, model, optimizer, 12)
+    assert [decision.evidence["kind"] for decision in pilot.decisions] == ["left_in_eval"]

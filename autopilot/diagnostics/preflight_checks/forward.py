@@ -18,8 +18,7 @@ from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
-from autopilot.engine.detectors.mistakes.loss import LossMisuse
-from autopilot.mistakes.loss_graph import measure_loss_graph
+from autopilot.mistakes.families.loss_misuse import measure_loss_graph
 from autopilot.redact import redact
 
 
@@ -45,7 +44,7 @@ def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     if unusable := _unusable(loss):
         yield unusable
         return
-    misuse = failures("loss", LossMisuse, measure_loss_graph(loss, capture.model))
+    misuse = failures("loss", measure_loss_graph(loss, capture.model))
     problems = list(misuse)[:1] or [*_broadcast_warnings(warned), *_implausible(loss)]
     capture.leaf_ids = set(map(id, leaves(loss)))
     del loss

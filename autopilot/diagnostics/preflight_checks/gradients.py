@@ -11,8 +11,7 @@ from autopilot.diagnostics.preflight_checks.learning import OneBatchTrainer
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check, Status
 from autopilot.diagnostics.step_capture import join_names
-from autopilot.engine.detectors.mistakes.parameters import UntrainedParameters
-from autopilot.mistakes.untrained_parameters import measure_cut
+from autopilot.mistakes.families.untrained_parameters import Detached
 from autopilot.views.wording import plural
 
 
@@ -33,7 +32,7 @@ def check_gradients(trial: OneBatchTrainer, optimizer: Optimizer) -> list[Check]
 
 def _check_unreached(trial: OneBatchTrainer, names: list[str]) -> Iterator[Check]:
     if names and (cut := trial.find_cut(names)):
-        yield from failures("gradients", UntrainedParameters, [measure_cut(cut)])
+        yield from failures("gradients", [Detached.behind(cut)])
         names = [name for name in names if name not in cut.names]
     if names:
         fix = "None if they serve other batches or are not needed; else use them in the loss."

@@ -19,11 +19,10 @@ from autopilot.diagnostics.preflight_checks.schedule import rates_of
 from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.diagnostics.tensor_stats import values
-from autopilot.engine.detectors.mistakes.gradients import LostUpdates, ScalerMisuse
 from autopilot.mistakes.base import Measurement
 from autopilot.mistakes.detached import Cut, DetachFinder
-from autopilot.mistakes.lost_updates import WeightMovement
-from autopilot.mistakes.scaler import measure_eps
+from autopilot.mistakes.families.lost_updates import WeightMovement
+from autopilot.mistakes.families.scaler_misuse import measure_eps
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50
@@ -152,7 +151,7 @@ def check_rate(
     if not rate > 0:
         return Check("rate", "failed", f"{subject} changes nothing.", "Set a positive rate.")
     high = isinstance(optimizer, _ADAPTIVE) and rate > 0.05
-    if underflow := list(failures("rate", ScalerMisuse, [measure_eps(parameters, optimizer)])):
+    if underflow := list(failures("rate", [measure_eps(parameters, optimizer)])):
         return underflow[0]
     losses: list[float] = []
     movement = None
@@ -176,7 +175,7 @@ def check_rate(
             if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
                 return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
             return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
-    if rounded := list(failures("rate", LostUpdates, [movement])):
+    if rounded := list(failures("rate", [movement])):
         return rounded[0]
     if high or rate < 1e-7:
         message = f"{subject} is very {'high' if high else 'low'} for {kind}."

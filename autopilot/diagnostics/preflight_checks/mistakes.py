@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from autopilot.diagnostics.preflight_checks.report import Check
-from autopilot.engine.detectors.mistakes.base import Measured, MistakeDetector
+from autopilot.mistakes.base import Measurement
 from autopilot.views.wording import sentence
 
 
-def failures(
-    name: str, detector: type[MistakeDetector], measurements: Iterable[Measured | None]
-) -> Iterator[Check]:
-    """Yields a failed check for each of the measurements in which `detector` finds a mistake."""
+def failures(name: str, measurements: Iterable[Measurement | None]) -> Iterator[Check]:
+    """Yields a failed check for each of the measurements that shows a mistake."""
     for measured in measurements:
-        if measured and (mistake := detector.judge(measured)):
-            place = f" ({measured['where']})" if measured.get("where") else ""
-            yield Check(name, "failed", sentence(mistake.message + place), mistake.fix)
+        if measured and (mistake := measured.mistake()):
+            yield Check(name, "failed", sentence(mistake.message), mistake.fix)

@@ -12,8 +12,7 @@ from autopilot.diagnostics.module_names import layer_of
 from autopilot.diagnostics.preflight_checks.mistakes import failures
 from autopilot.diagnostics.preflight_checks.report import Check
 from autopilot.diagnostics.step_capture import StepCapture, join_names
-from autopilot.engine.detectors.mistakes.parameters import UntrainedParameters
-from autopilot.mistakes.untrained_parameters import ParameterCensus
+from autopilot.mistakes.families.untrained_parameters import ParameterCensus
 from autopilot.views.wording import plural
 
 
@@ -33,7 +32,7 @@ def check_parameters(capture: StepCapture, optimizer: Optimizer) -> Iterator[Che
         fix = (
             "None if they are to stay as they are; requires_grad=False then saves their gradients."
         )
-        mistakes = list(failures("parameters", UntrainedParameters, [missing]))
+        mistakes = list(failures("parameters", [missing]))
         yield from mistakes or [Check("parameters", "warning", message, fix)]
     if repeated:
         message = f"In the optimizer twice, and so updated twice: {join_names(repeated, 6)}."

@@ -1,46 +1,126 @@
-"""Measures whether dropout and BatchNorm are in the right mode, in training and in validation."""
+"""Mistakes with `model.train()` and `model.eval()`."""
+
+from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass
 from statistics import mode
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from torch import Tensor, nn
-
-from autopilot._torch import loop_hooks, private
-from autopilot._torch.tensors import tensors_in
-from autopilot._torch.wrappers import named_modules
-from autopilot.mistakes.base import MAX_NAMES, NEVER, LoopCheck, TriggeredCheck, Values
+from autopilot.engine.registry import register
+from autopilot.mistakes.base import (
+    MAX_NAMES,
+    NEVER,
+    LoopCheck,
+    Measurement,
+    Mistake,
+    MistakeDetector,
+    Values,
+    named,
+)
+from autopilot.mistakes.lazy import (
+    loop_hooks,
+    objects,
+    private,
+    tensors,
+    torch,
+    wrappers,
+)
 from autopilot.mistakes.lookup import user_line
-from autopilot.state.objects import dropouts
 
 _CONFIRMING_UPDATES = 3
 _BASELINE_UPDATES = 5
 _MAX_VALIDATION_SAMPLES = 4
+_MIN_BURST = 4  # times the usual passes, where no validation was reported with them
+_USE_EVAL = "Call model.eval() before validating, and model.train() afterwards."
 
 
-def _mode_dependent(model: nn.Module) -> dict[str, nn.Module]:
+@dataclass
+class ModeChange(Measurement):
+    """Modules that are trained in another mode than the one that they began in."""
+
+    names: list[str]
+    count: int
+    after_validation: bool
+
+    @property
+    def since(self) -> str:
+        return " since the last validation" if self.after_validation else ""
+
+
+class LeftInEval(ModeChange):
+    kind = "left_in_eval"
+
+    def judge(self) -> Mistake:
+        return Mistake(
+            f"the model is being trained in evaluation mode{self.since}, which affects "
+            f"{named(self.names, self.count)}",
+            "Call model.train() after each validation.",
+        )
+
+
+class FrozenNormInTrain(ModeChange):
+    kind = "frozen_norm_in_train"
+
+    def judge(self) -> Mistake:
+        return Mistake(
+            f"{named(self.names, self.count)} began frozen in evaluation mode, but is back in "
+            f"training mode{self.since}",
+            "model.train() reaches every layer: call eval() on the frozen ones after it.",
+        )
+
+
+@dataclass
+class ValidatedInTrain(Measurement):
+    """Passes in training mode that were not trained on, beside an update's `usual` passes."""
+
+    kind = "validated_in_train"
+    seen_by: Literal["hooks", "statistics"]
+    names: list[str]
+    passes: int
+    usual: int
+    count: int | None = None
+    after_validation: bool | None = None
+
+    def judge(self) -> Mistake | None:
+        names = named(self.names, self.count)
+        passes = f"{self.passes} pass{'es' if self.passes > 1 else ''}"
+        if self.seen_by == "hooks":
+            if self.usual:  # such as a teacher's, in every update
+                return None
+            message = f"the validation ran in training mode: {names} was on in {passes}"
+            return Mistake(message, _USE_EVAL)
+        if not self.after_validation and self.passes < _MIN_BURST * self.usual:
+            return None
+        return Mistake(
+            f"the {'validation' if self.after_validation else 'model'} ran in training mode: "
+            f"{passes} with no backward moved the statistics of {names}",
+            _USE_EVAL,
+        )
+
+
+def _mode_dependent(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The modules that compute something else in evaluation mode."""
-    dropping = {id(module) for module, name in dropouts(model) if getattr(module, name)}
+    dropping = {id(module) for module, name in objects.dropouts(model) if getattr(module, name)}
     return {
         name: module
-        for name, module in named_modules(model).items()
+        for name, module in wrappers.named_modules(model).items()
         if id(module) in dropping or isinstance(module, private.BatchNorm)
     }
 
 
-def _is_frozen(module: nn.Module) -> bool:
+def _is_frozen(module: torch.nn.Module) -> bool:
     """Whether the module has parameters, and none of them is trained."""
     return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
-class TrainingModeCheck(TriggeredCheck):
+class TrainingModeCheck(LoopCheck):
     """Notices that the modes in which the model is trained have changed since the first update."""
 
-    detector = "wrong_mode"
-
     def setup(self) -> None:
-        self._expected: list[tuple[nn.Module, bool]] = []  # one module in each of the two modes
+        self._expected: list[
+            tuple[torch.nn.Module, bool]
+        ] = []  # one module in each of the two modes
 
     def triggered(self) -> bool:
         for module, training in self._expected:  # noqa: SIM110 (a generator costs more)
@@ -54,7 +134,7 @@ class TrainingModeCheck(TriggeredCheck):
         self._where: str | None = None
         self._after_validation = self.loop.validated_at == self.loop.step
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: torch.Tensor) -> None:
         self._changed_in_pass = self.triggered()
         self._where = user_line()
 
@@ -77,30 +157,30 @@ class TrainingModeCheck(TriggeredCheck):
         self.armed = bool(chosen)
 
     def _report(self) -> None:
-        seen = {"where": self._where, "after_validation": self._after_validation}
+        validated, where = self._after_validation, self._where
         thawed = [name for name, m in self._frozen.items() if m.training and _is_frozen(m)]
         if thawed:
-            self.report("frozen_norm_in_train", names=thawed[:MAX_NAMES], count=len(thawed), **seen)
+            self.report(FrozenNormInTrain(thawed[:MAX_NAMES], len(thawed), validated, where=where))
         elif self._training and not any(module.training for module in self._training.values()):
             names = list(self._training)
-            parent = named_modules(self.objects.model)[names[-1].rpartition(".")[0]]
+            parent = wrappers.named_modules(self.objects.model)[names[-1].rpartition(".")[0]]
             # `eval()` on the norm layers alone, or on a frozen part, is how a model is frozen.
             if not self.objects.model.training or not (parent.training or _is_frozen(parent)):
-                self.report("left_in_eval", names=names[:MAX_NAMES], count=len(names), **seen)
+                self.report(LeftInEval(names[:MAX_NAMES], len(names), validated, where=where))
 
 
-class BatchNormPassesCheck(TriggeredCheck):
+class BatchNormPassesCheck(LoopCheck):
     """Counts the passes that moved a BatchNorm's statistics and were not trained on.
 
     It needs no hook: each such pass raises the version counter of `num_batches_tracked`. A copy
     into the buffers, as by DDP or a rollback, raises that of `running_mean` too, and so cancels.
     """
 
-    detector = "wrong_mode"
+    trigger_every = 1  # over several updates, a validation looks like a teacher's passes
 
     def setup(self) -> None:
-        self._counter: Tensor | None = None
-        self._mean: Tensor
+        self._counter: torch.Tensor | None = None
+        self._mean: torch.Tensor
         self._passes = self._calls = self._offset = 0
         self._usual: list[tuple[int, int]] = []  # passes and backward calls, in the first updates
         self._ratio = 0.0
@@ -118,7 +198,7 @@ class BatchNormPassesCheck(TriggeredCheck):
         self._latest = self._passes - passes, self._calls - calls
         return self._latest
 
-    def before_update(self) -> dict[str, Tensor]:
+    def before_update(self) -> dict[str, torch.Tensor]:
         if self.loop.step == self.loop.first_step:
             self._choose_layer()
         if self._counter is None:
@@ -146,14 +226,14 @@ class BatchNormPassesCheck(TriggeredCheck):
         extra, validated = passes - self._ratio * calls, self.loop.validated_at == self.loop.step
         if offset == self._offset and calls:
             self._habitual = self._habitual if validated else extra
-            self.report(
-                "validated_in_train",
+            measurement = ValidatedInTrain(
                 seen_by="statistics",
                 names=[self._name],
                 passes=int(extra),
                 usual=int(self._ratio * calls),
                 after_validation=validated,
             )
+            self.report(measurement)
         return self.sleep(NEVER)
 
     def _learn_ratio(self) -> None:
@@ -172,8 +252,6 @@ class ValidationModeCheck(LoopCheck):
     Dropout leaves no trace, so this takes hooks. The time between two reported validations says
     when the next will come, and the update after it shows what is usual.
     """
-
-    detector = "wrong_mode"
 
     def setup(self) -> None:
         self._samples = 0
@@ -197,13 +275,13 @@ class ValidationModeCheck(LoopCheck):
         self._counts: list[int] = []  # the passes in training mode without gradients, by update
         self._passes, self._sound = 0, False
         self._where: str | None = None
-        self._input: weakref.ref[Tensor] | None = None
+        self._input: weakref.ref[torch.Tensor] | None = None
 
     def before_forward(self, inputs: Any) -> None:
         if not (self.objects.model.training and next(iter(self._dropouts.values())).training):
             self._sound = True
         elif not torch.is_grad_enabled():
-            first = next(iter(tensors_in(inputs)), None)
+            first = next(iter(tensors.tensors_in(inputs)), None)
             # Monte Carlo dropout passes one input through the model several times.
             self._sound |= first is not None and self._input is not None and self._input() is first
             self._input = None if first is None else weakref.ref(first)
@@ -217,8 +295,7 @@ class ValidationModeCheck(LoopCheck):
         if on_time and self.updates == 1 and self._counts[0] and not self._sound:
             return
         if self.updates == 2 and not self._sound:
-            self.report(
-                "validated_in_train",
+            measurement = ValidatedInTrain(
                 seen_by="hooks",
                 names=list(self._dropouts)[:MAX_NAMES],
                 count=len(self._dropouts),
@@ -226,6 +303,24 @@ class ValidationModeCheck(LoopCheck):
                 usual=self._counts[1],
                 where=self._where,
             )
+            self.report(measurement)
         if on_time:  # the validation code is the same each time
             self._samples = _MAX_VALIDATION_SAMPLES
         self.sleep(NEVER)
+
+
+@register
+class WrongMode(MistakeDetector):
+    """Dropout or BatchNorm is in the wrong mode.
+
+    A model that began in training mode is trained in evaluation mode (`left_in_eval`), a frozen
+    BatchNorm is back in training mode (`frozen_norm_in_train`), or a validation ran in training
+    mode (`validated_in_train`).
+
+    It reports a change, so it misses a model that is in evaluation mode from the first update. A
+    deliberate `model.eval()` for the rest of a run is reported.
+    """
+
+    name = "wrong_mode"
+    checks = (TrainingModeCheck, BatchNormPassesCheck, ValidationModeCheck)
+    kinds = (LeftInEval, FrozenNormInTrain, ValidatedInTrain)

@@ -1,0 +1,229 @@
+"""Mistakes in how the loss is computed or kept, which show in its autograd graph."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from autopilot.engine.registry import register
+from autopilot.mistakes.base import (
+    LoopCheck,
+    Measurement,
+    Mistake,
+    MistakeDetector,
+    Values,
+    named,
+)
+from autopilot.mistakes.lazy import (
+    graph,
+    private,
+    torch,
+    wrappers,
+)
+from autopilot.mistakes.lookup import user_line
+
+if TYPE_CHECKING:
+    from torch.autograd.graph import Node
+
+_READ_GRAPHS = 4
+_KEPT_UPDATES = 16  # in a row; fewer may be a logging interval
+
+# The loss ends where a layer begins. What lies deeper, such as attention or a gate, is the model's.
+_LAYERS = ("Addmm", "Mm", "Bmm", "Baddbmm", "Convolution", "Embedding", "Native", "Cudnn", "Mkldnn")
+_REARRANGING = (
+    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "T", "Transpose"),
+    *("Permute", "ToCopy", "Clone", "Alias", "Slice", "Select", "Index"),
+)
+_TAKES_LOGITS = {"LogSoftmax": "cross_entropy", "BinaryCrossEntropyWithLogits": "bce_with_logits"}
+_SQUASHING = ("Softmax", "Sigmoid")  # the names of both the operations and their modules
+_PAIRED_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+
+
+@dataclass
+class ActivatedTwice(Measurement):
+    """A softmax or sigmoid feeds a loss that takes logits."""
+
+    kind = "activated_twice"
+    activation: str
+    loss: str
+    names: list[str]  # the model's last module, if it is that activation
+
+    def judge(self) -> Mistake:
+        first, second = self.activation, "softmax" if self.loss == "cross_entropy" else "sigmoid"
+        source = f" in {named(self.names)}" if self.names else ""
+        return Mistake(
+            f"the output goes through {first}{source}, and the loss applies {second}"
+            + " again" * (first == second),
+            f"Give the loss raw logits: remove that {first}.",
+        )
+
+
+@dataclass
+class NotLogProbabilities(Measurement):
+    """`nll_loss` gets the output of a softmax, or of a linear layer."""
+
+    kind = "not_log_probabilities"
+    probabilities: bool
+
+    def judge(self) -> Mistake:
+        given = "probabilities" if self.probabilities else "raw scores"
+        return Mistake(
+            f"nll_loss is given {given}, not log-probabilities",
+            "Use cross_entropy on the raw scores, or apply log_softmax to them first.",
+        )
+
+
+@dataclass
+class Broadcast(Measurement):
+    """The loss averages the errors of N outputs against all N targets."""
+
+    kind = "broadcast"
+    shape: list[int]
+    rows: int
+
+    def judge(self) -> Mistake:
+        return Mistake(
+            f"an output of shape {tuple(self.shape)} is broadcast against its target to "
+            f"({self.rows}, {self.rows}), so every output is compared with every target",
+            "Give the output and the target the same shape, with squeeze(-1) on the column.",
+        )
+
+
+@dataclass
+class GraphKept(Measurement):
+    """How many of the sampled updates' graphs are still alive."""
+
+    kind = "graph_kept"
+    alive: int
+    updates: int
+
+    def judge(self) -> Mistake | None:
+        if self.alive < _KEPT_UPDATES:
+            return None
+        return Mistake(
+            f"the loop still holds the autograd graphs of its last {self.alive} losses",
+            "Add up or store loss.item() or loss.detach(), not the loss itself.",
+        )
+
+
+def measure_loss_graph(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[Measurement]:
+    """Yields each pattern in the loss that is known to be a mistake."""
+    for node in graph.graph_nodes(
+        loss, enter=lambda node: not graph.operation(node).startswith(_LAYERS)
+    ):
+        name = graph.operation(node)
+        if name in _TAKES_LOGITS and (squashing := graph.operation(_source(node))) in _SQUASHING:
+            last, module = wrappers.named_modules(model).popitem()
+            names = [last] if isinstance(module, getattr(torch.nn, squashing)) else []
+            yield ActivatedTwice(squashing.lower(), _TAKES_LOGITS[name], names)
+        elif broadcast := _broadcast(node):
+            yield broadcast
+    for node in list(graph.rescalings(loss))[-1:]:
+        given = (
+            graph.operation(_source(node)) if graph.operation(node).startswith("NllLoss") else ""
+        )
+        if given in ("Softmax", "Addmm"):
+            yield NotLogProbabilities(probabilities=given == "Softmax")
+
+
+def _source(node: Node) -> Node | None:
+    """The operation whose values, perhaps rearranged, are the first input of `node`."""
+    source = node.next_functions[0][0]
+    while source is not None and graph.operation(source) in _REARRANGING:
+        source = source.next_functions[0][0]
+    return source
+
+
+def _broadcast(node: Node) -> Broadcast | None:
+    if graph.operation(node) in ("Mean", "Sum") and not private.output_shape(node):
+        error = _source(node)
+        if error is None or graph.operation(error) not in ("Pow", "Abs", *_PAIRED_LOSSES):
+            return None
+        node = error if graph.operation(error) in _PAIRED_LOSSES else _source(error) or error
+    elif graph.operation(node) not in _PAIRED_LOSSES or private.output_shape(node):
+        return None
+    # In a pairwise loss both sides have a gradient, or a dimension was added on purpose.
+    if graph.operation(node) not in ("Sub", *_PAIRED_LOSSES) or len(graph.operands(node)) != 1:
+        return None
+    output = graph.operands(node)[0]
+    if graph.operation(output) == "Expand":
+        node, output = output, graph.operands(output)[0]
+    if graph.operation(output) == "Unsqueeze" and graph.operation(node) == "Sub":
+        return None
+    shape, result = private.output_shape(output), private.output_shape(node)
+    rows = result[0] if result else 0
+    if rows < 2 or result != (rows, rows) or shape not in ((rows,), (rows, 1)):
+        return None
+    # A parameter, or a mean over the batch, has no rows of its own.
+    predicted = graph.operation(output) != "Mean" and _follows_layer(output)
+    return Broadcast(list(shape), rows) if predicted else None
+
+
+def _follows_layer(node: Node | None) -> bool:
+    while node is not None and not graph.operation(node).startswith(_LAYERS):
+        node = next(iter(graph.operands(node)), None)
+    return node is not None
+
+
+class _Witness:
+    """Lives as long as the autograd node that it is attached to."""
+
+
+class LossGraphCheck(LoopCheck):
+    """Reads the first few losses' graphs, and counts the old ones that the loop still holds."""
+
+    def start(self) -> None:
+        self._read = 0
+        self._kinds: set[str] = set()
+        self._witnesses: dict[int, weakref.ref[_Witness]] = {}  # of one loss in each update
+        self._where: str | None = None
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self._where = user_line()
+        for node in list(graph.rescalings(loss))[-1:]:
+            witness = node.metadata.setdefault("autopilot", _Witness())  # type: ignore[attr-defined]
+            self._witnesses[self.updates] = weakref.ref(witness)
+        self._read += 1
+        if self._read > _READ_GRAPHS:
+            return
+        for measurement in measure_loss_graph(loss, self.objects.model):
+            if measurement.kind not in self._kinds and self._trains(loss):
+                self._kinds.add(measurement.kind)
+                self.report(replace(measurement, where=self._where))
+
+    def after_read(self, values: Values) -> None:
+        if self.updates < _READ_GRAPHS or (
+            self._all_alive() and len(self._witnesses) < _KEPT_UPDATES
+        ):
+            return
+        if self._all_alive():
+            gc.collect()  # a reference cycle keeps a graph only until the next collection
+            alive = sum(witness() is not None for witness in self._witnesses.values())
+            self.report(GraphKept(alive, self.updates, where=self._where))
+        self.sleep()
+
+    def _all_alive(self) -> bool:
+        alive = [witness() is not None for witness in self._witnesses.values()]
+        return len(alive) >= self.updates - 1 and all(alive)
+
+    def _trains(self, loss: torch.Tensor) -> bool:
+        return not set(map(id, graph.leaves(loss))).isdisjoint(map(id, self.objects.optimized()))
+
+
+@register
+class LossMisuse(MistakeDetector):
+    """The loss's autograd graph has a pattern that is known to be wrong.
+
+    A softmax or sigmoid feeds a loss that takes logits (`activated_twice`), `nll_loss` gets no
+    log-probabilities (`not_log_probabilities`), N outputs are compared with all N targets
+    (`broadcast`), or the loop keeps every loss's graph (`graph_kept`).
+
+    It cannot see the operations inside a compiled graph.
+    """
+
+    name = "loss_misuse"
+    checks = (LossGraphCheck,)
+    kinds = (ActivatedTwice, NotLogProbabilities, Broadcast, GraphKept)
