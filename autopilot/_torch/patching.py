@@ -26,7 +26,7 @@ class Patch:
 
     Args:
         owner: a module, a class or an instance, or the dotted name of a module or a class.
-        loses: what happens without the patch, for the warning. Without it, none is given.
+        loses: what happens without the patch, for the warning. None where nothing is lost.
         protects: whether a run without the patch is partly unprotected.
     """
 
@@ -35,7 +35,7 @@ class Patch:
         owner: object,
         name: str,
         wrapper: Callable[[Any], Any],
-        loses: str = "",
+        loses: str | None = "autopilot cannot follow that part of the run",
         protects: bool = True,
     ) -> None:
         self._owner, self._name, self._wrapper = owner, name, wrapper
@@ -57,7 +57,7 @@ class Patch:
         self._replacement = self._wrapper(original)
         if isinstance(self._owner, type | ModuleType):  # so that `inspect` finds the original
             functools.update_wrapper(self._replacement, original, ("__doc__",), ())
-        setattr(self._owner, self._name, self._replacement)
+        self._set(self._replacement)
 
     def revert(self) -> None:
         """Where someone else has wrapped the replacement since, it stays in their chain."""
@@ -71,12 +71,21 @@ class Patch:
         _failed.pop(self, None)
         if self._replacement is _ABSENT:
             return
-        if self._shadowed is not _ABSENT:
-            setattr(self._owner, self._name, self._shadowed)
-        else:
-            with contextlib.suppress(AttributeError):  # someone else has removed it
-                delattr(self._owner, self._name)
+        self._set(self._shadowed)
         self._replacement = self._shadowed = _ABSENT
+
+    def _set(self, value: Any) -> None:
+        """An instance's `__setattr__` is passed by, since a wrapper's may set the inner model's."""
+        owner, name = self._owner, self._name
+        if not isinstance(owner, type):
+            if value is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
+        elif value is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
 
     def _fail(self) -> None:
         if not self._loses or self in _failed:
@@ -113,7 +122,7 @@ def _forget(reporter: "weakref.WeakMethod[Warn]") -> None:
 
 
 def _patch_of(
-    owner: str, name: str, loses: str = "", protects: bool = True
+    owner: str, name: str, loses: str | None, protects: bool = True
 ) -> Callable[[Callable[[Any], Any]], Patch]:
     return lambda wrapper: Patch(owner, name, wrapper, loses, protects)
 
@@ -139,7 +148,7 @@ SCALING_IN_CLIP = _patch_of("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"
 TOTAL_NORM = _patch_of("torch.nn.utils", "get_total_norm", _NO_NORM, protects=False)
 CLIP_WITH_NORM = _patch_of("torch.nn.utils", "clip_grads_with_norm_", _NO_CLIP)
 CLIP_BY_VALUE = _patch_of("torch.nn.utils", "clip_grad_value_", _NO_CLIP)
-FOREACH_NORM = _patch_of("torch", "_foreach_norm")  # it only saves a walk over the gradients
+FOREACH_NORM = _patch_of("torch", "_foreach_norm", None)  # it saves a walk over the gradients
 
 JOIN_EXIT = _patch_of(
     "torch.distributed.algorithms.Join",
@@ -160,7 +169,7 @@ UNPICKLE_OPTIMIZER = _patch_of(
 SCALER_STEP = _patch_of(
     "torch.amp.GradScaler", "step", "a run opens only at the first update that does not overflow"
 )
-COUNT_BACKWARD = _patch_of("torch.autograd", "backward")  # it only serves a notice
+COUNT_BACKWARD = _patch_of("torch.autograd", "backward", None)  # it only serves a notice
 BINARY_CROSS_ENTROPY = _patch_of(
     "torch.nn.functional", "binary_cross_entropy", "a NaN in that loss ends the script"
 )

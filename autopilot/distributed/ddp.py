@@ -23,8 +23,7 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from autopilot._torch import private
-from autopilot._torch.patching import Patch
+from autopilot._torch import patching, private
 
 
 class DdpReduction:
@@ -178,4 +177,4 @@ def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
     return exit_join
 
 
-_patch = Patch(Join, "__exit__", _with_followers)
+_patch = patching.JOIN_EXIT(_with_followers)

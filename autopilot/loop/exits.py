@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
@@ -77,9 +77,7 @@ def _raise_exit(status: Any = None, /) -> NoReturn:
 
 def _noting_worker_error(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
     def note_and_bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        run = process.run
-
-        def run_and_note() -> None:
+        def run_and_note(run: Callable[[], None]) -> None:
             global _process_error
             try:
                 run()
@@ -89,7 +87,7 @@ def _noting_worker_error(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
                 error.__traceback__ = error.__traceback__.tb_next  # hides this frame
                 raise
 
-        process.run = run_and_note
+        Patch(process, "run", lambda run: partial(run_and_note, run)).apply()
         return bootstrap(process, *args, **kwargs)
 
     return note_and_bootstrap

@@ -374,18 +374,23 @@ def test_the_classes_of_a_distributed_checkpoints_index():
 # Python documents these, though they begin with an underscore.
 DOCUMENTED = {"_asdict", "_replace", "_fields", "_getframe", "_current_frames", "_exit"}
 DOCUMENTED |= {"_clear_type_cache", "_clear_internal_caches"}
-# Python's undocumented names, each in the one module that may use it.
-PYTHONS_PRIVATE = {
+# The few private names of Python and tqdm, each in the one module that may use it.
+ELSEWHERE = {
     "loop/exits.py": {"_bootstrap"},
+    "loop/memory.py": {"_children"},
     "loop/signals.py": {"_signal"},
+    "loop/watchdog.py": {"_find_and_load"},
+    "views/stderr_writer.py": {"_instances"},
 }
-NAME_ENDINGS = {"_like"}  # of public operators
+# Strings that name no attribute of another library: endings, W&B's keys, and our own.
+MERE_TEXT = {"_like", "_scale", "_memory", "_mask", "_run", "_vs_iterations"}
+MERE_TEXT |= {"_step", "_epoch", "_registry"}
 
 
 def private_names(source):
     """The private names that a module takes from outside, as attributes, imports or strings."""
     nodes = list(ast.walk(ast.parse(source)))
-    own, used = DOCUMENTED | NAME_ENDINGS, set()
+    own, used = set(DOCUMENTED), set()
     for node in nodes:
         match node:
             case ast.Attribute(ast.Name("self" | "cls"), name) | ast.FunctionDef(name):
@@ -399,7 +404,7 @@ def private_names(source):
             case ast.Import(names):
                 used.update(part for alias in names for part in alias.name.split("."))
             case ast.Constant(str(text)) if re.fullmatch(r"_\w+|torch[\w./]+", text):
-                used.update(re.split(r"[./]", text))
+                used.update(set(re.split(r"[./]", text)) - MERE_TEXT)
     return {name for name in used - own if re.match(r"_[A-Za-z]", name)}
 
 
@@ -415,7 +420,7 @@ def test_private_names_are_used_only_in_the_modules_for_them():
         if not path.name.endswith(("private.py", "patching.py"))
         if (names := private_names(path.read_text()))
     }
-    assert found == PYTHONS_PRIVATE
+    assert found == ELSEWHERE
 
 
 def test_each_name_in_private_is_used_by_the_code_of_a_contract_test():
