@@ -7,12 +7,14 @@ Weights, optimizer state, overrides, earlier decisions and users' detectors must
 import html
 import json
 import shutil
+from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 import autopilot
+from autopilot.config.loading import load_config
 from tests.compat import jobs
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -128,3 +130,24 @@ def test_tracker_progress_is_kept_so_that_nothing_is_sent_twice(sample, cli):
     synced = cli("sync", "run")
     assert synced.status == 0 and synced.out.count("is up to date") == len(places) == 2
     assert all(place["run_id"] in synced.out for place in places)
+
+
+def ladders(policies):
+    found = defaultdict(list)
+    for policy in policies:
+        for name in policy["when"]:
+            found[name].append(policy | {"when": name})
+    return found
+
+
+@pytest.mark.parametrize("sample", ["finite_spike", "raised_clip"])  # without a clip, and with one
+def test_the_use_of_a_default_policy_of_0_1_never_counts_against_another(sample):
+    """Stored usage is taken over by any ladder of the same length."""
+    released = ladders(
+        jobs.journal_lines(SAMPLES / "0.1.0" / sample / "run")[0]["config"]["policies"]
+    )
+    today = ladders(load_config(None).dump()["policies"])
+    alike = [name for name, ladder in released.items() if len(ladder) == len(today[name])]
+    assert alike
+    for name in alike:
+        assert autopilot.Config(policies=released[name]) == autopilot.Config(policies=today[name])
