@@ -39,7 +39,7 @@ class Facts(TypedDict, total=False):
     snapshot: bool  # the state before this update is finite, and is offered as a snapshot
     damaged: str | bool  # the part of the state that is not finite; false if it was found intact
     buffer: str  # the buffer that this batch's forward pass has made non-finite
-    parted: bool  # DDP's replicas no longer agree
+    replicas_differ: bool  # DDP's copies of the weights no longer agree
     overflow: bool  # the GradScaler found an overflow, and skips the update itself
     snapshot_finite: bool  # this update's passes ran on a snapshot, and whether they were finite
     unfrozen: bool  # some parameters have had their first gradient
@@ -198,11 +198,11 @@ class Outcome:
     time: float = 0.0
 
     def persisted(self, decision: Decision) -> bool:
-        """The fault was there again at once, so the next decision belongs to the same episode."""
+        """Whether the fault was back at once, so that the next decision is of the same episode."""
         return self.verdict == "recurred" and self.step <= decision.step + 1
 
     def is_moot(self, decision: Decision) -> bool:
-        """A stop that restored nothing was not meant to have an effect on the loss."""
+        """Whether it is that of a stop that restored nothing, and so was to have no effect."""
         return self.verdict == "no_effect" and "stop" in decision.actions
 
 
@@ -227,9 +227,7 @@ class Start:
     @property
     def decisions(self) -> int:
         """How many decisions had been taken by the checkpoint that it resumes from."""
-        if not self.engine:
-            return 0
-        return int(self.engine["progress" if "format" in self.engine else "standing"]["decisions"])
+        return int(self.engine["progress"]["decisions"]) if self.engine else 0
 
 
 @dataclass(slots=True)

@@ -61,7 +61,9 @@ class Replicas:
             self._drifted = True
             usual = sorted([*norms, self._last_common_norm])[len(norms) // 2]
             rank = max(range(len(norms)), key=lambda rank: abs(norms[rank] - usual))
-            merged.facts.update(damaged="one rank's copy of the weights", parted=True, rank=rank)
+            merged.facts.update(
+                damaged="one rank's copy of the weights", replicas_differ=True, rank=rank
+            )
 
     def _norm(self) -> float:
         with torch.no_grad():

@@ -121,6 +121,19 @@ def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
         "format": 3,
         "overrides": overrides | {"groups": groups},
         "progress": progress | {"stopped_by_operator": by_operator},
-        "operator_policies": old.get("operator_policies"),
+        "operator_policies": _without_dead_overdriven(old.get("operator_policies")),
         "cache": None,
     }
+
+
+def _without_dead_overdriven(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`dead_neurons` lost its evidence `overdriven`, so a policy that tests it would not load."""
+    if stored is None:
+        return None
+    policies = []
+    for policy in stored["loaded"]["policies"]:
+        if any("overdriven" in guard for guard in policy["if"]):
+            policy = policy | {"when": [name for name in policy["when"] if name != "dead_neurons"]}
+        if policy["when"]:
+            policies.append(policy)
+    return stored | {"loaded": stored["loaded"] | {"policies": policies}}

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from autopilot.engine.overrides import Scalar
 from autopilot.errors import AutopilotError
-from autopilot.journal.migrations import upgrade_failure, upgraded
+from autopilot.journal.migrations import upgrade_facts, upgraded
 from autopilot.records import (
     NON_FINITE,
     Decision,
@@ -30,7 +30,7 @@ from autopilot.records import (
 from autopilot.redact import redact
 
 FILE_NAME = "decisions.jsonl"
-FORMAT = 2
+FORMAT = 3
 ROUTINE_KINDS = ("step", "aside")  # the observations that are written in batches
 
 _TYPES: dict[str, type[Record]] = {
@@ -108,8 +108,8 @@ def _observation(data: dict[str, Any]) -> Observation:
     except TypeError:
         metrics = {name: _number(name, value) for name, value in metrics.items()}
     facts = _check_facts(kind, from_plain(data["facts"])) if "facts" in data else {}
-    if kind == "failed":
-        upgrade_failure(facts)
+    if facts:
+        upgrade_facts(kind, facts)
     return Observation(kind, step, time + 0.0, metrics, facts)  # type: ignore[arg-type]
 
 

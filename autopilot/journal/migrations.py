@@ -2,7 +2,8 @@
 
 Format 2 only added fields (`Start.rules`; a decision's `policy`, `guard_inputs` and `effects`), and
 their defaults are right for format 1. `Start.format` keeps the number that was written.
-Format 3 has fields for what earlier ones said only in words, which are read here alone.
+Format 3 has fields for what earlier ones said only in words, which are read here alone,
+and renames the fact `parted`.
 """
 
 from typing import Any
@@ -36,10 +37,12 @@ def upgraded(cls: type[Record], values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def upgrade_failure(facts: dict[str, Any]) -> None:
-    """Completes the facts of an observation of the kind `failed`."""
-    if "of_restore" not in facts and facts.get("error", "").startswith(_RESTORE_ERRORS):
-        facts["of_restore"] = True
+def upgrade_facts(kind: str, facts: dict[str, Any]) -> None:
+    """Brings an observation's facts into today's format."""
+    if "parted" in facts:
+        facts["replicas_differ"] = facts.pop("parted")
+    if kind == "failed" and facts.get("error", "").startswith(_RESTORE_ERRORS):
+        facts.setdefault("of_restore", True)
 
 
 def _drop_trace_advice(evidence: Any) -> None:

@@ -19,7 +19,7 @@ from autopilot.errors import AutopilotError
 from autopilot.records import from_plain, to_plain
 from autopilot.state.serialization import load_file, replacing
 
-FORMAT = 2
+FORMAT = 3
 MODEL = "model.pt"
 TRAINING = "training.pt"
 BEST = "best.pt"

@@ -1,4 +1,4 @@
-"""The stored state: its keys, its migration from format 1, and users' own detectors."""
+"""The stored state: its keys, its migrations, and users' own detectors."""
 
 import json
 import math
@@ -11,19 +11,20 @@ import pytest
 import autopilot
 from autopilot.engine.commands import Warn
 from autopilot.engine.registry import DETECTORS
-from autopilot.engine.state import StateError, read_state
+from autopilot.engine.state import STATE_FORMAT, StateError, migrate, read_state
 from autopilot.records import from_plain, to_plain
 from tests.engine.synthetic import curve, engine_for, feed, step_of
 
-MANIFEST = Path(__file__).parents[1] / "samples/format-1/checkpoints/step-000000090/manifest.json"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def through_json(state):
     return from_plain(json.loads(json.dumps(to_plain(state), allow_nan=False)))
 
 
-def format_1():
-    return from_plain(json.loads(MANIFEST.read_text())["checkpoint"]["engine"])
+def stored_in(number):
+    manifest = SAMPLES / f"format-{number}/checkpoints/step-000000090/manifest.json"
+    return from_plain(json.loads(manifest.read_text())["checkpoint"]["engine"])
 
 
 def cut_engine():
@@ -45,10 +46,51 @@ def registered(monkeypatch):
 
 def test_format_1_keeps_its_cut_its_baseline_and_its_snapshots():
     engine = engine_for(clip_norm=1.0)
-    assert not engine.load_state_dict(format_1())
+    assert not engine.load_state_dict(stored_in(1))
     assert engine.overrides.lr_factor == 0.5 and engine.stats.loss_stats.learned
-    assert engine.snapshot_steps == [entry[0] for entry in format_1()["ledger"]]
-    assert engine.best[0] == format_1()["standing"]["best_step"]
+    assert engine.snapshot_steps == [entry[0] for entry in stored_in(1)["ledger"]]
+    assert engine.best[0] == stored_in(1)["standing"]["best_step"]
+
+
+def test_format_2_keeps_its_lasting_changes_to_the_parameter_groups():
+    state = stored_in(2)
+    state["overrides"] |= {"lr_scale": 0.1, "weight_decay_scale": 3.0}
+    engine = engine_for(clip_norm=1.0)
+    assert not engine.load_state_dict(state)
+    assert engine.overrides.lr_factor == 0.1 * 0.5  # with the sample's temporary cut
+    assert engine.overrides.scale_of("weight_decay") == 3 and engine.stats.loss_stats.learned
+    assert engine.snapshot_steps == [entry["step"] for entry in state["snapshots"]]
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize(("detector", "goes_on"), [("operator", True), ("overfitting", False)])
+def test_of_the_stops_in_an_old_state_only_an_operators_is_lifted(number, detector, goes_on):
+    state = stored_in(number)
+    state["standing" if number == 1 else "progress"]["stop_reason"] = f"{detector} at step 90: why"
+    engine = engine_for()
+    engine.load_state_dict(state)
+    engine.resume([])
+    assert (engine.stop_reason is None) == goes_on
+
+
+def test_an_operators_policies_of_format_2_load_without_the_evidence_that_is_gone():
+    guard = [{"overdriven": {"equals": True}}]
+    policies = [
+        {"when": ["dead_neurons"], "if": guard, "do": ["rollback"]},
+        {"when": ["dead_neurons", "divergence"], "if": guard, "do": ["stop"]},
+        {"when": ["dead_neurons"], "if": [], "do": ["alert"]},
+    ]
+    loaded = {"loaded": {"policies": policies}, "replaces": "the defaults of 0.2"}
+    engine = engine_for()
+    engine.load_state_dict(stored_in(2) | {"operator_policies": loaded})
+    in_force = [(policy.when, policy.do[0].name) for policy in engine.config.policies]
+    assert in_force == [(("divergence",), "stop"), (("dead_neurons",), "alert")]
+
+
+def test_a_new_format_is_needed_to_change_the_keys():
+    """The live dataclasses are the format, so a renamed field would refuse every stored run."""
+    stored = stored_in(STATE_FORMAT)
+    assert to_plain(migrate(stored)) | {"cache": None} == to_plain(stored) | {"cache": None}
 
 
 @pytest.mark.parametrize("change", ["another revision", "a renamed attribute"])

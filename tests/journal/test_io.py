@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopilot import journal
+from autopilot.journal.codec import decode
 from autopilot.records import Decision, End, Note, Observation, Start, to_plain
 from autopilot.redact import redact
 
@@ -150,3 +151,8 @@ def test_a_full_disk_is_reported_once_and_raises_nothing():
 def test_credentials_do_not_reach_the_file(uri):
     write([Start(1, "0", "id", 0, 0.0, {"uri": uri}, {}), End(0, 0.0, "failed", f"at {uri} now")])
     assert "hunter2" not in PATH.read_text() and "host" in redact(uri)
+
+
+def test_a_fact_that_format_3_renamed_is_read_under_its_new_name():
+    line = b'{"type":"observation","kind":"step","step":1,"time":0,"metrics":{},"facts":%s}'
+    assert decode(line % b'{"parted":true}').facts == {"replicas_differ": True}

@@ -59,7 +59,7 @@ DAMAGE = {
     "an empty manifest": lambda f: (f / "manifest.json").write_text(""),
     "another kind of JSON": lambda f: (f / "manifest.json").write_text("[1]"),
     "a changed step": lambda f: edit_manifest(f, '"step": 44', '"step": 45'),
-    "a changed format": lambda f: edit_manifest(f, '"format": 2', '"format": 3'),
+    "a changed format": lambda f: edit_manifest(f, '"format": 3', '"format": 4'),
     "pickled code": plant_code,
 }
 
@@ -119,8 +119,8 @@ def test_what_is_refused_loses_nothing(expected):
     with pytest.raises(AutopilotError, match="another optimizer: AdamW"):
         wrap(same, torch.optim.SGD)
     assert contents() == before
-    sign(NEWEST, format=3)
-    with pytest.raises(AutopilotError, match=r"format 3 .* upgrade"):
+    sign(NEWEST, format=4)
+    with pytest.raises(AutopilotError, match=r"format 4 .* upgrade"):
         wrap(same)
     assert checkpoints("run") == [36, 40, 44]
 

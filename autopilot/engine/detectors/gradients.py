@@ -61,9 +61,6 @@ class GradientVanishing(Detector):
 class DeadNeurons(Detector):
     """Reports a layer in which `share` of the units never fired during a few sampled steps.
 
-    The evidence `overdriven` is true if 90% of the layer is dead and the loss is over twice its
-    starting value, which points to first updates that were far too large.
-
     It cannot sample a compiled model, or an activation that is called as a function and not as a
     module. It also reports layers that are sparse by design.
     """
@@ -76,7 +73,7 @@ class DeadNeurons(Detector):
 
     name = "dead_neurons"
     sees = ("sample",)
-    evidence = ("share", "layer", "overdriven")
+    evidence = ("share", "layer")
     wants_progress = True
     settings: Settings
 
@@ -90,12 +87,11 @@ class DeadNeurons(Detector):
         told, self.told = self.told, share >= self.settings.share
         if told or not self.told:
             return None
-        overdriven = share >= 0.9 and self.run.loss_stats.level > 2 * self.run.loss_stats.start
         layer = seen.facts.get("dead_layer", "a layer")
-        return self._finding(
+        return self.found(
             seen,
             f"{share:.0%} of the units in {layer} never fire",
             "Units die when a large update pushes them below zero: lower the rate, or warm up.",
-            evidence={"overdriven": overdriven, "share": share, "layer": layer},
-            onset=1 if overdriven else None,
+            share=share,
+            layer=layer,
         )

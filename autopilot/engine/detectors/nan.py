@@ -107,7 +107,7 @@ class Nan(Detector):
     def _report(self, seen: Observation, what: str, streak: int) -> Finding:
         damaged = seen.facts.get("damaged")
         data_at_fault = streak > 1 and self.snapshot_finite is False and not damaged
-        if seen.facts.get("parted"):
+        if seen.facts.get("replicas_differ"):
             message = f"{damaged} no longer equals the others"
         elif what == "state":
             message = f"{damaged or seen.facts['buffer']} is not finite"
