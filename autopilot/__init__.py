@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopilot.api import preflight, wrap
+    from autopilot.api import preflight
     from autopilot.config.model import Config
     from autopilot.config.policy import Policy
     from autopilot.engine.actions.base import Action
     from autopilot.engine.detectors.base import Detector
     from autopilot.engine.registry import register
     from autopilot.errors import AutopilotError, ConfigError, TrainingStopped
-    from autopilot.pilot import Pilot
+    from autopilot.pilot import Pilot, wrap
     from autopilot.records import Decision
 
 __version__ = "0.2.0"
@@ -43,7 +43,7 @@ _HOMES = {
     "TrainingStopped": "errors",
     "preflight": "api",
     "register": "engine.registry",
-    "wrap": "api",
+    "wrap": "pilot",
 }
 
 

@@ -1,72 +1,271 @@
-"""`Pilot`, the object that `autopilot.wrap` returns."""
+"""`wrap`, and the `Pilot` that it returns: one guarded run, from its start record to its end."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+import contextlib
+import copy
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
-from autopilot.errors import TrainingStopped
-from autopilot.loop.closed_session import ClosedSession
-from autopilot.loop.session import Session
-from autopilot.records import Decision
+from autopilot import journal
+from autopilot.config.loading import ConfigSource, load_config
+from autopilot.config.model import Config
+from autopilot.config.presets import narrowed
+from autopilot.diagnostics.sandbox import in_sandbox
+from autopilot.distributed.layout import RankLayout
+from autopilot.distributed.ranks import Ranks
+from autopilot.errors import AutopilotError, TrainingStopped
+from autopilot.loop import optimizers, run_kinds
+from autopilot.loop.batches import JoinFollower, iterate_batches
+from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
+from autopilot.loop.controller import Controller
+from autopilot.loop.ending import Ending
+from autopilot.loop.hooks import listeners_of, refuse_if_wrapped
+from autopilot.loop.managed_step import ManagedStep
+from autopilot.loop.monitor import Monitor
+from autopilot.loop.recorder import Recorder
+from autopilot.loop.resume import Resumer, RunOptions
+from autopilot.loop.shutdown import shut_down
+from autopilot.loop.signals import InterruptHold, Terminated, find_interrupting_signals
+from autopilot.loop.steering import Steering
+from autopilot.loop.update import UpdatePath
+from autopilot.records import Decision, is_validation_metric
+from autopilot.state import run_folder
+from autopilot.state.live_run import LiveRun
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.weights_files import FinalWeights
+from autopilot.trackers import sync_state
+from autopilot.views.overview import OVERVIEW_FILE
 from autopilot.views.report import Summary
 
 Batch = TypeVar("Batch")
+
+_open_pilots: list["weakref.ref[Pilot]"] = []  # in the order in which they were opened
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    scheduler: Any = None,
+    *,
+    scaler: GradScaler | None = None,
+    config: ConfigSource = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    state: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    total_steps: int | None = None,
+) -> "Pilot":
+    """Hooks the optimizer and the scaler in place, and starts to guard and log the run.
+
+    Args:
+        optimizer: one, or a list of those that train the model together.
+        scheduler: one, or a list.
+        config: a YAML path, a dict or a `Config`. None means the default policies.
+        run_dir: by default a new folder under ./autopilot-runs.
+        state: more objects with `state_dict` and `load_state_dict`, such as an EMA or a loader.
+        resume: go on from `run_dir`'s newest good checkpoint, if it has one.
+        total_steps: the planned number of updates, for the ETA.
+    """
+    if total_steps is not None and not (hasattr(total_steps, "__index__") and total_steps > 0):
+        raise AutopilotError(f"total_steps must be a whole number above 0, not {total_steps!r}")
+    objects = TrainingObjects.of(model, optimizer, scheduler, scaler, state)
+    options = RunOptions(run_dir, resume, total_steps and int(total_steps))
+    return Pilot(objects, load_config(config, objects.lacks()), options)
+
+
+class _Results(NamedTuple):
+    """What a closed pilot keeps in place of the model and the optimizer."""
+
+    steps: int
+    epoch: int
+    should_stop: bool
+    gave_up: bool
+    state: dict[str, Any] | None  # None where it could not be read
+    best_weights: dict[str, Any] | None
 
 
 class Pilot:
     """The user's handle on a guarded run. `autopilot.wrap` makes it."""
 
-    def __init__(self, session: Session) -> None:
-        self._own_session = session
-        session.close_listeners.append(self._keep_results_only)
+    def __init__(self, objects: TrainingObjects, config: Config, options: RunOptions) -> None:
+        for guard in listeners_of(objects.optimizer):
+            if isinstance(guard, UpdatePath) and guard.make_way is not None:
+                guard.make_way()
+        refuse_if_wrapped(objects.optimizer)
+        self.closed = False
+        self.on_close: list[Callable[[], None]] = []  # for autopilot's own integrations
+        self._results: _Results | None = None
+        self._successor: Pilot | None = None  # of the same model, which took this optimizer over
+        self._in_forked_child = False
+        ranks = Ranks()
+        run_dir = ranks.run_on_rank0(lambda: run_folder.claim(options.run_dir, options.resume))
+        opened = False
+        find_interrupting_signals()
+        try:
+            with InterruptHold():
+                self._open(objects, config, options, ranks, run_dir)
+                opened = True
+        except BaseException as error:
+            if opened:  # a Ctrl-C was held back, and the caller gets no pilot to close
+                self.close(error)
+            if not options.resume and ranks.rank == 0:
+                _forget_unstarted_run(run_dir)
+            run_folder.release(run_dir)
+            raise
 
-    def _keep_results_only(self, results: ClosedSession) -> None:
-        self._own_session = cast(Session, results)
+    def _open(
+        self,
+        objects: TrainingObjects,
+        config: Config,
+        options: RunOptions,
+        ranks: Ranks,
+        run_dir: Path,
+    ) -> None:
+        """Resumes, writes the start record, hooks the optimizer and starts the monitor thread."""
+        kind = run_kinds.kind_of_run(objects, ranks)
+        config = narrowed(config, kind)
+        self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
+        self._oom_advice = options.oom_advice
+        self._recorder = recorder = Recorder(run_dir, config, ranks.rank)
+        if kind == "private":
+            recorder.keep_private()
+        layout = RankLayout(objects, ranks)
+        live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
+        files = CheckpointFiles(objects, ranks, layout, live, recorder, config.checkpoint.keep)
+        self._resumer = resumer = Resumer(config, options, files, recorder)
 
-    @property
-    def _session(self) -> Session:
-        """Its own, until that has joined the session of another optimizer of the same model."""
-        return self._own_session.successor or self._own_session
+        with recorder.guarded("the display"):
+            recorder.protection = live.describe_protection()
+        # No tracker's run is begun before it is known whether this one is private.
+        undecided = resumer.awaits_state or (kind != "private" and run_kinds.may_become_private())
+        open_journal = recorder.open_when_needed if undecided else recorder.open
+        open_journal(resumer.start, options.tracker_runs)
+
+        ending = Ending(FinalWeights(objects, ranks, layout, live, run_dir, files.wait), recorder)
+        controller = Controller(
+            resumer.engine, resumer.start.step, objects, ranks, layout, live, recorder, ending
+        )
+        will_resume = options.resumes_own_checkpoint
+        checkpointer = Checkpointer(controller, files, resumer.checkpoint, will_resume)
+        steering = Steering(config, kind, controller, checkpointer)
+        self._updates = updates = UpdatePath(
+            controller, checkpointer, steering, options.total_steps, self.close
+        )
+        recorder.measure_chance_loss(objects)
+        self._managed_step = ManagedStep(updates)
+        self._listeners: list[Any] = [JoinFollower(updates)]
+        if config.checkpoint.on_sigterm and not config.dry_run:
+            checkpointer.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
+        ranks.prepare_for_restart()
+        total_steps = resumer.start.setup["total_steps"]
+        self._monitor = Monitor(updates, total_steps, self.close, self._leave_to_parent)
+        self._share_run_with_older_pilots()
+
+    # Where the run stands.
 
     @property
     def steps(self) -> int:
         """Updates attempted so far. A rollback never rewinds it."""
-        return self._session.steps
+        run = self._successor or self
+        return run._results.steps if run._results else run._updates.controller.steps
 
     @property
     def epoch(self) -> int:
         """Training passes through `batches` that have finished. A resume restores it."""
-        return self._session.epoch
+        run = self._successor or self
+        return run._results.epoch if run._results else run._updates.checkpointer.position.epoch
 
     @property
     def should_stop(self) -> bool:
         """True once a policy has stopped the run, or autopilot has given up on it."""
-        return self._session.should_stop
+        run = self._successor or self
+        if run._results:
+            return run._results.should_stop
+        return run._updates.controller.stop_reason is not None
 
     @property
     def gave_up(self) -> bool:
         """True where the stop came because a fault could not be repaired."""
-        return self._session.gave_up
+        run = self._successor or self
+        return run._results.gave_up if run._results else run._updates.controller.engine.gave_up
 
     @property
     def decisions(self) -> list[Decision]:
-        return self._session.decisions
+        return list((self._successor or self)._recorder.decisions)
 
     @property
     def run_dir(self) -> Path:
-        return self._session.run_dir
+        return (self._successor or self)._recorder.run_dir
 
-    def observe(self, **metrics: Any) -> None:
+    def summary(self) -> Summary:
+        """Best validation loss, final loss, mean step time, warnings and interventions."""
+        return (self._successor or self)._recorder.summary()
+
+    def best_state_dict(self) -> dict[str, Any] | None:
+        """A copy of the model's state dict at its best validation, also after `close`.
+
+        It is None before the first validation.
+        """
+        run = self._successor or self
+        if run._results:
+            return copy.deepcopy(run._results.best_weights)
+        return run._updates.controller.ending.weights.best_state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step count, cuts, clip, micro-batch, limits and baseline, for your own checkpoints.
+
+        It holds no weights, and loads with `weights_only=True`.
+        """
+        run = self._successor or self
+        if run._results is None:
+            return run._resumer.state_dict(run._updates)
+        if run._results.state is None:
+            raise AutopilotError("this run's state could not be read when it was closed")
+        return copy.deepcopy(run._results.state)
+
+    # What the loop reports, or hands over.
+
+    @property
+    def updates(self) -> UpdatePath:
+        """The open run's inner workings, for autopilot's own integrations. Raises once closed."""
+        run = self._successor or self
+        if run._in_forked_child:
+            raise AutopilotError("this pilot is the parent process's; call autopilot.wrap here")
+        if run.closed:
+            raise AutopilotError("this pilot is closed; call autopilot.wrap again")
+        return run._updates
+
+    def observe(self, /, **metrics: Any) -> None:
         """Reports numbers or scalar tensors.
 
         They go with the next update, averaged if reported several times. A call with a validation
         metric (`val_*`, `eval_*`, or one that a policy reads, without `loss`) is judged at once.
         """
-        self._session.observe(metrics)
+        updates = self.updates
+        if in_sandbox():
+            return
+        if "loss" not in metrics:
+            updates.heartbeat.beats += 1
+            watched = updates.controller.engine.watched_metrics
+            if any(name in watched or is_validation_metric(name) for name in metrics):
+                updates.add_validation(metrics)
+            else:
+                updates.meter.training.add(metrics)
+            return
+        validation = {}
+        if len(metrics) > 1:
+            validation = {name: metrics.pop(name) for name in self._monitored if name in metrics}
+        updates.meter.training.add(metrics)
+        updates.meter.loss_capture.leave_counting_to_loop()
+        updates.count_batch()
+        if validation:
+            updates.add_validation(validation)
 
     def step(
         self,
@@ -77,19 +276,35 @@ class Pilot:
     ) -> Tensor:
         """Zeroes the gradients, runs forward and backward, clips and updates.
 
-        `loss_fn(batch)` returns the loss, which is returned detached. When memory runs out the
-        batch is split, if its loss is measured to add up over rows. `weight(part)` gives each
-        part's share of a mean: its number of tokens, say. The default is its number of rows.
+        `loss_fn(batch)` returns a mean loss, which is returned detached. When memory runs out the
+        batch is split, and `weight(part)` gives each part's share of the mean: its number of
+        tokens, say. The default is its number of rows.
         """
-        return self._session.step(loss_fn, batch, weight)
+        self.updates.raise_if_stopped()
+        return (self._successor or self)._managed_step.run(loss_fn, batch, weight)
 
     def batches(self, iterable: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batches, shows progress, writes checkpoints, and ends early after a stop."""
-        return self._session.batches(iterable)
+        try:
+            yield from iterate_batches(self.updates, iterable)
+        except SystemExit as exit_:
+            (self._successor or self).close(exit_)
+            raise
 
-    def long_phase(self) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def long_phase(self) -> Iterator[None]:
         """Declares a stretch, such as an export or an upload, that is not a hang however long."""
-        return self._session.long_phase()
+        if (self._successor or self).closed:
+            yield
+            return
+        heartbeat, meter = self.updates.heartbeat, self.updates.meter
+        heartbeat.long_phases += 1
+        try:
+            yield
+        finally:
+            heartbeat.long_phases -= 1
+            heartbeat.beats += 1
+            meter.restart_clock()
 
     def expect_change(self, reason: str = "") -> None:
         """Says that you are changing the weights, the data or the loss on purpose.
@@ -97,33 +312,38 @@ class Pilot:
         Call it just before or just after the change. The baseline and the best validation start
         again, and no rollback goes back past this point. With several ranks, one call is enough.
         """
-        self._session.expect_change(str(reason))
-
-    def state_dict(self) -> dict[str, Any]:
-        """The step count, cuts, clip, micro-batch, limits and baseline, for your own checkpoints.
-
-        It holds no weights, and loads with `weights_only=True`.
-        """
-        return self._session.state_dict()
+        changes = self.updates.changes
+        if not in_sandbox():
+            changes.expect(str(reason))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`. Call it on every rank, after loading the weights."""
-        self._session.load_state_dict(state)
+        updates = self.updates
+        (self._successor or self)._resumer.load_state_dict(updates, state)
 
-    def best_state_dict(self) -> dict[str, Any] | None:
-        """A copy of the model's state dict at its best validation, also after `close`.
+    # How the run ends.
 
-        It is None before the first validation.
+    def close(self, error: BaseException | None = None) -> None:
+        """Removes every hook, and flushes within `close_seconds`. It also runs at exit.
+
+        `error` is what ended the run, if anything did.
         """
-        return self._session.best_state_dict()
-
-    def summary(self) -> Summary:
-        """Best validation loss, final loss, mean step time, warnings and interventions."""
-        return self._session.summary()
-
-    def close(self) -> None:
-        """Removes every hook, and flushes within `close_seconds`. It also runs at exit."""
-        self._own_session.close()
+        if self.closed:
+            return
+        updates, best_weights = self._updates, None
+        may_save = not updates.hooks.mid_update and self._successor is None
+        updates.hooks.abandon()
+        with InterruptHold():
+            self._unhook()
+            self._monitor.stop()
+            updates.steering.close()
+            try:
+                resources = self._monitor.resources
+                best_weights = shut_down(updates, resources, error, may_save, self._oom_advice)
+            finally:
+                self._keep_results_only(best_weights)
+            if updates.checkpointer.sigterm.pass_on() and error is None:
+                raise Terminated
 
     def __enter__(self) -> Self:
         return self
@@ -134,5 +354,76 @@ class Pilot:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        self._own_session.close(error)
+        self.close(error)
         return isinstance(error, TrainingStopped) and not error.gave_up and self.should_stop
+
+    def _unhook(self) -> None:
+        self.closed = True
+        self._updates.unhook()
+        for listener in self._listeners:
+            listener.close()
+
+    def _keep_results_only(self, best_weights: dict[str, Any] | None) -> None:
+        """Keeping a closed pilot must not keep the model's memory on the device."""
+        updates, state = self._updates, None
+        with contextlib.suppress(Exception):  # a user's detector; `state_dict` then says so
+            state = self._resumer.state_dict(updates)
+        controller, epoch = updates.controller, updates.checkpointer.position.epoch
+        stopped, gave_up = controller.stop_reason is not None, controller.engine.gave_up
+        self._results = _Results(controller.steps, epoch, stopped, gave_up, state, best_weights)
+        del self._updates, self._resumer, self._managed_step, self._monitor, self._listeners
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child: its copy of the model trains on, unseen by the parent's run."""
+        self._in_forked_child = True
+        self._recorder.leave_to_parent()
+        self._unhook()
+
+    def _take_over(self, later: "Pilot") -> None:
+        """Guards the optimizer of a later pilot of the same model too, and closes that one."""
+        mine, theirs = self._updates, later._updates
+        obstacle = optimizers.obstacle_to_sharing(mine.controller, theirs.controller)
+        if obstacle is None and theirs.in_batches:
+            obstacle = "the later pilot runs the batches"
+        if obstacle is not None:
+            mine.recorder.warn(
+                f"another pilot's optimizer trains this model too, but {obstacle}, so each is "
+                "rolled back on its own; wrap(model, [one, other]) guards them together"
+            )
+            return
+        mine.objects.add_optimizer(theirs.objects)
+        mine.controller.diagnoses.follow(mine.objects)
+        files = mine.checkpointer.files
+        if files.awaits_optimizers:  # the checkpoint that was resumed has its state
+            mine.live.train_state.refresh()
+            files.load_newest()
+        else:
+            mine.live.absorb(theirs.live)
+        theirs.recorder.set_status("finished", f"went on as a part of {self.run_dir}")
+        later._successor = self
+        later.close()
+        mine.add_optimizer(theirs.objects.optimizer)
+
+    def _share_run_with_older_pilots(self) -> None:
+        """Lets an open pilot of the same model take this optimizer over, if they share a loss."""
+        model = self._updates.objects.model
+        alive = [pilot for held in _open_pilots if (pilot := held()) and not pilot.closed]
+        _open_pilots[:] = map(weakref.ref, [*alive, self])
+        if not (older := [pilot for pilot in alive if pilot._updates.objects.model is model]):
+            return
+        controllers = [pilot._updates.controller for pilot in (self, *older)]
+        self._listeners.append(
+            optimizers.SharedLossWatch(controllers, lambda index: older[index]._take_over(self))
+        )
+        checkpointer = older[0]._updates.checkpointer
+        if checkpointer.files.awaits_optimizers and older[0].steps == checkpointer.resumed_step:
+            older[0]._take_over(self)  # it has just resumed a checkpoint of more optimizers
+
+
+def _forget_unstarted_run(run_dir: Path) -> None:
+    """Removes the records of a new run whose `wrap` failed, so that `wrap` can be called again."""
+    for name in (journal.FILE_NAME, OVERVIEW_FILE, sync_state.FILE_NAME):
+        with contextlib.suppress(OSError):
+            (run_dir / name).unlink()

@@ -94,7 +94,7 @@ def snapshot(folder: Path) -> None:
     for where, megabytes in (("memory", None), ("disk", 0)):
         config = {"tracker": "none", "progress": "off", "snapshots": {"memory_mb": megabytes}}
         with autopilot.wrap(model, optimizer, config=config, run_dir=folder / where) as pilot:
-            live = pilot._session._parts.live
+            live = pilot.updates.live
             if where == "memory":
                 print(f"| Check that it is finite | {milliseconds(live.train_state.damage):.0f} |")
             print(f"| Snapshot to {where} | {milliseconds(lambda: live.save(0)):.0f} |")  # noqa: B023

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -15,10 +15,9 @@ from autopilot import journal
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.config.model import Checkpoints, Config
 from autopilot.errors import AutopilotError
-from autopilot.loop.closed_session import ClosedSession
 from autopilot.loop.oom import is_out_of_memory
-from autopilot.loop.options import SessionOptions
-from autopilot.loop.session import Session
+from autopilot.loop.resume import RunOptions
+from autopilot.loop.splitting import count_rows
 from autopilot.loop.trainer_microbatch import TrainerMicroBatcher
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
@@ -30,7 +29,7 @@ _VALIDATION_LOSS = re.compile(r"((val|valid|validation|eval|dev)[_/.-])?loss(/da
 
 
 class Fit:
-    """One training by a trainer, under a session.
+    """One training by a trainer, under a pilot.
 
     `options.run_dir` is the folder that the user asked for, and `clip_norm` the trainer's own.
     """
@@ -39,7 +38,7 @@ class Fit:
         self,
         objects: TrainingObjects,
         config: ConfigSource,
-        options: SessionOptions,
+        options: RunOptions,
         clip_norm: float | None,
     ) -> None:
         loaded = without_default_checkpoints(load_config(config, objects.lacks(), clip_norm))
@@ -47,26 +46,27 @@ class Fit:
             None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
         )
         options.run_dir, options.resume = _folder(requested, options.saved)
-        self._session = session = Session(objects, loaded, options)
+        self.pilot = pilot = Pilot(objects, loaded, options)
         self._advice = options.oom_advice
         self._patches = contextlib.ExitStack()
         self._monitor = loaded.settings_for("overfitting").monitor
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
-        self.pilot = Pilot(session)
-        self.micro_batcher = TrainerMicroBatcher(session, objects, options.oom_advice)
-        session.close_listeners.append(self._keep_results_only)
+        self.micro_batcher = TrainerMicroBatcher(pilot.updates, options.oom_advice)
+        pilot.on_close.append(self._forget_model)
         if loaded.progress == "auto":
-            session.leave_progress_to_trainer()
-        if requested and not options.resume and requested != session.run_dir:
-            session.warn(f"{requested} holds another run, so this one is in {session.run_dir}")
+            pilot.updates.recorder.leave_progress_to_trainer()
+        if requested and not options.resume and requested != pilot.run_dir:
+            pilot.updates.recorder.warn(
+                f"{requested} holds another run, so this one is in {pilot.run_dir}"
+            )
 
     @property
     def watched(self) -> frozenset[str]:
-        return self._session.watched_metrics if self.open else frozenset()
+        return frozenset(self.pilot.updates.controller.engine.watched_metrics if self.open else ())
 
     @property
     def open(self) -> bool:
-        return not self._session.closed
+        return not self.pilot.closed
 
     def patch(self, owner: object, name: str, value: object) -> None:
         """Sets an attribute of one of the trainer's objects until the fit ends."""
@@ -74,16 +74,17 @@ class Fit:
 
     def report_batch(self, batch: Any, loss: Tensor | None) -> None:
         """Reports a training batch and its own loss, which is not divided for accumulation."""
-        self._session.count_rows(batch)
+        self.pilot.updates.meter.count_rows(count_rows(batch))
         if loss is not None:
             self.pilot.observe(loss=loss)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Reports training metrics, which go with the next update."""
-        self._session.add_metrics(metrics)
+        self.pilot.updates.meter.training.add(metrics)
 
     def heartbeat(self) -> None:
-        self._session.heartbeat()
+        if self.open:
+            self.pilot.updates.heartbeat.beat()
 
     def report_validation(self, metrics: Mapping[str, Any]) -> None:
         """Reports a validation that has ended. Every rank must call it."""
@@ -96,44 +97,43 @@ class Fit:
         }
         if losses := [name for name in metrics if _VALIDATION_LOSS.fullmatch(name)]:
             named.setdefault("val_loss", metrics[losses[0]])
-        elif self._wants_val_loss and self._session.steps:
-            self._session.warn(
+        elif self._wants_val_loss and self.pilot.steps:
+            self.pilot.updates.recorder.warn(
                 "a validation has no val_loss, so overfitting goes unseen there; log one, or set "
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
         self.heartbeat()
-        self._session.validate_on_all_ranks(named)
+        self.pilot.updates.add_validation(named, on_all_ranks=True)
 
     def must_stop(self) -> bool:
         """Whether the run has stopped. Giving up raises, so that it cannot pass for success."""
-        if self._session.gave_up and self.open:
-            self._session.raise_if_stopped()
-        return self._session.should_stop
+        if self.pilot.gave_up and self.open:
+            self.pilot.updates.raise_if_stopped()
+        return self.pilot.should_stop
 
     def state(self) -> str:
         """The state for the trainer's checkpoint, as JSON text, which survives any file format."""
-        return json.dumps(self._session.state_dict())
+        return json.dumps(self.pilot.state_dict())
 
     def close(self, error: BaseException | None = None) -> None:
         if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
             error.add_note(f"autopilot: out of memory. {self._advice}")
         self._patches.close()
-        self._session.close(error)
+        self.pilot.close(error)
 
-    def _keep_results_only(self, results: ClosedSession) -> None:
+    def _forget_model(self) -> None:
         """The callback outlives the fit, and must not keep a finished trial's model alive."""
-        self._session = cast(Session, results)
         del self.micro_batcher
 
 
 def session_options(
     run_dir: RunDir, state: str | None, steps_left: float, oom_advice: str, **tracker_runs: Any
-) -> SessionOptions:
+) -> RunOptions:
     """The options of a fit. `state` is `Fit.state()` from the checkpoint that was resumed."""
     saved = json.loads(state) if state else None
     known = 0 < steps_left < float("inf")
     total = int(steps_left) + (saved["step"] if saved else 0) if known else None
-    return SessionOptions(
+    return RunOptions(
         run_dir, total_steps=total, saved=saved, tracker_runs=tracker_runs, oom_advice=oom_advice
     )
 

@@ -4,10 +4,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
 from typing import Any
 
 from autopilot.config.loading import expects_a_clip
-from autopilot.config.model import Config
+from autopilot.distributed.layout import RankLayout
+from autopilot.distributed.ranks import Ranks
 from autopilot.engine.commands import (
     Command,
     Inform,
@@ -21,117 +23,110 @@ from autopilot.engine.commands import (
     WriteRecord,
 )
 from autopilot.engine.engine import Engine
-from autopilot.loop.diagnosis_runner import DiagnosisRunner
+from autopilot.loop.diagnosis import Attempt, DiagnosisRunner
 from autopilot.loop.ending import Ending
 from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.snapshot_tests import SnapshotTester
-from autopilot.loop.update_types import Attempt, Update
+from autopilot.loop.snapshot_tests import PairedTest, SnapshotTester
 from autopilot.records import Decision, Facts, Kind, Observation
 from autopilot.state.live_run import LiveRun, SnapshotLost
+from autopilot.state.objects import TrainingObjects
 
 _ON_ALL_RANKS = ("step", "eval", "test", "change", "check")  # others may come to one rank alone
 _DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
 
 
+class Update(Enum):
+    """What is to happen to the update whose gradients are in hand."""
+
+    APPLY = "apply"
+    SKIP = "skip"
+
+
 class Controller:
-    """Owns the engine of a live run. No other part of a running session touches the engine."""
+    """Owns the engine of a live run. Others may read `engine`, and only this class changes it."""
 
     def __init__(
         self,
         engine: Engine,
-        config: Config,
-        recorder: Recorder,
-        live: LiveRun,
-        meter: StepMeter,
-        hyperparams: HyperparamOverride,
-        diagnoses: DiagnosisRunner,
-        tester: SnapshotTester,
-        ending: Ending,
         steps: int,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        layout: RankLayout,
+        live: LiveRun,
+        recorder: Recorder,
+        ending: Ending,
     ) -> None:
+        self.engine, self.objects, self.ranks, self.layout = engine, objects, ranks, layout
+        self.live, self.recorder, self.ending = live, recorder, ending
         self.steps = steps  # updates attempted so far
         self.stop_reason = engine.stop_reason  # a copy, since every update reads it
         self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
         self.local_events = 0  # reports, such as a hang, that other ranks may not have had
-        self._engine, self._recorder, self._live = engine, recorder, live
-        self._meter, self._hyperparams, self._diagnoses = meter, hyperparams, diagnoses
-        self._tester = tester
-        self._dry_run = config.dry_run
+        self.dry_run = engine.config.dry_run
+        self.hyperparams = HyperparamOverride(objects)
+        self.meter = StepMeter(objects, layout, live.train_state, self.hyperparams, recorder.warn)
+        self.diagnoses = DiagnosisRunner(objects, ranks, engine.config, recorder)
+        self.paired = paired = PairedTest(objects, live.store, recorder.warn)
+        self._tester = SnapshotTester(objects, ranks, layout, live, self.meter, paired, recorder)
         self._lost: list[Facts] = []  # of rollbacks whose snapshot could not be read
-        self._ending = ending
         self._apply_overrides()
         self._notice_stop(())
+        self.share_watched_metrics()
 
     # What the engine has decided so far.
 
     @property
-    def gave_up(self) -> bool:
-        return self._engine.gave_up
-
-    @property
-    def best(self) -> tuple[int, float] | None:
-        """The step and value of the best validation."""
-        return self._engine.best
-
-    @property
     def micro_batch(self) -> int | None:
         """The most rows to put in one forward pass, once memory has run out."""
-        return None if self._dry_run else self._engine.overrides.micro_batch
-
-    @property
-    def watched_metrics(self) -> list[str]:
-        """The user's metrics that the config reads."""
-        return self._engine.watched_metrics
-
-    @property
-    def snapshot_steps(self) -> list[int]:
-        return self._engine.snapshot_steps
+        return None if self.dry_run else self.engine.overrides.micro_batch
 
     @property
     def has_clip(self) -> bool:
         """Whether the config clips the gradients, or the loop has been seen to."""
-        return bool(self._engine.config.clip_norm) or "clip_norm" in self._engine.latest_metrics
+        return bool(self.engine.config.clip_norm) or "clip_norm" in self.engine.latest_metrics
 
     def overrides_for(self, rate: float) -> tuple[float, float, float | None]:
         """The factors on `rate` and on weight decay, and the clip norm, for the coming update."""
-        overrides = self._engine.overrides
-        if self._dry_run:
+        overrides = self.engine.overrides
+        if self.dry_run:
             return 1.0, 1.0, overrides.clip_base
-        return self._engine.lr_factor(rate), overrides.weight_decay_scale, overrides.clip_norm
-
-    def suspects_fault(self) -> bool:
-        return self._engine.suspicious
-
-    def wants_paired_test(self) -> bool:
-        return self._engine.wants_paired_test
-
-    def suspects_clip(self) -> bool:
-        return self._engine.held_by_clip
-
-    def last_step_time(self) -> float:
-        return self._engine.latest_metrics.get("step_time", 0.0)
+        return self.engine.lr_factor(rate), overrides.weight_decay_scale, overrides.clip_norm
 
     def usual_step_time(self) -> float | None:
-        windows = self._engine.stats.loss_stats.windows
+        windows = self.engine.stats.loss_stats.windows
         return windows[-1].step_time if windows else None
 
     def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
         """`without_stop` gives a state from which a resumed run trains on."""
         with self.lock:
-            return self._engine.state_dict(retry=without_stop)
+            return self.engine.state_dict(retry=without_stop)
 
-    def load_engine_state(self, state: dict[str, Any]) -> None:
+    def share_watched_metrics(self) -> None:
+        """Has the ranks exchange the metrics that the policies read, at each update."""
+        self.ranks.share(self.engine.watched_metrics, self.layout.combine_norms)
+
+    def copy_engine_from_rank0(self) -> int:
+        """Each rank meets a hang on its own, or not at all. Rank 0 has the journal, so it wins.
+
+        Returns how many of this rank's `local_events` are settled by it.
+        """
         with self.lock:
-            self._engine.load_state_dict(state)
-            self.stop_reason = self._engine.stop_reason
+            events, mine = self.local_events, (self.engine_state(), list(self.recorder.decisions))
+        state, decisions = self.ranks.run_on_rank0(lambda: mine)
+        if self.ranks.rank:
+            with self.lock:
+                self.engine.load_state_dict(state)
+                self.stop_reason, self.recorder.decisions[:] = self.engine.stop_reason, decisions
+        return events
 
     def restart(self, step: int, load: Callable[[Engine], None]) -> None:
         """Goes on from `step`, with the state that `load` puts into the engine."""
         with self.lock:
-            load(self._engine)
-            self.steps, self.stop_reason = step, self._engine.stop_reason
+            load(self.engine)
+            self.steps, self.stop_reason = step, self.engine.stop_reason
+        self.diagnoses.restart()
         self._apply_overrides()
         self._notice_stop(())
 
@@ -144,13 +139,13 @@ class Controller:
         with self.lock:
             if seen.kind == "step":
                 self.steps = seen.step
-                self._recorder.write_step(seen)
+                self.recorder.write_step(seen)
             else:
-                self._recorder.write(seen)
-            commands = self._engine.observe(seen)
+                self.recorder.write(seen)
+            commands = self.engine.observe(seen)
             if not commands:
                 return Update.APPLY
-            self.stop_reason = self._engine.stop_reason
+            self.stop_reason = self.engine.stop_reason
         together = together or seen.kind in _ON_ALL_RANKS
         for command in commands:
             self._carry_out(command, attempt, together)
@@ -162,7 +157,7 @@ class Controller:
         if self.stop_reason is not None and seen.kind != "failed":
             self._notice_stop(commands)
             if seen.kind != "hang":
-                self._ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
+                self.ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
         if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
             self._apply_overrides()
             self._exit_if_asked(seen)
@@ -176,7 +171,7 @@ class Controller:
 
     def report_change(self, facts: Facts) -> None:
         """Tells the engine that the user has changed the weights, the data or the loss."""
-        measured = self._tester.measure_change(self._engine.snapshot_steps, facts)
+        measured = self._tester.measure_change(self.engine.snapshot_steps, facts)
         if measured is not None:
             self.decide(Observation("change", self.steps, time.time(), {}, measured))
 
@@ -187,49 +182,49 @@ class Controller:
 
     def finish(self) -> None:
         """At the end of the run: records the outcomes that are still open."""
-        for command in self._engine.finish(self.steps, time.time()):
+        for command in self.engine.finish(self.steps, time.time()):
             self._carry_out(command, None)
-        self._hyperparams.set_overrides(None)
+        self.hyperparams.set_overrides(None)
 
     def warn_of_missing_clip(self, loop_clip_norm: float | None) -> None:
-        config = self._engine.config
+        config = self.engine.config
         if expects_a_clip(config) and config.clip_norm is None and loop_clip_norm is None:
-            self._recorder.warn(
+            self.recorder.warn(
                 "scale_clip_norm has no clip to scale: the loop has not called clip_grad_norm_ on "
                 "all its gradients, and clip_norm is not set"
             )
 
     def warn_of_missing_metrics(self) -> None:
-        for name in self.watched_metrics if self.steps else ():
-            if name not in _DERIVED_METRICS and name not in self._engine.latest_metrics:
-                self._recorder.warn(f"the config refers to the metric '{name}', which never came")
+        for name in self.engine.watched_metrics if self.steps else ():
+            if name not in _DERIVED_METRICS and name not in self.engine.latest_metrics:
+                self.recorder.warn(f"the config refers to the metric '{name}', which never came")
 
     def _carry_out(self, command: Command, attempt: Attempt | None, together: bool = False) -> None:
         match command:
             case WriteRecord(record):
                 if isinstance(record, Decision):
-                    self._diagnoses.explain(record, self._meter, attempt)
-                self._recorder.write(record)
+                    self.diagnoses.explain(record, self.meter, attempt)
+                self.recorder.write(record)
             case SaveSnapshot(key):
-                self._live.save(key)
+                self.live.save(key)
             case RetainSnapshots(keys):
-                self._live.retain(keys)
+                self.live.retain(keys)
             case RestoreSnapshot(decision=decision):
                 with self._reporting_failure("restoring a snapshot", decision, of_restore=True):
                     self._restore(command, together)
             case RunAction(action, made):
                 with self._reporting_failure(action.name, made.id, of_restore=False):
-                    self._live.run_action(action, made)
+                    self.live.run_action(action, made)
             case Inform(message):
-                self._recorder.note("info", message)
+                self.recorder.note("info", message)
             case Warn(message, unprotected):
-                self._recorder.warn(message, unprotected)
+                self.recorder.warn(message, unprotected)
 
     def _restore(self, command: RestoreSnapshot, together: bool) -> None:
         """If a step's snapshot is lost, the engine will be told, and will choose the next."""
         key, rewind = command.key, command.rewind_schedule
         try:
-            self._live.restore(key, rewind, together)
+            self.live.restore(key, rewind, together)
         except SnapshotLost as lost:
             if not isinstance(key, int):
                 raise
@@ -248,21 +243,21 @@ class Controller:
             yield
         except Exception as error:
             problem = f"{what} failed ({type(error).__name__}: {error})"
-            self._recorder.warn(problem)
+            self.recorder.warn(problem)
             self.report("failed", Facts(decision=decision, error=problem, of_restore=of_restore))
 
     def _notice_stop(self, commands: Sequence[Command]) -> None:
         if self.stop_reason is not None:
             restored = [one.key for one in commands if isinstance(one, RestoreSnapshot)]
-            best = restored[-1:] == ["best"] and self._live.has("best")
-            self._ending.stopped(self.stop_reason, self.gave_up, restored_best=best)
+            best = restored[-1:] == ["best"] and self.live.has("best")
+            self.ending.stopped(self.stop_reason, self.engine.gave_up, restored_best=best)
 
     def _exit_if_asked(self, seen: Observation) -> None:
         # With a checkpoint asked for too, the exit waits until that has been written.
-        deferred = self._live.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
-        if self._live.exit_code is not None and not deferred:
-            raise SystemExit(self._live.exit_code)
+        deferred = self.live.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
+        if self.live.exit_code is not None and not deferred:
+            raise SystemExit(self.live.exit_code)
 
     def _apply_overrides(self) -> None:
-        if not self._dry_run:
-            self._hyperparams.set_overrides(self._engine.overrides)
+        if not self.dry_run:
+            self.hyperparams.set_overrides(self.engine.overrides)

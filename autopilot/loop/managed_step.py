@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private, rng
-from autopilot.loop.assembly import Components
-from autopilot.loop.checkpointer import Checkpointer
-from autopilot.loop.hooks import UpdateHooks
+from autopilot.loop.controller import Update
+from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.microbatch import LossFn, MicroBatchRunner, SplitPlanner
 from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
-from autopilot.loop.privacy import refuse_step_if_private
+from autopilot.loop.run_kinds import refuse_step_if_private
 from autopilot.loop.signals import InterruptHold
-from autopilot.loop.splitting import Piece, Weight
-from autopilot.loop.update_types import Attempt, OomReport, Update
+from autopilot.loop.splitting import Piece, Weight, count_rows
+from autopilot.loop.update import OomReport, UpdatePath
 
 _IN_UPDATE = (
     "The optimizer's own state does not fit, which a smaller batch cannot cure: use an optimizer "
@@ -27,23 +26,26 @@ _IN_UPDATE = (
 class ManagedStep:
     """Runs zero_grad, forward, backward and the optimizer for the user."""
 
-    def __init__(
-        self, parts: Components, hooks: UpdateHooks, checkpointer: Checkpointer, dry_run: bool
-    ) -> None:
-        self._objects, self._recorder, self._live = parts.objects, parts.recorder, parts.live
-        self._controller, self._cycle, self._meter = parts.controller, parts.cycle, parts.meter
-        self._hooks, self._checkpointer, self._dry_run = hooks, checkpointer, dry_run
-        self._paired = parts.paired
-        self._devices = parts.objects.devices
-        self._runner = MicroBatchRunner(parts.objects, parts.ranks.size)
-        self._planner = SplitPlanner(parts.objects, parts.recorder.warn)
+    def __init__(self, updates: UpdatePath) -> None:
+        self._updates, self._controller, self._objects = (
+            updates,
+            updates.controller,
+            updates.objects,
+        )
+        self._devices = updates.objects.devices
+        self._runner = MicroBatchRunner(updates.objects, updates.ranks.size)
+        self._planner = SplitPlanner(updates.objects, updates.recorder.warn)
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
         refuse_step_if_private(self._objects)
-        controller = self._controller
-        self._paired.forget_batches()  # of a step that ran out of memory
-        self._cycle.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
+        controller, updates = self._controller, self._updates
+        if not updates.in_batches:
+            updates.between_updates()
+            updates.meter.count_rows(count_rows(batch))
+        updates.end_idle_count()
+        controller.paired.forget_batches()  # of a step that ran out of memory
+        self._updates.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
         while True:
             micro_batch = controller.micro_batch
             self._objects.optimizer.zero_grad()
@@ -53,7 +55,7 @@ class ManagedStep:
             attempt = Attempt(rerun, batch, torch.default_generator.get_state(), on_devices)
             result = self._runner.run(loss_fn, pieces, whole=pieces[0].part is batch)
             if isinstance(result, OomInfo):
-                self._cycle.discard_batch()
+                self._updates.discard_batch()
                 result = self._with_obstacle(result, loss_fn, batch, weight)
             with InterruptHold():
                 if isinstance(result, OomInfo):
@@ -63,7 +65,7 @@ class ManagedStep:
                 elif isinstance(answer := self._check(result, attempt), Update):
                     self._update(answer)
                     return result
-            if controller.stop_reason is None and not self._dry_run:
+            if controller.stop_reason is None and not controller.dry_run:
                 if controller.micro_batch != micro_batch:
                     continue
                 if answer.update is Update.SKIP:
@@ -90,39 +92,41 @@ class ManagedStep:
         return torch.stack([loss_fn(piece).sum() * share for piece, _, share in pieces]).sum()
 
     def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
-        self._meter.training.add({"loss": loss})
+        self._updates.meter.training.add({"loss": loss})
         scaler = self._objects.scaler
         scale = private.loss_scale(scaler) if scaler else None
-        return self._cycle.check_update(scale, scale is not None, attempt)
+        return self._updates.check_update(scale, scale is not None, attempt)
 
     def _report_oom(self, oom: OomInfo) -> Update | OomReport:
-        report = self._cycle.report_oom if oom.stranded else self._cycle.share_oom
+        report = self._updates.report_oom if oom.stranded else self._updates.share_oom
         return report(oom.facts())
 
     def _update(self, update: Update) -> None:
         try:
-            self._hooks.update(update is Update.APPLY)
+            self._updates.hooks.update(update is Update.APPLY)
             return
         except Exception as error:
             if not is_out_of_memory(error):
-                self._hooks.abandon()
+                self._updates.hooks.abandon()
                 raise
             oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
         self._objects.optimizer.zero_grad()
-        self._hooks.abandon()
+        self._updates.hooks.abandon()
         free_memory()
-        self._cycle.report_oom(oom.facts())
-        if held := self._live.store.steps:  # some parameters were updated and some were not
-            with self._recorder.guarded("restoring the last snapshot"):
-                self._live.restore(held[-1])
-                self._recorder.warn(f"the update was cut short, so step {held[-1]} is restored")
+        self._updates.report_oom(oom.facts())
+        if held := self._updates.live.store.steps:  # some parameters were updated and some were not
+            with self._updates.recorder.guarded("restoring the last snapshot"):
+                self._updates.live.restore(held[-1])
+                self._updates.recorder.warn(
+                    f"the update was cut short, so step {held[-1]} is restored"
+                )
         raise oom.kind(f"{oom.text}\nautopilot: {_IN_UPDATE}")
 
     def _no_loss(self) -> Tensor:
         return torch.full((), torch.nan, device=self._objects.device)
 
     def _raise_oom(self, kind: type[Exception], facts: dict[str, Any]) -> NoReturn:
-        onward = self._checkpointer.write_before_failing(together="stranded" not in facts)
+        onward = self._updates.checkpointer.write_before_failing(together="stranded" not in facts)
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
         why = facts.get("obstacle", "No policy halves the batch.")
         raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")

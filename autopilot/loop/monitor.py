@@ -1,53 +1,72 @@
-"""The background thread of a session: flushes the journal, polls, and closes what is left open."""
+"""A run's background thread: it flushes the journal, and acts where the training thread cannot.
+
+That is on a hang, on a SIGTERM that the loop does not answer, and on a run that is left open.
+"""
 
 import atexit
 import contextlib
 import multiprocessing.util
 import os
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import cast
 
+import psutil
+
+from autopilot import journal
 from autopilot.loop import exits
-from autopilot.loop.recorder import Recorder
+from autopilot.loop.memory import workers
+from autopilot.loop.shutdown import Resources
+from autopilot.loop.update import UpdatePath
+from autopilot.loop.watchdog import Watchdog, frames_of, is_saving
+from autopilot.records import Facts
 
+_POLL_SECONDS = 1.0
 _JOIN_SECONDS = 5.0
+_SIGTERM_SECONDS = 25.0  # for the update in hand to end, besides two of the run's own steps
+_EVAL_PATIENCE = 5  # times that, while the model is in eval mode
+_RESTART_SECONDS = 5.0
 
-_running: set["MonitorThread"] = set()
-_inherited: list["Monitored"] = []  # never freed in a child, lest it remove the parent's files
-
-
-class Monitored(Protocol):
-    """What the thread needs of a session."""
-
-    def poll(self) -> None:
-        """Runs the checks that cannot wait for the training thread."""
-
-    def close(self, error: BaseException | None = None) -> None: ...
-
-    def leave_to_parent(self) -> None:
-        """Stops guarding and recording, in a forked child."""
+_running: set["Monitor"] = set()
+_inherited: list[object] = []  # never freed in a forked child, lest that remove the parent's files
 
 
-class MonitorThread:
-    """Polls a session every `period` seconds, and closes it at exit.
+class Monitor:
+    """Polls a run from a thread of its own, and closes it at exit.
 
-    It holds the session weakly, so that a model that is dropped without `close` is still freed.
-    `on_dropped` then runs in the place of `close`, and so must not refer to the session.
+    It holds the run weakly, so that a model that is dropped without `close` is still freed. Its
+    `resources` are then released in the place of `close`.
     """
 
     def __init__(
         self,
-        session: Monitored,
-        recorder: Recorder,
-        period: float,
-        on_dropped: Callable[[BaseException | None], None],
+        updates: UpdatePath,
+        total_steps: int | None,
+        close: Callable[[BaseException | None], None],
+        leave_to_parent: Callable[[], None],
     ) -> None:
-        self._session = weakref.ref(session)
-        self._recorder, self._period = recorder, period
-        self._on_dropped, self._closing = on_dropped, threading.Lock()
-        self._stopped = threading.Event()
+        """The last two are the pilot's methods, for the exit and for a forked child."""
+        self._updates, self._total_steps = weakref.ref(updates), total_steps
+        self._close = weakref.WeakMethod(close)
+        self._leave_to_parent = weakref.WeakMethod(leave_to_parent)
+        self._recorder = recorder = updates.recorder
+        config, ranks = updates.controller.engine.config, updates.ranks
+        self._rank, self._watchdog = ranks.rank, None
+        if config.guards("hang"):
+            hang, heartbeat = config.settings_for("hang"), updates.heartbeat
+            self._watchdog = Watchdog(hang, heartbeat, recorder.run_dir, ranks.rank, ranks.size)
+        self.resources = Resources(
+            recorder,
+            updates.live.store,
+            updates.checkpointer.sigterm,
+            updates.steering.sources,
+            self._watchdog,
+            config.close_seconds,
+        )
+        self._stopped, self._releasing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="autopilot-monitor", daemon=True)
         self._thread.start()
         _running.add(self)
@@ -58,26 +77,86 @@ class MonitorThread:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def stop(self) -> None:
+        """The run is closing, so a hang that is being described is no longer reported."""
         self._unregister()
+        self._warn_if_deleted()
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
-        while not self._stopped.wait(self._period):
+        while not self._stopped.wait(self._watchdog.period if self._watchdog else _POLL_SECONDS):
             with self._recorder.guarded("the watchdog"):
-                self._poll()
+                self.poll()
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         self._recorder.flush()
-        if session := self._session():
-            session.poll()
-        else:
-            self._close_if_dropped(None)
+        if (updates := self._updates()) is None:
+            self._release_if_dropped(None)
+            return
+        updates.steering.poll()
+        self._warn_if_deleted()
+        self._enforce_sigterm_deadline(updates)
+        if self._rank == 0 and (cause := updates.ranks.peer_error()):
+            self._recorder.warn(cause)  # this rank may never get to its end
+        self._look_for_hang(updates)
 
-    def _close_if_dropped(self, error: BaseException | None) -> None:
-        with self._closing:  # an exit waits here for the thread that has begun to close it
-            if self in _running and self._session() is None:
-                self._on_dropped(error)
+    def _warn_if_deleted(self) -> None:
+        path = self._recorder.run_dir / journal.FILE_NAME
+        if self._rank == 0 and self._recorder.is_open and not path.exists():
+            self._recorder.warn(
+                f"{path} has been deleted or moved, so the run has no journal there"
+            )
+
+    def _enforce_sigterm_deadline(self, updates: UpdatePath) -> None:
+        sigterm = updates.checkpointer.sigterm
+        if sigterm.received_at is None:
+            return
+        limit = _SIGTERM_SECONDS * (1 if updates.objects.model.training else _EVAL_PATIENCE)
+        limit += 2 * updates.controller.engine.latest_metrics.get("step_time", 0.0)
+        late = time.monotonic() - sigterm.received_at > limit
+        if late and not is_saving(frames_of(updates.heartbeat.thread)):
+            self._recorder.warn("no clean point came after SIGTERM, so there is no new checkpoint")
+            sigterm.insist()
+
+    def _look_for_hang(self, updates: UpdatePath) -> None:
+        controller = updates.controller
+        over = controller.stop_reason is not None or controller.steps == self._total_steps
+        if self._watchdog is None or over:
+            return
+        facts = self._watchdog.poll(updates.objects.model, controller.steps + 1)
+        if facts is not None and not self._stopped.is_set():
+            with controller.lock:  # the loop may wake, and its next step must follow the decision
+                controller.report("hang", cast(Facts, facts))
+            if updates.live.exit_code is not None:
+                self._exit_process(updates, updates.live.exit_code)
+
+    def _exit_process(self, updates: UpdatePath, code: int) -> None:
+        """The main thread is stuck, so nothing that it would run at exit can be relied on."""
+        try:
+            updates.checkpointer.files.wait(60)
+            if self._rank:  # the first exit has the others killed: let rank 0 write
+                time.sleep(_RESTART_SECONDS)
+            self._recorder.close("interrupted", "exited to be restarted", _RESTART_SECONDS)
+            for worker in workers():
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
+            sys.stdout.flush()
+        finally:
+            os._exit(code)
+
+    def _at_exit(self) -> None:
+        if self not in _running:
+            return
+        if close := self._close():
+            with contextlib.suppress(SystemExit):
+                close(exits.process_error())
+        else:
+            self._release_if_dropped(exits.process_error())
+
+    def _release_if_dropped(self, error: BaseException | None) -> None:
+        with self._releasing:  # an exit waits here for the thread that has begun to release it
+            if self in _running and self._updates() is None:
+                self.resources.release_dropped(error)
                 self._unregister()
 
     def _unregister(self) -> None:
@@ -85,28 +164,18 @@ class MonitorThread:
         _running.discard(self)
         atexit.unregister(self._at_exit)
 
-    def _at_exit(self) -> None:
-        if self not in _running:
-            return
-        error = exits.process_error()
-        if session := self._session():
-            with contextlib.suppress(SystemExit):
-                session.close(error)
-        else:
-            self._close_if_dropped(error)
-
 
 def close_dropped_runs(error: BaseException | None) -> None:
     """Ends at once the runs whose models are gone, which their threads would notice later."""
     for monitor in list(_running):
-        monitor._close_if_dropped(error)
+        monitor._release_if_dropped(error)
 
 
 def _leave_runs_to_parent() -> None:
     while _running:
-        if session := _running.pop()._session():
-            _inherited.append(session)
-            session.leave_to_parent()
+        if leave := _running.pop()._leave_to_parent():
+            _inherited.append(leave)
+            leave()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,6 +1,7 @@
 """Sends each record of a run to the journal first, and then to the views of it."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exits
 from autopilot.loop.chance_loss import ChanceLoss
-from autopilot.loop.searches import ChangedRates, RunName
+from autopilot.loop.run_kinds import in_trial
 from autopilot.records import (
     Decision,
     End,
@@ -29,10 +30,12 @@ from autopilot.records import (
 )
 from autopilot.redact import redact, remember_secrets
 from autopilot.state.objects import TrainingObjects
+from autopilot.state.run_folder import DEFAULT_PARENT
 from autopilot.views import notify
 from autopilot.views.console import ConsoleReporter, banner_lines
 from autopilot.views.overview import save_overview
 from autopilot.views.report import RunReport, Summary
+from autopilot.views.wording import plural
 
 _PRIVATE_RUN = (
     "This run is differentially private, so the default policies only watch it. Its journal, "
@@ -58,7 +61,7 @@ class Recorder:
         self._summary = RunReport()
         self._summary.live = True
         self._chance_loss: ChanceLoss | None = None
-        name = RunName(run_dir)
+        name = _RunName(run_dir)
         self.decisions: list[Decision] = []
         self._console = ConsoleReporter(
             self._summary, "off" if rank else config.progress, config.perplexity, name.shown
@@ -73,10 +76,15 @@ class Recorder:
         self._deferred: tuple[Start, dict[str, Any]] | None = None  # the arguments of `open`
         self._warned: set[str] = set()
         self._status: tuple[Status, str] | None = None  # known before the close, after a stop
-        self._rates = ChangedRates()
+        self._rates = _ChangedRates()
         self._private = (run_dir / trackers.PRIVATE).exists()
         self._prints_values = True
         self._thread = threading.current_thread()  # that made the latest update
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the start record is written, and the end record is not."""
+        return self._early is None and not self.closed
 
     def read_earlier(self) -> Start | None:
         """Takes in the journal of the run that is being resumed, and returns its first record."""
@@ -132,7 +140,7 @@ class Recorder:
 
     def restart(self, start: Start) -> None:
         """Records that the run goes on from a state that the script has loaded."""
-        self._status, self.step, self._rates = None, start.step, ChangedRates()
+        self._status, self.step, self._rates = None, start.step, _ChangedRates()
         if self._deferred is not None:
             self._deferred = (start, self._deferred[1])
             self._open_deferred()
@@ -226,6 +234,11 @@ class Recorder:
             ):
                 with self.guarded("the notifications"):
                     self._notifier.add(record)
+
+    def write_unjudged(self, step: int, metrics: dict[str, float]) -> None:
+        """Records metrics that the engine does not see, if there are any."""
+        if metrics:
+            self.write(Observation("aside", step, time.time(), metrics))
 
     def note(self, topic: Any, message: str, step: int | None = None) -> None:
         self.write(Note(topic, self.step if step is None else step, time.time(), redact(message)))
@@ -324,6 +337,43 @@ class Recorder:
         if what not in self._warned:
             self._warned.add(what)
             self.warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")
+
+
+class _RunName:
+    """A run's name for its console output, which needs one once there are several runs."""
+
+    _runs = 0  # in this process so far
+
+    def __init__(self, run_dir: Path) -> None:
+        _RunName._runs += 1
+        self._name = run_dir.name
+        # The first of several runs cannot know of the others, but may have been given a name.
+        self._always = in_trial() or run_dir.parent.name != DEFAULT_PARENT
+
+    def shown(self) -> str:
+        return self._name if self._always or _RunName._runs > 1 else ""
+
+
+class _ChangedRates:
+    """Counts the updates whose rate was not the loop's own, which makes a sweep unfair."""
+
+    def __init__(self) -> None:
+        self._updates, self._lowest, self._highest = 0, math.inf, 0.0
+
+    def add(self, metrics: dict[str, float]) -> None:
+        if own := metrics["scheduled_lr"]:
+            factor = metrics["lr"] / own
+            self._updates += 1
+            self._lowest, self._highest = min(self._lowest, factor), max(self._highest, factor)
+
+    def in_words(self) -> str | None:
+        if not self._updates:
+            return None
+        factors = " to ".join(dict.fromkeys(f"{x:.3g}" for x in (self._lowest, self._highest)))
+        return (
+            f"{plural(self._updates, 'update')} ran at another learning rate than you set "
+            f"({factors} times it), so the result is not that of your rate alone"
+        )
 
 
 def _is_free_of_data(record: Record) -> bool:

@@ -1,19 +1,32 @@
-"""Brings a saved state back into a run: from its own checkpoint, a trainer's, or the script's."""
+"""Where a run starts from: nothing, its own checkpoint, a trainer's, or a state of the script's."""
 
 import dataclasses
+import math
+import os
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
+import autopilot
+from autopilot import journal
+from autopilot._torch import private
 from autopilot.config.model import Config
-from autopilot.distributed.ranks import Ranks
 from autopilot.engine.engine import Engine
+from autopilot.engine.rules import RULES_REVISION
 from autopilot.engine.snapshots import SnapshotKey
 from autopilot.errors import AutopilotError
+from autopilot.loop.checkpoints import CheckpointFiles
 from autopilot.loop.recorder import Recorder
+from autopilot.loop.signals import InterruptHold
+from autopilot.loop.update import UpdatePath
 from autopilot.records import Start
 from autopilot.state.live_run import LiveRun
+from autopilot.state.objects import TrainingObjects
 from autopilot.state.weights_files import BestWeights
 
 _OTHER_RULES = (
@@ -21,30 +34,105 @@ _OTHER_RULES = (
     "statistics start afresh, as do the limits of default policies that have changed, and "
     "interventions that awaited an outcome get none."
 )
+_OWN_LOOP = "Only pilot.step can split a batch and retry it: use that, or lower the batch size."
 _REQUIRED = {"step": int, "engine": dict, "run_dir": str}
+_WRITES_KEY = "weight_writes"  # in the start record's `setup`
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)
+class RunOptions:
+    """Where a run is kept and what it continues from. The last three are for trainers."""
+
+    run_dir: str | os.PathLike[str] | None = None
+    resume: bool = False
+    total_steps: int | None = None
+    saved: dict[str, Any] | None = None  # `Pilot.state_dict()`, from the trainer's checkpoint
+    tracker_runs: dict[str, Any] = dataclasses.field(default_factory=dict)  # mlflow_run, wandb_run
+    oom_advice: str = _OWN_LOOP
+
+    @property
+    def resumes_own_checkpoint(self) -> bool:
+        return self.resume and not self.saved
+
+
 class Resumer:
-    """Makes an engine and the snapshots agree with a saved state."""
+    """Makes the engine, the snapshots and the journal agree with the state that a run starts from.
 
-    config: Config
-    ranks: Ranks
-    live: LiveRun
-    best_weights: BestWeights
-    recorder: Recorder
+    Building it loads the newest checkpoint where that is asked for, and gives `engine` and `start`.
+    """
 
-    def resume(self, engine: Engine, saved: Mapping[str, Any]) -> None:
-        """A state from `Session.state_dict` names the folder that has its best weights."""
-        if not engine.load_state_dict(saved["engine"]):
-            self.recorder.note("info", _OTHER_RULES, saved["step"])
-        if "run_dir" in saved:
-            self._load_best_weights(engine, saved)
-        engine.resume(self._held_snapshots())
-        self.live.writes.resume(saved["step"], bool(saved.get("habitual_writes")))
+    def __init__(
+        self, config: Config, options: RunOptions, files: CheckpointFiles, recorder: Recorder
+    ) -> None:
+        objects, ranks, live = files.objects, files.ranks, files.live
+        self._config, self._ranks, self._live, self._recorder = config, ranks, live, recorder
+        self._best_weights = BestWeights(files.layout, ranks, live, config.checkpoint.keep)
 
-    def check(self, saved: object, start: Start) -> None:
-        """Raises `AutopilotError`, and changes nothing, unless `saved` can be loaded."""
+        earlier = recorder.read_earlier() if options.resume else None
+        at_wrap = _WeightsAtWrap(objects, live, resuming=earlier is not None and not options.saved)
+        self.checkpoint = checkpoint = (
+            files.load_newest() if options.resumes_own_checkpoint else None
+        )
+        if checkpoint and earlier:
+            name = f"{files.newest_name()}, of step {checkpoint.step}"
+            if warning := at_wrap.replacement_warning(earlier.setup.get(_WRITES_KEY), name):
+                recorder.warn(warning)
+        saved = checkpoint._asdict() if checkpoint else options.saved
+        # The script may yet load a state of its own, from which the earlier journal goes on.
+        self.awaits_state = earlier is not None and not saved
+
+        step = saved["step"] if saved else 0
+        setup = objects.describe() | {
+            "world_size": ranks.size,
+            "total_steps": options.total_steps or getattr(objects.scheduler, "total_steps", None),
+            _WRITES_KEY: at_wrap.writes,
+            "snapshot": bool(live.store.steps) or all(ranks.gather(live.save_first(step))),
+        }
+        self.engine = Engine(config, setup)
+        if saved:
+            self._resume(self.engine, saved)
+        self.start = Start(
+            journal.FORMAT,
+            autopilot.__version__,
+            earlier.run_id if earlier else uuid.uuid4().hex,
+            step,
+            time.time(),
+            config.dump(),
+            setup,
+            self.engine.state_dict() if saved else None,
+            RULES_REVISION,
+        )
+
+    def state_dict(self, updates: UpdatePath) -> dict[str, Any]:
+        """Plain data with no weights. The best weights go to the run folder, which it names."""
+        recorder, steps = self._recorder, updates.controller.steps
+        recorder.flush()
+        if self._config.keeps_best:
+            with recorder.guarded("saving the best weights"):
+                self._best_weights.save(recorder.run_dir, self.engine.best, steps)
+        return {
+            "step": steps,
+            "epoch": updates.checkpointer.position.epoch,
+            "engine": updates.controller.engine_state(),
+            "habitual_writes": self._live.writes.habitual(steps),
+            "run_id": self.start.run_id,
+            "run_dir": str(recorder.run_dir),
+        }
+
+    def load_state_dict(self, updates: UpdatePath, saved: Mapping[str, Any]) -> None:
+        """Makes an open run go on from `saved`. A state that is refused changes nothing."""
+        self._check(saved)
+        step, reached = saved["step"], updates.highest_step
+        if reached is not None and step > reached:  # the journal would have a gap
+            raise AutopilotError(
+                f"this state is from step {step}, and the run has only come to step {reached}; "
+                "load it before the first update"
+            )
+        with InterruptHold():
+            updates.restart(step, lambda engine: self._restart(engine, saved))
+            updates.checkpointer.position.epoch = saved.get("epoch", 0)
+
+    def _check(self, saved: object) -> None:
         if not isinstance(saved, Mapping):
             kind = type(saved).__name__
             raise AutopilotError(f"expected what pilot.state_dict() returned, not a {kind}")
@@ -53,33 +141,68 @@ class Resumer:
                 raise AutopilotError(
                     f"this is not what pilot.state_dict() returned: '{key}' is missing or invalid"
                 )
-        Engine(self.config, start.setup).load_state_dict(saved["engine"])
+        Engine(self._config, self.start.setup).load_state_dict(saved["engine"])
 
-    def restart(self, engine: Engine, saved: Mapping[str, Any], start: Start) -> None:
+    def _restart(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         """Resumes a run that is already open. No snapshot of the weights before it is kept."""
         step = saved["step"]
-        self.live.forget_snapshots(step)
-        has_snapshot = all(self.ranks.gather(self.live.save_first(step)))
-        self.resume(engine, saved)
-        setup = start.setup | {"snapshot": has_snapshot}
+        self._live.forget_snapshots(step)
+        has_snapshot = all(self._ranks.gather(self._live.save_first(step)))
+        self._resume(engine, saved)
+        setup = self.start.setup | {"snapshot": has_snapshot}
         now = {"step": step, "time": time.time(), "setup": setup, "engine": engine.state_dict()}
-        self.recorder.restart(dataclasses.replace(start, **now))
+        self._recorder.restart(dataclasses.replace(self.start, **now))
 
-    def _held_snapshots(self) -> list[SnapshotKey]:
-        """The snapshots that came through a resume."""
+    def _resume(self, engine: Engine, saved: Mapping[str, Any]) -> None:
+        live = self._live
+        if not engine.load_state_dict(saved["engine"]):
+            self._recorder.note("info", _OTHER_RULES, saved["step"])
+        if "run_dir" in saved and engine.best is not None:
+            self._load_best_weights(engine.best, saved)
         named: tuple[SnapshotKey, ...] = ("best", "trial")
-        return [*self.live.snapshot_steps, *(key for key in named if self.live.has(key))]
+        engine.resume([*live.snapshot_steps, *filter(live.has, named)])
+        live.writes.resume(saved["step"], bool(saved.get("habitual_writes")))
 
-    def _load_best_weights(self, engine: Engine, saved: Mapping[str, Any]) -> None:
-        best, recorder = engine.best, self.recorder
-        if best is None:
-            return
+    def _load_best_weights(self, best: tuple[int, float], saved: Mapping[str, Any]) -> None:
+        recorder = self._recorder
         with recorder.guarded("loading the best weights"):
-            self.best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
-        if not all(self.ranks.gather(self.live.has("best"))):
-            self.live.store.drop("best")
-            if self.config.keeps_best:
+            self._best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
+        if not all(self._ranks.gather(self._live.has("best"))):
+            self._live.store.drop("best")
+            if self._config.keeps_best:
                 recorder.warn(
                     f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
                     "the best validation is sought anew from here on"
                 )
+
+
+class _WeightsAtWrap:
+    """Tells whether a script has loaded a checkpoint of its own, which `resume=True` replaces."""
+
+    def __init__(self, objects: TrainingObjects, live: LiveRun, resuming: bool) -> None:
+        self._live = live
+        # The same script builds its model with the same number of writes each time it is started.
+        parameters = (p for p in objects.model.parameters() if not nn.parameter.is_lazy(p))
+        self.writes = sum(private.version(p) for p in parameters if not p.is_inference())
+        # An optimizer without a step count has state only once it has stepped.
+        states = [state for state in objects.optimizer.state.values() if isinstance(state, dict)]
+        self._step = int(states[0].get("step", 0)) if resuming and states else 0
+        self._has_trained = bool(self._step or (states and states[0] and "step" not in states[0]))
+        self._norm = self._weight_norm() if resuming else math.nan
+
+    def replacement_warning(self, writes_at_first: int | None, checkpoint: str) -> str | None:
+        """Call it once `checkpoint` is loaded. `writes_at_first` is from the run's first start."""
+        loaded = self._has_trained or writes_at_first not in (None, self.writes)
+        if not loaded or self._weight_norm() == self._norm:
+            return None
+        own = f" (its optimizer was at step {self._step})" if self._step else ""
+        return (
+            f"resume=True has replaced the weights that the script had loaded{own} with those of "
+            f"{checkpoint}. To go on from your own checkpoint, load it after wrap, together with "
+            "pilot.load_state_dict"
+        )
+
+    def _weight_norm(self) -> float:
+        train_state = self._live.train_state
+        with torch.no_grad():
+            return float(train_state.probe({"weights": train_state.weights()["weights"]}))

@@ -1,24 +1,21 @@
-"""Ends a session: the last checkpoint, the end record with its status, and the resources."""
+"""Ends a run: the last checkpoint, the final weights, the end record, and what must be released."""
 
 import contextlib
 import math
 import signal
-import time
 from dataclasses import dataclass
 from typing import Any
 
 from autopilot.errors import TrainingStopped
-from autopilot.loop.assembly import Components
-from autopilot.loop.checkpointer import Checkpointer
 from autopilot.loop.oom import OomInfo, is_out_of_memory, validation_advice
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.signals import Sigterm, Terminated
 from autopilot.loop.steering import CommandSources
+from autopilot.loop.update import UpdatePath
 from autopilot.loop.watchdog import Watchdog
-from autopilot.records import Observation, Status
+from autopilot.records import Status
 from autopilot.redact import redact
 from autopilot.state import run_folder
-from autopilot.state.checkpoint_folder import BEST
 from autopilot.state.snapshots import SnapshotStore
 
 _SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the statuses that a shell would give
@@ -26,7 +23,7 @@ _SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the statuses that a 
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """What must be released even if a session is dropped unclosed. None of it holds the model."""
+    """What must be released even if a pilot is dropped unclosed. None of it holds the model."""
 
     recorder: Recorder
     snapshots: SnapshotStore
@@ -48,89 +45,66 @@ class Resources:
         self.sigterm.remove()
 
 
-class Shutdown:
-    """The steps of `Session.close` that follow the removal of its hooks."""
+def shut_down(
+    updates: UpdatePath,
+    resources: Resources,
+    error: BaseException | None,
+    may_save: bool,
+    oom_advice: str,
+) -> dict[str, Any] | None:
+    """Ends a run whose hooks are gone, and returns its best weights, which outlive the snapshots.
 
-    def __init__(
-        self, parts: Components, checkpointer: Checkpointer, resources: Resources, oom_advice: str
-    ) -> None:
-        self._controller, self._recorder, self._ranks = (
-            parts.controller,
-            parts.recorder,
-            parts.ranks,
-        )
-        self._live, self._meter, self._cycle = parts.live, parts.meter, parts.cycle
-        self._diagnoses, self._sigterm = parts.diagnoses, parts.sigterm
-        self._checkpoint_files, self._ending = parts.checkpoint_files, parts.ending
-        self._final_weights, self._loop = parts.final_weights, parts.checks.loop
-        self._checkpointer, self._resources, self._oom_advice = checkpointer, resources, oom_advice
-        self.best_weights: dict[str, Any] | None = None  # they outlive the store
-        self.always_saves_best = False  # for a script that has no pilot to ask for them
+    `error` is what ended the run. Without `may_save`, no weights are written.
+    """
+    recorder, controller, checkpointer = updates.recorder, updates.controller, updates.checkpointer
+    if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
+        updates.ranks.publish_error(_in_words(error))
+    if may_save and isinstance(error, TrainingStopped | None):
+        with recorder.guarded("the last checkpoint"):
+            checkpointer.finish(lambda: updates.add_validation({}, on_all_ranks=True))
+    signalled = checkpointer.sigterm.received
+    with recorder.guarded("closing"), contextlib.suppress(SystemExit):
+        _record_leftovers(updates, error, oom_advice)
+    checkpointer.files.wait()
+    best_weights = None
+    with recorder.guarded("keeping the best weights"):  # the last validation is in by now
+        best_weights = controller.ending.weights.best_state_dict(copied=False)
+    if may_save:
+        controller.ending.save_at_close(stopped=controller.stop_reason is not None)
+    if may_save and isinstance(error, TrainingStopped | SystemExit | None):
+        with recorder.guarded("checking the final weights"):
+            state = updates.live.train_state
+            model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
+            recorder.weights_finite = state.damage(model, healthy=True) is None
+    controller.finish()
+    resources.release(*_status(updates, error, signalled))
+    updates.ranks.close()
+    return best_weights
 
-    def run(self, error: BaseException | None, may_save: bool) -> None:
-        """`error` is what ended the run. Without `may_save`, no weights are written."""
-        recorder = self._recorder
-        self._diagnoses.close()
-        if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
-            self._ranks.publish_error(_in_words(error))
-        if may_save and isinstance(error, TrainingStopped | None):
-            with recorder.guarded("the last checkpoint"):
-                self._checkpointer.finish()
-        signalled = self._sigterm.received
-        with recorder.guarded("closing"), contextlib.suppress(SystemExit):
-            self._record_leftovers(error)
-        self._checkpoint_files.wait()
-        with recorder.guarded("keeping the best weights"):  # the last validation is in by now
-            self.best_weights = self._final_weights.best_state_dict(copied=False)
-        if may_save:
-            self._save_weights()
-        if may_save and isinstance(error, TrainingStopped | SystemExit | None):
-            with recorder.guarded("checking the final weights"):
-                recorder.weights_finite = self._weights_are_finite()
-        self._controller.finish()
-        self._resources.release(*self._status(error, signalled))
-        self._ranks.close()
-        if self._sigterm.pass_on() and error is None:
-            raise Terminated
 
-    def _weights_are_finite(self) -> bool:
-        state = self._live.train_state
-        model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
-        return state.damage(model, healthy=True) is None
+def _record_leftovers(updates: UpdatePath, error: BaseException | None, oom_advice: str) -> None:
+    left = updates.meter.training.take() | updates.meter.validation.take()
+    unused_loss = left.pop("loss", 0.0)  # of an update that never came
+    updates.recorder.left_on_nan = not math.isfinite(unused_loss)
+    updates.recorder.write_unjudged(updates.controller.steps, left)
+    if error is not None and is_out_of_memory(error) and not updates.oom_reported:
+        validating = updates.checks.loop.began_in_train_mode and not updates.objects.model.training
+        advice = validation_advice(error) if validating else oom_advice
+        updates.report_oom(OomInfo(RuntimeError, str(error), None, obstacle=advice).facts())
+    updates.controller.warn_of_missing_metrics()
 
-    def _save_weights(self) -> None:
-        self._ending.save_weights(together=False)  # after a stop that another thread decided
-        # A run that was only told of its overfitting ends on worse weights than it had.
-        overfitted = any(
-            decision.detector == "overfitting" for decision in self._recorder.decisions
-        )
-        if (overfitted or self.always_saves_best) and self._controller.stop_reason is None:
-            with self._recorder.guarded("saving the best weights"):
-                if path := self._final_weights.save_best(BEST):
-                    self._recorder.announce(f"the best validation's weights are in {path}")
 
-    def _record_leftovers(self, error: BaseException | None) -> None:
-        left = self._meter.training.take() | self._meter.validation.take()
-        unused_loss = left.pop("loss", 0.0)  # of an update that never came
-        self._recorder.left_on_nan = not math.isfinite(unused_loss)
-        if left:
-            self._recorder.write(Observation("aside", self._controller.steps, time.time(), left))
-        if error is not None and is_out_of_memory(error) and not self._cycle.oom_reported:
-            validating = self._loop.began_in_train_mode and not self._loop.objects.model.training
-            advice = validation_advice(error) if validating else self._oom_advice
-            oom = OomInfo(RuntimeError, str(error), None, obstacle=advice)
-            self._cycle.report_oom(oom.facts())
-        self._controller.warn_of_missing_metrics()
-
-    def _status(self, error: BaseException | None, signalled: bool) -> tuple[Status, str]:
-        """The status of a run that no policy has stopped. The recorder knows of a stop."""
-        if cause := self._ranks.peer_error():
-            return "failed", cause
-        if signalled or isinstance(error, Terminated):
-            return "interrupted", "SIGTERM"
-        if self._live.exit_code is not None:
-            return "interrupted", "exited to be restarted"
-        return _status_after(error)
+def _status(
+    updates: UpdatePath, error: BaseException | None, signalled: bool
+) -> tuple[Status, str]:
+    """The status of a run that no policy has stopped. The recorder knows of a stop."""
+    if cause := updates.ranks.peer_error():
+        return "failed", cause
+    if signalled or isinstance(error, Terminated):
+        return "interrupted", "SIGTERM"
+    if updates.live.exit_code is not None:
+        return "interrupted", "exited to be restarted"
+    return _status_after(error)
 
 
 def _status_after(error: BaseException | None) -> tuple[Status, str]:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from autopilot.config.loading import load_config, unmet_need
@@ -11,12 +11,11 @@ from autopilot.config.presets import RunKind, narrowed
 from autopilot.config.steering import NARROWING, SteeringCommand, policy_keys
 from autopilot.engine.registry import DETECTORS
 from autopilot.errors import ConfigError
-from autopilot.loop import privacy
+from autopilot.loop import run_kinds
+from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller
 from autopilot.loop.recorder import Recorder
 from autopilot.records import Decision
-from autopilot.state.live_run import LiveRun
-from autopilot.state.objects import TrainingObjects
 from autopilot.steering import Answer, Mailbox, TagWatcher, validate
 from autopilot.views import wording
 
@@ -28,7 +27,7 @@ _TAG_SECONDS = 2.0
 class CommandSources:
     """Where commands come from: the mailbox, and on request an MLflow tag. Only rank 0 has them.
 
-    They hold nothing of the model, so that they can be closed after a session was dropped.
+    They hold nothing of the model, so that they can be closed after a pilot was dropped.
     """
 
     def __init__(self, config: Config, recorder: Recorder, rank: int) -> None:
@@ -52,26 +51,19 @@ class Steering:
 
     The monitor thread polls the mailbox and sets `waiting`, which is all that a healthy step
     reads. The training thread then puts one command into the facts of its next update, which the
-    ranks share, and the engine makes the decision. With `is_resumable`, a change is followed by a
-    checkpoint, so that a kill does not lose it.
+    ranks share, and the engine makes the decision. In a run that can resume, a change is followed
+    by a checkpoint, so that a kill does not lose it.
     """
 
     def __init__(
-        self,
-        mailbox: Mailbox | None,
-        config: Config,
-        objects: TrainingObjects,
-        live: LiveRun,
-        controller: Controller,
-        recorder: Recorder,
-        is_resumable: Callable[[], bool],
-        share_metrics: Callable[[], None],
+        self, config: Config, kind: RunKind | None, controller: Controller, saver: Checkpointer
     ) -> None:
-        self._has_requests = False
-        self.run_kind: RunKind | None = None  # it narrows the defaults of new policies too
-        self._is_resumable, self._share_metrics = is_resumable, share_metrics
-        self._mailbox, self._config, self._objects = mailbox, config, objects
-        self._live, self._controller, self._recorder = live, controller, recorder
+        self._config, self._controller, self._checkpointer = config, controller, saver
+        self._objects, self._live = controller.objects, controller.live
+        self._recorder = controller.recorder
+        self.sources = CommandSources(config, self._recorder, controller.ranks.rank)
+        self._mailbox, self._has_requests = self.sources.mailbox, False
+        self._run_kind = kind  # it narrows the defaults of new policies too
         self._in_force = config  # with the policies that an operator has loaded
         self._taken: SteeringCommand | None = None  # it has yet to be answered
         self._lock = threading.Lock()
@@ -88,7 +80,7 @@ class Steering:
     def offer(self, facts: dict[str, Any]) -> None:
         """Adds the next command to an update's facts, again if the last try made no update."""
         if self._has_turned_private():
-            self.run_kind = "private"
+            self._run_kind = "private"
             self._recorder.keep_private()
             policies = policy_keys(narrowed(self._in_force, "private"))
             command = SteeringCommand(id=NARROWING, source="autopilot", policies=policies)
@@ -102,11 +94,11 @@ class Steering:
 
     def confirm(self) -> None:
         """Runs on every rank once a command has been carried out. Rank 0 answers it."""
-        self._share_metrics()  # new policies may read metrics that the ranks have not shared yet
+        self._controller.share_watched_metrics()  # new policies may read others
         with self._lock, self._recorder.guarded("steering"):
             decision = self._answer_if_decided()
             changed = decision and (decision.intervention or decision.actions == ["load_policies"])
-            if changed and self._controller.stop_reason is None and self._is_resumable():
+            if changed and self._controller.stop_reason is None and self._checkpointer.is_resumable:
                 self._live.request_checkpoint()
 
     def close(self) -> None:
@@ -118,7 +110,7 @@ class Steering:
 
     def _has_turned_private(self) -> bool:
         """`make_private` may follow `wrap`. The engine then gets its new policies as a command."""
-        return self.run_kind != "private" and privacy.is_private(self._objects)
+        return self._run_kind != "private" and run_kinds.is_private(self._objects)
 
     def _answer_if_decided(self) -> Decision | None:
         if not (self._taken and self._mailbox and (decision := self._decision_on(self._taken))):
@@ -153,7 +145,7 @@ class Steering:
         for action in command.actions:
             if problem := unmet_need(action, lacks):
                 raise ConfigError(problem)
-            if action.name == "rollback" and not self._controller.snapshot_steps:
+            if action.name == "rollback" and not self._controller.engine.snapshot_steps:
                 raise ConfigError("there is no snapshot to roll back to")
             if action.name == "restore_best" and not self._live.has("best"):
                 raise ConfigError("the run holds no best weights")
@@ -161,7 +153,7 @@ class Steering:
 
     def _resolve(self, policies: dict[str, Any], lacks: Sequence[str]) -> dict[str, Any]:
         old = self._config
-        new = narrowed(load_config(policies | {"clip_norm": old.clip_norm}, lacks), self.run_kind)
+        new = narrowed(load_config(policies | {"clip_norm": old.clip_norm}, lacks), self._run_kind)
         for name, detector in DETECTORS.items():
             needs_setup = not _ALWAYS_MEASURED.issuperset(detector.sees)
             needs_setup |= getattr(detector, "names_a_mistake", False)

@@ -18,9 +18,8 @@ from autopilot._torch import private
 from autopilot.loop.additivity import SharedLoss
 from autopilot.loop.microbatch import SplitPlanner
 from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
-from autopilot.loop.session import Session
 from autopilot.loop.splitting import Weight, count_rows
-from autopilot.state.objects import TrainingObjects
+from autopilot.loop.update import UpdatePath
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.
 PiecePass = Callable[[Any, float], Tensor | None]
@@ -41,9 +40,9 @@ class TrainerMicroBatcher:
     `advice` names the trainer's settings to change where splitting does not help.
     """
 
-    def __init__(self, session: Session, objects: TrainingObjects, advice: str) -> None:
-        self._session, self._objects, self._advice = session, objects, advice
-        self._planner = SplitPlanner(objects, session.warn)
+    def __init__(self, updates: UpdatePath, advice: str) -> None:
+        self._updates, self._controller, self._advice = updates, updates.controller, advice
+        self._planner = SplitPlanner(updates.objects, updates.recorder.warn)
         self._begun_at = -1  # the step count when a gradient was last added
 
     def run(
@@ -59,18 +58,18 @@ class TrainerMicroBatcher:
         `forward` is an attempt that logs nothing and has no backward pass. Its loss is not divided
         for accumulation.
         """
-        session = self._session
-        obstacle = _ON_RANKS if session.world_size > 1 else obstacle
+        controller = self._controller
+        obstacle = _ON_RANKS if self._updates.ranks.size > 1 else obstacle
         total = None
         waiting: list[tuple[Any, float, _Served]] = [(batch, 1.0, {})]
         while waiting:
             part, share, served = waiting.pop()
-            most = None if obstacle else session.micro_batch
+            most = None if obstacle else controller.micro_batch
             pieces = self._planner.pieces(part, forward, weight, most)
             if pieces[0].part is not part:
                 waiting += [(piece, share * own, served) for piece, _, own in reversed(pieces)]
                 continue
-            marks = self._marks() if self._begun_at == session.steps and not obstacle else None
+            marks = self._marks() if self._begun_at == controller.steps and not obstacle else None
             try:
                 with _held_back(served):
                     loss = attempt(part, share)
@@ -83,7 +82,7 @@ class TrainerMicroBatcher:
                     self._report(error, count_rows(part), f"{obstacle} {self._advice}")
                 failure = _without_tensors(error)
             else:
-                self._begun_at = session.steps
+                self._begun_at = controller.steps
                 if loss is not None:
                     total = loss if total is None else total + loss
                 continue
@@ -96,18 +95,18 @@ class TrainerMicroBatcher:
         """Before `run`, for the paired test."""
 
         def loss_of(whole: Any) -> Tensor | None:
-            splits = not obstacle and self._session.world_size == 1
-            most = self._session.micro_batch if splits else None
+            splits = not obstacle and self._updates.ranks.size == 1
+            most = self._controller.micro_batch if splits else None
             pieces = self._planner.pieces(whole, forward, weight, most)
             found = (forward(part, share) for part, _, share in pieces)
             losses = [loss for loss in found if loss is not None]
             return torch.stack(losses).sum() if losses else None
 
-        self._session.offer_batch(loss_of, batch)
+        self._updates.offer_batch(loss_of, batch)
 
     def _halve(self, error: Exception, part: Any, forward: SharedLoss, weight: Weight) -> None:
         rows = count_rows(part)
-        rows = rows and min(rows, self._session.micro_batch or rows)
+        rows = rows and min(rows, self._controller.micro_batch or rows)
         why = obstacle_to_halving(rows)
         if rows is None:
             why = f"{why} {self._advice}"
@@ -117,22 +116,22 @@ class TrainerMicroBatcher:
 
     def _report(self, error: Exception, rows: int | None, why: str | None) -> None:
         """Returns where a policy has halved the micro-batch, and raises the error otherwise."""
-        session = self._session
-        before = session.micro_batch
-        session.report_oom(OomInfo(type(error), str(error), rows, obstacle=why).facts())
-        if session.should_stop or why or session.micro_batch == before:
+        controller = self._controller
+        before = controller.micro_batch
+        self._updates.report_oom(OomInfo(type(error), str(error), rows, obstacle=why).facts())
+        if controller.stop_reason is not None or why or controller.micro_batch == before:
             why = why or f"No policy halves the batch. {self._advice}"
             error.args = (f"{error}\nautopilot: out of memory. {why}",)
             raise error
 
     def _marks(self) -> _Marks:
-        trained = (p for p in self._objects.optimized() if p.requires_grad)
+        trained = (p for p in self._updates.objects.optimized() if p.requires_grad)
         return [(p, p.grad, 0 if p.grad is None else private.version(p.grad)) for p in trained]
 
     def _settle(self, marks: _Marks | None, served: _Served) -> _Served:
         """After a failure: the parameters that have some of the failed part's gradient already."""
         if marks is None:  # nothing came before it, so there is nothing to keep
-            self._session.discard_batch()
+            self._updates.discard_batch()
             return {}
         now = dict(served)
         for parameter, before, version in marks:

@@ -187,7 +187,7 @@ def cannot_recover(kind, where, options):
     job = Job(kind, **options)
     short_of_memory(job, where, since=6)
     with job.wrap("run", checkpoint={"every_steps": 4}):
-        job.train(9, lambda step, x, y: job.pilot._session._parts.checkpoint_files.wait())
+        job.train(9, lambda step, x, y: job.pilot.updates.checkpointer.files.wait())
 
 
 def restart(kind, step):
@@ -260,7 +260,7 @@ def waiting():
         if step == 6:
             deadlock()
         for _ in range(30 if job.rank == 1 and step == 7 else 0):  # only this rank sees it
-            job.pilot._session._idle.count()
+            job.pilot.updates.count_idle_batch()
         return (x * torch.nan, y) if step == 8 else None
 
     detectors = {"hang": {"seconds": seconds}, "no_updates": {"batches": 20}}

@@ -22,7 +22,7 @@ ROLLBACK = [{"when": "nan", "do": "rollback"}]
 
 
 def store_of(job):
-    return job.pilot._session._parts.live.store
+    return job.pilot.updates.live.store
 
 
 def poison(job, at):
@@ -127,7 +127,7 @@ def nothing_whole_on_rank_0(run_dir, memory_mb):
         files = json.loads(Path(run_dir, "checkpoints/step-000000009/manifest.json").read_text())
         checked = [name for names in cluster.gather(read) for name in names]
         assert len(read) < len(checked) == len(files["checkpoint"]["files"])
-        pilot._session._parts.live.restore("best")
+        pilot.updates.live.restore("best")
         assert_same_bits(job.weights(), best)
     if job.rank == 0:
         torch.save(best, "best.pt")

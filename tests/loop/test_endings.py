@@ -10,7 +10,6 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.loop import searches
 from autopilot.records import Decision, End
 from tests import toy
 from tests.survival import launch
@@ -120,7 +119,7 @@ def test_a_rescued_trial_says_that_it_ran_at_another_rate_and_each_line_names_it
 
 
 def test_a_lone_run_in_the_default_folder_prints_no_name(capsys, monkeypatch):
-    monkeypatch.setattr(searches.RunName, "_runs", 0)
+    monkeypatch.setattr("autopilot.loop.recorder._RunName._runs", 0)
     pilot, model, optimizer = setup(None)
     with pilot:
         toy.train(None, model, optimizer, 2, before=toy.bad_batches(2))

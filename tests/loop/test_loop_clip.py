@@ -138,7 +138,7 @@ def test_the_true_gradient_can_be_recovered_from_the_one_in_hand(clip):
         intervenes = False
 
         def apply(self, run, decision):
-            recovered.append(model[0].weight.grad / pilot._session._meter.grad_scale)
+            recovered.append(model[0].weight.grad / pilot.updates.meter.grad_scale)
 
     model, scaler = toy.network(), torch.amp.GradScaler("cpu", 64.0)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -6,7 +6,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
-from autopilot.loop import searches
+from autopilot.loop import run_kinds
 from tests import toy
 
 RATES = [0.01, 0.1, 3.0]
@@ -67,7 +67,7 @@ def test_a_trial_lasts_from_ask_to_tell():
     loss, pilot = fit(RATES[-1])
     assert loss == 1e9 and pilot.decisions[-1].actions == ["mute"] and toy.verified(pilot)
     study.tell(trial, loss)
-    assert not searches.in_trial()
+    assert not run_kinds.in_trial()
 
 
 def test_a_sweeps_trial_drops_a_bad_batch_and_obeys_its_own_policies(monkeypatch):

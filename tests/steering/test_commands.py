@@ -45,7 +45,7 @@ class Run:
 
     def take_request(self):
         launch.wait_until(lambda: any(Path("run/steering").glob("*.request")))
-        self.pilot._session.poll()
+        self.pilot._monitor.poll()
         self.train(1)
 
     def close(self):
@@ -231,7 +231,7 @@ def test_a_tag_on_the_mlflow_run_takes_built_in_actions_only(monkeypatch):
     experiment = client.create_experiment("steered")
     run = Run(tracker={"mlflow": {"uri": uri, "experiment": "steered", "steer": True}})
     run.train(3)
-    launch.wait_until(run.pilot._session._recorder.mlflow_run)
+    launch.wait_until(run.pilot.updates.recorder.mlflow_run)
     [run_id] = [found.info.run_id for found in client.search_runs([experiment])]
 
     def answer():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.loop import liveness
+from autopilot.loop import monitor
 from tests import toy
 from tests.survival import job, launch
 from tests.survival.launch import assert_same_bits, checkpoints, ending, verified, warnings
@@ -107,7 +107,7 @@ def test_a_fetch_whose_worker_the_signal_ended_is_a_clean_point():
 
 
 def stuck(**config):
-    liveness._SIGTERM_SECONDS = 0.0
+    monitor._SIGTERM_SECONDS = 0.0
     with wrap(toy.network(), detectors={"hang": {"seconds": 1}}, **config)[1]:
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(launch.DEADLINE)

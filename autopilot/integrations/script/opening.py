@@ -13,30 +13,30 @@ from autopilot.config.model import Config
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.first_update import reset_broken_statistics
 from autopilot.integrations.script.notices import rank
-from autopilot.loop.options import SessionOptions
-from autopilot.loop.session import Session
+from autopilot.loop.resume import RunOptions
+from autopilot.pilot import Pilot
 from autopilot.state import run_folder
 from autopilot.state.objects import TrainingObjects
 
 _OOM_ADVICE = "autopilot run cannot split a batch of the script's own loop: lower the batch size."
 
 
-def open_session(
+def open_pilot(
     optimizer: Optimizer, scaler: GradScaler | None, config: Config, run_dir: str | None
-) -> Session:
+) -> Pilot:
     """As `wrap`, with the gradients of the first update in hand. Raises `AutopilotError`."""
     model, scheduler = find_model_and_scheduler(optimizer)
     objects = TrainingObjects.of(model, optimizer, scheduler, scaler)
     config = load_config(config, objects.lacks())
     reset = [] if config.dry_run else reset_broken_statistics(objects.model)
     folder = _reserve_folder(Path(run_dir)) if run_dir and rank() == 0 else None
-    session = Session(objects, config, SessionOptions(folder, oom_advice=_OOM_ADVICE))
+    pilot = Pilot(objects, config, RunOptions(folder, oom_advice=_OOM_ADVICE))
     if reset:
-        session.warn(
+        pilot.updates.recorder.warn(
             f"the running statistics of {len(reset)} BatchNorm layers, first '{reset[0]}', were "
             "not finite before the first update, so they start afresh"
         )
-    return session
+    return pilot
 
 
 def _reserve_folder(requested: Path) -> Path:
@@ -49,6 +49,6 @@ def _reserve_folder(requested: Path) -> Path:
             with contextlib.suppress(FileExistsError):  # another process of the script has it
                 (folder / run_folder.LOCK_NAME).touch(exist_ok=False)
                 break
-        except OSError:  # the session names the cause, on every rank
+        except OSError:  # the pilot names the cause, on every rank
             break
     return folder

@@ -18,7 +18,7 @@ from autopilot._torch.wrappers import optimizer_chain
 from autopilot.integrations.script.bootstrap import notices, settings
 from autopilot.integrations.script.config import LaunchConfig, launch_config
 from autopilot.integrations.script.first_update import FirstUpdate
-from autopilot.integrations.script.opening import open_session
+from autopilot.integrations.script.opening import open_pilot
 from autopilot.integrations.script.protected_run import MlflowRun, ProtectedRun
 from autopilot.loop import exits
 from autopilot.loop.hooks import listeners_of
@@ -176,8 +176,8 @@ class OptimizerWatch:
         run = None
         try:
             config, trackers = self.launch
-            session = open_session(optimizer, scaler, config, settings().run_dir)
-            run = ProtectedRun(session, trackers)
+            pilot = open_pilot(optimizer, scaler, config, settings().run_dir)
+            run = ProtectedRun(pilot, trackers)
             if entry.first is not None:
                 run.continue_update(entry.first)
             if entry.held_back:

@@ -15,9 +15,10 @@ from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
 from autopilot.integrations.script.first_update import FirstUpdate
 from autopilot.integrations.script.script_metrics import ScriptMetrics
-from autopilot.loop.launched import LaunchedSession
-from autopilot.loop.session import Session
+from autopilot.loop.update import UpdatePath
+from autopilot.pilot import Pilot
 from autopilot.records import Unprotected
+from autopilot.state.checkpoint_folder import BEST
 from autopilot.state.objects import refuse_unserved
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
@@ -25,71 +26,87 @@ from autopilot.trackers.wandb import WandbSink
 MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
+_LAST_PROTECTED = "last-protected.pt"
 
 
 class ProtectedRun:
     """Joins the script's tracker runs, passes its validations on, and keeps `best.pt` current.
 
-    It holds the session weakly, so that a model that the script drops is freed.
+    It holds the pilot weakly, so that a model that the script drops is freed.
     """
 
     def __init__(
-        self, session: Session, trackers: Trackers, close: Callable[..., None] | None = None
+        self, pilot: Pilot, trackers: Trackers, close: Callable[..., None] | None = None
     ) -> None:
-        """`close` is given for a trainer's session, whose callback reports the validations."""
-        self._session = weakref.ref(session)
-        self._close = weakref.WeakMethod(close or session.close)
+        """`close` is given for a trainer's pilot, whose callback reports the validations."""
+        updates = pilot.updates
+        self._pilot = weakref.ref(pilot)
+        self._close = weakref.WeakMethod(close or pilot.close)
         self._trackers = trackers
-        self._metrics = None if close else ScriptMetrics(session.watched_metrics)
+        self._metrics = (
+            None if close else ScriptMetrics(frozenset(updates.controller.engine.watched_metrics))
+        )
         self._thread = threading.get_ident()
         self._saved_best: tuple[int, float] | None = None
         self._write_after = 0.0
-        self._pinned: Session | None = None  # while it has best weights that are not on disk
-        self._outlives_optimizer: Session | None = None
+        self._pinned: Pilot | None = None  # while it has best weights that are not on disk
+        self._outlives_optimizer: Pilot | None = None
         # On several ranks only one finishes W&B's run, and a trainer's callback closes in time.
         publishes = trackers.auto or trackers.wandb is not None
-        self._awaits_wandb = publishes and close is None and session.world_size == 1
+        self._awaits_wandb = publishes and close is None and updates.ranks.size == 1
         self.may_reopen = False  # the optimizer gets a new run if it steps again
-        self._launched: LaunchedSession = weakref.proxy(session.mark_launched(self.close))
+        updates.make_way, updates.controller.ending.always_saves_best = self.close, True
 
     @property
     def is_open(self) -> bool:
-        return self._open_session() is not None
+        return self._open_pilot() is not None
 
     def continue_update(self, first: FirstUpdate) -> None:
-        self._launched.continue_update(first, first.clips)
+        """Takes in the backward passes and clips that came before the run was opened."""
+        if updates := self._updates():
+            updates.meter.loss_capture.continue_from(first)
+            for call in first.clips:  # each still holds the norms from before it
+                updates.meter.loop_clip.before_clip(call)
+                updates.meter.loop_clip.after_clip(call)
 
     def expect(self, optimizer: Optimizer) -> None:
         """Stays open to judge the weights that an optimizer leaves, if it cannot be guarded."""
-        if (session := self._open_session()) and self.shares_weights_with(optimizer):
+        if (pilot := self._open_pilot()) and self.shares_weights_with(optimizer):
             try:
-                refuse_unserved(session.objects.model, optimizer)
+                refuse_unserved(pilot.updates.objects.model, optimizer)
             except AutopilotError:
-                self._outlives_optimizer = session
+                self._outlives_optimizer = pilot
 
     def shares_weights_with(self, optimizer: Optimizer) -> bool:
-        session = self._open_session()
-        own = set(map(id, session.objects.optimized())) if session else set()
+        pilot = self._open_pilot()
+        own = set(map(id, pilot.updates.objects.optimized())) if pilot else set()
         return not own.isdisjoint(map(id, parameters_of(optimizer)))
 
     def record_unprotected(self, part: Unprotected, message: str) -> None:
-        self._launched.record_unprotected(part, message)
+        """Before an unprotected optimizer takes over, the weights are saved as they are."""
+        if (updates := self._updates()) is None:
+            return
+        if part == "optimizer" and updates.ranks.size == 1:
+            with updates.recorder.guarded("saving the last protected weights"):
+                path = updates.controller.ending.weights.save_current(_LAST_PROTECTED, False)
+                message += f"; the weights from before it are in {path.name}"
+        updates.recorder.warn(message, part)
 
     def note_foreign_update(self) -> None:
-        if session := self._open_session():
-            session.note_foreign_update()
+        if pilot := self._open_pilot():
+            pilot.updates.end_idle_count()
 
     def before_update(self) -> None:
-        if session := self._open_session():
+        if pilot := self._open_pilot():
             self._thread = threading.get_ident()
-            self._follow_best(session)
+            self._follow_best(pilot)
 
     def join_trackers(self, mlflow_run: MlflowRun | None = None) -> bool:
         """Joins the script's open runs, one of each tracker. Returns whether one is new."""
-        session = self._open_session()
-        if session is None or threading.get_ident() != self._thread:
+        pilot = self._open_pilot()
+        if pilot is None or threading.get_ident() != self._thread:
             return False
-        joined = self._launched.join_tracker_runs(self._trackers, mlflow_run)
+        joined = pilot.updates.recorder.join_tracker_runs(self._trackers, mlflow_run)
         if self._awaits_wandb and (wandb_run := WandbSink.users_run()) is not None:
             self._awaits_wandb = False
             wandb_private.call_before_finish(wandb_run, self._before_wandb_finishes)
@@ -97,19 +114,19 @@ class ProtectedRun:
 
     def script_logged(self, logged: Mapping[Any, Any]) -> None:
         """A call from another thread is left out, since the weights may be changing under it."""
-        session = self._open_session()
-        if session is None or self._metrics is None or threading.get_ident() != self._thread:
+        pilot = self._open_pilot()
+        if pilot is None or self._metrics is None or threading.get_ident() != self._thread:
             return
-        session.heartbeat()
-        if not session.should_stop and (metrics := self._metrics.select(logged, session.steps)):
-            session.observe(metrics)
-            self._follow_best(session)
+        pilot.updates.heartbeat.beat()
+        if not pilot.should_stop and (metrics := self._metrics.select(logged, pilot.steps)):
+            pilot.observe(**metrics)
+            self._follow_best(pilot)
 
     def save_best_weights(self) -> None:
         """Writes them now if they are waiting, after which the model can be freed."""
         self._write_after = 0.0
-        if session := self._open_session():
-            self._follow_best(session)
+        if pilot := self._open_pilot():
+            self._follow_best(pilot)
 
     def close(self, error: BaseException | None = None) -> None:
         if close := self._close():
@@ -127,17 +144,23 @@ class ProtectedRun:
         if threading.get_ident() == self._thread:
             self.close_for_now(sys.exception())
 
-    def _open_session(self) -> Session | None:
-        session = self._session()
-        if session is None or session.closed:
-            self._pinned = session = None
-        return session
+    def _updates(self) -> UpdatePath | None:
+        pilot = self._open_pilot()
+        return pilot.updates if pilot else None
 
-    def _follow_best(self, session: Session) -> None:
-        if self._launched.best == self._saved_best:
+    def _open_pilot(self) -> Pilot | None:
+        pilot = self._pilot()
+        if pilot is None or pilot.closed:
+            self._pinned = pilot = None
+        return pilot
+
+    def _follow_best(self, pilot: Pilot) -> None:
+        controller = pilot.updates.controller
+        if controller.engine.best == self._saved_best:
             return
-        self._pinned, began = session, time.monotonic()
+        self._pinned, began = pilot, time.monotonic()
         if began >= self._write_after:
-            self._launched.save_best_weights()
-            self._pinned, self._saved_best = None, self._launched.best
+            with controller.recorder.guarded("saving the best weights"):
+                controller.ending.weights.save_best(BEST)
+            self._pinned, self._saved_best = None, controller.engine.best
             self._write_after = began + (time.monotonic() - began) / _WRITING_SHARE

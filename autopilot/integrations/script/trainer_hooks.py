@@ -24,19 +24,14 @@ def hook_transformers(module: ModuleType) -> None:
 @contextlib.contextmanager
 def opening_fit(callback: Any, trainer_name: str, optimizers: Sequence[Any]) -> Iterator[None]:
     """Surrounds the event in which a callback opens its fit. An error there becomes one line."""
-    from autopilot._torch.wrappers import optimizer_chain
     from autopilot.integrations.script.protected_run import ProtectedRun
-    from autopilot.loop.hooks import listeners_of
-    from autopilot.loop.session import Session
 
     watch, run = start_watch(), None
     assert watch is not None
     try:
         yield
-        (session,) = set(listeners_of(optimizer_chain(optimizers[0])[-1]))
-        assert isinstance(session, Session)
         fit = callback.current_fit
-        run = ProtectedRun(session, watch.launch.trackers, fit.close)
+        run = ProtectedRun(fit.pilot, watch.launch.trackers, fit.close)
     except Exception as error:
         if callback.current_fit is not None:
             callback.current_fit.close(error)

@@ -1,20 +1,43 @@
-"""What a run does differently when it is one trial of a hyperparameter sweep."""
+"""Recognises the two kinds of run that get fewer remedies: a search's trial, and a private one."""
 
 import functools
-import math
 import os
 import sys
 import traceback
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from autopilot.errors import TrainingStopped
-from autopilot.state.run_folder import DEFAULT_PARENT
-from autopilot.views.wording import plural
+from autopilot.config.presets import RunKind
+from autopilot.distributed.ranks import Ranks
+from autopilot.errors import AutopilotError, TrainingStopped
+from autopilot.state.objects import TrainingObjects
 
 # The modules in which Optuna and Ray Tune call a trial.
 _TRIAL_RUNNERS = ("optuna.study._optimize", "ray.tune.trainable.")
+
+
+def kind_of_run(objects: TrainingObjects, ranks: Ranks) -> RunKind | None:
+    """The kind that narrows the default policies. Perhaps only one rank can see a search."""
+    is_trial = any(ranks.gather(in_trial()))
+    return "private" if is_private(objects) else "search" if is_trial else None
+
+
+def may_become_private() -> bool:
+    """Whether `make_private` can follow `wrap`."""
+    return "opacus" in sys.modules
+
+
+def is_private(objects: TrainingObjects) -> bool:
+    """Each of Opacus's optimizers gives its parameters a `summed_grad` when it is built."""
+    return may_become_private() and any(hasattr(p, "summed_grad") for p in objects.optimized())
+
+
+def refuse_step_if_private(objects: TrainingObjects) -> None:
+    if is_private(objects):
+        raise AutopilotError(
+            "pilot.step would leave out Opacus's clipping and noise; call backward() and the "
+            "private optimizer's step() in your own loop"
+        )
 
 
 def in_trial() -> bool:
@@ -53,43 +76,6 @@ def _holds_running_trial(frame: FrameType) -> bool:
         if issubclass(type(value), optuna.Trial)
         for running in value.study.get_trials(False, [optuna.trial.TrialState.RUNNING])
     )
-
-
-class RunName:
-    """A run's name for its console output, which needs one once there are several runs."""
-
-    _runs = 0  # in this process so far
-
-    def __init__(self, run_dir: Path) -> None:
-        RunName._runs += 1
-        self._name = run_dir.name
-        # The first of several runs cannot know of the others, but may have been given a name.
-        self._always = in_trial() or run_dir.parent.name != DEFAULT_PARENT
-
-    def shown(self) -> str:
-        return self._name if self._always or RunName._runs > 1 else ""
-
-
-class ChangedRates:
-    """Counts the updates whose rate was not the loop's own, which makes a sweep unfair."""
-
-    def __init__(self) -> None:
-        self._updates, self._lowest, self._highest = 0, math.inf, 0.0
-
-    def add(self, metrics: dict[str, float]) -> None:
-        if own := metrics["scheduled_lr"]:
-            factor = metrics["lr"] / own
-            self._updates += 1
-            self._lowest, self._highest = min(self._lowest, factor), max(self._highest, factor)
-
-    def in_words(self) -> str | None:
-        if not self._updates:
-            return None
-        factors = " to ".join(dict.fromkeys(f"{x:.3g}" for x in (self._lowest, self._highest)))
-        return (
-            f"{plural(self._updates, 'update')} ran at another learning rate than you set "
-            f"({factors} times it), so the result is not that of your rate alone"
-        )
 
 
 def stop_error_class() -> type[TrainingStopped]:

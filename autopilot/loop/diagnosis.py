@@ -1,17 +1,19 @@
 """Runs the diagnostics that look inside the model, rarely enough that they cost little."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from autopilot._torch import rng
 from autopilot.config.model import Config
 from autopilot.diagnostics.dead_units import DeadUnitSampler
 from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.distributed.ranks import Ranks
-from autopilot.loop import privacy
+from autopilot.loop import run_kinds
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.update_types import Attempt
 from autopilot.records import Decision
 from autopilot.state.objects import TrainingObjects
 
@@ -28,6 +30,15 @@ _WITHOUT_GRADIENTS = ("hang", "no_updates", "oom")  # no update is in hand to lo
 _FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
 _LOOK_EVERY = 100
 _SAMPLED_STEPS = 8
+
+
+class Attempt(NamedTuple):
+    """How the gradients in hand were computed, where that is known, so that it can be rerun."""
+
+    loss_fn: Callable[[Any], Tensor] | None  # None where the batch does not fit whole
+    batch: Any
+    rng_state: Tensor  # of torch's CPU generator, before the forward pass
+    device_rng_states: dict[Any, Tensor]  # the same for each accelerator, by device
 
 
 class DiagnosisRunner:
@@ -61,7 +72,7 @@ class DiagnosisRunner:
             return
         if "diagnose" not in decision.actions and not self._worth_a_look(decision):
             return
-        if privacy.is_private(self._objects):  # its batches are neither run again nor saved
+        if run_kinds.is_private(self._objects):  # its batches are neither run again nor saved
             attempt = None
         diagnosis: dict[str, Any] = {}
         if self._ranks.rank == decision.evidence.get("rank", 0):
