@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from autopilot.api import preflight
     from autopilot.config.model import Config
     from autopilot.config.policy import Policy
-    from autopilot.engine.actions.base import Action
+    from autopilot.engine.actions import Action
     from autopilot.engine.detectors.base import Detector
     from autopilot.engine.registry import register
     from autopilot.errors import AutopilotError, ConfigError, TrainingStopped
     from autopilot.pilot import Pilot, wrap
     from autopilot.records import Decision
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Action",
     "AutopilotError",
@@ -32,7 +32,7 @@ __all__ = [
 
 # Imported on first use, so that the commands that only read a run start quickly.
 _HOMES = {
-    "Action": "engine.actions.base",
+    "Action": "engine.actions",
     "AutopilotError": "errors",
     "Config": "config.model",
     "ConfigError": "errors",

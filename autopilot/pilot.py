@@ -14,9 +14,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot import journal
-from autopilot.config.loading import ConfigSource, load_config
+from autopilot.config.loading import ConfigSource, load_config, narrowed
 from autopilot.config.model import Config
-from autopilot.config.presets import narrowed
 from autopilot.diagnostics.sandbox import in_sandbox
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks

@@ -4,9 +4,8 @@ import inspect
 
 from pydantic import BaseModel
 
-from autopilot.config.conditions import Condition
 from autopilot.config.model import Checkpoints, Config, Snapshots
-from autopilot.config.policy import CIRCUMSTANCES, Policy
+from autopilot.config.policy import CIRCUMSTANCES, Condition, Policy
 from autopilot.engine.registry import ACTIONS, DETECTORS
 
 

@@ -3,10 +3,8 @@
 from pathlib import Path
 
 from autopilot.cli import support
-from autopilot.config.conditions import MetricTest
-from autopilot.config.loading import load_config
-from autopilot.config.policy import Policy, trigger_name
-from autopilot.config.presets import DEFAULTS_FILE
+from autopilot.config.loading import DEFAULTS_FILE, load_config
+from autopilot.config.policy import MetricTest, Policy, trigger_name
 from autopilot.config.schema import json_schema
 from autopilot.errors import AutopilotError
 from autopilot.redact import printable, redact, redact_within

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from autopilot.config.conditions import Comparison, Condition, MetricTest
 from autopilot.config.model import Config
+from autopilot.config.policy import Comparison, Condition, MetricTest
 from autopilot.engine.registry import ACTIONS, DETECTORS
 
 

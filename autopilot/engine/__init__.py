@@ -1,5 +1,8 @@
 """The pure part of autopilot: observations in, decisions out, with no torch, clock or file."""
 
-from autopilot.engine import built_ins
+# Importing a module of detectors or actions registers its classes.
+import autopilot.mistakes  # noqa: F401 (it may be the import that is under way)
+from autopilot.engine import actions
+from autopilot.engine.detectors import damage, nan, overfitting, resources, stall
 
-__all__ = ["built_ins"]
+__all__ = ["actions", "damage", "nan", "overfitting", "resources", "stall"]

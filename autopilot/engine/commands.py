@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from autopilot.engine.actions.base import Action
+from autopilot.engine.actions import Action
 from autopilot.engine.snapshots import SnapshotKey
 from autopilot.records import Decision, Outcome, Unprotected
 

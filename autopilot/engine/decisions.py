@@ -8,8 +8,7 @@ from typing import Any
 
 from autopilot.config.policy import Trial
 from autopilot.config.steering import NARROWING, SteeringCommand
-from autopilot.engine.actions.base import Action, ActionContext
-from autopilot.engine.actions.recovery import Rollback, SkipStep, Stop
+from autopilot.engine.actions import Action, ActionContext, Rollback, SkipStep, Stop
 from autopilot.engine.commands import (
     Command,
     Inform,

@@ -6,9 +6,8 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any
 
-from autopilot.config.conditions import MetricTest
 from autopilot.config.model import Config
-from autopilot.config.policy import Policy, trigger_name
+from autopilot.config.policy import MetricTest, Policy, trigger_name
 from autopilot.engine.baseline import Baseline, LossStats, RunStats, Window
 from autopilot.engine.detectors.base import ConditionDetector, Detector
 from autopilot.engine.registry import DETECTORS, is_built_in

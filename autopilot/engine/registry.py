@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from autopilot.errors import AutopilotError
 
 if TYPE_CHECKING:
-    from autopilot.engine.actions.base import Action
+    from autopilot.engine.actions import Action
     from autopilot.engine.detectors.base import Detector
 
 DETECTORS: "dict[str, type[Detector]]" = {}

@@ -21,11 +21,14 @@ from autopilot.engine.migrations import from_format_1, from_format_2
 from autopilot.engine.outcomes import OutcomeTracker, PendingOutcome
 from autopilot.engine.overrides import Overrides
 from autopilot.engine.policies import DetectorSet, PolicyUsage
-from autopilot.engine.rules import RULES_REVISION
 from autopilot.engine.serialization import Stored
 from autopilot.engine.snapshots import DetectorMemory, SnapshotEntry, SnapshotIndex, SnapshotKey
 from autopilot.errors import AutopilotError
 
+# The revision of the rules by which the engine decides. Raise it whenever the same observations
+# could lead to other decisions, or an attribute that is stored under a `cache` changes. Older
+# journals are then not derived again, and older states lose only their cache.
+RULES_REVISION = 3
 STATE_FORMAT = 3
 _RELAPSE_STEPS = 300  # long enough for a temporary cut of the rate to have ended
 _POLICIES_REPLACED = "the config's policies have changed, and replace those that `steer` loaded"

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from autopilot.config.loading import load_config
 from autopilot.engine.commands import records_in
 from autopilot.engine.engine import Engine
-from autopilot.engine.rules import RULES_REVISION
+from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import ConfigError
 from autopilot.journal.io import DROPPED_STEPS, Reader
 from autopilot.records import (

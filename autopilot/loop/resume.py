@@ -17,8 +17,8 @@ from autopilot import journal
 from autopilot._torch import private
 from autopilot.config.model import Config
 from autopilot.engine.engine import Engine
-from autopilot.engine.rules import RULES_REVISION
 from autopilot.engine.snapshots import SnapshotKey
+from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import CheckpointFiles
 from autopilot.loop.recorder import Recorder

@@ -7,7 +7,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from autopilot.config.presets import RunKind
+from autopilot.config.loading import RunKind
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError, TrainingStopped
 from autopilot.state.objects import TrainingObjects

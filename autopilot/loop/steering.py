@@ -5,9 +5,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from autopilot.config.loading import load_config, unmet_need
+from autopilot.config.loading import RunKind, load_config, narrowed, unmet_need
 from autopilot.config.model import Config
-from autopilot.config.presets import RunKind, narrowed
 from autopilot.config.steering import NARROWING, SteeringCommand, policy_keys
 from autopilot.engine.registry import DETECTORS
 from autopilot.errors import ConfigError

@@ -10,7 +10,7 @@ import torch
 from autopilot._torch import private
 from autopilot.config.model import Config
 from autopilot.distributed.ranks import Ranks
-from autopilot.engine.actions.base import Action
+from autopilot.engine.actions import Action
 from autopilot.errors import AutopilotError
 from autopilot.records import Decision
 from autopilot.state import snapshot_plan, trial_settings

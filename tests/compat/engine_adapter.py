@@ -3,7 +3,7 @@
 from autopilot.config.loading import load_config
 from autopilot.engine.commands import RunTest, SkipUpdate, records_in
 from autopilot.engine.engine import Engine
-from autopilot.engine.rules import RULES_REVISION
+from autopilot.engine.state import RULES_REVISION
 
 __all__ = ["RULES_REVISION", "EngineAdapter", "load_config"]
 

@@ -5,8 +5,7 @@ import jsonschema
 import pytest
 
 import autopilot
-from autopilot.config.loading import load_config
-from autopilot.config.presets import DEFAULTS_FILE
+from autopilot.config.loading import DEFAULTS_FILE, load_config
 from autopilot.config.schema import json_schema
 from autopilot.config.yaml_file import YamlFile
 

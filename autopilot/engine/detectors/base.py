@@ -8,7 +8,7 @@ from autopilot.engine.registry import DETECTORS
 from autopilot.records import Finding, Observation, Suspicion, read_metric
 
 if TYPE_CHECKING:
-    from autopilot.config.conditions import Condition
+    from autopilot.config.policy import Condition
 
 # The evidence of a finding that comes out of a test.
 TESTED_EVIDENCE = (

@@ -1,1 +1,0 @@
-"""The actions: what a policy can do about a finding."""
