@@ -393,7 +393,6 @@ class Pilot:
             )
             return
         mine.objects.add_optimizer(theirs.objects)
-        mine.controller.diagnoses.follow(mine.objects)
         files = mine.checkpointer.files
         if files.awaits_optimizers:  # the checkpoint that was resumed has its state
             mine.live.train_state.refresh()

@@ -56,6 +56,27 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def parameters_by_name(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """Each parameter of `named_modules` once, even where it is tied. Lazy ones are left out."""
+    return _once(
+        pair for name, m in modules.items() for pair in m.named_parameters(name, recurse=False)
+    )
+
+
+def buffers_by_name(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    return _once(
+        pair for name, m in modules.items() for pair in m.named_buffers(name, recurse=False)
+    )
+
+
+def _once(named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in named:
+        if not nn.parameter.is_lazy(tensor):
+            found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
+
+
 def optimizer_chain(optimizer: Any) -> list[Any]:
     """`optimizer`, then each one that it wraps, as those of Accelerate, Opacus and SAM do."""
     chain = [optimizer]

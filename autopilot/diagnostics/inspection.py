@@ -1,8 +1,9 @@
 """The public inspection functions, meant for a notebook. None of them changes the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -11,15 +12,75 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopilot._torch.tensors import named_tensors, tensors_in
-from autopilot._torch.wrappers import is_sharded, named_modules
-from autopilot.diagnostics import module_names
-from autopilot.diagnostics.activations import ActivationRecorder
-from autopilot.diagnostics.clone import clone_without_hooks, parameters_of
-from autopilot.diagnostics.dead_units import DeadUnitRecorder
-from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
-from autopilot.diagnostics.table import Table
+from autopilot._torch.wrappers import (
+    buffers_by_name,
+    is_sharded,
+    named_modules,
+    parameters_by_name,
+    parameters_of,
+)
+from autopilot.diagnostics.layers import CONVOLUTIONS, ROOT, OutputRecorder
+from autopilot.diagnostics.sandbox import LossFn, clone_without_hooks, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, dtype_name, measure, values
 from autopilot.errors import AutopilotError
+from autopilot.redact import printable
+
+_WIDTH = 80
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Rows that print as a table.
+
+    Iterate for the rows as dicts, or look one up by its first column: `table["0.weight"]`.
+    """
+
+    rows: Sequence[dict[str, Any]]
+    empty: str = "Nothing to show."
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: str | int) -> dict[str, Any]:
+        if isinstance(key, int):
+            return self.rows[key]
+        return {next(iter(row.values())): row for row in self.rows}[key]
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return self.empty
+        columns = [self._column(key) for key in self.rows[0]]
+        room = max(_WIDTH - sum(len(column[0]) + 2 for column in columns[1:]), 9)
+        width = min(len(columns[0][0]), room)
+        lines = []
+        for name, *cells in zip(*columns, strict=True):
+            name = name.rstrip()
+            if len(name) > width:  # on a line of its own, since a cut name cannot be searched for
+                lines += [name[start : start + _WIDTH] for start in range(0, len(name), _WIDTH)]
+                name = ""
+            lines.append("  ".join([name.ljust(width), *cells]).rstrip())
+        lines.insert(1, "-" * max(map(len, lines)))
+        return "\n".join(lines)
+
+    def _column(self, key: str) -> list[str]:
+        cells = [key, *(_cell(row[key]) for row in self.rows)]
+        align = str.ljust if isinstance(self.rows[0][key], str | tuple) else str.rjust
+        width = max(map(len, cells))
+        return [align(cell, width) for cell in cells]
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        text = f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+        return f"{value:.1e}" if 0 < abs(value) < 0.01 else text
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) or "scalar"
+    return printable(str(value))
 
 
 def gradient_stats(
@@ -30,7 +91,8 @@ def gradient_stats(
     `update_ratio` is the norm of the update that `optimizer` would make now, over the norm of
     the weight; it is found by stepping a copy. `grad_scale` is a loss scale not yet removed.
     """
-    trainable = {n: p for n, p in module_names.named_parameters(model).items() if p.requires_grad}
+    parameters = parameters_by_name(named_modules(model))
+    trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if all(parameter.grad is None for parameter in trainable.values()):
         raise AutopilotError("there are no gradients; call this between backward and zero_grad")
     ratios = _update_ratios(model, optimizer, grad_scale) if optimizer else {}
@@ -68,14 +130,14 @@ def _columns(stats: TensorStats) -> dict[str, Any]:
 
 def activation_stats(model: nn.Module, forward: LossFn, batch: Any) -> Table:
     """Each layer's output during `forward(batch)`, where `forward` is the model or a loss."""
-    with sandbox(model), closing(ActivationRecorder(model)) as recorder:
+    with sandbox(model), closing(OutputRecorder(named_modules(model))) as recorder:
         forward(copy_batch(batch))
     return Table(
         [
             {"layer": seen.layer}
             | _columns(seen.stats)
             | {"zeros": seen.stats.zeros / max(seen.stats.count, 1)}
-            for seen in recorder.seen
+            for seen in recorder.activations
         ],
         empty="No layer of this model was called.",
     )
@@ -98,10 +160,10 @@ def dead_neurons(
     elif not batches:
         raise AutopilotError("dead_neurons needs at least one batch to go with `forward`")
     else:
-        with sandbox(model), closing(DeadUnitRecorder(named)) as recorder:
+        with sandbox(model), closing(OutputRecorder(named)) as recorder:
             for batch in batches:
                 forward(copy_batch(batch))
-        counts = [(layer.layer, layer.units, layer.dead) for layer in recorder.read()]
+        counts = [(layer.layer, layer.units, layer.dead) for layer in recorder.dead_units()]
         empty = "No ReLU, GELU, SiLU or similar module was called."
     rows = [{"layer": n, "units": u, "dead": dead, "share": dead / u} for n, u, dead in counts]
     return Table(rows, empty)
@@ -114,18 +176,14 @@ def _computes_weights(model: nn.Module) -> bool:
 
 def _weak_units(named: dict[str, nn.Module], threshold: float) -> Iterator[tuple[str, int, int]]:
     for name, module in named.items():
-        if isinstance(module, (nn.Linear, *module_names.CONVOLUTIONS)):
+        if isinstance(module, (nn.Linear, *CONVOLUTIONS)):
             if nn.parameter.is_lazy(module.weight):
                 continue
             weight = values(module.weight)
             if weight.ndim > 1 and weight.numel():
                 norms = weight.flatten(1).float().norm(dim=1)
                 largest = norms.nan_to_num(0.0, 0.0).max()
-                yield (
-                    name or module_names.ROOT,
-                    len(norms),
-                    int((norms <= threshold * largest).sum()),
-                )
+                yield name or ROOT, len(norms), int((norms <= threshold * largest).sum())
 
 
 def batch_summary(batch: Any) -> Table:
@@ -156,10 +214,10 @@ def memory_report(model: nn.Module | None = None, optimizer: Optimizer | None = 
     } | _device_memory()
     held: dict[str, list[Tensor]] = {}
     if model is not None:
-        parameters = list(module_names.named_parameters(model).values())
+        parameters = list(parameters_by_name(named_modules(model)).values())
         held["parameters"] = parameters
         held["gradients"] = [p.grad for p in parameters if p.grad is not None]
-        held["buffers"] = list(module_names.named_buffers(model).values())
+        held["buffers"] = list(buffers_by_name(named_modules(model)).values())
     if optimizer is not None:
         held["optimizer state"] = tensors_in(optimizer.state)
     for what, tensors in held.items():

@@ -1,4 +1,4 @@
-"""A context manager in which a model can be run without any lasting effect."""
+"""Runs a model, or a copy of its optimizer, without any lasting effect."""
 
 import copy
 import operator
@@ -7,22 +7,104 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from autopilot._torch import forward_hooks, loop_hooks, private, rng
 from autopilot._torch.tensors import map_tensors, tensors_in
-from autopilot._torch.wrappers import is_sharded
+from autopilot._torch.wrappers import is_sharded, parameters_of
 from autopilot.errors import AutopilotError
 from autopilot.state.objects import TrainingObjects
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 _NESTING = 3  # containers inside an attribute, as in `metrics["train"]["accuracy"]`
 _MOST_ITEMS = 1000  # a larger container, such as a data set, is not looked into
+
+LossFn = Callable[[Any], Any]
+
+_inside: ContextVar[bool] = ContextVar("inside_sandbox", default=False)
+
+T = TypeVar("T")
+
+
+def in_sandbox() -> bool:
+    """Whether the caller runs inside `sandbox`, where a pass is no part of training."""
+    return _inside.get()
+
+
+class NeedsOtherRanks(AutopilotError):
+    """The model cannot be run by one rank alone."""
+
+
+@contextmanager
+def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Runs eagerly and on this rank alone, then restores all that a pass can change.
+
+    That is weights, buffers, gradients, modes, the modules' plain attributes and the generators.
+    Name in `weights` any parameters that will be updated: they are copied to host memory at once.
+    """
+    if is_sharded(model):
+        raise NeedsOtherRanks("the model is sharded, so one rank cannot run it alone")
+    refuse_lazy(model)
+    updated = set(weights)
+    with ExitStack() as undo:
+        undo.callback(_inside.reset, _inside.set(True))
+        undo.enter_context(torch.inference_mode(False))
+        preserve_rng(model, undo)
+        preserve_attributes(model, undo)
+        stash_gradients({*model.parameters(), *updated}, undo)
+        preserve_values((*model.buffers(), *updated), undo)
+        undo.enter_context(preserve_on_write(set(model.parameters()) - updated))
+        undo.callback(torch.clear_autocast_cache)
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(torch.enable_grad())
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            undo.callback(
+                setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward
+            )
+            DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
+            undo.enter_context(_ForbidCollectives())
+        yield
+
+
+@contextmanager
+def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
+    """A `sandbox` for a run's own loss function, in the middle of training.
+
+    It also restores the counters and metrics that modules keep, and autopilot's hooks hear
+    nothing. It yields the stack that undoes all this.
+    """
+    model = objects.outer
+    with ExitStack() as undo:
+        undo.enter_context(sandbox(model))
+        # Some of these may be outside the model.
+        undo.enter_context(objects.backend.without_gradients(objects.optimized()))
+        preserve_contents([*model.modules(), objects.state], undo)
+        hide_buffer_writes(model)
+        undo.enter_context(forward_hooks.muted())
+        undo.enter_context(loop_hooks.unheard())
+        torch.clear_autocast_cache()
+        yield undo
+
+
+def refuse_lazy(model: nn.Module) -> None:
+    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
+        raise AutopilotError("the model has lazy modules; run one batch through it first")
+
+
+def copy_batch(batch: Any) -> Any:
+    """A copy of `batch` for a function that may change it."""
+    tensors = tensors_in(batch)
+    memo = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors}
+    try:
+        return copy.deepcopy(batch, memo)
+    except Exception:  # it holds something like an open file
+        return batch
 
 
 def preserve_rng(model: nn.Module, undo: ExitStack) -> None:
@@ -177,75 +259,6 @@ def _put_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
     tensor.data = data
 
 
-LossFn = Callable[[Any], Any]
-
-_inside: ContextVar[bool] = ContextVar("inside_sandbox", default=False)
-
-
-def in_sandbox() -> bool:
-    """Whether the caller runs inside `sandbox`, where a pass is no part of training."""
-    return _inside.get()
-
-
-class NeedsOtherRanks(AutopilotError):
-    """The model cannot be run by one rank alone."""
-
-
-@contextmanager
-def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Runs eagerly and on this rank alone, then restores all that a pass can change.
-
-    That is weights, buffers, gradients, modes, the modules' plain attributes and the generators.
-    Name in `weights` any parameters that will be updated: they are copied to host memory at once.
-    """
-    if is_sharded(model):
-        raise NeedsOtherRanks("the model is sharded, so one rank cannot run it alone")
-    refuse_lazy(model)
-    updated = set(weights)
-    with ExitStack() as undo:
-        undo.callback(_inside.reset, _inside.set(True))
-        undo.enter_context(torch.inference_mode(False))
-        preserve_rng(model, undo)
-        preserve_attributes(model, undo)
-        stash_gradients({*model.parameters(), *updated}, undo)
-        preserve_values((*model.buffers(), *updated), undo)
-        undo.enter_context(preserve_on_write(set(model.parameters()) - updated))
-        undo.callback(torch.clear_autocast_cache)
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        undo.enter_context(torch.enable_grad())
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            undo.callback(
-                setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward
-            )
-            DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
-            undo.enter_context(_ForbidCollectives())
-        yield
-
-
-@contextmanager
-def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
-    """A `sandbox` for a run's own loss function, in the middle of training.
-
-    It also restores the counters and metrics that modules keep, and autopilot's hooks hear
-    nothing. It yields the stack that undoes all this.
-    """
-    model = objects.outer
-    with ExitStack() as undo:
-        undo.enter_context(sandbox(model))
-        stash_gradients(objects.optimized(), undo)  # some may be outside the model
-        preserve_contents([*model.modules(), objects.state], undo)
-        hide_buffer_writes(model)
-        undo.enter_context(forward_hooks.muted())
-        undo.enter_context(loop_hooks.unheard())
-        torch.clear_autocast_cache()
-        yield undo
-
-
-def refuse_lazy(model: nn.Module) -> None:
-    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
-        raise AutopilotError("the model has lazy modules; run one batch through it first")
-
-
 def _forward_without_sync(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
     if self.device_ids:
         inputs, kwargs = map_tensors(lambda t: t.to(self.device), (inputs, kwargs))
@@ -261,11 +274,21 @@ class _ForbidCollectives(private.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def copy_batch(batch: Any) -> Any:
-    """A copy of `batch` for a function that may change it."""
-    tensors = tensors_in(batch)
-    memo = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors}
-    try:
-        return copy.deepcopy(batch, memo)
-    except Exception:  # it holds something like an open file
-        return batch
+def memo_sharing_parameters(optimizer: Optimizer) -> dict[int, Any]:
+    """A `deepcopy` memo with which a clone has its own state but updates the real parameters."""
+    return {id(parameter): parameter for parameter in parameters_of(optimizer)}
+
+
+def clone_without_hooks(original: T, memo: dict[int, Any]) -> T:
+    """A deep copy without hooks or patched methods, which would report back to the original.
+
+    `copy.deepcopy` would keep a scheduler's patches and drop most of an optimizer's attributes.
+    """
+    kind = type(original)
+    made = memo[id(original)] = object.__new__(kind)
+    for key, value in vars(original).items():
+        if private.is_hook_table(key):
+            vars(made)[key] = OrderedDict()
+        elif not callable(getattr(kind, key, None)):
+            vars(made)[key] = copy.deepcopy(value, memo)
+    return made

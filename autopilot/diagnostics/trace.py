@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from autopilot._torch import loop_hooks
-from autopilot._torch import tensors as chunks
 from autopilot._torch.forward_hooks import ForwardHooks
-from autopilot._torch.tensors import named_tensors
+from autopilot._torch.tensors import extremes, named_tensors, read_all
 from autopilot._torch.wrappers import named_modules
 from autopilot.diagnostics.tensor_stats import dtype_name, values
 
@@ -83,7 +82,7 @@ class Trace(loop_hooks.LoopListener):
         """The latest step's events, with their extremes as floats."""
         events = list(self._events or self._previous)
         unread = [event for event in events if isinstance(event.extremes[0], Tensor)]
-        read = iter(chunks.read_all([pair for event in unread for pair in event.extremes]))
+        read = iter(read_all([pair for event in unread for pair in event.extremes]))
         for event in unread:
             event.extremes = [tuple(next(read)) for _ in event.extremes]
         return events
@@ -153,10 +152,10 @@ class Trace(loop_hooks.LoopListener):
         floats = ((n, values(t)) for n, t in found if t is not None and t.is_floating_point())
         kept = list(islice(((n, t) for n, t in floats if t.numel()), MAX_TENSORS))
         if kept:
-            extremes = [chunks.extremes(tensor) for _, tensor in kept]
+            ends = [extremes(tensor) for _, tensor in kept]
             names = [name for name, _ in kept]
             self._events.append(
-                TraceEvent(place, module, caller, names, dtype_name(kept[0][1]), extremes)
+                TraceEvent(place, module, caller, names, dtype_name(kept[0][1]), ends)
             )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from autopilot._torch import rng
 from autopilot.config.model import Config
-from autopilot.diagnostics.dead_units import DeadUnitSampler
-from autopilot.diagnostics.diagnoser import Diagnoser
+from autopilot.diagnostics.causes.diagnoser import Diagnoser
+from autopilot.diagnostics.layers import DeadUnitSampler
 from autopilot.distributed.ranks import Ranks
 from autopilot.loop import run_kinds
 from autopilot.loop.meter import StepMeter
@@ -49,7 +49,7 @@ class DiagnosisRunner:
     ) -> None:
         self._objects, self._ranks = objects, ranks
         self._recorder = recorder
-        self._diagnoser = Diagnoser(objects.outer, objects.optimizer, recorder.run_dir)
+        self._diagnoser = Diagnoser(objects, recorder.run_dir)
         self._sampler = DeadUnitSampler(objects.outer)
         sampled = config.guards("dead_neurons")
         self._sample_every = config.settings_for("dead_neurons").every_steps if sampled else 0
@@ -60,11 +60,6 @@ class DiagnosisRunner:
     def restart(self) -> None:
         """The step count has been set anew."""
         self.sample_due = 0 if self._sample_every else math.inf
-
-    def follow(self, objects: TrainingObjects) -> None:
-        """The run has gained an optimizer."""
-        self._diagnoser.close()
-        self._diagnoser = Diagnoser(objects.outer, objects.optimizer, self._recorder.run_dir)
 
     def explain(self, decision: Decision, meter: StepMeter, attempt: Attempt | None) -> None:
         """Adds a diagnosis to the evidence. Every rank calls it; the one at fault does the work."""

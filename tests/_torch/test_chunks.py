@@ -6,7 +6,7 @@ from torch import nn
 from torch.profiler import profile
 
 from autopilot._torch import tensors
-from autopilot.diagnostics.autograd import gradient_stats
+from autopilot.diagnostics.capture import measure_gradients
 from autopilot.diagnostics.tensor_stats import count_non_finite, measure
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.train_state import TrainState
@@ -67,7 +67,7 @@ def test_a_nan_is_found_and_measured_without_a_temporary_of_the_tensors_size(lay
 def test_a_diagnosis_holds_no_second_set_of_gradients():
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(24)))
     named, x = dict(model.named_parameters()), torch.randn(1, 64)
-    stats, peak = with_peak_bytes(lambda: gradient_stats(model(x).sum(), named, 1.0))
+    stats, peak = with_peak_bytes(lambda: measure_gradients(model(x).sum(), named, 1.0))
     assert peak < sum(p.nbytes for p in named.values()) / 3
     model(x).sum().backward()
     assert stats == {name: measure(p.grad) for name, p in named.items()}

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from autopilot.diagnostics.causes.diagnoser import Diagnoser
+from autopilot.state.objects import TrainingObjects
+
 
 class Apply(nn.Module):
     def __init__(self, function):
@@ -84,3 +87,7 @@ def untouched(model, *others):
     yield
     after = fingerprint(model, *others)
     assert [key for key in before if before[key] != after[key]] == []
+
+
+def diagnoser_of(model, optimizer, run_dir):
+    return Diagnoser(TrainingObjects.of(model, optimizer, None, None), run_dir)

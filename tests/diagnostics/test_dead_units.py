@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from autopilot.diagnostics.dead_units import DeadUnitSampler
+from autopilot.diagnostics.layers import DeadUnitSampler
 from tests.diagnostics.kit import hook_count, mlp, rows
 
 

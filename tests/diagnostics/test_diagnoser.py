@@ -13,12 +13,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from autopilot.diagnostics import batch_file, diagnoser
-from autopilot.diagnostics.dead_units import DeadUnitSampler
-from autopilot.diagnostics.diagnoser import Diagnoser
+from autopilot.diagnostics.causes import diagnoser
+from autopilot.diagnostics.layers import DeadUnitSampler
 from tests.diagnostics.kit import (
     Apply,
     classify,
+    diagnoser_of,
     fingerprint,
     hook_count,
     mlp,
@@ -33,7 +33,7 @@ class Case:
         self.model = model
         self.loss_fn = loss_fn or classify(model)
         self.optimizer = torch.optim.Adam(model.parameters())
-        self.diagnoser = Diagnoser(model, self.optimizer, Path("run"))
+        self.diagnoser = diagnoser_of(model, self.optimizer, Path("run"))
 
     def explain(self, detector="nan", batch=None, rerun=True, step=1, scale=1.0):
         batch = batch or rows()
@@ -214,7 +214,9 @@ def test_the_largest_gradient_alone_is_no_cause():
 
 def test_another_optimizers_layer_is_not_blamed():
     case = Case(mlp())
-    case.diagnoser = Diagnoser(case.model, torch.optim.SGD(case.model.first.parameters()), Path())
+    case.diagnoser = diagnoser_of(
+        case.model, torch.optim.SGD(case.model.first.parameters()), Path()
+    )
     assert [layer["name"] for layer in case.explain("loss_spike")["layers"]] == ["first"]
 
 
@@ -272,11 +274,13 @@ def test_the_saved_batch_loads_safely_and_leaves_its_data_set_behind():
 
 def test_saved_batches_are_capped(monkeypatch):
     case = Case(mlp())
-    found = [case.explain(batch=bad_rows(), step=step) for step in range(batch_file.MAX_FILES + 1)]
+    found = [
+        case.explain(batch=bad_rows(), step=step) for step in range(diagnoser.MAX_BATCH_FILES + 1)
+    ]
     assert "saved already" in found[-1]["batch_not_saved"]
-    monkeypatch.setattr(batch_file, "MAX_BYTES", 100)
+    monkeypatch.setattr(diagnoser, "MAX_BATCH_BYTES", 100)
     assert "MiB" in case.explain(batch=bad_rows(), step=0)["batch_not_saved"]
-    assert len(list(Path("run/batches").iterdir())) == batch_file.MAX_FILES
+    assert len(list(Path("run/batches").iterdir())) == diagnoser.MAX_BATCH_FILES
 
 
 def armed(model):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from autopilot.diagnostics.dead_units import DeadUnitSampler
+from autopilot.diagnostics.layers import DeadUnitSampler
 from autopilot.diagnostics.trace import Trace
 from tests.diagnostics.kit import hook_count, mlp, rows
 

@@ -6,9 +6,8 @@ from torch import nn
 
 from autopilot import diagnostics
 from autopilot.diagnostics import sandbox
-from autopilot.diagnostics.diagnoser import Diagnoser
 from autopilot.diagnostics.preflight import preflight
-from tests.diagnostics.kit import classify, mlp, rows, untouched
+from tests.diagnostics.kit import classify, diagnoser_of, mlp, rows, untouched
 
 
 class Restless(nn.Module):
@@ -41,7 +40,7 @@ def test_a_model_that_changes_its_own_weights_is_put_back(change, trainable):
     model, batch = mlp(odd=Restless(CHANGES[change], trainable)), rows(4)
     optimizer, loss_fn = torch.optim.Adam(model.parameters()), classify(model)
     with untouched(model):
-        found = Diagnoser(model, optimizer, Path()).explain(
+        found = diagnoser_of(model, optimizer, Path()).explain(
             "stall", 1, loss_fn=loss_fn, batch=batch
         )
         diagnostics.activation_stats(model, loss_fn, batch)
@@ -62,4 +61,4 @@ def test_explaining_dead_units_does_not_advance_spectral_norm():
     model = mlp(odd=nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)))
     classify(model)(rows()).backward()
     with untouched(model):
-        Diagnoser(model, torch.optim.SGD(model.parameters()), Path()).explain("dead_neurons", 1)
+        diagnoser_of(model, torch.optim.SGD(model.parameters()), Path()).explain("dead_neurons", 1)

@@ -7,10 +7,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autopilot.diagnostics import gradient_stats
-from autopilot.diagnostics.dead_units import DeadUnitSampler
-from autopilot.diagnostics.diagnoser import Diagnoser
+from autopilot.diagnostics.layers import DeadUnitSampler
 from autopilot.diagnostics.preflight import preflight
-from tests.diagnostics.kit import classify, hook_count, mlp, rows, stateful_mlp, untouched
+from tests.diagnostics.kit import (
+    classify,
+    diagnoser_of,
+    hook_count,
+    mlp,
+    rows,
+    stateful_mlp,
+    untouched,
+)
 
 
 class Log(nn.Module):
@@ -28,7 +35,7 @@ def test_a_compiled_model_is_never_compiled_again(given):
     optimizer = torch.optim.SGD(model.parameters())
     loss_fn, batch = classify(compiled), rows(64)
     loss_fn(batch).backward()
-    diagnoser, sampler = Diagnoser(model, optimizer, Path()), DeadUnitSampler(model)
+    diagnoser, sampler = diagnoser_of(model, optimizer, Path()), DeadUnitSampler(model)
     assert diagnoser.explain("nan", 1, loss_fn=loss_fn, batch=batch)["where"] == "odd"
     assert "odd (Log)" in preflight(model, optimizer, loss_fn, batch).failures[0].message
     diagnoser.explain("nan", 2)
@@ -53,7 +60,7 @@ def test_ddp_runs_alone_and_trains_on(process_group):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loss_fn, batch = classify(model), rows()
     loss_fn(batch).backward()
-    diagnoser = Diagnoser(model, optimizer, Path())
+    diagnoser = diagnoser_of(model, optimizer, Path())
 
     def gathering(batch):
         dist.all_reduce(torch.ones(1))
@@ -84,6 +91,6 @@ def test_a_sharded_model_is_read_but_not_run(process_group):
     assert gradient_stats(model, optimizer)["head.weight"]["std"] > 0
     assert "sharded" in str(preflight(model, optimizer, loss_fn, batch))
     model.head.bias.detach().to_local()[0] = torch.nan
-    found = Diagnoser(model, optimizer, Path()).explain("nan", 1, loss_fn=loss_fn, batch=batch)
+    found = diagnoser_of(model, optimizer, Path()).explain("nan", 1, loss_fn=loss_fn, batch=batch)
     assert found["where"] == "head.bias" and "sharded" in found["rerun_failed"]
     assert process_group() == collectives

@@ -107,15 +107,17 @@ class ParameterCensus:
 
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer) -> None:
         modules = wrappers.named_modules(model)
-        held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        own = _parameters_of(modules, known=set())
+        held = {id(p): p for p in wrappers.parameters_of(optimizer)}
+        own = wrappers.parameters_by_name(modules)
         known = {id(parameter) for parameter in own.values()}
         self.frozen = {n: p for n, p in own.items() if id(p) not in held and not p.requires_grad}
         self.held = {n: p for n, p in own.items() if id(p) in held and p.requires_grad}
         self.left_out = {n: p for n, p in own.items() if id(p) not in held and p.requires_grad}
-        hidden = _parameters_of(_in_plain_containers(modules), known)
+        hidden = wrappers.parameters_by_name(_in_plain_containers(modules))
         self.unregistered = {
-            n: p for n, p in hidden.items() if id(p) not in held and p.requires_grad
+            n: p
+            for n, p in hidden.items()
+            if id(p) not in held and id(p) not in known and p.requires_grad
         }
         self.foreign = [p for key, p in held.items() if key not in known]  # not in the model
 
@@ -237,15 +239,6 @@ def _mark(grad: torch.Tensor) -> tuple[weakref.ref[torch.Tensor], int]:
 def _is_new(grad: torch.Tensor | None, mark: tuple[weakref.ref[torch.Tensor], int]) -> bool:
     """Whether a gradient has arrived since `mark`, and is not left from an earlier stage."""
     return grad is not None and (grad is not mark[0]() or private.version(grad) != mark[1])
-
-
-def _parameters_of(modules: dict[str, torch.nn.Module], known: set[int]) -> dict[str, torch.Tensor]:
-    found: dict[int, tuple[str, torch.Tensor]] = {}
-    for prefix, module in modules.items():
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if id(parameter) not in known and not torch.nn.parameter.is_lazy(parameter):
-                found.setdefault(id(parameter), (name, parameter))
-    return dict(found.values())
 
 
 def _in_plain_containers(modules: dict[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:

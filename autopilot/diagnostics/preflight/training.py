@@ -10,19 +10,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot.diagnostics.autograd import gradients
-from autopilot.diagnostics.clone import clone_without_hooks, memo_sharing_parameters
-from autopilot.diagnostics.preflight_checks.forward import describe
-from autopilot.diagnostics.preflight_checks.mistakes import failures
-from autopilot.diagnostics.preflight_checks.report import Check
-from autopilot.diagnostics.preflight_checks.schedule import rates_of
-from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
-from autopilot.diagnostics.step_capture import StepCapture
+from autopilot._torch.wrappers import parameters_of
+from autopilot.diagnostics.capture import StepCapture, gradients_of
+from autopilot.diagnostics.causes.magnitudes import explain_vanishing_with_depth
+from autopilot.diagnostics.layers import join_names
+from autopilot.diagnostics.preflight.optimizer import rates_of
+from autopilot.diagnostics.preflight.report import Check, Status, describe, failures
+from autopilot.diagnostics.sandbox import (
+    LossFn,
+    clone_without_hooks,
+    copy_batch,
+    memo_sharing_parameters,
+    sandbox,
+)
 from autopilot.diagnostics.tensor_stats import values
 from autopilot.mistakes.base import Measurement
 from autopilot.mistakes.detached import Cut, DetachFinder
 from autopilot.mistakes.families.lost_updates import WeightMovement
 from autopilot.mistakes.families.scaler_misuse import measure_eps
+from autopilot.mistakes.families.untrained_parameters import Detached
+from autopilot.views.wording import plural
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 FIT_STEPS = 50
@@ -84,7 +91,7 @@ class OneBatchTrainer:
         def closure() -> float:
             torch.clear_autocast_cache()  # it would serve the weights from before the update
             loss = self._loss_fn(copy_batch(self.capture.batch))
-            found = gradients(loss, list(self.trainable.values()))
+            found = gradients_of(loss, list(self.trainable.values()))
             present = [values(gradient) for gradient in found if gradient is not None]
             norm = float(torch.nn.utils.get_total_norm(present)) if clip_norm else 0.0
             factor = clip_norm / norm if clip_norm and norm > clip_norm else 1.0
@@ -136,13 +143,10 @@ def check_overfit(trial: OneBatchTrainer, first: float) -> Check:
 
 
 def check_rate(
-    trial: OneBatchTrainer | None,
-    parameters: dict[str, Tensor],
-    optimizer: Optimizer,
-    peaks: list[float],
-    clip_norm: float | None,
+    trial: OneBatchTrainer | None, capture: StepCapture, peaks: list[float], clip_norm: float | None
 ) -> Check:
     """Judges each group's highest scheduled rate, by its size and by trying it."""
+    optimizer = capture.optimizer
     kind = type(optimizer).__name__
     if any(g.get("lr") is None or g.get("relative_step") for g in optimizer.param_groups):
         return Check("rate", "ok", f"{kind} chooses its own rate.")
@@ -151,7 +155,7 @@ def check_rate(
     if not rate > 0:
         return Check("rate", "failed", f"{subject} changes nothing.", "Set a positive rate.")
     high = isinstance(optimizer, _ADAPTIVE) and rate > 0.05
-    if underflow := list(failures("rate", [measure_eps(parameters, optimizer)])):
+    if underflow := list(failures("rate", [measure_eps(capture.parameters, optimizer)])):
         return underflow[0]
     losses: list[float] = []
     movement = None
@@ -186,3 +190,45 @@ def check_rate(
         return Check("rate", "warning", message, "Raise it, or freeze those parameters.")
     tried = f" was stable for {len(losses)} steps" if losses else ""
     return Check("rate", "ok", f"{kind} at {rate:g}{tried}.")
+
+
+def check_gradients(trial: OneBatchTrainer) -> list[Check]:
+    """Finds parameters without a gradient. Call it after the trials, whose steps count too."""
+    optimizer = trial.capture.optimizer
+    held = set(parameters_of(optimizer))
+    names = [name for name, parameter in trial.trainable.items() if parameter in held]
+    unreached = [name for name in names if name not in trial.reached]
+    zero = [name for name in names if name in trial.reached and name not in trial.moved]
+    found = [*_check_unreached(trial, unreached), *_check_zero(trial, zero)]
+    if cause := explain_vanishing_with_depth(trial.capture):
+        # An adaptive optimizer makes up for much of a gradient's scale.
+        status: Status = "failed" if isinstance(optimizer, torch.optim.SGD) else "warning"
+        found.append(Check("gradients", status, cause.summary, " ".join(cause.advice)))
+    count = plural(len(names), "parameter")
+    return found or [Check("gradients", "ok", f"Finite and non-zero for all {count}.")]
+
+
+def _check_unreached(trial: OneBatchTrainer, names: list[str]) -> Iterator[Check]:
+    if names and (cut := trial.find_cut(names)):
+        yield from failures("gradients", [Detached.behind(cut)])
+        names = [name for name in names if name not in cut.names]
+    if names:
+        fix = "None if they serve other batches or are not needed; else use them in the loss."
+        yield Check("gradients", "warning", f"The loss does not use {join_names(names, 6)}.", fix)
+
+
+def _check_zero(trial: OneBatchTrainer, names: list[str]) -> Iterator[Check]:
+    learning = {name.rpartition(".")[0] for name in trial.moved}
+    routed = any("expert" in layer for layer in learning)
+    # Such as an expert that got no row, or a bias that cancels out of a ranking loss.
+    idle = [n for n in names if (routed and "expert" in n) or n.rpartition(".")[0] in learning]
+    if dead := [name for name in names if name not in idle]:
+        message = f"The gradient stays zero for {join_names(dead, 6)}."
+        fix = "Look after them for dead ReLUs, weights that all start at zero, round() or sign()."
+        yield Check("gradients", "failed", message, fix)
+    if idle:
+        message = (
+            f"The gradient stays zero for {join_names(idle, 6)}, though others beside them learn."
+        )
+        fix = "None if they serve other batches or cannot affect the loss; else check their input."
+        yield Check("gradients", "warning", message, fix)

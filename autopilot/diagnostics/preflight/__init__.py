@@ -1,7 +1,6 @@
 """`preflight`, a checklist that runs on one batch before a long run."""
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +8,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopilot.config.model import Config
-from autopilot.diagnostics.preflight_checks import data, forward, gradients, learning
-from autopilot.diagnostics.preflight_checks import optimizer as optimizer_checks
-from autopilot.diagnostics.preflight_checks.report import Check, PreflightReport
-from autopilot.diagnostics.preflight_checks.schedule import preview_schedule
+from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
+from autopilot.diagnostics.preflight.optimizer import (
+    check_clipping,
+    check_parameters,
+    check_weight_decay,
+    preview_schedule,
+)
+from autopilot.diagnostics.preflight.report import Check, PreflightReport, describe
+from autopilot.diagnostics.preflight.training import (
+    OneBatchTrainer,
+    check_gradients,
+    check_overfit,
+    check_rate,
+)
 from autopilot.diagnostics.sandbox import (
     LossFn,
     NeedsOtherRanks,
@@ -21,7 +31,6 @@ from autopilot.diagnostics.sandbox import (
     refuse_lazy,
     stash_gradients,
 )
-from autopilot.diagnostics.step_capture import StepCapture
 from autopilot.errors import AutopilotError
 from autopilot.state.objects import direction_of
 
@@ -55,15 +64,8 @@ def preflight(
     with ExitStack() as undo:
         preserve_rng(model, undo)
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
-    checks = [schedule, *forward.check_mode(model)]
+    checks = [schedule, *check_mode(model)]
     trial = None
-    check_rate = partial(
-        learning.check_rate,
-        parameters=capture.parameters,
-        optimizer=optimizer,
-        peaks=peaks,
-        clip_norm=fixed_clip,
-    )
     why_skipped = "Needs a finite loss and gradients."
     try:
         with torch.inference_mode(False), ExitStack() as undo:
@@ -71,29 +73,29 @@ def preflight(
             stash_gradients(capture.parameters.values(), undo)  # they are of another batch
             if not model.training:
                 model.train()
-            checks += forward.check_pass(capture, loss_fn)
-            if forward.is_finite(capture):
-                trial = learning.OneBatchTrainer(capture, loss_fn, direction_of(optimizer).sign)
-                checks += _check_learning(trial, optimizer)
-            checks.append(check_rate(trial))
+            checks += check_pass(capture, loss_fn)
+            if is_finite(capture):
+                trial = OneBatchTrainer(capture, loss_fn, direction_of(optimizer).sign)
+                checks += _check_learning(trial)
+            checks.append(check_rate(trial, capture, peaks, fixed_clip))
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
-        checks.append(check_rate(None))
-    checks += optimizer_checks.check_parameters(capture, optimizer)
-    checks += data.check_data(capture, tolerated=forward.is_finite(capture))
-    checks += optimizer_checks.check_weight_decay(capture, optimizer, peaks)
-    checks.append(optimizer_checks.check_clipping(capture, clip_norm))
+        checks.append(check_rate(None, capture, peaks, fixed_clip))
+    checks += check_parameters(capture)
+    checks += check_data(capture, tolerated=is_finite(capture))
+    checks += check_weight_decay(capture, peaks)
+    checks.append(check_clipping(capture, clip_norm))
     done = {check.name for check in checks}
     checks += [Check(name, "skipped", why_skipped) for name in _ORDER if name not in done]
     return PreflightReport(sorted(checks, key=lambda check: _ORDER.index(check.name)))
 
 
-def _check_learning(trial: learning.OneBatchTrainer, optimizer: Optimizer) -> list[Check]:
+def _check_learning(trial: OneBatchTrainer) -> list[Check]:
     try:
-        overfit = learning.check_overfit(trial, trial.capture.loss or 0.0)
+        overfit = check_overfit(trial, trial.capture.loss or 0.0)
     except Exception as error:  # Adam's state may not fit in memory, for one
-        overfit = Check("overfit", "skipped", f"The trial raised {forward.describe(error)}")
-    return [overfit, *gradients.check_gradients(trial, optimizer)]
+        overfit = Check("overfit", "skipped", f"The trial raised {describe(error)}")
+    return [overfit, *check_gradients(trial)]
 
 
 def _check_arguments(model: Any, optimizer: Any, loss_fn: Any, total_steps: Any) -> None:

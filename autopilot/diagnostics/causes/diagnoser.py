@@ -1,24 +1,30 @@
-"""The entry point of root-cause diagnosis, which explains a decision when it is made."""
+"""Explains a decision when it is made, and saves the batch so that the fault can be reproduced."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from autopilot._torch.tensors import children, named_tensors
 from autopilot._torch.wrappers import is_compiled
-from autopilot.diagnostics import magnitudes
-from autopilot.diagnostics.batch_file import save_batch
-from autopilot.diagnostics.non_finite import explain_non_finite
+from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.causes import Cause, magnitudes
+from autopilot.diagnostics.causes.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn
-from autopilot.diagnostics.step_capture import Cause, StepCapture
 from autopilot.diagnostics.trace import Trace
 from autopilot.errors import AutopilotError
 from autopilot.records import to_plain
 from autopilot.redact import redact
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.serialization import replacing
+
+MAX_BATCH_BYTES = 64 * 2**20
+MAX_BATCH_FILES = 5
 
 TRACE_STEPS = 200
 MAX_TRACES = 3  # hooks slow a step, so a rare fault must not keep them on for the whole run
@@ -39,9 +45,8 @@ _BATCH_SAVING_DETECTORS = ("nan", "gradient_explosion", "loss_spike")
 class Diagnoser:
     """Finds the cause behind a decision. It costs nothing until asked, and changes nothing."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, run_dir: Path) -> None:
-        self._model = model
-        self._optimizer = optimizer
+    def __init__(self, objects: TrainingObjects, run_dir: Path) -> None:
+        self._objects = objects
         self._run_dir = Path(run_dir)
         self._trace: Trace | None = None
         self._trace_until = 0
@@ -72,9 +77,14 @@ class Diagnoser:
         `loss` is the step's own, where it is known.
         """
         capture = StepCapture(
-            self._model, self._optimizer, batch, grad_scale or 1.0, norms_before_clip or {}
+            self._objects.outer,
+            self._objects.optimizer,
+            batch,
+            self._objects.backend,
+            grad_scale=grad_scale or 1.0,
+            norms_before_clip=norms_before_clip or {},
+            reported_loss=loss,
         )
-        capture.reported_loss = loss
         notes: dict[str, Any] = {}
         if loss_fn is not None and detector != "oom":  # that batch has just failed to fit
             try:
@@ -87,7 +97,7 @@ class Diagnoser:
         cause = explainer(capture) or magnitudes.overview(capture)
         if batch is not None and detector in _BATCH_SAVING_DETECTORS:
             try:
-                notes["batch_file"] = str(save_batch(self._run_dir, step, batch, rng_state))
+                notes["batch_file"] = str(_save_batch(self._run_dir, step, batch, rng_state))
             except (AutopilotError, OSError, RuntimeError) as error:
                 notes["batch_not_saved"] = str(error)[:300]
         if loss_fn is None and detector in _TRACED_DETECTORS:
@@ -125,8 +135,8 @@ class Diagnoser:
             )
             cause.advice = known.advice
             return
-        if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._model):
-            self._trace = Trace(self._model)
+        if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._objects.outer):
+            self._trace = Trace(self._objects.outer)
             self._trace.follow_backward_calls()
             self._trace_until = step + TRACE_STEPS
             self._traces += 1
@@ -134,3 +144,45 @@ class Diagnoser:
             cause.details["watching_until"] = self._trace_until
         else:
             cause.advice.append("With pilot.step, the batch is run again to name the source.")
+
+
+def _save_batch(run_dir: Path, step: int, batch: Any, rng_state: Tensor | None) -> Path:
+    """Writes a file that loads with `weights_only=True`, or raises with the reason not to."""
+    folder = run_dir / "batches"
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = f"-rank-{torch.distributed.get_rank()}" if distributed else ""
+    path = folder / f"step-{step}{rank}.pt"
+    if not path.exists() and len(list(folder.glob(f"step-*{rank}.pt"))) >= MAX_BATCH_FILES:
+        raise AutopilotError(f"{MAX_BATCH_FILES} batches are saved already")
+    _check_size(sum(t.nbytes for _, t in named_tensors(batch) if t.layout == torch.strided))
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        torch.save({"step": step, "batch": _plain(batch), "rng_state": rng_state}, draft)
+        _check_size(draft.stat().st_size)
+    return path
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BATCH_BYTES:
+        raise AutopilotError(
+            f"it takes {size / 2**20:.0f} MiB, over {MAX_BATCH_BYTES / 2**20:.0f} MiB"
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        for _, tensor in named_tensors(value):
+            # A copy, since saving a view would save the whole data set behind it.
+            saved = tensor.detach().to("cpu", copy=True)
+            return saved.as_subclass(Tensor) if saved.layout == torch.strided else saved
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    parts = children(value)
+    if parts is None:
+        return f"<{type(value).__name__}>"
+    if isinstance(value, list | tuple) and not isinstance(value, Mapping):
+        items = [_plain(part) for part in parts.values()]
+        return items if isinstance(value, list) else tuple(items)
+    return {k if type(k) in (str, int) else str(k): _plain(part) for k, part in parts.items()}

@@ -8,10 +8,17 @@ from typing import Any
 from torch import nn
 
 from autopilot._torch import private
-from autopilot.diagnostics.dead_units import MIN_ROWS
-from autopilot.diagnostics.module_names import CONVOLUTIONS, ROOT, display_name, layer_of
-from autopilot.diagnostics.non_finite import LOWER_RATE, explain_non_finite
-from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
+from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.causes import LOWER_RATE, Cause
+from autopilot.diagnostics.causes.non_finite import explain_non_finite
+from autopilot.diagnostics.layers import (
+    CONVOLUTIONS,
+    MIN_ROWS,
+    ROOT,
+    display_name,
+    join_names,
+    layer_of,
+)
 
 MAX_LAYERS_SHOWN = 5
 LARGE_INPUT = 100.0
@@ -101,7 +108,7 @@ def explain_growth(capture: StepCapture) -> Cause:
     if cause:
         cause.summary = f"{cause.summary}; {largest}."
     else:
-        examined = "weights and inputs" if capture.inputs or capture.forward else "weights"
+        examined = "weights and inputs" if capture.input_peaks or capture.forward else "weights"
         summary = f"The cause is unknown: the {examined} are of ordinary size, and {largest}."
         cause = Cause(summary, [], conclusive=bool(capture.events))
         if isinstance(capture.modules.get(top.name), nn.RNNBase | nn.RNNCellBase):
@@ -111,10 +118,7 @@ def explain_growth(capture: StepCapture) -> Cause:
 
 
 def _large_input(capture: StepCapture) -> Cause | None:
-    peaks = {name: stats.peak for name, stats in capture.inputs.items()}
-    if capture.batch is None:
-        peaks = {e.worst: e.peak for e in capture.forward[:1] if e.place == "input"}
-    peaks = {name: peak for name, peak in peaks.items() if "mask" not in name}
+    peaks = capture.input_peaks
     name = max(peaks, key=peaks.__getitem__, default=None)
     if name is None or peaks[name] < LARGE_INPUT:
         return None
@@ -264,7 +268,7 @@ def explain_dead_units(capture: StepCapture) -> Cause | None:
     shares = {
         name: float((grad.flatten(1) == 0).all(1).float().mean())
         for name, key in _linear_weights(capture).items()
-        if (grad := capture.parameters[key].grad) is not None and not private.is_dtensor(grad)
+        if (grad := capture.live_gradient(key)) is not None and not private.is_dtensor(grad)
     }
     name = max(shares, key=shares.__getitem__, default=None)
     if name is None or shares[name] < 0.25:
@@ -293,11 +297,7 @@ def overview(capture: StepCapture) -> Cause:
     looks = (_large_weights, _large_input, _dead, _saturated)
     cause = next(filter(None, (look(capture) for look in looks)), None)
     if cause:
-        cause.summary = f"{summary}; {_uncapitalised(cause.summary)}."
+        cause.summary = f"{summary}; {cause.summary[:1].lower()}{cause.summary[1:]}."
     cause = cause or Cause(f"{summary}.", [])
     cause.details |= _details(layers)
     return cause
-
-
-def _uncapitalised(text: str) -> str:
-    return text[:1].lower() + text[1:]

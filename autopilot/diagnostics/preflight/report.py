@@ -1,13 +1,16 @@
-"""The report that preflight returns."""
+"""The report that preflight returns, and its lines."""
 
 import textwrap
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from autopilot.diagnostics.table import WIDTH, blank_control_characters
-from autopilot.views.wording import plural
+from autopilot.mistakes.base import Measurement
+from autopilot.redact import printable, redact
+from autopilot.views.wording import plural, sentence
 
 Status = Literal["ok", "warning", "failed", "skipped"]
+_WIDTH = 80
 _MARKS: dict[Status, str] = {"ok": "ok", "warning": "warn", "failed": "FAIL", "skipped": "skip"}
 
 
@@ -59,9 +62,21 @@ class PreflightReport:
 
 def _wrap(text: str, head: str) -> list[str]:
     return textwrap.wrap(
-        blank_control_characters(text),
-        WIDTH,
+        printable(text),
+        _WIDTH,
         initial_indent=head,
         subsequent_indent=" " * len(head),
         break_on_hyphens=False,
     )
+
+
+def describe(error: Exception) -> str:
+    """The first line of an error, as a sentence."""
+    return redact(f"{type(error).__name__}: {error}").split("\n")[0][:300].rstrip(".") + "."
+
+
+def failures(name: str, measurements: Iterable[Measurement | None]) -> Iterator[Check]:
+    """Yields a failed check for each of the measurements that shows a mistake."""
+    for measured in measurements:
+        if measured and (mistake := measured.mistake()):
+            yield Check(name, "failed", sentence(mistake.message), mistake.fix)

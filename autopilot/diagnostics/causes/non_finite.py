@@ -6,14 +6,15 @@ from itertools import compress
 from torch import Tensor, nn
 
 from autopilot._torch.tensors import named_tensors
-from autopilot.diagnostics.module_names import ROOT, display_name, layer_of, named_buffers
-from autopilot.diagnostics.step_capture import Cause, StepCapture, join_names
+from autopilot._torch.wrappers import buffers_by_name
+from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.causes import LOWER_RATE, Cause
+from autopilot.diagnostics.layers import ROOT, display_name, join_names, layer_of
 from autopilot.diagnostics.tensor_stats import count_all_non_finite, count_non_finite
 from autopilot.diagnostics.trace import TraceEvent, first_non_finite
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6
-LOWER_RATE = "Lower the learning rate, lengthen the warm-up, or use a tighter clip_norm."
 CLEAN_DATA = (
     "Find the sample in the data set and repair or drop it; look for missing values, and for a "
     "log of zero or a division by a zero deviation in the preprocessing."
@@ -52,7 +53,7 @@ def explain_non_finite(capture: StepCapture) -> Cause:
 
 def _bad_state(capture: StepCapture) -> dict[str, str]:
     """For each parameter whose optimizer state is non-finite, the first such entry."""
-    state = capture.optimizer.state if capture.optimizer else {}
+    state = capture.backend.optimizer_state if capture.backend else capture.optimizer.state
     tensors = {
         (name, key): value
         for name, parameter in capture.parameters.items()
@@ -146,11 +147,7 @@ def _batch(capture: StepCapture) -> Cause | None:
 
 
 def _huge_input(capture: StepCapture) -> Cause | None:
-    peaks = {name: stats.peak for name, stats in capture.inputs.items() if "mask" not in name}
-    if not peaks and capture.forward and "mask" not in capture.forward[0].worst:
-        first = capture.forward[0]
-        peaks = {first.worst: first.peak} if first.place == "input" else {}
-    for name, peak in peaks.items():
+    for name, peak in capture.input_peaks.items():
         if peak >= HUGE_INPUT:
             summary = f"The batch is finite but huge: {name} reaches {peak:.3g} and overflows."
             advice = "Normalise or clip it, and look for a placeholder for missing values."
@@ -274,7 +271,7 @@ def _gradients(capture: StepCapture) -> Cause | None:
         "The weights are finite and every layer's gradient is non-finite, so the fault is in "
         "the batch, the forward pass or the loss."
     )
-    for name, buffer in named_buffers(capture.model).items():
+    for name, buffer in buffers_by_name(capture.modules).items():
         if _keeps_statistics(capture.modules.get(layer_of(name))) and count_non_finite(buffer):
             summary = (
                 f"The weights are finite, but non-finite values reached "
@@ -290,7 +287,7 @@ def _keeps_statistics(module: nn.Module | None) -> bool:
 
 
 def _buffers(capture: StepCapture, within: str | None = None) -> Cause | None:
-    for name, buffer in named_buffers(capture.model).items():
+    for name, buffer in buffers_by_name(capture.modules).items():
         owner = name.rpartition(".")[0]
         if within in (None, owner) and count_non_finite(buffer):
             advice = f"Look at the code that fills {name}."
