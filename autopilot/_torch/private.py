@@ -193,10 +193,6 @@ def has_compiled() -> bool:
     return bool(dynamo and dynamo.counters.get("frames"))
 
 
-# The function, by module and name, in which a strict export first looks for forward hooks.
-EXPORT_ENTRY = ("torch._dynamo.convert_frame", "get_traced_fn")
-
-
 def never_compile(function: Function) -> Function:
     """Has `torch.compile` leave this function's own frame alone, at no cost to each call."""
     from torch._dynamo.eval_frame import skip_code

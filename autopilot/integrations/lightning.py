@@ -2,17 +2,28 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from autopilot._torch.patching import Patch
+from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
-from autopilot.integrations import _lightning_compat as compat
-from autopilot.integrations._averages import SwaState
-from autopilot.integrations._fit import Fit, RunDir, patched, session_options, unserved
-from autopilot.integrations._state_objects import load_states, read_states
+from autopilot.errors import AutopilotError
+from autopilot.integrations import lightning_private as private
+from autopilot.integrations.fit import (
+    Fit,
+    Opening,
+    RunDir,
+    load_states,
+    read_states,
+    run_options,
+    unserved,
+)
+from autopilot.loop.hooks import listeners_of
 from autopilot.loop.signals import Terminated
 from autopilot.loop.splitting import Weight
 from autopilot.pilot import Pilot
@@ -78,7 +89,7 @@ class AutopilotCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         objects = _training_objects(trainer, pl_module, self._state)
         automatic = pl_module.automatic_optimization
-        options = session_options(
+        options = run_options(
             self._run_dir,
             self._resumed,
             trainer.estimated_stepping_batches - trainer.global_step // len(trainer.optimizers),
@@ -88,17 +99,22 @@ class AutopilotCallback(Callback):
         clip_norm = _plain_clip_norm(trainer, pl_module)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
         if clip_norm:
-            fit.patch(trainer, "gradient_clip_val", None)
+            fit.patch(trainer, "gradient_clip_val", lambda _: None, "its clip may hide explosions")
         if automatic:  # no callback hook spans the forward and the backward pass
-            loop = compat.optimization_loop(trainer)
-            make = getattr(loop, compat.MAKE_CLOSURE)
             fit.patch(
-                loop, compat.MAKE_CLOSURE, partial(_closure, fit, trainer, self._weight, make)
+                private.optimization_loop(trainer),
+                private.MAKE_CLOSURE,
+                lambda make: partial(_closure, fit, trainer, self._weight, make),
+                "a batch can be neither split when memory runs out nor tested on a snapshot",
             )
         elif len(trainer.optimizers) == 1:  # several may each have a loss, which `backward` tells
             # `on_before_backward` gets the loss only after the scaler has multiplied it.
-            backward = partial(_manual_backward, fit, trainer.strategy.backward)
-            fit.patch(trainer.strategy, "backward", backward)
+            fit.patch(
+                trainer.strategy,
+                "backward",
+                lambda backward: partial(_manual_backward, fit, backward),
+                "the loss of manual optimization may go unseen",
+            )
         self._stop_if_told(trainer)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -110,7 +126,7 @@ class AutopilotCallback(Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:  # there is none yet during the sanity check
-            self._fit.report_validation(compat.metrics_of_this_stage(trainer))
+            self._fit.report_validation(private.metrics_of_this_stage(trainer))
             self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -118,7 +134,7 @@ class AutopilotCallback(Callback):
         self._close(trainer, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        exceptions = compat.package_module(trainer, "utilities.exceptions")
+        exceptions = private.package_module(trainer, "utilities.exceptions")
         signalled = isinstance(exception, exceptions.SIGTERMException)  # an exit with status 0
         self._close(trainer, Terminated() if signalled else exception)
 
@@ -137,8 +153,9 @@ class AutopilotCallback(Callback):
         if self._fit and self._fit.open and self._fit.must_stop():
             trainer.should_stop = True
             # A stop is final, and Lightning would train on until these are met.
-            self._fit.patch(trainer.fit_loop, "min_epochs", 0)
-            self._fit.patch(trainer.fit_loop.epoch_loop, "min_steps", None)
+            loop, loses = trainer.fit_loop, "a stop may come late"
+            self._fit.patch(loop, "min_epochs", lambda _: 0, loses)
+            self._fit.patch(loop.epoch_loop, "min_steps", lambda _: None, loses)
 
     def _close(self, trainer: Any, error: BaseException | None) -> None:
         if not self._fit:
@@ -149,8 +166,86 @@ class AutopilotCallback(Callback):
         self._fit.close(error)
 
 
+class LaunchedCallback(AutopilotCallback):
+    """The callback that `autopilot run` adds, which never ends the script with a refusal.
+
+    A set-up that it cannot serve trains unprotected, and it stands aside for a script's own pilot.
+    """
+
+    def __init__(self, config: ConfigSource, run_dir: RunDir, opening: Opening) -> None:
+        super().__init__(config, run_dir)
+        self._opening = opening
+        self._refusal: AutopilotError | None = None
+
+    @property
+    def fit(self) -> Fit | None:
+        return self._fit
+
+    @property
+    def state_key(self) -> str:
+        return AutopilotCallback.__qualname__  # so that either resumes the other's checkpoints
+
+    @contextlib.contextmanager
+    def added_to(self, trainer: Any) -> Iterator[None]:
+        if not any(isinstance(each, AutopilotCallback) for each in trainer.callbacks):
+            checkpoint = private.package_module(trainer, "callbacks").Checkpoint  # these stay last
+            place = sum(not isinstance(each, checkpoint) for each in trainer.callbacks)
+            trainer.callbacks.insert(place, self)
+        try:
+            yield
+        finally:
+            trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._refusal = None
+        try:
+            super().setup(trainer, pl_module, stage)
+        except AutopilotError as error:
+            self._refusal = error
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._refusal is None and _is_guarded_by_script(trainer):
+            return
+        with self._opening(self, "Lightning", trainer.optimizers):
+            if self._refusal is not None:
+                raise self._refusal
+            super().on_train_start(trainer, pl_module)
+
+
+def _is_guarded_by_script(trainer: Any) -> bool:
+    """A module may add the callback in `configure_callbacks`, or wrap its own optimizer."""
+    callbacks = sum(isinstance(callback, AutopilotCallback) for callback in trainer.callbacks)
+    return callbacks > 1 or any(listeners_of(optimizer_chain(o)[-1]) for o in trainer.optimizers)
+
+
+class SwaState:
+    """The average and the count of Lightning's `StochasticWeightAveraging`, as one state object."""
+
+    def __init__(self, callback: Any, average: nn.Module, model: nn.Module) -> None:
+        self._callback, self._average, self._model = callback, average, model
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self._average.state_dict(), "count": self._callback.n_averaged}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it after the model's weights have been restored."""
+        count = self._callback.n_averaged
+        if count is None or state["count"] is not None:
+            self._average.load_state_dict(state["average"])
+            if count is not None:
+                count.copy_(state["count"])
+            return
+        # Averaging began after the snapshot, and may be over. It would leave the initial weights.
+        self._average.load_state_dict(self._model.state_dict())
+        count.fill_(1)
+
+
 def _refuse_unserved_strategy(trainer: Any) -> None:
-    strategies, name = compat.package_module(trainer, "strategies"), type(trainer.strategy).__name__
+    strategies, name = (
+        private.package_module(trainer, "strategies"),
+        type(trainer.strategy).__name__,
+    )
     if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) or "XLA" in name:
         raise unserved(name, "it reduces and applies the gradients out of autopilot's sight")
     if isinstance(trainer.strategy, strategies.FSDPStrategy):
@@ -164,18 +259,18 @@ def _training_objects(trainer: Any, module: Any, state: Any) -> TrainingObjects:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     objects = TrainingObjects.of(trainer.model, trainer.optimizers, schedulers, scaler, state)
     objects.norm_by_group = True
-    swa = compat.package_module(trainer, "callbacks").StochasticWeightAveraging
+    swa = private.package_module(trainer, "callbacks").StochasticWeightAveraging
     for callback in trainer.callbacks:
         if isinstance(callback, swa):
-            average = SwaState(callback, compat.swa_average(callback), module)
+            average = SwaState(callback, private.swa_average(callback), module)
             objects.state[type(callback).__name__] = average
     return objects
 
 
 def _plain_clip_norm(trainer: Any, module: Any) -> float | None:
     """The Trainer's clip. It is None where that is by value, or the module does its own."""
-    base = compat.package_module(trainer, "core").LightningModule
-    is_overridden = compat.package_module(trainer, "utilities.model_helpers").is_overridden
+    base = private.package_module(trainer, "core").LightningModule
+    is_overridden = private.package_module(trainer, "utilities.model_helpers").is_overridden
     own = is_overridden("configure_gradient_clipping", module, base)
     by_norm = trainer.gradient_clip_algorithm in (None, "norm")
     return max(trainer.gradient_clip_val or 0, 0) if by_norm and not own else None
@@ -184,10 +279,10 @@ def _plain_clip_norm(trainer: Any, module: Any) -> float | None:
 def _tracker_runs(trainer: Any) -> dict[str, Any]:
     """The MLflow and W&B runs that the trainer's loggers have opened."""
     runs: dict[str, Any] = {}
-    loggers = compat.package_module(trainer, "loggers")
+    loggers = private.package_module(trainer, "loggers")
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if isinstance(logger, loggers.MLFlowLogger):
-            runs.setdefault("mlflow_run", (compat.tracking_uri(logger), logger.run_id))
+            runs.setdefault("mlflow_run", (private.tracking_uri(logger), logger.run_id))
         elif isinstance(logger, loggers.WandbLogger):
             runs.setdefault("wandb_run", logger.experiment)
     return runs
@@ -203,7 +298,7 @@ def _closure(
     batch_idx: int,
 ) -> Any:
     """A closure that runs Lightning's own on the batch, or on each micro-batch of it."""
-    closure_class, result_class = compat.closure_classes(trainer)
+    closure_class, result_class = private.closure_classes(trainer)
     batch = kwargs.get("batch")
     rest = [value for name, value in kwargs.items() if name != "batch"]
     extra: dict[str, Any] = {}
@@ -214,9 +309,9 @@ def _closure(
         arguments = kwargs if part is batch else OrderedDict(kwargs, batch=part)
         closure = make(arguments, optimizer, batch_idx)
         if zeroed:
-            compat.skip_zero_grad(closure)
+            private.skip_zero_grad(closure)
         if share != 1:
-            compat.scale_backward(closure, share)
+            private.scale_backward(closure, share)
         result = closure.closure()
         zeroed = True
         extra.update(result.extra)
@@ -230,7 +325,7 @@ def _closure(
         loss = fit.micro_batcher.run(batch, run_part, forward, weight, obstacle)
         fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
-            logged = compat.metrics_of_this_stage(trainer)
+            logged = private.metrics_of_this_stage(trainer)
             fit.add_metrics({name: logged[name] for name in wanted if name in logged})
         return result_class(loss, extra=extra)
 
@@ -240,20 +335,20 @@ def _closure(
 def _forward(trainer: Any, rest: list[Any], part: Any, share: float) -> Tensor | None:
     """The loss of `training_step` for a measurement. Nothing is logged, and no hook is called."""
     with contextlib.ExitStack() as undo:
-        base = compat.package_module(trainer, "core").LightningModule
+        base = private.package_module(trainer, "core").LightningModule
         for module in trainer.lightning_module.modules():
             if isinstance(module, base):
-                undo.enter_context(patched(module, "log", _ignore))
-                undo.enter_context(patched(module, "log_dict", _ignore))
+                undo.enter_context(Patch(module, "log", _silenced))
+                undo.enter_context(Patch(module, "log_dict", _silenced))
         for logger in trainer.loggers:
-            undo.enter_context(patched(logger, "log_metrics", _ignore))
+            undo.enter_context(Patch(logger, "log_metrics", _silenced))
         output = trainer.strategy.training_step(part, *rest)
     loss: Tensor | None = output["loss"] if isinstance(output, Mapping) else output
     return None if loss is None else loss * share
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass
+def _silenced(log: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args, **kwargs: None
 
 
 def _manual_backward(

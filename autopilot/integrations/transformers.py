@@ -1,9 +1,10 @@
 """The callback for the Hugging Face Trainer: `Trainer(..., callbacks=[AutopilotCallback()])`."""
 
-import inspect
+import contextlib
 import re
+import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,23 @@ except ModuleNotFoundError as missing:
     raise
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from autopilot._torch.patching import Patch
+from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
+from autopilot.diagnostics.sandbox import preserve_contents
 from autopilot.errors import AutopilotError
-from autopilot.integrations import _transformers_compat as compat
-from autopilot.integrations._fit import Fit, RunDir, session_options, unserved
-from autopilot.integrations._state_objects import load_states, read_states
-from autopilot.integrations._transformers_batches import TrainingStep
+from autopilot.integrations import transformers_private as private
+from autopilot.integrations.fit import (
+    Fit,
+    Opening,
+    RunDir,
+    load_states,
+    read_states,
+    run_options,
+    unserved,
+)
+from autopilot.loop.hooks import listeners_of
+from autopilot.loop.splitting import count_rows
 from autopilot.pilot import Pilot
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file, save_file
@@ -35,6 +47,8 @@ __all__ = ["AutopilotCallback"]
 _STATE_KEY = "autopilot"
 _OBJECTS_FILE = "autopilot_state.pt"  # in each of the Trainer's checkpoints
 _TIMINGS = re.compile(r"epoch|num_input_tokens_seen|.*_(runtime|per_second|preparation_time)")
+# The classes whose step is known to depend on its batch alone.
+_PLAIN_STEPS = ("transformers.trainer.Trainer", "trl.trainer.sft_trainer.SFTTrainer")
 _OOM_ADVICE = (
     "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor, "
     "or, if it struck in evaluation, lower per_device_eval_batch_size."
@@ -84,16 +98,14 @@ class AutopilotCallback(TrainerCallback):
         )
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
-        options = session_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
-        own_clip = _overrides(trainer, compat.CLIP_GRAD_NORM)
+        options = run_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
+        own_clip = _overrides(trainer, private.CLIP_GRAD_NORM)
         clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
-        # The Trainer's events carry no loss, batch or error, and come after its clip.
-        fit.patch(trainer, "training_step", TrainingStep(fit, trainer, self._split_batches))
-        for name, wrapper in _METHOD_WRAPPERS.items():
-            fit.patch(trainer, name, partial(wrapper, fit, trainer, getattr(trainer, name)))
+        _patch_trainer(fit, trainer, self._split_batches)
         if not own_clip:
-            fit.patch(trainer, compat.CLIP_GRAD_NORM, partial(_unclipped_norm, trainer, objects))
+            norm = partial(_unclipped_norm, trainer, objects)
+            fit.patch(trainer, private.CLIP_GRAD_NORM, lambda _: norm, "its clip hides explosions")
         self._stop_if_told(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -132,13 +144,45 @@ class AutopilotCallback(TrainerCallback):
             self._fit.close()
 
 
+class LaunchedCallback(AutopilotCallback):
+    """The callback that `autopilot run` adds, which never ends the script with a refusal.
+
+    A set-up that it cannot serve trains unprotected, and it stands aside for a script's own pilot.
+    """
+
+    def __init__(self, config: ConfigSource, run_dir: RunDir, opening: Opening) -> None:
+        super().__init__(config, run_dir)
+        self._opening = opening
+
+    @property
+    def fit(self) -> Fit | None:
+        return self._fit
+
+    @contextlib.contextmanager
+    def added_to(self, trainer: Any) -> Iterator[None]:
+        if any(isinstance(each, AutopilotCallback) for each in trainer.callback_handler.callbacks):
+            yield
+            return
+        trainer.add_callback(self)
+        try:
+            yield
+        finally:
+            trainer.remove_callback(LaunchedCallback)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()  # of an earlier attempt, as under auto_find_batch_size
+        self._fit = None
+        optimizer = optimizer_chain(kwargs["optimizer"])[-1]
+        if not listeners_of(optimizer):
+            with self._opening(self, "the Trainer", [optimizer]):
+                super().on_train_begin(args, state, control, **kwargs)
+
+
 def _calling_trainer() -> Any:
     """The Trainer up the stack. It gives its callbacks everything but itself."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if isinstance(trainer := frame.f_locals.get("self"), Trainer):
             return trainer
-        frame = frame.f_back
     raise AutopilotError("this AutopilotCallback works only inside transformers.Trainer.train()")
 
 
@@ -153,7 +197,7 @@ def _overrides(trainer: Any, method: str) -> bool:
 
 def _resumed_folder() -> Path | None:
     """The checkpoint that the calling Trainer has resumed, of which it tells no callback."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         folder = frame.f_locals.get("resume_from_checkpoint")
         if isinstance(frame.f_locals.get("self"), Trainer) and isinstance(folder, str | Path):
             return Path(folder)
@@ -161,7 +205,7 @@ def _resumed_folder() -> Path | None:
 
 
 def _refuse_unserved(trainer: Any) -> None:
-    compat.require_known_trainer(trainer)
+    private.require_known_trainer(trainer)
     accelerator = trainer.accelerator
     kind = accelerator.distributed_type.value
     if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
@@ -178,7 +222,7 @@ def _open_tracker_runs(trainer: Any) -> None:
 
     trackers: tuple[type[Any], ...] = (MLflowCallback, WandbCallback)
     for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, trackers) and not compat.has_started_run(callback):
+        if isinstance(callback, trackers) and not private.has_started_run(callback):
             callback.setup(trainer.args, trainer.state, trainer.model)
 
 
@@ -194,40 +238,123 @@ def _unclipped_norm(trainer: Any, objects: TrainingObjects, model: Any) -> Tenso
     return torch.nn.utils.get_total_norm(grads)
 
 
-def _get_batch_samples(fit: Fit, trainer: Any, get: Callable[..., Any], *a: Any, **k: Any) -> Any:
-    # The Trainer looks at its stop flag only after an update, even when it resumes a stopped run.
-    return ([], None) if fit.pilot.should_stop else get(*a, **k)
+def _patch_trainer(fit: Fit, trainer: Any, split_batches: bool) -> None:
+    """The Trainer's events carry no loss, batch or error, so its methods are wrapped."""
 
+    def get_batches(get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The Trainer looks at its stop flag only after an update, even in a resumed, stopped run.
+        return ([], None) if fit.pilot.should_stop else get(*args, **kwargs)
 
-def _close_on_error(fit: Fit, trainer: Any, work: Callable[..., Any], *a: Any, **k: Any) -> Any:
-    try:
-        return work(*a, **k)
-    except BaseException as error:
-        fit.close(error)
-        raise
-
-
-def _save_checkpoint(fit: Fit, trainer: Any, save: Callable[..., Any], *a: Any, **k: Any) -> Any:
-    with fit.pilot.long_phase():
-        trainer.state.stateful_callbacks[_STATE_KEY] = fit.state()
+    def close_on_error(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return save(*a, **k)
-        finally:
-            del trainer.state.stateful_callbacks[_STATE_KEY]
+            return work(*args, **kwargs)
+        except BaseException as error:
+            fit.close(error)
+            raise
+
+    def save_with_state(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with fit.pilot.long_phase():
+            trainer.state.stateful_callbacks[_STATE_KEY] = fit.state()
+            try:
+                return save(*args, **kwargs)
+            finally:
+                del trainer.state.stateful_callbacks[_STATE_KEY]
+
+    def close_first(finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The trackers' callbacks hear of the end before this one does, and end their runs.
+        _must_stop(fit, trainer.state)
+        fit.close()
+        return finalize(*args, **kwargs)
+
+    def around(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
+        return lambda method: partial(stand_in, method)
+
+    step = partial(TrainingStep, fit, trainer, split_batches)
+    fit.patch(trainer, "training_step", step, "a batch can be neither split nor tested")
+    fit.patch(trainer, "get_batch_samples", around(get_batches), "a stop may come an update late")
+    fit.patch(trainer, private.RUN_EPOCH, around(close_on_error), "an error ends no run")
+    fit.patch(trainer, private.EVALUATE, around(close_on_error), "an error ends no run")
+    fit.patch(trainer, private.SAVE_CHECKPOINT, around(save_with_state), "no run can be resumed")
+    fit.patch(trainer, private.FINALIZE_TRAINING, around(close_first), "trackers miss the end")
 
 
-def _close_first(fit: Fit, trainer: Any, finalize: Callable[..., Any], *a: Any, **k: Any) -> Any:
-    # The trackers' callbacks hear of the end before this one does, and end their runs.
-    _must_stop(fit, trainer.state)
-    fit.close()
-    return finalize(*a, **k)
+class TrainingStep:
+    """Stands in for `trainer.training_step`, to see each loss and to retry on a lack of memory."""
+
+    def __init__(
+        self, fit: Fit, trainer: Any, split_batches: bool, step: Callable[..., Tensor]
+    ) -> None:
+        self._fit, self._trainer, self._step = fit, trainer, step
+        self._forbidden = split_batches is False
+        # A trainer with a step of its own may generate, or buffer its batches, as TRL's GRPO does.
+        self._repeatable = not _has_own_step(trainer)
+
+    def __call__(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        trainer = self._trainer
+        run_part = partial(self._run_part, model, num_items_in_batch)
+        weight = partial(_counted_items, trainer)
+        batcher, obstacle = self._fit.micro_batcher, self._obstacle(inputs)
+        forward = partial(self._forward, model, num_items_in_batch)
+        if self._repeatable:
+            batcher.offer(inputs, forward, weight, obstacle)
+        loss = batcher.run(inputs, run_part, forward, weight, obstacle)
+        assert loss is not None
+        self._fit.report_batch(inputs, loss * trainer.current_gradient_accumulation_steps)
+        return loss
+
+    def _run_part(self, model: Any, items: Any, part: Any, share: float) -> Tensor:
+        if share == 1:
+            return self._step(model, part, items)
+
+        # A loss may be a sum over the update's item count, or ignore that count and be a mean.
+        # Taking the share of both the count and the loss is right for either.
+        def weighted(backward: Callable[..., None]) -> Callable[..., None]:
+            return lambda loss, **kwargs: backward(loss * share, **kwargs)
+
+        with Patch(self._trainer.accelerator, "backward", weighted):
+            return self._step(model, part, None if items is None else items * share) * share
+
+    def _forward(self, model: Any, items: Any, part: Any, share: float) -> Tensor:
+        """The loss for a measurement. What `compute_loss` counts on the trainer is put back."""
+        trainer = self._trainer
+        with_graph: list[Tensor] = []  # the step returns its loss detached
+
+        def keep_loss(loss: Tensor, **kwargs: Any) -> None:
+            with_graph.append(loss)
+
+        with contextlib.ExitStack() as undo:
+            preserve_contents([trainer, trainer.state, trainer.control], undo)
+            undo.enter_context(Patch(trainer.accelerator, "backward", lambda _: keep_loss))
+            undo.enter_context(Patch(trainer, "log", lambda _: lambda *args, **kwargs: None))
+            returned = self._run_part(model, items, part, share)
+        steps: int = trainer.current_gradient_accumulation_steps
+        return (torch.stack(with_graph).sum() if with_graph else returned) * steps
+
+    def _obstacle(self, inputs: Any) -> str | None:
+        """Why this batch must not be split, in words."""
+        if self._forbidden:
+            return "The callback has split_batches=False."
+        if not isinstance(inputs, Mapping):
+            return "This Trainer's batch is not a mapping."
+        return None
 
 
-# Each is called with the fit, the trainer and the method that it wraps, then the arguments.
-_METHOD_WRAPPERS: dict[str, Callable[..., Any]] = {
-    "get_batch_samples": _get_batch_samples,
-    compat.RUN_EPOCH: _close_on_error,
-    compat.EVALUATE: _close_on_error,
-    compat.SAVE_CHECKPOINT: _save_checkpoint,
-    compat.FINALIZE_TRAINING: _close_first,
-}
+def _has_own_step(trainer: Any) -> bool:
+    """Whether the trainer prepares or runs a batch with code from neither of the known classes."""
+    owners = [
+        k for k in type(trainer).__mro__ if f"{k.__module__}.{k.__name__}" not in _PLAIN_STEPS
+    ]
+    methods = ("training_step", private.PREPARE_INPUTS)
+    return any(method in vars(owner) for owner in (trainer, *owners) for method in methods)
+
+
+def _counted_items(trainer: Any, part: Any) -> Any:
+    """The number of items that the loss is a mean over: the labels that count, or else the rows."""
+    labels = part.get("shift_labels", part.get("labels"))
+    if not isinstance(labels, Tensor):
+        return count_rows(part)
+    model = trainer.model
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if generates and not model.config.is_encoder_decoder and "shift_labels" not in part:
+        labels = labels[..., 1:]  # a causal model predicts all but the first
+    return labels.ne(-100).sum()

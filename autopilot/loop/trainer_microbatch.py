@@ -44,6 +44,9 @@ class TrainerMicroBatcher:
         self._updates, self._controller, self._advice = updates, updates.controller, advice
         self._planner = SplitPlanner(updates.objects, updates.recorder.warn)
         self._begun_at = -1  # the step count when a gradient was last added
+        self.has_advised = (
+            False  # the latest batch ran out of memory, and its error says what to do
+        )
 
     def run(
         self,
@@ -60,7 +63,7 @@ class TrainerMicroBatcher:
         """
         controller = self._controller
         obstacle = _ON_RANKS if self._updates.ranks.size > 1 else obstacle
-        total = None
+        total, self.has_advised = None, False
         waiting: list[tuple[Any, float, _Served]] = [(batch, 1.0, {})]
         while waiting:
             part, share, served = waiting.pop()
@@ -122,6 +125,7 @@ class TrainerMicroBatcher:
         if controller.stop_reason is not None or why or controller.micro_batch == before:
             why = why or f"No policy halves the batch. {self._advice}"
             error.args = (f"{error}\nautopilot: out of memory. {why}",)
+            self.has_advised = True
             raise error
 
     def _marks(self) -> _Marks:

@@ -6,8 +6,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,64 +13,12 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from autopilot._torch import private
-from autopilot._torch.patching import Patch
+from autopilot._torch.forward_hooks import FORWARD_WATCH
 from autopilot.loop.memory import workers
 from autopilot.redact import redact
 from autopilot.state.memory_limits import host_free
-
-
-class ForwardWatch:
-    """One global forward hook for all the watchdogs of a process.
-
-    Such a hook makes `torch.compile` recompile and a strict `torch.export` fail. So it is never
-    set beside compiled code, and it is removed as soon as an export begins.
-    """
-
-    def __init__(self) -> None:
-        self.passes = 0
-        self._users: set[int] = set()
-        self._hook: Any = None
-        self._patch: Patch | None = None
-        self._lock = threading.RLock()
-
-    def arm(self, user: object) -> None:
-        with self._lock:
-            self._users.add(id(user))
-            if self._hook is None and not private.has_compiled():
-                module, name = private.EXPORT_ENTRY
-                self._patch = self._patch or Patch(import_module(module), name, self._unhooking)
-                self._patch.apply()
-                self._hook = register_module_forward_pre_hook(self._count)
-
-    def disarm(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(id(user))
-            if not self._users:
-                self._remove_hook()
-
-    def _count(self, module: nn.Module, args: Any) -> None:
-        self.passes += 1
-
-    def _unhooking(self, trace: Callable[..., Any]) -> Callable[..., Any]:
-        def unhook_and_trace(*args: Any, **kwargs: Any) -> Any:
-            self._remove_hook()
-            return trace(*args, **kwargs)
-
-        return unhook_and_trace
-
-    def _remove_hook(self) -> None:
-        with self._lock:
-            if self._hook is not None and self._patch is not None:
-                self._hook.remove()
-                self._hook = None
-                self._patch.revert()
-
-
-FORWARD_WATCH = ForwardWatch()
-
 
 _PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
 # Long and silent, but working; or waiting for a person.

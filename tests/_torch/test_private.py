@@ -223,14 +223,6 @@ def test_frames_can_be_kept_from_the_compiler(fresh_compiler):
     assert graphs_under(private.never_compile_below) == []
 
 
-def test_a_strict_export_goes_through_its_entry(monkeypatch, fresh_compiler):
-    module, name = importlib.import_module(private.EXPORT_ENTRY[0]), private.EXPORT_ENTRY[1]
-    entry, calls = getattr(module, name), []
-    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(1) or entry(*a, **k))
-    torch.export.export(nn.Linear(2, 2), (torch.ones(2),), strict=True)
-    assert calls
-
-
 def test_backward_and_clipping_go_through_the_patched_names():
     def recorded(patch, note):
         return patch(lambda entry: lambda *a, **k: seen.append(note(k)) or entry(*a, **k))

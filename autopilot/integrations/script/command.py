@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from autopilot.config.loading import load_config
 from autopilot.errors import AutopilotError
-from autopilot.integrations.script.settings import LaunchSettings
+from autopilot.integrations.script.process import LaunchSettings
 
 _STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
 _CAN_EXEC = os.name == "posix"

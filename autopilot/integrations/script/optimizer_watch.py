@@ -15,11 +15,15 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import optimizer_chain
-from autopilot.integrations.script.bootstrap import notices, settings
-from autopilot.integrations.script.config import LaunchConfig, launch_config
-from autopilot.integrations.script.first_update import FirstUpdate
-from autopilot.integrations.script.opening import open_pilot
-from autopilot.integrations.script.protected_run import MlflowRun, ProtectedRun
+from autopilot.integrations.script.process import notices, settings
+from autopilot.integrations.script.runs import (
+    FirstUpdate,
+    LaunchConfig,
+    MlflowRun,
+    ProtectedRun,
+    launch_config,
+    open_pilot,
+)
 from autopilot.loop import exits
 from autopilot.loop.hooks import listeners_of
 from autopilot.loop.monitor import close_dropped_runs
@@ -235,7 +239,7 @@ class OptimizerWatch:
             self._close_at_exit()
 
     def _close_at_exit(self) -> None:
-        """Registers anew each time, so as to come before the exit hooks of sessions and W&B."""
+        """Registers anew each time, so as to come before the exit hooks of pilots and W&B."""
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
         if self._pid != os.getpid() and multiprocessing.parent_process() is not None:

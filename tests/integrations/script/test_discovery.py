@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from autopilot.config.loading import load_config
-from autopilot.integrations.script.config import launch_config
 from autopilot.integrations.script.discovery import find_model_and_scheduler
-from autopilot.integrations.script.script_metrics import ScriptMetrics
+from autopilot.integrations.script.metrics import ScriptMetrics
+from autopilot.integrations.script.runs import launch_config
 
 
 def test_separate_models_of_one_optimizer_are_gathered_and_a_dropped_scheduler_is_not_found():

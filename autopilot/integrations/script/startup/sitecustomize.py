@@ -18,9 +18,9 @@ def _start_autopilot() -> None:
         assert spec is not None and spec.loader is not None
         sys.modules["autopilot"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["autopilot"])
-    from autopilot.integrations.script import bootstrap
+    from autopilot.integrations.script import hooks
 
-    bootstrap.install()
+    hooks.install()
 
 
 def _run_the_hidden_sitecustomize() -> None:

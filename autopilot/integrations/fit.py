@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autopilot import journal
+from autopilot._torch.patching import Patch
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.config.model import Checkpoints, Config
 from autopilot.errors import AutopilotError
@@ -21,9 +23,14 @@ from autopilot.loop.splitting import count_rows
 from autopilot.loop.trainer_microbatch import TrainerMicroBatcher
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
+from autopilot.state.host_memory import placed_like
 from autopilot.state.objects import TrainingObjects
+from autopilot.state.train_state import follows_data
 
 RunDir = str | os.PathLike[str] | None
+# From `autopilot run`, a context around the opening of a fit. It is given the callback, the
+# trainer's name and the optimizers.
+Opening = Callable[[Any, str, Sequence[Any]], contextlib.AbstractContextManager[None]]
 
 _VALIDATION_LOSS = re.compile(r"((val|valid|validation|eval|dev)[_/.-])?loss(/dataloader_idx_0)?")
 
@@ -68,9 +75,9 @@ class Fit:
     def open(self) -> bool:
         return not self.pilot.closed
 
-    def patch(self, owner: object, name: str, value: object) -> None:
-        """Sets an attribute of one of the trainer's objects until the fit ends."""
-        self._patches.enter_context(patched(owner, name, value))
+    def patch(self, owner: object, name: str, wrapper: Callable[[Any], Any], loses: str) -> None:
+        """Applies a `Patch` to one of the trainer's objects until the fit ends."""
+        self._patches.enter_context(Patch(owner, name, wrapper, loses))
 
     def report_batch(self, batch: Any, loss: Tensor | None) -> None:
         """Reports a training batch and its own loss, which is not divided for accumulation."""
@@ -116,7 +123,7 @@ class Fit:
         return json.dumps(self.pilot.state_dict())
 
     def close(self, error: BaseException | None = None) -> None:
-        if error is not None and is_out_of_memory(error) and "autopilot:" not in str(error):
+        if self.open and error and is_out_of_memory(error) and not self.micro_batcher.has_advised:
             error.add_note(f"autopilot: out of memory. {self._advice}")
         self._patches.close()
         self.pilot.close(error)
@@ -126,7 +133,7 @@ class Fit:
         del self.micro_batcher
 
 
-def session_options(
+def run_options(
     run_dir: RunDir, state: str | None, steps_left: float, oom_advice: str, **tracker_runs: Any
 ) -> RunOptions:
     """The options of a fit. `state` is `Fit.state()` from the checkpoint that was resumed."""
@@ -136,18 +143,6 @@ def session_options(
     return RunOptions(
         run_dir, total_steps=total, saved=saved, tracker_runs=tracker_runs, oom_advice=oom_advice
     )
-
-
-@contextlib.contextmanager
-def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of an instance for a while. It may shadow a method."""
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(own)
 
 
 def without_default_checkpoints(config: Config) -> Config:
@@ -188,3 +183,23 @@ def _run_id(folder: Path) -> str | None:
     with contextlib.suppress(OSError, AutopilotError):
         return getattr(next(journal.read(folder)), "run_id", None)
     return None
+
+
+def read_states(objects: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The state of the objects of `AutopilotCallback(state=...)`, for a trainer's checkpoint."""
+    return {
+        name: item.get_state() if isinstance(item, torch.Generator) else item.state_dict()
+        for name, item in (objects or {}).items()
+    }
+
+
+def load_states(objects: Mapping[str, Any] | None, saved: Mapping[str, Any]) -> None:
+    """An object that the checkpoint has nothing for is left as it is."""
+    for name, item in (objects or {}).items():
+        if name not in saved:
+            continue
+        if isinstance(item, torch.Generator):
+            item.set_state(saved[name].cpu())
+        else:
+            live = None if follows_data(item) else item.state_dict()
+            item.load_state_dict(placed_like(live, saved[name]))

@@ -1,32 +1,151 @@
-"""One run that `autopilot run` has opened, with what it does in place of the script."""
+"""The runs that `autopilot run` opens: their config, their first update, and their upkeep."""
 
 import contextlib
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from autopilot import journal
+from autopilot._torch import loop_hooks, private
 from autopilot._torch.wrappers import parameters_of
+from autopilot.config.loading import load_config
+from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
+from autopilot.config.yaml_file import YamlFile
 from autopilot.errors import AutopilotError
-from autopilot.integrations.script.first_update import FirstUpdate
-from autopilot.integrations.script.script_metrics import ScriptMetrics
+from autopilot.integrations.fit import without_default_checkpoints
+from autopilot.integrations.script.discovery import find_model_and_scheduler
+from autopilot.integrations.script.metrics import ScriptMetrics
+from autopilot.integrations.script.process import rank
+from autopilot.loop.loss_capture import LossCapture
+from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
 from autopilot.records import Unprotected
+from autopilot.state import run_folder
 from autopilot.state.checkpoint_folder import BEST
-from autopilot.state.objects import refuse_unserved
+from autopilot.state.objects import TrainingObjects, refuse_unserved
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
 
 MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
+_MOST_PASSES = 5000  # more than any accumulation, so the optimizer is not in use
+_OOM_ADVICE = "autopilot run cannot split a batch of the script's own loop: lower the batch size."
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
 _LAST_PROTECTED = "last-protected.pt"
+
+
+class LaunchConfig(NamedTuple):
+    """The runs' config, and the trackers whose runs it joins when the script opens them."""
+
+    config: Config
+    trackers: Trackers
+
+
+def launch_config(path: str | None) -> LaunchConfig:
+    """The user's config, with two other defaults. What the file spells out holds.
+
+    Checkpoints and SIGTERM are left to the script, which could not resume from autopilot's. No
+    tracker run is started, since that could race with the script's own first use of the same store.
+    """
+    given = without_default_checkpoints(_as_written(path))
+    tracker = given.tracker.model_copy(update={"auto": False})
+    return LaunchConfig(given.model_copy(update={"tracker": tracker}), given.tracker)
+
+
+def _as_written(path: str | None) -> Config:
+    if path is None:
+        return Config()
+    load_config(path, strict=False)  # for its errors, which name the line
+    file = YamlFile(path)
+    blank = file.blank_keys() if file.data else set()
+    return Config.model_validate({k: v for k, v in (file.data or {}).items() if k not in blank})
+
+
+class FirstUpdate(LossCapture):
+    """Keeps the loss and the clips of the coming update, without keeping the optimizer alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        unknown = nn.Module()  # the capture reads only the optimizer's parameters
+        objects = TrainingObjects(unknown, unknown, None, weakref.proxy(optimizer), None, None, {})
+        super().__init__(objects, warn=lambda _: None)
+        self.clips: list[loop_hooks.ClipCall] = []
+        self._passes_heard = 0
+        self.start(on_backward=lambda: None)
+
+    def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
+        super().after_backward(tensors, gradients)
+        self.clips = []
+        self._passes_heard += 1
+        if self._passes_heard == _MOST_PASSES:
+            self.stop()
+
+    def after_clip(self, call: loop_hooks.ClipCall) -> None:
+        super().after_clip(call)
+        self.clips.append(call)
+
+
+def _reset_broken_statistics(model: nn.Module) -> list[str]:
+    """Resets each BatchNorm whose running statistics are not finite, and returns their names.
+
+    A first batch with a NaN leaves them so, and there is no earlier copy to go back to.
+    """
+    broken = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, private.BatchNorm)
+        if any(not buffer.isfinite().all() for buffer in module.buffers() if _has_values(buffer))
+    }
+    for module in broken.values():
+        module.reset_running_stats()
+    return list(broken)
+
+
+def _has_values(buffer: Any) -> bool:
+    return not (nn.parameter.is_lazy(buffer) or buffer.is_meta)
+
+
+def open_pilot(
+    optimizer: Optimizer, scaler: GradScaler | None, config: Config, run_dir: str | None
+) -> Pilot:
+    """As `wrap`, with the gradients of the first update in hand. Raises `AutopilotError`."""
+    model, scheduler = find_model_and_scheduler(optimizer)
+    objects = TrainingObjects.of(model, optimizer, scheduler, scaler)
+    config = load_config(config, objects.lacks())
+    reset = [] if config.dry_run else _reset_broken_statistics(objects.model)
+    folder = _reserve_folder(Path(run_dir)) if run_dir and rank() == 0 else None
+    pilot = Pilot(objects, config, RunOptions(folder, oom_advice=_OOM_ADVICE))
+    if reset:
+        pilot.updates.recorder.warn(
+            f"the running statistics of {len(reset)} BatchNorm layers, first '{reset[0]}', were "
+            "not finite before the first update, so they start afresh"
+        )
+    return pilot
+
+
+def _reserve_folder(requested: Path) -> Path:
+    """The requested folder, or `run-2` and so on inside it: a script may train several models."""
+    for folder in chain([requested], (requested / f"run-{number}" for number in count(2))):
+        if (folder / journal.FILE_NAME).exists():
+            continue
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # another process of the script has it
+                (folder / run_folder.LOCK_NAME).touch(exist_ok=False)
+                break
+        except OSError:  # the pilot names the cause, on every rank
+            break
+    return folder
 
 
 class ProtectedRun:

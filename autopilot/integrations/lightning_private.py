@@ -1,6 +1,6 @@
 """Every private Lightning API that autopilot uses, each behind a named function.
 
-`tests/integrations/test_lightning_compat.py` holds a contract test for each.
+`tests/integrations/test_lightning_private.py` holds a contract test for each.
 """
 
 import importlib

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from torch.utils.data import DataLoader
 
 import autopilot
-from autopilot.integrations import _lightning_compat as compat
+from autopilot.integrations import lightning_private as private
 from autopilot.integrations.lightning import AutopilotCallback
 from tests.integrations import kit
 
@@ -51,9 +51,9 @@ def fit(package, trainer):
 def test_closures_can_be_scaled_and_made_to_accumulate(package):
     def make_closure(kwargs, optimizer, batch_idx):
         closure = original(kwargs, optimizer, batch_idx)
-        assert "batch" in kwargs and type(closure) is compat.closure_classes(trainer)[0]
-        compat.skip_zero_grad(closure)
-        compat.scale_backward(closure, 0.5)
+        assert "batch" in kwargs and type(closure) is private.closure_classes(trainer)[0]
+        private.skip_zero_grad(closure)
+        private.scale_backward(closure, 0.5)
         return closure
 
     gradients = []
@@ -61,9 +61,9 @@ def test_closures_can_be_scaled_and_made_to_accumulate(package):
         on_after_backward=lambda _, module: gradients.append(float(module.weight.grad))
     )
     trainer = package.Trainer(max_epochs=1, callbacks=[record], **SILENT)
-    loop = compat.optimization_loop(trainer)
-    original = getattr(loop, compat.MAKE_CLOSURE)
-    setattr(loop, compat.MAKE_CLOSURE, make_closure)
+    loop = private.optimization_loop(trainer)
+    original = getattr(loop, private.MAKE_CLOSURE)
+    setattr(loop, private.MAKE_CLOSURE, make_closure)
     fit(package, trainer)
     assert gradients == [0.5, 1.0, 1.5]
 
@@ -72,7 +72,7 @@ def test_each_stage_has_metrics_of_its_own(package):
     seen = []
 
     def record(trainer, *_):
-        seen.append(set(compat.metrics_of_this_stage(trainer)))
+        seen.append(set(private.metrics_of_this_stage(trainer)))
 
     hooks = package.callbacks.LambdaCallback(on_after_backward=record, on_validation_end=record)
     fit(package, package.Trainer(max_epochs=1, callbacks=[hooks], **SILENT))
@@ -82,7 +82,7 @@ def test_each_stage_has_metrics_of_its_own(package):
 def test_swa_averages_into_the_module_that_we_restore(package):
     swa = package.callbacks.StochasticWeightAveraging(1e-9, swa_epoch_start=1)
     mark = package.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: compat.swa_average(swa).weight.data.fill_(7.0)
+        on_train_batch_end=lambda *_: private.swa_average(swa).weight.data.fill_(7.0)
     )
     module = fit(package, package.Trainer(max_epochs=1, callbacks=[swa, mark], **SILENT))
     assert (float(module.weight.detach()), int(swa.n_averaged)) == (7.0, 1)
@@ -96,7 +96,7 @@ def test_the_standalone_packages_strategies_and_loggers_are_recognised(tmp_path)
 
     uri = f"sqlite:///{tmp_path}/logged.db"
     logger = pytorch_lightning.loggers.MLFlowLogger(tracking_uri=uri)
-    assert compat.tracking_uri(logger) == uri
+    assert private.tracking_uri(logger) == uri
     callback = AutopilotCallback({"tracker": "mlflow", "report": False})
     settings = SILENT | {"logger": logger, "gradient_clip_val": 0.5}
     fit(

@@ -1,12 +1,35 @@
-"""The lines in which `autopilot run` says what it does not protect."""
+"""What each process under `autopilot run` has: the command's options, and its notices.
+
+It is imported before the script runs, so it loads nothing of weight.
+"""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from autopilot.integrations.script.settings import LaunchSettings
+_VARIABLE = "AUTOPILOT_RUN"
+_PREFIX_VARIABLE = "AUTOPILOT_RUN_PREFIX"  # sitecustomize.py acts only in this Python environment
+
+
+class LaunchSettings(NamedTuple):
+    """What the command was given. Paths are absolute, since the script may change directory."""
+
+    config: str | None
+    run_dir: str | None
+    marker: str  # a file that any process creates once it has found training
+    parent_pid: int  # of the script's first process, which tells it from the ones that it starts
+
+    @classmethod
+    def from_environment(cls) -> "LaunchSettings":
+        return cls(**json.loads(os.environ[_VARIABLE]))
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(self._asdict()), _PREFIX_VARIABLE: sys.prefix}
 
 
 class Notices:
@@ -53,6 +76,16 @@ class Notices:
             self.say("nothing was protected, since no torch.optim.Optimizer made an update")
         with contextlib.suppress(OSError):
             self._marker.unlink()
+
+
+@cache
+def settings() -> LaunchSettings:
+    return LaunchSettings.from_environment()
+
+
+@cache
+def notices() -> Notices:
+    return Notices(settings())
 
 
 def rank() -> int:

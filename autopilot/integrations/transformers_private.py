@@ -1,6 +1,6 @@
 """Every private API of the Hugging Face Trainer that autopilot uses, each behind a name.
 
-`tests/integrations/test_transformers_compat.py` holds a contract test for each.
+`tests/integrations/test_transformers_private.py` holds a contract test for each.
 """
 
 from typing import Any

@@ -8,7 +8,7 @@ import transformers
 from transformers.integrations.integration_utils import MLflowCallback, WandbCallback
 
 import autopilot
-from autopilot.integrations import _transformers_compat as compat
+from autopilot.integrations import transformers_private as private
 from tests.integrations import kit
 from tests.integrations.kit import Job
 
@@ -29,8 +29,8 @@ def test_each_wrapped_method_spans_the_event_that_it_is_wrapped_for():
             return call
 
         trainer = transformers.Trainer(*args, **kwargs)
-        names = (compat.RUN_EPOCH, compat.EVALUATE, compat.SAVE_CHECKPOINT)
-        for name in (*names, compat.FINALIZE_TRAINING):
+        names = (private.RUN_EPOCH, private.EVALUATE, private.SAVE_CHECKPOINT)
+        for name in (*names, private.FINALIZE_TRAINING):
             setattr(trainer, name, trace(name, getattr(trainer, name)))
         return trainer
 
@@ -46,15 +46,17 @@ def test_each_wrapped_method_spans_the_event_that_it_is_wrapped_for():
 
     kit.Transformers().train(Job(1, validate_every=1, save_every=1), Events(), trainer=traced)
     assert spans == {
-        "update": compat.RUN_EPOCH,
-        "evaluation": compat.EVALUATE,
-        "state file": compat.SAVE_CHECKPOINT,
-        "end": compat.FINALIZE_TRAINING,
+        "update": private.RUN_EPOCH,
+        "evaluation": private.EVALUATE,
+        "state file": private.SAVE_CHECKPOINT,
+        "end": private.FINALIZE_TRAINING,
     }
 
 
 def test_the_trainer_clips_in_one_method_and_logs_what_that_returns():
-    unclipped = type("Unclipped", (transformers.Trainer,), {compat.CLIP_GRAD_NORM: lambda *_: 42.0})
+    unclipped = type(
+        "Unclipped", (transformers.Trainer,), {private.CLIP_GRAD_NORM: lambda *_: 42.0}
+    )
     framework = kit.Transformers()
     job = Job(2, clip=1e-3, sgd=True, settings={"logging_steps": 1})
     weights = kit.weights(framework.train(job, trainer=unclipped))
@@ -66,17 +68,17 @@ def test_the_trainer_clips_in_one_method_and_logs_what_that_returns():
 def test_a_tracker_callback_sets_up_once(kind):
     callback, calls = kind(), []
     callback.setup = lambda *args, **kwargs: calls.append(args)
-    assert not compat.has_started_run(callback)
+    assert not private.has_started_run(callback)
     callback._initialized = True
     callback.on_train_begin(None, transformers.TrainerState(), None)
-    assert compat.has_started_run(callback) and calls == []
+    assert private.has_started_run(callback) and calls == []
 
 
 def test_a_training_step_prepares_its_inputs_in_one_method():
     def relabelled(self, inputs):
         return {**inputs, "labels": torch.zeros_like(inputs["labels"])}
 
-    own = type("Own", (transformers.Trainer,), {compat.PREPARE_INPUTS: relabelled})
+    own = type("Own", (transformers.Trainer,), {private.PREPARE_INPUTS: relabelled})
     weights = [
         kit.weights(kit.Transformers().train(Job(1), trainer=t)) for t in (own, own.__base__)
     ]
@@ -84,5 +86,5 @@ def test_a_training_step_prepares_its_inputs_in_one_method():
 
 
 def test_a_trainer_without_one_of_the_methods_is_refused():
-    with pytest.raises(autopilot.AutopilotError, match=f"no Trainer.{compat.RUN_EPOCH}"):
-        compat.require_known_trainer(object())
+    with pytest.raises(autopilot.AutopilotError, match=f"no Trainer.{private.RUN_EPOCH}"):
+        private.require_known_trainer(object())
