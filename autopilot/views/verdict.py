@@ -137,7 +137,8 @@ def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
 def _bad_model(facts: RunFacts, final: FinalWeights, learning: Learning) -> _Grade | None:
     # After an overflow, the GradScaler has skipped the update itself.
     last = facts.latest if facts.latest and not facts.latest.facts.get("overflow") else None
-    loss = last.metrics.get("loss", 0.0) if last else 0.0
+    # An empty batch has a NaN loss and finite gradients, and harms nothing.
+    norm = last.metrics.get("grad_norm", last.metrics.get("loss", 0.0)) if last else 0.0
     if facts.end and facts.end.weights_finite is False:
         reason = "; ".join(["the final weights are not finite", *_unprotected(facts)])
         cause = "weights not finite"
@@ -147,8 +148,8 @@ def _bad_model(facts: RunFacts, final: FinalWeights, learning: Learning) -> _Gra
     elif final.skipped > 1 and facts.status != "live":
         cause = f"last {final.skipped:,} updates skipped"
         reason = f"the last {final.skipped:,} updates were all skipped"
-    elif not math.isfinite(loss) and not (final.skipped or final.restored):
-        reason, cause = "the loss of the last update was not finite", "loss not finite"
+    elif not math.isfinite(norm) and not (final.skipped or final.restored):
+        reason, cause = "the last update was not finite", "update not finite"
     elif fault := _fault_at_the_end(facts):
         reason = f"the run ended on a fault ({fault}), so the script may have left its loop early"
         cause = f"ended on {fault}"
@@ -340,8 +341,10 @@ def _worked(event: Event, learning: Learning) -> bool:
     if learning.ended_at_chance or (rolled_back and learning.lost_its_gain):
         return False
     skipped = decision.actions == ["skip_step"]
-    # One skipped update harms nothing, so it needs no outcome, which the run's end can cut off.
-    if event.verdict == "recovered" or (skipped and not (event.after or event.outcome)):
+    # A skip harms nothing, so it has worked once the bad batches end, whatever the loss does next.
+    # A single one needs no outcome, which the run's end can cut off.
+    ended = event.verdict != "recurred" if event.outcome else not event.after
+    if event.verdict == "recovered" or (skipped and ended):
         return True
     return (rolled_back or skipped) and learning.is_at_its_best_after(decision.step)
 

@@ -28,7 +28,12 @@ def alert(detector, number=1, **rest):
         ([], "interrupted", "Unfinished", "The run was interrupted."),
         ([], None, "Unfinished", "still going, or was killed"),
         ([decision(1, 5), RECOVERED], "finished", "Recovered", "found (nan)"),
-        ([decision(1, 5), Outcome(1, 5, "worse", "")], "finished", "Worth a look", "after nan"),
+        (
+            [decision(1, 5, actions=["scale_lr"]), Outcome(1, 5, "worse", "")],
+            "finished",
+            "Worth a look",
+            "after nan",
+        ),
         ([alert("wrong_mode")], "finished", "Worth a look", "reported wrong mode"),
         ([decision(1, 5, dry_run=True)], "finished", "Worth a look", "did not intervene"),
         ([alert("divergence", evidence={"cause": "data"})], "finished", "No fault found", "No det"),

@@ -1,6 +1,7 @@
 """The verdict of real runs is true, and names the weights that the model really holds."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,22 @@ def test_the_progress_line_is_not_healthy_at_chance(capsys, monkeypatch):
     assert "at chance" in told and "healthy" not in told
     trained(60, progress="plain")
     assert "healthy" in capsys.readouterr().err
+
+
+def test_an_empty_last_batch_is_no_fault():
+    pilot = trained(40, lambda step, x, y: (x[:0], y[:0]) if step == 40 else None)
+    assert math.isnan(toy.logged(pilot, "loss")[40]) and pilot.summary().verdict.level == "good"
+
+
+def test_skips_have_worked_although_the_batches_after_them_are_harder():
+    def harder_after_nans(step, x, y):
+        if step > 100:
+            return x * torch.nan if step < 110 else x + 0.8 * torch.randn_like(x), y
+        return None
+
+    pilot = trained(170, harder_after_nans)
+    assert pilot.decisions[8].outcome in ("no_effect", "worse")
+    assert pilot.summary().verdict.label == "Recovered"
 
 
 def test_a_smoke_test_need_not_learn():
