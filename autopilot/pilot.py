@@ -14,6 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot import journal
+from autopilot._torch import patching
 from autopilot.config.loading import ConfigSource, load_config, narrowed
 from autopilot.config.model import Config
 from autopilot.diagnostics.sandbox import in_sandbox
@@ -31,7 +32,12 @@ from autopilot.loop.monitor import Monitor
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.resume import Resumer, RunOptions
 from autopilot.loop.shutdown import shut_down
-from autopilot.loop.signals import InterruptHold, Terminated, find_interrupting_signals
+from autopilot.loop.signals import (
+    InterruptHold,
+    Terminated,
+    keep_interrupt_handler,
+    release_interrupt_handler,
+)
 from autopilot.loop.steering import Steering
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Decision, is_validation_metric
@@ -105,7 +111,7 @@ class Pilot:
         ranks = Ranks()
         run_dir = ranks.run_on_rank0(lambda: run_folder.claim(options.run_dir, options.resume))
         opened = False
-        find_interrupting_signals()
+        keep_interrupt_handler(self)
         try:
             with InterruptHold():
                 self._open(objects, config, options, ranks, run_dir)
@@ -113,6 +119,7 @@ class Pilot:
         except BaseException as error:
             if opened:  # a Ctrl-C was held back, and the caller gets no pilot to close
                 self.close(error)
+            release_interrupt_handler(self)
             if not options.resume and ranks.rank == 0:
                 _forget_unstarted_run(run_dir)
             run_folder.release(run_dir)
@@ -145,6 +152,7 @@ class Pilot:
         undecided = resumer.awaits_state or (kind != "private" and run_kinds.may_become_private())
         open_journal = recorder.open_when_needed if undecided else recorder.open
         open_journal(resumer.start, options.tracker_runs)
+        patching.report_failures(recorder.warn)
 
         ending = Ending(FinalWeights(objects, ranks, layout, live, run_dir, files.wait), recorder)
         controller = Controller(
@@ -359,6 +367,8 @@ class Pilot:
     def _unhook(self) -> None:
         self.closed = True
         self._updates.unhook()
+        patching.stop_reporting(self._recorder.warn)
+        release_interrupt_handler(self)
         for listener in self._listeners:
             listener.close()
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from autopilot._torch import forward_hooks, loop_hooks, private, rng
+from autopilot._torch import forward_hooks, loop_hooks, patching, private, rng
 from autopilot._torch.tensors import map_tensors, tensors_in
 from autopilot._torch.wrappers import is_sharded, parameters_of
 from autopilot.errors import AutopilotError
@@ -64,10 +64,7 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            undo.callback(
-                setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward
-            )
-            DistributedDataParallel.forward = _forward_without_sync  # type: ignore[method-assign]
+            undo.enter_context(patching.DDP_FORWARD(_without_sync))
             undo.enter_context(_ForbidCollectives())
         yield
 
@@ -259,10 +256,15 @@ def _put_back(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
     tensor.data = data
 
 
-def _forward_without_sync(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
-    if self.device_ids:
-        inputs, kwargs = map_tensors(lambda t: t.to(self.device), (inputs, kwargs))
-    return self.module(*inputs, **kwargs)
+def _without_sync(original: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: DistributedDataParallel, *inputs: Any, **kwargs: Any) -> Any:
+        if not _inside.get():  # another thread is training
+            return original(self, *inputs, **kwargs)
+        if self.device_ids:
+            inputs, kwargs = map_tensors(lambda t: t.to(self.device), (inputs, kwargs))
+        return self.module(*inputs, **kwargs)
+
+    return forward
 
 
 class _ForbidCollectives(private.DispatchMode):

@@ -22,11 +22,14 @@ from autopilot.state.memory_limits import host_free
 
 _PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
 # Long and silent, but working; or waiting for a person.
-_SAVING: tuple[str, ...] = ("torch/serialization.py", "torch/distributed/checkpoint/")
-_SAVING += (
+_SAVING = (
+    "torch/serialization.py",
+    "torch/distributed/checkpoint/",
     "safetensors/",
-    "autopilot/training/checkpoints/",
-    "autopilot/training/serialization.py",
+    "autopilot/state/checkpoint",
+    "autopilot/state/serialization.py",
+    "autopilot/state/sharded.py",
+    "autopilot/state/weights_files.py",
 )
 _BUSY = (*private.COMPILER_FILES, "/bdb.py", "/pydevd")
 # The innermost match names the wait.
@@ -36,7 +39,7 @@ _PLACES = (
     ("torchdata/", "data"),
     ("torch/autograd/", "backward"),
     # On a GPU `backward` returns at once, and the host waits for it in our read of the metrics.
-    ("autopilot/training/metric_buffer.py", "backward"),
+    ("autopilot/_torch/metric_buffer.py", "backward"),
     ("torch/optim/", "update"),
 )
 

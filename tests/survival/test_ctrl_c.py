@@ -5,12 +5,14 @@ import contextlib
 import random
 import signal
 import sys
+import weakref
 
 import pytest
 import torch
 
 import autopilot
 from autopilot import journal
+from autopilot.loop import signals
 from tests import toy
 
 CONFIG = toy.QUIET | {
@@ -20,7 +22,8 @@ CONFIG = toy.QUIET | {
 
 
 @pytest.fixture(autouse=True)
-def python_handles_sigint():
+def python_handles_sigint(monkeypatch):
+    monkeypatch.setattr(signals, "_runs", weakref.WeakSet())  # other tests leave pilots open
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
@@ -124,6 +127,39 @@ def test_a_second_ctrl_c_is_not_held_back():
         optimizer.register_step_pre_hook(press_twice)
         toy.train(None, model, optimizer, 1)
     assert reached == [1]
+
+
+def test_the_handler_is_set_once_and_again_after_a_notebook_has_put_pythons_back(monkeypatch):
+    model, calls, set_handler = toy.network(), [], signals._signal.signal
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer), monkeypatch.context() as spying:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        spying.setattr(signals._signal, "signal", lambda *a: calls.append(a[0]) or set_handler(*a))
+        toy.train(None, model, optimizer, 5)
+        assert calls == [signal.SIGINT]
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_handler_that_the_script_sets_after_wrap_is_called_at_once_and_stays():
+    def own(number, frame):
+        order.append("own")
+        previous(number, frame)
+
+    def press(*_):
+        signal.raise_signal(signal.SIGINT)
+        order.append("held back")
+
+    model, order = toy.network(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer):
+        previous = signal.signal(signal.SIGINT, own)
+        with optimizer.register_step_pre_hook(press), pytest.raises(KeyboardInterrupt):
+            toy.train(None, model, optimizer, 1)
+    assert order == ["own"] and signal.signal(signal.SIGINT, previous) is own
+    with pytest.raises(KeyboardInterrupt):  # the handler that it has put back outlives the run
+        signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def test_ctrl_c_inside_an_update_at_a_cut_rate_leaves_the_users_rate():

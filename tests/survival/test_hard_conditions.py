@@ -59,6 +59,13 @@ def test_a_strict_export_works_after_a_pause(dog, monkeypatch):
     assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
 
 
+def test_the_files_by_which_the_watchdog_knows_a_stack_exist():
+    named = [*watchdog._SAVING, *(part for part, _ in watchdog._PLACES)]
+    root = Path(watchdog.__file__).parents[2]
+    own = [part for part in named if part.startswith("autopilot/")]
+    assert own and all(list(root.glob(f"{part}*")) for part in own)
+
+
 def test_default_folders_never_collide(monkeypatch):
     names = iter(["aaaa", "aaaa", "aaaa", "bbbb"])
     monkeypatch.setattr(run_folder, "time", SimpleNamespace(strftime=lambda form: "now"))
