@@ -91,13 +91,10 @@ class JoinFollower:
         updates = self._updates
         if updates.controller.steps:
             updates.between_updates()  # the others may be writing a checkpoint
-        gradients = [(p, p.grad) for p in updates.objects.optimized()]
         try:
-            for parameter, _ in gradients:  # they are of an earlier update
-                parameter.grad = None
-            while updates.ranks_joined < updates.ranks.size:
-                updates.check_update(None, False)
+            # The gradients in place are of an earlier update.
+            with updates.objects.backend.without_gradients(updates.objects.optimized()):
+                while updates.ranks_joined < updates.ranks.size:
+                    updates.check_update(None, False)
         finally:
             updates.following, updates.ranks_joined = False, 0
-            for parameter, gradient in gradients:
-                parameter.grad = gradient

@@ -1,18 +1,19 @@
 """`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
 
 import dataclasses
+import sys
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from autopilot._torch import private, rng
+from autopilot._torch import rng
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.microbatch import LossFn, MicroBatchRunner, SplitPlanner
 from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
-from autopilot.loop.run_kinds import refuse_step_if_private
+from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
 from autopilot.loop.signals import InterruptHold
 from autopilot.loop.splitting import Piece, Weight, count_rows
 from autopilot.loop.update import OomReport, UpdatePath
@@ -38,17 +39,20 @@ class ManagedStep:
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
-        refuse_step_if_private(self._objects)
+        if OPACUS in sys.modules:
+            refuse_step_if_private(self._objects)
         controller, updates = self._controller, self._updates
         if not updates.in_batches:
-            updates.between_updates()
+            if updates.checkpointer.may_be_due(controller.steps):
+                updates.between_updates()
             updates.meter.count_rows(count_rows(batch))
         updates.end_idle_count()
-        controller.paired.forget_batches()  # of a step that ran out of memory
+        if controller.paired.offered:
+            controller.paired.forget_batches()  # of a step that ran out of memory
         self._updates.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
         while True:
             micro_batch = controller.micro_batch
-            self._objects.optimizer.zero_grad()
+            self._objects.backend.drop_gradients()
             pieces = self._pieces(loss_fn, batch, weight)
             rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
             on_devices = rng.accelerator_states(self._devices)
@@ -93,8 +97,7 @@ class ManagedStep:
 
     def _check(self, loss: Tensor, attempt: Attempt) -> Update | OomReport:
         self._updates.meter.training.add({"loss": loss})
-        scaler = self._objects.scaler
-        scale = private.loss_scale(scaler) if scaler else None
+        scale = self._objects.backend.loss_scale()
         return self._updates.check_update(scale, scale is not None, attempt)
 
     def _report_oom(self, oom: OomInfo) -> Update | OomReport:
@@ -110,7 +113,7 @@ class ManagedStep:
                 self._updates.hooks.abandon()
                 raise
             oom = OomInfo(OomInfo.kind_of(error), str(error), None, "update", _IN_UPDATE, True)
-        self._objects.optimizer.zero_grad()
+        self._objects.backend.drop_gradients()
         self._updates.hooks.abandon()
         free_memory()
         self._updates.report_oom(oom.facts())

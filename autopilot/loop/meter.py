@@ -2,22 +2,27 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from numbers import Real
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autopilot._torch.metric_buffer import MetricBuffer
+from autopilot._torch import private
 from autopilot._torch.wrappers import OptimizerGroup
 from autopilot.backends.base import Gradients
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.step_metrics import StepMetrics
+from autopilot.errors import AutopilotError
+from autopilot.loop.backward import ClipRecord, LoopClip, LossCapture
 from autopilot.loop.hyperparams import HyperparamOverride
-from autopilot.loop.loop_clip import ClipRecord, LoopClip
-from autopilot.loop.loss_capture import LossCapture
 from autopilot.loop.memory import MemoryGauge
+from autopilot.redact import redact
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.train_state import TrainState, Tree, variance_growth
 
@@ -27,6 +32,103 @@ _MEMORY_SECONDS = 0.25  # at least, between samples after the early steps
 _SAME_NORMS = 8
 _SAME_SHARE = 1e-4  # norms that differ by less are the same
 _VARIANCE_LEAP = 100.0
+_MOST_WAITING = 10_000  # reported values, while the optimizer is not stepping
+_OWN = ""  # a buffer's own tensors, among the lists that are read
+_is_cpu = attrgetter("is_cpu")
+
+
+class MetricBuffer:
+    """A buffer of scalar metrics. Those on a device stay unread. Repeated names are averaged."""
+
+    def __init__(self) -> None:
+        self.size = 0  # values that are waiting
+        self._names: list[str] = []
+        self._tensors: list[Tensor] = []
+        self._numbers: list[tuple[str, float]] = []
+
+    def holds(self, name: str) -> bool:
+        return name in self._names or name in dict(self._numbers)
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            # A name is stored and shown everywhere, so it loses any credentials here.
+            self.put(redact(name) if "@" in name or "=" in name else name, _scalar(name, value))
+        if self.size > _MOST_WAITING:  # the optimizer is not stepping
+            for name, mean in self.take().items():
+                self.put(name, mean)
+
+    def put(self, name: str, value: Tensor | float) -> None:
+        """For a number, or a detached tensor of no dimensions that will not change."""
+        self.size += 1
+        if isinstance(value, float):
+            self._numbers.append((name, value))
+        else:
+            self._names.append(name)
+            self._tensors.append(value)
+
+    def take(self) -> dict[str, float]:
+        """Empties the buffer, and returns the mean of each metric."""
+        return self.take_with({})[0]
+
+    def take_with(
+        self, others: dict[str, list[Tensor]]
+    ) -> tuple[dict[str, float], dict[str, list[float]]]:
+        """As `take`, and reads the lists of scalar tensors in `others` in the same transfer."""
+        if not self.size:
+            return {}, _read(others)
+        names, pairs = self._names, self._numbers
+        self.size, self._numbers = 0, []
+        if names:
+            others = {_OWN: self._tensors, **others}
+            self._names, self._tensors = [], []
+        read = _read(others)
+        if names:
+            pairs += zip(names, read.pop(_OWN), strict=True)
+        means = dict(pairs)
+        if len(means) < len(pairs):
+            grouped: dict[str, list[float]] = {name: [] for name in means}
+            for name, value in pairs:
+                grouped[name].append(value)
+            means = {name: sum(values) / len(values) for name, values in grouped.items()}
+        return means, read
+
+
+def _read(lists: dict[str, list[Tensor]]) -> dict[str, list[float]]:
+    read, on_device = {}, []
+    for name, tensors in lists.items():
+        if all(map(_is_cpu, tensors)):  # these need no transfer
+            read[name] = list(map(Tensor.item, tensors))
+        else:
+            on_device.append(name)
+    if on_device:
+        values = iter(_transfer([tensor for name in on_device for tensor in lists[name]]))
+        read |= {name: list(islice(values, len(lists[name]))) for name in on_device}
+    return read
+
+
+def _transfer(tensors: list[Tensor]) -> list[float]:
+    try:
+        return torch.stack(tensors).tolist()
+    except RuntimeError:  # they are on several devices
+        device = next(t.device for t in tensors if not t.is_cpu)
+        return torch.stack([t.to(device, non_blocking=True) for t in tensors]).tolist()
+
+
+def _scalar(name: str, value: Any) -> Tensor | float:
+    if isinstance(value, Tensor):
+        # Read or copied now, since the loop may go on to change it, as in `loss /= steps`.
+        if type(value) is Tensor and value.dtype is torch.float32 and not value.ndim:
+            return value.item() if value.is_cpu else value.data.clone()
+        if value.numel() != 1 or value.is_complex():
+            raise AutopilotError(
+                f"{name} has shape {tuple(value.shape)}; a metric is one real number, so take "
+                "its mean"
+            )
+        dtype = torch.float64 if value.dtype is torch.float64 else torch.float32
+        return private.local(value).detach().to(dtype, copy=True).reshape(())
+    if isinstance(value, Real) or (getattr(value, "size", None) == 1):
+        return float(value.item() if hasattr(value, "item") else value)
+    raise AutopilotError(f"{name} is a {type(value).__name__}; a metric is a number or a tensor")
 
 
 class StepMeter:
@@ -48,12 +150,12 @@ class StepMeter:
         # What the gradients of the update in hand have been multiplied by:
         self.loss_scale = 1.0  # the GradScaler's scale, unless the loop has unscaled them
         self.clip_factor = 1.0  # the loop's own clip
+        self.may_maximize = True  # False once no parameter group has `maximize` set
         self._clip: ClipRecord | None = None
         self._objects, self._layout = objects, layout
         self._by_member: dict[int, Gradients] = {}
         self._rows = 0
         self._train_state = train_state
-        self._hyperparams = hyperparams
         self._warn = warn
         self._memory = MemoryGauge(objects.devices)
         self._clock = time.perf_counter()
@@ -156,14 +258,14 @@ class StepMeter:
             scale: the GradScaler's loss scale, if there is one.
             scaled: whether the gradients are still multiplied by it.
             candidate: a state that is to become a snapshot, and so is checked for being finite.
-            moves: how far the weights have moved, which is read with the rest.
+            moves: from `ScriptWrites.measure`, which is read with the rest.
         """
-        rate = self._hyperparams.scheduled_rate()
+        rate = self._read_groups()
         loss = self.loss_capture.take() if self.loss_capture.active else None
         gradients = self.gradients.collect()
         clip = self._clip = self.loop_clip.record and self.loop_clip.take(gradients)
         buffers = self._train_state.buffers
-        wanted: dict[str, list[Tensor]] = {"moves": moves}
+        wanted: dict[str, list[Tensor]] = {"moves": moves} if moves else {}
         if clip is None or not clip.explains(gradients):
             wanted["norms"] = self.gradients.norms()
         if clip is not None:
@@ -187,7 +289,7 @@ class StepMeter:
         self.loss_scale = self.clip_factor = scaler_scale = 1.0
         if scale is not None:
             scaler_scale = numbers["loss_scale"] = read["loss_scale"][0]
-        reading = StepMetrics(numbers, {}, {}, weight_moves=read["moves"])
+        reading = StepMetrics(numbers, {}, {}, weight_moves=read.get("moves", []))
         reading.captured_loss = loss if loss is None or isinstance(loss, float) else read["loss"][0]
         norm = _total(read.get("norms", ()))
         if norm == math.inf:
@@ -223,6 +325,18 @@ class StepMeter:
         if self.validation.size:
             reading.validation = self.validation.take()
         return reading
+
+    def _read_groups(self) -> float | Tensor:
+        """The loop's own rate: the largest, or the first group's where rates are tensors."""
+        largest, first_tensor, self.may_maximize = math.nan, None, False
+        for group in self._objects.optimizer.param_groups:
+            if group.get("maximize"):
+                self.may_maximize = True
+            if isinstance(rate := group.get("lr"), Tensor):
+                first_tensor = rate if first_tensor is None else first_tensor
+            elif rate is not None and not rate <= largest:
+                largest = float(rate)
+        return largest if first_tensor is None else first_tensor.detach().reshape(())
 
     def _undo_clip(
         self, clip: ClipRecord, read: dict[str, list[float]], scale: float, now: float

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from autopilot._torch import loop_hooks, private
+from autopilot._torch import loop_hooks
 from autopilot._torch.wrappers import members_of, parameters_of
+from autopilot.backends.base import GradientMarks
 from autopilot.loop.controller import Controller
-from autopilot.loop.loss_capture import Marks, gradient_marks
 from autopilot.state.objects import group_obstacle
 
 Check = Callable[[Tensor | None, bool], bool]
@@ -35,9 +34,12 @@ class OptimizerTurns(loop_hooks.LoopListener):
             controller.objects,
             controller.meter,
         )
+        self._backend = controller.objects.backend
         self._stepped: set[int] = set()  # optimizers, by id, in this update
         self._checked: set[int] = set()  # those whose gradients are as the check saw them
-        self._left_over: dict[int, Marks] = {}  # the gradients before the latest backward passes
+        self._left_over: dict[
+            int, GradientMarks
+        ] = {}  # the gradients before the latest backward passes
         self._allowed = True
         loop_hooks.subscribe(self)
 
@@ -47,7 +49,9 @@ class OptimizerTurns(loop_hooks.LoopListener):
     def before_backward(self, tensors: Sequence[Any]) -> None:
         if self._stepped and not self._left_over:
             members = members_of(self._objects.optimizer)
-            self._left_over = {id(one): gradient_marks(parameters_of(one)) for one in members}
+            self._left_over = {
+                id(one): self._backend.gradient_marks(parameters_of(one)) for one in members
+            }
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         self._checked.clear()
@@ -84,21 +88,14 @@ class OptimizerTurns(loop_hooks.LoopListener):
         """Hides those left over from an earlier update, and those on another loss scale."""
         members = members_of(self._objects.optimizer)
         others = [one for one in members if one is not first and self._is_unrelated(one, first)]
-        hidden = [(p, p.grad) for other in others for p in parameters_of(other)]
-        try:
-            for parameter, _ in hidden:
-                parameter.grad = None
+        hidden = (parameter for other in others for parameter in parameters_of(other))
+        with self._backend.without_gradients(hidden):
             yield [member for member in members if member not in others]
-        finally:
-            for parameter, gradient in hidden:
-                parameter.grad = gradient
 
     def _is_unrelated(self, other: Optimizer, first: Optimizer) -> bool:
-        if (scaler := self._objects.scaler) is not None:
-            scaled = [private.scaler_stage(scaler, one) is OptState.READY for one in (first, other)]
-            if scaled[0] != scaled[1]:
-                return True
-        return self._left_over.get(id(other)) == gradient_marks(parameters_of(other))
+        if self._backend.gradients_are_scaled(first) != self._backend.gradients_are_scaled(other):
+            return True
+        return self._left_over.get(id(other)) == self._backend.gradient_marks(parameters_of(other))
 
     def _clip_if_finite(self, optimizer: Optimizer, scale: Tensor | None, gather: bool) -> bool:
         gradients = self._meter.gradients_of(optimizer)
@@ -131,7 +128,7 @@ class SharedLossWatch(loop_hooks.LoopListener):
         self._hand_over: Callable[[int], None] | None = hand_over
         self._recorder = runs[0].recorder
         self._steps = [run.steps for run in runs]
-        self._marks: list[Marks] = []
+        self._marks: list[GradientMarks] = []
         self._filled: list[bool] = []  # for each run, by the latest backward pass
         loop_hooks.subscribe(self)
 
@@ -163,8 +160,8 @@ class SharedLossWatch(loop_hooks.LoopListener):
     def failed(self, error: Exception) -> None:
         self._recorder.warn(f"the optimizers of this model are guarded apart ({error})")
 
-    def _take_marks(self) -> list[Marks]:
-        return [gradient_marks(list(run.objects.optimized())) for run in self._runs]
+    def _take_marks(self) -> list[GradientMarks]:
+        return [run.objects.backend.gradient_marks(run.objects.optimized()) for run in self._runs]
 
 
 def obstacle_to_sharing(first: Controller, other: Controller) -> str | None:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from autopilot import journal, trackers
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exits
-from autopilot.loop.chance_loss import ChanceLoss
+from autopilot.loop.backward import ChanceLoss
 from autopilot.loop.run_kinds import in_trial
 from autopilot.records import (
     Decision,
@@ -37,6 +38,7 @@ from autopilot.views.overview import save_overview
 from autopilot.views.report import RunReport, Summary
 from autopilot.views.wording import plural
 
+_SHOW_SECONDS = 0.05  # well within the time between two redraws of the progress line
 _PRIVATE_RUN = (
     "This run is differentially private, so the default policies only watch it. Its journal, "
     "report and checkpoints hold un-noised values, and nothing of them goes to a tracker."
@@ -60,6 +62,9 @@ class Recorder:
         self.left_on_nan = False
         self._summary = RunReport()
         self._summary.live = True
+        self._latest: Observation | None = None  # of a step
+        self._unshown: deque[Observation] = deque()  # steps that the views have yet to see
+        self._show_at = 0.0
         self._chance_loss: ChanceLoss | None = None
         name = _RunName(run_dir)
         self.decisions: list[Decision] = []
@@ -163,9 +168,8 @@ class Recorder:
 
     def measure_chance_loss(self, objects: TrainingObjects) -> None:
         """Has the next updates show what a guess would score, which the verdict compares with."""
-        summary = self._summary
-        self._chance_loss = ChanceLoss(objects, lambda: summary.latest)
-        summary.measure_task = self._chance_loss.result
+        self._chance_loss = ChanceLoss(objects, lambda: self._latest)
+        self._summary.measure_task = self._chance_loss.result
 
     def set_status(self, status: Status, message: str) -> None:
         """Sets how the run has ended, before it is closed."""
@@ -181,14 +185,17 @@ class Recorder:
         return bool(joined)
 
     def summary(self) -> Summary:
+        self._show_steps()
         return self._summary.summary(self._status)
 
     def begin_progress(self, batches: int | None) -> None:
         """Shows the progress of a pass over the data."""
         self._open_deferred()
+        self._show_steps()
         self._console.begin(None, batches)
 
     def end_progress(self) -> None:
+        self._show_steps()
         self._console.end()
 
     def leave_progress_to_trainer(self) -> None:
@@ -198,20 +205,27 @@ class Recorder:
     def write_step(self, seen: Observation) -> None:
         if self._deferred is not None:
             self._open_deferred()
-        self.step, self._thread = seen.step, threading.current_thread()
+        self.step, self._latest, self._thread = seen.step, seen, threading.current_thread()
         if "scheduled_lr" in seen.metrics:
             self._rates.add(seen.metrics)
         if self._writer is not None:
             self._writer.write(seen)
-        try:
-            self._summary.add(seen)
-            if self._prints_values:
-                self._console.tick(seen)
-        except Exception as error:
-            self._report_failure("the progress display", error)
+        self._unshown.append(seen)
+        if time.monotonic() >= self._show_at:
+            self._show_steps()
+
+    def _show_steps(self) -> None:
+        """Brings the views up to date. Short steps reach them a few at a time, which costs less."""
+        self._show_at = time.monotonic() + _SHOW_SECONDS
+        with self.lock, self.guarded("the progress display"):
+            while self._unshown:
+                self._summary.add(seen := self._unshown.popleft())
+                if self._prints_values and not self._unshown:
+                    self._console.tick(seen)
 
     def write(self, record: Record) -> None:
         with self.lock:
+            self._show_steps()
             if not isinstance(record, Note):
                 self._open_deferred()
             if self._early is not None:
@@ -282,6 +296,7 @@ class Recorder:
                 return
             if status == "finished" and (cause := exits.thread_error(self._thread)):
                 status, message = "failed", cause
+            self._show_steps()
             if words := self._rates.in_words():
                 self.announce(words)
             self.write(self._end_record(*(self._status or (status, redact(message)))))
@@ -306,6 +321,7 @@ class Recorder:
     def leave_to_parent(self) -> None:
         """In a forked child, which must add nothing to the journal or its views."""
         self.closed, self.lock = True, threading.RLock()
+        self._unshown.clear()
         self._writer = self._publisher = self._notifier = self._deferred = None
 
     def mlflow_run(self) -> tuple[Any, str] | None:

@@ -185,7 +185,9 @@ class _WeightsAtWrap:
         parameters = (p for p in objects.model.parameters() if not nn.parameter.is_lazy(p))
         self.writes = sum(private.version(p) for p in parameters if not p.is_inference())
         # An optimizer without a step count has state only once it has stepped.
-        states = [state for state in objects.optimizer.state.values() if isinstance(state, dict)]
+        states = [
+            state for state in objects.backend.optimizer_state.values() if isinstance(state, dict)
+        ]
         self._step = int(states[0].get("step", 0)) if resuming and states else 0
         self._has_trained = bool(self._step or (states and states[0] and "step" not in states[0]))
         self._norm = self._weight_norm() if resuming else math.nan

@@ -12,6 +12,7 @@ from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError, TrainingStopped
 from autopilot.state.objects import TrainingObjects
 
+OPACUS = "opacus"  # no run is private before this module is imported
 # The modules in which Optuna and Ray Tune call a trial.
 _TRIAL_RUNNERS = ("optuna.study._optimize", "ray.tune.trainable.")
 
@@ -24,7 +25,7 @@ def kind_of_run(objects: TrainingObjects, ranks: Ranks) -> RunKind | None:
 
 def may_become_private() -> bool:
     """Whether `make_private` can follow `wrap`."""
-    return "opacus" in sys.modules
+    return OPACUS in sys.modules
 
 
 def is_private(objects: TrainingObjects) -> bool:

@@ -289,15 +289,15 @@ class NanProbe(loop_hooks.LoopListener):
         self._swapped = self._ran = False
         self._mixed = False  # today's weights have had a part in the loss too
         self._first_node = 0  # of the graph that is built on the snapshot
-        self._skips = 0
+        self.skips = 0  # updates in a row that were skipped for a NaN
         self._backward_calls = 0  # at the first of those skips
         self.armed = False
 
     def note_update(self, skipped_for_nan: bool, snapshots: Sequence[int]) -> None:
-        self._skips = self._skips + 1 if skipped_for_nan else 0
-        if self._skips == 1:
+        self.skips = self.skips + 1 if skipped_for_nan else 0
+        if self.skips == 1:
             self._backward_calls = loop_hooks.backward_calls
-        if self._skips != _AFTER_SKIPS or not snapshots or self._objects.sharded:
+        if self.skips != _AFTER_SKIPS or not snapshots or self._objects.sharded:
             return
         self.armed = True
         if loop_hooks.backward_calls > self._backward_calls:  # or nothing would end the swap

@@ -61,24 +61,20 @@ class Steering:
         self._objects, self._live = controller.objects, controller.live
         self._recorder = controller.recorder
         self.sources = CommandSources(config, self._recorder, controller.ranks.rank)
-        self._mailbox, self._has_requests = self.sources.mailbox, False
+        self._mailbox, self.waiting = self.sources.mailbox, False
         self._run_kind = kind  # it narrows the defaults of new policies too
         self._in_force = config  # with the policies that an operator has loaded
         self._taken: SteeringCommand | None = None  # it has yet to be answered
         self._lock = threading.Lock()
 
-    @property
-    def waiting(self) -> bool:
-        return self._has_requests or self._has_turned_private()
-
     def poll(self) -> None:
         # The folder is listed outside the lock, so that a slow disk holds up no update.
         if (mailbox := self._mailbox) and mailbox.has_requests():
-            self._has_requests = True
+            self.waiting = True
 
     def offer(self, facts: dict[str, Any]) -> None:
         """Adds the next command to an update's facts, again if the last try made no update."""
-        if self._has_turned_private():
+        if self.has_turned_private():
             self._run_kind = "private"
             self._recorder.keep_private()
             policies = policy_keys(narrowed(self._in_force, "private"))
@@ -87,7 +83,7 @@ class Steering:
             return
         with self._lock, self._recorder.guarded("steering"):
             self._taken = self._taken or self._take()
-            self._has_requests = self._taken is not None
+            self.waiting = self._taken is not None
             if self._taken:
                 facts["steer"] = self._taken.model_dump(mode="json")
 
@@ -105,9 +101,9 @@ class Steering:
             self._answer_if_decided()  # a `restart` exits before `confirm`
             if self._taken and self._mailbox:
                 self._mailbox.answer(self._taken.id, Answer(False, "it ended first"))
-            self._mailbox, self._taken, self._has_requests = None, None, False
+            self._mailbox, self._taken, self.waiting = None, None, False
 
-    def _has_turned_private(self) -> bool:
+    def has_turned_private(self) -> bool:
         """`make_private` may follow `wrap`. The engine then gets its new policies as a command."""
         return self._run_kind != "private" and run_kinds.is_private(self._objects)
 

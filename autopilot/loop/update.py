@@ -6,6 +6,7 @@ surround the optimizer's own code. The rarer events follow: validations and a la
 """
 
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.hooks import UpdateHooks
 from autopilot.loop.optimizers import OptimizerTurns
+from autopilot.loop.run_kinds import OPACUS
 from autopilot.loop.signals import InterruptHold
 from autopilot.loop.snapshot_tests import BatchLoss, NanProbe
 from autopilot.loop.steering import Steering
@@ -140,15 +142,20 @@ class UpdatePath:
         if step == self._first_step:
             self._before_first_update(step)
         candidate = None if self.following else live.snapshot_candidate(step)
-        checking = not self.following and self.checks.before_read(
-            step, scale is not None, meter.training
+        checking = (
+            step >= self.checks.due
+            and not self.following
+            and self.checks.before_read(step, scale is not None, meter.training.put)
         )
         update = Update.SKIP
         try:
             if self.following:
                 reading = StepMetrics({}, joined=1.0)
             else:
-                reading = meter.read(step, scale, scaled, candidate, live.writes.measure())
+                reading = meter.read(step, scale, scaled, candidate, live.writes.measure(step))
+                rate, norm = reading.numbers["lr"], reading.numbers["grad_norm"]
+                if written := live.writes.check(step, reading.weight_moves, rate, norm):
+                    reading.facts["written"] = written
             if checking:
                 self.checks.after_read(reading, self.ranks.rank)
             dead_layer = self._complete(step, reading, candidate is not None)
@@ -185,7 +192,8 @@ class UpdatePath:
         Returns the layer with the most dead units, on the steps where those are sampled.
         """
         live, diagnoses = self.live, self.controller.diagnoses
-        self.changes.before_decision(step, reading)
+        if self.changes.has_facts:
+            self.changes.add_facts(reading.facts)
         dead_layer = None
         if step >= diagnoses.sample_due and (dead := diagnoses.sample(step)):
             reading.numbers["dead_fraction"], dead_layer = dead
@@ -195,7 +203,7 @@ class UpdatePath:
             self._replicas.sign(reading)
         if live.lost_snapshots:
             reading.facts["lost_snapshots"] = live.lost_snapshots
-        if self.steering.waiting:
+        if self.steering.waiting or (OPACUS in sys.modules and self.steering.has_turned_private()):
             self.steering.offer(reading.facts)
         return dead_layer
 
@@ -264,7 +272,10 @@ class UpdatePath:
         if self._nan_probe.armed:
             self._nan_probe.add_result(reading, under_scaler)
         # Under `maximize=True`, a loop may report its objective, or the negation as a loss.
-        if direction_of(self.objects.optimizer).sign < 0 < meter.loss_capture.multiple:
+        if (
+            meter.may_maximize
+            and direction_of(self.objects.optimizer).sign < 0 < meter.loss_capture.multiple
+        ):
             facts["maximize"] = True
         if step == self._first_step:
             controller.warn_of_missing_clip(reading.loop_clip_norm)
@@ -297,7 +308,8 @@ class UpdatePath:
         norm = seen.metrics["grad_norm"]
         update = Update.SKIP if "snapshot_finite" in facts else update
         for_nan = update is Update.SKIP and not math.isfinite(norm)
-        self._nan_probe.note_update(for_nan, controller.engine.snapshot_steps if for_nan else ())
+        if for_nan or self._nan_probe.skips:
+            self._nan_probe.note_update(for_nan, controller.engine.snapshot_steps)
         if update is Update.SKIP:
             live.revert_buffers()
             return update
@@ -336,7 +348,9 @@ class UpdatePath:
         if self._multiplied:
             self.controller.hyperparams.undo_multiply()
             self._multiplied = False
-        self.changes.after_update()
+        self.live.writes.mark()
+        if self.changes.is_sampling:
+            self.changes.after_update()
         if self.live.has_streams:
             self.live.begin_snapshot(self.controller.steps + 1)
 
@@ -388,7 +402,7 @@ class UpdatePath:
     def discard_batch(self) -> None:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
         self._nan_probe.swap_out()
-        self.objects.optimizer.zero_grad()
+        self.objects.backend.drop_gradients()
         self.live.revert_buffers()
 
     @property

@@ -39,7 +39,7 @@ _PLACES = (
     ("torchdata/", "data"),
     ("torch/autograd/", "backward"),
     # On a GPU `backward` returns at once, and the host waits for it in our read of the metrics.
-    ("autopilot/_torch/metric_buffer.py", "backward"),
+    ("autopilot/loop/meter.py", "backward"),
     ("torch/optim/", "update"),
 )
 

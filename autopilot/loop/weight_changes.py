@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.records import Facts
 from autopilot.state.live_run import LiveRun
 
@@ -19,6 +19,8 @@ class WeightChanges:
 
     def __init__(self, live: LiveRun, warn: Callable[[str], None]) -> None:
         self._live, self._warn = live, warn
+        self.has_facts = False  # for `add_facts`
+        self.is_sampling = False  # the update in hand, so it needs `after_update`
         self._can_sample = True
         self._expected: str | None = None
         self.first_gains = _FIRST_GAINS  # clipped updates that are yet to be measured in any case
@@ -27,26 +29,22 @@ class WeightChanges:
 
     def expect(self, reason: str) -> None:
         """The engine hears of it with the next update or validation, when the change is made."""
-        self._expected = reason
+        self._expected, self.has_facts = reason, True
 
     def take_expected(self) -> Facts | None:
         """The change that `expect_change` has announced, if there is one."""
         reason, self._expected = self._expected, None
         return None if reason is None else {"reason": reason}
 
-    def before_decision(self, step: int, reading: StepMetrics) -> None:
-        """Adds any deliberate change, and any measured update, to this rank's reading."""
-        if written := self._live.writes.check(step, reading.weight_moves):
-            reading.facts["written"] = written
-        if moves := reading.weight_moves:
-            numbers = reading.numbers
-            self._live.writes.early_leap.add(step, moves[0], numbers["lr"], numbers["grad_norm"])
+    def add_facts(self, facts: dict[str, Any]) -> None:
+        """Adds an announced change, and a measured update, to the facts of the update in hand."""
+        self.has_facts = False
         if expected := self.take_expected():
-            reading.facts["expected"] = expected
+            facts["expected"] = expected
         if self._report_gain:
             gain, self._report_gain = self._live.sampler.update_gain(), False
             if math.isfinite(gain):
-                reading.facts["update_gain"] = gain
+                facts["update_gain"] = gain
 
     def note_clip(self, step: int, rate: float, loss_scale: float, suspected: bool) -> None:
         """Has the first clipped updates measured, and now and then one if the clip is `suspected`.
@@ -57,17 +55,19 @@ class WeightChanges:
             return
         self._report_gain = suspected and step >= self._gain_due
         if self._report_gain:
+            self.has_facts = True
             self._gain_due, self._gain_wait = step + self._gain_wait, 2 * self._gain_wait
         elif not self.first_gains:
             return
         self.first_gains = max(self.first_gains - 1, 0)
+        self.is_sampling = True
         try:
             self._live.sampler.before_update(step, rate, loss_scale)
         except Exception as error:
             self._stop_sampling(error)
 
     def after_update(self) -> None:
-        self._live.writes.mark()
+        self.is_sampling = False
         try:
             self._live.sampler.after_update()
         except Exception as error:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from autopilot._torch import loop_hooks
 from autopilot._torch.graph import graph_nodes, operation
-from autopilot._torch.metric_buffer import MetricBuffer
 from autopilot._torch.wrappers import is_compiled
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.engine.registry import DETECTORS
@@ -26,7 +25,8 @@ _MAX_EVENTS = 4096  # in one update; a loop that never updates must not keep the
 class CheckRunner(loop_hooks.LoopListener):
     """Passes the loop's events to the checks that are awake. No error of theirs gets past it.
 
-    An update calls `before_read`, and only if that returns true, `after_read` and `end_update`.
+    From step `due` on an update calls `before_read`, and if that returns true, `after_read` and
+    `end_update`.
     """
 
     def __init__(
@@ -105,10 +105,10 @@ class CheckRunner(loop_hooks.LoopListener):
 
     # One update.
 
-    def before_read(self, step: int, through_scaler: bool, buffer: MetricBuffer) -> bool:
-        """Adds the checks' tensors to the step's transfer. False where there is nothing to do."""
-        if step < self.due:
-            return False
+    def before_read(
+        self, step: int, through_scaler: bool, put: Callable[[str, Tensor], None]
+    ) -> bool:
+        """`put` adds a check's tensor to the step's transfer. False where no check is awake."""
         for check in self._armed:
             if check.triggered():
                 self.loop.step = step
@@ -118,16 +118,16 @@ class CheckRunner(loop_hooks.LoopListener):
             return False
         self.loop.step, self.loop.through_scaler = step, through_scaler
         self._sizes = {}
-        self._each(lambda check: self._queue(check, buffer), always=True)
+        self._each(lambda check: self._queue(check, put), always=True)
         return True
 
-    def _queue(self, check: LoopCheck, buffer: MetricBuffer) -> None:
+    def _queue(self, check: LoopCheck, put: Callable[[str, Tensor], None]) -> None:
         check.updates += 1
         tensors = {k: t.detach().float().flatten() for k, t in check.before_update().items()}
         self._sizes[check] = {key: len(tensor) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
             for index, element in enumerate(tensor.unbind()):
-                buffer.put(f"{_VALUE}{id(check)} {key} {index}", element)
+                put(f"{_VALUE}{id(check)} {key} {index}", element)
 
     def after_read(self, reading: StepMetrics, rank: int) -> None:
         """Takes the checks' numbers out of `reading`, and puts their measurements in its facts."""

@@ -12,8 +12,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from itertools import starmap
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,42 +35,48 @@ _LEAST_WILD = 250.0  # a smaller move leaves nothing wild, even in float16
 _ROUNDINGS = 64  # schedule-free optimizers swap by arithmetic, which leaves a few such errors
 _MOST_ROUNDING = 0.01  # of a tensor's size, in 16 bits
 _HABIT_STEPS = 10  # writes this close together, such as a clamp at each step, can be a habit
+_MEASURE_EVERY = 10  # steps between updates whose length is taken, while nothing is written
 _EARLY_STEPS = 2 * WINDOW  # in these, damage is put down to the rate, which is then cut hard
 _LEAP = 10 * FAR
 
 _parameters_in = itemgetter("params")
 _shape = attrgetter("shape")
+_SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# On the CPU it is raw bytes, which are copied and compared in a fraction of one torch call's time.
+Sample = Tensor | tuple[torch.dtype, bytes]
 
 
 class _Line(NamedTuple):
     """Evenly spaced elements of a tensor, as the arguments of `_view`."""
 
-    tensor: Tensor
+    owner: Tensor  # a parameter or a mask
     length: int
     stride: int
     offset: int
 
 
-def _view(tensor: Tensor, length: int, stride: int, offset: int) -> Tensor:
-    return tensor.detach().as_strided((length,), (stride,), offset)
+def _view(owner: Tensor, length: int, stride: int, offset: int) -> Tensor:
+    return private.local(owner).detach().as_strided((length,), (stride,), offset)
 
 
-def _lines(tensor: Tensor, longest: int) -> list[_Line]:
+def _lines(owner: Tensor, longest: int) -> list[_Line]:
     """All of a small tensor. Of a large one, a line along each dimension, through its middle.
 
     Every row, column or other slice crosses one of them. The first row would do less well, since
     it is often the zeros of a padding token.
     """
+    tensor = private.local(owner)
     start = int(tensor.storage_offset())
     if tensor.numel() <= _WHOLE:
-        return [_Line(tensor, tensor.numel(), 1, start)]
+        return [_Line(owner, tensor.numel(), 1, start)]
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))
     middle = start + sum(size // 2 * stride for size, stride in axes)
     lines = []
     for size, stride in axes:
         if size > 1:
             gap = math.ceil(size / longest)
-            lines.append(_Line(tensor, size // gap, gap * stride, middle - size // 2 * stride))
+            lines.append(_Line(owner, size // gap, gap * stride, middle - size // 2 * stride))
     return lines
 
 
@@ -88,17 +95,16 @@ class WeightSample:
                 self.trained.append(parameter)
                 if gradient is not None and gradient.is_sparse:
                     self._sparse.add(id(parameter))
-        self.counts_infinities = False  # whether `take` puts finite numbers in their place
         self._tables = [private.buffer_table(module) for module in self._model.modules()]
         self._buffer_count = 0
         self._masks: list[tuple[Mapping[str, Tensor | None], str]] = []
         self._addresses: list[object] = []  # of the tensors, when the lines were laid out
         self._groups: list[list[_Line]] = []  # each can be copied by one fast call
-        self._owners: list[int] = []  # for each line, the id of its parameter or mask
         self._views: list[list[Tensor]] = []  # of the groups, where they may be kept
+        self._arrays: list[np.ndarray[Any, Any]] = []  # the same, if on the CPU and of one dtype
         self._norms = self._read_norms()
 
-    def take(self) -> Tensor:
+    def take(self) -> Sample:
         if (count := sum(map(len, self._tables))) != self._buffer_count:
             self._find_masks(count)
         owners = self.trained + self._live_masks() if self._masks else self.trained
@@ -109,21 +115,20 @@ class WeightSample:
         if addresses != self._addresses:
             self._addresses = addresses
             self._lay_out(owners, tensors)
+        if self._arrays:
+            return tensors[0].dtype, b"".join(map(np.ndarray.tobytes, self._arrays))
         views = self._views or [list(starmap(_view, group)) for group in self._groups]
-        parts = list(map(torch.cat, views)) or [torch.zeros(0)]
-        if len(parts) > 1:
-            parts = [torch.cat([part.to(parts[0].device) for part in parts])]
-        values = parts[0].float()
-        return _made_finite(values) if self.counts_infinities else values
+        first, *others = list(map(torch.cat, views)) or [torch.zeros(0)]
+        return torch.cat([first, *(part.to(first.device) for part in others)]) if others else first
 
-    def grown_wildly(self, earlier: Tensor) -> set[int]:
+    def grown_wildly(self, earlier: Sample) -> set[int]:
         """The ids of the tensors that hold values far outside anything that they held.
 
         It reads all the weights. Their norms are compared with those of its last call, and with
         what the `earlier` sample shows of growth by updates since then.
         """
         norms, self._norms = self._norms, self._read_norms()
-        samples, wild = self._by_tensor(earlier), set()
+        samples, wild = self._by_tensor(_values(earlier)), set()
         for parameter in self.trained:
             if (key := id(parameter)) in norms:
                 sample = samples.get(key, torch.zeros(1))
@@ -134,8 +139,9 @@ class WeightSample:
                     wild.add(key)
         return wild
 
-    def only_rounded(self, then: Tensor, now: Tensor) -> bool:
+    def only_rounded(self, earlier: Sample, later: Sample) -> bool:
         """Whether most tensors have changed, and none by more than a rounding error."""
+        then, now = _values(earlier), _values(later)
         if then.shape != now.shape:
             return False
         precision = max(torch.finfo(tensor.dtype).eps for tensor in self.trained)
@@ -146,23 +152,28 @@ class WeightSample:
         return 2 * len(changed) >= len(before) and all(close)
 
     def _lay_out(self, owners: list[Tensor], tensors: list[Tensor]) -> None:
-        groups: dict[object, list[tuple[int, _Line]]] = defaultdict(list)
-        for owner, tensor in zip(owners, tensors, strict=True):
-            for line in _lines(tensor, _WHOLE if id(owner) in self._sparse else _LONGEST_LINE):
-                groups[tensor.device, tensor.dtype, line.stride == 1].append((id(owner), line))
-        self._owners = [owner for group in groups.values() for owner, _ in group]
-        self._groups = [[line for _, line in group] for group in groups.values()]
-        storages = {s.data_ptr(): s.nbytes() for s in map(Tensor.untyped_storage, tensors)}
-        kept = self._groups if sum(storages.values()) <= _KEPT_BYTES else []
-        self._views = [list(starmap(_view, group)) for group in kept]
+        groups: dict[object, list[_Line]] = defaultdict(list)
+        for owner in owners:
+            for line in _lines(owner, _WHOLE if id(owner) in self._sparse else _LONGEST_LINE):
+                groups[owner.device, owner.dtype, line.stride == 1].append(line)
+        self._groups = list(groups.values())
+        has_storage = private.PLAIN_TYPES.issuperset(map(type, tensors))
+        keeps = has_storage and sum(t.untyped_storage().nbytes() for t in tensors) <= _KEPT_BYTES
+        self._views = [list(starmap(_view, group)) for group in self._groups] if keeps else []
+        self._arrays = []
+        if len({(t.device, t.dtype) for t in tensors}) == 1 and tensors[0].is_cpu:
+            # NumPy lacks bfloat16, and `Tensor.numpy` would forbid the storage to be resized.
+            raw = _SAME_SIZE[tensors[0].element_size()]
+            self._arrays = [np.from_dlpack(v.view(raw)) for group in self._views for v in group]
 
     def _by_tensor(self, sample: Tensor) -> dict[int, Tensor]:
         """On the host, by the tensor's id. Empty for a sample from before a tensor was resized."""
-        lengths = [line.length for group in self._groups for line in group]
+        lines = [line for group in self._groups for line in group]
+        lengths = [line.length for line in lines]
         parts = defaultdict(list)
         if sum(lengths) == len(sample):
-            for owner, part in zip(self._owners, sample.cpu().split(lengths), strict=False):
-                parts[owner].append(part)
+            for line, part in zip(lines, sample.cpu().split(lengths), strict=False):
+                parts[id(line.owner)].append(part)
         return {owner: torch.cat(own) for owner, own in parts.items()}
 
     def _read_norms(self) -> dict[int, float]:
@@ -187,8 +198,32 @@ class WeightSample:
         return [mask for mask in masks if mask is not None and is_plain(mask)]
 
 
-def _made_finite(sample: Tensor) -> Tensor:
-    return sample.nan_to_num_(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
+def _values(sample: Sample) -> Tensor:
+    """As finite float32 numbers."""
+    if not isinstance(sample, Tensor):
+        sample = torch.frombuffer(bytearray(sample[1]), dtype=sample[0])
+    return sample.float().nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
+
+
+def _differs(one: Sample, other: Sample) -> Tensor | None:
+    """On the device, 1 if any bit differs. None unless both are tensors of one kind."""
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return None
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return None
+    raw = _SAME_SIZE[one.element_size()]
+    return (one.view(raw) != other.view(raw)).any().float()
+
+
+def _distances(sample: Sample, *others: Sample) -> list[Tensor]:
+    """On the device. One is infinite where a tensor was resized, or a mask was added."""
+    one = _values(sample)
+    return [
+        torch.dist(one, other.to(one.device))
+        if other.shape == one.shape
+        else one.new_full((), math.inf)
+        for other in map(_values, others)
+    ]
 
 
 class _Update(NamedTuple):
@@ -244,8 +279,9 @@ class ScriptWrites:
         self._sample: WeightSample | None = None
         self._versions: list[int] = []  # of the optimizer's parameters, at the mark
         # The samples from before the last update, from after it, and from before the one in hand.
-        self._earlier = self._marked = self._now = torch.zeros(0)
-        self._updates: deque[float] = deque(maxlen=WINDOW)  # how far each moved the sample
+        self._earlier: Sample = torch.zeros(0)
+        self._marked = self._now = self._earlier
+        self._updates: deque[float] = deque(maxlen=WINDOW)  # how far the measured ones moved it
         self._writes: deque[float] = deque(maxlen=WINDOW)  # and the habitual write after each
         self._habit_sizes: deque[float] = deque(maxlen=_HABIT_STEPS)  # of its latest writes
         self._habit_until = self._corrupted_until = -1
@@ -275,32 +311,49 @@ class ScriptWrites:
         self.early_leap.note_rollback()
         self.mark()
 
-    def measure(self) -> list[Tensor]:
-        """For `check`, on the device: how far the last update moved them, and anything since."""
+    def measure(self, step: int) -> list[Tensor]:
+        """Before an update: the numbers that `check` needs, to be read with the update's others.
+
+        They are how far the last update moved the sample and how far it has moved since. At most
+        steps it is enough to know whether it has: one number, or none where that is known here.
+        """
         if self._sample is None:
             self.mark()
             return []
         try:
             self._earlier, self._now = self._now, self._sample.take()
-            return [_distance(self._marked, self._earlier), _distance(self._marked, self._now)]
+            marked, now = self._marked, self._now
+            quiet = step > _EARLY_STEPS and step > self._habit_until
+            if quiet and step % _MEASURE_EVERY and len(self._updates) == WINDOW:
+                if type(marked) is type(now) is tuple and marked == now:
+                    return []
+                if (differs := _differs(marked, now)) is not None:
+                    return [differs]
+            return _distances(marked, self._earlier, now)
         except Exception as error:
             self._fail(error)
             return []
 
-    def check(self, step: int, distances: list[float]) -> Facts | None:
-        """The facts of a change, if the script has written the weights other than by habit."""
-        if not distances or (sample := self._sample) is None:
+    def check(self, step: int, measured: list[float], rate: float, norm: float) -> Facts | None:
+        """The facts of a change, if the script has written the weights other than by habit.
+
+        `rate` and the gradient's `norm` are those of the update in hand.
+        """
+        if (sample := self._sample) is None:
             return None
         try:
-            update, size = distances
-            if not math.isfinite(update + size) and not sample.counts_infinities:
-                sample.counts_infinities = True
-                earlier, marked, now = map(_made_finite, (self._earlier, self._marked, self._now))
-                update, size = float(_distance(marked, earlier)), float(_distance(marked, now))
+            marks, self._versions = self._versions, list(map(private.version, sample.optimized))
+            self.found_write = marks != self._versions
+            if len(measured) < 2:
+                if not (self.found_write or any(measured)):
+                    self._writes.clear()
+                    return None
+                measured = read_all(_distances(self._marked, self._earlier, self._now))
+            update, size = measured
+            self.early_leap.add(step, update, rate, norm)
             self._updates.append(update)
             self._writes.append(0.0)
-            marks, self._versions = self._versions, list(map(private.version, sample.optimized))
-            self.found_write = bool(size) or marks != self._versions
+            self.found_write |= bool(size)
             if not self.found_write:
                 return None
             counters = zip(sample.optimized, marks, self._versions, strict=True)
@@ -376,9 +429,3 @@ class ScriptWrites:
             f"writes to the weights cannot be noticed ({type(error).__name__}: {error}); call "
             "pilot.expect_change() when you reset or load them"
         )
-
-
-def _distance(one: Tensor, other: Tensor) -> Tensor:
-    if one.shape != other.shape:  # a tensor was resized, or a mask was added
-        return one.new_full((), math.inf)
-    return torch.dist(one, other.to(one.device))

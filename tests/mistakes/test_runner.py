@@ -14,7 +14,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import autopilot
-from autopilot._torch import metric_buffer
+from autopilot.loop import meter
 from autopilot.mistakes.base import MistakeDetector
 from autopilot.mistakes.families.stale_gradients import StaleGradientsCheck
 from autopilot.mistakes.runner import CheckRunner
@@ -95,7 +95,7 @@ def with_idle_layer():
 
 def test_the_bits_are_kept_with_no_read_added_and_no_hook_left(monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
-    monkeypatch.setattr(metric_buffer, "_is_cpu", lambda _: False)  # so they are read as a device's
+    monkeypatch.setattr(meter, "_is_cpu", lambda _: False)  # so they are read as a device's
 
     def train(watched):
         reads.clear()

@@ -26,7 +26,7 @@ from autopilot.integrations.fit import without_default_checkpoints
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
 from autopilot.integrations.script.process import rank
-from autopilot.loop.loss_capture import LossCapture
+from autopilot.loop.backward import LossCapture
 from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
