@@ -40,11 +40,12 @@ from autopilot.loop.signals import (
 )
 from autopilot.loop.steering import Steering
 from autopilot.loop.update import UpdatePath
+from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, is_validation_metric
 from autopilot.state import run_folder
-from autopilot.state.live_run import LiveRun
+from autopilot.state.host_memory import host_copy
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.weights_files import FinalWeights
+from autopilot.state.snapshots import SnapshotManager
 from autopilot.trackers import sync_state
 from autopilot.views.overview import OVERVIEW_FILE
 from autopilot.views.report import Summary
@@ -142,21 +143,22 @@ class Pilot:
         if kind == "private":
             recorder.keep_private()
         layout = RankLayout(objects, ranks)
-        live = LiveRun(objects, ranks, config, run_dir, recorder.warn)
-        files = CheckpointFiles(objects, ranks, layout, live, recorder, config.checkpoint.keep)
-        self._resumer = resumer = Resumer(config, options, files, recorder)
+        changes = WeightChanges(objects, recorder.warn)
+        snapshots = SnapshotManager(objects, ranks, config, run_dir, recorder.warn, changes.forget)
+        files = CheckpointFiles(snapshots, layout, recorder, config.checkpoint.keep)
+        self._resumer = resumer = Resumer(config, options, files, changes.writes, recorder)
 
         with recorder.guarded("the display"):
-            recorder.protection = live.describe_protection()
+            recorder.protection = snapshots.describe_protection()
         # No tracker's run is begun before it is known whether this one is private.
         undecided = resumer.awaits_state or (kind != "private" and run_kinds.may_become_private())
         open_journal = recorder.open_when_needed if undecided else recorder.open
         open_journal(resumer.start, options.tracker_runs)
         patching.report_failures(recorder.warn)
 
-        ending = Ending(FinalWeights(objects, ranks, layout, live, run_dir, files.wait), recorder)
+        ending = Ending(files.weights, recorder)
         controller = Controller(
-            resumer.engine, resumer.start.step, objects, ranks, layout, live, recorder, ending
+            resumer.engine, resumer.start.step, snapshots, layout, changes, recorder, ending
         )
         will_resume = options.resumes_own_checkpoint
         checkpointer = Checkpointer(controller, files, resumer.checkpoint, will_resume)
@@ -222,7 +224,8 @@ class Pilot:
         run = self._successor or self
         if run._results:
             return copy.deepcopy(run._results.best_weights)
-        return run._updates.controller.ending.weights.best_state_dict()
+        best = run._updates.checkpointer.files.weights.best_state_dict()
+        return best and dict(host_copy(best))
 
     def state_dict(self) -> dict[str, Any]:
         """The step count, cuts, clip, micro-batch, limits and baseline, for your own checkpoints.
@@ -405,10 +408,10 @@ class Pilot:
         mine.objects.add_optimizer(theirs.objects)
         files = mine.checkpointer.files
         if files.awaits_optimizers:  # the checkpoint that was resumed has its state
-            mine.live.train_state.refresh()
+            mine.snapshots.train_state.refresh()
             files.load_newest()
         else:
-            mine.live.absorb(theirs.live)
+            mine.snapshots.absorb(theirs.snapshots)
         theirs.recorder.set_status("finished", f"went on as a part of {self.run_dir}")
         later._successor = self
         later.close()

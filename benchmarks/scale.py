@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -94,11 +95,12 @@ def snapshot(folder: Path) -> None:
     for where, megabytes in (("memory", None), ("disk", 0)):
         config = {"tracker": "none", "progress": "off", "snapshots": {"memory_mb": megabytes}}
         with autopilot.wrap(model, optimizer, config=config, run_dir=folder / where) as pilot:
-            live = pilot.updates.live
+            snapshots = pilot.updates.snapshots
             if where == "memory":
-                print(f"| Check that it is finite | {milliseconds(live.train_state.damage):.0f} |")
-            print(f"| Snapshot to {where} | {milliseconds(lambda: live.save(0)):.0f} |")  # noqa: B023
-            print(f"| Rollback from {where} | {milliseconds(lambda: live.restore(0, False)):.0f} |")  # noqa: B023
+                took = milliseconds(snapshots.train_state.damage)
+                print(f"| Check that it is finite | {took:.0f} |")
+            print(f"| Snapshot to {where} | {milliseconds(partial(snapshots.save, 0)):.0f} |")
+            print(f"| Rollback from {where} | {milliseconds(partial(snapshots.restore, 0)):.0f} |")
 
 
 def startup(folder: Path) -> None:

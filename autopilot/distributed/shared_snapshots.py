@@ -21,7 +21,7 @@ from torch import Tensor
 
 from autopilot.distributed.ranks import Ranks
 from autopilot.state.host_memory import HostBudget, HostBuffer, open_memory_file, tensor_at
-from autopilot.state.snapshots import CheckpointedTensors, Key, SnapshotCopy, SnapshotStore
+from autopilot.state.snapshot_store import CheckpointedTensors, Key, SnapshotCopy, SnapshotStore
 from autopilot.state.train_state import UNCHECKED, Tree
 
 _WAIT_SECONDS = 1800.0  # as long as ranks wait for each other by default

@@ -85,7 +85,7 @@ class JoinFollower:
         return any(one in joinables for one in members_of(self._updates.objects.optimizer))
 
     def end_following(self) -> None:
-        self._updates.live.writes.forget()  # the join's own copy is not the script's write
+        self._updates.changes.writes.forget()  # the join's own copy is not the script's write
 
     def follow_other_ranks(self) -> None:
         updates = self._updates

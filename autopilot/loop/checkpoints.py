@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from autopilot._torch.wrappers import members_of
 from autopilot.distributed.layout import RankLayout
-from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.step_metrics import CheckpointRequest
 from autopilot.loop.controller import Controller
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.signals import Sigterm, Terminated
-from autopilot.state.checkpoint import OTHER_OPTIMIZERS
 from autopilot.state.checkpoint_folder import CheckpointDirectory
+from autopilot.state.checkpoint_loader import OTHER_OPTIMIZERS, CheckpointLoader
 from autopilot.state.checkpoint_writer import CheckpointWriter
 from autopilot.state.data_position import DataPosition
-from autopilot.state.live_run import LiveRun
-from autopilot.state.objects import TrainingObjects
+from autopilot.state.snapshots import SnapshotManager
+from autopilot.state.weights_files import WeightsFiles
 
+RECURRING_WRITES = "habitual_writes"  # its key in checkpoints and in `Pilot.state_dict()`
 _PATIENCE_STEPS = 50  # how long a due checkpoint waits for a suspicion to clear
 _HURRIED_SECONDS = 8.0  # how long ranks wait for each other after a SIGTERM
 
@@ -31,69 +31,60 @@ class SavedProgress(NamedTuple):
     engine: dict[str, Any]
     position: dict[str, Any]  # `DataPosition.state()`
     validation: dict[str, float]  # metrics that were waiting for the other ranks
-    habitual_writes: bool  # the loop writes the weights at nearly every step, as a clamp does
+    recurring_writes: bool  # the loop writes the weights at nearly every step, as a clamp does
 
 
 class CheckpointFiles:
-    """The checkpoints of one run. Every rank calls each method at the same point."""
+    """The checkpoints of one run, and its files of `weights`. Each method is a collective."""
 
     def __init__(
-        self,
-        objects: TrainingObjects,
-        ranks: Ranks,
-        layout: RankLayout,
-        live: LiveRun,
-        recorder: Recorder,
-        keep: int,
+        self, snapshots: SnapshotManager, layout: RankLayout, recorder: Recorder, keep: int
     ) -> None:
-        self.objects, self.ranks, self.layout, self.live = objects, ranks, layout, live
-        self._recorder = recorder
+        self.snapshots, self.layout, self._recorder = snapshots, layout, recorder
         self.awaits_optimizers = False  # the resumed checkpoint has more than the run has yet
         self._directory = CheckpointDirectory(recorder.run_dir, keep)
         self._writer = CheckpointWriter(
-            objects,
-            ranks,
+            snapshots,
             layout,
-            live.train_state,
-            live.averages,
-            live.store,
             self._directory,
-            recorder.warn,
             lambda step, path: recorder.note("checkpoint", f"saved {path.name}", step),
         )
+        self.wait = self._writer.wait
+        self.weights = WeightsFiles(snapshots, layout, recorder.run_dir, keep, self.wait)
 
     def load_newest(self) -> SavedProgress | None:
         """Loads the newest good checkpoint into the training objects, if there is one."""
         self._warn_if_missing()
-        found = self._directory.newest_good(self.ranks, self._recorder.warn)
+        found = self._directory.newest_good(self.snapshots.ranks, self._recorder.warn)
         path = state = None
         if found is not None:
             path, manifest = found
-            contents = self._writer.contents
-            contents.check_layout(path, manifest["layout"])
-            loop = contents.load(path, manifest, self.live.store)
+            loaded = CheckpointLoader(self.snapshots, self.layout).load(path, manifest)
+            self._writer.resumed_bucket_order = loaded.bucket_order
             stored = 1 + len(manifest["layout"].get(OTHER_OPTIMIZERS, ()))
-            self.awaits_optimizers = stored > len(members_of(self.objects.optimizer))
-            self.live.schedule_snapshot(manifest["snapshot_due_at"])
+            self.awaits_optimizers = stored > len(members_of(self.snapshots.objects.optimizer))
+            self.snapshots.schedule.due_at = manifest["snapshot_due_at"]
             state = SavedProgress(
                 manifest["step"],
                 manifest["engine"],
-                loop["position"],
-                loop["validation"],
-                bool(manifest.get("habitual_writes")),
+                loaded.position,
+                loaded.validation,
+                bool(manifest.get(RECURRING_WRITES)),
             )
-        self.ranks.run_on_rank0(lambda: self._directory.tidy(path))  # before any rank writes
+        self.snapshots.ranks.run_on_rank0(
+            lambda: self._directory.tidy(path)
+        )  # before any rank writes
         return state
 
     def write(self, state: SavedProgress, last: bool) -> None:
         """Writes in the background, but the `last` of a run is on disk when this returns."""
         self.awaits_optimizers = False
-        self.live.snapshot_with_checkpoint(state.step)
+        self.snapshots.schedule.note_checkpoint(state.step)
         manifest = {
             "step": state.step,
             "engine": state.engine,
-            "habitual_writes": state.habitual_writes,
-            "snapshot_due_at": self.live.next_snapshot_step,
+            RECURRING_WRITES: state.recurring_writes,
+            "snapshot_due_at": self.snapshots.schedule.due_at,
         }
         loop = {"position": state.position, "validation": state.validation}
         self._writer.write(manifest, loop, last)
@@ -101,10 +92,6 @@ class CheckpointFiles:
     def newest_name(self) -> str | None:
         listed = self._directory.listed()
         return str(listed[-1]) if listed else None
-
-    def wait(self, seconds: float | None = None) -> None:
-        """Waits for a write that is under way."""
-        self._writer.wait(seconds)
 
     def _warn_if_missing(self) -> None:
         """A run folder may have been copied without its checkpoints, or cleaned of the newest."""
@@ -132,11 +119,15 @@ class Checkpointer:
     ) -> None:
         """`will_resume` says that the script resumes from these checkpoints."""
         self._controller, self.files = controller, files
-        self._ranks, self._live, self._recorder = files.ranks, files.live, controller.recorder
+        self._ranks, self._run, self._recorder = (
+            controller.ranks,
+            controller.run,
+            controller.recorder,
+        )
         config = controller.engine.config
         self._settings, self._close_seconds = config.checkpoint, config.close_seconds
         self.sigterm = Sigterm()
-        self.position = DataPosition(files.objects, self._recorder.warn)
+        self.position = DataPosition(controller.objects, self._recorder.warn)
         self.agreed_request = CheckpointRequest.NONE
         self.resumed_step = self._written_step = resumed.step if resumed else 0
         # Whether the user relies on these checkpoints, and so wants a last one at close.
@@ -158,17 +149,17 @@ class Checkpointer:
         steps, minutes = self._settings.every_steps, self._settings.every_minutes
         self._due_step: float = (step // steps + 1) * steps if steps else math.inf
         self._due_time = time.monotonic() + 60 * minutes if minutes else math.inf
-        self._live.checkpoint_wanted = False
+        self._run.checkpoint_wanted = False
 
     def may_be_due(self, step: int) -> bool:
         """False on nearly every step, when `between_updates` need not be called."""
-        asked = self.agreed_request or self._live.checkpoint_wanted or self.sigterm.received_at
+        asked = self.agreed_request or self._run.checkpoint_wanted or self.sigterm.received_at
         return bool(asked) or step >= self._due_step or time.monotonic() >= self._due_time
 
     def own_request(self) -> CheckpointRequest:
         if self.sigterm.received_at is not None:
             return CheckpointRequest.TERMINATE
-        if self._live.checkpoint_wanted:
+        if self._run.checkpoint_wanted:
             return CheckpointRequest.NOW
         late = time.monotonic() >= self._due_time
         return CheckpointRequest.DUE if late else CheckpointRequest.NONE
@@ -185,8 +176,8 @@ class Checkpointer:
         if request is CheckpointRequest.TERMINATE:
             self._write_and_exit(Terminated())
         asked = request is CheckpointRequest.NOW
-        if asked and self._live.exit_code is not None:
-            self._write_and_exit(SystemExit(self._live.exit_code))
+        if asked and self._run.exit_code is not None:
+            self._write_and_exit(SystemExit(self._run.exit_code))
         overdue = step >= self._due_step + _PATIENCE_STEPS
         if asked or overdue or not self._controller.engine.suspicious:
             self._write()
@@ -248,15 +239,14 @@ class Checkpointer:
         controller, step = self._controller, self._controller.steps
         self._in_use = True
         self.count_from(step)
-        if (
-            controller.engine.gave_up and not without_stop
-        ):  # a resume should try again, not stop at once
-            return
+        if controller.engine.gave_up and not without_stop:
+            return  # a resume should try again, not stop at once
         self._written_step = step
         self._recorder.flush()
         waiting = controller.meter.validation.take()
         controller.meter.validation.add(waiting)
         with self._recorder.guarded("a checkpoint"):
             engine = controller.engine_state(without_stop)
-            position, habitual = self.position.state(step), self._live.writes.habitual(step)
-            self.files.write(SavedProgress(step, engine, position, waiting, habitual), last)
+            position = self.position.state(step)
+            recurring = controller.changes.writes.are_recurring(step)
+            self.files.write(SavedProgress(step, engine, position, waiting, recurring), last)

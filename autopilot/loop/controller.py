@@ -9,7 +9,6 @@ from typing import Any
 
 from autopilot.config.loading import expects_a_clip
 from autopilot.distributed.layout import RankLayout
-from autopilot.distributed.ranks import Ranks
 from autopilot.engine.commands import (
     Command,
     Inform,
@@ -29,9 +28,10 @@ from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.snapshot_tests import PairedTest, SnapshotTester
+from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, Facts, Kind, Observation
-from autopilot.state.live_run import LiveRun, SnapshotLost
 from autopilot.state.objects import TrainingObjects
+from autopilot.state.snapshots import SnapshotLost, SnapshotManager
 
 _ON_ALL_RANKS = ("step", "eval", "test", "change", "check")  # others may come to one rank alone
 _DERIVED_METRICS = ("val_loss", "perplexity", "val_perplexity")
@@ -44,6 +44,36 @@ class Update(Enum):
     SKIP = "skip"
 
 
+class RunHandle:
+    """What an action's `apply` gets as `run`: the user's objects, and requests to the loop."""
+
+    def __init__(self, objects: TrainingObjects) -> None:
+        self._objects = objects
+        self.checkpoint_wanted = False
+        self.exit_code: int | None = None
+
+    @property
+    def model(self) -> Any:
+        return self._objects.model
+
+    @property
+    def optimizer(self) -> Any:
+        return self._objects.optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        return self._objects.scheduler
+
+    def set_loss_scale(self, scale: float | None) -> None:
+        self._objects.backend.set_loss_scale(scale)
+
+    def request_checkpoint(self) -> None:
+        self.checkpoint_wanted = True
+
+    def restart(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
+
 class Controller:
     """Owns the engine of a live run. Others may read `engine`, and only this class changes it."""
 
@@ -51,25 +81,31 @@ class Controller:
         self,
         engine: Engine,
         steps: int,
-        objects: TrainingObjects,
-        ranks: Ranks,
+        snapshots: SnapshotManager,
         layout: RankLayout,
-        live: LiveRun,
+        changes: WeightChanges,
         recorder: Recorder,
         ending: Ending,
     ) -> None:
+        objects, ranks = snapshots.objects, snapshots.ranks
         self.engine, self.objects, self.ranks, self.layout = engine, objects, ranks, layout
-        self.live, self.recorder, self.ending = live, recorder, ending
+        self.snapshots, self.changes = snapshots, changes
+        self.recorder, self.ending = recorder, ending
+        self.run = RunHandle(objects)
         self.steps = steps  # updates attempted so far
         self.stop_reason = engine.stop_reason  # a copy, since every update reads it
         self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
         self.local_events = 0  # reports, such as a hang, that other ranks may not have had
         self.dry_run = engine.config.dry_run
         self.hyperparams = HyperparamOverride(objects)
-        self.meter = StepMeter(objects, layout, live.train_state, self.hyperparams, recorder.warn)
+        self.meter = StepMeter(
+            objects, layout, snapshots.train_state, self.hyperparams, recorder.warn
+        )
         self.diagnoses = DiagnosisRunner(objects, ranks, engine.config, recorder)
-        self.paired = paired = PairedTest(objects, live.store, recorder.warn)
-        self._tester = SnapshotTester(objects, ranks, layout, live, self.meter, paired, recorder)
+        self.paired = paired = PairedTest(objects, snapshots.store, recorder.warn)
+        self._tester = SnapshotTester(
+            snapshots, layout, changes.writes, self.meter, paired, recorder
+        )
         self._lost: list[Facts] = []  # of rollbacks whose snapshot could not be read
         self._apply_overrides()
         self._notice_stop(())
@@ -206,15 +242,18 @@ class Controller:
                     self.diagnoses.explain(record, self.meter, attempt)
                 self.recorder.write(record)
             case SaveSnapshot(key):
-                self.live.save(key)
+                self.snapshots.save(key)
             case RetainSnapshots(keys):
-                self.live.retain(keys)
+                self.snapshots.retain(keys)
             case RestoreSnapshot(decision=decision):
                 with self._reporting_failure("restoring a snapshot", decision, of_restore=True):
                     self._restore(command, together)
             case RunAction(action, made):
-                with self._reporting_failure(action.name, made.id, of_restore=False):
-                    self.live.run_action(action, made)
+                with (
+                    self._reporting_failure(action.name, made.id, of_restore=False),
+                    self.snapshots.trial.recording(made.id),
+                ):
+                    action.apply(self.run, made)
             case Inform(message):
                 self.recorder.note("info", message)
             case Warn(message, unprotected):
@@ -224,7 +263,7 @@ class Controller:
         """If a step's snapshot is lost, the engine will be told, and will choose the next."""
         key, rewind = command.key, command.rewind_schedule
         try:
-            self.live.restore(key, rewind, together)
+            self.snapshots.restore(key, rewind, together)
         except SnapshotLost as lost:
             if not isinstance(key, int):
                 raise
@@ -249,14 +288,14 @@ class Controller:
     def _notice_stop(self, commands: Sequence[Command]) -> None:
         if self.stop_reason is not None:
             restored = [one.key for one in commands if isinstance(one, RestoreSnapshot)]
-            best = restored[-1:] == ["best"] and self.live.has("best")
+            best = restored[-1:] == ["best"] and "best" in self.snapshots.store
             self.ending.stopped(self.stop_reason, self.engine.gave_up, restored_best=best)
 
     def _exit_if_asked(self, seen: Observation) -> None:
         # With a checkpoint asked for too, the exit waits until that has been written.
-        deferred = self.live.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
-        if self.live.exit_code is not None and not deferred:
-            raise SystemExit(self.live.exit_code)
+        deferred = self.run.checkpoint_wanted and seen.kind in _ON_ALL_RANKS
+        if self.run.exit_code is not None and not deferred:
+            raise SystemExit(self.run.exit_code)
 
     def _apply_overrides(self) -> None:
         if not self.dry_run:

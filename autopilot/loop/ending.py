@@ -7,13 +7,13 @@ from autopilot.loop import run_kinds
 from autopilot.loop.recorder import Recorder
 from autopilot.records import Decision
 from autopilot.state.checkpoint_folder import BEST
-from autopilot.state.weights_files import LAST, FinalWeights
+from autopilot.state.weights_files import LAST, WeightsFiles
 
 
 class Ending:
     """Makes sure that a stopped run's weights are saved, whatever the script does next."""
 
-    def __init__(self, weights: FinalWeights, recorder: Recorder) -> None:
+    def __init__(self, weights: WeightsFiles, recorder: Recorder) -> None:
         self.weights, self._recorder = weights, recorder
         self._name: str | None = None  # of the file, while it is yet to be written
         self._path: Path | None = None
@@ -30,7 +30,7 @@ class Ending:
         name, self._name = self._name, None
         if name is not None:
             with self._recorder.guarded("saving the final weights"):
-                self._path = self.weights.save_current(name, together)
+                self._path = self.weights.save(name, together)
                 message = f"the weights that the run ended with are in {self._path}"
                 self._recorder.announce(message, weights_file=str(self._path))
 
@@ -53,7 +53,7 @@ class Ending:
 
     def _save_best(self, what: str, together: bool) -> None:
         with self._recorder.guarded("saving the best weights"):
-            if path := self.weights.save_best(BEST, together):
+            if path := self.weights.save_best(together):
                 self._recorder.announce(f"{what} are in {path}")
 
     def error(self, reason: str, gave_up: bool) -> TrainingStopped:

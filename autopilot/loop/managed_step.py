@@ -117,9 +117,10 @@ class ManagedStep:
         self._updates.hooks.abandon()
         free_memory()
         self._updates.report_oom(oom.facts())
-        if held := self._updates.live.store.steps:  # some parameters were updated and some were not
+        # Some parameters were updated and some were not.
+        if held := self._updates.snapshots.store.steps:
             with self._updates.recorder.guarded("restoring the last snapshot"):
-                self._updates.live.restore(held[-1])
+                self._updates.snapshots.restore(held[-1])
                 self._updates.recorder.warn(
                     f"the update was cut short, so step {held[-1]} is restored"
                 )

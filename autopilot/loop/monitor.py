@@ -60,7 +60,7 @@ class Monitor:
             self._watchdog = Watchdog(hang, heartbeat, recorder.run_dir, ranks.rank, ranks.size)
         self.resources = Resources(
             recorder,
-            updates.live.store,
+            updates.snapshots.store,
             updates.checkpointer.sigterm,
             updates.steering.sources,
             self._watchdog,
@@ -127,8 +127,8 @@ class Monitor:
         if facts is not None and not self._stopped.is_set():
             with controller.lock:  # the loop may wake, and its next step must follow the decision
                 controller.report("hang", cast(Facts, facts))
-            if updates.live.exit_code is not None:
-                self._exit_process(updates, updates.live.exit_code)
+            if updates.controller.run.exit_code is not None:
+                self._exit_process(updates, updates.controller.run.exit_code)
 
     def _exit_process(self, updates: UpdatePath, code: int) -> None:
         """The main thread is stuck, so nothing that it would run at exit can be relied on."""

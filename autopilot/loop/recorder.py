@@ -175,14 +175,13 @@ class Recorder:
         """Sets how the run has ended, before it is closed."""
         self._status = (status, redact(message))
 
-    def join_tracker_runs(
-        self, settings: Trackers, mlflow_run: tuple[str | None, str] | None
-    ) -> bool:
+    def use_open_runs(self, settings: Trackers, mlflow_run: tuple[str | None, str] | None) -> bool:
         """Also publishes to runs that the user has opened since. Returns whether one is new."""
-        joined = self._publisher.join(settings, mlflow_run=mlflow_run) if self._publisher else []
-        for destination in joined:
+        publisher = self._publisher
+        found = publisher.use_open_runs(settings, mlflow_run=mlflow_run) if publisher else []
+        for destination in found:
             self._console.inform(f"logging to {destination}")
-        return bool(joined)
+        return bool(found)
 
     def summary(self) -> Summary:
         self._show_steps()

@@ -20,14 +20,14 @@ from autopilot.engine.engine import Engine
 from autopilot.engine.snapshots import SnapshotKey
 from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import AutopilotError
-from autopilot.loop.checkpoints import CheckpointFiles
+from autopilot.loop.checkpoints import RECURRING_WRITES, CheckpointFiles
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.signals import InterruptHold
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Start
-from autopilot.state.live_run import LiveRun
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.weights_files import BestWeights
+from autopilot.state.script_writes import ScriptWrites
+from autopilot.state.train_state import TrainState
 
 _OTHER_RULES = (
     "The checkpoint was written under other rules. Its cuts and baseline hold. The detectors' "
@@ -62,14 +62,22 @@ class Resumer:
     """
 
     def __init__(
-        self, config: Config, options: RunOptions, files: CheckpointFiles, recorder: Recorder
+        self,
+        config: Config,
+        options: RunOptions,
+        files: CheckpointFiles,
+        writes: ScriptWrites,
+        recorder: Recorder,
     ) -> None:
-        objects, ranks, live = files.objects, files.ranks, files.live
-        self._config, self._ranks, self._live, self._recorder = config, ranks, live, recorder
-        self._best_weights = BestWeights(files.layout, ranks, live, config.checkpoint.keep)
+        self._snapshots = snapshots = files.snapshots
+        objects, ranks = snapshots.objects, snapshots.ranks
+        self._config, self._ranks, self._recorder = config, ranks, recorder
+        self._weights_files, self._writes = files.weights, writes
 
         earlier = recorder.read_earlier() if options.resume else None
-        at_wrap = _WeightsAtWrap(objects, live, resuming=earlier is not None and not options.saved)
+        at_wrap = _WeightsAtWrap(
+            objects, snapshots.train_state, resuming=bool(earlier and not options.saved)
+        )
         self.checkpoint = checkpoint = (
             files.load_newest() if options.resumes_own_checkpoint else None
         )
@@ -77,7 +85,9 @@ class Resumer:
             name = f"{files.newest_name()}, of step {checkpoint.step}"
             if warning := at_wrap.replacement_warning(earlier.setup.get(_WRITES_KEY), name):
                 recorder.warn(warning)
-        saved = checkpoint._asdict() if checkpoint else options.saved
+        saved = options.saved
+        if checkpoint:
+            saved = checkpoint._asdict() | {RECURRING_WRITES: checkpoint.recurring_writes}
         # The script may yet load a state of its own, from which the earlier journal goes on.
         self.awaits_state = earlier is not None and not saved
 
@@ -86,7 +96,8 @@ class Resumer:
             "world_size": ranks.size,
             "total_steps": options.total_steps or getattr(objects.scheduler, "total_steps", None),
             _WRITES_KEY: at_wrap.writes,
-            "snapshot": bool(live.store.steps) or all(ranks.gather(live.save_first(step))),
+            "snapshot": bool(snapshots.store.steps)
+            or all(ranks.gather(snapshots.save_first(step))),
         }
         self.engine = Engine(config, setup)
         if saved:
@@ -109,12 +120,12 @@ class Resumer:
         recorder.flush()
         if self._config.keeps_best:
             with recorder.guarded("saving the best weights"):
-                self._best_weights.save(recorder.run_dir, self.engine.best, steps)
+                self._weights_files.save_best_for_resume(self.engine.best, steps)
         return {
             "step": steps,
             "epoch": updates.checkpointer.position.epoch,
             "engine": updates.controller.engine_state(),
-            "habitual_writes": self._live.writes.habitual(steps),
+            RECURRING_WRITES: self._writes.are_recurring(steps),
             "run_id": self.start.run_id,
             "run_dir": str(recorder.run_dir),
         }
@@ -146,29 +157,29 @@ class Resumer:
     def _restart(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         """Resumes a run that is already open. No snapshot of the weights before it is kept."""
         step = saved["step"]
-        self._live.forget_snapshots(step)
-        has_snapshot = all(self._ranks.gather(self._live.save_first(step)))
+        self._snapshots.restart(step)
+        has_snapshot = all(self._ranks.gather(self._snapshots.save_first(step)))
         self._resume(engine, saved)
         setup = self.start.setup | {"snapshot": has_snapshot}
         now = {"step": step, "time": time.time(), "setup": setup, "engine": engine.state_dict()}
         self._recorder.restart(dataclasses.replace(self.start, **now))
 
     def _resume(self, engine: Engine, saved: Mapping[str, Any]) -> None:
-        live = self._live
+        snapshots = self._snapshots
         if not engine.load_state_dict(saved["engine"]):
             self._recorder.note("info", _OTHER_RULES, saved["step"])
         if "run_dir" in saved and engine.best is not None:
             self._load_best_weights(engine.best, saved)
         named: tuple[SnapshotKey, ...] = ("best", "trial")
-        engine.resume([*live.snapshot_steps, *filter(live.has, named)])
-        live.writes.resume(saved["step"], bool(saved.get("habitual_writes")))
+        engine.resume([*snapshots.steps, *(key for key in named if key in snapshots.store)])
+        self._writes.resume(saved["step"], bool(saved.get(RECURRING_WRITES)))
 
     def _load_best_weights(self, best: tuple[int, float], saved: Mapping[str, Any]) -> None:
         recorder = self._recorder
         with recorder.guarded("loading the best weights"):
-            self._best_weights.load([recorder.run_dir, Path(saved["run_dir"])], best, saved["step"])
-        if not all(self._ranks.gather(self._live.has("best"))):
-            self._live.store.drop("best")
+            self._weights_files.load_best_at_resume(best, saved["step"], Path(saved["run_dir"]))
+        if not all(self._ranks.gather("best" in self._snapshots.store)):
+            self._snapshots.store.drop("best")
             if self._config.keeps_best:
                 recorder.warn(
                     f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
@@ -179,8 +190,8 @@ class Resumer:
 class _WeightsAtWrap:
     """Tells whether a script has loaded a checkpoint of its own, which `resume=True` replaces."""
 
-    def __init__(self, objects: TrainingObjects, live: LiveRun, resuming: bool) -> None:
-        self._live = live
+    def __init__(self, objects: TrainingObjects, train_state: TrainState, resuming: bool) -> None:
+        self._train_state = train_state
         # The same script builds its model with the same number of writes each time it is started.
         parameters = (p for p in objects.model.parameters() if not nn.parameter.is_lazy(p))
         self.writes = sum(private.version(p) for p in parameters if not p.is_inference())
@@ -205,6 +216,6 @@ class _WeightsAtWrap:
         )
 
     def _weight_norm(self) -> float:
-        train_state = self._live.train_state
+        train_state = self._train_state
         with torch.no_grad():
             return float(train_state.probe({"weights": train_state.weights()["weights"]}))

@@ -16,7 +16,7 @@ from autopilot.loop.watchdog import Watchdog
 from autopilot.records import Status
 from autopilot.redact import redact
 from autopilot.state import run_folder
-from autopilot.state.snapshots import SnapshotStore
+from autopilot.state.snapshot_store import SnapshotStore
 
 _SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the statuses that a shell would give
 
@@ -68,12 +68,12 @@ def shut_down(
     checkpointer.files.wait()
     best_weights = None
     with recorder.guarded("keeping the best weights"):  # the last validation is in by now
-        best_weights = controller.ending.weights.best_state_dict(copied=False)
+        best_weights = controller.ending.weights.best_state_dict()
     if may_save:
         controller.ending.save_at_close(stopped=controller.stop_reason is not None)
     if may_save and isinstance(error, TrainingStopped | SystemExit | None):
         with recorder.guarded("checking the final weights"):
-            state = updates.live.train_state
+            state = updates.snapshots.train_state
             model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
             recorder.weights_finite = state.damage(model, healthy=True) is None
     controller.finish()
@@ -102,7 +102,7 @@ def _status(
         return "failed", cause
     if signalled or isinstance(error, Terminated):
         return "interrupted", "SIGTERM"
-    if updates.live.exit_code is not None:
+    if updates.controller.run.exit_code is not None:
         return "interrupted", "exited to be restarted"
     return _status_after(error)
 

@@ -25,9 +25,10 @@ from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
 from autopilot.records import Facts
 from autopilot.state.compare import TensorSums, compare, relative_distance
-from autopilot.state.live_run import LiveRun
 from autopilot.state.objects import TrainingObjects, direction_of
-from autopilot.state.snapshots import SnapshotStore
+from autopilot.state.script_writes import ScriptWrites
+from autopilot.state.snapshot_store import SnapshotStore
+from autopilot.state.snapshots import SnapshotManager
 
 # A batch's loss as it is reported, with no backward pass. None where the batch is to be left out.
 BatchLoss = Callable[[Any], Tensor | None]
@@ -146,15 +147,15 @@ class SnapshotTester:
 
     def __init__(
         self,
-        objects: TrainingObjects,
-        ranks: Ranks,
+        snapshots: SnapshotManager,
         layout: RankLayout,
-        live: LiveRun,
+        writes: ScriptWrites,
         meter: StepMeter,
         paired: PairedTest,
         recorder: Recorder,
     ) -> None:
-        self._objects, self._ranks, self._layout, self._live = objects, ranks, layout, live
+        self._objects, self._ranks, self._layout = snapshots.objects, snapshots.ranks, layout
+        self._snapshots, self._writes = snapshots, writes
         self._meter, self._paired, self._recorder = meter, paired, recorder
         self._began = time.monotonic()
         self._spent = 0.0
@@ -165,7 +166,7 @@ class SnapshotTester:
         began = time.monotonic()
         mine = None
         with self._recorder.guarded("a test against a snapshot"):
-            held = test.snapshot is not None and self._live.has(test.snapshot)
+            held = test.snapshot is not None and test.snapshot in self._snapshots.store
             if held and self._affordable(began):
                 mine = self._measure(test, step)
         results = self._ranks.gather(mine)
@@ -178,8 +179,8 @@ class SnapshotTester:
         sound = False
         with self._recorder.guarded("the check of changed weights"):
             # Under DDP a script writes to every replica, and failing hardware to one.
-            if "reason" in facts or self._objects.ddp is None or self._live.writes.found_write:
-                sound = self._live.accept_written_state()
+            if "reason" in facts or self._objects.ddp is None or self._writes.found_write:
+                sound = self._snapshots.accept_written_state()
         if not all(self._ranks.gather(sound)):
             return None
         # A write can be larger than the fingerprint's few samples show.
@@ -189,7 +190,7 @@ class SnapshotTester:
                 facts["distance"] = found["distance"]
                 facts["reference_distance"] = found["reference_distance"]
         self._reference = None  # a step's snapshot may now be taken again
-        if self._live.rolls_back:
+        if self._snapshots.rolls_back:
             facts["snapshot"] = True
         return facts
 
@@ -200,7 +201,7 @@ class SnapshotTester:
 
     def _measure(self, test: RunTest, step: int) -> _RankResult:
         assert test.snapshot is not None
-        saved = self._live.store.get(test.snapshot)["weights"]
+        saved = self._snapshots.store.get(test.snapshot)["weights"]
         optimized = {id(p) for p in self._objects.optimized()}
         named = self._objects.named_parameters()
         weights = {name: p for name, p in named.items() if id(p) in optimized}
@@ -221,17 +222,17 @@ class SnapshotTester:
             any(self._objects.backend.gradient_marks(weights.values())),
             gain,
             self._paired.possible,
-            self._live.writes.corrupted(step) or self._live.writes.early_leap.is_recent(step),
-            self._live.writes.outweigh_updates(),
+            self._writes.corrupted(step) or self._writes.early_leap.is_recent(step),
+            self._writes.outweigh_updates(),
         )
 
     def _reference_distance(
         self, step: int, earlier: int | None, shares: dict[str, float]
     ) -> float:
-        if earlier is None or not self._live.has(earlier):
+        if earlier is None or earlier not in self._snapshots.store:
             return math.nan
         if self._reference is None or self._reference[0] != (step, earlier):
-            newer, older = (self._live.store.get(key)["weights"] for key in (step, earlier))
+            newer, older = (self._snapshots.store.get(key)["weights"] for key in (step, earlier))
             sums = compare({name: newer[name] for name in shares}, older)
             total = sum(each.squared_distance * shares[name] for name, each in sums.items())
             self._reference = (step, earlier), total

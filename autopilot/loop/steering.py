@@ -58,7 +58,7 @@ class Steering:
         self, config: Config, kind: RunKind | None, controller: Controller, saver: Checkpointer
     ) -> None:
         self._config, self._controller, self._checkpointer = config, controller, saver
-        self._objects, self._live = controller.objects, controller.live
+        self._objects = controller.objects
         self._recorder = controller.recorder
         self.sources = CommandSources(config, self._recorder, controller.ranks.rank)
         self._mailbox, self.waiting = self.sources.mailbox, False
@@ -94,7 +94,7 @@ class Steering:
             decision = self._answer_if_decided()
             changed = decision and (decision.intervention or decision.actions == ["load_policies"])
             if changed and self._controller.stop_reason is None and self._checkpointer.is_resumable:
-                self._live.request_checkpoint()
+                self._controller.run.request_checkpoint()
 
     def close(self) -> None:
         with self._lock:
@@ -142,7 +142,7 @@ class Steering:
                 raise ConfigError(problem)
             if action.name == "rollback" and not self._controller.engine.snapshot_steps:
                 raise ConfigError("there is no snapshot to roll back to")
-            if action.name == "restore_best" and not self._live.has("best"):
+            if action.name == "restore_best" and "best" not in self._controller.snapshots.store:
                 raise ConfigError("the run holds no best weights")
         return command
 

@@ -31,7 +31,6 @@ from autopilot.loop.signals import InterruptHold
 from autopilot.loop.snapshot_tests import BatchLoss, NanProbe
 from autopilot.loop.steering import Steering
 from autopilot.loop.watchdog import Heartbeat
-from autopilot.loop.weight_changes import WeightChanges
 from autopilot.mistakes.base import LoopState
 from autopilot.mistakes.runner import CheckRunner
 from autopilot.records import Facts, Observation
@@ -64,7 +63,8 @@ class UpdatePath:
     ) -> None:
         self.controller, self.checkpointer, self.steering = controller, checkpointer, steering
         self.objects = objects = controller.objects
-        self.ranks, self.live = controller.ranks, controller.live
+        self.ranks, self.snapshots = controller.ranks, controller.snapshots
+        self.changes, self.buffers = controller.changes, self.snapshots.train_state.buffers
         self.meter, self.recorder = controller.meter, controller.recorder
         self._close_run = close_run
         # Set by `autopilot run`, whose run ends if the script wraps the optimizer itself.
@@ -78,9 +78,8 @@ class UpdatePath:
         loop = LoopState(objects, self._first_step, total_steps, self.ranks.size)
         self.checks = CheckRunner(loop, config.guards, warn)
         self.heartbeat = Heartbeat()
-        self.changes = WeightChanges(self.live, warn)
         self._replicas = Replicas(objects, warn)
-        self._nan_probe = NanProbe(objects, self.ranks, self.live.store)
+        self._nan_probe = NanProbe(objects, self.ranks, self.snapshots.store)
         self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
         self._multiplied = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = self.ranks.size == 1 or not objects.sharded
@@ -135,13 +134,13 @@ class UpdatePath:
         self, scale: Tensor | None, scaled: bool, attempt: Attempt | None = None
     ) -> Update | OomReport:
         """Decides on the update whose gradients are in place, and clips them if it goes ahead."""
-        step, live, meter = self.controller.steps + 1, self.live, self.meter
+        step, meter, writes = self.controller.steps + 1, self.meter, self.changes.writes
         self.heartbeat.beats += 1
         if self._nan_probe.armed:
             self._nan_probe.swap_out()
         if step == self._first_step:
             self._before_first_update(step)
-        candidate = None if self.following else live.snapshot_candidate(step)
+        candidate = None if self.following else self.snapshots.candidate(step)
         checking = (
             step >= self.checks.due
             and not self.following
@@ -152,9 +151,9 @@ class UpdatePath:
             if self.following:
                 reading = StepMetrics({}, joined=1.0)
             else:
-                reading = meter.read(step, scale, scaled, candidate, live.writes.measure(step))
+                reading = meter.read(step, scale, scaled, candidate, writes.measure(step))
                 rate, norm = reading.numbers["lr"], reading.numbers["grad_norm"]
-                if written := live.writes.check(step, reading.weight_moves, rate, norm):
+                if written := writes.check(step, reading.weight_moves, rate, norm):
                     reading.facts["written"] = written
             if checking:
                 self.checks.after_read(reading, self.ranks.rank)
@@ -184,14 +183,14 @@ class UpdatePath:
             self.recorder.warn(str(error), unprotected="optimizer")
             raise
         self.heartbeat.thread = threading.get_ident()
-        self.live.retake_first(step - 1)
+        self.snapshots.retake_first(step - 1)
 
     def _complete(self, step: int, reading: StepMetrics, snapshot_due: bool) -> str | None:
         """Adds what this rank knows besides the meter's numbers.
 
         Returns the layer with the most dead units, on the steps where those are sampled.
         """
-        live, diagnoses = self.live, self.controller.diagnoses
+        snapshots, diagnoses = self.snapshots, self.controller.diagnoses
         if self.changes.has_facts:
             self.changes.add_facts(reading.facts)
         dead_layer = None
@@ -199,10 +198,10 @@ class UpdatePath:
             reading.numbers["dead_fraction"], dead_layer = dead
         if snapshot_due:
             step_time = self.controller.usual_step_time() or reading.numbers["step_time"]
-            reading.snapshot_interval = live.affordable_interval(step, step_time)
+            reading.snapshot_interval = snapshots.schedule.interval(step, step_time)
             self._replicas.sign(reading)
-        if live.lost_snapshots:
-            reading.facts["lost_snapshots"] = live.lost_snapshots
+        if snapshots.lost:
+            reading.facts["lost_snapshots"] = snapshots.lost
         if self.steering.waiting or (OPACUS in sys.modules and self.steering.has_turned_private()):
             self.steering.offer(reading.facts)
         return dead_layer
@@ -224,13 +223,13 @@ class UpdatePath:
         if "oom" in merged.facts and self.controller.stop_reason is None:
             instead = self._decide_oom(merged.facts.pop("oom") | merged.facts)
         if instead is not None:
-            self.live.revert_buffers()
+            self.buffers.restore()
             return instead
         if not self.ranks_joined:
             self.meter.settle_layout(mine, merged, self.ranks)
         self._replicas.compare(merged)
         if not self._replicas.comparable:
-            self.live.store.stop_sharing()
+            self.snapshots.store.stop_sharing()
         if merged.gradients_differ:
             self.checks.gradients_differ(steps + 1)
         return merged
@@ -263,7 +262,8 @@ class UpdatePath:
         attempt: Attempt | None,
     ) -> Update:
         """Gives the engine a reading that all ranks share, and prepares the update if it is on."""
-        controller, live, meter, facts = self.controller, self.live, self.meter, reading.facts
+        controller, snapshots = self.controller, self.snapshots
+        meter, facts = self.meter, reading.facts
         written = facts.pop("written", None)
         if change := facts.pop("expected", written):
             controller.report_change(change)
@@ -284,20 +284,18 @@ class UpdatePath:
         self._factors = (lr_factor, decay_factor)
         seen = _step_observation(step, reading, lr_factor, clip_norm, under_scaler, snapshot_due)
         if reading.unfrozen:
-            live.follow_unfreezing()
+            self.changes.writes.forget()
+            snapshots.follow_unfreezing()
 
         update = controller.decide(seen, attempt)
 
         if "steer" in facts:
             self.steering.confirm()
         if "lost_snapshots" in facts:
-            live.note_losses(controller.engine.snapshot_steps)
+            snapshots.note_losses(controller.engine.snapshot_steps)
         if snapshot_due:
-            listed = controller.engine.snapshot_steps
-            live.find_lost(listed)
-            live.schedule_next_snapshot(
-                step, int(reading.snapshot_interval or 0), step - 1 in listed
-            )
+            interval = int(reading.snapshot_interval or 0)
+            snapshots.after_candidate(step, interval, controller.engine.snapshot_steps)
         for measurement in measured:
             check = Observation("check", step, time.time(), {}, measurement)
             if controller.decide(check, attempt) is Update.SKIP:
@@ -311,13 +309,14 @@ class UpdatePath:
         if for_nan or self._nan_probe.skips:
             self._nan_probe.note_update(for_nan, controller.engine.snapshot_steps)
         if update is Update.SKIP:
-            live.revert_buffers()
+            self.buffers.restore()
             return update
         if clip_norm is not None:
             meter.clip(clip_norm, norm, self._has_whole_norm)
         if "clip_norm" in seen.metrics:
             self._note_clip(step, seen.metrics)
-        live.train_state.buffers.keep()
+        if self.buffers.has_copies:
+            self.buffers.keep()
         return update
 
     def _choose_loss(self, reading: StepMetrics) -> None:
@@ -348,15 +347,16 @@ class UpdatePath:
         if self._multiplied:
             self.controller.hyperparams.undo_multiply()
             self._multiplied = False
-        self.live.writes.mark()
+        self.changes.writes.mark()
         if self.changes.is_sampling:
             self.changes.after_update()
-        if self.live.has_streams:
-            self.live.begin_snapshot(self.controller.steps + 1)
+        snapshots = self.snapshots
+        if snapshots.copies_early and self.controller.steps + 1 >= snapshots.schedule.due_at:
+            snapshots.begin_copy()
 
     def after_post_hooks(self) -> None:
         """What other hooks of the optimizer have written is a part of the update."""
-        self.live.writes.mark()
+        self.changes.writes.mark()
 
     # Between two updates.
 
@@ -403,7 +403,7 @@ class UpdatePath:
         """Drops the gradients since the last update, and the forward passes' effect on buffers."""
         self._nan_probe.swap_out()
         self.objects.backend.drop_gradients()
-        self.live.revert_buffers()
+        self.buffers.restore()
 
     @property
     def highest_step(self) -> int | None:
@@ -439,14 +439,14 @@ class UpdatePath:
                 self.controller.report_change(change)
             # The buffers count as validated, unless a batch yet to be checked has changed them.
             if not self.meter.has_batch_in_hand():
-                self.live.keep_buffers()
+                self.buffers.keep()
             self._decide_validation(waiting.take(), None)
 
     def _decide_validation(self, metrics: dict[str, float], attempt: Attempt | None) -> Update:
         controller, decisions = self.controller, self.recorder.decisions
         facts: Facts = {}
         if not math.isfinite(sum(metrics.values())):
-            damage = self.ranks.gather(self.live.train_state.damage())
+            damage = self.ranks.gather(self.snapshots.train_state.damage())
             facts["damaged"] = next(filter(None, damage), False)
             if not facts["damaged"]:
                 self.recorder.warn("a validation metric is not finite, though the weights are")

@@ -124,24 +124,26 @@ class WeightAverages:
         self._objects, self._train_state, self._warn = objects, train_state, warn
         self._copies: list[_WatchedCopy] = []
         self.resumed: Tree = {}  # a checkpoint's averages, loaded once their copies are found
+        self.watch_at: float = 0  # the step from which `watch` has something to do
         self._step = 0
         self._review_due: float = 0
         self._new = False  # the latest search has not been followed by a review
         self._tensor_count: int | None = None  # the lowest since the latest search
-        self._watched = self._search_due = 0  # in updates since the start or the resume
+        self._began_at = 0  # the first update since the start or the resume
+        self._search_due = 0  # in updates since then
 
     def watch(self, step: int, snapshot_due: bool) -> None:
-        """Before each update, when any average has taken in the one before."""
+        """Before an update from `watch_at` on, when any average has taken in the one before."""
+        if not self._began_at:
+            self._began_at = step
         self._step = step
-        self._watched += 1
-        if not self._copies and step < self._review_due:
-            return
-        with self._turned_off_by_errors():
+        with self._at_work():
             self._copies = [copy for copy in self._copies if copy.holder.is_alive()]
             if step >= self._review_due or snapshot_due:
                 self._review()
-                if self._may_have_new_copy() and self._watched >= self._search_due:
-                    self._search_due = _SEARCH_BACKOFF * self._watched
+                watched = step - self._began_at + 1
+                if self._may_have_new_copy() and watched >= self._search_due:
+                    self._search_due = _SEARCH_BACKOFF * watched
                     self._search()
             elif any(self._new or copy.moves for copy in self._undecided()):
                 self._sample([c for c in self._copies if self._new or c.moves or c.in_snapshots])
@@ -149,13 +151,14 @@ class WeightAverages:
     def view(self) -> Tree:
         """The part of a snapshot that holds the averages, as references."""
         saved = {}
-        with self._turned_off_by_errors():
+        with self._at_work():
             saved = {copy.name: self._followers(copy) for copy in self._copies if copy.name}
         return {"averages": saved} if saved else {}
 
-    def before_rollback(self) -> bool:
+    def before_rollback(self, step: int) -> bool:
         """Has a last look while the model is as the averages saw it. Returns whether it is NaN."""
-        with self._turned_off_by_errors():
+        self._step = step
+        with self._at_work():
             self._review()
             known = list(self._copies)
             self._search()
@@ -165,7 +168,7 @@ class WeightAverages:
 
     def load(self, saved: Tree, model_was_damaged: bool = False) -> None:
         """Restores a copy of `view()`, after the model. What that lacks starts from the model."""
-        with self._turned_off_by_errors():
+        with self._at_work():
             for copy in self._copies:
                 if copy.name:
                     self._restore(copy, saved.get("averages", {}).get(copy.name, {}))
@@ -272,7 +275,8 @@ class WeightAverages:
         return bool(damaged - _not_finite({name: model[name] for name in damaged}))
 
     @contextmanager
-    def _turned_off_by_errors(self) -> Iterator[None]:
+    def _at_work(self) -> Iterator[None]:
+        """Surrounds each look at the copies: an error ends them all, else the next is planned."""
         try:
             yield
         except Exception as error:
@@ -281,6 +285,7 @@ class WeightAverages:
                 f"weight averages cannot be followed ({type(error).__name__}: {error}); to have "
                 'one rolled back, pass it as state={"ema": ema}'
             )
+        self.watch_at = 0 if self._copies else self._review_due
 
 
 def _spread_over(tensor: Tensor) -> Tensor:

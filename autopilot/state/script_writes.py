@@ -34,7 +34,7 @@ _WILD_GROWTH = 1e5  # of a norm; a flipped top bit gives 1e38, and no init or re
 _LEAST_WILD = 250.0  # a smaller move leaves nothing wild, even in float16
 _ROUNDINGS = 64  # schedule-free optimizers swap by arithmetic, which leaves a few such errors
 _MOST_ROUNDING = 0.01  # of a tensor's size, in 16 bits
-_HABIT_STEPS = 10  # writes this close together, such as a clamp at each step, can be a habit
+_RECURRING_STEPS = 10  # writes this close together, such as a clamp at each step, recur
 _MEASURE_EVERY = 10  # steps between updates whose length is taken, while nothing is written
 _EARLY_STEPS = 2 * WINDOW  # in these, damage is put down to the rate, which is then cut hard
 _LEAP = 10 * FAR
@@ -280,11 +280,12 @@ class ScriptWrites:
         self._versions: list[int] = []  # of the optimizer's parameters, at the mark
         # The samples from before the last update, from after it, and from before the one in hand.
         self._earlier: Sample = torch.zeros(0)
-        self._marked = self._now = self._earlier
+        self._marked: Sample = self._earlier
+        self._now: Sample = self._earlier
         self._updates: deque[float] = deque(maxlen=WINDOW)  # how far the measured ones moved it
-        self._writes: deque[float] = deque(maxlen=WINDOW)  # and the habitual write after each
-        self._habit_sizes: deque[float] = deque(maxlen=_HABIT_STEPS)  # of its latest writes
-        self._habit_until = self._corrupted_until = -1
+        self._writes: deque[float] = deque(maxlen=WINDOW)  # and the recurring write after each
+        self._recurring_sizes: deque[float] = deque(maxlen=_RECURRING_STEPS)  # of the latest writes
+        self._recurring_until = self._corrupted_until = -1
         self.early_leap = EarlyLeap()
         self.found_write = False  # in the latest check
 
@@ -323,7 +324,7 @@ class ScriptWrites:
         try:
             self._earlier, self._now = self._now, self._sample.take()
             marked, now = self._marked, self._now
-            quiet = step > _EARLY_STEPS and step > self._habit_until
+            quiet = step > _EARLY_STEPS and step > self._recurring_until
             if quiet and step % _MEASURE_EVERY and len(self._updates) == WINDOW:
                 if type(marked) is type(now) is tuple and marked == now:
                     return []
@@ -335,7 +336,7 @@ class ScriptWrites:
             return []
 
     def check(self, step: int, measured: list[float], rate: float, norm: float) -> Facts | None:
-        """The facts of a change, if the script has written the weights other than by habit.
+        """The facts of a change, if the script has written the weights other than routinely.
 
         `rate` and the gradient's `norm` are those of the update in hand.
         """
@@ -364,8 +365,8 @@ class ScriptWrites:
         finally:
             self._marked = self._now  # a GradScaler may skip the update and its mark
 
-    def habitual(self, step: int) -> bool:
-        return step <= self._habit_until
+    def are_recurring(self, step: int) -> bool:
+        return step <= self._recurring_until
 
     def corrupted(self, step: int) -> bool:
         """Whether values have lately appeared between two updates that no script would write.
@@ -377,32 +378,32 @@ class ScriptWrites:
         return step <= self._corrupted_until
 
     def outweigh_updates(self) -> bool:
-        """Whether habitual writes have lately moved the weights further than the updates."""
+        """Whether recurring writes have lately moved the weights further than the updates."""
         return sum(self._writes) > sum(self._updates)
 
-    def resume(self, step: int, habitual: bool) -> None:
-        """Goes on from `step`. Otherwise a habit's first write after a resume would be a change."""
-        self._habit_until = step + _HABIT_STEPS if habitual else 0
-        self._habit_sizes.extend([math.inf, math.inf])
+    def resume(self, step: int, recurring: bool) -> None:
+        """Goes on from `step`. Otherwise the first recurring write would count as a change."""
+        self._recurring_until = step + _RECURRING_STEPS if recurring else 0
+        self._recurring_sizes.extend([math.inf, math.inf])
 
     def _judge(
         self, step: int, sample: WeightSample, size: float, tracked: set[int]
     ) -> Facts | None:
         """`tracked` has the ids of the parameters whose version counters have moved."""
-        if not self.habitual(step):
-            self._habit_sizes.clear()
-        if not self._habit_sizes and self._swapped_back(sample, size, tracked):
+        if not self.are_recurring(step):
+            self._recurring_sizes.clear()
+        if not self._recurring_sizes and self._swapped_back(sample, size, tracked):
             return None
         routine = self._is_routine(size)
         if size > _LEAST_WILD or not routine:
-            # A version counter proves a write to be the script's, unless a habit moves it anyway.
+            # A version counter proves a write to be the script's, unless recurring ones move it.
             wild = sample.grown_wildly(self._marked)
-            if wild if self._habit_sizes else wild - tracked:
+            if wild if self._recurring_sizes else wild - tracked:
                 self._corrupted_until = step + WINDOW
         if step <= self._corrupted_until:  # a snapshot of the change would hold the corruption
             return None
-        self._habit_sizes.append(size)
-        self._habit_until = step + _HABIT_STEPS
+        self._recurring_sizes.append(size)
+        self._recurring_until = step + _RECURRING_STEPS
         if routine:
             self._writes[-1] = size
             return None
@@ -412,9 +413,9 @@ class ScriptWrites:
     def _is_routine(self, size: float) -> bool:
         """Whether the write is a part of training, which a rollback takes back with the updates."""
         *earlier, latest = updates = list(self._updates)
-        if sizes := sorted(self._habit_sizes):
+        if sizes := sorted(self._recurring_sizes):
             seen_twice = sizes[-2] if sizes[1:] else 0.0
-            return size <= max(FAR * seen_twice, *updates[-_HABIT_STEPS:])
+            return size <= max(FAR * seen_twice, *updates[-_RECURRING_STEPS:])
         # A constraint, such as a clamp, may first bind when an update has thrown the weights far.
         return size <= latest and latest > FAR * statistics.median(earlier or [0.0])
 

@@ -5,7 +5,6 @@ import math
 import shutil
 import socket
 import statistics
-import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +22,7 @@ from autopilot.distributed.shared_snapshots import SharedSnapshotStore, open_boa
 from autopilot.state.host_memory import HostBudget
 from autopilot.state.memory_limits import host_free
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.snapshots import SnapshotStore
+from autopilot.state.snapshot_store import SnapshotStore
 from autopilot.state.train_state import Tree
 
 FIRST_INTERVAL = 25
@@ -32,47 +31,58 @@ LONGEST_INTERVAL = 1000
 TIME_SHARE = 0.005
 GREATEST_TIME_SHARE = 0.05  # what keeping to the longest interval may cost
 SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that runs repeat exactly
-
-
-def usual_interval(step: int) -> int:
-    """A longer run can spare more steps to a rollback: one in twenty of those so far."""
-    return min(max(FIRST_INTERVAL, step // 20), LATER_INTERVAL)
-
-
-class SnapshotInterval:
-    """Spaces snapshots so that they take a small share of the run's time."""
-
-    def __init__(self, every_steps: int | None) -> None:
-        self.fixed = every_steps
-        self._costs = {on_disk: deque[float](maxlen=3) for on_disk in (False, True)}  # seconds
-        self._went_to_disk = deque[bool](maxlen=4)
-        self._began = 0.0
-        self.due_at = (every_steps or FIRST_INTERVAL) + 1
-
-    def start(self) -> None:
-        """Call it before a snapshot is copied, and `stop` with its size afterwards."""
-        self._began = time.perf_counter()
-
-    def stop(self, size: int, on_disk: bool = False) -> None:
-        if size > SMALL_BYTES:
-            # Half as much again for the check that the state is finite, which reads it once more.
-            self._costs[on_disk].append(1.5 * (time.perf_counter() - self._began))
-            self._went_to_disk.append(on_disk)
-
-    def interval(self, step: int, step_seconds: float) -> int:
-        """The number of steps until the next snapshot."""
-        # For each place the least that it has lately taken, since a busy machine only ever adds.
-        cost = statistics.fmean([min(self._costs[place]) for place in self._went_to_disk] or [0.0])
-        cost_in_steps = cost / step_seconds if step_seconds > 0 else 0.0
-        longest = max(LONGEST_INTERVAL, cost_in_steps / GREATEST_TIME_SHARE)
-        affordable = math.ceil(min(cost_in_steps / TIME_SHARE, longest))
-        return self.fixed or max(usual_interval(step), affordable)
-
+_RETRY_STEPS = 5  # at least, after a state that could not become a snapshot
 
 _MEMORY_SHARE = 0.25
 _DISK_SHARE = 0.5  # the rest is for checkpoints
 _MB = 2**20
 _RESERVE = 32 * _MB  # for the modules that `wrap` imports, and for temporaries
+
+
+class SnapshotSchedule:
+    """When the next snapshot is due. They are spaced to take a small share of the run's time."""
+
+    def __init__(self, every_steps: int | None) -> None:
+        self._every_steps = every_steps
+        self._costs = {on_disk: deque[float](maxlen=3) for on_disk in (False, True)}  # seconds
+        self._went_to_disk = deque[bool](maxlen=4)
+        self._spaced_by_cost = self.short_of_room = False  # as all ranks have agreed
+        self.restart(0)
+
+    def restart(self, step: int) -> None:
+        # The update at whose start the state is next considered for a snapshot.
+        self.due_at = step + (self._every_steps or FIRST_INTERVAL) + 1
+
+    def note_cost(self, seconds: float, size: int, on_disk: bool) -> None:
+        if size > SMALL_BYTES:
+            # Half as much again for the check that the state is finite, which reads it once more.
+            self._costs[on_disk].append(1.5 * seconds)
+            self._went_to_disk.append(on_disk)
+
+    def interval(self, step: int, step_seconds: float) -> int:
+        """The number of steps until this rank can afford another snapshot."""
+        # For each place the least that it has lately taken, since a busy machine only ever adds.
+        cost = statistics.fmean([min(self._costs[place]) for place in self._went_to_disk] or [0.0])
+        cost_in_steps = cost / step_seconds if step_seconds > 0 else 0.0
+        longest = max(LONGEST_INTERVAL, cost_in_steps / GREATEST_TIME_SHARE)
+        affordable = math.ceil(min(cost_in_steps / TIME_SHARE, longest))
+        return self._every_steps or max(_usual_interval(step), affordable)
+
+    def plan_next(self, step: int, interval: int, taken: bool) -> None:
+        """After a candidate at `step`. One that was turned down is tried again sooner."""
+        wait = interval if taken else min(interval, max(_RETRY_STEPS, interval // 5))
+        self.due_at = step + wait
+        self._spaced_by_cost = not self._every_steps and interval > _usual_interval(step)
+
+    def note_checkpoint(self, step: int) -> None:
+        """Where cost or a lack of room makes snapshots rare, a checkpoint's step becomes one."""
+        if self._spaced_by_cost or self.short_of_room:
+            self.due_at = min(self.due_at, step + 1)
+
+
+def _usual_interval(step: int) -> int:
+    """A longer run can spare more steps to a rollback: one in twenty of those so far."""
+    return min(max(FIRST_INTERVAL, step // 20), LATER_INTERVAL)
 
 
 def open_store(

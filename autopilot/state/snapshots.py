@@ -1,342 +1,259 @@
-"""Where snapshots of the training state are kept, within a memory budget and a disk budget."""
+"""Taking snapshots of the training state, and rolling back to them."""
 
-import contextlib
-import math
-import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import re
+import time
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from autopilot._torch import private
-from autopilot._torch.tensors import (
-    KeyPath,
-    children,
-    rebuild,
-    size_of,
-    tensors_in,
-    tensors_with_paths,
-    zip_chunks,
+from autopilot.config.model import Config
+from autopilot.distributed.ranks import Ranks
+from autopilot.errors import AutopilotError
+from autopilot.state import snapshot_plan
+from autopilot.state.averages import WeightAverages
+from autopilot.state.host_memory import bytes_needed, host_copy
+from autopilot.state.objects import TrainingObjects
+from autopilot.state.snapshot_plan import (
+    SnapshotSchedule,
+    expected_sizes,
+    is_standard,
+    open_store,
+    protection_lines,
 )
-from autopilot.state.host_memory import HostBudget, HostBuffer, HostCopy, bytes_needed, host_copy
-from autopilot.state.serialization import load_file, save_file
-from autopilot.state.train_state import UNCHECKED, Tree
+from autopilot.state.snapshot_store import Key
+from autopilot.state.train_state import UNCHECKED, TrainState, Tree
+from autopilot.state.trial_settings import TrialSettings
 
-Key = int | str  # a step, "best" or "trial"
-
-_REMAINDER_BYTES = 1 << 20  # what a snapshot in a checkpoint's files may hold besides
-_NO_ROOM = "neither snapshots.memory_mb nor snapshots.disk_mb has room for a copy"
+_NAMES: dict[Key, str] = {"best": "the best weights", "trial": "the state from before the trial"}
 
 
-@dataclass(slots=True)
-class SnapshotCopy:
-    """One snapshot's tensors, and the memory and files that they take up."""
-
-    content: Tree | Path
-    buffer: HostBuffer | None = None
-    # For each tensor that is missing from `content`: the checkpoint's file, and its place there.
-    borrowed: dict[KeyPath, tuple[Path, KeyPath]] = field(default_factory=dict)
-    own_files: list[Path] = field(default_factory=list)
-    disk_bytes: int = 0
-
-    def read(self) -> Tree:
-        """The whole tree, with its tensors on the host. What comes from a file is mapped."""
-        if isinstance(self.content, Path):
-            tree: Tree = load_file(self.content)
-            return tree
-        paths = {file for file, _ in self.borrowed.values()}
-        files = {file: dict(tensors_with_paths(load_file(file))) for file in paths}
-        found = {path: files[file][place] for path, (file, place) in self.borrowed.items()}
-        return dict(_replaced(self.content, found)) if found else self.content
-
-    def link_into(self, folder: Path, name: str, room: float) -> None:
-        """Lets a borrowing snapshot outlive its checkpoint, if the files fit in `room` bytes."""
-        links = {file: folder / f"{name}-{file.name}" for file, _ in self.borrowed.values()}
-        with contextlib.suppress(OSError):  # not every file system has hard links
-            if (size := sum(file.stat().st_size for file in links)) > room:
-                return
-            folder.mkdir(parents=True, exist_ok=True)
-            for file, link in links.items():
-                os.link(file, link)
-                self.own_files.append(link)
-            self.borrowed = {path: (links[file], at) for path, (file, at) in self.borrowed.items()}
-            self.disk_bytes = size
-
-    def delete_files(self) -> None:
-        for path in self.own_files:
-            with contextlib.suppress(OSError):
-                path.unlink()
+class SnapshotLost(AutopilotError):
+    """A snapshot was never kept, has made way for another, or cannot be read."""
 
 
-class CheckpointedTensors:
-    """Where a checkpoint that has just been written from the live tensors holds each of them."""
+class SnapshotManager:
+    """Takes and restores the snapshots of one run.
 
-    def __init__(self, folder: Path, files: Tree) -> None:
-        self._places = {
-            _identity(tensor): (folder / name, place)
-            for name, tree in files.items()
-            for place, tensor in tensors_with_paths(tree)
-            if _is_ordinary(tensor)
-        }
-
-    def as_snapshot(self, tree: Tree) -> SnapshotCopy | None:
-        """A snapshot of `tree` that refers to those files, if they hold nearly all of it."""
-        live = dict(tensors_with_paths(tree))
-        places = {p: self._places.get(_identity(t)) for p, t in live.items() if _is_ordinary(t)}
-        borrowed = {path: place for path, place in places.items() if place}
-        remainder = _replaced(tree, dict.fromkeys(borrowed))
-        if not borrowed or size_of(tensors_in(remainder)) > _REMAINDER_BYTES:
-            return None
-        snapshot = SnapshotCopy(host_copy(remainder), borrowed=borrowed)
-        stored = dict(tensors_with_paths(snapshot.read()))
-        # The loop has run a pass since, and a write through `.data` leaves no other mark.
-        unchanged = all(
-            torch.equal(mine, theirs.to(mine.device))
-            for path in borrowed
-            for mine, theirs in zip_chunks(live[path], stored[path])
-        )
-        return snapshot if unchanged else None
-
-
-class SnapshotStore:
-    """Copies of the state by key.
-
-    Each goes to host memory if the budget has room, else into a checkpoint's files if those hold
-    it already, else to disk. Where nothing has room, the oldest snapshots make way.
+    A snapshot's key is the step that it was taken after, or "best" (the weights of the best
+    validation), or "trial" (the state from before an action that may be undone).
     """
 
-    is_shared = False  # whether other ranks read this one's copies, or it theirs
-
     def __init__(
-        self, memory: HostBudget, disk_limit: float, folder: Path, warn: Callable[[str], None]
+        self,
+        objects: TrainingObjects,
+        ranks: Ranks,
+        config: Config,
+        run_dir: Path,
+        warn: Callable[[str], None],
+        on_new_weights: Callable[[], None],
     ) -> None:
-        self.memory = memory
-        self.disk_limit = disk_limit
-        self._folder = folder
-        self._warn = warn
-        self._held: dict[Key, SnapshotCopy] = {}
-        self._begun: HostCopy | None = None
-        self._checkpointed: CheckpointedTensors | None = None
-        shutil.rmtree(folder, ignore_errors=True)  # left by a killed process
-
-    def __contains__(self, key: Key) -> bool:
-        return key in self._held
+        """It is a collective. `on_new_weights` is called when other weights have been loaded."""
+        self.objects, self.ranks, self.warn = objects, ranks, warn
+        self.train_state = TrainState(objects, warn)
+        self.averages = WeightAverages(objects, self.train_state, warn)
+        view = self.train_state.view()
+        self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
+        self.schedule = SnapshotSchedule(config.snapshots.every_steps)
+        self.trial = TrialSettings(objects, self.store)
+        self.rolls_back = config.needs_snapshots
+        self.lost: list[int] = []  # steps that the engine lists and has yet to be told of
+        self.copies_early = self.rolls_back and any(
+            hasattr(getattr(torch, d.type, None), "cudart") for d in objects.devices
+        )
+        self._settings, self._on_new_weights = config.snapshots, on_new_weights
+        actions = [action for policy in config.policies for action in policy.do]
+        self._with_schedule = any(getattr(action, "rewind_schedule", False) for action in actions)
+        self._step = 0  # of the latest update to begin
+        self._versions_at_wrap: list[int] | None = None
+        self._promised: list[int] = []  # a first snapshot that the first update will take
 
     @property
     def steps(self) -> list[int]:
-        return sorted(key for key in self._held if isinstance(key, int) and key in self)
+        """Those that are held, or that will be by the first update."""
+        return sorted({*self.store.steps, *self._promised})
 
-    @property
-    def limits(self) -> tuple[float, float]:
-        """The bytes of memory and of disk that snapshots may take."""
-        return self.memory.limit, self.disk_limit
+    def describe_protection(self) -> list[str]:
+        """What snapshots will cost and how far back a rollback would go, for the banner."""
+        if not self.rolls_back:
+            return []
+        size = sum(expected_sizes(self.objects, self.train_state.view()).values())
+        return protection_lines(self.store, self._settings, size)
 
-    @property
-    def bytes_on_disk(self) -> int:
-        return sum(held.disk_bytes for held in self._held.values())
+    # When snapshots are taken.
 
-    def put(self, key: Key, tree: Tree) -> None:
-        """Stores a copy of `tree`. A failure is only a warning."""
-        self._release(key)
-        self._put(key, tree)
+    def save_first(self, step: int) -> bool:
+        """Takes the snapshot at `wrap`. Returns False where the state is not finite.
 
-    def get(self, key: Key) -> Tree:
-        """The stored tree, with its tensors on the host.
-
-        It must not be changed, and is valid until its key is dropped or put again.
+        The first update takes it again, so a large state is copied only then.
         """
-        return self._held[key].read()
-
-    def is_readable(self, key: Key) -> bool:
-        try:
-            self.get(key)
-        except Exception:
+        if not self.rolls_back or self.train_state.damage():
             return False
+        if (
+            self.store.is_shared
+            or bytes_needed(self.train_state.view()) > snapshot_plan.SMALL_BYTES
+        ):
+            self._promised = [step]
+        else:
+            self.save(step)
+        self._versions_at_wrap = self._weight_versions()
         return True
 
-    def is_on_disk(self, key: Key) -> bool:
-        return key in self._held and self._held[key].buffer is None
-
-    def stored(self, key: Key) -> SnapshotCopy | None:
-        return self._held.get(key)
-
-    def drop(self, key: Key) -> None:
-        self._release(key)
-
-    def retain(self, steps: Iterable[int]) -> None:
-        """Drops the snapshots of all other steps."""
-        for step in {key for key in self._held if isinstance(key, int)} - set(steps):
-            self.drop(step)
-
-    @contextlib.contextmanager
-    def temporary_copy(self, tree: Tree) -> Iterator[Tree]:
-        """This rank's own copy, for the length of the block. No snapshot makes way for it."""
-        stored = self._store("temporary", tree, bytes_needed(tree))
-        if stored is None:
-            raise OSError(_NO_ROOM)
-        try:
-            yield stored.read()
-        finally:
-            self._free(stored)
-
-    def begin_copy(self, tree: Tree) -> None:
-        """Starts to copy the optimizer's state for the next `put`, while the device works on.
-
-        The weights have to wait: a loop may write to them between updates, and leave no mark.
-        """
-        self.cancel_copy()
-        early = tensors_in([tree.get("optimizer"), tree.get("delegates")])
-        if early and (buffer := self.memory.take(bytes_needed(tree))):
-            self._begun = HostCopy(buffer)
-            self._begun.begin(early)
-
-    def cancel_copy(self) -> None:
-        begun, self._begun = self._begun, None
-        if begun is not None and begun.buffer is not None:
-            begun.wait()
-            self.memory.give_back(begun.buffer)
-
-    def offer_checkpoint(self, tensors: CheckpointedTensors | None) -> None:
-        """The next snapshot may refer to these files, if it has no room in memory."""
-        self._checkpointed = tensors
-
-    def stop_sharing(self) -> None:
-        """From now on this rank keeps whole snapshots, as it does unless a subclass shares them."""
-
-    def extend(self, weights: dict[str, Tensor]) -> None:
-        """Adds weights that are new or newly unfrozen, and so untrained, to every snapshot."""
-        self._extend([*self._held], weights)
-
-    def amend(self, key: Key, parts: Tree) -> None:
-        """Adds small parts, which each rank keeps for itself, to one snapshot."""
-        self._rewrite(key, lambda tree: tree | parts)
-
-    def small(self, limit: int) -> dict[Key, Tree]:
-        """Every snapshot but "best", if all are in memory and fit in `limit` bytes; else none."""
-        buffers = {key: held.buffer for key, held in self._held.items() if key != "best"}
-        fits = sum(buffer.size if buffer else math.inf for buffer in buffers.values()) <= limit
-        return {key: self.get(key) for key in buffers} if fits else {}
-
-    def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the device has failed
-            self.cancel_copy()
-        self._held = {}
-        self.memory.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            self._folder.parent.rmdir()
-
-    def _extend(self, keys: list[Key], weights: dict[str, Tensor]) -> None:
-        def with_new_weights(tree: Tree) -> Tree:
-            # A new layer may have the name of the one that it replaces.
-            state = {n: own for n, own in tree.get("optimizer", {}).items() if n not in weights}
-            replaced = {"optimizer": state} if "optimizer" in tree else {}
-            return tree | replaced | {"weights": tree["weights"] | weights}
-
-        def as_validated(tree: Tree) -> Tree:
-            return tree | {"weights": weights | tree["weights"]}
-
-        for key in keys:
-            self._rewrite(key, as_validated if key == "best" else with_new_weights)
-
-    def _rewrite(self, key: Key, change: Callable[[Tree], Tree]) -> None:
-        self.cancel_copy()
-        if (old := self._held.pop(key, None)) is None:  # it has made way for another
+    def retake_first(self, step: int) -> None:
+        """Takes it again at the first update, since weights may have been loaded after `wrap`."""
+        versions, self._versions_at_wrap, self._promised = self._versions_at_wrap, None, []
+        if versions is None:
             return
-        with contextlib.suppress(Exception):  # then it is lost, as a rollback will find
-            tree = old.read()
-            old.delete_files()  # what is mapped stays readable
-            self._put(key, change(tree))
-        if old.buffer is not None:
-            self.memory.give_back(old.buffer)
+        self.train_state.refresh()
+        if versions != self._weight_versions() and not self.train_state.damaged_buffer():
+            self.train_state.buffers.refresh()
+        if self.train_state.reject_used_placeholders() and not self.store.is_shared:
+            self.store.drop(step)
+            self.lost = [step]
+        elif not self.train_state.damage():  # whatever the versions say: `.data` changes none
+            self.save(step)
+        elif self.store.is_shared:  # the other ranks count each copy
+            self.store.put(step, {UNCHECKED: True})
 
-    def _put(self, key: Key, tree: Tree) -> None:
+    def candidate(self, step: int) -> Tree | None:
+        """Before each update: references to the state before `step`, where a snapshot is due."""
+        self._step = step
+        if not self.rolls_back:
+            return None
+        due = step >= self.schedule.due_at
+        if step >= self.averages.watch_at:
+            self.averages.watch(step, due)
+        return self.train_state.view() if due else None
+
+    def after_candidate(self, step: int, interval: int, listed: Collection[int]) -> None:
+        """The engine has taken the candidate or turned it down, and now counts on `listed`."""
+        self._find_lost(listed)
+        self.schedule.plan_next(step, interval, taken=step - 1 in listed)
+        self.store.cancel_copy()
+        self.store.offer_checkpoint(None)
+
+    def note_losses(self, listed: Collection[int]) -> None:
+        """The engine has been told of some rank's lost snapshots."""
+        self.schedule.short_of_room = True
+        self._find_lost(listed)
+
+    def begin_copy(self) -> None:
+        """After the update before a candidate: starts its copy, while the device works on."""
         try:
-            if tree.get(UNCHECKED):
-                raise ValueError("it could not be checked for NaN")
-            size = bytes_needed(tree)
-            while (stored := self._store(key, tree, size)) is None:
-                self._make_room(key, size)
-            self._held[key] = stored
+            self.store.begin_copy(self._whole_state())
         except Exception as error:
-            self._warn(f"a snapshot could not be kept ({error}); rollbacks will go further back")
+            self.copies_early = False
+            self.warn(f"snapshots cannot be copied in the background ({error})")
 
-    def _store(self, key: Key, tree: Tree, size: int) -> SnapshotCopy | None:
-        if stored := self._in_memory(tree, size, may_continue=isinstance(key, int)):
-            return stored
-        room = self.disk_limit - self.bytes_on_disk
-        offered = self._checkpointed if isinstance(key, int) else None
-        with contextlib.suppress(Exception):  # the checkpoint is gone or damaged
-            if offered and (stored := offered.as_snapshot(tree)):
-                stored.link_into(self._folder, str(key), room)
-                return stored
-        if size > room:
-            return None
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"{key}.pt"
-        save_file(tree, path, durable=False)
-        return SnapshotCopy(path, own_files=[path], disk_bytes=path.stat().st_size)
+    # What the engine commands.
 
-    def _in_memory(self, tree: Tree, size: int, may_continue: bool) -> SnapshotCopy | None:
-        copier = self._begun if may_continue else None
-        if copier is not None and copier.has_room_for(tree):
-            buffer, self._begun = copier.buffer, None
-        else:
-            if may_continue or (self._begun and self.memory.lent + size > self.memory.limit):
-                self.cancel_copy()
-            buffer = self.memory.take(size)
-            copier = HostCopy(buffer)
-        if buffer is None:
-            return None
+    def save(self, key: Key) -> None:
+        """Takes a snapshot of the state as the last update left it."""
+        if key == "best":
+            self.store.put(key, self.train_state.weights() | self.averages.view())
+            return
+        self.trial.is_new = key == "trial"
+        began = time.perf_counter()
+        self.store.put(key, tree := self._whole_state())
+        seconds = time.perf_counter() - began
+        self.schedule.note_cost(seconds, bytes_needed(tree), self.store.is_on_disk(key))
+
+    def restore(self, key: Key, rewind_schedule: bool = False, together: bool = False) -> None:
+        """Loads a snapshot, or raises `SnapshotLost` and changes nothing.
+
+        Where the ranks call it `together`, one that any of them cannot read is lost to all.
+        """
+        self.store.cancel_copy()
+        saved, problem = {}, None
         try:
-            return SnapshotCopy(copier.of(tree), buffer)
-        except BaseException:
-            self.memory.give_back(buffer)
-            raise
+            saved = self.store.get(key)
+        except KeyError:
+            problem = "could not be kept"
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or re.split(r"\n|\. ", str(error))[0]
+            problem = f"could not be read ({cause})"
+        if problem := next(
+            filter(None, self.ranks.gather(problem) if together else [problem]), None
+        ):
+            self.store.drop(key)
+            raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
+        was_damaged = key != "best" and self.averages.before_rollback(self._step)
+        try:
+            for problem in self.trial.put_back(saved):
+                self.warn(problem)
+            self.train_state.load(saved)
+            self.averages.load(saved, was_damaged)
+            if rewind_schedule and "schedule" in saved:
+                self.train_state.load_schedule(saved["schedule"])
+        finally:
+            self._on_new_weights()
+            self._wait_for_readers(together)
 
-    def _make_room(self, key: Key, size: int) -> None:
-        """Drops the oldest snapshot in a place that could then hold `size` bytes, or raises."""
-        steps = sorted(held for held in self._held if isinstance(held, int))
-        if not isinstance(key, int):
-            steps = steps[:-1]  # a rollback must have somewhere to go
-        in_memory = {step: b.size for step in steps if (b := self._held[step].buffer)}
-        on_disk = {step: taken for step in steps if (taken := self._held[step].disk_bytes)}
-        useful: list[int] = []
-        if self.memory.lent - sum(in_memory.values()) + size <= self.memory.limit:
-            useful += in_memory
-        if self.bytes_on_disk - sum(on_disk.values()) + size <= self.disk_limit:
-            useful += on_disk
-        if not useful:
-            raise OSError(_NO_ROOM)
-        self._warn("the memory and disk budgets hold fewer snapshots than snapshots.keep")
-        self._release(min(useful))
+    def retain(self, keys: Collection[Key]) -> None:
+        """Frees every other snapshot."""
+        self.store.retain(key for key in keys if isinstance(key, int))
+        for key in _NAMES:
+            if key not in keys:
+                self.store.drop(key)
 
-    def _release(self, key: Key) -> None:
-        if (held := self._held.pop(key, None)) is not None:
-            self._free(held)
+    # When the run itself changes.
 
-    def _free(self, held: SnapshotCopy) -> None:
-        held.delete_files()
-        if held.buffer is not None:
-            self.memory.give_back(held.buffer)
+    def restart(self, step: int) -> None:
+        """Frees them all, for a run that goes on from other weights at `step`."""
+        self.store.cancel_copy()
+        self._promised = []
+        self.retain(())
+        self._on_new_weights()
+        self.schedule.restart(step)
 
+    def absorb(self, other: "SnapshotManager") -> None:
+        """Adds to every snapshot what `other`, whose optimizer this run takes over, began with."""
+        self.train_state.refresh()
+        if not is_standard(self.objects.optimizer):
+            self.store.stop_sharing()
+        if not other.steps:
+            return
+        held = other.store.steps
+        theirs = other.store.get(held[0]) if held else other.train_state.view()
+        keys: list[Key] = [*self.store.steps, "trial"]
+        for key in filter(self.store.__contains__, keys):
+            ours = self.store.get(key)
+            both = {part: theirs[part] | ours[part] for part in ("weights", "optimizer", "objects")}
+            both |= {"groups": ours["groups"] + theirs["groups"], "delegates": {}}
+            both = host_copy(ours | both)  # the store reuses the old one's memory
+            self._wait_for_readers(together=True)
+            self.store.put(key, both)
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    wraps = private.is_dtensor(tensor) or private.inner_tensors(tensor) is not None
-    return tensor.layout == torch.strided and not (wraps or tensor.is_meta)
+    def accept_written_state(self) -> bool:
+        """After the user's own write. Returns whether the state is finite."""
+        self.store.cancel_copy()
+        if self.train_state.damaged_buffer():
+            return False
+        self.train_state.buffers.refresh()
+        self.train_state.refresh()  # pruning renames a parameter
+        return not self.train_state.damage()
 
+    def follow_unfreezing(self) -> None:
+        """Adds parameters that have only now begun to train to every snapshot."""
+        if new := self.train_state.refresh():
+            if not self.train_state.buffers.is_current():
+                self.train_state.buffers.refresh()
+            self.store.extend(new)
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    def _find_lost(self, listed: Collection[int]) -> None:
+        held = self.steps
+        self.lost = [step for step in listed if step not in held]
 
+    def _whole_state(self) -> Tree:
+        schedule = {"schedule": self.train_state.schedule()} if self._with_schedule else {}
+        return self.train_state.view() | schedule | self.averages.view()
 
-def _replaced(tree: Any, values: dict[KeyPath, Any], path: KeyPath = ()) -> Any:
-    if path in values:
-        return values[path]
-    if isinstance(tree, Tensor) or (parts := children(tree)) is None:
-        return tree
-    return rebuild(tree, {k: _replaced(part, values, (*path, k)) for k, part in parts.items()})
+    def _wait_for_readers(self, together: bool) -> None:
+        """A shared snapshot must not be overwritten while another rank still reads it."""
+        if together and self.store.is_shared:
+            self.ranks.gather(None)
+
+    def _weight_versions(self) -> list[int]:
+        lazy = torch.nn.parameter.is_lazy
+        return [-1 if lazy(p) else private.version(p) for p in self.objects.model.parameters()]

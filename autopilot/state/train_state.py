@@ -290,6 +290,7 @@ class Buffers:
             for name, (table, key) in self._slots.items()
             if _is_small_and_plain(table[key])
         }
+        self.has_copies = bool(self._small)
         live = self._live_small()
         self._copies = [buffer.detach().clone() for buffer in live]
         self._shapes = [buffer.shape for buffer in live]

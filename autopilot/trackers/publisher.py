@@ -72,10 +72,10 @@ class Publisher:
         sinks = (upload.sink for upload in self._uploads if upload.sink.name == tracker)
         return next(filter(None, (sink.connection() for sink in sinks)), None)
 
-    def join(self, settings: Trackers, **logged_to: Any) -> list[str]:
-        """Joins runs that the user has opened since the start, and returns where they are.
+    def use_open_runs(self, settings: Trackers, **logged_to: Any) -> list[str]:
+        """Logs to runs that the user has opened since the start, and returns where they are.
 
-        It joins one run of each tracker at most, which gets the journal from its beginning.
+        It takes one run of each tracker at most, which gets the journal from its beginning.
         `logged_to`, such as `mlflow_run`, are runs that the script logs to without opening them.
         """
         if self._is_over:

@@ -110,7 +110,7 @@ def test_snapshots_checkpoints_and_a_rollback_need_no_tensor_sized_memory(on_dev
 def overlap(device):
     job = Job(device, fused=False, scaled=False)
     with job.wrap() as pilot:
-        store = pilot.updates.live.store
+        store = pilot.updates.snapshots.store
         job.train(24)
         registered = pretend.backend.registrations
         for step in (28, 32):

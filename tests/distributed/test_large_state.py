@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 import autopilot
 from autopilot._torch.private import local
-from autopilot.state import checkpoint as checkpoint_contents
-from autopilot.state import checkpoint_folder, sharded, snapshot_plan
+from autopilot.state import checkpoint_folder, checkpoint_writer, sharded, snapshot_plan
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import Job
@@ -22,7 +21,7 @@ ROLLBACK = [{"when": "nan", "do": "rollback"}]
 
 
 def store_of(job):
-    return job.pilot.updates.live.store
+    return job.pilot.updates.snapshots.store
 
 
 def poison(job, at):
@@ -96,7 +95,7 @@ def test_weights_that_are_unfrozen_later_join_the_shared_snapshots():
 
 
 def nothing_whole_on_rank_0(run_dir, memory_mb):
-    checkpoint_contents._GATHERED_BYTES = 0
+    checkpoint_writer._GATHERED_BYTES = 0
     read, fingerprint = [], checkpoint_folder.fingerprint
 
     def noting(path):
@@ -127,7 +126,7 @@ def nothing_whole_on_rank_0(run_dir, memory_mb):
         files = json.loads(Path(run_dir, "checkpoints/step-000000009/manifest.json").read_text())
         checked = [name for names in cluster.gather(read) for name in names]
         assert len(read) < len(checked) == len(files["checkpoint"]["files"])
-        pilot.updates.live.restore("best")
+        pilot.updates.snapshots.restore("best")
         assert_same_bits(job.weights(), best)
     if job.rank == 0:
         torch.save(best, "best.pt")

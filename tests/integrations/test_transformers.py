@@ -97,7 +97,7 @@ def test_lora_snapshots_only_the_adapters_and_rolls_them_back():
     class Saboteur(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == 1:
-                store = callback.pilot.updates.live.store
+                store = callback.pilot.updates.snapshots.store
                 self.held = sum(t.numel() for t in tensors_in(store.get(0)["weights"]))
                 adapters[0].data.fill_(torch.nan)
 

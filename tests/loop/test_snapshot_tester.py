@@ -11,9 +11,9 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from autopilot import journal
-from autopilot.loop import snapshot_tests
+from autopilot.loop import snapshot_tests, weight_changes
 from autopilot.records import Observation
-from autopilot.state import compare, script_writes
+from autopilot.state import script_writes
 from tests import toy
 
 EVENT = 65
@@ -157,7 +157,7 @@ def test_a_loss_that_cannot_be_evaluated_leaves_the_gradient_test():
     ("owner", "name"),
     [
         (snapshot_tests, "compare"),
-        (compare, "_sample"),
+        (weight_changes, "_sample"),
         (script_writes.WeightSample, "take"),
         (script_writes, "_distance"),
     ],

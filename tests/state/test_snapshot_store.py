@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.state import live_run, snapshot_plan
+from autopilot.state import snapshot_plan
 from autopilot.state.host_memory import HostBudget, HostBuffer
-from autopilot.state.snapshot_plan import SnapshotInterval
-from autopilot.state.snapshots import SnapshotStore
+from autopilot.state.snapshot_plan import SnapshotSchedule
+from autopilot.state.snapshot_store import SnapshotStore
 from tests import toy
 
 SIZE = 1024
@@ -87,24 +87,16 @@ def test_the_best_weights_never_push_out_the_last_snapshot():
         (7, 1 << 30, 1, 2, 7),
     ],
 )
-def test_snapshots_of_a_large_state_are_spaced_by_their_cost(
-    fixed, size, step, seconds, interval, monkeypatch
-):
-    pace = SnapshotInterval(fixed)
-    with monkeypatch.context() as patch:
-        patch.setattr(snapshot_plan.time, "perf_counter", iter([0.0, seconds]).__next__)
-        pace.start()
-        pace.stop(size)
+def test_snapshots_of_a_large_state_are_spaced_by_their_cost(fixed, size, step, seconds, interval):
+    pace = SnapshotSchedule(fixed)
+    pace.note_cost(seconds, size, on_disk=False)
     assert pace.interval(step, step_seconds=1.0) == interval
 
 
-def test_snapshots_that_go_to_disk_count_at_their_own_cost(monkeypatch):
-    pace = SnapshotInterval(None)
-    with monkeypatch.context() as patch:
-        patch.setattr(snapshot_plan.time, "perf_counter", iter([0, 1, 0, 5, 0, 3, 0, 1]).__next__)
-        for on_disk in (False, True, True, False):
-            pace.start()
-            pace.stop(1 << 30, on_disk)
+def test_snapshots_that_go_to_disk_count_at_their_own_cost():
+    pace = SnapshotSchedule(None)
+    for seconds, on_disk in ((1, False), (5, True), (3, True), (1, False)):
+        pace.note_cost(seconds, 1 << 30, on_disk)
     assert pace.interval(100, step_seconds=1.0) == 600
 
 
@@ -165,7 +157,7 @@ def test_the_first_snapshot_of_a_large_state_is_copied_once(monkeypatch):
     ids=["in memory", "linked to its files", "in its files"],
 )
 def test_a_rollback_uses_a_checkpoint_that_is_newer_than_the_snapshots(room, monkeypatch):
-    monkeypatch.setattr(live_run.SnapshotInterval, "interval", lambda *_: 1000)
+    monkeypatch.setattr(SnapshotSchedule, "interval", lambda *_: 1000)
     model, optimizer, pilot = new_job(snapshots=room, checkpoint={"every_steps": 40})
     with pilot:
         train(pilot, model, 40)
@@ -182,14 +174,15 @@ def test_a_rollback_uses_a_checkpoint_that_is_newer_than_the_snapshots(room, mon
 
 
 def test_a_checkpoint_does_not_stand_in_for_weights_that_have_changed_since(monkeypatch):
-    monkeypatch.setattr(live_run.SnapshotInterval, "interval", lambda *_: 1000)
+    monkeypatch.setattr(SnapshotSchedule, "interval", lambda *_: 1000)
     model, _, pilot = new_job(snapshots={"memory_mb": 0}, checkpoint={"every_steps": 40})
     with pilot:
         train(pilot, model, 40)
         model[0].weight.data[0, 0] += 1e-3
-        then = toy.weights(model)
+        then = [parameter.detach().clone() for parameter in model.parameters()]
         train(pilot, model, 55, toy.poison(model, 55))
-    assert toy.same(toy.weights(model), then)
+    assert [d.restored_step for d in pilot.decisions] == [40]
+    assert all(map(torch.equal, model.parameters(), then))
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)])

@@ -199,7 +199,7 @@ def test_a_restore_that_failed_is_not_believed(monkeypatch):
     def fail(*arguments):
         raise OSError("the disk is gone")
 
-    monkeypatch.setattr("autopilot.state.live_run.LiveRun.restore", fail)
+    monkeypatch.setattr("autopilot.state.snapshots.SnapshotManager.restore", fail)
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     stop = {"when": {"metric": "val_loss", "above": 0.7}, "do": ["restore_best", "stop"]}

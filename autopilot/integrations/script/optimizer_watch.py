@@ -108,7 +108,7 @@ class OptimizerWatch:
             opened = not entry.settled and self._open(entry, optimizer, scaler)
             if entry.run is not None and scaler is None:
                 entry.run.before_update()
-                self._join_trackers(entry.run)
+                self._use_open_runs(entry.run)
                 if entry.updates == _SUPERSEDED_AFTER:
                     self._close_superseded(entry)
                 if entry.updates == _SHORT_RUN_UPDATES:
@@ -130,7 +130,7 @@ class OptimizerWatch:
         """
         for entry in list(self._active):
             if entry.run is not None and entry.last_update > self._latest_built:
-                self._join_trackers(entry.run, mlflow_run)
+                self._use_open_runs(entry.run, mlflow_run)
                 entry.run.script_logged(metrics)
 
     def close(self, error: BaseException | None) -> None:
@@ -234,8 +234,8 @@ class OptimizerWatch:
                 entry.run.close_for_now()
                 entry.superseded = True
 
-    def _join_trackers(self, run: ProtectedRun, mlflow_run: MlflowRun | None = None) -> None:
-        if run.join_trackers(mlflow_run):
+    def _use_open_runs(self, run: ProtectedRun, mlflow_run: MlflowRun | None = None) -> None:
+        if run.use_open_runs(mlflow_run):
             self._close_at_exit()
 
     def _close_at_exit(self) -> None:

@@ -32,8 +32,8 @@ from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
 from autopilot.records import Unprotected
 from autopilot.state import run_folder
-from autopilot.state.checkpoint_folder import BEST
 from autopilot.state.objects import TrainingObjects, refuse_unserved
+from autopilot.state.weights_files import LAST_PROTECTED
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
 
@@ -42,11 +42,10 @@ MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 _MOST_PASSES = 5000  # more than any accumulation, so the optimizer is not in use
 _OOM_ADVICE = "autopilot run cannot split a batch of the script's own loop: lower the batch size."
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
-_LAST_PROTECTED = "last-protected.pt"
 
 
 class LaunchConfig(NamedTuple):
-    """The runs' config, and the trackers whose runs it joins when the script opens them."""
+    """The runs' config, and the trackers whose runs it logs to when the script opens them."""
 
     config: Config
     trackers: Trackers
@@ -149,7 +148,7 @@ def _reserve_folder(requested: Path) -> Path:
 
 
 class ProtectedRun:
-    """Joins the script's tracker runs, passes its validations on, and keeps `best.pt` current.
+    """Logs to the script's tracker runs, passes its validations on, and keeps `best.pt` current.
 
     It holds the pilot weakly, so that a model that the script drops is freed.
     """
@@ -207,7 +206,7 @@ class ProtectedRun:
             return
         if part == "optimizer" and updates.ranks.size == 1:
             with updates.recorder.guarded("saving the last protected weights"):
-                path = updates.controller.ending.weights.save_current(_LAST_PROTECTED, False)
+                path = updates.controller.ending.weights.save(LAST_PROTECTED, together=False)
                 message += f"; the weights from before it are in {path.name}"
         updates.recorder.warn(message, part)
 
@@ -220,16 +219,16 @@ class ProtectedRun:
             self._thread = threading.get_ident()
             self._follow_best(pilot)
 
-    def join_trackers(self, mlflow_run: MlflowRun | None = None) -> bool:
-        """Joins the script's open runs, one of each tracker. Returns whether one is new."""
+    def use_open_runs(self, mlflow_run: MlflowRun | None = None) -> bool:
+        """Logs to the script's open runs, one of each tracker. Returns whether one is new."""
         pilot = self._open_pilot()
         if pilot is None or threading.get_ident() != self._thread:
             return False
-        joined = pilot.updates.recorder.join_tracker_runs(self._trackers, mlflow_run)
+        is_new = pilot.updates.recorder.use_open_runs(self._trackers, mlflow_run)
         if self._awaits_wandb and (wandb_run := WandbSink.users_run()) is not None:
             self._awaits_wandb = False
             wandb_private.call_before_finish(wandb_run, self._before_wandb_finishes)
-        return joined
+        return is_new
 
     def script_logged(self, logged: Mapping[Any, Any]) -> None:
         """A call from another thread is left out, since the weights may be changing under it."""
@@ -280,6 +279,6 @@ class ProtectedRun:
         self._pinned, began = pilot, time.monotonic()
         if began >= self._write_after:
             with controller.recorder.guarded("saving the best weights"):
-                controller.ending.weights.save_best(BEST)
+                controller.ending.weights.save_best(together=False)
             self._pinned, self._saved_best = None, controller.engine.best
             self._write_after = began + (time.monotonic() - began) / _WRITING_SHARE
