@@ -13,7 +13,6 @@ comes, until every rank has joined.
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, Protocol
 
@@ -31,15 +30,12 @@ class DdpReduction:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
+        self.no_sync = ddp.no_sync
 
     def begin_step(self) -> None:
         """Call it before the forward pass, so that a failure can be traced to its phase."""
         # DDP sets this to a bool when its forward pass ends, so an int shows that it has not.
         vars(self._ddp)["require_forward_param_sync"] = int(self._ddp.require_forward_param_sync)
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = self._ddp.no_sync()
-        return context
 
     def reduce_now(self) -> None:
         """All-reduces the gradients as they stand."""
@@ -47,10 +43,6 @@ class DdpReduction:
         if self._ddp.find_unused_parameters:
             parameters = [p for p in parameters if p.grad is not None] or parameters
         self._empty_pass(parameters)
-
-    def bucket_order(self) -> list[int]:
-        """The order of the gradients in DDP's buckets, once it has learned it from a pass."""
-        return private.bucket_order(self._ddp)
 
     def set_bucket_order(self, order: list[int]) -> None:
         """Gives a new DDP the buckets of an old one, so that a resumed run has the same bits.

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import members_of
-from autopilot.distributed.replicas import Replicas
+from autopilot.distributed.layout import Replicas
 from autopilot.distributed.step_metrics import CheckpointRequest, StepMetrics
 from autopilot.engine.baseline import TIGHT_CLIP, moments
 from autopilot.errors import AutopilotError
@@ -199,7 +199,7 @@ class UpdatePath:
         if snapshot_due:
             step_time = self.controller.usual_step_time() or reading.numbers["step_time"]
             reading.snapshot_interval = snapshots.schedule.interval(step, step_time)
-            self._replicas.sign(reading)
+            self._replicas.add_norm(reading)
         if snapshots.lost:
             reading.facts["lost_snapshots"] = snapshots.lost
         if self.steering.waiting or (OPACUS in sys.modules and self.steering.has_turned_private()):

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from torch.utils import data
 
     from autopilot._torch import graph, loop_hooks, private, tensors, wrappers
-    from autopilot.distributed import replicas
+    from autopilot.distributed import layout as replicas
     from autopilot.mistakes import detached
     from autopilot.state import data_position, objects
 else:
@@ -57,7 +57,7 @@ else:
     private = _LazyModule("autopilot._torch.private")
     tensors = _LazyModule("autopilot._torch.tensors")
     wrappers = _LazyModule("autopilot._torch.wrappers")
-    replicas = _LazyModule("autopilot.distributed.replicas")
+    replicas = _LazyModule("autopilot.distributed.layout")
     detached = _LazyModule("autopilot.mistakes.detached")
     data_position = _LazyModule("autopilot.state.data_position")
     objects = _LazyModule("autopilot.state.objects")

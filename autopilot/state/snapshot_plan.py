@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from autopilot._torch.tensors import size_of, tensors_in
 from autopilot._torch.wrappers import members_of, zero_shard
 from autopilot.config.model import Snapshots
+from autopilot.distributed.layout import replicas_should_agree
 from autopilot.distributed.ranks import Ranks
-from autopilot.distributed.replicas import replicas_should_agree
 from autopilot.distributed.shared_snapshots import SharedSnapshotStore, open_board
 from autopilot.state.host_memory import HostBudget
 from autopilot.state.memory_limits import host_free
