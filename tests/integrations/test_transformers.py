@@ -118,6 +118,7 @@ def test_evaluation_metrics_go_by_either_name(monitor):
             output = super().evaluation_loop(*args, **kwargs)
             output.metrics["eval_accuracy"] = 1 / self.state.global_step
             output.metrics["eval_report"] = {"not": "a number"}
+            output.metrics["eval_loss"] = 1.0  # overfitting waits while any metric improves
             return output
 
     callback = AutopilotCallback(
