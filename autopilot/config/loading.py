@@ -22,7 +22,6 @@ _LACKING = {
     "clip_norm": "there is no clip_norm to scale; set one, as in `clip_norm: 1.0`",
     "scaler": "no GradScaler was passed to wrap",
     "dropout": "the model has no dropout to scale; add some, or set `at_least`",
-    "weight_decay": "the optimizer's weight decay is 0",
 }
 DEFAULTS_FILE = Path(__file__).with_name("defaults.yaml")
 
@@ -81,7 +80,9 @@ def load_unresolved(path: Path) -> Config:
 def unmet_need(action: Action, lacks: Collection[str]) -> str | None:
     """Why an action cannot apply to a run that lacks these things, or None if it can."""
     if action.needs and action.needs in lacks and not getattr(action, "at_least", 0):
-        return f"{action.name} cannot apply: {_LACKING[action.needs]}"
+        key = action.needs.replace("_", " ")
+        lack = _LACKING.get(action.needs, f"the optimizer's {key} is 0 or missing")
+        return f"{action.name} cannot apply: {lack}"
     return None
 
 

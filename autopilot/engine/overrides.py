@@ -81,13 +81,9 @@ class Overrides(Stored):
             self.clip_base = None if isinstance(clip_norm, str) else clip_norm
 
     @property
-    def weight_decay_scale(self) -> float:
-        return self.scale_of("weight_decay")
-
-    @property
     def lr_factor(self) -> float:
         """What the loop's own rate is multiplied by."""
-        factor = self.scale_of("lr") / self.cancelled_lr_jump
+        factor = self.groups.get("lr", _UNCHANGED).scale / self.cancelled_lr_jump
         for scale in self.temporary_lr_scales:
             factor *= scale.factor ** min(1.0, 2.0 - scale.elapsed / scale.steps)
         return factor

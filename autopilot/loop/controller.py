@@ -22,6 +22,7 @@ from autopilot.engine.commands import (
     WriteRecord,
 )
 from autopilot.engine.engine import Engine
+from autopilot.engine.overrides import GroupOverride
 from autopilot.loop.diagnosis import Attempt, DiagnosisRunner
 from autopilot.loop.ending import Ending
 from autopilot.loop.hyperparams import HyperparamOverride
@@ -123,12 +124,12 @@ class Controller:
         """Whether the config clips the gradients, or the loop has been seen to."""
         return bool(self.engine.config.clip_norm) or "clip_norm" in self.engine.latest_metrics
 
-    def overrides_for(self, rate: float) -> tuple[float, float, float | None]:
-        """The factors on `rate` and on weight decay, and the clip norm, for the coming update."""
+    def overrides_for(self, rate: float) -> tuple[float, dict[str, GroupOverride], float | None]:
+        """The factor on `rate`, the groups' overrides and the clip norm, for the coming update."""
         overrides = self.engine.overrides
         if self.dry_run:
-            return 1.0, 1.0, overrides.clip_base
-        return self.engine.lr_factor(rate), overrides.weight_decay_scale, overrides.clip_norm
+            return 1.0, {}, overrides.clip_base
+        return self.engine.lr_factor(rate), overrides.groups, overrides.clip_norm
 
     def usual_step_time(self) -> float | None:
         windows = self.engine.stats.loss_stats.windows

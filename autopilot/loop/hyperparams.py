@@ -1,11 +1,13 @@
-"""Applies the engine's overrides of learning rate, weight decay and dropout to the live run."""
+"""Applies the engine's overrides to the live run's parameter groups, clip and dropout."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from autopilot.engine.overrides import Overrides
+from autopilot.engine.overrides import GroupOverride, GroupValue, Overrides
 from autopilot.state.objects import TrainingObjects, dropouts
 
 _MAX_DROPOUT = 0.9
@@ -32,19 +34,19 @@ class HyperparamOverride:
                 largest = float(rate)
         return largest
 
-    def multiply(self, lr: float, weight_decay: float) -> None:
-        """Scales both for one update. Schedulers never see these values, so cannot undo them."""
-        for key, factor in (("lr", lr), ("weight_decay", weight_decay)):
-            for group in self._objects.optimizer.param_groups if factor != 1 else ():
-                if group.get(key) is not None:
-                    scaled = group[key] * factor
-                    self._replaced.append((group, key, group[key], scaled))
-                    group[key] = scaled
+    def override_groups(self, lr_factor: float, overrides: Mapping[str, GroupOverride]) -> None:
+        """Changes the groups for one update. Schedulers never see that, so they cannot undo it."""
+        for key, override in {**overrides, "lr": GroupOverride(scale=lr_factor)}.items():
+            for group in self._objects.optimizer.param_groups:
+                if key in group:
+                    own = group[key]
+                    group[key] = _changed(own, override.value, override.scale)
+                    self._replaced.append((group, key, own, group[key]))
 
-    def undo_multiply(self) -> None:
+    def restore_groups(self) -> None:
         while self._replaced:
-            group, key, own, scaled = self._replaced.pop()
-            if group[key] is scaled:  # after an update that raised, the user may have set another
+            group, key, own, changed = self._replaced.pop()
+            if group[key] is changed:  # after an update that raised, the user may have set another
                 group[key] = own
 
     def set_overrides(self, overrides: Overrides | None) -> None:
@@ -58,3 +60,15 @@ class HyperparamOverride:
         scale, floor = self._dropout = wanted
         for module, name, own in self._own_dropout:
             setattr(module, name, min(max(own * scale, floor), max(own, _MAX_DROPOUT)))
+
+
+def _changed(own: Any, value: GroupValue, scale: float) -> Any:
+    """A group's own value under an override. A tuple stays a tuple, and a tensor a tensor."""
+    if isinstance(own, tuple | list):
+        values = value if isinstance(value, tuple) else (value,) * len(own)
+        return tuple(_changed(*pair, scale) for pair in zip(own, values, strict=True))
+    if isinstance(own, Tensor) and isinstance(value, int | float):
+        own = torch.full_like(own, value)
+    elif value is not None:
+        own = value
+    return own if scale == 1 or own is None else own * scale

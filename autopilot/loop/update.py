@@ -20,6 +20,7 @@ from autopilot._torch.wrappers import members_of
 from autopilot.distributed.layout import Replicas
 from autopilot.distributed.step_metrics import CheckpointRequest, StepMetrics
 from autopilot.engine.baseline import TIGHT_CLIP, moments
+from autopilot.engine.overrides import GroupOverride
 from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
@@ -80,8 +81,9 @@ class UpdatePath:
         self.heartbeat = Heartbeat()
         self._replicas = Replicas(objects, warn)
         self._nan_probe = NanProbe(objects, self.ranks, self.snapshots.store)
-        self._factors = (1.0, 1.0)  # on the rate and the weight decay, in the update in hand
-        self._multiplied = False  # whether the optimizer's groups now carry those
+        self._lr_factor = 1.0  # in the update in hand, like the overrides below
+        self._group_overrides: Mapping[str, GroupOverride] = {}
+        self._overridden = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = self.ranks.size == 1 or not objects.sharded
         self._idle_batches = 0  # since the last update
         self._idle_limit = math.inf
@@ -280,8 +282,8 @@ class UpdatePath:
         if step == self._first_step:
             controller.warn_of_missing_clip(reading.loop_clip_norm)
         measured = self.checks.take_measurements(facts) if facts else ()
-        lr_factor, decay_factor, clip_norm = controller.overrides_for(reading.numbers["lr"])
-        self._factors = (lr_factor, decay_factor)
+        lr_factor, groups, clip_norm = controller.overrides_for(reading.numbers["lr"])
+        self._lr_factor, self._group_overrides = lr_factor, groups
         seen = _step_observation(step, reading, lr_factor, clip_norm, under_scaler, snapshot_due)
         if reading.unfrozen:
             self.changes.writes.forget()
@@ -337,16 +339,16 @@ class UpdatePath:
             self.changes.note_clip(step, metrics.get("lr", 0.0), self.meter.loss_scale, suspected)
 
     def enter_update(self) -> None:
-        """Applies the rate and weight decay in force, for the optimizer's `step` only."""
-        if self._factors != (1.0, 1.0):
-            self._multiplied = True
-            self.controller.hyperparams.multiply(*self._factors)
+        """Applies the overrides of the parameter groups, for the optimizer's `step` only."""
+        if self._lr_factor != 1 or self._group_overrides:
+            self._overridden = True
+            self.controller.hyperparams.override_groups(self._lr_factor, self._group_overrides)
 
     def exit_update(self) -> None:
         """The optimizer's `step` has returned or raised."""
-        if self._multiplied:
-            self.controller.hyperparams.undo_multiply()
-            self._multiplied = False
+        if self._overridden:
+            self.controller.hyperparams.restore_groups()
+            self._overridden = False
         self.changes.writes.mark()
         if self.changes.is_sampling:
             self.changes.after_update()

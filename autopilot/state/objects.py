@@ -18,6 +18,7 @@ from autopilot._torch import wrappers as unwrap
 from autopilot._torch.wrappers import OptimizerGroup, members_of, parameters_of, zero_shard
 from autopilot.backends.base import Backend
 from autopilot.backends.pytorch import TorchBackend
+from autopilot.engine.registry import ACTIONS
 from autopilot.errors import AutopilotError
 
 # The packages of engines that take the update over. DeepSpeed's plain optimizers are elsewhere.
@@ -145,8 +146,11 @@ class TrainingObjects:
         has = {
             "scaler": self.scaler is not None,
             "dropout": any(getattr(module, name) for module, name in dropouts(self.model)),
-            "weight_decay": any(g.get("weight_decay") for g in self.optimizer.param_groups),
+            "clip_norm": True,  # only the first update shows whether the loop clips
         }
+        for action in ACTIONS.values():  # any other need is a key of the parameter groups
+            if action.needs and action.needs not in has:
+                has[action.needs] = any(g.get(action.needs) for g in self.optimizer.param_groups)
         return [need for need, met in has.items() if not met]
 
     def describe(self) -> dict[str, Any]:

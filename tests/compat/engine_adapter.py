@@ -32,5 +32,5 @@ class EngineAdapter:
             "clip_norm": overrides.clip_norm,
             "micro_batch": overrides.micro_batch,
             "dropout_scale": overrides.dropout_scale,
-            "weight_decay_scale": overrides.weight_decay_scale,
+            "weight_decay_scale": overrides.scale_of("weight_decay"),
         }
