@@ -28,6 +28,7 @@ from autopilot.loop.ending import Ending
 from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
+from autopilot.loop.signals import InterruptHold
 from autopilot.loop.snapshot_tests import PairedTest, SnapshotTester
 from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, Facts, Kind, Observation
@@ -137,7 +138,7 @@ class Controller:
 
     def engine_state(self, without_stop: bool = False) -> dict[str, Any]:
         """`without_stop` gives a state from which a resumed run trains on."""
-        with self.lock:
+        with InterruptHold(), self.lock:  # pydantic would turn a Ctrl-C into an error of its own
             return self.engine.state_dict(retry=without_stop)
 
     def share_watched_metrics(self) -> None:

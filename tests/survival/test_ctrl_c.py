@@ -98,6 +98,18 @@ def test_a_timer_that_raises_keyboard_interrupt_is_held_back_too():
         assert signal.signal(signal.SIGALRM, before) is signal.default_int_handler
 
 
+def test_ctrl_c_is_raised_wherever_it_meets_the_saving_of_the_state():
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 3)
+        pilot.state_dict()
+        (whole := Interrupter()).run(pilot.state_dict)
+        for at in range(whole.calls // 4, whole.calls * 3 // 4, whole.calls // 16):
+            (interrupter := Interrupter(at)).run(pilot.state_dict)
+            assert interrupter.interrupted
+
+
 def test_a_rate_set_by_hand_after_a_failed_update_stands():
     model = toy.network()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
