@@ -67,7 +67,7 @@ class ConsoleReporter:
     def banner(self, lines: list[str]) -> None:
         if lines and not self._quiet:
             head, *rest = map(wording.clean, lines)
-            self._stderr.say(head.removeprefix("autopilot: "), [("", line) for line in rest])
+            self._stderr.say(head, [("", line) for line in rest])
 
     def inform(self, message: str) -> None:
         """Prints a line that needs no attention, such as a link. Any thread may call it."""
