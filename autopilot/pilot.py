@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from autopilot import journal
 from autopilot._torch import patching
+from autopilot.backends.pytorch import listeners_of, refuse_if_wrapped
 from autopilot.config.loading import ConfigSource, load_config, narrowed
 from autopilot.config.model import Config
 from autopilot.diagnostics.sandbox import in_sandbox
@@ -26,22 +27,21 @@ from autopilot.loop.batches import JoinFollower, iterate_batches
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
 from autopilot.loop.controller import Controller
 from autopilot.loop.ending import Ending
-from autopilot.loop.hooks import listeners_of, refuse_if_wrapped
 from autopilot.loop.managed_step import ManagedStep
 from autopilot.loop.monitor import Monitor
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.resume import Resumer, RunOptions
 from autopilot.loop.shutdown import shut_down
-from autopilot.loop.signals import (
+from autopilot.loop.steering import Steering
+from autopilot.loop.update import UpdatePath
+from autopilot.loop.weight_changes import WeightChanges
+from autopilot.records import Decision, is_validation_metric
+from autopilot.signals import (
     InterruptHold,
     Terminated,
     keep_interrupt_handler,
     release_interrupt_handler,
 )
-from autopilot.loop.steering import Steering
-from autopilot.loop.update import UpdatePath
-from autopilot.loop.weight_changes import WeightChanges
-from autopilot.records import Decision, is_validation_metric
 from autopilot.state import run_folder
 from autopilot.state.host_memory import host_copy
 from autopilot.state.objects import TrainingObjects

@@ -1,4 +1,4 @@
-"""The interface through which autopilot reaches gradients, optimizer state and the loss scale.
+"""The interface through which autopilot reaches gradients, updates and optimizer state.
 
 Where these live depends on the stack that trains. Plain torch keeps them in `.grad`,
 `optimizer.state` and a GradScaler, and a stack that partitions them keeps them elsewhere. The rest
@@ -61,6 +61,51 @@ class Gradients(ABC):
         """Drops the references to the gradients, so that the loop can free their memory."""
 
 
+class UpdateListener(Protocol):
+    """What a backend's hooks ask before each update, and tell of its start and its end."""
+
+    def allows_update(self, optimizer: Optimizer, scale: Tensor | None, scaled: bool) -> bool:
+        """Whether to apply the update. `scaled` gradients still carry the loss `scale`."""
+
+    def enter_update(self) -> None:
+        """The optimizer's own `step` is about to run."""
+
+    def exit_update(self) -> None:
+        """It has returned or raised."""
+
+    def after_post_hooks(self) -> None:
+        """Somebody else's hooks have run since `exit_update`, and are a part of the update."""
+
+
+class UpdateHooks(ABC):
+    """Asks a listener before each update, once the gradients are reduced, and skips a refused one.
+
+    A skipped update changes no weight, no optimizer state and no loss scale. An update that the
+    stack would leave out by itself, after an overflow, is asked about too.
+    """
+
+    @property
+    @abstractmethod
+    def mid_update(self) -> bool:
+        """Whether the optimizer's `step` is under way."""
+
+    @abstractmethod
+    def add(self, optimizer: Optimizer) -> None:
+        """Hooks one more optimizer, or each of a group."""
+
+    @abstractmethod
+    def update(self, allowed: bool) -> None:
+        """Makes or skips an update that has been checked already, in the place of the loop."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Cleans up after an update that raised."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Leaves the user's objects as they were."""
+
+
 class Backend(ABC):
     """One stack's way to read gradients, skip an update, and get and set optimizer state.
 
@@ -95,8 +140,8 @@ class Backend(ABC):
     # Updates
 
     @abstractmethod
-    def skipped_step(self, member: Optimizer) -> AbstractContextManager[None]:
-        """A context in which the loop's own step changes no weight and no optimizer state."""
+    def hook_updates(self, listener: UpdateListener) -> UpdateHooks:
+        """Begins to ask `listener` before each update that the loop makes."""
 
     # Optimizer state
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
+from autopilot.backends.pytorch import listeners_of
 from autopilot.config.loading import ConfigSource
 from autopilot.errors import AutopilotError
 from autopilot.integrations import lightning_private as private
@@ -23,11 +24,10 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.hooks import listeners_of
-from autopilot.loop.signals import Terminated
 from autopilot.loop.splitting import Weight
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
+from autopilot.signals import Terminated
 from autopilot.state.objects import TrainingObjects
 
 try:

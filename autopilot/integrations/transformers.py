@@ -21,6 +21,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
+from autopilot.backends.pytorch import listeners_of
 from autopilot.config.loading import ConfigSource
 from autopilot.diagnostics.sandbox import preserve_contents
 from autopilot.errors import AutopilotError
@@ -34,7 +35,6 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.hooks import listeners_of
 from autopilot.loop.splitting import count_rows
 from autopilot.pilot import Pilot
 from autopilot.state.objects import TrainingObjects
@@ -234,8 +234,8 @@ def _unclipped_norm(trainer: Any, objects: TrainingObjects, model: Any) -> Tenso
     if objects.sharded:
         return None
     trainer.accelerator.unscale_gradients()
-    grads = [p.grad for p in model.parameters() if p.grad is not None]
-    return torch.nn.utils.get_total_norm(grads)
+    grads = map(objects.backend.gradient, model.parameters())
+    return torch.nn.utils.get_total_norm([grad for grad in grads if grad is not None])
 
 
 def _patch_trainer(fit: Fit, trainer: Any, split_batches: bool) -> None:

@@ -11,7 +11,7 @@ from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.step_metrics import CheckpointRequest
 from autopilot.loop.controller import Controller
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.signals import Sigterm, Terminated
+from autopilot.signals import Sigterm, Terminated
 from autopilot.state.checkpoint_folder import CheckpointDirectory
 from autopilot.state.checkpoint_loader import OTHER_OPTIMIZERS, CheckpointLoader
 from autopilot.state.checkpoint_writer import CheckpointWriter

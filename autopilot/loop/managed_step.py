@@ -14,9 +14,9 @@ from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.microbatch import LossFn, MicroBatchRunner, SplitPlanner
 from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
 from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
-from autopilot.loop.signals import InterruptHold
 from autopilot.loop.splitting import Piece, Weight, count_rows
 from autopilot.loop.update import OomReport, UpdatePath
+from autopilot.signals import InterruptHold
 
 _IN_UPDATE = (
     "The optimizer's own state does not fit, which a smaller batch cannot cure: use an optimizer "

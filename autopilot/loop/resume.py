@@ -22,9 +22,9 @@ from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import RECURRING_WRITES, CheckpointFiles
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.signals import InterruptHold
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Start
+from autopilot.signals import InterruptHold
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.script_writes import ScriptWrites
 from autopilot.state.train_state import TrainState

@@ -9,12 +9,12 @@ from typing import Any
 from autopilot.errors import TrainingStopped
 from autopilot.loop.oom import OomInfo, is_out_of_memory, validation_advice
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.signals import Sigterm, Terminated
 from autopilot.loop.steering import CommandSources
 from autopilot.loop.update import UpdatePath
 from autopilot.loop.watchdog import Watchdog
 from autopilot.records import Status
 from autopilot.redact import redact
+from autopilot.signals import Sigterm, Terminated
 from autopilot.state import run_folder
 from autopilot.state.snapshot_store import SnapshotStore
 

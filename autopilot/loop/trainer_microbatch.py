@@ -130,7 +130,8 @@ class TrainerMicroBatcher:
 
     def _marks(self) -> _Marks:
         trained = (p for p in self._updates.objects.optimized() if p.requires_grad)
-        return [(p, p.grad, 0 if p.grad is None else private.version(p.grad)) for p in trained]
+        pairs = ((p, self._updates.objects.backend.gradient(p)) for p in trained)
+        return [(p, grad, 0 if grad is None else private.version(grad)) for p, grad in pairs]
 
     def _settle(self, marks: _Marks | None, served: _Served) -> _Served:
         """After a failure: the parameters that have some of the failed part's gradient already."""
@@ -139,7 +140,7 @@ class TrainerMicroBatcher:
             return {}
         now = dict(served)
         for parameter, before, version in marks:
-            if (grad := parameter.grad) is not None:
+            if (grad := self._updates.objects.backend.gradient(parameter)) is not None:
                 additions = private.version(grad) + (-version if grad is before else 1)
                 now[parameter] = max(now.get(parameter, 0), additions)
         return now

@@ -25,16 +25,15 @@ from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
-from autopilot.loop.hooks import UpdateHooks
 from autopilot.loop.optimizers import OptimizerTurns
 from autopilot.loop.run_kinds import OPACUS
-from autopilot.loop.signals import InterruptHold
 from autopilot.loop.snapshot_tests import BatchLoss, NanProbe
 from autopilot.loop.steering import Steering
 from autopilot.loop.watchdog import Heartbeat
 from autopilot.mistakes.base import LoopState
 from autopilot.mistakes.runner import CheckRunner
 from autopilot.records import Facts, Observation
+from autopilot.signals import InterruptHold
 from autopilot.state.objects import direction_of, refuse_engines
 
 _ACCUMULATION_MARGIN = 10  # `no_updates` waits this many times the longest accumulation so far
@@ -93,7 +92,7 @@ class UpdatePath:
         self._oom_step: int | None = None
         self._highest_before: int | None = None
 
-        self.hooks = UpdateHooks(objects, self, self)
+        self.hooks = objects.backend.hook_updates(self)
         self.meter.start(self.count_batch)
         self._turns = OptimizerTurns(controller) if members_of(objects.optimizer)[1:] else None
 

@@ -370,7 +370,7 @@ DOCUMENTED |= {"_clear_type_cache", "_clear_internal_caches"}
 ELSEWHERE = {
     "loop/exits.py": {"_bootstrap"},
     "loop/memory.py": {"_children"},
-    "loop/signals.py": {"_signal"},
+    "signals.py": {"_signal"},
     "loop/watchdog.py": {"_find_and_load"},
     "views/stderr_writer.py": {"_instances"},
 }

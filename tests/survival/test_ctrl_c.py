@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot import journal
-from autopilot.loop import signals
+from autopilot import journal, signals
 from tests import toy
 
 CONFIG = toy.QUIET | {
@@ -23,7 +22,7 @@ CONFIG = toy.QUIET | {
 
 @pytest.fixture(autouse=True)
 def python_handles_sigint(monkeypatch):
-    monkeypatch.setattr(signals, "_runs", weakref.WeakSet())  # other tests leave pilots open
+    monkeypatch.setattr(signals, "_runs", set())  # other tests leave pilots open
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

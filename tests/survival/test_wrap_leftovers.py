@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.loop.signals import Sigterm
+from autopilot.signals import Sigterm
 from tests import toy
 from tests.survival.test_ctrl_c import Interrupter, python_handles_sigint  # noqa: F401
 

@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import optimizer_chain
+from autopilot.backends.pytorch import listeners_of
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
@@ -25,7 +26,6 @@ from autopilot.integrations.script.runs import (
     open_pilot,
 )
 from autopilot.loop import exits
-from autopilot.loop.hooks import listeners_of
 from autopilot.loop.monitor import close_dropped_runs
 
 # A script may build an optimizer for each sample or round. After this many short runs, a new

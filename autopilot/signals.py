@@ -102,18 +102,30 @@ class Sigterm:
             self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
 
 
+_main_thread = threading.main_thread().ident
+
+
 def _on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.get_ident() == _main_thread
+
+
+def _adopt_forking_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_adopt_forking_thread)
 
 
 _signals: list[int] = [_signal.SIGINT]  # that may raise KeyboardInterrupt
-_runs: weakref.WeakSet[Any] = weakref.WeakSet()  # the handler stays while any of them is open
+_runs: set[weakref.ref[Any]] = set()  # the handler stays while any of them is open
 _hold: "InterruptHold | None" = None  # the outermost one
 
 
 def keep_interrupt_handler(run: object) -> None:
     """Leaves the handler in place between holds, until `release_interrupt_handler`."""
-    _runs.add(run)
+    _runs.add(weakref.ref(run, _runs.discard))
     find_interrupting_signals()
 
 
@@ -126,7 +138,7 @@ def find_interrupting_signals() -> None:
 
 def release_interrupt_handler(run: object) -> None:
     """Python's own handler comes back after the last run, unless the script has set another."""
-    _runs.discard(run)
+    _runs.discard(weakref.ref(run))
     _restore_if_unused()
 
 
@@ -167,9 +179,10 @@ class InterruptHold:
         self._frame: FrameType | None = None
         self.pending = False
         frame = frame or sys._getframe(1)
-        if _on_main_thread() and (_hold is None or not _hold.covers(frame)):
+        if threading.get_ident() == _main_thread and (_hold is None or not _hold.covers(frame)):
             # Once for a run; and again after a notebook has put Python's back, as for each cell.
-            _replace_handler(_signal.default_int_handler, _on_interrupt)
+            if _signal.default_int_handler in map(_signal.getsignal, _signals):
+                _replace_handler(_signal.default_int_handler, _on_interrupt)
             self._frame, _hold = frame, self
 
     def covers(self, frame: FrameType | None) -> bool:
@@ -183,7 +196,8 @@ class InterruptHold:
         if _hold is self:
             _hold = None
         self._frame = None
-        _restore_if_unused()
+        if not _runs:
+            _restore_if_unused()
         pending, self.pending = self.pending, False
         if pending and _on_main_thread():
             raise KeyboardInterrupt
