@@ -99,7 +99,8 @@ class Engine:
     def lr_factor(self, rate: float) -> float:
         """What to multiply by in the coming update, for which the loop has set `rate`."""
         overrides = self._state.overrides
-        factor = overrides.lr_factor
+        changed = overrides.groups or overrides.temporary_lr_scales
+        factor = overrides.lr_factor if changed or overrides.cancelled_lr_jump != 1 else 1.0
         if overrides.cancelled_lr_jump > 1 and self.stats.lr.ends_jump(rate):
             factor *= overrides.cancelled_lr_jump
         if overrides.lr_cap is not None and rate > overrides.lr_cap:

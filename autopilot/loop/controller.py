@@ -28,10 +28,10 @@ from autopilot.loop.ending import Ending
 from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.signals import InterruptHold
 from autopilot.loop.snapshot_tests import PairedTest, SnapshotTester
 from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, Facts, Kind, Observation
+from autopilot.signals import InterruptHold
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.snapshots import SnapshotLost, SnapshotManager
 
@@ -130,7 +130,8 @@ class Controller:
         overrides = self.engine.overrides
         if self.dry_run:
             return 1.0, {}, overrides.clip_base
-        return self.engine.lr_factor(rate), overrides.groups, overrides.clip_norm
+        clip_norm = None if overrides.clip_base is None else overrides.clip_norm
+        return self.engine.lr_factor(rate), overrides.groups, clip_norm
 
     def usual_step_time(self) -> float | None:
         windows = self.engine.stats.loss_stats.windows

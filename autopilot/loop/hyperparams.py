@@ -1,6 +1,5 @@
 """Applies the engine's overrides to the live run's parameter groups, clip and dropout."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,17 +21,6 @@ class HyperparamOverride:
         self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
         self._own_dropout: list[tuple[Any, str, float]] = []
         self._dropout = (1.0, 0.0)
-
-    def scheduled_rate(self) -> float | Tensor:
-        """The loop's own rate: the largest, or the first group's where rates are tensors."""
-        largest = math.nan
-        for group in self._objects.optimizer.param_groups:
-            rate = group.get("lr")
-            if isinstance(rate, Tensor):
-                return rate.detach().reshape(())
-            if rate is not None and not rate <= largest:
-                largest = float(rate)
-        return largest
 
     def override_groups(self, lr_factor: float, overrides: Mapping[str, GroupOverride]) -> None:
         """Changes the groups for one update. Schedulers never see that, so they cannot undo it."""

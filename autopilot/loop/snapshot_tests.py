@@ -206,7 +206,7 @@ class SnapshotTester:
         named = self._objects.named_parameters()
         weights = {name: p for name, p in named.items() if id(p) in optimized}
         scale = self._meter.grad_scale * abs(self._meter.loss_capture.multiple) or math.nan
-        sign, opponents = direction_of(self._objects.optimizer)
+        sign, opponents = direction_of(self._objects.optimizer, self._objects.backend)
         own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
         sums, shares = {}, {}
         for name, own in compare(weights, saved, self._objects.backend.gradient).items():

@@ -273,11 +273,10 @@ class UpdatePath:
         if self._nan_probe.armed:
             self._nan_probe.add_result(reading, under_scaler)
         # Under `maximize=True`, a loop may report its objective, or the negation as a loss.
-        if (
-            meter.may_maximize
-            and direction_of(self.objects.optimizer).sign < 0 < meter.loss_capture.multiple
-        ):
-            facts["maximize"] = True
+        if meter.may_maximize:
+            sign = direction_of(self.objects.optimizer, self.objects.backend).sign
+            if sign < 0 < meter.loss_capture.multiple:
+                facts["maximize"] = True
         if step == self._first_step:
             controller.warn_of_missing_clip(reading.loop_clip_norm)
         measured = self.checks.take_measurements(facts) if facts else ()

@@ -197,7 +197,8 @@ class Direction(NamedTuple):
 _DESCENT = Direction()
 
 
-def direction_of(optimizer: Optimizer) -> Direction:
+def direction_of(optimizer: Optimizer, backend: Backend | None = None) -> Direction:
+    """With a `backend`, only the weights that have a gradient count."""
     groups = optimizer.param_groups
     if not any(group.get("maximize") for group in groups):
         return _DESCENT
@@ -207,7 +208,10 @@ def direction_of(optimizer: Optimizer) -> Direction:
     )
     if not down:
         return Direction(-1.0)
-    sizes = [sum(p.numel() for p in side if p.grad is not None) for side in (up, down)]
+    sizes = [
+        sum(p.numel() for p in side if backend is None or backend.gradient(p) is not None)
+        for side in (up, down)
+    ]
     if sizes[0] > sizes[1]:
         return Direction(-1.0, frozenset(map(id, down)))
     return Direction(1.0, frozenset(map(id, up)))

@@ -11,8 +11,8 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from itertools import starmap
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,11 +35,10 @@ _LEAST_WILD = 250.0  # a smaller move leaves nothing wild, even in float16
 _ROUNDINGS = 64  # schedule-free optimizers swap by arithmetic, which leaves a few such errors
 _MOST_ROUNDING = 0.01  # of a tensor's size, in 16 bits
 _RECURRING_STEPS = 10  # writes this close together, such as a clamp at each step, recur
-_MEASURE_EVERY = 10  # steps between updates whose length is taken, while nothing is written
+_MEASURE_EVERY = 20  # steps between updates whose length is taken, while nothing is written
 _EARLY_STEPS = 2 * WINDOW  # in these, damage is put down to the rate, which is then cut hard
 _LEAP = 10 * FAR
 
-_parameters_in = itemgetter("params")
 _shape = attrgetter("shape")
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -101,7 +100,8 @@ class WeightSample:
         self._addresses: list[object] = []  # of the tensors, when the lines were laid out
         self._groups: list[list[_Line]] = []  # each can be copied by one fast call
         self._views: list[list[Tensor]] = []  # of the groups, where they may be kept
-        self._arrays: list[np.ndarray[Any, Any]] = []  # the same, if on the CPU and of one dtype
+        self._memory: list[memoryview] = []  # the same, if on the CPU and of one dtype
+        self._dtype = torch.float32  # of that memory
         self._norms = self._read_norms()
 
     def take(self) -> Sample:
@@ -115,8 +115,8 @@ class WeightSample:
         if addresses != self._addresses:
             self._addresses = addresses
             self._lay_out(owners, tensors)
-        if self._arrays:
-            return tensors[0].dtype, b"".join(map(np.ndarray.tobytes, self._arrays))
+        if self._memory:
+            return self._dtype, b"".join(map(memoryview.tobytes, self._memory))
         views = self._views or [list(starmap(_view, group)) for group in self._groups]
         first, *others = list(map(torch.cat, views)) or [torch.zeros(0)]
         return torch.cat([first, *(part.to(first.device) for part in others)]) if others else first
@@ -160,11 +160,13 @@ class WeightSample:
         has_storage = private.PLAIN_TYPES.issuperset(map(type, tensors))
         keeps = has_storage and sum(t.untyped_storage().nbytes() for t in tensors) <= _KEPT_BYTES
         self._views = [list(starmap(_view, group)) for group in self._groups] if keeps else []
-        self._arrays = []
+        self._memory = []
         if len({(t.device, t.dtype) for t in tensors}) == 1 and tensors[0].is_cpu:
             # NumPy lacks bfloat16, and `Tensor.numpy` would forbid the storage to be resized.
-            raw = _SAME_SIZE[tensors[0].element_size()]
-            self._arrays = [np.from_dlpack(v.view(raw)) for group in self._views for v in group]
+            self._dtype, raw = tensors[0].dtype, _SAME_SIZE[tensors[0].element_size()]
+            self._memory = [
+                np.from_dlpack(v.view(raw)).data for group in self._views for v in group
+            ]
 
     def _by_tensor(self, sample: Tensor) -> dict[int, Tensor]:
         """On the host, by the tensor's id. Empty for a sample from before a tensor was resized."""
@@ -294,8 +296,7 @@ class ScriptWrites:
         if not self._works:
             return
         try:
-            count = sum(map(len, map(_parameters_in, self._objects.optimizer.param_groups)))
-            if self._sample is None or count != len(self._versions):
+            if self._sample is None:
                 self._sample = WeightSample(self._objects)
                 self._marked = self._now = self._sample.take()
             else:

@@ -17,7 +17,7 @@ EXEMPT = {
     "diagnostics/sandbox.py": "sets the loop's gradients aside for such passes",
     "diagnostics/capture.py": "runs its own backward pass",
     "diagnostics/preflight/training.py": "trains by itself, before there is a run",
-    "diagnostics/preflight/optimizer.py": "copies a scheduler, before there is a run",
+    "diagnostics/preflight/optimizer.py": "checks a bare optimizer, before there is a run",
     "diagnostics/inspection.py": "public functions of a bare model or optimizer",
     "diagnostics/causes/non_finite.py": "also explains a preflight's bare optimizer",
 }

@@ -5,7 +5,6 @@ import contextlib
 import random
 import signal
 import sys
-import weakref
 
 import pytest
 import torch

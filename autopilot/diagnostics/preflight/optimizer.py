@@ -28,7 +28,7 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
         name: p for name, p in capture.parameters.items() if held[id(p)] and p.requires_grad
     }
     repeated = [name for name, p in trainable.items() if held[id(p)] > 1]
-    census = ParameterCensus(capture.model, capture.optimizer)
+    census = ParameterCensus(capture.model, capture.optimizer, lambda weight: weight.grad)
     used = [n for n in census.left_out if capture.loss is None or n in capture.rerun_gradients]
     used += [name for name, p in census.unregistered.items() if id(p) in capture.leaf_ids]
     missing = census.measure(used) if used else None

@@ -73,7 +73,7 @@ class OneBatchTrainer:
             for loss in islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS):
                 losses.append(loss)
                 movement.after_update()
-                movement.before_update()
+                movement.before_update(lambda weight: weight.grad)
         counts = {name: pair.tolist() for name, pair in movement.counts().items()}
         return losses, movement.measure(counts, max(rates_of(optimizer))) if counts else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -134,10 +135,11 @@ class WeightMovement:
         self._pushed: dict[str, torch.Tensor] = {}
         self._moved: dict[str, torch.Tensor] = {}
 
-    def before_update(self) -> None:
+    def before_update(self, gradient_of: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+        pairs = ((p, gradient_of(p)) for p in self.parameters.values())
         self._before = [
-            (_slice(p).clone(), _slice(p.grad if p.grad is not None else p.new_zeros(1)) != 0)
-            for p in self.parameters.values()
+            (_slice(p).clone(), _slice(p.new_zeros(1) if grad is None else grad) != 0)
+            for p, grad in pairs
         ]
 
     def after_update(self) -> None:
@@ -180,7 +182,7 @@ class RoundedUpdatesCheck(LoopCheck):
     def before_update(self) -> dict[str, torch.Tensor]:
         if self.loop.applied:
             self._movement.after_update()
-        self._movement.before_update()
+        self._movement.before_update(self.objects.backend.gradient)
         return self._movement.counts() if self._movement.updates == _ROUNDED_UPDATES else {}
 
     def after_read(self, values: Values) -> None:

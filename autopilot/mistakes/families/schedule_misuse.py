@@ -231,12 +231,12 @@ class ScheduleCheck(LoopCheck):
 
     def _look_for_restart(self) -> None:
         """A loaded optimizer brings its rate along, and a new scheduler does not know of it."""
-        optimizer, scheduler = self.objects.optimizer, self.objects.scheduler
+        state, scheduler = self.objects.backend.optimizer_state, self.objects.scheduler
         on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        if on_plateau or not (optimizer.state and hasattr(scheduler, "get_last_lr")):
+        if on_plateau or not (state and hasattr(scheduler, "get_last_lr")):
             return
         expected = [rate for rate in scheduler.get_last_lr() if isinstance(rate, float)]
-        steps = next(iter(optimizer.state.values())).get("step", 1)  # Adagrad starts with a state
+        steps = next(iter(state.values())).get("step", 1)  # Adagrad starts with a state
         if expected and max(expected) != self.loop.rate and steps > 0:
             self.report(Restarted(expected=max(expected), **vars(self._progress(0))))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -105,7 +106,13 @@ class Detached(Measurement):
 class ParameterCensus:
     """Sorts a model's parameters by whether the model registers them and the optimizer has them."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: Optimizer) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer,
+        gradient_of: Callable[[torch.Tensor], torch.Tensor | None],
+    ) -> None:
+        self._gradient_of = gradient_of
         modules = wrappers.named_modules(model)
         held = {id(p): p for p in wrappers.parameters_of(optimizer)}
         own = wrappers.parameters_by_name(modules)
@@ -129,7 +136,9 @@ class ParameterCensus:
             # One that also has this optimizer's parameters is an earlier one, and no partner.
             if theirs.isdisjoint(map(id, self.held.values())):
                 anywhere |= theirs
-        if any(parameter.grad is not None for parameter in self.foreign):  # master weights
+        if any(
+            self._gradient_of(parameter) is not None for parameter in self.foreign
+        ):  # master weights
             anywhere |= {id(p) for p in self.left_out.values() if p.element_size() < 4}
         for kind, among in ((Unregistered, self.unregistered), (LeftOut, self.left_out)):
             lost = [name for name in names if name in among and id(among[name]) not in anywhere]
@@ -139,7 +148,7 @@ class ParameterCensus:
                     names=lost[:MAX_NAMES],
                     count=len(lost),
                     share=size / (size + sum(p.numel() for p in self.held.values())),
-                    orphans=sum(parameter.grad is None for parameter in self.foreign),
+                    orphans=sum(self._gradient_of(parameter) is None for parameter in self.foreign),
                     unfrozen=unfrozen,
                 )
         return None
@@ -203,7 +212,9 @@ class UntrainedParametersCheck(LoopCheck):
             self.sleep()
 
     def _list_suspects(self) -> None:
-        census = self._census = ParameterCensus(self.objects.model, self.objects.optimizer)
+        census = self._census = ParameterCensus(
+            self.objects.model, self.objects.optimizer, self.objects.backend.gradient
+        )
         outside = census.left_out | census.unregistered
         self._outside = {
             n: _mark(g) for n, p in outside.items() if (g := self.gradient(p)) is not None
