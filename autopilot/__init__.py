@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopilot.api import preflight
     from autopilot.config.model import Config
     from autopilot.config.policy import Policy
+    from autopilot.diagnostics.preflight import preflight
     from autopilot.engine.actions import Action
     from autopilot.engine.detectors.base import Detector
     from autopilot.engine.registry import register
@@ -41,7 +41,7 @@ _HOMES = {
     "Pilot": "pilot",
     "Policy": "config.policy",
     "TrainingStopped": "errors",
-    "preflight": "api",
+    "preflight": "diagnostics.preflight",
     "register": "engine.registry",
     "wrap": "pilot",
 }

@@ -74,3 +74,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_maintainers_are_sent_to_exist(page):
+    named = re.findall(r"`([\w/]+/(?:\w+\.(?:py|yaml))?)`", (ROOT / page).read_text())
+    folders = [ROOT, ROOT / "autopilot", ROOT / "autopilot" / "integrations"]
+    missing = {name for name in named if not any((folder / name).exists() for folder in folders)}
+    assert named and not missing

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autopilot.config.model import Config
+from autopilot.config.loading import ConfigSource, load_config
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
 from autopilot.diagnostics.preflight.optimizer import (
@@ -49,7 +49,7 @@ def preflight(
     batch: Any,
     *,
     scheduler: Any = None,
-    config: Config | None = None,
+    config: ConfigSource = None,
     total_steps: int | None = None,
 ) -> PreflightReport:
     """Looks for the mistakes that waste a run. `loss_fn(batch)` returns a mean loss.
@@ -58,7 +58,7 @@ def preflight(
     """
     _check_arguments(model, optimizer, loss_fn, total_steps)
     refuse_lazy(model)
-    clip_norm = config.clip_norm if config is not None else None
+    clip_norm = None if config is None else load_config(config).clip_norm
     fixed_clip = None if clip_norm == "auto" else clip_norm  # the automatic one needs a history
     capture = StepCapture(model, optimizer, batch)
     with ExitStack() as undo:
