@@ -65,7 +65,8 @@ class TorchBackend(Backend):
     def gradients(self, layout: Layout, member: Optimizer | None = None) -> Gradients:
         return TorchGradients(self._objects, layout, member)
 
-    gradient = staticmethod(_grad)  # it is called for each parameter
+    # No method of our own, since it is called for each parameter.
+    gradient = staticmethod(_grad)  # type: ignore[assignment]
 
     def gradient_marks(self, parameters: Iterable[Tensor]) -> GradientMarks:
         marks: GradientMarks = []
