@@ -1,4 +1,4 @@
-"""The package's modules import each other in no circle, and each says what it is."""
+"""The package's modules import each other in no circle at run time, and each says what it is."""
 
 import ast
 import graphlib
@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "autopilot"
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    graph = grimp.build_graph("autopilot", cache_dir=None)
+    graph = grimp.build_graph("autopilot", cache_dir=None, exclude_type_checking_imports=True)
     # The package's own `__init__` names the public classes, and imports them only on first use.
     modules = graph.modules - {"autopilot"}
     imports = {

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
 from autopilot.records import from_plain, to_plain
-from autopilot.state.serialization import load_file, replacing
+from autopilot.state.serialization import Fingerprints, fingerprint, load_file, replacing
 
 FORMAT = 3
 MODEL = "model.pt"
@@ -25,8 +25,6 @@ TRAINING = "training.pt"
 BEST = "best.pt"
 _MANIFEST = "manifest.json"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)(-replaced)?")
-
-Fingerprints = dict[str, dict[str, int]]  # by each file's path inside the checkpoint
 
 
 class _Strict(BaseModel):
@@ -164,14 +162,6 @@ class CheckpointDirectory:
 def rank_file(rank: int) -> str:
     """The name of the file with what only that rank has."""
     return f"rank-{rank}.pt"
-
-
-def fingerprint(path: Path) -> dict[str, int]:
-    crc = size = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            crc, size = zlib.crc32(chunk, crc), size + len(chunk)
-    return {"bytes": size, "crc32": crc}
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

@@ -23,13 +23,11 @@ from autopilot.state.checkpoint_folder import (
     MODEL,
     TRAINING,
     CheckpointDirectory,
-    Fingerprints,
-    fingerprint,
     rank_file,
 )
 from autopilot.state.checkpoint_loader import describe_layout
 from autopilot.state.host_memory import HostBuffer, bytes_needed, host_copy
-from autopilot.state.serialization import pack, save_file
+from autopilot.state.serialization import Fingerprints, fingerprint, pack, save_file
 from autopilot.state.snapshot_store import CheckpointedTensors
 from autopilot.state.snapshots import SnapshotManager
 from autopilot.state.train_state import Tree, follows_data

@@ -5,6 +5,7 @@ import copy
 import io
 import os
 import pickle
+import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,18 @@ from autopilot._torch.private import local
 from autopilot._torch.tensors import is_wrapper_subclass
 from autopilot.errors import AutopilotError
 
+Fingerprints = dict[str, dict[str, int]]  # by each file's path inside the checkpoint
+
 _TAG = "__autopilot__"
 _SAFE = (int, float, bool, str, bytes, type(None), complex, torch.dtype, torch.device, torch.Size)
+
+
+def fingerprint(path: Path) -> dict[str, int]:
+    crc = size = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            crc, size = zlib.crc32(chunk, crc), size + len(chunk)
+    return {"bytes": size, "crc32": crc}
 
 
 @contextlib.contextmanager

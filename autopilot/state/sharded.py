@@ -18,9 +18,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from autopilot._torch import private
 from autopilot._torch.wrappers import plain_name
-from autopilot.state.checkpoint_folder import Fingerprints, fingerprint
 from autopilot.state.host_memory import HostBuffer, bytes_needed, host_copy
 from autopilot.state.objects import TrainingObjects
+from autopilot.state.serialization import Fingerprints, fingerprint
 
 FOLDER = "sharded"
 _METADATA_CLASSES = {

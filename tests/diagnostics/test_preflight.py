@@ -1,5 +1,4 @@
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -149,7 +148,7 @@ def test_an_optimizer_that_chooses_its_own_rate_passes():
 
 def test_sparse_gradients_pass_only_with_an_optimizer_that_takes_them():
     model = Tagger(nn.Identity(), sparse=True)
-    clip = SimpleNamespace(clip_norm=1.0)
+    clip = {"clip_norm": 1.0}
     assert_healthy(run(model, tokens(), optimizer=SGD(model.parameters(), 0.1), config=clip))
     assert "sparse" in said(run(model, tokens()), "rate")
 
