@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from autopilot import journal
 from autopilot._torch import patching
-from autopilot.backends.pytorch import listeners_of, refuse_if_wrapped
 from autopilot.config.loading import ConfigSource, load_config, narrowed
 from autopilot.config.model import Config
 from autopilot.diagnostics.sandbox import in_sandbox
@@ -26,14 +25,14 @@ from autopilot.loop import optimizers, run_kinds
 from autopilot.loop.batches import JoinFollower, iterate_batches
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
 from autopilot.loop.controller import Controller
-from autopilot.loop.ending import Ending
-from autopilot.loop.managed_step import ManagedStep
+from autopilot.loop.final_weights import Ending
 from autopilot.loop.monitor import Monitor
+from autopilot.loop.operator_commands import Steering
+from autopilot.loop.pilot_step import ManagedStep
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.resume import Resumer, RunOptions
 from autopilot.loop.shutdown import shut_down
-from autopilot.loop.steering import Steering
-from autopilot.loop.update import UpdatePath
+from autopilot.loop.update import UpdatePath, guards_of
 from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, is_validation_metric
 from autopilot.signals import (
@@ -100,10 +99,11 @@ class Pilot:
     """The user's handle on a guarded run. `autopilot.wrap` makes it."""
 
     def __init__(self, objects: TrainingObjects, config: Config, options: RunOptions) -> None:
-        for guard in listeners_of(objects.optimizer):
-            if isinstance(guard, UpdatePath) and guard.make_way is not None:
+        for guard in guards_of(objects.optimizer):
+            if guard.make_way is not None:
                 guard.make_way()
-        refuse_if_wrapped(objects.optimizer)
+        if guards_of(objects.optimizer):
+            raise AutopilotError("this optimizer is already wrapped; close its pilot first")
         self.closed = False
         self.on_close: list[Callable[[], None]] = []  # for autopilot's own integrations
         self._results: _Results | None = None
@@ -286,9 +286,9 @@ class Pilot:
     ) -> Tensor:
         """Zeroes the gradients, runs forward and backward, clips and updates.
 
-        `loss_fn(batch)` returns a mean loss, which is returned detached. When memory runs out the
-        batch is split, and `weight(part)` gives each part's share of the mean: its number of
-        tokens, say. The default is its number of rows.
+        The loss of `loss_fn(batch)` is returned detached. When memory runs out the batch is split,
+        if its loss is measured to add up over rows. For a mean, `weight(part)` gives each part's
+        share: its number of tokens, say. The default is its number of rows.
         """
         self.updates.raise_if_stopped()
         return (self._successor or self)._managed_step.run(loss_fn, batch, weight)
@@ -414,6 +414,7 @@ class Pilot:
             mine.snapshots.absorb(theirs.snapshots)
         theirs.recorder.set_status("finished", f"went on as a part of {self.run_dir}")
         later._successor = self
+        self.on_close, later.on_close = self.on_close + later.on_close, []
         later.close()
         mine.add_optimizer(theirs.objects.optimizer)
 

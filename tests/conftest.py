@@ -19,8 +19,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """Every run searches the interpreter's objects, and need not go through the libraries'."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Every run searches the interpreter's objects, and need not go through earlier tests'."""
     gc.collect()
     gc.freeze()
 

@@ -11,7 +11,7 @@ import torch
 
 import autopilot
 from autopilot import journal
-from autopilot.loop import watchdog
+from autopilot.loop import hangs
 
 ERROR = (
     "mssql://127.0.0.1?odbc_connect=UID%3Du%3BPWD%3DFAKEodbc "
@@ -69,7 +69,7 @@ def test_a_known_secret_is_removed_by_its_value(error, monkeypatch, capfd):
 
 
 def test_a_source_line_in_a_stack_dump_loses_its_secret():
-    dump = (lambda url: watchdog.dump_all())("https://u:FAKEsource@127.0.0.1/x")
+    dump = (lambda url: hangs.dump_all())("https://u:FAKEsource@127.0.0.1/x")
     assert "https://127.0.0.1/x" in dump and "FAKE" not in dump
 
 

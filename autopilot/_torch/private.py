@@ -7,7 +7,7 @@ torch release that renames one fails there, loudly.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from operator import attrgetter
 from types import CellType
@@ -230,10 +230,6 @@ def is_outer_backward(keywords: dict[str, Any]) -> bool:
 
 
 # Optimizers and loaders
-
-
-def step_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
-    return optimizer._optimizer_step_pre_hooks.values()
 
 
 def step_body(step: Any) -> CellType | None:

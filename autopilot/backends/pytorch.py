@@ -275,19 +275,6 @@ def _local_values(grad: Tensor) -> Tensor:
     return grad.coalesce().values() if grad.is_sparse else private.local(grad)
 
 
-def listeners_of(optimizer: Optimizer) -> list[UpdateListener]:
-    """Whoever guards this optimizer, or a member of it, now."""
-    hooked = filter(private.takes_step_hooks, members_of(optimizer))
-    hooks = [hook for one in hooked for hook in private.step_pre_hooks(one)]
-    owners = (getattr(hook, "__self__", None) for hook in hooks)
-    return [owner._listener for owner in owners if isinstance(owner, TorchHooks)]
-
-
-def refuse_if_wrapped(optimizer: Optimizer) -> None:
-    if listeners_of(optimizer):
-        raise AutopilotError("this optimizer is already wrapped; close its pilot first")
-
-
 class TorchHooks(UpdateHooks, loop_hooks.LoopListener):
     """Asks a listener before each `optimizer.step`, and skips an update that it refuses.
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from autopilot.engine.baseline import WINDOW, median, moments
 from autopilot.engine.commands import Inform, RunTest
 from autopilot.engine.serialization import Stored
-from autopilot.engine.snapshots import SnapshotEntry
+from autopilot.engine.snapshot_index import SnapshotEntry
 from autopilot.records import Facts, Finding, Observation, Suspicion
 
 if TYPE_CHECKING:

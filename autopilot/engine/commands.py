@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autopilot.engine.actions import Action
-from autopilot.engine.snapshots import SnapshotKey
+from autopilot.engine.snapshot_index import SnapshotKey
 from autopilot.records import Decision, Outcome, Unprotected
 
 

@@ -22,7 +22,7 @@ from autopilot.engine.commands import (
 from autopilot.engine.detectors.base import Detector
 from autopilot.engine.outcomes import BeforeTrial, Judged, PendingOutcome
 from autopilot.engine.policies import NoPolicy
-from autopilot.engine.snapshots import SnapshotEntry
+from autopilot.engine.snapshot_index import SnapshotEntry
 from autopilot.engine.state import EngineState
 from autopilot.records import Decision, Facts, Finding, Observation, Outcome, Verdict
 

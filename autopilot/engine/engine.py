@@ -21,7 +21,7 @@ from autopilot.engine.commands import (
 from autopilot.engine.decisions import Decider
 from autopilot.engine.detectors.base import Detector
 from autopilot.engine.overrides import Overrides
-from autopilot.engine.snapshots import SnapshotKey
+from autopilot.engine.snapshot_index import SnapshotKey
 from autopilot.engine.state import EngineState
 from autopilot.records import Finding, Observation, Suspicion
 

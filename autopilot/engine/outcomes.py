@@ -8,7 +8,7 @@ from autopilot.config.policy import Trial
 from autopilot.engine.baseline import LossStats, median, moments
 from autopilot.engine.overrides import Overrides
 from autopilot.engine.serialization import Stored
-from autopilot.engine.snapshots import DetectorMemory
+from autopilot.engine.snapshot_index import DetectorMemory
 from autopilot.records import Decision, Finding, Observation, Verdict
 
 _WATCH_STEPS = 50

@@ -12,7 +12,7 @@ from autopilot.engine.baseline import Baseline, LossStats, RunStats, Window
 from autopilot.engine.detectors.base import ConditionDetector, Detector
 from autopilot.engine.registry import DETECTORS, is_built_in
 from autopilot.engine.serialization import Stored, copy_state, set_state
-from autopilot.engine.snapshots import DetectorMemory
+from autopilot.engine.snapshot_index import DetectorMemory
 from autopilot.records import read_metric
 
 _LOSS_STATS = "(loss)"  # their key in a memory's cache; no detector can have this name

@@ -22,7 +22,12 @@ from autopilot.engine.outcomes import OutcomeTracker, PendingOutcome
 from autopilot.engine.overrides import Overrides
 from autopilot.engine.policies import DetectorSet, PolicyUsage
 from autopilot.engine.serialization import Stored
-from autopilot.engine.snapshots import DetectorMemory, SnapshotEntry, SnapshotIndex, SnapshotKey
+from autopilot.engine.snapshot_index import (
+    DetectorMemory,
+    SnapshotEntry,
+    SnapshotIndex,
+    SnapshotKey,
+)
 from autopilot.errors import AutopilotError
 
 # The revision of the rules by which the engine decides. Raise it whenever the same observations

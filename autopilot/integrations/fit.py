@@ -17,10 +17,10 @@ from autopilot._torch.patching import Patch
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.config.model import Checkpoints, Config
 from autopilot.errors import AutopilotError
-from autopilot.loop.oom import is_out_of_memory
+from autopilot.loop.oom.errors import is_out_of_memory
+from autopilot.loop.oom.splitting import count_rows
+from autopilot.loop.oom.trainer_retry import TrainerMicroBatcher
 from autopilot.loop.resume import RunOptions
-from autopilot.loop.splitting import count_rows
-from autopilot.loop.trainer_microbatch import TrainerMicroBatcher
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
 from autopilot.state.host_memory import placed_like

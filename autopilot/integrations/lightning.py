@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
-from autopilot.backends.pytorch import listeners_of
 from autopilot.config.loading import ConfigSource
 from autopilot.errors import AutopilotError
 from autopilot.integrations import lightning_private as private
@@ -24,7 +23,8 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.splitting import Weight
+from autopilot.loop.oom.splitting import Weight
+from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
 from autopilot.signals import Terminated
@@ -215,7 +215,7 @@ class LaunchedCallback(AutopilotCallback):
 def _is_guarded_by_script(trainer: Any) -> bool:
     """A module may add the callback in `configure_callbacks`, or wrap its own optimizer."""
     callbacks = sum(isinstance(callback, AutopilotCallback) for callback in trainer.callbacks)
-    return callbacks > 1 or any(listeners_of(optimizer_chain(o)[-1]) for o in trainer.optimizers)
+    return callbacks > 1 or any(guards_of(optimizer_chain(o)[-1]) for o in trainer.optimizers)
 
 
 class SwaState:

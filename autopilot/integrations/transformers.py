@@ -21,7 +21,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
-from autopilot.backends.pytorch import listeners_of
 from autopilot.config.loading import ConfigSource
 from autopilot.diagnostics.sandbox import preserve_contents
 from autopilot.errors import AutopilotError
@@ -35,7 +34,8 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.splitting import count_rows
+from autopilot.loop.oom.splitting import count_rows
+from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file, save_file
@@ -173,7 +173,7 @@ class LaunchedCallback(AutopilotCallback):
         self._close()  # of an earlier attempt, as under auto_find_batch_size
         self._fit = None
         optimizer = optimizer_chain(kwargs["optimizer"])[-1]
-        if not listeners_of(optimizer):
+        if not guards_of(optimizer):
             with self._opening(self, "the Trainer", [optimizer]):
                 super().on_train_begin(args, state, control, **kwargs)
 

@@ -24,11 +24,11 @@ from autopilot.engine.commands import (
 from autopilot.engine.engine import Engine
 from autopilot.engine.overrides import GroupOverride
 from autopilot.loop.diagnosis import Attempt, DiagnosisRunner
-from autopilot.loop.ending import Ending
+from autopilot.loop.final_weights import Ending
 from autopilot.loop.hyperparams import HyperparamOverride
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.snapshot_tests import PairedTest, SnapshotTester
+from autopilot.loop.snapshot_probes import PairedTest, SnapshotTester
 from autopilot.loop.weight_changes import WeightChanges
 from autopilot.records import Decision, Facts, Kind, Observation
 from autopilot.signals import InterruptHold
@@ -192,12 +192,12 @@ class Controller:
             self.local_events += not together
             failed = Observation("failed", self.steps + 1, time.time(), {}, self._lost.pop(0))
             self.decide(failed, None, together)
-        # A "failed" comes in the middle of another observation's commands.
-        if self.stop_reason is not None and seen.kind != "failed":
+        # A "failed" comes in the middle of another observation's commands, and a "hang" from the
+        # monitor thread, which must not touch the model.
+        if seen.kind != "failed":
             self._notice_stop(commands)
-            if seen.kind != "hang":
-                self.ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
-        if seen.kind != "hang":  # that is the monitor thread, which must not touch the model
+        if seen.kind not in ("failed", "hang"):
+            self.ending.save_weights(together=seen.kind in _ON_ALL_RANKS)
             self._apply_overrides()
             self._exit_if_asked(seen)
         update = Update.SKIP if SkipUpdate() in commands else Update.APPLY

@@ -17,11 +17,11 @@ from typing import cast
 import psutil
 
 from autopilot import journal
-from autopilot.loop import exits
+from autopilot.loop import exit_status
+from autopilot.loop.hangs import Watchdog, frames_of, is_saving
 from autopilot.loop.memory import workers
 from autopilot.loop.shutdown import Resources
 from autopilot.loop.update import UpdatePath
-from autopilot.loop.watchdog import Watchdog, frames_of, is_saving
 from autopilot.records import Facts
 
 _POLL_SECONDS = 1.0
@@ -70,8 +70,8 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="autopilot-monitor", daemon=True)
         self._thread.start()
         _running.add(self)
-        exits.watch_process()
-        exits.watch_threads()
+        exit_status.watch_process()
+        exit_status.watch_threads()
         atexit.register(self._at_exit)
         if multiprocessing.parent_process() is not None:  # a forked worker runs no exit hooks
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
@@ -149,9 +149,9 @@ class Monitor:
             return
         if close := self._close():
             with contextlib.suppress(SystemExit):
-                close(exits.process_error())
+                close(exit_status.process_error())
         else:
-            self._release_if_dropped(exits.process_error())
+            self._release_if_dropped(exit_status.process_error())
 
     def _release_if_dropped(self, error: BaseException | None) -> None:
         with self._releasing:  # an exit waits here for the thread that has begun to release it

@@ -15,7 +15,7 @@ from typing import Any
 from autopilot import journal, trackers
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
-from autopilot.loop import exits
+from autopilot.loop import exit_status
 from autopilot.loop.backward import ChanceLoss
 from autopilot.loop.run_kinds import in_trial
 from autopilot.records import (
@@ -293,7 +293,7 @@ class Recorder:
         with self.lock:
             if self.closed:
                 return
-            if status == "finished" and (cause := exits.thread_error(self._thread)):
+            if status == "finished" and (cause := exit_status.thread_error(self._thread)):
                 status, message = "failed", cause
             self._show_steps()
             if words := self._rates.in_words():

@@ -17,7 +17,7 @@ from autopilot import journal
 from autopilot._torch import private
 from autopilot.config.model import Config
 from autopilot.engine.engine import Engine
-from autopilot.engine.snapshots import SnapshotKey
+from autopilot.engine.snapshot_index import SnapshotKey
 from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import RECURRING_WRITES, CheckpointFiles

@@ -10,6 +10,7 @@ from typing import Any
 from autopilot.config.loading import RunKind
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError, TrainingStopped
+from autopilot.mistakes.lookup import live_instances
 from autopilot.state.objects import TrainingObjects
 
 OPACUS = "opacus"  # no run is private before this module is imported
@@ -49,7 +50,7 @@ def in_trial() -> bool:
         or _in_hydra_multirun()
         or any(_module(frame).startswith(_TRIAL_RUNNERS) for frame in frames)
         or any(map(_fits_a_candidate, frames))
-        or ("optuna" in sys.modules and any(map(_holds_running_trial, frames)))
+        or ("optuna" in sys.modules and _has_running_optuna_trial())
     )
 
 
@@ -68,14 +69,16 @@ def _fits_a_candidate(frame: FrameType) -> bool:
     return scores and bool(frame.f_locals.get("parameters"))
 
 
-def _holds_running_trial(frame: FrameType) -> bool:
-    """Between `study.ask()` and `study.tell()`, none of Optuna's own code is on the stack."""
+def _has_running_optuna_trial() -> bool:
+    """Between `study.ask()` and `study.tell()`, none of Optuna's own code is on the stack.
+
+    The callers' variables are not read, since that would keep them alive after a `del`.
+    """
     optuna = sys.modules["optuna"]
     return any(
-        running.number == value.number
-        for value in list(frame.f_locals.values())
-        if issubclass(type(value), optuna.Trial)
-        for running in value.study.get_trials(False, [optuna.trial.TrialState.RUNNING])
+        running.number == trial.number
+        for trial in live_instances(optuna.Trial)
+        for running in trial.study.get_trials(False, [optuna.trial.TrialState.RUNNING])
     )
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from autopilot.errors import TrainingStopped
-from autopilot.loop.oom import OomInfo, is_out_of_memory, validation_advice
+from autopilot.loop.hangs import Watchdog
+from autopilot.loop.oom.errors import OomInfo, is_out_of_memory, validation_advice
+from autopilot.loop.operator_commands import CommandSources
 from autopilot.loop.recorder import Recorder
-from autopilot.loop.steering import CommandSources
 from autopilot.loop.update import UpdatePath
-from autopilot.loop.watchdog import Watchdog
 from autopilot.records import Status
 from autopilot.redact import redact
 from autopilot.signals import Sigterm, Terminated

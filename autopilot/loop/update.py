@@ -9,6 +9,7 @@ import math
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -25,11 +26,11 @@ from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
+from autopilot.loop.hangs import Heartbeat
+from autopilot.loop.operator_commands import Steering
 from autopilot.loop.optimizers import OptimizerTurns
 from autopilot.loop.run_kinds import OPACUS
-from autopilot.loop.snapshot_tests import BatchLoss, NanProbe
-from autopilot.loop.steering import Steering
-from autopilot.loop.watchdog import Heartbeat
+from autopilot.loop.snapshot_probes import BatchLoss, NanProbe
 from autopilot.mistakes.base import LoopState
 from autopilot.mistakes.runner import CheckRunner
 from autopilot.records import Facts, Observation
@@ -37,6 +38,17 @@ from autopilot.signals import InterruptHold
 from autopilot.state.objects import direction_of, refuse_engines
 
 _ACCUMULATION_MARGIN = 10  # `no_updates` waits this many times the longest accumulation so far
+
+# Weak on both sides, since only the optimizer's hooks may keep a run alive.
+_guards: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[UpdatePath]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def guards_of(optimizer: Optimizer) -> list["UpdatePath"]:
+    """The open runs that guard this optimizer, or a member of it."""
+    held = (_guards[one] for one in members_of(optimizer) if one in _guards)
+    return [guard for reference in held if (guard := reference())]
 
 
 class OomReport(NamedTuple):
@@ -93,16 +105,20 @@ class UpdatePath:
         self._highest_before: int | None = None
 
         self.hooks = objects.backend.hook_updates(self)
+        _guards.update(dict.fromkeys(members_of(objects.optimizer), weakref.ref(self)))
         self.meter.start(self.count_batch)
         self._turns = OptimizerTurns(controller) if members_of(objects.optimizer)[1:] else None
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Also guards an optimizer that has just been added to `objects`."""
         self.hooks.add(optimizer)
+        _guards.update(dict.fromkeys(members_of(optimizer), weakref.ref(self)))
         self._turns = self._turns or OptimizerTurns(self.controller)
 
     def unhook(self) -> None:
         self.hooks.remove()
+        for optimizer in members_of(self.objects.optimizer):
+            _guards.pop(optimizer, None)
         for part in (self.meter, self.checks, self._nan_probe, self.controller.diagnoses):
             part.close()
         if self._turns is not None:

@@ -10,7 +10,7 @@ from autopilot.config.trackers import TrackerSettings
 from autopilot.errors import AutopilotError
 from autopilot.records import Start
 from autopilot.redact import redact
-from autopilot.trackers.batches import Batch
+from autopilot.trackers.points import Batch
 from autopilot.trackers.summary import TrackerSummary
 from autopilot.trackers.sync_state import SyncCursor, SyncState
 from autopilot.views import wording

@@ -15,7 +15,7 @@ import tenacity
 
 from autopilot import journal
 from autopilot.trackers.base import REPORT, Link, Sink, T, error_text, once
-from autopilot.trackers.batches import MAX_METRIC_NAMES, Batch, BatchReader, read_summary
+from autopilot.trackers.points import MAX_METRIC_NAMES, Batch, BatchReader, read_summary
 from autopilot.trackers.sync_state import SyncCursor
 
 TOO_LATE = "it did not finish in time"

@@ -25,8 +25,8 @@ from autopilot.records import Start
 from autopilot.redact import redact
 from autopilot.trackers import mlflow_private, mlflow_store
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, error_text
-from autopilot.trackers.batches import Batch, safe_name
 from autopilot.trackers.mlflow_private import DESCRIPTION_TAG, TABLES_TAG, own_settings
+from autopilot.trackers.points import Batch, safe_name
 from autopilot.trackers.summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 

@@ -20,7 +20,7 @@ from autopilot.records import Decision, Start
 from autopilot.redact import redact
 from autopilot.trackers import wandb_private
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
-from autopilot.trackers.batches import Batch, Point, safe_name
+from autopilot.trackers.points import Batch, Point, safe_name
 from autopilot.trackers.summary import COLUMNS, FINAL, TOTAL, TrackerSummary, action
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 from autopilot.views import wording

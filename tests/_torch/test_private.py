@@ -256,7 +256,6 @@ def test_an_optimizers_hooks():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(print)
-    assert list(private.step_pre_hooks(optimizer)) == [print]
     holders = [n for n, v in vars(optimizer).items() if isinstance(v, dict) and print in v.values()]
     assert len(holders) == 2 and all(map(private.is_hook_table, holders))
     assert private.takes_step_hooks(optimizer)
@@ -368,10 +367,10 @@ DOCUMENTED = {"_asdict", "_replace", "_fields", "_getframe", "_current_frames", 
 DOCUMENTED |= {"_clear_type_cache", "_clear_internal_caches"}
 # The few private names of Python and tqdm, each in the one module that may use it.
 ELSEWHERE = {
-    "loop/exits.py": {"_bootstrap"},
+    "loop/exit_status.py": {"_bootstrap"},
     "loop/memory.py": {"_children"},
     "signals.py": {"_signal"},
-    "loop/watchdog.py": {"_find_and_load"},
+    "loop/hangs.py": {"_find_and_load"},
     "views/stderr_writer.py": {"_instances"},
 }
 # Strings that name no attribute of another library: endings, W&B's keys, and our own.

@@ -13,7 +13,7 @@ PACKAGE = Path(autopilot.__file__).parent
 EXEMPT = {
     "_torch/wrappers.py": "finds and joins the torch optimizers that a backend is then built on",
     "distributed/ddp.py": "drives DDP's own reducer",
-    "loop/additivity.py": "runs its own backward passes, in a sandbox",
+    "loop/oom/additivity.py": "runs its own backward passes, in a sandbox",
     "diagnostics/sandbox.py": "sets the loop's gradients aside for such passes",
     "diagnostics/capture.py": "runs its own backward pass",
     "diagnostics/preflight/training.py": "trains by itself, before there is a run",

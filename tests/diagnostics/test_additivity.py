@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autopilot.loop.additivity import measure_additivity
+from autopilot.loop.oom.additivity import measure_additivity
 from autopilot.state.objects import TrainingObjects
 from tests import toy
 

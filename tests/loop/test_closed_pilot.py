@@ -1,6 +1,7 @@
 import gc
 import weakref
 
+import optuna  # noqa: F401 (`wrap` then looks for a trial, and must not hold our variables)
 import pytest
 import torch
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from autopilot import journal
-from autopilot.loop import snapshot_tests, weight_changes
+from autopilot.loop import snapshot_probes, weight_changes
 from autopilot.records import Observation
 from autopilot.state import script_writes
 from tests import toy
@@ -156,7 +156,7 @@ def test_a_loss_that_cannot_be_evaluated_leaves_the_gradient_test():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (snapshot_tests, "compare"),
+        (snapshot_probes, "compare"),
         (weight_changes, "_sample"),
         (script_writes.WeightSample, "take"),
         (script_writes, "_distances"),

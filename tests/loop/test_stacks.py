@@ -2,7 +2,7 @@ import threading
 
 import torch
 
-from autopilot.loop import watchdog
+from autopilot.loop import hangs
 from tests import toy
 
 
@@ -10,7 +10,7 @@ def test_a_rank_that_waits_for_its_device_in_our_read_is_not_the_one_to_blame(mo
     """The watchdog blames a rank that is neither in "backward" nor in a "collective"."""
 
     def read(tensor):
-        places.add(watchdog.place(watchdog.frames_of(threading.get_ident())))
+        places.add(hangs.place(hangs.frames_of(threading.get_ident())))
         return item(tensor)
 
     places, item = set(), torch.Tensor.item

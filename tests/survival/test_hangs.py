@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import autopilot
 from autopilot.engine.detectors.resources import Hang
-from autopilot.loop import watchdog
+from autopilot.loop import hangs
 from tests import toy
 from tests.survival import launch
 from tests.survival.launch import decided, ending, verified
@@ -146,9 +146,9 @@ def test_long_work_raises_no_alarm():
 
 def test_the_timeout_is_learned_from_the_longest_pause(monkeypatch, tmp_path):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    pulse, model = watchdog.Heartbeat(), toy.network()
-    dog = watchdog.Watchdog(Hang.Settings(), pulse, tmp_path, rank=0, ranks=1)
+    monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    pulse, model = hangs.Heartbeat(), toy.network()
+    dog = hangs.Watchdog(Hang.Settings(), pulse, tmp_path, rank=0, ranks=1)
 
     def first_alarm(seconds):
         pulse.beat()

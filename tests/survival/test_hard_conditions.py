@@ -13,7 +13,7 @@ import autopilot
 from autopilot import journal
 from autopilot.engine.registry import DETECTORS
 from autopilot.journal.verify import replay
-from autopilot.loop import watchdog
+from autopilot.loop import hangs
 from autopilot.state import run_folder
 from tests import toy
 from tests.survival import launch
@@ -29,10 +29,10 @@ def wrapped(**arguments):
 def dog(monkeypatch, tmp_path):
     """Calling it lets time pass and polls a watchdog with a timeout of 5 s."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    heartbeat, model = watchdog.Heartbeat(), toy.network()
+    monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    heartbeat, model = hangs.Heartbeat(), toy.network()
     settings = DETECTORS["hang"].Settings(seconds=5)
-    polled = watchdog.Watchdog(settings, heartbeat, tmp_path, rank=0, ranks=1)
+    polled = hangs.Watchdog(settings, heartbeat, tmp_path, rank=0, ranks=1)
     heartbeat.beat()
 
     def after(seconds):
@@ -60,8 +60,8 @@ def test_a_strict_export_works_after_a_pause(dog, monkeypatch):
 
 
 def test_the_files_by_which_the_watchdog_knows_a_stack_exist():
-    named = [*watchdog._SAVING, *(part for part, _ in watchdog._PLACES)]
-    root = Path(watchdog.__file__).parents[2]
+    named = [*hangs._SAVING, *(part for part, _ in hangs._PLACES)]
+    root = Path(hangs.__file__).parents[2]
     own = [part for part in named if part.startswith("autopilot/")]
     assert own and all(list(root.glob(f"{part}*")) for part in own)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopilot.records import Observation
-from autopilot.trackers.batches import BatchReader, Downsampler
+from autopilot.trackers.points import BatchReader, Downsampler
 from tests.trackers.support import EPOCH, Run
 
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from autopilot._torch import patching
 from autopilot._torch.patching import Patch
 from autopilot.integrations.script.process import notices, settings
-from autopilot.loop import exits
+from autopilot.loop import exit_status
 
 if TYPE_CHECKING:
     from autopilot.integrations.script.optimizer_watch import OptimizerWatch
@@ -32,7 +32,7 @@ _NO_CALLBACK = "that trainer gets no callback"
 
 def install() -> None:
     """Called by `startup/sitecustomize.py`, before the script runs."""
-    exits.watch_process()  # before the script can run `from sys import exit`
+    exit_status.watch_process()  # before the script can run `from sys import exit`
     atexit.register(notices().at_exit)
     hooks = {
         "torch": _hook_torch,

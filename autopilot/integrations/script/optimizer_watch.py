@@ -15,7 +15,6 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import optimizer_chain
-from autopilot.backends.pytorch import listeners_of
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
@@ -25,8 +24,9 @@ from autopilot.integrations.script.runs import (
     launch_config,
     open_pilot,
 )
-from autopilot.loop import exits
+from autopilot.loop import exit_status
 from autopilot.loop.monitor import close_dropped_runs
+from autopilot.loop.update import guards_of
 
 # A script may build an optimizer for each sample or round. After this many short runs, a new
 # optimizer gets one only when it has outlived them.
@@ -163,7 +163,7 @@ class OptimizerWatch:
         caller = sys._getframe(1)
         if _is_probing(caller):
             return False
-        if listeners_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
+        if guards_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
             self._settle(entry, None)
             return False
         if entry.inherited:
@@ -248,7 +248,7 @@ class OptimizerWatch:
         self._pid = os.getpid()
 
     def _at_exit(self) -> None:
-        self.close(exits.process_error())
+        self.close(exit_status.process_error())
 
 
 def _is_probing(frame: FrameType | None) -> bool:

@@ -101,8 +101,8 @@ def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, w
 )
 def test_an_exit_hook_learns_how_the_script_ended(ending, error):
     start = (
-        "import atexit, sys\nfrom autopilot.loop import exits\nSystemExit().code\n"
-        "exits.watch_process()\natexit.register(lambda: print(repr(exits.process_error())))\n"
+        "import atexit, sys\nfrom autopilot.loop import exit_status\nSystemExit().code\n"
+        "exit_status.watch_process()\natexit.register(lambda: print(repr(exit_status.process_error())))\n"
     )
     assert python("-c", start + ending).stdout == error + "\n"
 
@@ -110,8 +110,8 @@ def test_an_exit_hook_learns_how_the_script_ended(ending, error):
 def test_an_exit_that_was_imported_on_the_first_line_is_seen():
     Path("train.py").write_text(
         "from sys import exit\nimport atexit\n"
-        "from autopilot.loop import exits\n"
-        "atexit.register(lambda: print(repr(exits.process_error())))\nexit(5)\n"
+        "from autopilot.loop import exit_status\n"
+        "atexit.register(lambda: print(repr(exit_status.process_error())))\nexit(5)\n"
     )
     done = python(*RUN, "train.py")
     assert (done.returncode, done.stdout) == (5, "SystemExit(5)\n")

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from autopilot._torch.tensors import tensors_in
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
-from autopilot.loop.additivity import Additivity, Kind, SharedLoss, measure_additivity
-from autopilot.loop.oom import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
-from autopilot.loop.splitting import (
+from autopilot.loop.oom.additivity import Additivity, Kind, SharedLoss, measure_additivity
+from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
+from autopilot.loop.oom.splitting import (
     Piece,
     Weight,
     count_rows,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from autopilot._torch import private, rng
 from autopilot.diagnostics.sandbox import copy_batch, loss_sandbox
-from autopilot.loop.oom import free_memory, is_out_of_memory
-from autopilot.loop.splitting import Weight, count_rows, shares_of, take_rows
+from autopilot.loop.oom.errors import free_memory, is_out_of_memory
+from autopilot.loop.oom.splitting import Weight, count_rows, shares_of, take_rows
 from autopilot.state.objects import TrainingObjects
 
 # What stands for the draws of each operator, from its arguments.

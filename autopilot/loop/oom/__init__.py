@@ -1,0 +1,1 @@
+"""Recovery from running out of memory: recognising it, and trying a batch again in parts."""
