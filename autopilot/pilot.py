@@ -27,7 +27,7 @@ from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
 from autopilot.loop.controller import Controller
 from autopilot.loop.final_weights import Ending
 from autopilot.loop.monitor import Monitor
-from autopilot.loop.operator_commands import Steering
+from autopilot.loop.operator_commands import CommandSources, Steering
 from autopilot.loop.pilot_step import ManagedStep
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.resume import Resumer, RunOptions
@@ -148,6 +148,7 @@ class Pilot:
         files = CheckpointFiles(snapshots, layout, recorder, config.checkpoint.keep)
         self._resumer = resumer = Resumer(config, options, files, changes.writes, recorder)
 
+        sources = CommandSources(config, recorder, ranks.rank)  # so that a sender waits for us
         with recorder.guarded("the display"):
             recorder.protection = snapshots.describe_protection()
         # No tracker's run is begun before it is known whether this one is private.
@@ -162,7 +163,7 @@ class Pilot:
         )
         will_resume = options.resumes_own_checkpoint
         checkpointer = Checkpointer(controller, files, resumer.checkpoint, will_resume)
-        steering = Steering(config, kind, controller, checkpointer)
+        steering = Steering(sources, config, kind, controller, checkpointer)
         self._updates = updates = UpdatePath(
             controller, checkpointer, steering, options.total_steps, self.close
         )

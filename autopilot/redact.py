@@ -23,8 +23,8 @@ _MAX_NESTING = 3  # of percent-encoded values within one another
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$")
-# A short value or a plain word, such as "services" or "password", also occurs in honest text.
-_GUESSABLE = re.compile(r".{0,7}|[a-z_]{0,15}", re.DOTALL)
+# A short value, a plain word such as "services", or a host's name also occurs in honest text.
+_GUESSABLE = re.compile(r".{0,7}|[a-z_]{0,15}|[a-z\d-]+(\.[a-z\d-]+)+", re.DOTALL)
 
 _known_secrets: list[str] = []  # the longest first, since one may hold another
 
@@ -33,8 +33,6 @@ def remember_secrets(addresses: Iterable[str], environment: Mapping[str, str]) -
     """Makes `redact` remove the tokens in these addresses and variables, wherever they occur."""
     values = {value for name, value in environment.items() if _SECRET_VARIABLE.search(name)}
     for address in addresses:
-        if address.lower().startswith("http"):  # under Apprise's schemes the host is a token too
-            address = re.sub(r"(?<=[/@])[^/@?#]+(?=[/?#]|$)", "", address, count=1)
         values.update(re.split(r"[/:@?&=#]", address.partition("://")[2]))
     values |= {form for value in values for form in (unquote(value), quote(value, errors="ignore"))}
     secrets = {value for value in values if not _GUESSABLE.fullmatch(value)}

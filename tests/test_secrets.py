@@ -51,7 +51,7 @@ def test_no_route_stores_or_shows_a_secret(error, capfd):
     [
         "429 for url: http://127.0.0.1:9/services/T0/FAKEhook",
         "Max retries exceeded with url: /services/T0/FAKEhook",
-        "services refused the key FAKEvariable",
+        "services at 127.0.0.1 refused the key FAKEvariable",
     ],
 )
 def test_a_known_secret_is_removed_by_its_value(error, monkeypatch, capfd):

@@ -55,12 +55,17 @@ class Steering:
     """
 
     def __init__(
-        self, config: Config, kind: RunKind | None, controller: Controller, saver: Checkpointer
+        self,
+        sources: CommandSources,
+        config: Config,
+        kind: RunKind | None,
+        controller: Controller,
+        checkpointer: Checkpointer,
     ) -> None:
-        self._config, self._controller, self._checkpointer = config, controller, saver
+        self._config, self._controller, self._checkpointer = config, controller, checkpointer
         self._objects = controller.objects
         self._recorder = controller.recorder
-        self.sources = CommandSources(config, self._recorder, controller.ranks.rank)
+        self.sources = sources
         self._mailbox, self.waiting = self.sources.mailbox, False
         self._run_kind = kind  # it narrows the defaults of new policies too
         self._in_force = config  # with the policies that an operator has loaded

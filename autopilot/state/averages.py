@@ -129,11 +129,12 @@ class WeightAverages:
         self._review_due: float = 0
         self._new = False  # the latest search has not been followed by a review
         self._tensor_count: int | None = None  # the lowest since the latest search
+        self._latest_count = math.inf  # of those tensors; infinite just after a search
         self._began_at = 0  # the first update since the start or the resume
         self._search_due = 0  # in updates since then
 
     def watch(self, step: int, snapshot_due: bool) -> None:
-        """Before an update from `watch_at` on, when any average has taken in the one before."""
+        """Before a snapshot, or an update from `watch_at` on. Averages have the one before it."""
         if not self._began_at:
             self._began_at = step
         self._step = step
@@ -185,7 +186,8 @@ class WeightAverages:
             return True
         count = model_copies.count_other_tensors(self._objects)
         self._tensor_count = min(self._tensor_count, count)
-        grown = count - self._tensor_count
+        # A copy stays, unlike what a sampled check holds for a few updates.
+        grown, self._latest_count = min(count, self._latest_count) - self._tensor_count, count
         return 2 * grown > sum(p.requires_grad for p in self._objects.optimized())
 
     def _search(self) -> None:
@@ -209,7 +211,7 @@ class WeightAverages:
                     continue
                 self._copies.append(copy)
                 self._new, self._review_due = True, self._step + _FIRST_REVIEW
-        self._tensor_count = model_copies.count_other_tensors(objects)
+        self._tensor_count, self._latest_count = model_copies.count_other_tensors(objects), math.inf
 
     def _sample(self, copies: list[_WatchedCopy]) -> None:
         for copy in copies:
@@ -285,7 +287,8 @@ class WeightAverages:
                 f"weight averages cannot be followed ({type(error).__name__}: {error}); to have "
                 'one rolled back, pass it as state={"ema": ema}'
             )
-        self.watch_at = 0 if self._copies else self._review_due
+        needs_samples = any(self._new or copy.moves for copy in self._undecided())
+        self.watch_at = 0 if needs_samples else self._review_due
 
 
 def _spread_over(tensor: Tensor) -> Tensor:

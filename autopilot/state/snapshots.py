@@ -122,7 +122,7 @@ class SnapshotManager:
         if not self.rolls_back:
             return None
         due = step >= self.schedule.due_at
-        if step >= self.averages.watch_at:
+        if due or step >= self.averages.watch_at:
             self.averages.watch(step, due)
         return self.train_state.view() if due else None
 

@@ -102,7 +102,8 @@ def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, w
 def test_an_exit_hook_learns_how_the_script_ended(ending, error):
     start = (
         "import atexit, sys\nfrom autopilot.loop import exit_status\nSystemExit().code\n"
-        "exit_status.watch_process()\natexit.register(lambda: print(repr(exit_status.process_error())))\n"
+        "exit_status.watch_process()\n"
+        "atexit.register(lambda: print(repr(exit_status.process_error())))\n"
     )
     assert python("-c", start + ending).stdout == error + "\n"
 
