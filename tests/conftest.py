@@ -39,3 +39,16 @@ def without_a_leftover_wandb_run():
     if wandb := sys.modules.get("wandb"):
         wandb.teardown()
         wandb.run = None
+
+
+@pytest.fixture(autouse=True)
+def without_leftover_tracker_settings(monkeypatch):
+    """Trainers' loggers leave their store, experiment and run in globals and the environment."""
+    offline = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
+    for name in os.environ.keys() - offline:
+        if name.startswith(("MLFLOW_", "WANDB_")):
+            monkeypatch.delenv(name)
+    if fluent := sys.modules.get("mlflow.tracking.fluent"):
+        monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
+        monkeypatch.setattr(fluent, "_active_experiment_id", None)
+        fluent._active_run_stack.set([])

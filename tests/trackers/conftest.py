@@ -1,12 +1,9 @@
-import os
 import shutil
 
 import pytest
 
 from autopilot.trackers import follower, mlflow_store, publisher
 from tests.trackers.support import PATIENCE
-
-OFFLINE = {"MLFLOW_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
 
 @pytest.fixture(autouse=True)
@@ -16,20 +13,6 @@ def brisk_but_patient(monkeypatch):
     monkeypatch.setattr(follower, "_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(follower, "_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr(publisher, "_FLUSH_SECONDS", PATIENCE)
-
-
-@pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
-    """Trainers' loggers leave their store, experiment and run in globals and the environment."""
-    from mlflow.tracking import fluent
-    from mlflow.tracking._tracking_service import utils
-
-    for name in os.environ.keys() - OFFLINE:
-        if name.startswith(("MLFLOW_", "WANDB_")):
-            monkeypatch.delenv(name)
-    monkeypatch.setattr(utils, "_tracking_uri", None)
-    monkeypatch.setattr(fluent, "_active_experiment_id", None)
-    fluent._active_run_stack.set([])
 
 
 @pytest.fixture(scope="session")
