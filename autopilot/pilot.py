@@ -135,11 +135,12 @@ class Pilot:
         run_dir: Path,
     ) -> None:
         """Resumes, writes the start record, hooks the optimizer and starts the monitor thread."""
-        kind = run_kinds.kind_of_run(objects, ranks)
+        in_trial = run_kinds.in_trial()
+        kind = run_kinds.kind_of_run(objects, ranks, in_trial)
         config = narrowed(config, kind)
         self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._oom_advice = options.oom_advice
-        self._recorder = recorder = Recorder(run_dir, config, ranks.rank)
+        self._recorder = recorder = Recorder(run_dir, config, ranks.rank, in_trial)
         if kind == "private":
             recorder.keep_private()
         layout = RankLayout(objects, ranks)

@@ -17,7 +17,6 @@ from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exit_status
 from autopilot.loop.backward import ChanceLoss
-from autopilot.loop.run_kinds import in_trial
 from autopilot.records import (
     Decision,
     End,
@@ -51,7 +50,7 @@ class Recorder:
     Only rank 0 writes or prints. A fault in one of these views never reaches the caller.
     """
 
-    def __init__(self, run_dir: Path, config: Config, rank: int) -> None:
+    def __init__(self, run_dir: Path, config: Config, rank: int, in_trial: bool) -> None:
         remember_secrets((address.get_secret_value() for address in config.notify), os.environ)
         self.run_dir = run_dir
         self.step = 0
@@ -66,7 +65,7 @@ class Recorder:
         self._unshown: deque[Observation] = deque()  # steps that the views have yet to see
         self._show_at = 0.0
         self._chance_loss: ChanceLoss | None = None
-        name = _RunName(run_dir)
+        name = _RunName(run_dir, in_trial)
         self.decisions: list[Decision] = []
         self._console = ConsoleReporter(
             self._summary, "off" if rank else config.progress, config.perplexity, name.shown
@@ -359,11 +358,11 @@ class _RunName:
 
     _runs = 0  # in this process so far
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, in_trial: bool) -> None:
         _RunName._runs += 1
         self._name = run_dir.name
         # The first of several runs cannot know of the others, but may have been given a name.
-        self._always = in_trial() or run_dir.parent.name != DEFAULT_PARENT
+        self._always = in_trial or run_dir.parent.name != DEFAULT_PARENT
 
     def shown(self) -> str:
         return self._name if self._always or _RunName._runs > 1 else ""

@@ -18,9 +18,9 @@ OPACUS = "opacus"  # no run is private before this module is imported
 _TRIAL_RUNNERS = ("optuna.study._optimize", "ray.tune.trainable.")
 
 
-def kind_of_run(objects: TrainingObjects, ranks: Ranks) -> RunKind | None:
+def kind_of_run(objects: TrainingObjects, ranks: Ranks, sees_trial: bool) -> RunKind | None:
     """The kind that narrows the default policies. Perhaps only one rank can see a search."""
-    is_trial = any(ranks.gather(in_trial()))
+    is_trial = any(ranks.gather(sees_trial))
     return "private" if is_private(objects) else "search" if is_trial else None
 
 
