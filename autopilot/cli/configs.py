@@ -81,15 +81,11 @@ def _describe(policy: Policy) -> str:
     for guard in policy.if_:
         pairs = [(guard.metric, guard)] if isinstance(guard, MetricTest) else guard.items()
         tests += [test.describe(subject) for subject, test in pairs]
-    actions = [
-        " ".join(
-            [
-                action.name,
-                *(f"{k}={v}" for k, v in action.model_dump(exclude_defaults=True).items()),
-            ]
-        )
-        for action in policy.do
-    ]
+    actions = []
+    for action in policy.do:
+        given = action.model_dump(exclude_defaults=True).items()
+        arguments = [str(value) if key == "factor" else f"{key}={value}" for key, value in given]
+        actions.append(" ".join([action.name, *arguments]))
     terms = {
         "limit": policy.limit,
         "cooldown": policy.cooldown,
@@ -97,6 +93,4 @@ def _describe(policy: Policy) -> str:
     }
     extras = ", ".join(f"{name} {value}" for name, value in terms.items() if value)
     guard_words = f"if {' and '.join(tests)}: " if tests else ""
-    return (
-        guard_words + ", ".join(actions).replace("factor=", "") + (f" ({extras})" if extras else "")
-    )
+    return guard_words + ", ".join(actions) + (f" ({extras})" if extras else "")

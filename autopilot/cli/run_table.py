@@ -94,15 +94,19 @@ def _print_table(runs: list[tuple[str, Overview]]) -> None:
     console.print(Text("\n").join(lines), soft_wrap=True)
     console.print(f"\n{wording.plural(len(runs), 'run')}: {counted}.", style="dim")
     legend = "acted: the number of interventions."
-    if any(row[4].endswith("*") for row in rows):
+    if any(_is_of_earlier_weights(overview, metric) for _, overview in runs):
         legend += " *: of earlier weights than the last."
     console.print(legend, style="dim")
+
+
+def _is_of_earlier_weights(overview: Overview, metric: str) -> bool:
+    return metric in overview.validation and overview.validation_step != overview.weights_step
 
 
 def _cells(name: str, overview: Overview, metric: str) -> list[str]:
     value = "- "
     if metric in overview.validation:
-        earlier = overview.validation_step != overview.weights_step
+        earlier = _is_of_earlier_weights(overview, metric)
         value = wording.metric(metric, overview.validation[metric]) + ("*" if earlier else " ")
     counts = f"{overview.steps:,}", f"{overview.interventions:,}"
     status = wording.words(overview.status)

@@ -102,10 +102,10 @@ class StepCapture:
     def backward(self) -> list[TraceEvent]:
         return [event for event in self.events if event.place == "gradient"]
 
-    def label(self, name: str) -> str:
+    def label(self, name: str, noun: str = "layer") -> str:
         """A module's name with its class, as in `layer 3 (Linear)`."""
         module = self.modules.get(name)
-        return name if module is None else f"{display_name(name)} ({type(module).__name__})"
+        return name if module is None else f"{display_name(name, noun)} ({type(module).__name__})"
 
     def rerun(self, loss_fn: LossFn, rng_state: Tensor | None = None) -> None:
         """Runs the batch forward and backward under hooks, and leaves nothing changed."""

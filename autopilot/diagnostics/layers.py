@@ -34,9 +34,9 @@ def layer_of(parameter: str) -> str:
     return parameter.rpartition(".")[0] or parameter
 
 
-def display_name(name: str) -> str:
+def display_name(name: str, noun: str = "layer") -> str:
     """A module's name for use in a sentence: a Sequential's `3` becomes `layer 3`."""
-    return f"layer {name}" if name.isdigit() else name or ROOT
+    return f"{noun} {name}" if name.isdigit() else name or ROOT
 
 
 def join_names(names: list[str], limit: int = 3) -> str:

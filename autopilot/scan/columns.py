@@ -52,7 +52,7 @@ class RowStore:
 
     def __init__(self, source: Source) -> None:
         self.format, self.unit, self.aliases = source.format, source.unit, source.aliases
-        self.chronological = source.chronological
+        self.chronological, self.namesakes = source.chronological, source.namesakes
         self.columns: dict[str, ColumnStats] = {}
         self._run_columns: list[str] = []
         self._run_labels: dict[str, int] = {}
@@ -341,8 +341,8 @@ def _best_column(
     if len({store.columns[column].fingerprint for column in best}) < 2:
         return sorted(best, key=lambda column: free[column].lower() != role)[:1]
     exact = [column for column in best if free[column].lower() == role]
-    if any("(column " in column for column in best):
-        exact = []  # the same name twice
+    if store.namesakes.intersection(best):
+        exact = []
     option = f"--column {shlex.quote(f'{role}={best[0]}')}"
     # A GAN or an RL agent has several losses of equal standing, and none measures progress.
     generators = names.generator_losses(free.values())

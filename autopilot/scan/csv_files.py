@@ -61,7 +61,9 @@ def read_table(path: Path, notes: list[str]) -> Source:
             "'step 10, loss 2.5'"
         )
     layout = max(layouts, key=lambda layout: layout.fit)
-    return Source(_FORMATS[layout.separator], _csv_entries(path, layout, sample, notes))
+    namesakes: set[str] = set()
+    entries = _csv_entries(path, layout, sample, notes, namesakes)
+    return Source(_FORMATS[layout.separator], entries, namesakes=namesakes)
 
 
 def _split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
@@ -128,11 +130,15 @@ def _find_header(sample: list[str], separator: str) -> _Layout | None:
     return max(found, key=lambda layout: layout.fit, default=None)
 
 
-def _column_names(header: list[str]) -> list[str]:
+def _column_names(header: list[str], namesakes: set[str]) -> list[str]:
+    """Tells blank and repeated names apart by their places, and adds those to `namesakes`."""
     taken: dict[str, None] = {}
     for place, cell in enumerate(header, 1):
         name = " ".join(cell.split())
-        taken[f"{name} (column {place})".strip() if not name or name in taken else name] = None
+        if not name or name in taken:
+            name = f"{name} (column {place})".strip()
+            namesakes.add(name)
+        taken[name] = None
     return list(taken)
 
 
@@ -156,9 +162,9 @@ def _decimal_marks(sample: list[str], layout: _Layout) -> dict[int, str | None]:
 
 
 def _csv_entries(
-    path: Path, layout: _Layout, sample: list[str], notes: list[str]
+    path: Path, layout: _Layout, sample: list[str], notes: list[str], namesakes: set[str]
 ) -> Iterator[Entry]:
-    header = _column_names(layout.header)
+    header = _column_names(layout.header, namesakes)
     width = _width(layout.header)
     marks = _decimal_marks(sample, layout)
     text_rows = NoteCounter("Left out rows that hold no number")
@@ -171,7 +177,7 @@ def _csv_entries(
                 cells[name] = value
         if float not in map(type, cells.values()) and not _count_numbers(row):
             if _is_header(row):  # a resumed run writes its header again, perhaps another one
-                header, width = _column_names(row), _width(row)
+                header, width = _column_names(row, namesakes), _width(row)
             elif cells:
                 text_rows.add(line)
         elif len(row) > width and _width(row) > len(header):

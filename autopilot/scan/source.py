@@ -67,6 +67,8 @@ class Source:
     name: str = ""  # tells it from the other histories in the same file
     chronological: bool = False  # nobody can have sorted or shuffled the rows
     aliases: dict[str, str] = field(default_factory=dict)  # what a column really holds
+    # Columns whose name an earlier one has too. It is complete once `entries` has been read.
+    namesakes: set[str] = field(default_factory=set)
 
 
 @dataclass

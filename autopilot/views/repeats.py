@@ -90,6 +90,7 @@ class RateLimiter:
         return count.seen, count.seen - count.told
 
     def _count(self, record: Decision | Note) -> _Count:
+        # Notes are of one kind if they differ only in their numbers, however they are worded.
         key = re.sub(r"[\d.,]+", "", record.message) if isinstance(record, Note) else kind(record)
         if key not in self._counts and len(self._counts) >= _MAX_KINDS:
             key = type(record).__name__

@@ -1,7 +1,6 @@
 """Explains a decision when it is made, and saves the batch so that the fault can be reproduced."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -104,8 +103,7 @@ class Diagnoser:
             in_backward = detector == "nan" and loss is not None and math.isfinite(loss)
             self._trace_if_inconclusive(cause, step, bool(capture.events), in_backward)
         named = {"source": cause.source, "where": cause.where} if cause.source else {}
-        summary = re.sub(r"^layer ", "Layer ", cause.summary)
-        found = {"summary": summary, "advice": cause.advice, **named, **cause.details}
+        found = {"summary": cause.summary, "advice": cause.advice, **named, **cause.details}
         return dict(to_plain(found | notes))
 
     def expire(self, step: int) -> None:

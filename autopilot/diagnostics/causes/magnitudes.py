@@ -1,7 +1,7 @@
 """Finds the layer behind exploding or vanishing activations and gradients."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -19,6 +19,7 @@ from autopilot.diagnostics.layers import (
     join_names,
     layer_of,
 )
+from autopilot.views.wording import sentence
 
 MAX_LAYERS_SHOWN = 5
 LARGE_INPUT = 100.0
@@ -101,12 +102,12 @@ def explain_growth(capture: StepCapture) -> Cause:
     total = math.hypot(*(layer.grad_norm for layer in layers))
     cause = _large_weights(capture) or _large_input(capture) or _first_jump(capture)
     if not total:
-        return cause or overview(capture)
+        return replace(cause, summary=sentence(cause.summary)) if cause else overview(capture)
     top = layers[0]
     # Some layer always has the largest gradient, so that alone is no cause.
     largest = f"the largest gradient is in {capture.label(top.name)}, of norm {top.grad_norm:.3g}"
     if cause:
-        cause.summary = f"{cause.summary}; {largest}."
+        cause.summary = sentence(f"{cause.summary}; {largest}")
     else:
         examined = "weights and inputs" if capture.input_peaks or capture.forward else "weights"
         summary = f"The cause is unknown: the {examined} are of ordinary size, and {largest}."
@@ -126,7 +127,7 @@ def _large_input(capture: StepCapture) -> Cause | None:
         f"If that is unusual for {name}, find the outlier in the data; if not, normalise it.",
         "Setting clip_norm limits what one batch can do.",
     ]
-    return Cause(f"The input {name} reaches {peaks[name]:.3g}", advice, "input", name)
+    return Cause(f"the input {name} reaches {peaks[name]:.3g}", advice, "input", name)
 
 
 def _large_weights(capture: StepCapture) -> Cause | None:
@@ -138,15 +139,15 @@ def _large_weights(capture: StepCapture) -> Cause | None:
     advice = [f"Check how {display_name(name)} is initialised, and add weight decay.", LOWER_RATE]
     if len(large) > 1:
         advice = [f"{len(large)} layers have grown like this. {LOWER_RATE}"]
-    summary = f"The weights of {capture.label(name)} scale its input by about {gains[name]:.3g}"
+    summary = f"the weights of {capture.label(name)} scale its input by about {gains[name]:.3g}"
     return Cause(summary, advice, "weight", name or ROOT)
 
 
 def _first_jump(capture: StepCapture) -> Cause | None:
     """Finds the first module whose output, or else gradient, is far above all earlier ones."""
     for events, source, what in (
-        (capture.forward, "module", "Activations"),
-        (capture.backward, "gradient", "Gradients"),
+        (capture.forward, "module", "activations"),
+        (capture.backward, "gradient", "gradients"),
     ):
         unit = capture.grad_scale if source == "gradient" else 1.0
         before = 0.0
@@ -297,7 +298,7 @@ def overview(capture: StepCapture) -> Cause:
     looks = (_large_weights, _large_input, _dead, _saturated)
     cause = next(filter(None, (look(capture) for look in looks)), None)
     if cause:
-        cause.summary = f"{summary}; {cause.summary[:1].lower()}{cause.summary[1:]}."
+        cause.summary = f"{summary}; {cause.summary}."
     cause = cause or Cause(f"{summary}.", [])
     cause.details |= _details(layers)
     return cause

@@ -174,7 +174,8 @@ def _forward(capture: StepCapture) -> Cause | None:
             f"just before it called {display_name(event.module or '')}."
         )
     else:
-        summary = f"{capture.label(name)} was the first module whose output was non-finite."
+        subject = capture.label(name, "Layer")
+        summary = f"{subject} was the first module whose output was non-finite."
     cause = _huge_weights(capture, capture.label(name)) or _huge_input(capture)
     before = events[index - 1].peak if index else 0.0
     cause = cause or Cause(summary, _forward_advice(module, event, before), "module", name or ROOT)
