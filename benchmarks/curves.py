@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autopilot.config.loading import load_config
 from autopilot.scan.findings import scan
-from autopilot.scan.history import open_history
+from autopilot.scan.history import Histories
 
 RIGHT_DETECTOR = {
     "nonfinite": "nan",
@@ -28,7 +28,7 @@ def main(folder: Path) -> None:
     with (folder / "index.csv").open() as file:
         runs = list(csv.DictReader(file))
     for run in runs:
-        history = open_history(str(folder / "normalized" / f"{run['name']}.csv"))
+        (history,) = Histories(str(folder / "normalized" / f"{run['name']}.csv"))
         result = scan(history.rows(), load_config(None))
         interventions = sum(decision.intervention for decision in result.decisions)
         alerts = len(result.decisions) - interventions

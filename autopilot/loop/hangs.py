@@ -182,7 +182,7 @@ class Watchdog:
         if self._reported or min(waited, now - self._heard_at) < self.timeout:
             return None
         self._reported = True
-        return self._gather(self._describe(frames_of(heartbeat.thread), waited, step), step)
+        return self._gather(self._describe(frames_of(heartbeat.thread), waited, step))
 
     def disarm(self) -> None:
         """Removes the forward hook that is set during a long silence."""
@@ -233,7 +233,7 @@ class Watchdog:
             facts["stacks"] = f"{self._folder.name}/{path.name}"
         return facts
 
-    def _gather(self, facts: dict[str, Any], step: int) -> dict[str, Any]:
+    def _gather(self, facts: dict[str, Any]) -> dict[str, Any]:
         """Exchanges reports through files, and picks a rank that is not just waiting for others."""
         if self._ranks == 1:
             return facts

@@ -58,9 +58,9 @@ class Measurement:
         return found
 
 
-def named(names: list[str], count: int | None = None, limit: int = 3) -> str:
+def named(names: list[str], count: int | None = None) -> str:
     """Parameters or modules for a sentence, as in `a, b, c and 4 more`."""
-    shown = [f"layer {name}" if name.isdigit() else name or "the model" for name in names[:limit]]
+    shown = [f"layer {name}" if name.isdigit() else name or "the model" for name in names[:3]]
     if more := (count or len(names)) - len(shown):
         shown.append(f"{more} more")
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -25,7 +25,6 @@ from autopilot.scan.source import (
     Location,
     Source,
     open_bytes,
-    quote_all,
 )
 from autopilot.scan.steps import StepResolver
 from autopilot.scan.stores import (
@@ -144,15 +143,6 @@ class Histories:
                 yield
         except HistoryError as error:
             self.unreadable[name] = str(error)
-
-
-def open_history(source: str, columns: Mapping[str, str] = {}) -> History:
-    """Opens a source that holds exactly one run."""
-    first, *others = Histories(source, columns)
-    if others:
-        runs = quote_all(history.name for history in (first, *others))
-        raise HistoryError(f"{source}: it holds several runs, {runs}")
-    return first
 
 
 def _join(*parts: str) -> str:

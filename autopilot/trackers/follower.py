@@ -32,7 +32,7 @@ _ATTEMPTS_AT_CLOSE = 5
 
 
 @dataclass
-class Progress:
+class UploadProgress:
     """All that a follower has to say. It hands the whole of it over after each change."""
 
     cursor: SyncCursor | None = None  # as it is to be stored, once the run is open
@@ -52,12 +52,12 @@ class Follower:
     """Sends what is new in rounds, until `close` asks for the last one."""
 
     def __init__(
-        self, sink: Sink[Any], report: Callable[[Progress], None], process_alive: bool = True
+        self, sink: Sink[Any], report: Callable[[UploadProgress], None], process_alive: bool = True
     ) -> None:
         """`process_alive` is false where the training process has ended, as in `autopilot sync`."""
         self.sink = sink
         self._report = report
-        self._progress = Progress()
+        self._progress = UploadProgress()
         self._process_alive = process_alive
         self._journal = sink.run_dir / journal.FILE_NAME
         self._reader: BatchReader | None = None
@@ -77,7 +77,7 @@ class Follower:
             self._deadline = time.monotonic() + seconds
             self._closing.set()
 
-    def run(self) -> Progress:
+    def run(self) -> UploadProgress:
         """Follows the journal on the caller's thread. The first report says that it has loaded."""
         with contextlib.suppress(Exception):  # the first round meets it again, and reports it
             self.sink.load()

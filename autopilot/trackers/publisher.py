@@ -15,7 +15,7 @@ from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
 from autopilot.records import Decision, Observation
 from autopilot.trackers.base import PRIVATE, Sink, error_text
-from autopilot.trackers.follower import Follower, Progress
+from autopilot.trackers.follower import Follower, UploadProgress
 from autopilot.trackers.sinks import SINKS, sink_named
 from autopilot.trackers.sync_state import SyncState
 from autopilot.trackers.upload import Upload
@@ -216,10 +216,10 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
 
 def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:
     """Runs one closing round without a deadline."""
-    progress, result = Progress(), "is up to date"
+    progress, result = UploadProgress(), "is up to date"
     if sink.cursor.complete != (sink.run_dir / journal.FILE_NAME).stat().st_size:
 
-        def store(latest: Progress) -> None:
+        def store(latest: UploadProgress) -> None:
             if latest.cursor:  # else the tracker has never answered, and is not remembered
                 state.save()
 

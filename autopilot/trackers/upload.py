@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from autopilot.trackers.base import Link, Sink
-from autopilot.trackers.follower import TOO_LATE, Follower, Progress
+from autopilot.trackers.follower import TOO_LATE, Follower, UploadProgress
 from autopilot.trackers.sync_state import SyncState
 
 _IDLE_SECONDS = 30.0  # the helper waits this long for another run, as in a sweep
@@ -83,7 +83,7 @@ class Upload:
             self.problem = self.problem or TOO_LATE
         return self.problem is None
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: UploadProgress) -> None:
         """Takes the follower's latest word."""
         if self.abandoned or self._done.is_set():
             return
@@ -172,7 +172,7 @@ class _Helper:
             self.connection.close()
         problem = f"the process that uploads it exited with status {self._process.wait()}"
         for upload in self.uploads.values():
-            upload.update(Progress(problem=problem, stuck=True, done=True))
+            upload.update(UploadProgress(problem=problem, stuck=True, done=True))
 
     def _is_needed(self, silent: bool) -> bool:
         """False once it has been silent with nothing to do. From then on it gets no new upload."""
@@ -203,7 +203,7 @@ def serve() -> None:
     connection, sending = Connection(sys.stdin.fileno()), threading.Lock()
     followers: dict[int, Follower] = {}
 
-    def report(key: int, progress: Progress) -> None:
+    def report(key: int, progress: UploadProgress) -> None:
         with sending:
             connection.send((key, progress))
 

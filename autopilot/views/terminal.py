@@ -24,6 +24,7 @@ _STEP_WIDTH = 5
 
 Rows = list[tuple[str, str]]
 
+_POLL_SECONDS = 0.25
 _PLAIN_SECONDS = 30.0  # between status lines where they cannot be redrawn
 _SILENT_SECONDS = 60.0
 _SILENT_STEPS = 20  # a pause is flagged once it exceeds both this many steps and those seconds
@@ -168,7 +169,7 @@ def _text(console: Console, text: str, style: str = "") -> Text:
     return Text(wording.encodable(wording.clean(text), console.encoding), style)
 
 
-def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> RunReport:
+def follow(journal_path: Path, console: Console) -> RunReport:
     """Prints the run so far, then each new record, until the run ends or its process is gone."""
     run, tail = RunReport(), Tail(Path(journal_path))
     for record in _new_records(tail):
@@ -183,7 +184,7 @@ def follow(journal_path: Path, console: Console, poll_seconds: float = 0.25) -> 
             elif monotonic() >= next_plain:
                 next_plain = monotonic() + _PLAIN_SECONDS
                 console.print(_status(run))
-            sleep(poll_seconds)
+            sleep(_POLL_SECONDS)
             # Asked first, since a run writes its end before it lets go of the folder.
             run.live = is_live(tail.path.parent)
             for record in _new_records(tail):

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from autopilot.scan.history import Histories, open_history
+from autopilot.scan.history import Histories
+from tests.scan.kit import open_history
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 
 from autopilot import journal
 from autopilot.records import Observation, Start
-from autopilot.scan.history import Histories, open_history
+from autopilot.scan.history import Histories
 from autopilot.scan.source import HistoryError
+from tests.scan.kit import open_history
 
 A, B = {1: 9, 2: 5, 3: 4}, {1: 8, 2: 6}
 SAME = {
@@ -248,8 +249,8 @@ def test_sources_that_hold_no_history():
 def test_a_plain_file_loads_no_heavy_library():
     Path("log.csv").write_text("step,loss\n1,2\n")
     script = (
-        "import sys; from autopilot.scan.history import open_history;"
-        "list(open_history('log.csv').rows()); print(*sys.modules)"
+        "import sys; from autopilot.scan.history import Histories;"
+        "[list(run.rows()) for run in Histories('log.csv')]; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "pandas", "tensorflow", "tensorboard", "mlflow", "wandb"} & set(loaded)

@@ -8,8 +8,8 @@ from pathlib import Path
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from autopilot.scan.history import open_history
 from autopilot.scan.source import HistoryError
+from tests.scan.kit import open_history
 
 VALUES = st.floats(width=32)
 RUNS = st.dictionaries(

@@ -5,8 +5,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from autopilot.scan.history import open_history
 from autopilot.scan.source import HistoryError
+from tests.scan.kit import open_history
 
 
 def write(folder, scalars, opened=1, tensors=False):

@@ -32,7 +32,7 @@ _BY_EPOCH = "Call scheduler.step() once an epoch, or give the schedule its lengt
 
 
 @dataclass
-class Progress(Measurement):
+class SchedulePosition(Measurement):
     """Where the rate and the scheduler stand. Each kind of mistake adds to it."""
 
     scheduler: str | None
@@ -49,7 +49,7 @@ class Progress(Measurement):
 
 
 @dataclass
-class Vanished(Progress):
+class Vanished(SchedulePosition):
     """The rate has been almost zero for `low_for` updates."""
 
     kind = "vanished"
@@ -81,7 +81,7 @@ class Vanished(Progress):
 
 
 @dataclass
-class Overrun(Progress):
+class Overrun(SchedulePosition):
     """The scheduler has been stepped past its end."""
 
     kind = "overrun"
@@ -98,7 +98,7 @@ class Overrun(Progress):
 
 
 @dataclass
-class NeverStepped(Progress):
+class NeverStepped(SchedulePosition):
     """The scheduler has not been stepped so far."""
 
     kind = "never_stepped"
@@ -124,7 +124,7 @@ class NeverStepped(Progress):
 
 
 @dataclass
-class Restarted(Progress):
+class Restarted(SchedulePosition):
     """A new scheduler expects another rate than the one that a loaded optimizer has."""
 
     kind = "restarted"
@@ -188,9 +188,9 @@ class ScheduleCheck(LoopCheck):
     def _age(self) -> int:
         return self.loop.step - self.loop.first_step
 
-    def _progress(self, stepped: int | None) -> Progress:
+    def _progress(self, stepped: int | None) -> SchedulePosition:
         scheduler = self.objects.scheduler
-        return Progress(
+        return SchedulePosition(
             scheduler=type(scheduler).__name__ if scheduler is not None else None,
             stepped=stepped,
             updates=self._age,

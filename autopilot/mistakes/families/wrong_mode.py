@@ -184,11 +184,11 @@ class BatchNormPassesCheck(LoopCheck):
         self._passes = self._calls = self._offset = 0
         self._usual: list[tuple[int, int]] = []  # passes and backward calls, in the first updates
         self._ratio = 0.0
-        self._habitual = 0.0  # the most extra passes in an update that no validation came before
+        self._usual_extra = 0.0  # the extra passes in an update that no validation came before
 
     def triggered(self) -> bool:
         passes, calls = self._count()
-        return passes > self._ratio * calls + self._habitual
+        return passes > self._ratio * calls + self._usual_extra
 
     def _count(self) -> tuple[int, int]:
         assert self._counter is not None
@@ -225,7 +225,7 @@ class BatchNormPassesCheck(LoopCheck):
         passes, calls = self._latest
         extra, validated = passes - self._ratio * calls, self.loop.validated_at == self.loop.step
         if offset == self._offset and calls:
-            self._habitual = self._habitual if validated else extra
+            self._usual_extra = self._usual_extra if validated else extra
             measurement = ValidatedInTrain(
                 seen_by="statistics",
                 names=[self._name],
