@@ -178,24 +178,29 @@ class Pilot:
         self._monitor = Monitor(updates, total_steps, self.close, self._leave_to_parent)
         self._share_run_with_older_pilots()
 
+    @property
+    def _run(self) -> "Pilot":
+        """The pilot that answers for this one: itself, unless another took its optimizer over."""
+        return self._successor or self
+
     # Where the run stands.
 
     @property
     def steps(self) -> int:
         """Updates attempted so far. A rollback never rewinds it."""
-        run = self._successor or self
+        run = self._run
         return run._results.steps if run._results else run._updates.controller.steps
 
     @property
     def epoch(self) -> int:
         """Training passes through `batches` that have finished. A resume restores it."""
-        run = self._successor or self
+        run = self._run
         return run._results.epoch if run._results else run._updates.checkpointer.position.epoch
 
     @property
     def should_stop(self) -> bool:
         """True once a policy has stopped the run, or autopilot has given up on it."""
-        run = self._successor or self
+        run = self._run
         if run._results:
             return run._results.should_stop
         return run._updates.controller.stop_reason is not None
@@ -203,27 +208,27 @@ class Pilot:
     @property
     def gave_up(self) -> bool:
         """True where the stop came because a fault could not be repaired."""
-        run = self._successor or self
+        run = self._run
         return run._results.gave_up if run._results else run._updates.controller.engine.gave_up
 
     @property
     def decisions(self) -> list[Decision]:
-        return list((self._successor or self)._recorder.decisions)
+        return list(self._run._recorder.decisions)
 
     @property
     def run_dir(self) -> Path:
-        return (self._successor or self)._recorder.run_dir
+        return self._run._recorder.run_dir
 
     def summary(self) -> Summary:
         """Best validation loss, final loss, mean step time, warnings and interventions."""
-        return (self._successor or self)._recorder.summary()
+        return self._run._recorder.summary()
 
     def best_state_dict(self) -> dict[str, Any] | None:
         """A copy of the model's state dict at its best validation, also after `close`.
 
         It is None before the first validation.
         """
-        run = self._successor or self
+        run = self._run
         if run._results:
             return copy.deepcopy(run._results.best_weights)
         best = run._updates.checkpointer.files.weights.best_state_dict()
@@ -234,7 +239,7 @@ class Pilot:
 
         It holds no weights, and loads with `weights_only=True`.
         """
-        run = self._successor or self
+        run = self._run
         if run._results is None:
             return run._resumer.state_dict(run._updates)
         if run._results.state is None:
@@ -246,7 +251,7 @@ class Pilot:
     @property
     def updates(self) -> UpdatePath:
         """The open run's inner workings, for autopilot's own integrations. Raises once closed."""
-        run = self._successor or self
+        run = self._run
         if run._in_forked_child:
             raise AutopilotError("this pilot is the parent process's; call autopilot.wrap here")
         if run.closed:
@@ -293,20 +298,20 @@ class Pilot:
         share: its number of tokens, say. The default is its number of rows.
         """
         self.updates.raise_if_stopped()
-        return (self._successor or self)._managed_step.run(loss_fn, batch, weight)
+        return self._run._managed_step.run(loss_fn, batch, weight)
 
     def batches(self, iterable: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batches, shows progress, writes checkpoints, and ends early after a stop."""
         try:
             yield from iterate_batches(self.updates, iterable)
         except SystemExit as exit_:
-            (self._successor or self).close(exit_)
+            self._run.close(exit_)
             raise
 
     @contextlib.contextmanager
     def long_phase(self) -> Iterator[None]:
         """Declares a stretch, such as an export or an upload, that is not a hang however long."""
-        if (self._successor or self).closed:
+        if self._run.closed:
             yield
             return
         heartbeat, meter = self.updates.heartbeat, self.updates.meter
@@ -331,7 +336,7 @@ class Pilot:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`. Call it on every rank, after loading the weights."""
         updates = self.updates
-        (self._successor or self)._resumer.load_state_dict(updates, state)
+        self._run._resumer.load_state_dict(updates, state)
 
     # How the run ends.
 
