@@ -11,9 +11,9 @@ from pathlib import Path
 
 from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
+from autopilot.journal.io import LOCK_FILE
 
 DEFAULT_PARENT = "autopilot-runs"
-LOCK_NAME = ".lock"
 
 _held: dict[Path, int] = {}  # the descriptor of each lock that this process holds
 
@@ -34,7 +34,7 @@ def claim(run_dir: str | os.PathLike[str] | None, resume: bool) -> Path:
         raise busy
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise AutopilotError(f"cannot use {folder} as the run folder: {error.strerror}") from None
     _held[folder] = descriptor

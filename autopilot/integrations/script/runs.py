@@ -26,12 +26,12 @@ from autopilot.integrations.fit import without_default_checkpoints
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
 from autopilot.integrations.script.process import rank
+from autopilot.journal.io import LOCK_FILE
 from autopilot.loop.backward import LossCapture
 from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
 from autopilot.records import Unprotected
-from autopilot.state import run_folder
 from autopilot.state.objects import TrainingObjects, refuse_unserved
 from autopilot.state.weights_files import LAST_PROTECTED
 from autopilot.trackers import wandb_private
@@ -140,7 +140,7 @@ def _reserve_folder(requested: Path) -> Path:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # another process of the script has it
-                (folder / run_folder.LOCK_NAME).touch(exist_ok=False)
+                (folder / LOCK_FILE).touch(exist_ok=False)
                 break
         except OSError:  # the pilot names the cause, on every rank
             break

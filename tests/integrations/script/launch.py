@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from autopilot import journal
+from autopilot.journal.io import LOCK_FILE
 from autopilot.records import Decision, End, Observation, Start
-from autopilot.state.run_folder import LOCK_NAME
 
 ROOT = Path(__file__).parents[3]
 RUN = ("-m", "autopilot", "run")
@@ -42,5 +42,5 @@ class Journal:
 
 def journals(folder):
     """Every run under a folder, in the order in which they started."""
-    found = [Journal(lock.parent) for lock in Path(folder).rglob(LOCK_NAME)]
+    found = [Journal(lock.parent) for lock in Path(folder).rglob(LOCK_FILE)]
     return sorted(found, key=lambda run: run.start.time)
