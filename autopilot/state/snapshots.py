@@ -108,10 +108,7 @@ class SnapshotManager:
         self.train_state.refresh()
         if versions != self._weight_versions() and not self.train_state.damaged_buffer():
             self.train_state.buffers.refresh()
-        if self.train_state.reject_used_placeholders() and not self.store.is_shared:
-            self.store.drop(step)
-            self.lost = [step]
-        elif not self.train_state.damage():  # whatever the versions say: `.data` changes none
+        if not self.train_state.damage():  # whatever the versions say: `.data` changes none
             self.save(step)
         elif self.store.is_shared:  # the other ranks count each copy
             self.store.put(step, {UNCHECKED: True})
@@ -121,6 +118,10 @@ class SnapshotManager:
         self._step = step
         if not self.rolls_back:
             return None
+        rejected = self.train_state.tries_left and self.train_state.reject_used_placeholders()
+        if rejected and not self.store.is_shared:  # every snapshot has the same NaN
+            self.lost = self.steps
+            self.store.retain(())
         due = step >= self.schedule.due_at
         if due or step >= self.averages.watch_at:
             self.averages.watch(step, due)

@@ -31,6 +31,8 @@ Tree = dict[str, Any]
 # The key that is true in a view if the last `probe` failed. Such a view cannot become a snapshot.
 UNCHECKED = "unchecked"
 
+# More updates than a GradScaler overflows at the start, and fewer than a streak's own test awaits.
+_PLACEHOLDER_TRIES = 30
 # Above this share, frozen weights are a fixed base and are left out of snapshots. Fewer may be
 # changed by hand, as a teacher's are.
 _FROZEN_BASE_SHARE = 0.6
@@ -63,6 +65,7 @@ class TrainState:
         # Weights that were NaN from the start, with how many of their elements still are.
         self._placeholders: dict[str, int] = {}
         self._once_placeholders: set[str] = set()
+        self.tries_left = 0  # updates in which to show that the loss does not use them
         try:
             self._note_exemptions(self.view())
         except Exception as error:
@@ -89,18 +92,18 @@ class TrainState:
         return new
 
     def reject_used_placeholders(self) -> bool:
-        """At the first update: a NaN weight that has ruined the gradients is damage after all.
+        """While `tries_left`: a NaN weight that ruins every update is damage after all.
 
-        Returns whether there is one.
+        One update cannot tell that from a bad batch. Returns whether there is such a weight.
         """
-        if not self._placeholders:
-            return False
         self._review_placeholders()
         gradients = {name: self._objects.backend.gradient(p) for name, p in self.owned.items()}
         damaged = {path[0] for path in not_finite(gradients)}
-        # A frozen weight has no gradient to go by, and under a scaler the first ones overflow.
-        if damaged and self._objects.scaler is None:
-            damaged |= {name for name, p in self.owned.items() if not p.requires_grad}
+        self.tries_left = self.tries_left - 1 if damaged else 0
+        if self.tries_left or not damaged:
+            return False
+        # A frozen weight has no gradient to go by.
+        damaged |= {name for name, p in self.owned.items() if not p.requires_grad}
         used = damaged & self._placeholders.keys()
         self._placeholders = {n: count for n, count in self._placeholders.items() if n not in used}
         return bool(used)
@@ -227,6 +230,7 @@ class TrainState:
             elif path[0] not in ("optimizer", "delegates"):
                 self._infinite_by_design.add(path)
         self._once_placeholders = set(self._placeholders)
+        self.tries_left = _PLACEHOLDER_TRIES if self._placeholders else 0
 
     def _review_placeholders(self) -> None:
         """What the script has filled in is checked like any other weight from then on."""

@@ -47,6 +47,18 @@ def test_beside_a_placeholder_a_bad_batch_is_skipped_and_damage_rolled_back():
     assert rollbacks(pilot) == [50] and model[0].weight.isfinite().all()
 
 
+@pytest.mark.parametrize("kind", ["frozen", "padding row"])
+def test_a_bad_first_batch_is_not_blamed_on_a_placeholder(kind):
+    model, optimizer = with_placeholder(kind)
+    if kind == "padding row":
+        model.spare.requires_grad_().data[0] = 0.0
+        model.register_forward_hook(lambda module, args, output: output + module.spare[0])
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 60, before=toy.bad_batches(1, 2, 30))
+    assert toy.acts(pilot) == [(step, "nan", ["skip_step"]) for step in (1, 2, 30)]
+    assert toy.val_loss(model) < 0.6 and toy.verified(pilot)
+
+
 def test_a_placeholder_that_is_filled_in_is_guarded():
     model, optimizer = with_placeholder()
     with toy.wrap(model, optimizer) as pilot:
@@ -57,13 +69,15 @@ def test_a_placeholder_that_is_filled_in_is_guarded():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_nan_from_the_start_that_the_loss_uses_ends_the_run_at_once(frozen):
+def test_a_nan_from_the_start_that_the_loss_uses_soon_ends_the_run(frozen):
     model = toy.network()
     model[0].bias.requires_grad_(not frozen).data[0] = torch.nan
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with contextlib.suppress(autopilot.TrainingStopped), toy.wrap(model, optimizer) as pilot:
-        toy.train(pilot, model, optimizer, 20)
-    assert [(d.step, d.gave_up, d.restored_step) for d in pilot.decisions] == [(1, True, None)]
+        toy.train(pilot, model, optimizer, 100)
+    first, last = pilot.decisions[0], pilot.decisions[-1]
+    assert (last.step, last.gave_up, last.restored_step) == (30, True, None)
+    assert first.evidence["diagnosis"]["where"] == "0.bias" and toy.verified(pilot)
 
 
 @pytest.mark.parametrize("ruin_at", [45, 95])
