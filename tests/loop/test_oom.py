@@ -52,6 +52,32 @@ def test_the_update_equals_the_full_batchs(where, scaled):
     assert pilot.steps == 4 and toy.verified(pilot)
 
 
+@pytest.mark.parametrize("pad", [-100, 0, 4])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_padding_that_comes_after_the_measurement_gives_no_other_update(pad, weighted):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(16, 12, 4, generator=generator)
+    full = torch.randint(1, 4, (16, 12), generator=generator)
+    padded = full.clone()
+    padded[13, 2:] = pad
+
+    def run(most):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 5)
+        loss_fn = fits_in(most, lambda b: F.cross_entropy(model(b[0]).mT, b[1], ignore_index=pad))
+        weight = (lambda part: (part[1] != pad).sum()) if weighted else None
+        with toy.wrap(model, torch.optim.SGD(model.parameters(), 1.0)) as pilot:
+            for labels in (full, padded):
+                pilot.step(loss_fn, (x, labels), weight=weight)
+        return toy.weights(model)
+
+    if weighted:
+        torch.testing.assert_close(run(2), run(16))
+    else:
+        with pytest.raises(RuntimeError, match="weight="):
+            run(2)
+
+
 def test_a_mean_over_tokens_is_weighted_by_tokens():
     generator = torch.Generator().manual_seed(0)
     labels = torch.randint(5, (8, 6), generator=generator)
@@ -107,6 +133,18 @@ def test_another_loss_function_is_measured_before_it_is_split():
         pilot.step(fits_in(16, toy.loss_of(model)), toy.batch(0))
         whole = pairwise(model)(toy.batch(1)).detach()
         assert pilot.step(pairwise(model), toy.batch(1)) == whole
+
+
+def test_a_resume_does_not_split_a_mean_that_lacks_its_weight():
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss_fn, (x, y) = fits_in(16, toy.loss_of(model)), toy.batch(1)
+    with toy.wrap(model, optimizer) as pilot:
+        pilot.step(loss_fn, toy.batch(0))
+    y[20:] = -100
+    with pytest.raises(RuntimeError, match="weight="), toy.wrap(model, optimizer) as resumed:
+        resumed.load_state_dict(pilot.state_dict())
+        resumed.step(loss_fn, (x, y))
 
 
 def test_a_run_that_is_resumed_split_stays_split():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private, rng
+from autopilot._torch.tensors import tensors_in
 from autopilot.diagnostics.sandbox import copy_batch, loss_sandbox
 from autopilot.loop.oom.errors import free_memory, is_out_of_memory
 from autopilot.loop.oom.splitting import Weight, count_rows, shares_of, take_rows
@@ -72,7 +73,6 @@ Kind = Literal[
     "no_signal",  # the loss is zero or not finite, so this batch shows nothing
 ]
 
-_MOST_SAMPLES = 4  # of the batch's rows, each measured on its own
 _GRADIENT_ENTRIES = 1024  # compared for each parameter, so that no whole gradient is kept
 _ROUNDINGS = 8  # times the precision of the coarsest type in use
 _LEAST_TOLERANCE = 2e-4
@@ -112,6 +112,35 @@ def measure_additivity(
         size, with_gradients = (size + 1) // 2 if size > 2 else 2, size > 2
 
 
+def unevenness(batch: Any, rows: int) -> list[int]:
+    """By how much the rows of each tensor differ in what may be padding, by several signs of it.
+
+    Where they do not differ, a mean over tokens cannot be told from one over rows.
+    """
+    spreads: list[int] = []
+    for tensor in tensors_in(batch):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape[:1] != (rows,):
+            continue
+        flat = tensor.reshape(rows, tensor.numel() // rows)
+        is_index = flat.is_signed() and not (flat.is_floating_point() or flat.is_complex())
+        counts = torch.stack(
+            [
+                (flat == 0).count_nonzero(1),  # a mask
+                (flat < 0 if is_index else flat.isnan()).count_nonzero(1),  # an ignored target
+                _leading_run(flat != flat[:, :1]),  # any padding token, on either side
+                _leading_run((flat != flat[:, -1:]).flip(1)),
+                (flat != flat[:1]).any(1).long(),  # a length or a class
+            ]
+        )
+        spreads += (counts.amax(1) - counts.amin(1)).tolist()
+    return spreads
+
+
+def _leading_run(differs: Tensor) -> Tensor:
+    """For each row, how many entries come before the first that is true."""
+    return torch.nn.functional.pad(differs, (0, 1), value=True).byte().argmax(1)
+
+
 def _over_samples(
     objects: TrainingObjects,
     loss: SharedLoss,
@@ -125,7 +154,7 @@ def _over_samples(
     stride = -(-rows // size)
     run = partial(_run, objects, loss, with_gradients)
     found: set[Kind] = set()
-    for sample in (range(first, rows, stride) for first in range(min(stride, _MOST_SAMPLES))):
+    for sample in (range(first, rows, stride) for first in range(stride)):
         shared = _two_parts(batch, rows, sample, weight)
         if shared is None:
             continue

@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +12,13 @@ from torch import Tensor, nn
 from autopilot._torch.tensors import tensors_in
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
-from autopilot.loop.oom.additivity import Additivity, Kind, SharedLoss, measure_additivity
+from autopilot.loop.oom.additivity import (
+    Additivity,
+    Kind,
+    SharedLoss,
+    measure_additivity,
+    unevenness,
+)
 from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
 from autopilot.loop.oom.splitting import (
     Piece,
@@ -114,11 +121,14 @@ _REASONS: dict[Kind, str] = {
 
 
 class SplitPlanner:
-    """Measures each loss function, in each mode of the model, on the first batch to be split."""
+    """Measures each loss function, in each mode of the model, on the first batch to be split.
+
+    It measures again on a batch whose rows are over twice as uneven as in any measured before.
+    """
 
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects, self._warn = objects, warn
-        self._measured: dict[Hashable, Additivity] = {}
+        self._measured: dict[Hashable, tuple[Additivity, list[int]]] = {}
         self._began_split = True  # until a batch comes with no limit on its rows
 
     def obstacle(self, batch: Any, loss: SharedLoss, weight: Weight, most: int) -> str | None:
@@ -138,7 +148,7 @@ class SplitPlanner:
             return [Piece(batch, rows, 1.0)]
         found = self._measure(batch, loss, weight, most)
         if not found.adds_up:
-            if not self._began_split:
+            if not self._began_split or found.kind == "other_mean":  # which `weight` mends
                 return [Piece(batch, rows, 1.0)]
             self._warn(  # the whole batch is known not to fit, and the run has trained this way
                 "this run was resumed with its batches split, and stays so, although their loss "
@@ -158,10 +168,14 @@ class SplitPlanner:
         split_tensors = sum(tensor.shape[:1] == (rows,) for tensor in tensors_in(batch))
         modes = bytes(module.training for module in self._objects.model.modules())
         key = _code_of(loss), _code_of(weight), split_tensors, modes
-        found = self._measured.get(key)
-        if found is None or found.kind == "no_signal":
-            found = measure_additivity(self._objects, loss, batch, most, weight)
-            self._measured[key] = found
+        found, covered = self._measured.get(key, (Additivity("no_signal"), []))
+        spreads = list(zip_longest(unevenness(batch, rows or 1), covered, fillvalue=0))
+        is_new = any(now > 2 * before for now, before in spreads)
+        if found.kind == "no_signal" or (found.adds_up and is_new):
+            again = measure_additivity(self._objects, loss, batch, most, weight)
+            if again.kind != "no_signal":  # a bad batch takes nothing from what is known
+                found = again
+                self._measured[key] = found, list(map(max, spreads))
         return found
 
 
