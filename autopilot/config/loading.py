@@ -38,7 +38,12 @@ _EARLY_STOPPING = (
     {"when": "overfitting", "if": {"improved": True, "others_gained": True}, "do": "stop"},
     {"when": "overfitting", "if": {"improved": True}, "do": ["restore_best", "stop"]},
 )
-_SKIP_BAD_BATCH = {"when": "nan", "if": {"lasting": False}, "do": "skip_step"}
+# A NaN that the weights cause is the result of the hyperparameters, and no bad batch.
+_SKIP_BAD_BATCH = {
+    "when": "nan",
+    "if": {"lasting": False, "blown_up": False, "weights_at_fault": False},
+    "do": "skip_step",
+}
 _LET_IT_DIVERGE = {"when": "nan", "do": "mute"}
 
 

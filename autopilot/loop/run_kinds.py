@@ -48,6 +48,7 @@ def in_trial() -> bool:
     return (
         "WANDB_SWEEP_ID" in os.environ
         or _in_hydra_multirun()
+        or _reports_to_ray_tune()
         or any(_module(frame).startswith(_TRIAL_RUNNERS) for frame in frames)
         or any(map(_fits_a_candidate, frames))
         or ("optuna" in sys.modules and _has_running_optuna_trial())
@@ -61,6 +62,17 @@ def _module(frame: FrameType) -> str:
 def _in_hydra_multirun() -> bool:
     hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
     return bool(hydra and hydra.initialized() and "num" in hydra.get().job)
+
+
+def _reports_to_ray_tune() -> bool:
+    """A Ray Train worker is another process than its trial, and knows only the run's callbacks."""
+    try:
+        reporter = sys.modules["ray.tune.integration.ray_train"].TuneReportCallback
+        worker = sys.modules["ray.train.v2._internal.execution.context"].get_train_context()
+        callbacks = worker.train_run_context.run_config.callbacks or ()
+    except (KeyError, AttributeError, RuntimeError):  # the last outside a worker
+        return False
+    return any(isinstance(callback, reporter) for callback in callbacks)
 
 
 def _fits_a_candidate(frame: FrameType) -> bool:

@@ -1,5 +1,8 @@
 """A trial of a hyperparameter search keeps the hyperparameters under test."""
 
+import sys
+from types import SimpleNamespace
+
 import optuna
 import pytest
 import torch
@@ -68,6 +71,37 @@ def test_a_trial_lasts_from_ask_to_tell():
     assert loss == 1e9 and pilot.decisions[-1].actions == ["mute"] and toy.verified(pilot)
     study.tell(trial, loss)
     assert not run_kinds.in_trial()
+
+
+def test_the_overflow_of_a_diverging_trial_is_not_taken_for_a_bad_batch(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "a1b2")
+    _, pilot = fit(RATES[-1])
+    assert [d.actions for d in pilot.decisions if d.detector == "nan"] == [["mute"]]
+
+
+def test_a_trial_whose_own_weights_cause_a_streak_of_nans_diverges(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "a1b2")
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    limit = model[4].weight.norm().item() * 1.5  # as where a logit overflows float16
+    model.register_forward_hook(
+        lambda _, args, out: out * (torch.nan if model[4].weight.norm() > limit else 1)
+    )
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(None, model, optimizer, 200)
+    assert model[4].weight.isnan().all() and toy.verified(pilot)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_ray_train_worker_is_a_trial_if_it_reports_to_tune(monkeypatch, tuned):
+    """Stands in for the two modules of Ray that a worker has loaded."""
+    reporter = type("TuneReportCallback", (), {})
+    run = SimpleNamespace(run_config=SimpleNamespace(callbacks=[reporter()] if tuned else None))
+    context = SimpleNamespace(get_train_context=lambda: SimpleNamespace(train_run_context=run))
+    monkeypatch.setitem(sys.modules, "ray.train.v2._internal.execution.context", context)
+    tune = SimpleNamespace(TuneReportCallback=reporter)
+    monkeypatch.setitem(sys.modules, "ray.tune.integration.ray_train", tune)
+    assert run_kinds.in_trial() == tuned
 
 
 def test_a_sweeps_trial_drops_a_bad_batch_and_obeys_its_own_policies(monkeypatch):

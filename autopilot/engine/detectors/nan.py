@@ -12,6 +12,7 @@ _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by
 # A run waits for good data for as long as it has trained, so it survives any one bad pass over
 # its data but the first. This covers the first, such as a PPO rollout of some hundred updates.
 _LEAST_WAIT = 1000
+_BLOWN_UP = 10  # times the loss at the start
 
 
 @register
@@ -30,6 +31,7 @@ class Nan(Detector):
     After 40 skips in a row, one update's passes run on the oldest snapshot. From then on
     `data_at_fault` is true if they were not finite either, and `weights_at_fault` if they were.
     `outlasted` is true once the streak is longer than the run before it, and than 1,000 steps.
+    `blown_up` is true if the last finite loss was ten times that at the start.
 
     In a recorded history it misses a NaN that the trainer logged as something else. If the history
     has no loss scale, a few non-finite gradient norms are taken for routine overflows.
@@ -50,6 +52,7 @@ class Nan(Detector):
         "data_at_fault",
         "weights_at_fault",
         "outlasted",
+        "blown_up",
         "lasting",
         "unprovoked",
         "overdriven",
@@ -104,6 +107,11 @@ class Nan(Detector):
         self.overflows += 1
         return self.overflows < 3 or seen.step - self.overflowing_since < _BLIND_OVERFLOW_STEPS
 
+    def _blown_up(self) -> bool:
+        losses = self.run.loss_stats
+        start = losses.opening if losses.opening > losses.start else losses.start
+        return not losses.signed and losses.latest > _BLOWN_UP * start
+
     def _report(self, seen: Observation, what: str, streak: int) -> Finding:
         damaged = seen.facts.get("damaged")
         data_at_fault = streak > 1 and self.snapshot_finite is False and not damaged
@@ -144,6 +152,7 @@ class Nan(Detector):
                 "data_at_fault": data_at_fault,
                 "weights_at_fault": streak > 1 and self.snapshot_finite is True,
                 "outlasted": streak > max(self.onset, _LEAST_WAIT) and not damaged,
+                "blown_up": self._blown_up(),
                 "overdriven": False,
                 "lasting": bool(damaged),
                 **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
