@@ -349,7 +349,8 @@ class Pilot:
             return
         updates, best_weights = self._updates, None
         may_save = not updates.hooks.mid_update and self._successor is None
-        updates.hooks.abandon()
+        if updates.hooks.mid_update:
+            updates.hooks.abandon()
         with InterruptHold():
             self._unhook()
             self._monitor.stop()

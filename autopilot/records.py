@@ -65,6 +65,7 @@ class Facts(TypedDict, total=False):
     outside_write: bool  # values that no script would write have appeared between two updates
     tracked_write: bool  # the script's writes, and not the updates, have moved the weights
     reason: str  # for a change: the user's words; absent where a write showed it
+    ended: bool  # for an aside: the run has ended normally while a trial was open
     # About running out of memory:
     rows: int | None
     phase: str

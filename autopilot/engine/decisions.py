@@ -216,10 +216,24 @@ class Decider:
     def _undo(self, before: BeforeTrial) -> None:
         state = self._state
         state.rewind_to(before.step, before.detectors)
+        state.progress.rollbacks_in_a_row = before.rollbacks
+        self._undo_overrides(before)
+
+    def _undo_overrides(self, before: BeforeTrial) -> None:
+        state = self._state
         before.overrides.micro_batch = state.overrides.micro_batch  # memory has not grown back
         before.overrides.configure_clip(state.config.clip_norm)  # a resume may lie in between
         state.overrides = before.overrides
-        state.progress.rollbacks_in_a_row = before.rollbacks
+
+    def _end_trial_at_change(self, seen: Observation) -> None:
+        """The script's weights stand, but a setting that was not shown to help does not."""
+        trial = self._state.outcomes.trial
+        if trial is None or trial.undo_only_if_worse:
+            return
+        for judged in self._state.outcomes.cut_trial_short():
+            if judged.undo and trial.before_trial:
+                self._undo_overrides(trial.before_trial)
+            self.record_outcomes([judged._replace(undo=False)], seen)
 
     def obey(self, seen: Observation) -> bool:
         """Decides on an operator's command. Returns whether the update in hand is to be skipped.
@@ -290,6 +304,7 @@ class Decider:
         if "reason" in seen.facts:
             self.start_again(seen, seen.facts["reason"] or "a change is expected")
         elif is_slight(seen.facts):
+            self._end_trial_at_change(seen)
             self._bar_rollbacks(seen)
         else:
             self.start_again(seen)
@@ -297,6 +312,7 @@ class Decider:
     def start_again(self, seen: Observation, reason: str = _WRITTEN) -> None:
         """From here on, nothing that came before says what is normal or best."""
         state = self._state
+        self._end_trial_at_change(seen)
         self.record_outcomes(state.outcomes.finish(), seen)
         state.outcomes.pending.clear()
         state.detectors.start_again()

@@ -82,6 +82,10 @@ class Engine:
         return self._state.investigation is not None
 
     @property
+    def has_open_trial(self) -> bool:
+        return self._state.outcomes.trial is not None
+
+    @property
     def wants_paired_test(self) -> bool:
         """Whether the next step's batches will be needed for one."""
         return self._state.investigation is not None and self._state.investigation.confirming
@@ -116,8 +120,12 @@ class Engine:
             if seen.kind == "failed":
                 decider.roll_back_further(seen)
                 return self._take_commands()
-        if state.progress.stop_reason is not None or seen.kind == "aside":
+        if state.progress.stop_reason is not None:
             return []
+        if seen.kind == "aside":
+            if "ended" in seen.facts:
+                decider.record_outcomes(state.outcomes.cut_trial_short(), seen)
+            return self._take_commands() if state.commands else []
         state.progress.latest_metrics.update(seen.metrics)
         if seen.kind == "step":
             self._observe_step(seen, skipped="steer" in seen.facts and decider.obey(seen))
@@ -171,6 +179,8 @@ class Engine:
             skipped = self._consult(seeing["sample"], seen)
         if state.outcomes.pending:
             self._decider.record_outcomes(state.outcomes.follow(seen, skipped), seen)
+            if seen.step == stats.setup.get("total_steps"):
+                self._decider.record_outcomes(state.outcomes.cut_trial_short(), seen)
         if state.investigation and progress.stop_reason is None:
             self._investigator.add_step(state.investigation, seen)
             return

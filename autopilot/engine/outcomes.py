@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autopilot.config.policy import Trial
-from autopilot.engine.baseline import LossStats, median, moments
+from autopilot.engine.baseline import WINDOW, LossStats, median, moments
 from autopilot.engine.overrides import Overrides
 from autopilot.engine.serialization import Stored
 from autopilot.engine.snapshot_index import DetectorMemory
@@ -163,6 +163,16 @@ class OutcomeTracker:
         judged = self._close(pending, verdict, message)
         failed = verdict == "worse" if pending.undo_only_if_worse else verdict != "recovered"
         return judged._replace(undo=failed and pending.before_trial is not None)
+
+    def cut_trial_short(self) -> list[Judged]:
+        """Judges a remedy for slow progress on what its trial has shown so far."""
+        trial = self.trial
+        if not (trial and trial.wants_progress and trial.steps):
+            return []
+        verdict, message = trial.verdict()
+        if verdict == "recovered" and len(trial.losses) < WINDOW and not trial.undo_only_if_worse:
+            verdict, message = "no_effect", f"{trial.steps} steps are too few to show a gain"
+        return [self.end_trial(trial, verdict, message)]
 
     def action_failed(self, decision: int, error: str) -> list[Judged]:
         failed = [pending for pending in self.pending if pending.decision == decision]

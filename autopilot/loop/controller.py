@@ -1,12 +1,14 @@
 """The link to the engine: hands it observations, and carries out what it decides."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
+from autopilot._torch.tensors import read_all
 from autopilot.config.loading import expects_a_clip
 from autopilot.distributed.layout import RankLayout
 from autopilot.engine.commands import (
@@ -218,6 +220,20 @@ class Controller:
         """Decides on an event that comes between two updates, such as a hang."""
         self.local_events += kind != "oom"  # the ranks agree on those beforehand
         return self.decide(Observation(kind, self.steps + 1, time.time(), {}, facts))
+
+    def settle_trial(self) -> None:
+        """At a normal end: undoes an open trial that has not helped.
+
+        Ranks may not close together, and weights that the script has loaded since must stand.
+        """
+        if not self.engine.has_open_trial or self.ranks.size > 1:
+            return
+        writes, step = self.changes.writes, self.steps + 1
+        if writes.check(step, read_all(writes.measure(step)), math.nan, math.nan):
+            return
+        self.decide(Observation("aside", self.steps, time.time(), {}, Facts(ended=True)))
+        if self.recorder.summary().restored_step is not None:
+            self.ending.undid_trial()
 
     def finish(self) -> None:
         """At the end of the run: records the outcomes that are still open."""

@@ -25,6 +25,10 @@ class Ending:
         self._recorder.set_status("gave_up" if gave_up else "stopped", reason)
         self._name = BEST if restored_best else LAST
 
+    def undid_trial(self) -> None:
+        """At close, when the script may already have saved the weights that were discarded."""
+        self._name = LAST
+
     def save_weights(self, together: bool) -> None:
         """After `stopped`, writes them once. `together` says that every rank is calling it."""
         name, self._name = self._name, None

@@ -66,6 +66,9 @@ def shut_down(
     with recorder.guarded("closing"), contextlib.suppress(SystemExit):
         _record_leftovers(updates, error, oom_advice)
     checkpointer.files.wait()
+    if may_save and _status(updates, error, signalled)[0] == "finished":
+        with recorder.guarded("judging the open trial"):  # a resume goes on with it instead
+            controller.settle_trial()
     best_weights = None
     with recorder.guarded("keeping the best weights"):  # the last validation is in by now
         best_weights = controller.ending.weights.best_state_dict()

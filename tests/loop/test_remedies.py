@@ -27,17 +27,20 @@ def test_a_clip_that_holds_the_run_back_is_raised(policies):
     assert max(toy.logged(pilot, "clip_norm").values()) < 2 and toy.verified(pilot)
 
 
-def regress(rate, clip, steps, scale=1.0, noise=0.0, heavy=1.0, **config):
+def regress(rate, clip, steps, scale=1.0, noise=0.0, heavy=1.0, planned=None, after=None):
     """Returns the error on clean targets. A small `heavy` gives the noise heavy tails."""
     model, generator = toy.network(), torch.Generator().manual_seed(0)
     optimizer = sgd(model, rate)
-    with toy.wrap(model, optimizer, clip_norm=clip, **config) as pilot:
-        for _ in range(steps):
+    config = toy.QUIET | {"clip_norm": clip}
+    with autopilot.wrap(model, optimizer, config=config, total_steps=planned) as pilot:
+        for step in range(1, steps + 1):
             x, top, bottom = (torch.randn(32, width, generator=generator) for width in (8, 3, 3))
             optimizer.zero_grad()
             y = scale * x[:, :3] + noise * top / (bottom.abs() + heavy)
             (model(x) - y).square().mean().backward()
             optimizer.step()
+            if after:
+                after(step, model, pilot)
     return (model(x) - scale * x[:, :3]).square().mean().item(), pilot
 
 
@@ -47,6 +50,51 @@ def test_a_clip_that_is_tight_on_purpose_is_put_back(rate, clip, heavy):
     error, pilot = regress(rate, clip, 500, noise=3.0, heavy=heavy)
     assert [(d.actions, d.outcome) for d in pilot.decisions] == [(["scale_clip_norm"], "no_effect")]
     assert toy.logged(pilot, "clip_norm")[500] == clip and error < 0.2 and toy.verified(pilot)
+
+
+ON_PURPOSE = {"rate": 1.0, "clip": 0.01, "noise": 3.0}
+
+
+def into_the_trial(steps):
+    return regress(steps=200, **ON_PURPOSE)[1].decisions[0].step + steps
+
+
+@pytest.mark.parametrize("steps", [2, 60])
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_trial_that_the_end_cuts_short_is_undone(steps, planned):
+    last, held = into_the_trial(steps), {}
+    _, pilot = regress(
+        steps=last,
+        planned=last if planned else None,
+        after=lambda step, model, _: held.update({step: toy.weights(model), "model": model}),
+        **ON_PURPOSE,
+    )
+    before = held[last - steps - 1]
+    assert toy.same(toy.weights(held["model"]), before) and toy.verified(pilot)
+    assert pilot.summary().restored_step == last - steps - 1
+    # The script may have saved its model before it closed the pilot.
+    assert toy.same(held[last] if planned else torch.load(pilot.run_dir / "last.pt"), before)
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_trial_that_has_helped_by_the_end_stands(planned):
+    last = regress(0.1, 1e-4, 200)[1].decisions[0].step + 60
+    error, pilot = regress(0.1, 1e-4, last, planned=last if planned else None)
+    assert [d.outcome for d in pilot.decisions] == ["recovered"] and error < 0.1
+
+
+@pytest.mark.parametrize("further", [0, 5])
+def test_weights_that_the_script_loads_in_a_trial_stand_and_its_clip_comes_back(further):
+    loaded_at, other, held = into_the_trial(30), toy.weights(toy.network(1)), {}
+
+    def load(step, model, pilot):
+        if step == loaded_at:
+            model.load_state_dict(other)
+            held["model"] = model
+
+    _, pilot = regress(steps=loaded_at + further, after=load, **ON_PURPOSE)
+    torch.testing.assert_close(toy.weights(held["model"]), other, rtol=0, atol=0.01 * further)
+    assert toy.verified(pilot)
 
 
 def test_the_trial_of_a_looser_clip_outlasts_a_slow_start():
