@@ -9,7 +9,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autopilot import journal
@@ -23,9 +22,8 @@ from autopilot.loop.oom.trainer_retry import TrainerMicroBatcher
 from autopilot.loop.resume import RunOptions
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
-from autopilot.state.host_memory import placed_like
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.train_state import follows_data
+from autopilot.state.train_state import load_state, read_state
 
 RunDir = str | os.PathLike[str] | None
 # From `autopilot run`, a context around the opening of a fit. It is given the callback, the
@@ -187,19 +185,11 @@ def _run_id(folder: Path) -> str | None:
 
 def read_states(objects: Mapping[str, Any] | None) -> dict[str, Any]:
     """The state of the objects of `AutopilotCallback(state=...)`, for a trainer's checkpoint."""
-    return {
-        name: item.get_state() if isinstance(item, torch.Generator) else item.state_dict()
-        for name, item in (objects or {}).items()
-    }
+    return {name: read_state(item) for name, item in (objects or {}).items()}
 
 
 def load_states(objects: Mapping[str, Any] | None, saved: Mapping[str, Any]) -> None:
     """An object that the checkpoint has nothing for is left as it is."""
     for name, item in (objects or {}).items():
-        if name not in saved:
-            continue
-        if isinstance(item, torch.Generator):
-            item.set_state(saved[name].cpu())
-        else:
-            live = None if follows_data(item) else item.state_dict()
-            item.load_state_dict(placed_like(live, saved[name]))
+        if name in saved:
+            load_state(item, saved[name])

@@ -26,7 +26,7 @@ from autopilot.state.host_memory import host_copy, placed_like
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file
 from autopilot.state.snapshots import SnapshotManager
-from autopilot.state.train_state import Tree, follows_data
+from autopilot.state.train_state import Tree, follows_data, load_state
 
 OTHER_OPTIMIZERS = "other_optimizers"
 
@@ -187,11 +187,8 @@ class CheckpointLoader:
         for name, item in self._objects.state.items():
             if name not in states:
                 self._warn(f"the checkpoint has nothing for state['{name}'], so it starts afresh")
-            elif isinstance(item, torch.Generator):
-                item.set_state(states[name])
             else:
-                live = None if follows_data(item) else item.state_dict()
-                item.load_state_dict(placed_like(live, states[name]))
+                load_state(item, states[name])
 
 
 def describe_layout(objects: TrainingObjects) -> dict[str, Any]:

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from autopilot._torch import private, rng
 from autopilot._torch.tensors import is_wrapper_subclass, tensors_in
 from autopilot._torch.wrappers import reshard
@@ -30,7 +28,7 @@ from autopilot.state.host_memory import HostBuffer, bytes_needed, host_copy
 from autopilot.state.serialization import Fingerprints, fingerprint, pack, save_file
 from autopilot.state.snapshot_store import CheckpointedTensors
 from autopilot.state.snapshots import SnapshotManager
-from autopilot.state.train_state import Tree, follows_data
+from autopilot.state.train_state import Tree, follows_data, read_state
 
 _THREAD_NAME = "autopilot-checkpoint"
 # Snapshots up to this size are stored too, so that a resumed run rolls back the same way.
@@ -181,9 +179,8 @@ class CheckpointWriter:
         states = {}
         for name, item in self._objects.state.items():
             if follows_data(item) == of_data:
-                read = item.get_state if isinstance(item, torch.Generator) else item.state_dict
                 try:
-                    state = read()
+                    state = read_state(item)
                     pack(state)
                     states[name] = state
                 except Exception as error:  # one rank that raised would leave the others waiting

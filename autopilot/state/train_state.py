@@ -46,6 +46,20 @@ def follows_data(item: Any) -> bool:
     return data or hasattr(item, "last_epoch")
 
 
+def read_state(item: Any) -> Any:
+    """The state of a `state` object, for a checkpoint."""
+    return item.get_state() if isinstance(item, torch.Generator) else item.state_dict()
+
+
+def load_state(item: Any, state: Any) -> None:
+    """Gives a `state` object what `read_state` returned, on the devices where it is now."""
+    if isinstance(item, torch.Generator):
+        item.set_state(state.cpu())
+    else:
+        live = None if follows_data(item) else item.state_dict()
+        item.load_state_dict(placed_like(live, state))
+
+
 class TrainState:
     """The weights, buffers, optimizer state, loss scale and `state` objects of a run.
 
