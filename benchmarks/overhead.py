@@ -262,10 +262,13 @@ def measure(
             with owning(threads, processes):
                 step = make_step(name, copy.deepcopy(model), loss_of, stack)
                 arms[name] = Arm(step, threads, processes)
-                arms[name].take_turn(range(warm_up))
-            if name.endswith(("+mlflow", "+wandb")):
-                with owning(threads, processes):
-                    arms[name].wait_until_quiet()
+                arms[name].take_turn(range(warm_up // 2))
+        # An arm takes the later ones' tensors for a new copy of its model, and searches for it.
+        for name, arm in arms.items():
+            with owning(arm.threads, arm.processes):
+                arm.take_turn(range(warm_up // 2, warm_up))
+                if name.endswith(("+mlflow", "+wandb")):
+                    arm.wait_until_quiet()
         before = {name: arm.background_seconds() for name, arm in arms.items()}
         for number in range(rounds or usual_rounds):
             yield

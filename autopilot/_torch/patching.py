@@ -150,6 +150,10 @@ CLIP_WITH_NORM = _patch_of("torch.nn.utils", "clip_grads_with_norm_", _NO_CLIP)
 CLIP_BY_VALUE = _patch_of("torch.nn.utils", "clip_grad_value_", _NO_CLIP)
 FOREACH_NORM = _patch_of("torch", "_foreach_norm", None)  # it saves a walk over the gradients
 
+_NO_WRITES = "a rollback may undo what the script writes to the weights through it"
+TENSOR_DATA = _patch_of("torch.Tensor", "data", _NO_WRITES)
+TENSOR_NUMPY = _patch_of("torch.Tensor", "numpy", _NO_WRITES)
+
 JOIN_EXIT = _patch_of(
     "torch.distributed.algorithms.Join",
     "__exit__",

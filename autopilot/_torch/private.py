@@ -40,6 +40,29 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 
+# `tensor.data`, for autopilot's own writes, which must not be taken for the script's.
+unwatched_data: Callable[[Tensor], Tensor] = vars(torch._C.TensorBase)["data"].__get__
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same number for a plain tensor and its aliases. 0 for one with no memory of its own."""
+    try:
+        return torch._C._storage_address(tensor) if type(tensor) in PLAIN_TYPES else 0  # type: ignore[attr-defined]
+    except RuntimeError:  # it is sparse, or inside vmap
+        return 0
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors have this one's memory, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Whether a view, or anything else outside Python, refers to this very tensor."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
 def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor")
 

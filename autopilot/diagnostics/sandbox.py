@@ -173,7 +173,7 @@ def preserve_values(tensors: Iterable[Tensor], undo: ExitStack) -> None:
     """Copies `tensors` to host memory, and registers callbacks on `undo` that restore them."""
     for tensor in tensors:
         if not tensor.is_meta:
-            undo.callback(_put_back, tensor, tensor.data, _host_copy(tensor))
+            undo.callback(_put_back, tensor, private.unwatched_data(tensor), _host_copy(tensor))
 
 
 @contextmanager
@@ -183,7 +183,7 @@ def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
     Few passes write to a weight (a momentum encoder's or a codebook's does), and a copy of them
     all may not fit in memory.
     """
-    held = [(tensor, tensor.data) for tensor in tensors if _storage(tensor) is not None]
+    held = [(t, private.unwatched_data(t)) for t in tensors if _storage(t) is not None]
     if not held:
         yield
         return

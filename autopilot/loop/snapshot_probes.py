@@ -109,8 +109,8 @@ def snapshot_swapped_in(
 ) -> Iterator[None]:
     """Meanwhile today's weights wait in a copy, within the snapshots' budgets."""
     store.cancel_copy()
-    # Through `.data`, so that no version counter moves.
-    live = {name: weight.data for name, weight in weights.items() if name in snapshot}
+    # So that no version counter moves.
+    live = {name: private.unwatched_data(w) for name, w in weights.items() if name in snapshot}
     with store.temporary_copy(live) as own:
         try:
             _write(live, snapshot)

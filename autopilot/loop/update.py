@@ -119,6 +119,7 @@ class UpdatePath:
         self.hooks.remove()
         for optimizer in members_of(self.objects.optimizer):
             _guards.pop(optimizer, None)
+        self.changes.writes.close()
         for part in (self.meter, self.checks, self._nan_probe, self.controller.diagnoses):
             part.close()
         if self._turns is not None:
@@ -157,7 +158,11 @@ class UpdatePath:
             self._nan_probe.swap_out()
         if step == self._first_step:
             self._before_first_update(step)
-        candidate = None if self.following else self.snapshots.candidate(step)
+        snapshots, candidate = self.snapshots, None
+        if not self.following:
+            snapshots.step = step
+            if step >= snapshots.schedule.due_at or step >= snapshots.averages.watch_at:
+                candidate = snapshots.candidate(step)
         checking = (
             step >= self.checks.due
             and not self.following
@@ -168,7 +173,7 @@ class UpdatePath:
             if self.following:
                 reading = StepMetrics({}, joined=1.0)
             else:
-                reading = meter.read(step, scale, scaled, candidate, writes.measure(step))
+                reading = meter.read(step, scale, scaled, candidate, writes.measure())
                 rate, norm = reading.numbers["lr"], reading.numbers["grad_norm"]
                 if written := writes.check(step, reading.weight_moves, rate, norm):
                     reading.facts["written"] = written

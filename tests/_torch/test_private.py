@@ -70,6 +70,18 @@ def test_version_counts_tracked_writes_only():
     assert private.version(tensor) > before
 
 
+def test_aliases_share_a_storage_and_are_counted():
+    weight = nn.Parameter(torch.zeros(4))
+    assert private.storage_users(weight) == 1
+    alias = private.unwatched_data(weight)
+    assert private.storage_users(weight) == 2 and not alias.requires_grad
+    assert private.storage_of(alias) == private.storage_of(weight) != private.storage_of(alias + 1)
+    assert private.storage_of(torch.eye(2).to_sparse()) == 0
+    assert not private.has_views(alias)
+    view = alias[1:]
+    assert private.has_views(alias) and not private.has_views(view)
+
+
 def test_a_dtensors_local_shard_shares_its_memory(world):
     plain = torch.zeros(4)
     spread = distribute_tensor(torch.zeros(4), init_device_mesh("cpu", (1,)), [Shard(0)])

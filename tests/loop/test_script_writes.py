@@ -1,5 +1,6 @@
 """What the script writes to the weights stands. Corrupted memory and damaging updates do not."""
 
+import gc
 import math
 import struct
 
@@ -10,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
 from autopilot import journal
+from autopilot._torch import aliases
 from autopilot.records import Observation
-from autopilot.state import script_writes
 from tests import toy
 
 EVENT = 90
@@ -78,6 +79,7 @@ WRITES = {
     "a mask": lambda model: prune.l1_unstructured(model[4], "weight", 0.9),
     "a forbidden class": lambda model: model[4].bias.data[2].fill_(-1e4),
     "huge and tracked": huge_and_tracked,
+    "huge through data": lambda model: model[4].bias.data[2].fill_(-1e9),
 }
 
 
@@ -210,7 +212,7 @@ def test_weights_that_are_swapped_out_and_back_are_not_written(exact):
             weight.data.add_(other)
             weight.data.copy_(kept) if exact else weight.data.sub_(other)
 
-    assert changes(run(at([30, 60], swap), steps=70)[0]) == []
+    assert changes(run(at([30, 60, 90], swap), steps=95)[0]) == []
 
 
 def wide_network():
@@ -225,19 +227,98 @@ def one_tracked_weight(model):
         model[2].weight[3, 5] = 0.5
 
 
+def assign_one_weight(model):
+    changed = model[2].weight.detach().clone()
+    changed[3, 5] = 0.9
+    model[2].weight.data = changed
+
+
+def broadcast(model):
+    """Writes as a collective or a custom kernel does."""
+    for weight in model.parameters():
+        toy.corrupt(weight, (weight.detach() / 2).numpy().tobytes())
+
+
+def flat_vector(weight):
+    vector = parameters_to_vector([weight]).detach()
+    vector_to_parameters(vector, [weight])
+    return vector.view_as(weight)
+
+
 WIDE_WRITES = {
     "a row": lambda model: model[2].weight.data[89].zero_(),
     "a column": lambda model: model[2].weight.data[:, 7].neg_(),
     "pruning": keep_the_largest,
     "one tracked weight": one_tracked_weight,
+    "one weight": lambda model: model[2].weight.data[3, 5].fill_(0.9),
+    "one in a state dict": lambda model: model.state_dict()["2.weight"].data[3, 5].fill_(0.9),
+    "one through numpy": lambda model: model[2].weight.detach().numpy()[3, 5:6].fill(0.9),
+    "one by assignment": assign_one_weight,
+    "one under inference mode": torch.inference_mode()(lambda m: m[2].weight.data[3, 5].fill_(1)),
+    "all, past every counter": broadcast,
+    "a mask": lambda model: prune.l1_unstructured(model[2], "weight", 3),
 }
 
 
-@pytest.mark.parametrize("kept_bytes", [0, math.inf])
+@pytest.mark.parametrize("step", [8, 70])
 @pytest.mark.parametrize("name", WIDE_WRITES)
-def test_no_rollback_undoes_a_write_to_a_part_of_a_large_tensor(name, kept_bytes, monkeypatch):
-    monkeypatch.setattr(script_writes, "_KEPT_BYTES", kept_bytes)
-    assert toy.same(*rolled_back_after({8: WIDE_WRITES[name]}, wide_network()))
+def test_no_rollback_undoes_a_write_to_a_part_of_a_large_tensor(name, step):
+    assert toy.same(*rolled_back_after({step: WIDE_WRITES[name]}, wide_network()))
+
+
+ALIASES = {
+    "data": lambda weight: weight.data,
+    "a view of data": lambda weight: weight.data[2:],
+    "numpy": lambda weight: weight.detach().numpy()[2:],
+    "a flat vector": flat_vector,
+}
+
+
+@pytest.mark.parametrize("taken", [0, 45])
+@pytest.mark.parametrize("name", ALIASES)
+def test_no_rollback_undoes_a_write_to_one_weight_through_an_old_alias(name, taken):
+    model, held = wide_network(), []
+
+    def take(model):
+        held.append(ALIASES[name](model[2].weight))
+
+    def write(model):
+        held[0][3, 5] = 0.9
+
+    if not taken:
+        take(model)
+    assert toy.same(*rolled_back_after({taken: take, 70: write}, model))
+
+
+def test_reading_through_aliases_is_no_write():
+    def read(model):
+        for weight in model.parameters():
+            assert weight.data.norm() > 0 and weight.detach().numpy().any()
+
+    assert changes(run(at(range(70), read), steps=70, model=wide_network())[0]) == []
+
+
+def test_a_buffer_that_comes_late_is_no_write():
+    script = at([60], lambda model: model.register_buffer("cache", torch.ones(3)))
+    assert changes(run(script, steps=65)[0]) == []
+
+
+def test_tensors_are_as_torch_made_them_after_the_run():
+    with toy.wrap(model := toy.network(), optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+        toy.train(None, model, optimizer, 2)
+        assert torch.Tensor.data is torch._C.TensorBase.data  # which `__torch_function__` gets
+        doubled = torch.compile(lambda: 2 * model[0].bias.data, backend="eager", fullgraph=True)
+        assert torch.equal(doubled(), 2 * model[0].bias)
+    gc.collect()
+    assert ("data" in vars(torch.Tensor)) == bool(aliases._watchers)
+
+
+def test_corruption_of_an_ordinary_size_is_undone():
+    def corrupt(model):
+        toy.corrupt(model[4].weight, struct.pack("48f", *[30.0, -30.0, 9.0] * 16))
+
+    pilot, model = run(at([EVENT], corrupt))
+    assert restored(pilot)[0] < EVENT and model[4].weight.abs().max() < 5
 
 
 def test_corruption_outside_the_sample_is_not_taken_for_a_part_of_a_write():
@@ -266,8 +347,7 @@ def test_a_weight_that_is_minus_infinity_by_design_is_no_write():
     assert changes(pilot) == [19]
 
 
-def test_a_large_model_can_be_offloaded_between_updates(monkeypatch):
-    monkeypatch.setattr(script_writes, "_KEPT_BYTES", 0)
+def test_a_large_model_can_be_offloaded_between_updates():
     freed = []
 
     def offload(model):

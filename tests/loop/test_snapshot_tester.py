@@ -159,7 +159,7 @@ def test_a_loss_that_cannot_be_evaluated_leaves_the_gradient_test():
         (snapshot_probes, "compare"),
         (weight_changes, "_sample"),
         (script_writes.WeightSample, "take"),
-        (script_writes, "_distances"),
+        (script_writes, "distances"),
     ],
 )
 def test_an_error_in_a_measurement_is_only_a_warning(owner, name, monkeypatch):
