@@ -229,7 +229,7 @@ class Controller:
         if not self.engine.has_open_trial or self.ranks.size > 1:
             return
         writes, step = self.changes.writes, self.steps + 1
-        if writes.check(step, read_all(writes.measure(step)), math.nan, math.nan):
+        if writes.check(step, read_all(writes.measure()), math.nan, math.nan):
             return
         self.decide(Observation("aside", self.steps, time.time(), {}, Facts(ended=True)))
         if self.recorder.summary().restored_step is not None:

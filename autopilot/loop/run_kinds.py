@@ -10,7 +10,7 @@ from typing import Any
 from autopilot.config.loading import RunKind
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError, TrainingStopped
-from autopilot.mistakes.lookup import live_instances
+from autopilot.state.live_objects import live_instances
 from autopilot.state.objects import TrainingObjects
 
 OPACUS = "opacus"  # no run is private before this module is imported

@@ -1,13 +1,9 @@
-"""Finds what the checks need to name a mistake: the user's line, and objects we were not given."""
+"""Finds the line of the user's script that a mistake is on."""
 
-import gc
 import inspect
 import os
 import sysconfig
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # Packages that only pass the user's call on to torch.
 _GO_BETWEENS = frozenset({"autopilot", "torch", "accelerate", "contextlib"})
@@ -27,12 +23,3 @@ def source_line(file: str, line: int) -> str | None:
     if file.startswith(_INSTALLED):
         return None
     return f"{file.removeprefix(f'{Path.cwd()}{os.sep}')}:{line}"
-
-
-def live_instances(kind: type[T]) -> list[T]:
-    """Every object of this class in the process. It takes tens of milliseconds, so ask rarely."""
-    kinds, pending = set(), [kind]
-    while pending:
-        kinds.add(subclass := pending.pop())
-        pending += subclass.__subclasses__()
-    return [item for item in gc.get_objects() if type(item) in kinds]

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from autopilot._torch import private
 from autopilot._torch.tensors import is_wrapper_subclass, same_form, tensors_in
 from autopilot._torch.wrappers import parameters_of, plain_name
-from autopilot.mistakes.lookup import live_instances
 from autopilot.state.host_memory import MAPPED_TENSORS
+from autopilot.state.live_objects import live_instances
 from autopilot.state.objects import TrainingObjects
 
 _LEAST_SHARE = 0.1  # of the trained weights, for a part of the model whose copy is looked for

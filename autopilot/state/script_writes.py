@@ -161,12 +161,15 @@ class ScriptWrites:
             return None
         try:
             marks, self._versions = self._versions, [*map(private.version, sample.optimized)]
-            tracked = self._aliases.written() if self._aliases.any_taken else set()
+            tracked: set[int] = set()
+            changed: set[int] = set()
+            if self._aliases.any_taken:
+                tracked, changed = self._aliases.written(), self._aliases.changed()
             if marks != self._versions:
                 counters = zip(sample.optimized, marks, self._versions, strict=True)
                 tracked |= {id(p) for p, then, now in counters if then != now}
-            self.found_write, facts = bool(tracked), None
-            if tracked or len(measured) > 1 or any(measured):
+            self.found_write, facts = bool(tracked or changed), None
+            if self.found_write or len(measured) > 1 or any(measured):
                 if len(measured) < 2:
                     measured = read_all(distances(self._marked, self._earlier, self._now))
                 update, size = measured
@@ -174,7 +177,8 @@ class ScriptWrites:
                 self._updates.extend([update] * (WINDOW if self._quiet else 1))
                 self._writes.append(0.0)
                 self.found_write |= bool(size)
-                facts = self._judge(step, sample, size, tracked) if self.found_write else None
+                if self.found_write:
+                    facts = self._judge(step, sample, size, tracked, changed)
             if self.found_write or not self._quiet or rate * norm > self._longest:
                 self._plan_samples(step, sample, rate * norm)
             return facts
@@ -221,16 +225,17 @@ class ScriptWrites:
         self._recurring_sizes.extend([math.inf, math.inf])
 
     def _judge(
-        self, step: int, sample: WeightSample, size: float, tracked: set[int]
+        self, step: int, sample: WeightSample, size: float, tracked: set[int], changed: set[int]
     ) -> Facts | None:
-        """`tracked` has the ids of the parameters that are known to have been written."""
+        """The sets have the ids of parameters: `tracked` where a version counter has moved."""
         if not self.are_recurring(step):
             self._recurring_sizes.clear()
-        if not self._recurring_sizes and self._swapped_back(sample, size, tracked):
+        unmoved = changed and not size  # outside the sample, and not put back
+        if not (self._recurring_sizes or unmoved) and self._swapped_back(sample, size, tracked):
             return None
         routine = self._is_routine(size)
         if size > _LEAST_WILD or not routine:
-            # A tracked write is the script's, unless recurring ones may hide another behind them.
+            # A version counter proves a write to be the script's, unless recurring ones move it.
             wild = sample.grown_wildly(self._marked)
             if wild if self._recurring_sizes else wild - tracked:
                 self._corrupted_until = step + WINDOW

@@ -21,7 +21,7 @@ class WeightAliases:
     """Watches the aliases of some tensors. A script that takes none pays nothing."""
 
     def __init__(self, weights: list[Tensor]) -> None:
-        self.any_taken = False  # if so, `mark` and `written` have something to do
+        self.any_taken = False  # if so, the methods below have something to do
         self._by_id = {id(weight): weight for weight in weights}
         self._by_storage: dict[int, list[Tensor]] = {}
         self._taken: list[tuple[Tensor, int, list[Tensor]]] = []  # alias, its version, its weights
@@ -64,14 +64,19 @@ class WeightAliases:
         self.any_taken = bool(self._taken or self._fingerprints)
 
     def written(self) -> set[int]:
-        """The ids of the weights that were written since the last `mark` or call."""
+        """The ids of the weights written through `.data` since the last `mark` or call."""
         self._review()
         written, self._written = self._written, set()
+        return written
+
+    def changed(self) -> set[int]:
+        """The same for those that share their memory in another way, whatever has changed it."""
+        changed = set()
         for key, then in list(self._fingerprints.items()):
             now = self._fingerprints[key] = _fingerprint(self._by_id[key])
             if then is not None and now is not None and not torch.equal(then, now.to(then)):
-                written.add(key)
-        return written
+                changed.add(key)
+        return changed
 
     def _weights_behind(self, tensor: Tensor) -> list[Tensor]:
         """The tensor itself, or those whose memory it has, as an entry of a state dict does."""

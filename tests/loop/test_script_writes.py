@@ -186,7 +186,11 @@ def garbage(model):
     toy.corrupt(model[4].weight, struct.pack("4f", 3e11, -7e-20, -2e9, 5.0), offset=40)
 
 
-@pytest.mark.parametrize("corruption", [flip_the_top_bit, garbage])
+def flip_through_numpy(model):
+    model[4].weight.detach().numpy().view("int32")[0, 0] ^= 1 << 30
+
+
+@pytest.mark.parametrize("corruption", [flip_the_top_bit, garbage, flip_through_numpy])
 @pytest.mark.parametrize("habit", [False, True])
 def test_corrupted_memory_is_undone(corruption, habit):
     def script(model, optimizer):

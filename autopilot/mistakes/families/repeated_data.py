@@ -31,7 +31,8 @@ from autopilot.mistakes.lazy import (
     tensors,
     torch,
 )
-from autopilot.mistakes.lookup import live_instances, source_line
+from autopilot.mistakes.lookup import source_line
+from autopilot.state.live_objects import live_instances
 
 _UPDATES = 16
 _MAX_TENSORS = 8

@@ -24,8 +24,8 @@ from autopilot.mistakes.lazy import (
     torch,
     wrappers,
 )
-from autopilot.mistakes.lookup import live_instances
 from autopilot.mistakes.sampling import is_dense, norms, spread
+from autopilot.state.live_objects import live_instances
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
