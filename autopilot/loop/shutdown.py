@@ -61,7 +61,7 @@ def shut_down(
         updates.ranks.publish_error(_in_words(error))
     if may_save and isinstance(error, TrainingStopped | None):
         with recorder.guarded("the last checkpoint"):
-            checkpointer.finish(lambda: updates.add_validation({}, on_all_ranks=True))
+            checkpointer.finish(lambda: _last_exchange(updates))
     signalled = checkpointer.sigterm.received
     with recorder.guarded("closing"), contextlib.suppress(SystemExit):
         _record_leftovers(updates, error, oom_advice)
@@ -74,15 +74,29 @@ def shut_down(
         best_weights = controller.ending.weights.best_state_dict()
     if may_save:
         controller.ending.save_at_close(stopped=controller.stop_reason is not None)
-    if may_save and isinstance(error, TrainingStopped | SystemExit | None):
-        with recorder.guarded("checking the final weights"):
-            state = updates.snapshots.train_state
-            model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
-            recorder.weights_finite = state.damage(model, healthy=True) is None
+    unchecked = recorder.weights_finite is None
+    if may_save and unchecked and isinstance(error, TrainingStopped | SystemExit | None):
+        _check_final_weights(updates)
     controller.finish()
     resources.release(*_status(updates, error, signalled))
     updates.ranks.close()
     return best_weights
+
+
+def _last_exchange(updates: UpdatePath) -> None:
+    """What the ranks tell each other at `close`, if they all come."""
+    updates.add_validation({}, on_all_ranks=True)
+    if updates.ranks.size > 1:
+        _check_final_weights(updates)
+        if False in updates.ranks.gather(updates.recorder.weights_finite):
+            updates.recorder.weights_finite = False
+
+
+def _check_final_weights(updates: UpdatePath) -> None:
+    with updates.recorder.guarded("checking the final weights"):
+        state = updates.snapshots.train_state
+        model = {"weights": state.view()["weights"], "buffers": state.buffers.live()}
+        updates.recorder.weights_finite = state.damage(model, healthy=True) is None
 
 
 def _record_leftovers(updates: UpdatePath, error: BaseException | None, oom_advice: str) -> None:

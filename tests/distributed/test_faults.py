@@ -274,3 +274,18 @@ def waiting():
 
 def test_a_hang_names_the_rank_and_validation_on_one_rank_is_none():
     assert cluster.run(2, waiting) == [0, 0]
+
+
+def ruined_at_the_end():
+    job = Job("fsdp", batch_norm=False)
+    with job.wrap("run") as pilot:
+        job.train(3)
+        if job.rank == 1:
+            local(job.plain[0].weight.data)[0, 0] = torch.nan
+    if job.rank == 0:
+        assert launch.ending("run").weights_finite is False
+        assert pilot.summary().verdict.level == "bad"
+
+
+def test_the_verdict_sees_final_weights_that_are_not_finite_on_another_rank():
+    assert cluster.run(2, ruined_at_the_end) == [0, 0]
