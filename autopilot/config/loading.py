@@ -39,11 +39,10 @@ _EARLY_STOPPING = (
     {"when": "overfitting", "if": {"improved": True}, "do": ["restore_best", "stop"]},
 )
 # A NaN that the weights cause is the result of the hyperparameters, and no bad batch.
-_SKIP_BAD_BATCH = {
-    "when": "nan",
-    "if": {"lasting": False, "blown_up": False, "weights_at_fault": False},
-    "do": "skip_step",
-}
+_SKIP_ONLY_BAD_BATCHES = (
+    {"when": "nan", "if": {"blown_up": True}, "do": "mute"},
+    {"when": "nan", "if": {"lasting": False, "weights_at_fault": False}, "do": "skip_step"},
+)
 _LET_IT_DIVERGE = {"when": "nan", "do": "mute"}
 
 
@@ -178,7 +177,8 @@ def _preset(name: Literal[True, "cautious", "bold"] | RunKind) -> tuple[Policy, 
         case "cautious":
             return _alerts_and_remedies_for("nan", "oom")
         case "search":  # a dropped batch or a split one leaves every hyperparameter as it is
-            return (*_read(_SKIP_BAD_BATCH, _LET_IT_DIVERGE), *_alerts_and_remedies_for("oom"))
+            for_nan = _read(*_SKIP_ONLY_BAD_BATCHES, _LET_IT_DIVERGE)
+            return (*for_nan, *_alerts_and_remedies_for("oom"))
         case "private":  # whatever depends on the data is outside the privacy accounting
             return (*_read(_LET_IT_DIVERGE), *_alerts_and_remedies_for())
     return _read(*YamlFile(DEFAULTS_FILE).data["policies"])

@@ -31,7 +31,7 @@ class Nan(Detector):
     After 40 skips in a row, one update's passes run on the oldest snapshot. From then on
     `data_at_fault` is true if they were not finite either, and `weights_at_fault` if they were.
     `outlasted` is true once the streak is longer than the run before it, and than 1,000 steps.
-    `blown_up` is true if the last finite loss was ten times that at the start.
+    `blown_up` is given if the state is finite, and the last finite loss was ten times the first.
 
     In a recorded history it misses a NaN that the trainer logged as something else. If the history
     has no loss scale, a few non-finite gradient norms are taken for routine overflows.
@@ -152,7 +152,7 @@ class Nan(Detector):
                 "data_at_fault": data_at_fault,
                 "weights_at_fault": streak > 1 and self.snapshot_finite is True,
                 "outlasted": streak > max(self.onset, _LEAST_WAIT) and not damaged,
-                "blown_up": self._blown_up(),
+                **({"blown_up": True} if not damaged and self._blown_up() else {}),
                 "overdriven": False,
                 "lasting": bool(damaged),
                 **{key: seen.metrics[key] for key in ("loss", "grad_norm") if key in seen.metrics},
