@@ -240,6 +240,7 @@ class Controller:
         for command in self.engine.finish(self.steps, time.time()):
             self._carry_out(command, None)
         self.hyperparams.set_overrides(None)
+        self.changes.writes.close()
 
     def warn_of_missing_clip(self, loop_clip_norm: float | None) -> None:
         config = self.engine.config

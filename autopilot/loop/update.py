@@ -119,7 +119,6 @@ class UpdatePath:
         self.hooks.remove()
         for optimizer in members_of(self.objects.optimizer):
             _guards.pop(optimizer, None)
-        self.changes.writes.close()
         for part in (self.meter, self.checks, self._nan_probe, self.controller.diagnoses):
             part.close()
         if self._turns is not None:
@@ -158,11 +157,7 @@ class UpdatePath:
             self._nan_probe.swap_out()
         if step == self._first_step:
             self._before_first_update(step)
-        snapshots, candidate = self.snapshots, None
-        if not self.following:
-            snapshots.step = step
-            if step >= snapshots.schedule.due_at or step >= snapshots.averages.watch_at:
-                candidate = snapshots.candidate(step)
+        candidate = None if self.following else self.snapshots.candidate(step)
         checking = (
             step >= self.checks.due
             and not self.following

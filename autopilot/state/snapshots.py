@@ -65,7 +65,7 @@ class SnapshotManager:
         self._settings, self._on_new_weights = config.snapshots, on_new_weights
         actions = [action for policy in config.policies for action in policy.do]
         self._with_schedule = any(getattr(action, "rewind_schedule", False) for action in actions)
-        self.step = 0  # of the latest update to begin
+        self._step = 0  # of the latest update to begin
         self._versions_at_wrap: list[int] | None = None
         self._promised: list[int] = []  # a first snapshot that the first update will take
 
@@ -114,7 +114,8 @@ class SnapshotManager:
             self.store.put(step, {UNCHECKED: True})
 
     def candidate(self, step: int) -> Tree | None:
-        """References to the state before update `step`, where a snapshot is due."""
+        """Before each update: references to the state before `step`, where a snapshot is due."""
+        self._step = step
         if not self.rolls_back:
             return None
         rejected = self.train_state.tries_left and self.train_state.reject_used_placeholders()
@@ -122,7 +123,8 @@ class SnapshotManager:
             self.lost = self.steps
             self.store.retain(())
         due = step >= self.schedule.due_at
-        self.averages.watch(step, due)
+        if due or step >= self.averages.watch_at:
+            self.averages.watch(step, due)
         return self.train_state.view() if due else None
 
     def after_candidate(self, step: int, interval: int, listed: Collection[int]) -> None:
@@ -177,7 +179,7 @@ class SnapshotManager:
         ):
             self.store.drop(key)
             raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
-        was_damaged = key != "best" and self.averages.before_rollback(self.step)
+        was_damaged = key != "best" and self.averages.before_rollback(self._step)
         try:
             for problem in self.trial.put_back(saved):
                 self.warn(problem)
