@@ -70,22 +70,28 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
 
 
 @contextmanager
-def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
-    """A `sandbox` for a run's own loss function, in the middle of training.
+def call_sandbox(model: nn.Module) -> Iterator[ExitStack]:
+    """A `sandbox` for a call to a model, in the middle of training.
 
     It also restores the counters and metrics that modules keep, and autopilot's hooks hear
     nothing. It yields the stack that undoes all this.
     """
-    model = objects.outer
     with ExitStack() as undo:
         undo.enter_context(sandbox(model))
-        # Some of these may be outside the model.
-        undo.enter_context(objects.backend.without_gradients(objects.optimized()))
-        preserve_contents([*model.modules(), objects.state], undo)
+        preserve_contents(model.modules(), undo)
         hide_buffer_writes(model)
         undo.enter_context(forward_hooks.muted())
         undo.enter_context(loop_hooks.unheard())
         torch.clear_autocast_cache()
+        yield undo
+
+
+@contextmanager
+def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
+    """A `call_sandbox` for a run's own loss function, which may reach beyond the model."""
+    with call_sandbox(objects.outer) as undo:
+        undo.enter_context(objects.backend.without_gradients(objects.optimized()))
+        preserve_contents([objects.state], undo)
         yield undo
 
 

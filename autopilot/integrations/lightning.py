@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from autopilot._torch.batch_rows import Weight
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
@@ -23,7 +24,6 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.oom.splitting import Weight
 from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED

@@ -19,6 +19,7 @@ except ModuleNotFoundError as missing:
     raise
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from autopilot._torch.batch_rows import count_rows
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
@@ -34,7 +35,6 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.oom.splitting import count_rows
 from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
 from autopilot.state.objects import TrainingObjects

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from autopilot._torch.batch_rows import count_rows
 from autopilot._torch.wrappers import members_of
 from autopilot.distributed import ddp
-from autopilot.loop.oom.splitting import count_rows
 from autopilot.loop.update import UpdatePath
 from autopilot.state.data_position import length_of
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import rng
+from autopilot._torch.batch_rows import Piece, Weight, count_rows
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
 from autopilot.loop.oom.microbatch import LossFn, MicroBatchRunner, SplitPlanner
-from autopilot.loop.oom.splitting import Piece, Weight, count_rows
 from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
 from autopilot.loop.update import OomReport, UpdatePath
 from autopilot.signals import InterruptHold

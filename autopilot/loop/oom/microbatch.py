@@ -9,6 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopilot._torch.batch_rows import (
+    Piece,
+    Weight,
+    count_rows,
+    obstacle_to_splitting,
+    shares_of,
+    split,
+    unevenness,
+)
 from autopilot._torch.tensors import tensors_in
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
@@ -17,17 +26,8 @@ from autopilot.loop.oom.additivity import (
     Kind,
     SharedLoss,
     measure_additivity,
-    unevenness,
 )
 from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
-from autopilot.loop.oom.splitting import (
-    Piece,
-    Weight,
-    count_rows,
-    obstacle_to_splitting,
-    shares_of,
-    split,
-)
 from autopilot.state.objects import TrainingObjects
 
 LossFn = Callable[[Any], Tensor]

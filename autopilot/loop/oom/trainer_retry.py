@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private
+from autopilot._torch.batch_rows import Weight, count_rows
 from autopilot.loop.oom.additivity import SharedLoss
 from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
 from autopilot.loop.oom.microbatch import SplitPlanner
-from autopilot.loop.oom.splitting import Weight, count_rows
 from autopilot.loop.update import UpdatePath
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from autopilot._torch.tensors import children, is_named_tuple, rebuild
+from autopilot._torch.tensors import children, is_named_tuple, rebuild, tensors_in
 from autopilot.errors import AutopilotError
 
 _ARRAYS = (Tensor, np.ndarray)
@@ -165,3 +165,34 @@ def _slice(item: Any, rows: int, span: slice, top: bool = False) -> Any:
     if (fields := children(item)) is None:
         return item
     return rebuild(item, {key: _slice(field, rows, span) for key, field in fields.items()})
+
+
+def unevenness(batch: Any, rows: int) -> list[int]:
+    """By how much the rows of each tensor differ in what may be padding, by several signs of it.
+
+    Where they do not differ, a mean over tokens cannot be told from one over rows.
+    """
+    return [int(counts.max() - counts.min()) for counts in padding_signs(batch, rows)]
+
+
+def padding_signs(batch: Any, rows: int) -> Iterator[Tensor]:
+    """For each tensor and each sign of padding, a count for each row."""
+    for tensor in tensors_in(batch):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape[:1] != (rows,):
+            continue
+        flat = tensor.reshape(rows, tensor.numel() // rows)
+        is_index = flat.is_signed() and not (flat.is_floating_point() or flat.is_complex())
+        yield from torch.stack(
+            [
+                (flat == 0).count_nonzero(1),  # a mask
+                (flat < 0 if is_index else flat.isnan()).count_nonzero(1),  # an ignored target
+                _leading_run(flat != flat[:, :1]),  # any padding token, on either side
+                _leading_run((flat != flat[:, -1:]).flip(1)),
+                (flat != flat[:1]).any(1).long(),  # a length or a class
+            ]
+        ).cpu()
+
+
+def _leading_run(differs: Tensor) -> Tensor:
+    """For each row, how many entries come before the first that is true."""
+    return torch.nn.functional.pad(differs, (0, 1), value=True).byte().argmax(1)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from autopilot.loop.oom.splitting import count_rows, obstacle_to_splitting, split
+from autopilot._torch.batch_rows import count_rows, obstacle_to_splitting, split
 
 Pair = namedtuple("Pair", "x y")
 
