@@ -33,6 +33,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
+# One vector with the values of a list of tensors, in one call. A single one is not copied.
+flatten = torch._C._nn.flatten_dense_tensors
 # A counter that each in-place operation raises. A write through `.data` leaves it alone.
 version: Callable[[Tensor], int] = attrgetter("_version")
 

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from autopilot._torch.private import (
     PLAIN_TYPES,
+    flatten,
     foreach_norm,
     inner_tensors,
     local,
@@ -198,6 +199,23 @@ def extremes(tensor: Tensor) -> Tensor:
     return ends if len(ends) == 2 else torch.stack(ends.aminmax())
 
 
+_TINY = 1024  # elements; on a CPU, a call for a smaller tensor costs more than a copy of it
+_JOINED = 1024  # tensors in one copy, which is then smaller than a chunk
+
+
+def are_tiny(tensors: Sequence[Tensor]) -> bool:
+    """Whether these tensors of one device and dtype are quicker measured by `joined_norms`."""
+    on_cpu = tensors[0].is_cpu and tensors[0].element_size() >= 4  # 16 bits would round the sum
+    sizes = list(map(Tensor.numel, tensors)) if on_cpu else [CHUNK_ELEMENTS]
+    return sum(sizes) <= _TINY * len(sizes) and max(sizes) <= CHUNK_ELEMENTS
+
+
+def joined_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """A few norms whose squares add up to the square of the whole."""
+    starts = range(0, len(tensors), _JOINED)
+    return [torch.linalg.vector_norm(flatten(tensors[at : at + _JOINED])) for at in starts]
+
+
 def total_norm(tensors: list[Tensor], copies: list[int] | None = None) -> Tensor:
     """The norm over any mix of devices and dtypes. Each square is divided by its `copies`."""
     groups: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
@@ -206,7 +224,8 @@ def total_norm(tensors: list[Tensor], copies: list[int] | None = None) -> Tensor
     norms = []
     for (_, dtype, count), group in groups.items():
         wide = torch.float32 if dtype == torch.float16 else None  # its norm overflows easily
-        each = torch.stack(foreach_norm(group, 2, dtype=wide)).to(tensors[0].device)
+        parts = joined_norms(group) if are_tiny(group) else foreach_norm(group, 2, dtype=wide)
+        each = torch.stack(parts).to(tensors[0].device)
         norms.append(each if count == 1 else each / math.sqrt(count))
     norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
     return norm

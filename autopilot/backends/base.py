@@ -45,6 +45,10 @@ class Gradients(ABC):
     def norms(self) -> list[Tensor]:
         """Norms, on the device, whose squares add up to the square of this rank's part."""
 
+    def partial_norms(self) -> list[Tensor]:
+        """As `norms`, where it does not matter which gradients each one covers."""
+        return self.norms()
+
     @abstractmethod
     def exact_norm(self, measured: float) -> float:
         """The norm of finite gradients whose squares overflowed. Otherwise `measured`."""

@@ -23,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import loop_hooks, private
 from autopilot._torch.stepping import ScalerStep, step_bypassed
-from autopilot._torch.tensors import chunks, extremes, read_all, total_norm
+from autopilot._torch.tensors import are_tiny, chunks, extremes, joined_norms, read_all, total_norm
 from autopilot._torch.wrappers import delegates_of, members_of, parameters_of
 from autopilot.backends import optimizer_state as states
 from autopilot.backends.base import (
@@ -168,6 +168,7 @@ class TorchGradients(Gradients):
         self._copies: list[int] = []  # for each, the ranks that count it towards the norm
         self._comparisons = 0  # that the layout had made when those were counted
         self._uniform = False  # plain parameters of one ordinary dtype, on one device
+        self._tiny = False  # if so, whether they are measured together
         self._grads: list[Tensor] = []
         self._norms: list[Tensor] = []
         self._had_grads = False
@@ -200,6 +201,10 @@ class TorchGradients(Gradients):
             counted = [(_counted(p.grad, p), copies) for p, copies in pairs if p.grad is not None]
             self._norms = [total_norm([v for v, _ in counted], [copies for _, copies in counted])]
         return self._norms
+
+    def partial_norms(self) -> list[Tensor]:
+        joins = self._tiny and self.plain and self._grads
+        return joined_norms(self._grads) if joins else self.norms()
 
     def exact_norm(self, measured: float) -> float:
         values = [chunk for grad in self._grads for chunk in chunks(_local_values(grad))]
@@ -241,23 +246,25 @@ class TorchGradients(Gradients):
         self._ever_had_grad &= optimized  # a new parameter may get the id of one that has left
         self._never_had_grad = [p for p in self._parameters if id(p) not in self._ever_had_grad]
         self._listed, self._comparisons = held, self._layout.comparisons
-        self._uniform = self._is_uniform()
+        self._note_kinds()
 
     def _notice_first_gradients(self) -> None:
         waiting = [p for p in self._never_had_grad if p.grad is None]
         if len(waiting) < len(self._never_had_grad):
             self.grew, self._had_grads = self._had_grads, True
             self._ever_had_grad.update(id(p) for p in self._never_had_grad if p.grad is not None)
-            self._never_had_grad, self._uniform = waiting, self._is_uniform()
+            self._never_had_grad = waiting
+            self._note_kinds()
 
-    def _is_uniform(self) -> bool:
+    def _note_kinds(self) -> None:
         trained = [p for p in self._parameters if p.requires_grad]
-        return (
+        self._uniform = (
             len({(p.device, p.dtype) for p in trained}) == 1
             and trained[0].dtype in _ORDINARY_DTYPES
             and not any(map(private.is_dtensor, trained))
             and set(self._copies) == {1}
         )
+        self._tiny = self._uniform and are_tiny(trained)
 
 
 def _counted(grad: Any, parameter: Any) -> Tensor:

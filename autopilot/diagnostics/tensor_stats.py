@@ -1,7 +1,8 @@
 """Summary statistics of a tensor, whatever its layout, dtype or sharding."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from autopilot._torch import private
 from autopilot._torch.tensors import chunks, is_wrapper_subclass, plain_tensors, read_all
+
+_STACKED_ELEMENTS = 1 << 14  # at most, in the small tensors that are measured in one call
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -73,12 +76,31 @@ def measure(tensor: Tensor, divisor: float = 1.0) -> TensorStats:
 
 def measure_all(tensors: Mapping[str, Tensor], divisor: float = 1.0) -> dict[str, TensorStats]:
     """`measure` of each tensor, with one read from the device for all of them."""
-    return read_stats({name: chunk_stats(tensor) for name, tensor in tensors.items()}, divisor)
+    stored = [_stored(tensor) for tensor in tensors.values()]
+    return read_stats(dict(zip(tensors, _by_chunk(_stats_rows, stored), strict=True)), divisor)
 
 
 def chunk_stats(tensor: Tensor) -> list[Tensor]:
     """A few numbers on the device for each chunk of `tensor`, which `read_stats` combines."""
-    return [_chunk_row(_real(chunk)) for chunk in chunks(_stored(tensor))]
+    return _by_chunk(_stats_rows, [_stored(tensor)])[0]
+
+
+def _by_chunk(summarize: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> list[list[Tensor]]:
+    """For each tensor, a row for each of its chunks. Small chunks of one form share a call."""
+    alike: dict[object, list[tuple[int, Tensor]]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        for chunk in chunks(tensor):
+            alike[chunk.device, chunk.dtype, chunk.shape].append((index, chunk))
+    rows: list[list[Tensor]] = [[] for _ in tensors]
+    for group in alike.values():
+        count = max(_STACKED_ELEMENTS // group[0][1].numel(), 1)
+        for at in range(0, len(group), count):
+            owners, parts = zip(*group[at : at + count], strict=True)
+            stacked = torch.stack(parts) if parts[1:] else parts[0]
+            summaries = summarize(_real(stacked).reshape(len(parts), -1))
+            for owner, row in zip(owners, summaries.unbind(), strict=True):
+                rows[owner].append(row)
+    return rows
 
 
 def read_stats(rows: Mapping[str, list[Tensor]], divisor: float = 1.0) -> dict[str, TensorStats]:
@@ -87,20 +109,20 @@ def read_stats(rows: Mapping[str, list[Tensor]], divisor: float = 1.0) -> dict[s
     return {name: _combine([next(read) for _ in own], divisor) for name, own in rows.items()}
 
 
-def _chunk_row(chunk: Tensor) -> Tensor:
-    data = chunk if chunk.dtype == torch.float64 else chunk.float()
+def _stats_rows(matrix: Tensor) -> Tensor:
+    data = matrix if matrix.dtype == torch.float64 else matrix.float()
     bad = ~data.isfinite()
-    finite = data.numel() - bad.count_nonzero()
-    low, high = data.masked_fill(bad, math.inf).amin(), data.masked_fill(bad, -math.inf).amax()
+    finite = data.shape[1] - bad.count_nonzero(1)
+    low, high = data.masked_fill(bad, math.inf).amin(1), data.masked_fill(bad, -math.inf).amax(1)
     # Scaled to 1 first: the squares of finite values overflow and underflow easily.
     unit = torch.maximum(low.abs(), high.abs())
     unit = unit.masked_fill(unit == 0, 1.0)
-    scaled = (data / unit).masked_fill_(bad, 0.0)
-    mean = scaled.sum() / finite
-    std = (scaled.sub_(mean).masked_fill_(bad, 0.0).square_().sum() / finite).sqrt()
-    zeros = (data == 0).count_nonzero()
-    row = (torch.full_like(low, data.numel()), finite, zeros, mean * unit, std * unit, low, high)
-    return torch.stack([number.to(data.dtype) for number in row])
+    scaled = (data / unit[:, None]).masked_fill_(bad, 0.0)
+    mean = scaled.sum(1) / finite
+    std = (scaled.sub_(mean[:, None]).masked_fill_(bad, 0.0).square_().sum(1) / finite).sqrt()
+    zeros = (data == 0).count_nonzero(1)
+    row = (torch.full_like(low, data.shape[1]), finite, zeros, mean * unit, std * unit, low, high)
+    return torch.stack([number.to(data.dtype) for number in row], 1)
 
 
 def _combine(rows: list[list[float]], divisor: float) -> TensorStats:
@@ -124,8 +146,9 @@ def count_non_finite(tensor: Tensor) -> int:
 def count_all_non_finite(tensors: list[Tensor]) -> list[int]:
     """`count_non_finite` of each tensor, with one read from the device for all of them."""
     stored = [_stored(tensor) for tensor in tensors]
-    parts = [chunks(t) if t.is_floating_point() or t.is_complex() else [] for t in stored]
-    read = iter(read_all([_chunk_counts(_real(chunk)) for own in parts for chunk in own]))
+    floats = [t if t.is_floating_point() or t.is_complex() else torch.empty(0) for t in stored]
+    parts = _by_chunk(_count_rows, floats)
+    read = iter(read_all([row for own in parts for row in own]))
     counts = []
     for data, own in zip(stored, parts, strict=True):
         rows = [next(read) for _ in own]
@@ -134,10 +157,10 @@ def count_all_non_finite(tensors: list[Tensor]) -> list[int]:
     return counts
 
 
-def _chunk_counts(chunk: Tensor) -> Tensor:
-    data = chunk.float() if chunk.element_size() == 1 else chunk  # float8 has no isfinite
+def _count_rows(matrix: Tensor) -> Tensor:
+    data = matrix.float() if matrix.element_size() == 1 else matrix  # float8 has no isfinite
     mask_like = (data == 0) | data.isneginf()
-    return torch.stack([(~data.isfinite()).count_nonzero(), mask_like.count_nonzero()])
+    return torch.stack([(~data.isfinite()).count_nonzero(1), mask_like.count_nonzero(1)], 1)
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -16,10 +16,11 @@ from torch.autograd.graph import Node
 from autopilot._torch import loop_hooks
 from autopilot._torch.forward_hooks import ForwardHooks
 from autopilot._torch.tensors import extremes, named_tensors, read_all
-from autopilot._torch.wrappers import named_modules
+from autopilot._torch.wrappers import is_compiled, named_modules
 from autopilot.diagnostics.tensor_stats import dtype_name, values
 
 MAX_EVENTS = 20_000
+_EVENTS_A_MODULE = 4  # its input, its output, and two backward operations
 MAX_TENSORS = 8  # for each call: a model may return every layer's cache
 
 Place = Literal["input", "output", "gradient"]
@@ -56,6 +57,11 @@ def _severity(low: float, high: float) -> int:
     if math.isnan(high) or high == math.inf:
         return 2
     return int(low == -math.inf and high != 0)
+
+
+def can_trace(model: nn.Module) -> bool:
+    """Not a compiled model, nor one with so many modules that a step's events would not be kept."""
+    return not is_compiled(model) and len(named_modules(model)) * _EVENTS_A_MODULE <= MAX_EVENTS
 
 
 class Trace(loop_hooks.LoopListener):

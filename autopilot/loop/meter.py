@@ -267,7 +267,7 @@ class StepMeter:
         buffers = self._train_state.buffers
         wanted: dict[str, list[Tensor]] = {"moves": moves} if moves else {}
         if clip is None or not clip.explains(gradients):
-            wanted["norms"] = self.gradients.norms()
+            wanted["norms"] = self.gradients.partial_norms()
         if clip is not None:
             wanted["unclipped"] = clip.norms
             if clip.total_norm is not None and "norms" not in wanted:

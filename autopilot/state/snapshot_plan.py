@@ -31,6 +31,7 @@ LONGEST_INTERVAL = 1000
 TIME_SHARE = 0.005
 GREATEST_TIME_SHARE = 0.05  # what keeping to the longest interval may cost
 SMALL_BYTES = 16 << 20  # a smaller state keeps the usual interval, so that runs repeat exactly
+_FEW_TENSORS = 4096  # more take longer to copy than that many bytes
 _RETRY_STEPS = 5  # at least, after a state that could not become a snapshot
 
 _MEMORY_SHARE = 0.25
@@ -53,8 +54,8 @@ class SnapshotSchedule:
         # The update at whose start the state is next considered for a snapshot.
         self.due_at = step + (self._every_steps or FIRST_INTERVAL) + 1
 
-    def note_cost(self, seconds: float, size: int, on_disk: bool) -> None:
-        if size > SMALL_BYTES:
+    def note_cost(self, seconds: float, size: int, on_disk: bool, tensors: int = 1) -> None:
+        if size > SMALL_BYTES or tensors > _FEW_TENSORS:
             # Half as much again for the check that the state is finite, which reads it once more.
             self._costs[on_disk].append(1.5 * seconds)
             self._went_to_disk.append(on_disk)

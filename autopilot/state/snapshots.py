@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from autopilot._torch import private
+from autopilot._torch.tensors import tensors_in
 from autopilot.config.model import Config
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
@@ -158,7 +159,9 @@ class SnapshotManager:
         began = time.perf_counter()
         self.store.put(key, tree := self._whole_state())
         seconds = time.perf_counter() - began
-        self.schedule.note_cost(seconds, bytes_needed(tree), self.store.is_on_disk(key))
+        tensors = tensors_in(tree)
+        on_disk = self.store.is_on_disk(key)
+        self.schedule.note_cost(seconds, bytes_needed(tensors), on_disk, len(tensors))
 
     def restore(self, key: Key, rewind_schedule: bool = False, together: bool = False) -> None:
         """Loads a snapshot, or raises `SnapshotLost` and changes nothing.

@@ -64,6 +64,19 @@ def _lines(owner: Tensor, longest: int) -> list[_Line]:
     return lines
 
 
+def _is_whole(line: _Line) -> bool:
+    return type(line.owner) in private.PLAIN_TYPES and line.length == line.owner.numel()
+
+
+@torch.no_grad()
+def _copy(lines: list[_Line]) -> Tensor:
+    """The values of lines of one kind, in one vector."""
+    if len(lines) > 1 and _is_whole(lines[0]):
+        copied: Tensor = private.flatten([line.owner for line in lines])
+        return copied
+    return torch.cat(list(starmap(_view, lines)))
+
+
 def sample_of(tensor: Tensor) -> Tensor:
     return torch.cat(list(starmap(_view, _lines(tensor, _WHOLE))))
 
@@ -119,8 +132,7 @@ class WeightSample:
         if addresses != self._addresses:
             self._addresses = addresses
             self._lay_out(owners)
-        views = [list(starmap(_view, group)) for group in self._groups]
-        first, *others = list(map(torch.cat, views)) or [torch.zeros(0)]
+        first, *others = list(map(_copy, self._groups)) or [torch.zeros(0)]
         return torch.cat([first, *(part.to(first.device) for part in others)]) if others else first
 
     def covers(self, tensors: set[int]) -> bool:
@@ -161,7 +173,7 @@ class WeightSample:
         groups: dict[object, list[_Line]] = defaultdict(list)
         for owner in owners:
             for line in _lines(owner, _WHOLE if id(owner) in self._sparse else _LONGEST_LINE):
-                groups[owner.device, owner.dtype, line.stride == 1].append(line)
+                groups[owner.device, owner.dtype, _is_whole(line), line.stride == 1].append(line)
         self._groups = list(groups.values())
 
     def _by_tensor(self, sample: Tensor) -> dict[int, Tensor]:

@@ -52,6 +52,7 @@ def test_foreach_operators():
     private.foreach_copy_(tensors, [torch.ones(4), torch.ones(1)], non_blocking=True)
     private.foreach_mul_(tensors, torch.tensor(3.0))
     assert torch.stack(private.foreach_norm(tensors)).tolist() == [6.0, 3.0]
+    assert private.flatten([torch.eye(2), tensors[1]]).tolist() == [1, 0, 0, 1, 3]
 
 
 def test_plain_types_are_those_of_ordinary_weights_and_gradients():

@@ -93,6 +93,12 @@ def test_snapshots_of_a_large_state_are_spaced_by_their_cost(fixed, size, step, 
     assert pace.interval(step, step_seconds=1.0) == interval
 
 
+def test_snapshots_of_very_many_tiny_tensors_are_spaced_by_their_cost_too():
+    pace = SnapshotSchedule(None)
+    pace.note_cost(1, 1 << 20, on_disk=False, tensors=80_000)
+    assert pace.interval(100, step_seconds=1.0) == 300
+
+
 def test_snapshots_that_go_to_disk_count_at_their_own_cost():
     pace = SnapshotSchedule(None)
     for seconds, on_disk in ((1, False), (5, True), (3, True), (1, False)):

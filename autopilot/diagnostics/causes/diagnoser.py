@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from autopilot._torch.tensors import children, named_tensors
-from autopilot._torch.wrappers import is_compiled
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.causes import Cause, magnitudes
 from autopilot.diagnostics.causes.non_finite import explain_non_finite
 from autopilot.diagnostics.sandbox import LossFn
-from autopilot.diagnostics.trace import Trace
+from autopilot.diagnostics.trace import Trace, can_trace
 from autopilot.errors import AutopilotError
 from autopilot.records import to_plain
 from autopilot.redact import redact
@@ -133,8 +132,9 @@ class Diagnoser:
             )
             cause.advice = known.advice
             return
-        if not self.armed and self._traces < MAX_TRACES and not is_compiled(self._objects.outer):
-            self._trace = Trace(self._objects.outer)
+        model = self._objects.outer
+        if not self.armed and self._traces < MAX_TRACES and can_trace(model):
+            self._trace = Trace(model)
             self._trace.follow_backward_calls()
             self._trace_until = step + TRACE_STEPS
             self._traces += 1
