@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.cuda import _pin_memory_utils
 from torch.fx import _symbolic_trace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -37,6 +38,10 @@ foreach_mul_ = torch._foreach_mul_
 flatten = torch._C._nn.flatten_dense_tensors
 # A counter that each in-place operation raises. A write through `.data` leaves it alone.
 version: Callable[[Tensor], int] = attrgetter("_version")
+
+# Page-locking a range of host memory for CUDA, as torch's own checkpoint stager does.
+pin_memory = _pin_memory_utils.pin_memory
+unpin_memory = _pin_memory_utils.unpin_memory
 
 # Nearly every tensor is of these. A walk over thousands asks this before anything slower.
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})

@@ -225,7 +225,20 @@ def total_norm(tensors: list[Tensor], copies: list[int] | None = None) -> Tensor
     for (_, dtype, count), group in groups.items():
         wide = torch.float32 if dtype == torch.float16 else None  # its norm overflows easily
         parts = joined_norms(group) if are_tiny(group) else foreach_norm(group, 2, dtype=wide)
-        each = torch.stack(parts).to(tensors[0].device)
+        each = torch.stack(parts)
+        if each.device != tensors[0].device:  # which may have no float64
+            each = each.float().to(tensors[0].device)
         norms.append(each if count == 1 else each / math.sqrt(count))
     norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
     return norm
+
+
+@torch.no_grad()
+def fine_norm(tensors: Iterable[Tensor]) -> float:
+    """The norm in float32 or better. In bfloat16, a change of 0.3% would be rounded away."""
+    parts = (chunk for tensor in tensors for chunk in chunks(tensor))
+    norms = [
+        torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
+        for part in parts
+    ]
+    return math.sqrt(sum(norm * norm for norm in read_all(norms)))

@@ -18,10 +18,10 @@ from torch import Tensor
 from autopilot._torch import private
 from autopilot._torch.tensors import (
     chunks,
+    fine_norm,
     map_tensors,
     plain_tensors,
     tensors_with_paths,
-    total_norm,
 )
 from autopilot._torch.wrappers import zero_shard
 from autopilot.distributed.ranks import Ranks
@@ -244,7 +244,7 @@ class Replicas:
             trained = (p for p in self._objects.model.parameters() if p.requires_grad)
             parts = [t for p in trained for t in plain_tensors(p) if t.element_size() > 1]
             try:
-                return float(total_norm([t for t in parts if t.is_floating_point()]))
+                return fine_norm(t for t in parts if t.is_floating_point())
             except RuntimeError:  # no norm exists for these tensors, so they are not compared
                 return math.nan
 
@@ -300,6 +300,6 @@ def _fingerprint(named: Iterable[tuple[Any, Tensor]]) -> int:
                 flat = chunk.reshape(-1)
                 values = flat[:: max(flat.numel() // _SAMPLED_ELEMENTS, 1)].tolist()
                 if flat.is_floating_point() and flat.element_size() > 1:
-                    values.append(float(torch.linalg.vector_norm(flat)))
+                    values.append(fine_norm([flat]))
                 checksum = zlib.crc32(repr(values).encode(), checksum)
     return checksum

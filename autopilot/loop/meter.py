@@ -110,8 +110,9 @@ def _transfer(tensors: list[Tensor]) -> list[float]:
     try:
         return torch.stack(tensors).tolist()
     except RuntimeError:  # they are on several devices
-        device = next(t.device for t in tensors if not t.is_cpu)
-        return torch.stack([t.to(device, non_blocking=True) for t in tensors]).tolist()
+        away = [t for t in tensors if not t.is_cpu]  # the host's stay, since MPS has no float64
+        values = iter(torch.stack([t.to(away[0].device) for t in away]).tolist())
+        return [t.item() if t.is_cpu else next(values) for t in tensors]
 
 
 def _scalar(name: str, value: Any) -> Tensor | float:
@@ -157,7 +158,7 @@ class StepMeter:
         self._rows = 0
         self._train_state = train_state
         self._warn = warn
-        self._memory = MemoryGauge(objects.devices)
+        self.follow_devices()
         self._clock = time.perf_counter()
         self._memory_due = 0.0
         self._last_norm = 0.0
@@ -239,6 +240,10 @@ class StepMeter:
     def count_rows(self, rows: int | None) -> None:
         """Adds samples to the next update, for its throughput."""
         self._rows += rows or 0
+
+    def follow_devices(self) -> None:
+        """Measures the memory of the devices that the model is on now."""
+        self._memory = MemoryGauge(self._objects.devices)
 
     def restart_clock(self) -> None:
         """Leaves the time so far out of the next update's `step_time`."""

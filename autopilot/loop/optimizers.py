@@ -46,6 +46,10 @@ class OptimizerTurns(loop_hooks.LoopListener):
     def close(self) -> None:
         loop_hooks.unsubscribe(self)
 
+    @property
+    def all_have_stepped(self) -> bool:
+        return len(self._stepped) == len(members_of(self._objects.optimizer))
+
     def before_backward(self, tensors: Sequence[Any]) -> None:
         if self._stepped and not self._left_over:
             members = members_of(self._objects.optimizer)

@@ -200,6 +200,8 @@ class UpdatePath:
             self.recorder.warn(str(error), unprotected="optimizer")
             raise
         self.heartbeat.thread = threading.get_ident()
+        self.meter.follow_devices()
+        self.snapshots.follow_devices()
         self.snapshots.retake_first(step - 1)
 
     def _complete(self, step: int, reading: StepMetrics, snapshot_due: bool) -> str | None:
@@ -367,7 +369,11 @@ class UpdatePath:
         if self.changes.is_sampling:
             self.changes.after_update()
         snapshots = self.snapshots
-        if snapshots.copies_early and self.controller.steps + 1 >= snapshots.schedule.due_at:
+        if (
+            snapshots.copies_early
+            and self.controller.steps + 1 >= snapshots.schedule.due_at
+            and (self._turns is None or self._turns.all_have_stepped)
+        ):
             snapshots.begin_copy()
 
     def after_post_hooks(self) -> None:

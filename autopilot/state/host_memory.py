@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -31,7 +32,6 @@ _ALIGNMENT = 64
 _SLACK = 1.25  # a spare buffer serves a copy that is this much smaller
 _LINUX = sys.platform == "linux"
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device of the process
 _SCALARS = (int, float, bool, str, type(None))
 
 # Where a tensor lies in a buffer: its offset in bytes, shape, strides and dtype.
@@ -65,16 +65,16 @@ def tensor_at(memory: mmap.mmap, extent: Extent) -> Tensor:
 
 
 class HostBuffer:
-    """One block of memory, pinned if copies come from a CUDA device.
+    """One block of memory, which other processes of this user can map if it is `shareable`.
 
-    It is mapped directly. torch's pinned allocator would round each tensor up to a power of two
-    and never give it back, and private pages would be duplicated for each forked loader worker.
-    Other processes of this user can map a `shareable` one through `path`.
+    It is mapped directly. torch's pinned allocator would round its size up to a power of two and
+    never give it back, and private pages would be duplicated for each forked loader worker.
     """
 
-    def __init__(self, size: int, device: torch.device, shareable: bool) -> None:
+    def __init__(self, size: int, shareable: bool = False) -> None:
         self.size = size
         self.path: str | None = None
+        self.pinned = False
         descriptor = -1
         if shareable:  # unlike a file in /dev/shm, this is freed even after a SIGKILL
             descriptor = open_memory_file("autopilot-snapshot")
@@ -82,9 +82,9 @@ class HostBuffer:
             os.ftruncate(descriptor, size)
             self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
         self._memory = mmap.mmap(descriptor, size)
-        self.address = tensor_at(self._memory, (0, (1,), (1,), torch.uint8)).data_ptr()
+        self._bytes = tensor_at(self._memory, (0, (size,), (1,), torch.uint8))
+        self.address = self._bytes.data_ptr()
         self._tensors: dict[int, tuple[Extent, Tensor]] = {}
-        self.pinned = self._pin(device)
 
     def tensor(self, extent: Extent) -> Tensor:
         known = self._tensors.get(extent[0])
@@ -92,38 +92,53 @@ class HostBuffer:
             known = self._tensors[extent[0]] = extent, tensor_at(self._memory, extent)
         return known[1]
 
-    def _pin(self, device: torch.device) -> bool:
-        backend: Any = getattr(torch, device.type, None)
-        if not hasattr(backend, "cudart"):
-            return False
-        with backend.device(device):
-            failed = int(backend.cudart().cudaHostRegister(self.address, self.size, _PORTABLE))
-        if failed:
-            # CUDA reports the error once more at the next launch, which must not be the user's.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=device)
-            return False
-        arguments = backend, device, self.address, self._memory, os.getpid()
+    def touch(self) -> None:
+        """Has the system provide every page now, and not in the course of the first copy."""
+        self._bytes[:: mmap.PAGESIZE].zero_()
+
+    def pin(self, device: torch.device) -> None:
+        """Pins it for every CUDA device. If that is refused, copies are only slower."""
+        with _selected(device):
+            try:
+                private.pin_memory(self.address, self.size)
+            except RuntimeError:
+                # CUDA reports the error once more at the next launch, which must not be the user's.
+                with contextlib.suppress(RuntimeError):
+                    torch.ones(1, device=device)
+                return
+        self.pinned = True
+        arguments = device, self.address, self._memory, os.getpid()
         weakref.finalize(self, _unpin, *arguments).atexit = False
-        return True
 
 
-def _unpin(backend: Any, device: torch.device, address: int, _memory: mmap.mmap, pid: int) -> None:
+def _unpin(device: torch.device, address: int, _memory: mmap.mmap, pid: int) -> None:
     if os.getpid() == pid:  # a forked worker must not touch CUDA
-        with contextlib.suppress(RuntimeError), backend.device(device):
-            backend.cudart().cudaHostUnregister(address)
+        with contextlib.suppress(RuntimeError, AssertionError), _selected(device):
+            private.unpin_memory(address)
+
+
+def _selected(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Streams, waits and pinning open a context on the current GPU, which may be another job's."""
+    return torch.accelerator.device_index(device.index)
 
 
 class HostBudget:
     """Lends buffers, and keeps the total of those lent and those spare within `limit` bytes."""
 
-    def __init__(self, limit: float, device: torch.device) -> None:
+    def __init__(self, limit: float) -> None:
         self.limit = limit
         self.shareable = False
+        self.pinned_for: torch.device | None = None
         self.lent = 0
-        self._device = device
-        self._spares: list[HostBuffer] | None = []  # None once closed
+        self.allocation_seconds = 0.0  # spent on new buffers so far
+        self._spares: list[HostBuffer] | None = []  # oldest first, and None once closed
+        self._passed_over = weakref.WeakSet[HostBuffer]()  # idle since the latest allocation
         self._lock = threading.Lock()  # the checkpoint's thread gives its buffer back
+
+    def pin_for(self, devices: list[torch.device]) -> None:
+        """New buffers are pinned if one of `devices` is CUDA's."""
+        cuda = (d for d in devices if hasattr(getattr(torch, d.type, None), "cudart"))
+        self.pinned_for = next(cuda, None)
 
     def take(self, size: int) -> HostBuffer | None:
         """A buffer of at least `size` bytes, or None if there is no room for it."""
@@ -132,15 +147,12 @@ class HostBudget:
             if self._spares is None:
                 return None
             buffer = self._take_spare(self._spares, size)
-            if buffer is None:
-                if self.lent + size > self.limit:
-                    return None
-                self._spares.clear()  # so that spares never raise the peak
-                try:
-                    buffer = HostBuffer(size, self._device, self.shareable)
-                except (OSError, RuntimeError):  # the system has less than the budget
-                    return None
-            self.lent += buffer.size
+            if buffer is None and self.lent + size <= self.limit:
+                began = time.perf_counter()
+                buffer = self._allocate(self._spares, size)
+                self.allocation_seconds += time.perf_counter() - began
+            if buffer is not None:
+                self.lent += buffer.size
             return buffer
 
     def give_back(self, buffer: HostBuffer) -> None:
@@ -154,12 +166,31 @@ class HostBudget:
         with self._lock:
             self._spares = None
 
-    @staticmethod
-    def _take_spare(spares: list[HostBuffer], size: int) -> HostBuffer | None:
+    def _take_spare(self, spares: list[HostBuffer], size: int) -> HostBuffer | None:
         fitting = [spare for spare in spares if size <= spare.size <= size * _SLACK]
         if best := min(fitting, key=lambda spare: spare.size, default=None):
             spares.remove(best)
+            self._passed_over.discard(best)
         return best
+
+    def _allocate(self, spares: list[HostBuffer], size: int) -> HostBuffer | None:
+        """Spares of other sizes stay while there is room, since the sizes take turns.
+
+        One that has lain idle from one allocation to the next has been outgrown.
+        """
+        spares[:] = [spare for spare in spares if spare not in self._passed_over]
+        while self.lent + sum(spare.size for spare in spares) + size > self.limit:
+            del spares[0]
+        self._passed_over.update(spares)
+        try:
+            buffer = HostBuffer(size, self.shareable)
+            if self.pinned_for is not None:
+                buffer.pin(self.pinned_for)
+        except (OSError, RuntimeError):  # the system has less than the budget
+            spares.clear()
+            return None
+        buffer.touch()
+        return buffer
 
 
 def host_copy(tree: Any, buffer: HostBuffer | None = None) -> Any:
@@ -185,7 +216,7 @@ class HostCopy:
         self._sources: list[Tensor] = []
         # By the source's id: the source, its version when the copy began, and the target.
         self._begun: dict[int, tuple[Tensor, int, Tensor]] = {}
-        self._streams: list[Any] = []
+        self._streams: list[torch.Stream] = []
 
     @torch.no_grad()
     def begin(self, tensors: list[Tensor]) -> None:
@@ -197,12 +228,12 @@ class HostCopy:
             if not source.is_cpu and source.stride() == _dense_strides(source):
                 by_device[source.device].append(source)
         for device, sources in by_device.items():
-            backend: Any = torch.get_device_module(device)
-            self._streams.append(stream := backend.Stream(device))
-            stream.wait_stream(backend.current_stream(device))
             targets = [self._allocate(source) for source in sources]
-            with backend.stream(stream):
-                private.foreach_copy_(targets, sources, non_blocking=True)
+            with _selected(device):
+                self._streams.append(stream := torch.Stream(device))
+                stream.wait_stream(torch.accelerator.current_stream(device))
+                with stream:
+                    private.foreach_copy_(targets, sources, non_blocking=True)
             for source, target in zip(sources, targets, strict=True):
                 self._begun[id(source)] = source, private.version(source), target
 
@@ -224,7 +255,8 @@ class HostCopy:
         if self._targets:
             private.foreach_copy_(self._targets, self._sources, non_blocking=True)
             for device in {source.device for source in self._sources if not source.is_cpu}:
-                torch.accelerator.synchronize(device)
+                with _selected(device):
+                    torch.accelerator.synchronize(device)
         return copied
 
     def _mirror(self, item: Any) -> Any:

@@ -166,7 +166,7 @@ class _OneAtATime(DefaultSavePlanner):
 
     def __init__(self, largest: int) -> None:
         super().__init__()
-        self._buffer = HostBuffer(max(largest, 1), torch.device("cpu"), shareable=False)
+        self._buffer = HostBuffer(max(largest, 1))
 
     def resolve_data(self, write_item: Any) -> Any:
         data = super().resolve_data(write_item)

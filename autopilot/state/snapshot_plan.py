@@ -105,9 +105,7 @@ def open_store(
     memory = memory if settings.memory_mb is None else settings.memory_mb * _MB
     memory -= min(_RESERVE, memory / 2)
     disk = disk if settings.disk_mb is None else settings.disk_mb * _MB
-    budget = HostBudget(
-        memory, next((d for d in objects.devices if d.type != "cpu"), objects.device)
-    )
+    budget = HostBudget(memory)
     folder = run_dir / "snapshots" / f"rank-{ranks.rank}"
     alone = len(set(hosts)) == len(hosts)
     if alone or not all(shareable) or (board := open_board(ranks, neighbours)) is None:

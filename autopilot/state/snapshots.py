@@ -60,9 +60,7 @@ class SnapshotManager:
         self.trial = TrialSettings(objects, self.store)
         self.rolls_back = config.needs_snapshots
         self.lost: list[int] = []  # steps that the engine lists and has yet to be told of
-        self.copies_early = self.rolls_back and any(
-            hasattr(getattr(torch, d.type, None), "cudart") for d in objects.devices
-        )
+        self.follow_devices()
         self._settings, self._on_new_weights = config.snapshots, on_new_weights
         actions = [action for policy in config.policies for action in policy.do]
         self._with_schedule = any(getattr(action, "rewind_schedule", False) for action in actions)
@@ -156,9 +154,11 @@ class SnapshotManager:
             self.store.put(key, self.train_state.weights() | self.averages.view())
             return
         self.trial.is_new = key == "trial"
-        began = time.perf_counter()
+        # Buffers are reused, so later snapshots will not pay for allocating and pinning them.
+        memory = self.store.memory
+        began = time.perf_counter() - memory.allocation_seconds
         self.store.put(key, tree := self._whole_state())
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - memory.allocation_seconds - began
         tensors = tensors_in(tree)
         on_disk = self.store.is_on_disk(key)
         self.schedule.note_cost(seconds, bytes_needed(tensors), on_disk, len(tensors))
@@ -202,6 +202,12 @@ class SnapshotManager:
                 self.store.drop(key)
 
     # When the run itself changes.
+
+    def follow_devices(self) -> None:
+        """Fits the copies to where the model is now, since a script may move it after `wrap`."""
+        self.train_state.buffers.follow_moves()
+        self.store.memory.pin_for(self.objects.devices)
+        self.copies_early = self.rolls_back and self.store.memory.pinned_for is not None
 
     def restart(self, step: int) -> None:
         """Frees them all, for a run that goes on from other weights at `step`."""

@@ -1,6 +1,7 @@
 """The state that training changes: listing it, checking that it is finite, and restoring it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -309,14 +310,26 @@ class Buffers:
             if _is_small_and_plain(table[key])
         }
         self.has_copies = bool(self._small)
-        live = self._live_small()
-        self._copies = [buffer.detach().clone() for buffer in live]
-        self._shapes = [buffer.shape for buffer in live]
-        copies = dict(zip(self._small, self._copies, strict=True))
+        self._hold([buffer.detach().clone() for buffer in self._live_small()])
+
+    def follow_moves(self) -> None:
+        """Gives each copy the device and dtype that its buffer has now."""
+        if len(live := self._live_small()) == len(self._copies):
+            self._hold([kept.to(buffer) for kept, buffer in zip(self._copies, live, strict=True)])
+
+    def _hold(self, copies: list[Tensor]) -> None:
+        self._copies = copies
+        self._shapes = [kept.shape for kept in copies]
+        # A device copies a list in one kernel only if it has one dtype. The host has no such path.
+        places: dict[Any, list[int]] = defaultdict(list)
+        for index, kept in enumerate(copies):
+            places[None if kept.is_cpu else (kept.device, kept.dtype)].append(index)
+        self._alike = [([copies[index] for index in group], group) for group in places.values()]
+        named = dict(zip(self._small, copies, strict=True))
         variances = [name for name in self._small if name.endswith("running_var")]
         self._variances = [self._small[name] for name in variances]
         self.has_variances = bool(variances)
-        self._kept_variances = [copies[name] for name in variances]
+        self._kept_variances = [named[name] for name in variances]
 
     def is_current(self) -> bool:
         """Whether the model still has the layers that it had at `refresh`."""
@@ -331,7 +344,8 @@ class Buffers:
             self.refresh()
             return
         with torch.no_grad():
-            private.foreach_copy_(self._copies, live)
+            for copies, group in self._alike:
+                private.foreach_copy_(copies, list(map(live.__getitem__, group)))
 
     def restore(self) -> None:
         """Undoes the forward passes since `keep`."""

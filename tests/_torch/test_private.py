@@ -8,6 +8,7 @@ import re
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,22 @@ def test_foreach_operators():
     private.foreach_mul_(tensors, torch.tensor(3.0))
     assert torch.stack(private.foreach_norm(tensors)).tolist() == [6.0, 3.0]
     assert private.flatten([torch.eye(2), tensors[1]]).tolist() == [1, 0, 0, 1, 3]
+
+
+def test_pinning_registers_a_range_for_all_devices_and_raises_if_refused(monkeypatch):
+    runtime = mock.Mock(
+        **{"cudaHostRegister.return_value": 0, "cudaHostUnregister.return_value": 0}
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    private.pin_memory(4096, 64)
+    private.unpin_memory(4096)
+    runtime.cudaHostRegister.assert_called_once_with(4096, 64, 1)  # cudaHostRegisterPortable
+    runtime.cudaHostUnregister.assert_called_once_with(4096)
+    runtime.cudaHostRegister.return_value = runtime.cudaHostUnregister.return_value = 2
+    with pytest.raises(RuntimeError):
+        private.pin_memory(4096, 64)
+    with pytest.raises((RuntimeError, AssertionError)):
+        private.unpin_memory(4096)
 
 
 def test_plain_types_are_those_of_ordinary_weights_and_gradients():

@@ -11,6 +11,7 @@ import autopilot
 from autopilot._torch.tensors import map_tensors
 from tests import toy
 from tests.device import pretend
+from tests.survival import launch
 
 FAILURE = Path("failure.txt")
 SNAPSHOTS = {"every_steps": 4, "trust_after": 1}
@@ -22,6 +23,11 @@ def enter(kind, case, args):
     except BaseException:
         FAILURE.write_text(traceback.format_exc())
         raise
+
+
+def on_pretend(case):
+    """For a case that needs the pretend device's counters or limits."""
+    assert launch.run(enter, pretend.NAME, case, ()) == 0, FAILURE.exists() and FAILURE.read_text()
 
 
 def to_host(tree):

@@ -6,6 +6,8 @@ It is as strict as CUDA where mistakes hide on a CPU:
 - each wait of the host for the device is counted;
 - a non-blocking copy to the host holds garbage until its stream is waited for, and one on a side
   stream reads its source as late as it can, so that a race always goes wrong;
+- waits, streams and pinning open a context on the selected device, whichever holds the tensors;
+- a `_foreach_copy_` over several dtypes launches a kernel for each tensor;
 - an allocation beyond `capacity` runs out of memory, though not in a backward pass, where torch
   aborts on any error of a backend that is written in Python.
 
@@ -35,6 +37,14 @@ class Stream:
 
     def wait_stream(self, other):
         """Kernels run at once here, so there is nothing to wait for."""
+        backend.open_context()
+
+    def __enter__(self):
+        self.before, backend.current = backend.current, self
+
+    def __exit__(self, *error):
+        backend.current = self.before
+        backend.open_context()
 
     def deliver(self):
         while self.copies:
@@ -49,21 +59,27 @@ class Stream:
 class Backend:
     """The device module, `torch.pretend`, with the counters that tests read."""
 
-    Stream = Stream
-
     def __init__(self):
         self.streams = []
         self.current = None
+        self.selected = 0  # the index of the current device; all tensors are on device 0
+        self.contexts = set()
         self.waits = 0
+        self.copy_kernels = 0
         self.pinned = {}  # the size of each range of host memory, by its address
         self.registrations = 0
         self.bytes_to_pageable = 0
         self.bytes_on_side_streams = 0
         self.allocated = self.peak = 0
         self.capacity = math.inf
+        self.has_float64 = True  # MPS has none
         self.storages = {}
 
+    def open_context(self):
+        self.contexts.add(self.selected)
+
     def synchronize(self, device=None):
+        self.open_context()
         self.waits += 1
         for stream in self.streams:
             stream.deliver()
@@ -72,25 +88,24 @@ class Backend:
         return self.current
 
     @contextlib.contextmanager
-    def stream(self, stream):
-        before, self.current = self.current, stream
+    def device_index(self, index):
+        before, self.selected = self.selected, index
         try:
             yield
         finally:
-            self.current = before
-
-    def device(self, device):
-        return contextlib.nullcontext()
+            self.selected = before
 
     def cudart(self):
         return self
 
     def cudaHostRegister(self, address, size, flags):
+        self.open_context()
         self.pinned[address] = size
         self.registrations += 1
         return 0
 
     def cudaHostUnregister(self, address):
+        self.open_context()
         del self.pinned[address]
         return 0
 
@@ -161,6 +176,8 @@ class DeviceTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, hidden):
+        if hidden.dtype is torch.float64 and not backend.has_float64:
+            raise TypeError(f"{NAME} does not support float64")
         backend.account_for(hidden.untyped_storage())
         shape = hidden.shape, hidden.stride(), hidden.storage_offset()
         made = torch.Tensor._make_wrapper_subclass(
@@ -193,6 +210,8 @@ class DeviceTensor(torch.Tensor):
         if operator is aten.copy_.default:
             return _copy(*args, **kwargs)
         if operator is aten._foreach_copy_.default:
+            kinds = {(tensor.device, tensor.dtype) for tensor in (*args[0], *args[1])}
+            backend.copy_kernels += 1 if len(kinds) == 1 else len(args[0])
             for pair in zip(args[0], args[1], strict=True):
                 _copy(*pair, *args[2:], **kwargs)
             return None
@@ -268,7 +287,9 @@ def install():
     library.impl("_copy_from", lambda source, target, *_: _copy(target, source), "PrivateUse1")
     _libraries.append(any_operator := torch.library.Library("_", "IMPL"))
     any_operator.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # no casts
-    torch.accelerator.synchronize = backend.synchronize
+    for name in ("synchronize", "current_stream", "device_index"):
+        setattr(torch.accelerator, name, getattr(backend, name))
+    torch.Stream, torch.cuda.cudart = Stream, backend.cudart
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_swap_module_params_on_conversion(True)  # `.data` cannot change a class
     return torch.device(NAME, 0)

@@ -1,6 +1,7 @@
 """What autopilot asks of a device: waits, memory, and copies that overlap the next pass."""
 
 import contextlib
+import time
 import warnings
 
 import pytest
@@ -9,9 +10,10 @@ from torch import nn
 
 from autopilot._torch import tensors
 from autopilot._torch.tensors import tensors_in
+from autopilot.state import host_memory, snapshot_plan
 from tests import toy
 from tests.device import pretend
-from tests.device.job import Job, to_host
+from tests.device.job import SNAPSHOTS, Job, on_pretend, to_host
 from tests.survival.launch import assert_same_bits
 
 
@@ -134,3 +136,87 @@ def overlap(device):
 
 def test_snapshots_overlap_the_next_pass_through_reused_pinned_buffers(on_device):
     on_device(overlap)
+
+
+def buffers_take_turns(device):
+    job = Job(device)
+    with job.wrap(checkpoint={"every_steps": 10}) as pilot:
+        registered = []
+        for step in range(5, 81, 5):
+            job.train(step)
+            pilot.observe(val_loss=1 / step)
+            pilot.updates.checkpointer.files.wait()
+            registered.append(pretend.backend.registrations)
+    assert set(registered[len(registered) // 2 :]) == {registered[-1]}, registered
+
+
+def test_snapshots_the_best_and_checkpoints_each_keep_their_pinned_buffers():
+    on_pretend(buffers_take_turns)
+
+
+def early_copies(device):
+    copied = []
+    for count in (1, 2):
+        model = toy.network().to(device)
+        optimizers = [torch.optim.AdamW([*model.parameters()][i::count]) for i in range(count)]
+        pretend.backend.bytes_on_side_streams = 0
+        with toy.wrap(model, optimizers, snapshots=SNAPSHOTS):
+            for step in range(10):
+                model.zero_grad()
+                toy.loss_of(model)([part.to(device) for part in toy.batch(step)]).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+        copied.append(pretend.backend.bytes_on_side_streams)
+    assert copied[0] == copied[1] > 0
+
+
+def test_the_state_of_two_optimizers_is_copied_once():
+    on_pretend(early_copies)
+
+
+def first_interval(device):
+    """The 7B example of the docs on a made-up clock, with 9 s to pin each buffer."""
+    now = [0.0]
+
+    def taking(seconds, work):
+        def timed(*args):
+            now[0] += seconds
+            return work(*args)
+
+        return timed
+
+    time.perf_counter, snapshot_plan.SMALL_BYTES = lambda: now[0], 0
+    host_memory.HostCopy.of = taking(0.7, host_memory.HostCopy.of)
+    pretend.backend.cudaHostRegister = taking(9.0, pretend.backend.cudaHostRegister)
+    job = Job(device)
+    with job.wrap(snapshots={}) as pilot:
+        job.train(27, taking(2.0, lambda *_: None))
+        assert pilot.updates.snapshots.schedule.due_at == pytest.approx(26 + 105, abs=1)
+
+
+def test_allocating_and_pinning_do_not_space_snapshots_out():
+    on_pretend(first_interval)
+
+
+def moved_after_wrap(device):
+    def costs(late):
+        model = toy.network(batch_norm=True)
+        optimizer = torch.optim.AdamW((model if late else model.to(device)).parameters())
+        backend = pretend.backend
+        with toy.wrap(model, optimizer, snapshots=SNAPSHOTS) as pilot:
+            model.to(device)
+            for step in range(1, 12):
+                if step in (2, 11):
+                    early = backend.bytes_on_side_streams
+                    backend.waits = backend.copy_kernels = backend.bytes_on_side_streams = 0
+                pilot.step(toy.loss_of(model), [part.to(device) for part in toy.batch(step)])
+        assert toy.logged(pilot, "device_memory")
+        return early, backend.waits, backend.copy_kernels
+
+    early, waits, kernels = costs(late=False)
+    assert early and kernels == 2  # BatchNorm's floats, and its count
+    assert costs(late=True) == (early, waits, kernels)
+
+
+def test_buffers_are_kept_in_a_kernel_a_dtype_also_if_the_model_moves_after_wrap():
+    on_pretend(moved_after_wrap)

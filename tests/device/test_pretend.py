@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.device import job, pretend
-from tests.survival import launch
 
 
 def strictness(device):
@@ -16,7 +15,7 @@ def strictness(device):
     assert (float(ones[0]), ones.tolist(), ones.cpu().sum()) == (1, [1] * 4, 4)
     assert backend.waits == 3
     early = ones.to("cpu", non_blocking=True)
-    with backend.stream(side := backend.Stream()):
+    with (side := torch.Stream(device)):
         raced = ones.to("cpu", non_blocking=True)
     ones += 1
     assert early.isnan().all()
@@ -29,4 +28,4 @@ def strictness(device):
 
 
 def test_it_refuses_mixing_counts_waits_and_delays_copies():
-    assert launch.run(job.enter, pretend.NAME, strictness, ()) == 0, job.FAILURE.read_text()
+    job.on_pretend(strictness)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def state(value):
 
 
 def new_store(memory, disk=10**6, warn=pytest.fail):
-    return SnapshotStore(HostBudget(memory, torch.device("cpu")), disk, Path("held"), warn)
+    return SnapshotStore(HostBudget(memory), disk, Path("held"), warn)
 
 
 def values(store):
@@ -36,6 +37,15 @@ def test_a_new_snapshot_is_written_into_the_buffers_of_the_one_it_replaces():
     store.put(2, state(2))
     reused = store.get(2)["weights"]["w"]
     assert reused.data_ptr() == address and reused[0] == 2
+
+
+@pytest.mark.parametrize(("limit", "alive"), [(100, [4, 8]), (10, [8])])
+def test_spares_go_once_they_are_outgrown_or_in_the_way(limit, alive):
+    budget, buffers = HostBudget(limit * SIZE), weakref.WeakSet()
+    for size in (1, 2, 4, 8):
+        buffers.add(buffer := budget.take(size * SIZE))
+        budget.give_back(buffer)
+    assert sorted(buffer.size // SIZE for buffer in buffers) == alive
 
 
 def test_what_the_budget_cannot_hold_goes_to_disk():
