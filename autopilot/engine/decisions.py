@@ -22,6 +22,7 @@ from autopilot.engine.commands import (
 from autopilot.engine.detectors.base import Detector
 from autopilot.engine.outcomes import BeforeTrial, Judged, PendingOutcome
 from autopilot.engine.policies import NoPolicy
+from autopilot.engine.registry import DETECTORS
 from autopilot.engine.snapshot_index import SnapshotEntry
 from autopilot.engine.state import EngineState
 from autopilot.records import Decision, Facts, Finding, Observation, Outcome, Verdict
@@ -59,15 +60,30 @@ class Decider:
         if "rank" in seen.facts:
             finding.evidence.setdefault("rank", seen.facts["rank"])
             finding.message += f" (on rank {seen.facts['rank']})"
+        self._cite_mistakes(detector, finding)
         if detector.names_a_mistake:
             progress.mistakes += [finding.detector] * (finding.detector not in progress.mistakes)
             progress.damaging_mistake |= detector.causes_damage(finding)
-        elif progress.mistakes and (finding.lasting is not None or detector.wants_progress):
-            named = " and ".join(progress.mistakes)
-            finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
-            finding.evidence.setdefault("known_mistakes", named)
         self.findings.append(finding)
         return self._answer(detector, finding, seen)
+
+    def _cite_mistakes(self, detector: Detector, finding: Finding) -> None:
+        """Points a finding about the course of training to the mistakes named before it.
+
+        One that explains the curve takes the place of advice that was guessed from the curve.
+        """
+        mistakes = self._state.progress.mistakes
+        is_damage = finding.lasting is not None
+        if not (mistakes and (is_damage or detector.wants_progress or detector.sees == ("eval",))):
+            return
+        named = " and ".join(mistakes)
+        explained = any(
+            DETECTORS[name].explains_the_curve for name in mistakes if name in DETECTORS
+        )
+        if explained and not (finding.lasting or detector.fatal or detector.names_a_mistake):
+            finding.advice.clear()
+        finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")
+        finding.evidence.setdefault("known_mistakes", named)
 
     def _answer(self, detector: Detector, finding: Finding, seen: Observation) -> bool:
         """Finds the policy for a finding and has it decided. Returns whether to skip the update."""

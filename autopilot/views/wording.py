@@ -141,10 +141,11 @@ def advice(about: Decision | Finding) -> list[str]:
 
     The detector has seen only the curves, so its guesses are left out once the diagnosis has found
     the source of the fault. A known mistake that may be the cause goes before both, and stands
-    alone if it is one that ruins a run at any rate.
+    alone if it is one that ruins a run at any rate, or has replaced the detector's guesses.
     """
     cited = about.advice[:1] if "known_mistakes" in about.evidence else []
-    if cited and isinstance(about, Decision) and about.guard_inputs.get("mistake"):
+    ruinous = isinstance(about, Decision) and about.guard_inputs.get("mistake")
+    if cited and (ruinous or (about.advice == cited and not diagnosis(about).get("source"))):
         return list(map(clean, cited))
     found = diagnosis(about).get("advice") or []
     lines = [*(found if isinstance(found, list | tuple) else [found])]

@@ -42,6 +42,7 @@ class Detector:
     fatal: ClassVar[bool] = False  # when its policies are spent, the run stops
     blocks_update: ClassVar[bool] = False  # whatever the policy, the update is not applied
     names_a_mistake: ClassVar[bool] = False  # in the user's script; later findings cite it
+    explains_the_curve: ClassVar[bool] = False  # after that mistake, guesses from a curve mislead
     wants_progress: ClassVar[bool] = False  # a cure must lower the loss, not merely restore it
     rewinds: ClassVar[bool] = True  # its state goes back with a rollback
     priority: ClassVar[int] = 100  # lower looks first; a skipped update is hidden from the rest
