@@ -26,6 +26,7 @@ from autopilot.loop.batches import JoinFollower, iterate_batches
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
 from autopilot.loop.controller import Controller
 from autopilot.loop.final_weights import Ending
+from autopilot.loop.late_errors import LateErrorWatch
 from autopilot.loop.monitor import Monitor
 from autopilot.loop.operator_commands import CommandSources, Steering
 from autopilot.loop.pilot_step import ManagedStep
@@ -171,8 +172,9 @@ class Pilot:
         recorder.measure_chance_loss(objects)
         self._managed_step = ManagedStep(updates)
         self._listeners: list[Any] = [JoinFollower(updates)]
-        if config.checkpoint.on_sigterm and not config.dry_run:
-            checkpointer.sigterm.install(options.resume or "checkpoint" in config.model_fields_set)
+        if not config.dry_run:
+            checkpointer.watch_sigterm(options.resume or "checkpoint" in config.model_fields_set)
+        self._late_errors = LateErrorWatch(objects, config, recorder)
         ranks.prepare_for_restart()
         total_steps = resumer.start.setup["total_steps"]
         self._monitor = Monitor(updates, total_steps, self.close, self._leave_to_parent)
@@ -348,7 +350,8 @@ class Pilot:
         if self.closed:
             return
         updates, best_weights = self._updates, None
-        may_save = not updates.hooks.mid_update and self._successor is None
+        may_save, controller = self._successor is None, updates.controller
+        torn = updates.hooks.mid_update or controller.torn_step == controller.steps
         if updates.hooks.mid_update:
             updates.hooks.abandon()
         with InterruptHold():
@@ -356,8 +359,9 @@ class Pilot:
             self._monitor.stop()
             updates.steering.close()
             try:
-                resources = self._monitor.resources
-                best_weights = shut_down(updates, resources, error, may_save, self._oom_advice)
+                resources, advice = self._monitor.resources, self._oom_advice
+                best_weights = shut_down(updates, resources, error, may_save, torn, advice)
+                self._late_errors.run_closed(updates.checkpointer, error, may_save and not torn)
             finally:
                 self._keep_results_only(best_weights)
             if updates.checkpointer.sigterm.pass_on() and error is None:

@@ -241,6 +241,9 @@ class Note:
     message: str
     unprotected: Unprotected | None = None  # set on a warning that says so
     weights_file: str | None = None  # where the weights that the run ended with were saved
+    # Of an uncaught error: the `error`, the user's `line`, the `rank`, the batch's `samples` and
+    # `shapes`, and the `snapshot_step` if a snapshot's weights were saved in place of the model's.
+    crash: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)

@@ -7,10 +7,18 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
 _ECHO_SECONDS = 5.0  # Slurm signals every process, and torchrun then signals its workers once more
+
+
+def launcher_grace() -> float | None:
+    """The seconds from torchrun's SIGTERM to its SIGKILL. Other launchers do not tell theirs."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
 
 
 class Terminated(SystemExit):
@@ -32,6 +40,7 @@ class Sigterm:
         self._on_child: Any = None
         self._active = False
         self._passed_on = False
+        self._before_exit: Callable[[], None] | None = None
 
     def install(self, before_own_handler: bool) -> None:
         """Becomes the handler, unless the signal is ignored or this is not the main thread.
@@ -47,6 +56,12 @@ class Sigterm:
         if self._active:
             signal.signal(signal.SIGTERM, self)
 
+    def hold(self) -> None:
+        """While a run that has failed is saved: a launcher signals the ranks once one has died."""
+        if not self._active:
+            self.install(before_own_handler=True)
+        self._holds = True
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.received = True
         if self._active and self._holds and not self._passed_on and os.getpid() == self._pid:
@@ -56,8 +71,13 @@ class Sigterm:
             if time.monotonic() < self.received_at + _ECHO_SECONDS:
                 return
         self._passed_on = True
+        before_exit, self._before_exit = self._before_exit, None
+        if before_exit is not None:
+            before_exit()
         if callable(self._previous):
             self._previous(signal.SIGTERM, frame)
+            if before_exit is not None:
+                raise Terminated
         else:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
@@ -80,10 +100,13 @@ class Sigterm:
             handler = handler._previous
             signal.signal(signal.SIGTERM, handler)
 
-    def insist(self) -> None:
-        """From another thread, when no clean point has come: the signal takes its usual course."""
+    def insist(self, before_exit: Callable[[], None] | None) -> None:
+        """From another thread, when no clean point has come: the signal takes its usual course.
+
+        The main thread calls `before_exit` first, wherever it is.
+        """
         if not self._passed_on:
-            self._passed_on = True
+            self._passed_on, self._before_exit = True, before_exit
             os.kill(self._pid, signal.SIGTERM)
 
     def pass_on(self) -> bool:

@@ -73,6 +73,8 @@ class Checkpoints(Settings):
     """How many to hold."""
     on_sigterm: bool = True
     """On SIGTERM, write one at the next clean point and exit."""
+    on_error: bool = True
+    """Write one, beside `last.pt`, when an uncaught error or Ctrl-C ends the run."""
 
 
 def _tuning(value: Any) -> dict[str, Settings]:
@@ -168,7 +170,7 @@ class Config(Settings):
     @classmethod
     def _section(cls, value: Any, info: Any) -> Any:
         if value is False and info.field_name == "checkpoint":
-            return {"every_minutes": None, "on_sigterm": False}
+            return {"every_minutes": None, "on_sigterm": False, "on_error": False}
         return {} if value is None or value is True else value
 
     def settings_for(self, detector: str) -> Any:

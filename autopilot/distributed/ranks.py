@@ -1,6 +1,7 @@
 """Communication between the ranks of a run: one small collective a step, and rare others."""
 
 import contextlib
+import json
 import os
 import time
 import uuid
@@ -29,8 +30,12 @@ Result = TypeVar("Result")
 class Ranks:
     """The processes of a run. With only one, every method returns what it was given."""
 
-    def __init__(self) -> None:
-        many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    def __init__(self, alone: bool = False) -> None:
+        """With `alone`, this process is the only one, whatever the job has."""
+        grouped = not alone and dist.is_available() and dist.is_initialized()
+        many = grouped and dist.get_world_size() > 1
+        # Under NCCL, a collective with a dead rank hangs until the process is aborted.
+        self.outlives_a_peer = many and "nccl" not in dist.get_backend()
         self.rank = dist.get_rank() if many else 0
         self.size = dist.get_world_size() if many else 1
         if many:
@@ -72,17 +77,24 @@ class Ranks:
 
     def barrier(self, step: int, seconds: float) -> bool:
         """Whether all ranks call this at `step` in time. All get the same answer. Use it once."""
+        return self._meet("met", step, seconds)
+
+    def fail_together(self, step: int, seconds: float) -> bool:
+        """The same for ranks that an error is ending, which those that close normally are not."""
+        return self._meet("failed", step, seconds)
+
+    def _meet(self, key: str, step: int, seconds: float) -> bool:
         if self.size == 1:
             return True
         store, deadline = self._store, time.monotonic() + seconds
         with contextlib.suppress(RuntimeError):  # the store's host has exited
             if not dist.is_initialized():
-                store.compare_set("met", "", "no")
-            elif store.add(f"arrived-{step}", 1) == self.size:
-                store.compare_set("met", "", "yes")
-            while not store.check(["met"]) and time.monotonic() < deadline:
+                store.compare_set(key, "", "no")
+            elif store.add(f"{key}-{step}", 1) == self.size:
+                store.compare_set(key, "", "yes")
+            while not store.check([key]) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
-            return bool(store.compare_set("met", "", "no") == b"yes")
+            return bool(store.compare_set(key, "", "no") == b"yes")
         return False
 
     def prepare_for_restart(self) -> None:
@@ -111,9 +123,28 @@ class Ranks:
 
     def peer_error(self) -> str | None:
         """The error that the first rank to fail has published, if any."""
+        return self._published("error")
+
+    def is_first_to_fail(self) -> bool:
+        """True on one of the ranks that ask, and on any that can no longer reach the others."""
         with contextlib.suppress(RuntimeError):
-            if self._store is not None and self._store.check(["error"]):
-                return str(self._store.get("error").decode())
+            return self._store is None or self._store.add("failures", 1) == 1
+        return True
+
+    def publish_crash(self, crash: dict[str, Any]) -> None:
+        """Hands rank 0, which has the journal, the place of the error and what was saved."""
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                self._store.set("crash", json.dumps(crash))
+
+    def peer_crash(self) -> dict[str, Any] | None:
+        crash: dict[str, Any] | None = json.loads(self._published("crash") or "null")
+        return crash
+
+    def _published(self, key: str) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            if self._store is not None and self._store.check([key]):
+                return str(self._store.get(key).decode())
         return None
 
     def share(self, metrics: list[str], combine_norms: Combine) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import Any
 
 from autopilot.journal.timeline import DiscardedSteps, Timeline
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
@@ -54,6 +55,7 @@ class RunFacts:
         self.resumes = 0
         self.checkpoint_step: int | None = None  # of the newest checkpoint that autopilot wrote
         self.weights_file: str | None = None  # where a stopped run saved its weights
+        self.crash: dict[str, Any] = {}  # as in `Note`, of the error that ended this attempt
         self.timeline = Timeline()
         self._discarded = DiscardedSteps()
         self._validations: OrderedDict[int, dict[str, float]] = OrderedDict()  # by weights' step
@@ -84,8 +86,9 @@ class RunFacts:
                 self._note_skip(record)
         elif isinstance(record, Note) and record.topic == "checkpoint":
             self.checkpoint_step = record.step
-        elif isinstance(record, Note) and record.weights_file:
-            self.weights_file = record.weights_file
+        elif isinstance(record, Note):
+            self.weights_file = record.weights_file or self.weights_file
+            self.crash = record.crash or self.crash
         return self.timeline.add(record)
 
     @property
@@ -166,6 +169,7 @@ class RunFacts:
         self._discarded.resume(start.step, start.decisions)
         self._skipped = range(self._skipped.start, min(self._skipped.stop, start.step + 1))
         self._validated_at = self.weights_file = None
+        self.crash = {}
         for step in [step for step in self._validations if step > start.step]:
             del self._validations[step]
         if self.checkpoint_step is not None:

@@ -141,12 +141,12 @@ class _Sequence:
                 self._start(record)
             elif isinstance(record, Note):  # other threads write notes at any moment
                 return
+            elif isinstance(record, End):  # a second one, if the script fails after the run's end
+                self._end(record)
             elif self._ended:
                 raise _SequenceError(record.step, "a record after the end", "a start or nothing")
             elif isinstance(record, Observation):
                 self._observation(record)
-            elif isinstance(record, End):
-                self._end(record)
             else:
                 self._decision_or_outcome(record)
         except _SequenceError as error:
@@ -196,6 +196,8 @@ class _Sequence:
                 raise _SequenceError(record.step, f"decision {record.id}", f"decision {self._id}")
 
     def _end(self, end: End) -> None:
+        if self._ended and end.status not in ("failed", "interrupted"):
+            raise _SequenceError(end.step, "a record after the end", "a start or nothing")
         self._ended = True
         if end.status == "failed" and self._ranks != 1:
             # A rank that runs out of memory inside a collective decides, and saves, on its own.

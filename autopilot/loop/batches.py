@@ -35,24 +35,28 @@ def iterate_batches(updates: UpdatePath, iterable: Iterable[Batch]) -> Iterator[
 
 def _training_pass(updates: UpdatePath, iterable: Iterable[Batch]) -> Iterator[Batch]:
     controller, heartbeat, model = updates.controller, updates.heartbeat, updates.objects.model
-    position = updates.checkpointer.position
+    checkpointer, position = updates.checkpointer, updates.checkpointer.position
     trained, steps = position.mid_pass, controller.steps
     heartbeat.phase = "data"
     heartbeat.beats += 1
     iterator = position.open(iterable, steps, heartbeat.beat)
+    checkpointer.mark_clean_point()
     while controller.stop_reason is None:
         if controller.steps != steps:  # an update has come, so no accumulation is under way
             trained, steps = True, controller.steps
             updates.between_updates()
+            if checkpointer.marks_updates:
+                checkpointer.mark_clean_point()
         heartbeat.phase = "data"
         try:
             batch = next(iterator)
         except StopIteration:
             if trained or model.training:
+                checkpointer.mark_clean_point(ends_pass=True)
                 position.close()
             break
         except Exception:
-            updates.checkpointer.after_loader_error()
+            checkpointer.after_loader_error()
             raise
         finally:
             heartbeat.phase = "between_epochs"

@@ -1,27 +1,36 @@
 """When a run writes a checkpoint: by steps, by the clock, on request, at SIGTERM and at close."""
 
 import contextlib
+import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from autopilot._torch.wrappers import members_of
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.step_metrics import CheckpointRequest
 from autopilot.loop.controller import Controller
 from autopilot.loop.recorder import Recorder
-from autopilot.signals import Sigterm, Terminated
+from autopilot.signals import Sigterm, Terminated, launcher_grace
 from autopilot.state.checkpoint_folder import CheckpointDirectory
 from autopilot.state.checkpoint_loader import OTHER_OPTIMIZERS, CheckpointLoader
 from autopilot.state.checkpoint_writer import CheckpointWriter
 from autopilot.state.data_position import DataPosition
 from autopilot.state.snapshots import SnapshotManager
+from autopilot.state.train_state import Tree
 from autopilot.state.weights_files import WeightsFiles
 
 RECURRING_WRITES = "habitual_writes"  # its key in checkpoints and in `Pilot.state_dict()`
 _PATIENCE_STEPS = 50  # how long a due checkpoint waits for a suspicion to clear
 _HURRIED_SECONDS = 8.0  # how long ranks wait for each other after a SIGTERM
+# How long a SIGTERM waits for a clean point, besides two steps. torchrun, Slurm and Kubernetes all
+# kill after 30 s by default, and the checkpoint has yet to be written.
+_SIGTERM_SECONDS = 10.0
+_PEER_ERROR_SECONDS = 2.0  # the same where it waits only for a collective to fail
+_BYTES_A_SECOND = 200e6  # what a shared file system can be counted on to take
 
 
 class SavedProgress(NamedTuple):
@@ -32,6 +41,14 @@ class SavedProgress(NamedTuple):
     position: dict[str, Any]  # `DataPosition.state()`
     validation: dict[str, float]  # metrics that were waiting for the other ranks
     recurring_writes: bool  # the loop writes the weights at nearly every step, as a clamp does
+
+
+class _CleanPoint(NamedTuple):
+    """Where the loop last stood between two updates, for a checkpoint after an error."""
+
+    step: int
+    position: dict[str, Any]
+    schedule: Tree | None  # kept only at the end of a pass, after which the loop may step it
 
 
 class CheckpointFiles:
@@ -49,7 +66,7 @@ class CheckpointFiles:
             self._directory,
             lambda step, path: recorder.note("checkpoint", f"saved {path.name}", step),
         )
-        self.wait = self._writer.wait
+        self.wait, self.size = self._writer.wait, self._writer.expected_bytes
         self.weights = WeightsFiles(snapshots, layout, recorder.run_dir, keep, self.wait)
 
     def load_newest(self) -> SavedProgress | None:
@@ -134,7 +151,12 @@ class Checkpointer:
         self._in_use = bool(
             self._settings.every_steps or (will_resume and self._settings.on_sigterm)
         )
-        self._wrote_last = False
+        self.wrote_last = False
+        self._will_resume = will_resume
+        # Reading the generators at each update is not free, so only such a run does.
+        self.marks_updates = self._in_use and self._settings.on_error
+        self._clean: _CleanPoint | None = None
+        self._schedule_lag = self._lag()
         self.count_from(self.resumed_step)
         if resumed:
             self.position.resume(resumed.position)
@@ -143,6 +165,28 @@ class Checkpointer:
     @property
     def is_resumable(self) -> bool:
         return self._in_use or self.files.newest_name() is not None
+
+    def watch_sigterm(self, before_own_handler: bool) -> None:
+        """Installs the handler, and warns if the launcher would not wait for the checkpoint."""
+        if not self._settings.on_sigterm:
+            # A launcher ends the ranks as soon as one dies, often before they have noticed.
+            if self._ranks.outlives_a_peer:
+                self.sigterm.install(before_own_handler=False)
+            return
+        self.sigterm.install(before_own_handler)
+        if (grace := launcher_grace()) is not None:
+            seconds = self.files.size() / _BYTES_A_SECOND
+            if seconds + self.sigterm_patience() > grace:
+                self._recorder.warn(
+                    f"a checkpoint may take {seconds:.0f} s, and torchrun kills the ranks "
+                    f"{grace:.0f} s after a SIGTERM; raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+                )
+
+    def sigterm_patience(self) -> float:
+        """The seconds for which a SIGTERM is held: at most half of the launcher's grace."""
+        least = _SIGTERM_SECONDS if self._settings.on_sigterm else _PEER_ERROR_SECONDS
+        step_time = self._controller.engine.latest_metrics.get("step_time", 0.0)
+        return min(least + 2 * step_time, (launcher_grace() or math.inf) / 2)
 
     def count_from(self, step: int) -> None:
         """Sets when the next checkpoint is due, after one at `step`."""
@@ -157,7 +201,7 @@ class Checkpointer:
         return bool(asked) or step >= self._due_step or time.monotonic() >= self._due_time
 
     def own_request(self) -> CheckpointRequest:
-        if self.sigterm.received_at is not None:
+        if self.sigterm.received_at is not None and self._settings.on_sigterm:
             return CheckpointRequest.TERMINATE
         if self._run.checkpoint_wanted:
             return CheckpointRequest.NOW
@@ -182,15 +226,70 @@ class Checkpointer:
         if asked or overdue or not self._controller.engine.suspicious:
             self._write()
 
+    def mark_clean_point(self, ends_pass: bool = False) -> None:
+        """Notes the place to which a resume goes back if an error comes before the next update.
+
+        From the end of a pass it so runs what follows the pass again, such as a validation.
+        """
+        step, state = self._controller.steps, self.files.snapshots.train_state
+        self._clean = None
+        if not ends_pass:
+            self._clean = _CleanPoint(step, self.position.state(step), None)
+        elif self.position.can_go_back:
+            with contextlib.suppress(Exception):  # a scheduler that cannot be copied
+                schedule = copy.deepcopy(state.schedule())
+                self._clean = _CleanPoint(step, self.position.state(step), schedule)
+
+    def write_after_error(self) -> None:
+        """Writes the state of the last update, as a clean point would have had it."""
+        step = self._controller.steps
+        terminated = self.sigterm.received_at is not None and self._settings.on_sigterm
+        # One rank has not the others' generators and loaders, so a resume from it is not exact.
+        inexact = (self._ranks.size > 1 and self._ranks.is_alone) or self.position.is_ahead(step)
+        has_better = inexact and self._will_resume and self.files.newest_name() is not None
+        wanted = terminated or (self._settings.on_error and not has_better)
+        if not wanted or self.wrote_last or self._written_step == step:
+            return
+        clean = self._clean if self._clean and self._clean.step == step else None
+        with self._schedule_as_of(clean):
+            self._write_last(position=clean and clean.position)
+
+    @contextlib.contextmanager
+    def _schedule_as_of(self, clean: _CleanPoint | None) -> Iterator[None]:
+        """Takes the scheduler back to a clean point, or makes the step that the error cut off."""
+        state, scheduler = self.files.snapshots.train_state, self._controller.objects.scheduler
+        earlier = clean and clean.schedule
+        follows_updates = self._controller.steps > self.resumed_step + 1
+        behind = follows_updates and self._lag() == self._schedule_lag + 1
+        if not (earlier or behind):
+            yield
+            return
+        present = copy.deepcopy(state.schedule())
+        try:
+            if earlier:
+                state.load_schedule(earlier)
+            else:
+                scheduler.step()
+            yield
+        finally:
+            state.load_schedule(present)
+
+    def _lag(self) -> float:
+        """The updates less the scheduler's steps, which is constant if it steps with each."""
+        scheduler = self._controller.objects.scheduler
+        if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
+            return math.nan
+        return self._controller.steps - getattr(scheduler, "last_epoch", math.nan)
+
     def after_loader_error(self) -> None:
         """A SIGTERM to the whole job ends the loader's workers, and the loader then raises."""
-        if self.sigterm.received_at is not None:
+        if self.sigterm.received_at is not None and self._settings.on_sigterm:
             with contextlib.nullcontext() if self._all_ranks_arrive() else self._ranks.alone():
                 self._write_and_exit(Terminated())
 
     def write_before_failing(self, together: bool) -> str:
         """For a batch that cannot be trained on. Returns where a restart would begin, in words."""
-        self._wrote_last = True
+        self.wrote_last = True
         if self._settings.on_sigterm or self._in_use:
             with contextlib.nullcontext() if together else self._ranks.alone():
                 self._write_last(without_stop=True)  # it may fit a smaller batch or larger device
@@ -199,7 +298,7 @@ class Checkpointer:
 
     def finish(self, decide_validation: Callable[[], None]) -> None:
         """At close: decides on a validation that is still waiting, and writes a last checkpoint."""
-        if self._wrote_last:
+        if self.wrote_last:
             return
         ranks = self._ranks
         together = self._all_ranks_arrive()
@@ -222,20 +321,22 @@ class Checkpointer:
         return self._ranks.barrier(self._controller.steps, seconds)
 
     def _write_and_exit(self, exit_: SystemExit) -> NoReturn:
-        self._wrote_last = True
+        self.wrote_last = True
         self._write_last()
         raise exit_
 
-    def _write_last(self, without_stop: bool = False) -> None:
+    def _write_last(self, without_stop: bool = False, position: Tree | None = None) -> None:
         self.files.wait()
         step = self._controller.steps
         # One rank may hold only a part, and must not replace a checkpoint written by all.
         partial = not self.files.layout.one_rank_has_all
         pointless = self._ranks.is_alone and (partial or self._written_step == step)
         if step and not pointless:
-            self._write(last=True, without_stop=without_stop)
+            self._write(True, without_stop, position)
 
-    def _write(self, last: bool = False, without_stop: bool = False) -> None:
+    def _write(
+        self, last: bool = False, without_stop: bool = False, position: Tree | None = None
+    ) -> None:
         controller, step = self._controller, self._controller.steps
         self._in_use = True
         self.count_from(step)
@@ -243,10 +344,19 @@ class Checkpointer:
             return  # a resume should try again, not stop at once
         self._written_step = step
         self._recorder.flush()
+        with self._recorder.guarded("a checkpoint"):
+            self.files.write(self._progress(without_stop, position), last)
+
+    def unwritten_progress(self) -> SavedProgress | None:
+        """At close: what a checkpoint after a later error would need, if none has it yet."""
+        unwritten = self._settings.on_error and self._written_step != self._controller.steps
+        return self._progress() if unwritten else None
+
+    def _progress(self, without_stop: bool = False, position: Tree | None = None) -> SavedProgress:
+        controller, step = self._controller, self._controller.steps
         waiting = controller.meter.validation.take()
         controller.meter.validation.add(waiting)
-        with self._recorder.guarded("a checkpoint"):
-            engine = controller.engine_state(without_stop)
-            position = self.position.state(step)
-            recurring = controller.changes.writes.are_recurring(step)
-            self.files.write(SavedProgress(step, engine, position, waiting, recurring), last)
+        engine = controller.engine_state(without_stop)
+        recurring = controller.changes.writes.are_recurring(step)
+        position = position or self.position.state(step)
+        return SavedProgress(step, engine, position, waiting, recurring)

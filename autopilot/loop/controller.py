@@ -97,6 +97,7 @@ class Controller:
         self.recorder, self.ending = recorder, ending
         self.run = RunHandle(objects)
         self.steps = steps  # updates attempted so far
+        self.torn_step: int | None = None  # an error inside the optimizer cut this update short
         self.stop_reason = engine.stop_reason  # a copy, since every update reads it
         self.lock = threading.RLock()  # the monitor thread reports hangs to the engine too
         self.local_events = 0  # reports, such as a hang, that other ranks may not have had
@@ -233,7 +234,7 @@ class Controller:
             return
         self.decide(Observation("aside", self.steps, time.time(), {}, Facts(ended=True)))
         if self.recorder.summary().restored_step is not None:
-            self.ending.undid_trial()
+            self.ending.renew_last()
 
     def finish(self) -> None:
         """At the end of the run: records the outcomes that are still open."""

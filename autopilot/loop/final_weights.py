@@ -25,8 +25,8 @@ class Ending:
         self._recorder.set_status("gave_up" if gave_up else "stopped", reason)
         self._name = BEST if restored_best else LAST
 
-    def undid_trial(self) -> None:
-        """At close, when the script may already have saved the weights that were discarded."""
+    def renew_last(self) -> None:
+        """At close, where the weights in `last.pt`, or those that the script saved, are stale."""
         self._name = LAST
 
     def save_weights(self, together: bool) -> None:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -88,12 +89,13 @@ def place(frames: list[FrameType]) -> str | None:
     return None
 
 
-def user_line(frames: list[FrameType]) -> str:
-    """The innermost line that is not a library's."""
+def user_line(places: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of these frames and lines that is not a library's."""
     library = ("site-packages", "dist-packages", "/lib/python", "<frozen")
-    for file, frame in zip(_files(frames), frames, strict=True):
+    for frame, line in places:
+        (file,) = _files([frame])
         if not any(part in file for part in library) and not file.startswith(_PACKAGE):
-            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
+            return f"{file}:{line} in {frame.f_code.co_name}"
     return ""
 
 
@@ -220,7 +222,7 @@ class Watchdog:
         phase = self._heartbeat.phase
         facts = {
             "where": phase if phase == "data" else place(frames) or phase,
-            "line": user_line(frames),
+            "line": user_line((frame, frame.f_lineno) for frame in frames),
             "seconds": waited,
             "host_memory": psutil.Process().memory_info().rss,
             "host_free": host_free(),

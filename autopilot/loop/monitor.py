@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import psutil
@@ -23,11 +24,10 @@ from autopilot.loop.memory import workers
 from autopilot.loop.shutdown import Resources
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Facts
+from autopilot.signals import Terminated
 
 _POLL_SECONDS = 1.0
 _JOIN_SECONDS = 5.0
-_SIGTERM_SECONDS = 25.0  # for the update in hand to end, besides two of the run's own steps
-_EVAL_PATIENCE = 5  # times that, while the model is in eval mode
 _RESTART_SECONDS = 5.0
 
 _running: set["Monitor"] = set()
@@ -98,6 +98,8 @@ class Monitor:
         self._enforce_sigterm_deadline(updates)
         if self._rank == 0 and (cause := updates.ranks.peer_error()):
             self._recorder.warn(cause)  # this rank may never get to its end
+            if crash := updates.ranks.peer_crash():
+                self._recorder.note_crash(crash)
         self._look_for_hang(updates)
 
     def _warn_if_deleted(self) -> None:
@@ -108,15 +110,17 @@ class Monitor:
             )
 
     def _enforce_sigterm_deadline(self, updates: UpdatePath) -> None:
-        sigterm = updates.checkpointer.sigterm
+        checkpointer, sigterm = updates.checkpointer, updates.checkpointer.sigterm
         if sigterm.received_at is None:
             return
-        limit = _SIGTERM_SECONDS * (1 if updates.objects.model.training else _EVAL_PATIENCE)
-        limit += 2 * updates.controller.engine.latest_metrics.get("step_time", 0.0)
-        late = time.monotonic() - sigterm.received_at > limit
-        if late and not is_saving(frames_of(updates.heartbeat.thread)):
-            self._recorder.warn("no clean point came after SIGTERM, so there is no new checkpoint")
-            sigterm.insist()
+        late = time.monotonic() - sigterm.received_at > checkpointer.sigterm_patience()
+        if not late or is_saving(frames_of(updates.heartbeat.thread)):
+            return
+        if updates.controller.engine.config.checkpoint.on_sigterm and (close := self._close()):
+            self._recorder.warn("no clean point came after SIGTERM, so the run is saved as it is")
+            sigterm.insist(partial(close, Terminated()))
+        else:
+            sigterm.insist(None)
 
     def _look_for_hang(self, updates: UpdatePath) -> None:
         controller = updates.controller

@@ -109,6 +109,7 @@ class ManagedStep:
             self._updates.hooks.update(update is Update.APPLY)
             return
         except Exception as error:
+            self._controller.torn_step = self._controller.steps
             if not is_out_of_memory(error):
                 self._updates.hooks.abandon()
                 raise

@@ -57,6 +57,7 @@ class Recorder:
         self.closed = False
         self.protection: list[str] = []  # the banner's lines about snapshots
         self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
+        self.has_crashed = False  # an earlier attempt did
         self.weights_finite: bool | None = None  # these two are for the end record
         self.left_on_nan = False
         self._summary = RunReport()
@@ -90,6 +91,10 @@ class Recorder:
         """Whether the start record is written, and the end record is not."""
         return self._early is None and not self.closed
 
+    @property
+    def was_stopped(self) -> bool:
+        return self._status is not None
+
     def read_earlier(self) -> Start | None:
         """Takes in the journal of the run that is being resumed, and returns its first record."""
         first = None
@@ -101,6 +106,8 @@ class Recorder:
                     self.checkpoint_step = min(self.checkpoint_step, record.step)
                 elif isinstance(record, Note) and record.topic == "checkpoint":
                     self.checkpoint_step = record.step
+                elif isinstance(record, Note) and record.crash:
+                    self.has_crashed = True
                 self._remember(record)
         return first
 
@@ -123,15 +130,25 @@ class Recorder:
                     **tracker_runs,
                 )
         if self._writer is not None:
-            with self.guarded("the notifications"):
-                addresses = [address.get_secret_value() for address in self._config.notify]
-                self._notifier = notify.Notifier(
-                    addresses, self.run_dir, self._summary, self._url, self.warn
-                )
+            self._open_notifier()
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
             self._console.banner(
                 banner_lines(self._config, self.run_dir, destinations, start.step, self.protection)
+            )
+
+    def reopen(self) -> None:
+        """Opens the journal of a run that has ended, to add how the script then failed."""
+        self.read_earlier()
+        self._early, self.step = None, self._summary.end.step if self._summary.end else 0
+        self._writer = journal.Writer(self.run_dir / journal.FILE_NAME, self.warn)
+        self._open_notifier()
+
+    def _open_notifier(self) -> None:
+        with self.guarded("the notifications"):
+            addresses = [address.get_secret_value() for address in self._config.notify]
+            self._notifier = notify.Notifier(
+                addresses, self.run_dir, self._summary, self._url, self.warn
             )
 
     def open_when_needed(self, start: Start, tracker_runs: dict[str, Any]) -> None:
@@ -257,9 +274,21 @@ class Recorder:
 
     def announce(self, message: str, weights_file: str | None = None) -> None:
         """Records a note that is printed even where progress is off."""
-        self.write(Note("info", self.step, time.time(), redact(message), weights_file=weights_file))
+        self._announce(Note("info", self.step, time.time(), redact(message), None, weights_file))
+
+    def _announce(self, note: Note) -> None:
+        self.write(note)
         if self._rank == 0 and self._config.progress == "off":
-            self._console.announce(redact(message))
+            self._console.announce(note.message)
+
+    def note_crash(self, crash: dict[str, Any]) -> None:
+        """Records an uncaught error, once. `crash` is as in `Note`, with any `weights_file`."""
+        crash = dict(crash)
+        path = crash.pop("weights_file", None)
+        if (crash, path) == (self._summary.crash, self._summary.weights_file):
+            return
+        message = f"the last sound weights are in {path}" if path else "no weights were saved"
+        self._announce(Note("info", self.step, time.time(), redact(message), None, path, crash))
 
     def warn(self, message: str, unprotected: Unprotected | None = None) -> None:
         """Records a warning, unless the same one has been given already."""

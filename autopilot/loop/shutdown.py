@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from autopilot.errors import TrainingStopped
+from autopilot.loop.crashes import CrashSaver, in_words, is_crash, lost_a_rank
 from autopilot.loop.hangs import Watchdog
 from autopilot.loop.oom.errors import OomInfo, is_out_of_memory, validation_advice
 from autopilot.loop.operator_commands import CommandSources
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Status
-from autopilot.redact import redact
 from autopilot.signals import Sigterm, Terminated
 from autopilot.state import run_folder
 from autopilot.state.snapshot_store import SnapshotStore
+from autopilot.state.weights_files import LAST
 
 _SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the statuses that a shell would give
 
@@ -50,23 +51,37 @@ def shut_down(
     resources: Resources,
     error: BaseException | None,
     may_save: bool,
+    torn: bool,
     oom_advice: str,
 ) -> dict[str, Any] | None:
     """Ends a run whose hooks are gone, and returns its best weights, which outlive the snapshots.
 
-    `error` is what ended the run. Without `may_save`, no weights are written.
+    `error` is what ended the run. Without `may_save`, no weights are written. `torn` says that the
+    last update was cut short, so that only a snapshot's may be.
     """
     recorder, controller, checkpointer = updates.recorder, updates.controller, updates.checkpointer
     if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
-        updates.ranks.publish_error(_in_words(error))
+        updates.ranks.publish_error(in_words(error))
+    crash = error if may_save and _has_unsaved_work(updates, error) else None
+    if crash is not None:
+        checkpointer.sigterm.hold()
+    may_save = may_save and not torn
     if may_save and isinstance(error, TrainingStopped | None):
         with recorder.guarded("the last checkpoint"):
             checkpointer.finish(lambda: _last_exchange(updates))
-    signalled = checkpointer.sigterm.received
+    # After a rank has died, the launcher's signal is no cause.
+    signalled = checkpointer.sigterm.received and not lost_a_rank(error)
     with recorder.guarded("closing"), contextlib.suppress(SystemExit):
         _record_leftovers(updates, error, oom_advice)
     checkpointer.files.wait()
+    if crash is not None:
+        with recorder.guarded("saving the run"):
+            saver = CrashSaver(checkpointer.files, recorder, torn)
+            saver.save(crash, {}, checkpointer.write_after_error)
     if may_save and _status(updates, error, signalled)[0] == "finished":
+        is_stale = recorder.has_crashed and (recorder.run_dir / LAST).exists()
+        if is_stale and controller.stop_reason is None:
+            controller.ending.renew_last()
         with recorder.guarded("judging the open trial"):  # a resume goes on with it instead
             controller.settle_trial()
     best_weights = None
@@ -81,6 +96,15 @@ def shut_down(
     resources.release(*_status(updates, error, signalled))
     updates.ranks.close()
     return best_weights
+
+
+def _has_unsaved_work(updates: UpdatePath, error: BaseException | None) -> bool:
+    """A stop has saved its weights, and an exit of autopilot's own what it was meant to."""
+    controller = updates.controller
+    own_exit = isinstance(error, SystemExit) and (
+        updates.checkpointer.wrote_last or controller.run.exit_code is not None
+    )
+    return is_crash(error) and controller.steps > 0 and not (controller.stop_reason or own_exit)
 
 
 def _last_exchange(updates: UpdatePath) -> None:
@@ -129,9 +153,5 @@ def _status_after(error: BaseException | None) -> tuple[Status, str]:
         return "finished", ""
     if isinstance(error, SystemExit):  # Lightning answers Ctrl-C with `exit(1)`
         by_signal = isinstance(error.__context__, KeyboardInterrupt) or error.code in _SIGNALLED
-        return "interrupted" if by_signal else "failed", _in_words(error)
-    return "failed" if isinstance(error, Exception) else "interrupted", _in_words(error)
-
-
-def _in_words(error: BaseException) -> str:
-    return redact(f"{type(error).__name__}: {error}")[:1000]
+        return "interrupted" if by_signal else "failed", in_words(error)
+    return "failed" if isinstance(error, Exception) else "interrupted", in_words(error)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autopilot._torch import private, rng
-from autopilot._torch.tensors import is_wrapper_subclass, tensors_in
+from autopilot._torch.tensors import is_wrapper_subclass, size_of, tensors_in
 from autopilot._torch.wrappers import reshard
 from autopilot.distributed.layout import RankLayout
 from autopilot.state.checkpoint_folder import (
@@ -26,6 +26,7 @@ from autopilot.state.checkpoint_folder import (
 from autopilot.state.checkpoint_loader import describe_layout
 from autopilot.state.host_memory import HostBuffer, bytes_needed, host_copy
 from autopilot.state.serialization import Fingerprints, fingerprint, pack, save_file
+from autopilot.state.snapshot_plan import expected_sizes
 from autopilot.state.snapshot_store import CheckpointedTensors
 from autopilot.state.snapshots import SnapshotManager
 from autopilot.state.train_state import Tree, follows_data, read_state
@@ -93,6 +94,16 @@ class CheckpointWriter:
             self._thread.join(seconds)
 
     # What goes into a checkpoint.
+
+    def expected_bytes(self) -> int:
+        """About how much this rank writes for one."""
+        sizes = expected_sizes(self._objects, self._train_state.view())
+        state, weights = sum(sizes.values()), size_of(tensors_in(self._train_state.state_dict()))
+        snapshots = state * len(self._store.steps)
+        copies = 3 if "best" in self._store else 1  # `best.pt` is also beside the checkpoints
+        return (
+            copies * weights + state - sizes["weights"] + snapshots * (snapshots <= _SNAPSHOT_BYTES)
+        )
 
     def _collect(self, manifest: dict[str, Any], loop: Tree, with_best: bool) -> _Contents:
         objects, ranks = self._objects, self._ranks

@@ -8,6 +8,7 @@ import torch
 
 from autopilot._torch import private, rng
 from autopilot.state.objects import TrainingObjects
+from autopilot.state.train_state import follows_data
 
 # From a loader, or a progress bar around one, to whatever shuffles for it.
 _LINKS = ("iterable", "sampler", "batch_sampler", "dataset")
@@ -43,6 +44,15 @@ class DataPosition:
     @property
     def mid_pass(self) -> bool:
         return self._resumed is not None and self._resumed["open"]
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether a resume can find an earlier place, unlike in a stream or a stateful loader."""
+        return self._length is not None and not self._has_stateful_loader()
+
+    def is_ahead(self, step: int) -> bool:
+        """Whether a loader that keeps its own place has handed out a batch that no update used."""
+        return self._has_stateful_loader() and self._fetched > self._used(step)
 
     def state(self, step: int) -> dict[str, Any]:
         """Batches that no update has used yet are not counted, so a resume gets them again."""
@@ -88,6 +98,10 @@ class DataPosition:
         """Counts a finished pass."""
         self.epoch += 1
         self._open = False
+
+    def _has_stateful_loader(self) -> bool:
+        state = self._objects.state.values()
+        return any(follows_data(item) and isinstance(item, Iterable) for item in state)
 
     def _used(self, step: int) -> int:
         return self._trained[1] if step == self._trained[0] else self._fetched

@@ -15,6 +15,7 @@ from autopilot.state.train_state import Tree
 
 LAST = "last.pt"
 LAST_PROTECTED = "last-protected.pt"
+_LAST_BESIDE_THE_SCRIPTS = "last-autopilot.pt"
 
 BestValidation = tuple[int, float]  # its step and value
 
@@ -58,9 +59,13 @@ class WeightsFiles:
                 return self._write_shards(values, f"{stem}-sharded", together)
             if self._layout.splits_model:
                 return self._write(values, f"{stem}-rank-{ranks.rank}.pt")
+            if name == LAST and self._is_the_scripts(self._run_dir / name):
+                name = _LAST_BESIDE_THE_SCRIPTS
             if ranks.rank == 0:
                 self._write(values, name)
                 self._write_averages(values, stem)
+            elif ranks.is_alone:  # rank 0 may be dead, or be writing the same file
+                self._write(values, f"{stem}-rank-{ranks.rank}.pt").replace(self._run_dir / name)
             return self._run_dir / name
         finally:
             if together:  # the first rank to exit has the others killed
@@ -108,6 +113,13 @@ class WeightsFiles:
     def _path_for_resume(self, run_dir: Path, best: BestValidation) -> Path:
         # The value is in the name, since a run that is resumed further back passes a step twice.
         return run_dir / "best" / f"step-{best[0]}-{best[1]:.9g}-rank-{self._part}.pt"
+
+    def _is_the_scripts(self, path: Path) -> bool:
+        """The run folder may be where the script keeps a checkpoint of its own under that name."""
+        try:
+            return path.exists() and load_file(path).keys() != self._state_dict(None).keys()
+        except Exception:
+            return True
 
     def _state_dict(self, values: Tree | None) -> dict[str, Any]:
         reshard(self._objects.model)

@@ -100,7 +100,7 @@ def judge(facts: RunFacts) -> RunVerdict:
         cause=cause,
         headline=headline(status, facts.steps, interventions, episodes),
         weights=_weights(facts, status, final),
-        happened=[incident.text for incident in found] + _remarks(facts),
+        happened=_batch_of_crash(facts) + [one.text for one in found] + _remarks(facts),
         advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
         final=final,
         steps=facts.steps,
@@ -124,14 +124,30 @@ def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
-    elif status == "failed":
-        reason, cause = f"an error ended the run: {message or 'see its output'}", message
+    elif status == "failed" or (status == "died" and facts.crash):
+        cause = message or wording.shorten(facts.crash.get("error", ""), _MAX_PART)
+        reason = f"an error ended the run{_place_of_crash(facts)}: {cause or 'see its output'}"
     elif status == "died":
         reason = "the process is gone and recorded no end, as after a kill"
         cause = ", ".join([*_detectors(found, "unresolved", "alert"), "no end recorded"])
     else:
         return None
     return "bad", "Needs attention", reason, cause
+
+
+def _place_of_crash(facts: RunFacts) -> str:
+    line = facts.crash.get("line")
+    return f" at {wording.shorten(line, _MAX_PART)}" if line else ""
+
+
+def _batch_of_crash(facts: RunFacts) -> list[str]:
+    parts = [
+        f"the {name} {wording.shorten(facts.crash[name], _MAX_PART)}"
+        for name in ("samples", "shapes")
+        if facts.crash.get(name)
+    ]
+    rank = f" on rank {wording.clean(facts.crash['rank'])}" if "rank" in facts.crash else ""
+    return [f"The last batch{rank} had {wording.listed(parts)}."] if parts else []
 
 
 def _bad_model(facts: RunFacts, final: FinalWeights, learning: Learning) -> _Grade | None:
@@ -197,7 +213,8 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
         return "warn", "Worth a look", "; ".join(reasons), cause
     if facts.end and status == "interrupted":
         message = wording.shorten(facts.end.message, _MAX_PART)
-        return "warn", "Unfinished", f"the run was interrupted: {message}".rstrip(": "), message
+        reason = f"the run was interrupted{_place_of_crash(facts)}: {message}".rstrip(": ")
+        return "warn", "Unfinished", reason, message
     if status == "running":
         return "warn", "Unfinished", "the run is still going, or was killed", ""
     return None
@@ -257,13 +274,18 @@ def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
 
 def _saved(facts: RunFacts, lost: bool) -> str:
     """Where weights are on disk. The checkpoint matters only if the model's own are `lost`."""
+    parts = []
     if facts.weights_file:
         # Without its folders: a run may be moved, and a tracker's readers have other disks.
         name = wording.clean(PureWindowsPath(facts.weights_file).name)
-        return f"The final weights are saved as {name} in the run folder."
+        step = facts.crash.get("snapshot_step")
+        which = "The final weights are"
+        if isinstance(step, int):
+            which = f"That state was not sound, so the weights of step {step:,} are"
+        parts.append(f"{which} saved as {name} in the run folder.")
     if lost and facts.checkpoint_step is not None:
-        return f"The last checkpoint is from step {facts.checkpoint_step:,}."
-    return ""
+        parts.append(f"The last checkpoint is from step {facts.checkpoint_step:,}.")
+    return " ".join(parts)
 
 
 def _metrics(metrics: dict[str, float]) -> str:

@@ -79,7 +79,7 @@ def test_ranks_resume_with_the_same_bits_and_at_another_world_size(kind, run_dir
     assert cluster.run(size, same_bits, kind) == [0] * size
     assert cluster.run(then, other_size, kind, run_dir) == [0] * then
     assert f"of {size} ranks and there are now {then}" in launch.warnings(run_dir)
-    assert [start.step for start in records(run_dir, Start)] == [0, 8, 13, 15]
+    assert [start.step for start in records(run_dir, Start)] == [0, 9, 13, 15]
     model = toy.network(batch_norm=True)
     model.load_state_dict(torch.load(f"{run_dir}/best.pt", weights_only=True), strict=True)
     if kind == "fsdp":

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import tempfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -138,14 +139,15 @@ def undisturbed(loop="epochs", data="plain"):
 
 
 def crash(run_dir, step, **options):
-    """Trains up to `step` and fails there, which writes no checkpoint."""
+    """Trains up to `step` and ends there, saving as little as a kill would."""
 
     def after(pilot):
         if pilot.steps == step:
             raise CrashError
 
     try:
-        train(run_dir, after=after, **options)
+        with mock.patch("autopilot.loop.shutdown.CrashSaver"):
+            train(run_dir, after=after, **options)
     except CrashError:
         return
     raise AssertionError(f"the run never came to step {step}")

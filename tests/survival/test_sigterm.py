@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import autopilot
-from autopilot.loop import monitor
+from autopilot.loop import checkpoints as checkpointing
 from tests import toy
 from tests.survival import job, launch
 from tests.survival.launch import assert_same_bits, checkpoints, ending, verified, warnings
@@ -107,15 +107,28 @@ def test_a_fetch_whose_worker_the_signal_ended_is_a_clean_point():
 
 
 def stuck(**config):
-    monitor._SIGTERM_SECONDS = 0.0
-    with wrap(toy.network(), detectors={"hang": {"seconds": 1}}, **config)[1]:
+    checkpointing._SIGTERM_SECONDS = 0.0
+    model = toy.network()
+    optimizer, pilot = wrap(model, detectors={"hang": {"seconds": 1}}, **config)
+    with pilot:
+        toy.train(pilot, model, optimizer, 3)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(launch.DEADLINE)
 
 
-def test_with_no_clean_point_the_signal_takes_its_course():
+def test_with_no_clean_point_the_run_is_saved_and_the_signal_takes_its_course():
     assert launch.run(stuck) == -signal.SIGTERM
     assert "no clean point came" in warnings("run")
+    assert checkpoints("run") == [3] and ending("run").status == "interrupted"
+
+
+@pytest.mark.parametrize("grace", [30, 0.0001])
+def test_a_checkpoint_that_torchrun_would_not_wait_for_is_told_of(grace, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(grace))
+    with wrap(torch.nn.Linear(100, 100))[1] as pilot:
+        assert pilot.updates.checkpointer.sigterm_patience() <= grace / 2
+    assert bool(warnings("run")) == (grace < 1)
 
 
 def test_the_handler_is_there_only_while_it_is_wanted():
