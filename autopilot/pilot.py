@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from autopilot import journal
 from autopilot._torch import patching
-from autopilot.config.loading import ConfigSource, load_config, narrowed
+from autopilot.attempts import Job
+from autopilot.config.loading import ConfigSource, load_config, narrowed, restarting_on_hang
 from autopilot.config.model import Config
 from autopilot.diagnostics.sandbox import in_sandbox
 from autopilot.distributed.layout import RankLayout
@@ -139,9 +140,12 @@ class Pilot:
         in_trial = run_kinds.in_trial()
         kind = run_kinds.kind_of_run(objects, ranks, in_trial)
         config = narrowed(config, kind)
+        if Job.current():
+            config = restarting_on_hang(config)
         self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._oom_advice = options.oom_advice
         self._recorder = recorder = Recorder(run_dir, config, ranks.rank, in_trial)
+        recorder.resumes_own_checkpoint = options.resumes_own_checkpoint
         if kind == "private":
             recorder.keep_private()
         layout = RankLayout(objects, ranks)

@@ -62,11 +62,17 @@ def run_script(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. By default a new one in autopilot-runs."),
     ] = None,
+    restarts: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Start it again if it dies, up to N times.")
+    ] = 0,
+    resume_args: Annotated[
+        str, typer.Option(metavar='"ARGS"', help="Add these arguments from the second start on.")
+    ] = "",
 ) -> None:
     """Protect a training script without editing it."""
     from autopilot.integrations.script.command import launch
 
-    launch(script or [], config, run_dir)
+    launch(script or [], config, run_dir, restarts, resume_args)
 
 
 @app.command()

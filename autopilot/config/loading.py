@@ -164,6 +164,16 @@ def narrowed(config: Config, kind: RunKind | None) -> Config:
     return config.model_copy(update={"policies": policies})
 
 
+def restarting_on_hang(config: Config) -> Config:
+    """A resolved config for a job that is restarted: by default a hang then ends the attempt."""
+    defaults = [policy for policy in config.policies if isinstance(policy, DefaultPolicy)]
+    if "hang" not in _detectors(defaults):
+        return config
+    others = _only_for(_detectors(defaults) - {"hang"}, defaults)
+    policies = (*own_policies(config), *others, *_read({"when": "hang", "do": "restart"}))
+    return config.model_copy(update={"policies": policies})
+
+
 def own_policies(config: Config) -> list[Policy]:
     """Those of a resolved config's policies that the user wrote."""
     return [policy for policy in config.policies if not isinstance(policy, DefaultPolicy)]

@@ -3,8 +3,9 @@
 `tests/integrations/test_lightning_private.py` holds a contract test for each.
 """
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -65,3 +66,33 @@ def swa_average(callback: Any) -> nn.Module:
     """The copy of the module in which `StochasticWeightAveraging` keeps its average."""
     average: nn.Module = callback._average_model
     return average
+
+
+@contextlib.contextmanager
+def added_callback(callback: Any, trainer: Any) -> Iterator[None]:
+    """Adds it for the block. Lightning keeps the callbacks that write checkpoints last."""
+    checkpoint = package_module(trainer, "callbacks").Checkpoint
+    place = sum(not isinstance(each, checkpoint) for each in trainer.callbacks)
+    trainer.callbacks.insert(place, callback)
+    try:
+        yield
+    finally:
+        trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def can_repeat_epoch(trainer: Any, fetcher: Any) -> bool:
+    """False where a loader restores its own place, or `training_step` fetches its own batches."""
+    stateful = any(hasattr(loader, "load_state_dict") for loader in training_loaders(trainer))
+    fetchers = package_module(trainer, "loops.fetchers")
+    return not stateful and isinstance(fetcher, fetchers._PrefetchDataFetcher)
+
+
+def continue_mlflow_run(trainer: Any, run_id: str) -> None:
+    """`MLFlowLogger` does not read MLFLOW_RUN_ID."""
+    for logger in trainer.loggers:
+        if isinstance(logger, package_module(trainer, "loggers").MLFlowLogger):
+            logger._run_id = logger._run_id or run_id

@@ -89,8 +89,8 @@ class Writer:
     and one record in their place says which.
     """
 
-    def __init__(self, path: Path, on_error: Callable[[str], None]) -> None:
-        self._path = path
+    def __init__(self, path: Path, on_error: Callable[[str], None], buffered: bool = True) -> None:
+        self._path, self._most_waiting = path, _MOST_WAITING if buffered else 1
         self._on_error = on_error
         self._checksum = _prepare_to_append(path)
         self._file = path.open("ab", buffering=0)
@@ -103,7 +103,7 @@ class Writer:
     def write(self, record: Record) -> None:
         self._waiting.append(record)
         routine = type(record) is Observation and record.kind in ROUTINE_KINDS
-        if not routine or len(self._waiting) >= _MOST_WAITING:
+        if not routine or len(self._waiting) >= self._most_waiting:
             self.flush()
 
     def flush(self, durable: bool = False) -> None:

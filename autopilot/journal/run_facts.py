@@ -3,8 +3,11 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from autopilot.journal.codec import FILE_NAME
+from autopilot.journal.io import skim
 from autopilot.journal.timeline import DiscardedSteps, Timeline
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
 
@@ -174,6 +177,14 @@ class RunFacts:
             del self._validations[step]
         if self.checkpoint_step is not None:
             self.checkpoint_step = min(self.checkpoint_step, start.step) or None
+
+
+def read_facts(run_dir: Path) -> RunFacts:
+    """The facts of the run in a folder. Damaged lines are passed over."""
+    facts = RunFacts()
+    for record in skim(run_dir / FILE_NAME):
+        facts.add(record)
+    return facts
 
 
 def _is_failed_restore(failed: Observation) -> bool:

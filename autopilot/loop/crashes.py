@@ -41,7 +41,10 @@ def lost_a_rank(error: BaseException | None) -> bool:
 
 
 def in_words(error: BaseException) -> str:
-    return redact(f"{type(error).__name__}: {error}".removesuffix(": "))[:_MAX_ERROR]
+    lead = "another rank is gone, or does not answer: " if lost_a_rank(error) else ""
+    text = f"{lead}{type(error).__name__}: {error}".removesuffix(": ")
+    notes = redact("".join(f"; {note}" for note in getattr(error, "__notes__", ())))[:_MAX_ERROR]
+    return redact(text)[:_MAX_ERROR] + notes
 
 
 def describe(error: BaseException) -> dict[str, Any]:
@@ -92,6 +95,13 @@ class CrashSaver:
         if ranks.size > 1 and not first:
             crash = ranks.peer_crash() or crash
         self._recorder.note_crash(crash | self._saved())
+
+    def save_weights_alone(self) -> None:
+        """For a run that hangs, which another thread ends."""
+        with self._ranks.alone():
+            self._save_weights()
+        if self._path is not None:
+            self._recorder.note_crash(self._saved())
 
     def _saved(self) -> dict[str, Any]:
         if self._path is None:

@@ -1,5 +1,7 @@
 """Finds out which error ended the process or a thread. Python tells its exit hooks of neither."""
 
+import atexit
+import contextlib
 import gc
 import sys
 import threading
@@ -54,6 +56,7 @@ def watch_process() -> None:
     `raise SystemExit(1)` calls no function that could be wrapped, and a parent process would learn
     the status only after the summary, the report and the trackers had been closed.
     """
+    atexit.register(_keep_interrupt_status)  # first, so that it runs after autopilot's other hooks
     (attributes,) = gc.get_referents(vars(SystemExit))  # a built-in class refuses `setattr`
     code = attributes["code"]
 
@@ -69,6 +72,16 @@ def watch_process() -> None:
         Patch(sys, "exit", lambda _: _raise_exit, _NO_STATUS, protects=False).apply()
     else:  # a worker's exit hooks run only after its error has been dropped
         Patch(BaseProcess, "_bootstrap", _noting_worker_error, _NO_STATUS, protects=False).apply()
+
+
+def _keep_interrupt_status() -> None:
+    """After a Ctrl-C, Python dies by SIGINT only if the last source that it ran ended in one.
+
+    An exit hook runs source whenever it imports a module that has a dataclass or a named tuple.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _raise_exit(status: Any = None, /) -> NoReturn:

@@ -98,6 +98,7 @@ def _weak(item: Any) -> Callable[[], Any]:
 @cache
 def _watch_exit() -> None:
     """It is registered before the first run's own exit hook, and so runs after all of those."""
+    exit_status.watch_process()
     atexit.register(_at_exit)
 
 

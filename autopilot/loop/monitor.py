@@ -18,7 +18,9 @@ from typing import cast
 import psutil
 
 from autopilot import journal
+from autopilot.attempts import Job
 from autopilot.loop import exit_status
+from autopilot.loop.crashes import CrashSaver
 from autopilot.loop.hangs import Watchdog, frames_of, is_saving
 from autopilot.loop.memory import workers
 from autopilot.loop.shutdown import Resources
@@ -29,6 +31,7 @@ from autopilot.signals import Terminated
 _POLL_SECONDS = 1.0
 _JOIN_SECONDS = 5.0
 _RESTART_SECONDS = 5.0
+_SAVING_SECONDS = 60.0
 
 _running: set["Monitor"] = set()
 _inherited: list[object] = []  # never freed in a forked child, lest that remove the parent's files
@@ -58,6 +61,7 @@ class Monitor:
         if config.guards("hang"):
             hang, heartbeat = config.settings_for("hang"), updates.heartbeat
             self._watchdog = Watchdog(hang, heartbeat, recorder.run_dir, ranks.rank, ranks.size)
+        self._job = Job.current() if self._watchdog and config.uses("restart") else None
         self.resources = Resources(
             recorder,
             updates.snapshots.store,
@@ -87,12 +91,16 @@ class Monitor:
         while not self._stopped.wait(self._watchdog.period if self._watchdog else _POLL_SECONDS):
             with self._recorder.guarded("the watchdog"):
                 self.poll()
+        if self._job:
+            self._job.end_beats(id(self))
 
     def poll(self) -> None:
         self._recorder.flush()
         if (updates := self._updates()) is None:
             self._release_if_dropped(None)
             return
+        if self._job and self._watchdog:
+            self._job.beat(id(self), 2 * self._watchdog.timeout + _RESTART_SECONDS)
         updates.steering.poll()
         self._warn_if_deleted()
         self._enforce_sigterm_deadline(updates)
@@ -137,7 +145,12 @@ class Monitor:
     def _exit_process(self, updates: UpdatePath, code: int) -> None:
         """The main thread is stuck, so nothing that it would run at exit can be relied on."""
         try:
-            updates.checkpointer.files.wait(60)
+            if self._job:
+                self._job.end_beats(id(self))
+            # Reading the weights hangs too, if it is the device that is stuck.
+            saving = threading.Thread(target=_save_stuck_run, args=[updates], daemon=True)
+            saving.start()
+            saving.join(_SAVING_SECONDS)
             if self._rank:  # the first exit has the others killed: let rank 0 write
                 time.sleep(_RESTART_SECONDS)
             self._recorder.close("interrupted", "exited to be restarted", _RESTART_SECONDS)
@@ -167,6 +180,13 @@ class Monitor:
         self._stopped.set()
         _running.discard(self)
         atexit.unregister(self._at_exit)
+
+
+def _save_stuck_run(updates: UpdatePath) -> None:
+    files = updates.checkpointer.files
+    files.wait()
+    if updates.controller.steps and updates.ranks.rank == 0 and files.layout.one_rank_has_all:
+        CrashSaver(files, updates.recorder, updates.hooks.mid_update).save_weights_alone()
 
 
 def close_dropped_runs(error: BaseException | None) -> None:

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from autopilot import journal, trackers
+from autopilot.attempts import Job
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exit_status
 from autopilot.loop.backward import ChanceLoss
+from autopilot.loop.earlier_attempt import starting_over
 from autopilot.records import (
     Decision,
     End,
@@ -57,6 +59,7 @@ class Recorder:
         self.closed = False
         self.protection: list[str] = []  # the banner's lines about snapshots
         self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
+        self.resumes_own_checkpoint = False
         self.has_crashed = False  # an earlier attempt did
         self.weights_finite: bool | None = None  # these two are for the end record
         self.left_on_nan = False
@@ -115,8 +118,9 @@ class Recorder:
         """Writes the start record, starts the trackers and prints the banner."""
         early, self._early = self._early or [], None
         self.step = start.step
-        if self._rank == 0:
-            self._writer = journal.Writer(self.run_dir / journal.FILE_NAME, self.warn)
+        job = Job.current()
+        if self._rank == 0:  # whoever restarts a job needs the very step at which it was killed
+            self._writer = journal.Writer(self.run_dir / journal.FILE_NAME, self.warn, not job)
         for record in (start, *early):
             self.write(record)
         if self._writer is not None and not self._private:
@@ -136,6 +140,21 @@ class Recorder:
             self._console.banner(
                 banner_lines(self._config, self.run_dir, destinations, start.step, self.protection)
             )
+        if job and self._rank == 0:
+            self._join_job(job, start.step)
+
+    def _join_job(self, job: Job, step: int) -> None:
+        """Makes the run known to the job's later attempts, and records the restart, if any."""
+        restart, earlier = job.untold_restart(), job.latest_run()
+        job.add("run", folder=str(self.run_dir), resumes=self.resumes_own_checkpoint)
+        if restart is None:
+            return
+        self.announce(restart["message"])
+        if self._notifier is not None and not restart["told"]:
+            cause = "" if self._private else redact(restart["message"])
+            self._notifier.send(notify.Message("restarted", self.run_dir.name, step, cause))
+        if earlier and earlier != self.run_dir and not step and (words := starting_over(earlier)):
+            self.warn(words)
 
     def reopen(self) -> None:
         """Opens the journal of a run that has ended, to add how the script then failed."""

@@ -61,7 +61,7 @@ def save_file(tree: Any, path: Path, durable: bool = True) -> None:
 
 def load_file(path: Path) -> Any:
     """Reads what `save_file` wrote. The tensors are on the host, and memory-mapped."""
-    return _unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
+    return unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
 
 
 def pack(item: Any) -> Any:
@@ -103,15 +103,16 @@ def _not_loadable(item: Any) -> AutopilotError:
     )
 
 
-def _unpack(item: Any) -> Any:
+def unpack(item: Any) -> Any:
+    """Undoes `pack`."""
     if isinstance(item, dict):
         tag = item.get(_TAG)
         if tag == "array":
             data = item["data"].numpy().tobytes()
             return np.frombuffer(data, item["dtype"]).reshape(item["shape"]).copy()
         if tag == "deque":
-            return deque(_unpack(item["items"]), item["maxlen"])
+            return deque(unpack(item["items"]), item["maxlen"])
         for key, value in item.items():
-            item[key] = _unpack(value)
+            item[key] = unpack(value)
         return item
-    return type(item)(map(_unpack, item)) if type(item) in (list, tuple) else item
+    return type(item)(map(unpack, item)) if type(item) in (list, tuple) else item

@@ -24,7 +24,14 @@ from autopilot.views.report import RunReport
 from autopilot.views.verdict import Level, RunVerdict
 
 EventName = Literal[
-    "gave_up", "stopped", "crashed", "needs_attention", "hang", "mistake", "intervention"
+    "gave_up",
+    "stopped",
+    "crashed",
+    "restarted",
+    "needs_attention",
+    "hang",
+    "mistake",
+    "intervention",
 ]
 
 _MAX_TEXT = 400  # characters of each part; a phone shows little more
@@ -32,6 +39,7 @@ _HEADLINES: dict[EventName, str] = {
     "gave_up": "gave up",
     "stopped": "was stopped",
     "crashed": "crashed",
+    "restarted": "is restarted, after it died",
     "needs_attention": "needs attention, after it ended",
     "hang": "hangs",
     "mistake": "has a mistake in its training code",
@@ -200,16 +208,20 @@ class Notifier:
         """Queues a message if the record deserves one. It never waits."""
         if not self._outboxes or os.getpid() != self._pid:
             return
-        if (message := self._picker.pick(record)) is None:
-            return
+        if (message := self._picker.pick(record)) is not None:
+            self.send(message)
+
+    def send(self, message: Message) -> bool:
+        """Queues a message, within the rate limit. Returns whether there is any address."""
         now, sent_at = time.monotonic(), self._sent_at[message.event]
         if not message.is_final and len(sent_at) == _LIMIT and now - sent_at[0] < _LIMIT_SECONDS:
             self._omitted += 1
-            return
+            return bool(self._outboxes)
         sent_at.append(now)
         message.omitted, self._omitted = self._omitted, 0
         for outbox in self._outboxes:
             outbox.put(message)
+        return bool(self._outboxes)
 
     def close(self, seconds: float) -> None:
         """Waits at most `seconds` for the messages that are still queued."""

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from autopilot._torch import patching
 from autopilot._torch.patching import Patch
-from autopilot.integrations.script.process import notices, settings
+from autopilot.attempts import Job
+from autopilot.integrations.script.process import join_job, notices, settings
 from autopilot.loop import exit_status
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def install() -> None:
     """Called by `startup/sitecustomize.py`, before the script runs."""
     exit_status.watch_process()  # before the script can run `from sys import exit`
     atexit.register(notices().at_exit)
+    if job := Job.current():
+        join_job(job)
     hooks = {
         "torch": _hook_torch,
         "multiprocessing.pool": _hook_pool,
@@ -300,6 +303,10 @@ def _hook_mlflow(module: ModuleType) -> None:
     batch = _reading(lambda given: {m.key: m.value for m in given.get("metrics") or ()})
     Patch(module.MlflowClient, "log_metric", one, _NO_VALIDATIONS).apply()
     Patch(module.MlflowClient, "log_batch", batch, _NO_VALIDATIONS).apply()
+    if (job := Job.current()) and job.attempt:
+        from autopilot.integrations.restarts.tracker_runs import keep_first_parameters
+
+        keep_first_parameters(module.MlflowClient)
 
 
 def _hook_wandb(module: ModuleType) -> None:

@@ -3,17 +3,22 @@
 It is imported before the script runs, so it loads nothing of weight.
 """
 
+import atexit
 import contextlib
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from autopilot.attempts import Job
+
 _VARIABLE = "AUTOPILOT_RUN"
 _PREFIX_VARIABLE = "AUTOPILOT_RUN_PREFIX"  # sitecustomize.py acts only in this Python environment
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class LaunchSettings(NamedTuple):
@@ -23,6 +28,7 @@ class LaunchSettings(NamedTuple):
     run_dir: str | None
     marker: str  # a file that any process creates once it has found training
     parent_pid: int  # of the script's first process, which tells it from the ones that it starts
+    supervised: bool = False  # that parent is the command, which is to restart the script
 
     @classmethod
     def from_environment(cls) -> "LaunchSettings":
@@ -86,6 +92,39 @@ def settings() -> LaunchSettings:
 @cache
 def notices() -> Notices:
     return Notices(settings())
+
+
+def join_job(job: Job) -> None:
+    """In the script's first process: ties it to its supervisor, and notes its last error."""
+    if os.getppid() == settings().parent_pid:
+        atexit.register(_note_error, job, os.getpid())
+        if settings().supervised:
+            _prctl(_PR_SET_PDEATHSIG, getattr(signal, "SIGKILL", 0))
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of whatever a dead child leaves running."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _note_error(job: Job, pid: int) -> None:
+    import traceback
+
+    from autopilot.loop.exit_status import process_error
+    from autopilot.redact import redact, remember_secrets
+
+    if (error := process_error()) is not None and os.getpid() == pid:
+        remember_secrets((), os.environ)
+        places = [f"{f.f_code.co_filename}:{n}" for f, n in traceback.walk_tb(error.__traceback__)]
+        words = redact(f"{type(error).__name__}: {error}")
+        job.add("error", error=words, line=places[-1:], meant=not isinstance(error, Exception))
 
 
 def rank() -> int:

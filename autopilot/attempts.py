@@ -1,0 +1,77 @@
+"""What the attempts of a job that is restarted tell each other, and their supervisor.
+
+It is imported before a script runs, so it loads nothing of weight.
+"""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+_VARIABLE = "AUTOPILOT_JOB"
+
+Event = Literal["start", "restart", "run", "error", "fit", "checkpoint"]
+
+
+class Job(NamedTuple):
+    """One attempt's handle on the job's folder, which is private to the user and the machine."""
+
+    folder: Path
+    attempt: int  # 0 for the first
+
+    @classmethod
+    def current(cls) -> "Job | None":
+        """None unless something starts this process again when it dies."""
+        attempt, _, folder = os.environ.get(_VARIABLE, "").partition(":")
+        return cls(Path(folder), int(attempt)) if folder else None
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: f"{self.attempt}:{self.folder}"}
+
+    def add(self, event: Event, **fields: Any) -> None:
+        """Any process may call it, since a line is appended in one write."""
+        line = json.dumps({"event": event, "attempt": self.attempt} | fields)
+        with contextlib.suppress(OSError), (self.folder / "events").open("ab", 0) as file:
+            file.write(f"{line}\n".encode())
+
+    def events(self, *kinds: Event) -> list[dict[str, Any]]:
+        """Those of these kinds, of all attempts, oldest first."""
+        found = []
+        with contextlib.suppress(OSError):
+            for line in (self.folder / "events").read_bytes().splitlines():
+                with contextlib.suppress(ValueError):
+                    found.append(json.loads(line))
+        return [one for one in found if one["event"] in kinds]
+
+    def untold_restart(self) -> dict[str, Any] | None:
+        """The restart that began this attempt, unless a run has been opened since."""
+        latest = self.events("restart", "run")[-1:]
+        return latest[0] if latest and latest[0]["event"] == "restart" else None
+
+    def latest_run(self) -> Path | None:
+        runs = self.events("run")
+        return Path(runs[-1]["folder"]) if runs else None
+
+    # A process that is frozen, or stuck with the interpreter lock held, cannot report its own hang.
+
+    def beat(self, watcher: int, seconds: float) -> None:
+        """Promises another beat within `seconds`, unless `end_beats` comes first."""
+        with contextlib.suppress(OSError):
+            self._beat_file(watcher).write_text(json.dumps([os.getpid(), seconds, time.time()]))
+
+    def end_beats(self, watcher: int) -> None:
+        with contextlib.suppress(OSError):
+            self._beat_file(watcher).unlink()
+
+    def beats(self) -> list[tuple[int, float, float]]:
+        """Each watcher's latest: its process, the seconds that it has promised, and the time."""
+        found = []
+        for path in self.folder.glob(f"beat-{self.attempt}-*"):
+            with contextlib.suppress(OSError, ValueError):
+                found.append(tuple(json.loads(path.read_text())))
+        return found
+
+    def _beat_file(self, watcher: int) -> Path:
+        return self.folder / f"beat-{self.attempt}-{os.getpid()}-{watcher}"

@@ -1,0 +1,36 @@
+"""The attempts of a job that torchrun's `--max-restarts` starts again."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from autopilot.attempts import Job
+from autopilot.errors import AutopilotError
+
+
+def is_a_rank() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def join_job() -> Job | None:
+    """This rank's attempt. None where torchrun is not to restart anything."""
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if not restarts:
+        return None
+    agent = psutil.Process(os.getppid())  # which outlives the attempts
+    folder = Path(tempfile.gettempdir(), f"autopilot-job-{agent.pid}-{agent.create_time():.0f}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if os.name == "posix" and folder.lstat().st_uid != os.getuid():
+        raise AutopilotError(f"{folder} belongs to another user; set TMPDIR")
+    # An agent does not count the restarts that another machine's failure has caused.
+    rank = os.environ.get("LOCAL_RANK", "0")
+    starts = sum(one["rank"] == rank for one in Job(folder, 0).events("start"))
+    job = Job(folder, max(starts, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+    job.add("start", rank=rank)
+    if job.attempt and rank == "0":
+        errors = [one for one in job.events("error") if one["attempt"] == job.attempt - 1]
+        cause = errors[0]["error"] if errors else "a rank died"
+        job.add("restart", message=f"torchrun's restart {job.attempt}: {cause}", told=False)
+    return job
