@@ -145,7 +145,7 @@ def advice(about: Decision | Finding) -> list[str]:
     """
     cited = about.advice[:1] if "known_mistakes" in about.evidence else []
     ruinous = isinstance(about, Decision) and about.guard_inputs.get("mistake")
-    if cited and (ruinous or (about.advice == cited and not diagnosis(about).get("source"))):
+    if cited and (ruinous or about.advice == cited):
         return list(map(clean, cited))
     found = diagnosis(about).get("advice") or []
     lines = [*(found if isinstance(found, list | tuple) else [found])]
