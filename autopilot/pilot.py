@@ -140,7 +140,7 @@ class Pilot:
         in_trial = run_kinds.in_trial()
         kind = run_kinds.kind_of_run(objects, ranks, in_trial)
         config = narrowed(config, kind)
-        if Job.current():
+        if job := Job.current():
             config = restarting_on_hang(config)
         self._monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._oom_advice = options.oom_advice
@@ -153,6 +153,8 @@ class Pilot:
         snapshots = SnapshotManager(objects, ranks, config, run_dir, recorder.warn, changes.forget)
         files = CheckpointFiles(snapshots, layout, recorder, config.checkpoint.keep)
         self._resumer = resumer = Resumer(config, options, files, changes.writes, recorder)
+        if job and job.attempt:
+            resumer.start.setup["restarts"] = job.attempt
 
         sources = CommandSources(config, recorder, ranks.rank)  # so that a sender waits for us
         with recorder.guarded("the display"):

@@ -85,7 +85,7 @@ def judge(facts: RunFacts) -> RunVerdict:
         _bad_ending(facts, found)
         or _bad_model(facts, final, learning)
         or _doubts(facts, found)
-        or _all_is_well(status, found)
+        or _all_is_well(facts, found)
     )
     interventions, episodes = (
         sum(one.count for one in counts if one.intervention and not one.dry_run)
@@ -220,10 +220,13 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     return None
 
 
-def _all_is_well(status: str, found: list[_Incident]) -> _Grade:
+def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
     repaired, stopped = _detectors(found, "repaired"), _detectors(found, "stopped")
     steered = _detectors(found, "steered")
     reasons = [f"autopilot repaired what it found ({', '.join(repaired)})"] if repaired else []
+    if restarts := facts.start and facts.start.setup.get("restarts"):
+        reasons.append(f"the job died, and has had {wording.plural(restarts, 'restart')}")
+        repaired.append("restart")
     if stopped == ["operator"]:
         label, reasons = "Stopped by operator", [*reasons, "an operator stopped the run"]
     elif stopped:
@@ -231,7 +234,7 @@ def _all_is_well(status: str, found: list[_Incident]) -> _Grade:
         reasons.append(f"a policy stopped the run on {wording.listed(stopped)}")
     else:
         label = "Recovered" if repaired else "No fault found"
-        reasons = reasons or [f"no detector found a fault{' so far' * (status == 'live')}"]
+        reasons = reasons or [f"no detector found a fault{' so far' * (facts.status == 'live')}"]
         reasons += ["an operator changed the run"] if steered else []
     return "good", label, "; ".join(reasons), ", ".join(dict.fromkeys(stopped + repaired + steered))
 
