@@ -105,14 +105,27 @@ class Supervisor:
             script.terminate()
         # Polls are counted, and not seconds, since the whole job may have been suspended.
         polls, hung = Counter[tuple[int, float, float]](), False
-        while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return script.wait(_POLL_SECONDS), hung
+        while (status := self._wait(script)) is None:
             _reap_orphans(script.pid)
             polls = Counter({beat: polls[beat] + 1 for beat in job.beats()})
             for (pid, seconds, _), count in polls.items():
                 if count * _POLL_SECONDS > seconds:
                     hung |= _kill_descendant(pid)
+        return status, hung
+
+    def _wait(self, script: subprocess.Popen[bytes]) -> int | None:
+        """Waits for one poll. A handler is not told whether a SIGINT came from the terminal."""
+        if self._shares_group and sys.platform == "linux":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            if sent := signal.sigtimedwait([signal.SIGINT], _POLL_SECONDS):
+                self._received.append(signal.SIGINT)
+                if sent.si_pid:
+                    script.send_signal(signal.SIGINT)
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            return script.poll()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return script.wait(_POLL_SECONDS)
+        return None
 
     def _reason_to_end(self, death: Death, earlier: list[Death]) -> str | None:
         if death.identity and death.identity in (one.identity for one in earlier):

@@ -83,7 +83,7 @@ sys.exit(os.path.exists("/proc/" + open("worker").read()))
     assert run(body, "--restarts", 1)[0].returncode == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_to_the_command_ends_the_job(number):
     Path("train.py").write_text(SCRIPT + "print(os.getpid(), flush=True); time.sleep(600)")
     command = [sys.executable, *RUN, "--restarts", "3", "train.py"]
