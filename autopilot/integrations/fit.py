@@ -46,7 +46,10 @@ class Fit:
         options: RunOptions,
         clip_norm: float | None,
     ) -> None:
-        loaded = without_default_checkpoints(load_config(config, objects.lacks(), clip_norm))
+        # Each trainer adds up the shards' norms in its own order, so only its clip keeps the bits.
+        taken_over = None if objects.sharded else clip_norm
+        loaded = without_default_checkpoints(load_config(config, objects.lacks(), taken_over))
+        self.replaces_clip = clip_norm is not None and loaded.clip_norm is not None
         requested = (
             None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
         )

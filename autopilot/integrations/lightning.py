@@ -98,7 +98,7 @@ class AutopilotCallback(Callback):
         )
         clip_norm = _plain_clip_norm(trainer, pl_module)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
-        if clip_norm:
+        if clip_norm and fit.replaces_clip:
             fit.patch(trainer, "gradient_clip_val", lambda _: None, "its clip may hide explosions")
         if automatic:  # no callback hook spans the forward and the backward pass
             fit.patch(

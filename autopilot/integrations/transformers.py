@@ -103,7 +103,7 @@ class AutopilotCallback(TrainerCallback):
         clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
         _patch_trainer(fit, trainer, self._split_batches)
-        if not own_clip:
+        if fit.replaces_clip:
             norm = partial(_unclipped_norm, trainer, objects)
             fit.patch(trainer, private.CLIP_GRAD_NORM, lambda _: norm, "its clip hides explosions")
         self._stop_if_told(state, control)
