@@ -37,6 +37,7 @@ class DataPosition:
         self._fetched = 0
         self._trained = (0, 0)  # the step at the latest fetch, and the batches used up by then
         self._own: list[torch.Generator] = []  # those that the data draws from
+        self._counting: list[Any] = []  # loaders that count their passes
         self._opening: dict[str, Any] | None = None  # every generator, as the pass began
         self._warm = False  # the pass began on persistent workers that were running already
         self._resumed: dict[str, Any] | None = None
@@ -77,7 +78,9 @@ class DataPosition:
             self.epoch += 1
         resumed, self._resumed = self._resumed, None
         self._open, self._length, self._fetched = True, length_of(iterable), 0
-        self._own = _generators_in([iterable, *self._objects.state.values()])
+        parts = _parts_of([iterable, *self._objects.state.values()])
+        self._own = [part for part in parts if isinstance(part, torch.Generator)]
+        self._counting = list(filter(_counts_passes, parts))
         self._warm = _is_persistent(iterable) and private.has_started_workers(iterable)
         if resumed is not None and resumed["open"]:
             iterator = self._reopen(iterable, resumed, beat)
@@ -144,28 +147,40 @@ class DataPosition:
         for index, (seed, state) in enumerate(saved["generators"]["own"][: len(now["own"])]):
             if seed == now["own"][index][0]:  # else the loop has seeded it for this pass
                 now["own"][index] = (seed, state)
+        if not any(now["passes"]):  # else the loop has set them
+            now["passes"] = saved["generators"].get("passes", [])
         self._restore(now)
 
     def _capture(self) -> dict[str, Any]:
         own = [(generator.initial_seed(), generator.get_state()) for generator in self._own]
-        return rng.capture(self._objects.devices) | {"own": own}
+        passes = [loader.iteration for loader in self._counting]
+        return rng.capture(self._objects.devices) | {"own": own, "passes": passes}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         if state is not None:
             rng.restore(state, self._objects.devices)
             for generator, (_, own) in zip(self._own, state["own"], strict=False):
                 generator.set_state(own.clone())
+            for loader, passes in zip(self._counting, state.get("passes", []), strict=False):
+                loader.iteration = passes
 
 
 def _is_persistent(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) is True
 
 
-def _generators_in(items: list[Any], depth: int = 3) -> list[torch.Generator]:
+def _parts_of(items: list[Any], depth: int = 3) -> list[Any]:
+    """The items, and the samplers, datasets and generators behind them, each once."""
     found = []
     for item in items:
-        if isinstance(item, torch.Generator):
-            found.append(item)
-        elif depth >= 0 and (members := getattr(item, "__dict__", None)):
-            found += _generators_in([members.get(n) for n in ("generator", *_LINKS)], depth - 1)
-    return list({id(generator): generator for generator in found}.values())
+        found.append(item)
+        if depth >= 0 and (members := getattr(item, "__dict__", None)):
+            found += _parts_of([members.get(n) for n in ("generator", *_LINKS)], depth - 1)
+    return list({id(part): part for part in found}.values())
+
+
+def _counts_passes(loader: Any) -> bool:
+    """Accelerate's loaders seed each pass's order with a count of their own."""
+    return hasattr(type(loader), "set_epoch") and isinstance(
+        getattr(loader, "iteration", None), int
+    )
