@@ -1,6 +1,7 @@
 """Ranks that hold different parts of a model or an optimizer. Each launch runs many cases."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,16 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import autopilot
+from autopilot._torch.private import local
 from tests import toy
 from tests.distributed import cluster
 from tests.distributed.cluster import whole
@@ -21,9 +28,14 @@ from tests.survival import launch
 from tests.survival.launch import assert_same_bits
 
 CONFIG = toy.QUIET | {
-    "checkpoint": {"every_steps": 4},
+    "checkpoint": {"every_steps": 4, "on_error": False},  # a crash stands for a kill
     "snapshots": {"every_steps": 3, "trust_after": 1},
 }
+
+
+def batch_for(model, step):
+    """Ranks that split a layer between them work on the same rows."""
+    return toy.batch(100 * step + dist.get_rank() // getattr(model, "ranks_a_batch", 1))
 
 
 def train(build, run_dir, steps, crash_at=None, before=None):
@@ -36,7 +48,7 @@ def train(build, run_dir, steps, crash_at=None, before=None):
                 raise KeyError
             if before:
                 before(step, optimizer)
-            pilot.step(toy.loss_of(model), toy.batch(100 * step + dist.get_rank()))
+            pilot.step(toy.loss_of(model), batch_for(model, step))
     dist.barrier()
     return [whole(p) for p in model.parameters()], pilot, first
 
@@ -50,6 +62,36 @@ def resumes_with_the_same_bits(build, name):
     return expected
 
 
+def rolls_back_with_the_same_bits(build, name):
+    """A weight turns NaN on the last rank. The result is that of a loop without the lost steps."""
+
+    def run(name, steps):
+        model, optimizer = build()
+        config = CONFIG | {"policies": {"when": "nan", "do": "rollback"}, "checkpoint": False}
+        pilot = name and autopilot.wrap(model, optimizer, config=config, run_dir=name)
+        for step in steps:
+            if step == 8 and dist.get_rank() == dist.get_world_size() - 1:
+                local(next(model.parameters())).data[0, 0] = torch.nan
+            optimizer.zero_grad()
+            toy.loss_of(model)(batch_for(model, step)).backward()
+            optimizer.step()
+        if pilot:
+            pilot.close()
+        return [whole(p) for p in model.parameters()], pilot
+
+    weights, pilot = run(f"{name}-damaged", range(1, 11))
+    (decision,) = pilot.decisions
+    assert decision.restored_step > 0 and toy.warnings(pilot) == []
+    assert_same_bits(weights, run(None, [*range(1, decision.restored_step + 1), 9, 10])[0])
+
+
+def is_served(build, name):
+    rolls_back_with_the_same_bits(build, name)
+    resumes_with_the_same_bits(build, name)
+    model, _ = build()
+    norm_and_clip_are_true(model, f"{name}-norm", lambda: own_norm(model.parameters()))
+
+
 def norm_and_clip_are_true(model, name, true_norm, loss=None, is_stage=False, sync=None):
     """`true_norm()` gives the norm of the gradients as they are.
 
@@ -58,7 +100,7 @@ def norm_and_clip_are_true(model, name, true_norm, loss=None, is_stage=False, sy
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     config = toy.QUIET | {"clip_norm": 0.01}
     with autopilot.wrap(model, optimizer, config=config, run_dir=name) as pilot:
-        batch = toy.batch(dist.get_rank())
+        batch = batch_for(model, 0)
         if is_stage:
             model(batch[0]).backward(batch[0][:, :3] / 32)
         else:
@@ -106,6 +148,17 @@ def unsharded():
 
 def sharded():
     model = fully_shard(toy.network())
+    return model, torch.optim.Adam(model.parameters(), 0.01)
+
+
+def tensor_parallel(mesh, data_mesh=None):
+    """Two layers are split by columns and rows, and the last is whole."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8), nn.Linear(8, 3))
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if data_mesh is not None:
+        fully_shard(model, mesh=data_mesh)
+    model.ranks_a_batch = mesh.size()
     return model, torch.optim.Adam(model.parameters(), 0.01)
 
 
@@ -285,6 +338,9 @@ def on_two_ranks():
     zero_rolls_back_as_the_plain_optimizer_does()
     fsdp1_is_refused_where_it_shards()
     partial_gradients()
+    is_served(partial(tensor_parallel, init_device_mesh("cpu", (2,))), "tp")
+    rolls_back_with_the_same_bits(sharded, "fsdp")
+    rolls_back_with_the_same_bits(unsharded, "ddp")
     with torch.compiler.set_stance("force_eager"):
         resumes_with_the_same_bits(quantized_shards, "quantized")
     a_real_pipeline()
@@ -316,6 +372,8 @@ def on_four_ranks():
     norm_and_clip_are_true(model, "pp-by-hand", lambda: norm_over(model, (0, 2)), **options)
     model = fully_shard(toy.network(), mesh=mesh)
     norm_and_clip_are_true(model, "hsdp-norm", lambda: own_norm(model.parameters()))
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    is_served(partial(tensor_parallel, mesh["tp"], mesh["dp"]), "tp-fsdp")
 
     with pytest.raises(autopilot.AutopilotError, match="different weights for each of 2 ranks"):
         train(equal_stage, "equal-stages", 12)

@@ -1,5 +1,6 @@
 """One small task, trained under each framework through the same few settings."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,11 +19,14 @@ from torch.utils.data import DataLoader
 
 import autopilot
 from autopilot import journal
+from autopilot._torch.private import local
+from autopilot._torch.wrappers import reshard
 from autopilot.integrations import lightning as for_lightning
 from autopilot.integrations import transformers as for_transformers
 from autopilot.journal.verify import replay
 from autopilot.records import End, Note, Observation
 from tests import toy
+from tests.distributed.cluster import whole
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -210,9 +214,10 @@ class Transformers:
             arguments,
             train_dataset=job.data,
             eval_dataset=VALIDATION,
-            optimizers=job.optimize(self.net),
             callbacks=[*callbacks, AfterStep(job)],
         )
+        # Under FSDP its constructor refuses them.
+        self.trainer.optimizer, self.trainer.lr_scheduler = job.optimize(self.net)
         if job.precision == "fp16":
             give_fp16(self.trainer.accelerator)
         self.trainer.train(job.resume_from and f"saved/checkpoint-{job.resume_from}")
@@ -228,16 +233,17 @@ class Transformers:
 
 
 class Accelerate:
-    """The loop from Accelerate's own guide, with the added lines under `if callback`."""
+    """The loop from Accelerate's own guide, with the added lines under `if pilot`."""
 
     class Callback:
-        def __init__(self, config):
-            self.config = config
+        def __init__(self, config, run_dir=None):
+            self.config, self.run_dir = config, run_dir
 
-    def train(self, job, callback=None):
-        reset_accelerate()
+    def prepare(self, job):
+        if job.ranks == 1:
+            reset_accelerate()
         precision = "bf16" if job.precision == "bf16" else "no"
-        accelerator = Accelerator(
+        self.accelerator = accelerator = Accelerator(
             cpu=True,
             mixed_precision=precision,
             gradient_accumulation_steps=job.accumulate,
@@ -246,34 +252,42 @@ class Accelerate:
         if job.precision == "fp16":
             give_fp16(accelerator)
         self.net = net = job.build()
-        model, optimizer, scheduler, loader = accelerator.prepare(
-            net, *job.optimize(net), DataLoader(job.data, ROWS)
-        )
-        pilot, self.steps = None, 0
+        loader = DataLoader(job.data, ROWS, shuffle=job.ranks > 1)
+        return accelerator.prepare(net, *job.optimize(net), loader)
+
+    def train(self, job, callback=None):
+        model, optimizer, scheduler, loader = self.prepare(job)
+        accelerator, net, pilot = self.accelerator, self.net, None
         if callback:
-            config = callback.config | {"clip_norm": job.clip or None}
-            callback.pilot = pilot = autopilot.wrap(model, optimizer, scheduler, config=config)
-        while self.steps < job.steps and not (pilot and pilot.should_stop):
-            for batch in pilot.batches(loader) if pilot else loader:
-                with accelerator.accumulate(model):
-                    loss = model(**batch)["loss"]
-                    accelerator.backward(loss)
-                    if pilot:
-                        pilot.observe(loss=loss)
-                    elif job.clip and accelerator.sync_gradients:
-                        accelerator.clip_grad_norm_(model.parameters(), job.clip)
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
-                if accelerator.sync_gradients:
-                    self.steps += 1
-                    job.after_step(net, self.steps)
-                    if pilot and job.validate_every and self.steps % job.validate_every == 0:
-                        pilot.observe(val_loss=validation_loss(net))
-                    if self.steps == job.steps:
-                        break
-        if pilot:
-            pilot.close()
+            saving = {"checkpoint": {"every_steps": job.save_every}} if job.save_every else {}
+            callback.pilot = pilot = autopilot.wrap(
+                model,
+                optimizer,
+                scheduler,
+                config=callback.config | saving,
+                run_dir=callback.run_dir,
+                resume=bool(job.resume_from),
+            )
+        self.steps = pilot.steps if pilot else 0
+        with pilot or contextlib.nullcontext():
+            while self.steps < job.steps and not (pilot and pilot.should_stop):
+                for batch in pilot.batches(loader) if pilot else loader:
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(**batch)["loss"])
+                        if job.clip and accelerator.sync_gradients:
+                            accelerator.clip_grad_norm_(model.parameters(), job.clip)
+                        optimizer.step()
+                        scheduler.step()
+                        optimizer.zero_grad()
+                    if accelerator.sync_gradients:
+                        self.steps += 1
+                        job.after_step(net, self.steps)
+                        if job.validate_every and self.steps % job.validate_every == 0:
+                            loss = validation_loss(net)
+                            if pilot:
+                                pilot.observe(val_loss=loss)
+                        if self.steps == job.steps:
+                            break
         return net
 
 
@@ -293,13 +307,14 @@ def overfitting(**settings):
 def ruin_at(when):
     def after_step(net, step):
         if step == when:
-            net.first.weight.data[0, 0] = torch.nan
+            local(net.first.weight).data[0, 0] = torch.nan
 
     return after_step
 
 
 def weights(net):
-    return torch.cat([p.detach().flatten() for p in net.parameters()])
+    reshard(net)
+    return torch.cat([whole(p).flatten() for p in net.parameters()])
 
 
 def observed(pilot, kind="step"):

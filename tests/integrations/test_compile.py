@@ -65,6 +65,17 @@ def test_a_healthy_run_has_one_graph_and_the_same_bits():
     assert (pilot.decisions, kit.warnings(pilot)) == ([], "")
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_it_keeps_them_with_accumulation_a_clip_and_mixed_precision(precision):
+    backend, framework = Counting(), kit.Accelerate()
+    job = Job(12, 2, precision, clip=0.3)
+    job.prepare = lambda net: net.compile(backend=backend)
+    plain, graphs = kit.weights(framework.train(job)), backend.graphs
+    Counting()
+    assert torch.equal(kit.weights(framework.train(job, framework.Callback(CONFIG))), plain)
+    assert backend.graphs == 2 * graphs > 0
+
+
 @pytest.mark.parametrize("hand_over", [False, True])
 def test_a_rollback_compiles_nothing_and_the_cut_holds(hand_over):
     net, pilot = train(Job(60, after_step=kit.ruin_at(40)), CONFIG, hand_over)

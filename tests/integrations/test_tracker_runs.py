@@ -74,6 +74,21 @@ def test_the_trainers_wandb_run_is_joined_and_left_open(trainer):
     assert kit.warnings(callback.pilot) == ""
 
 
+def test_the_mlflow_run_of_accelerates_tracker_is_joined(client):
+    class Tracked(kit.Accelerate):
+        def prepare(self, job):
+            prepared = super().prepare(job)
+            self.accelerator.init_trackers("accelerate")
+            return prepared
+
+    framework, callback = Tracked(), Tracked.Callback(CONFIG)
+    framework.train(Job(3, settings={"log_with": "mlflow"}), callback)
+    framework.accelerator.log({"after": 1})
+    run_id = mlflow.active_run().info.run_id
+    framework.accelerator.end_training()
+    assert {"after", "autopilot/loss"} <= client.get_run(run_id).data.metrics.keys()
+
+
 def test_a_tracker_callback_listed_later_is_joined_too(client):
     callback = kit.Transformers.Callback(CONFIG)
     before = len(client.search_runs(["0"]))
