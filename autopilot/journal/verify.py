@@ -23,6 +23,7 @@ from autopilot.records import (
     Outcome,
     Record,
     Start,
+    Status,
     keep_decisions,
     to_plain,
 )
@@ -132,7 +133,7 @@ class _Sequence:
         self._start_times: set[float] = set()
         self._step = self._id = 0
         self._highest_step = self._highest_id = 0  # of the parts before the latest resume
-        self._ended = False
+        self._ended: Status | None = None
         self._ranks = 1
 
     def add(self, record: Record) -> None:
@@ -174,7 +175,7 @@ class _Sequence:
                 raise _SequenceError(start.step, "a resume", missing)
         self._start_times.add(start.time)
         self._ranks = start.setup.get("world_size", 1)
-        self._step, self._id, self._ended = start.step, start.decisions, False
+        self._step, self._id, self._ended = start.step, start.decisions, None
 
     def _observation(self, seen: Observation) -> None:
         if seen.kind == "step":
@@ -196,9 +197,9 @@ class _Sequence:
                 raise _SequenceError(record.step, f"decision {record.id}", f"decision {self._id}")
 
     def _end(self, end: End) -> None:
-        if self._ended and end.status not in ("failed", "interrupted"):
+        if end.status == self._ended == "finished":
             raise _SequenceError(end.step, "a record after the end", "a start or nothing")
-        self._ended = True
+        self._ended = end.status
         if end.status == "failed" and self._ranks != 1:
             # A rank that runs out of memory inside a collective decides, and saves, on its own.
             self._highest_id = max(self._highest_id, self._id + 1)

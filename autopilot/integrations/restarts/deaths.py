@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,39 +33,42 @@ class Death(NamedTuple):
     meant: bool = False  # by an operator, a policy or the script, so it is not tried again
     from_outside: bool = False
 
-    @property
-    def identity(self) -> tuple[str, int | None] | None:
-        """What two deaths share if they are the same. Kills before the first step share nothing."""
-        return None if self.from_outside and self.step is None else (self.kind, self.step)
+    def repeats(self, earlier: "Death") -> bool:
+        """A script that resumes at its end opens no run. A kill before the run says nothing."""
+        same_step = not self.from_outside if self.step is None else self.step == earlier.step
+        return self.kind == earlier.kind and same_step
 
     @property
     def in_words(self) -> str:
         return self.cause if self.step is None else f"{self.cause} (after step {self.step:,})"
 
 
-def judge_death(job: Job, status: int, hung: bool) -> Death:
-    """`status` is as `subprocess` gives it. `hung` says that the supervisor killed the attempt."""
+def judge_death(job: Job, status: int | None, hung: bool = False) -> Death:
+    """`status` is as `subprocess` gives it, if known. `hung` says that it was killed for that."""
     run_dir, facts = next(reversed(runs_of(job).items()), (None, RunFacts()))
     place = (_last_step(facts) if facts.start else None, run_dir)
     errors = [one for one in job.events("error") if one["attempt"] == job.attempt]
-    number = -status if status < 0 else status - 128  # as a shell in between would pass it on
+    # A shell in between passes a signal on as 128 and its number.
+    number = status and (-status if status < 0 else status - 128)
     if hung:
         return Death("the process hung, and did not answer its watchdog", "hang", *place)
     if decision := _decision_to_restart(facts):
         return Death(f"{decision.detector}: {decision.message}", decision.detector, *place)
     if facts.end and facts.end.status in ("stopped", "gave_up"):
         return Death(facts.end.message, facts.end.status, *place, meant=True)
-    if number in OPERATORS_SIGNALS:
+    if number and number in OPERATORS_SIGNALS:
         return Death(signal.Signals(number).name, "signal", *place, meant=True)
     if errors and errors[0]["meant"] and status != Restart().exit_code:
         return Death(errors[0]["error"], "exit", *place, meant=True)
-    if error := facts.crash if "error" in facts.crash else next(iter(errors), None):
+    # The script may only have started the ranks, and then its own error says little.
+    if error := facts.crash if "rank" in facts.crash else next(iter(errors), None):
         kind = f"{error['error'].partition(':')[0]} at {error['line']}"
         return Death(redact(error["error"]), kind, *place)
-    if number in list(signal.Signals):
+    if number and number in list(signal.Signals):
         cause = f"the process was killed by {signal.Signals(number).name}"
         return Death(cause, cause, *place, from_outside=True)
-    return Death(f"the process exited with status {status}", str(status), *place)
+    cause = "a rank died" if status is None else f"the process exited with status {status}"
+    return Death(cause, cause, *place)
 
 
 def runs_of(job: Job) -> dict[Path, RunFacts]:
@@ -81,11 +85,23 @@ def record_death(job: Job, death: Death) -> bool:
     left = {f: facts for f, facts in runs_of(job).items() if not (facts.end or is_live(f))}
     status: Status = "interrupted" if death.meant else "failed"
     for folder, facts in left.items():
-        with contextlib.suppress(OSError):
-            writer = journal.Writer(folder / journal.FILE_NAME, lambda problem: None)
-            writer.write(End(_last_step(facts), time.time(), status, death.cause))
-            writer.close()
+        _append(folder, End(_last_step(facts), time.time(), status, death.cause))
     return bool(left)
+
+
+def record_success(job: Job) -> None:
+    """An attempt that had nothing left to train has got through what came after."""
+    if (folder := job.latest_run()) and not runs_of(job):
+        with contextlib.suppress(OSError, AutopilotError):
+            if (end := read_facts(folder).end) and end.status == "failed":
+                _append(folder, replace(end, time=time.time(), status="finished", message=""))
+
+
+def _append(folder: Path, end: End) -> None:
+    with contextlib.suppress(OSError):
+        writer = journal.Writer(folder / journal.FILE_NAME, lambda problem: None)
+        writer.write(end)
+        writer.close()
 
 
 def _last_step(facts: RunFacts) -> int:

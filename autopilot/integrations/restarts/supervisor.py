@@ -22,6 +22,7 @@ from autopilot.integrations.restarts.deaths import (
     Death,
     judge_death,
     record_death,
+    record_success,
 )
 from autopilot.integrations.script.process import adopt_orphans
 from autopilot.redact import redact, remember_secrets
@@ -71,6 +72,7 @@ class Supervisor:
         while True:
             status, hung = self._run_attempt(job)
             if status == 0:
+                record_success(job)
                 return 0
             _end_descendants()
             death = judge_death(job, status, hung)
@@ -128,7 +130,7 @@ class Supervisor:
         return None
 
     def _reason_to_end(self, death: Death, earlier: list[Death]) -> str | None:
-        if death.identity and death.identity in (one.identity for one in earlier):
+        if any(map(death.repeats, earlier)):
             return "it has ended the same way at the same step twice"
         if len(earlier) == self._restarts:
             return f"it has had its {wording.plural(self._restarts, 'restart')}"

@@ -30,7 +30,8 @@ def join_job() -> Job | None:
     job = Job(folder, max(starts, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
     job.add("start", rank=rank)
     if job.attempt and rank == "0":
-        errors = [one for one in job.events("error") if one["attempt"] == job.attempt - 1]
-        cause = errors[0]["error"] if errors else "a rank died"
+        from autopilot.integrations.restarts.deaths import judge_death
+
+        cause = judge_death(Job(folder, job.attempt - 1), None).in_words
         job.add("restart", message=f"torchrun's restart {job.attempt}: {cause}", told=False)
     return job

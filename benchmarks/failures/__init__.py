@@ -1,0 +1,1 @@
+"""What ends real runs, done to real processes that `autopilot run --restarts` looks after."""
