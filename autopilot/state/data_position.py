@@ -36,8 +36,7 @@ class DataPosition:
         self._length: int | None = None
         self._fetched = 0
         self._trained = (0, 0)  # the step at the latest fetch, and the batches used up by then
-        self._own: list[torch.Generator] = []  # those that the data draws from
-        self._counting: list[Any] = []  # loaders that count their passes
+        self._sources = RandomSources([], objects.devices)
         self._opening: dict[str, Any] | None = None  # every generator, as the pass began
         self._warm = False  # the pass began on persistent workers that were running already
         self._resumed: dict[str, Any] | None = None
@@ -66,7 +65,7 @@ class DataPosition:
             "fetched": self._used(step),
             "warm": self._warm,
             "opening": self._opening,
-            "generators": self._capture(),
+            "generators": self._sources.capture(),
         }
 
     def resume(self, state: dict[str, Any]) -> None:
@@ -78,16 +77,15 @@ class DataPosition:
             self.epoch += 1
         resumed, self._resumed = self._resumed, None
         self._open, self._length, self._fetched = True, length_of(iterable), 0
-        parts = _parts_of([iterable, *self._objects.state.values()])
-        self._own = [part for part in parts if isinstance(part, torch.Generator)]
-        self._counting = list(filter(_counts_passes, parts))
+        data = [iterable, *self._objects.state.values()]
+        self._sources = RandomSources(data, self._objects.devices)
         self._warm = _is_persistent(iterable) and private.has_started_workers(iterable)
         if resumed is not None and resumed["open"]:
             iterator = self._reopen(iterable, resumed, beat)
         else:
             if resumed is not None and resumed["opening"]:
                 self._follow_on(iterable, resumed)
-            self._opening = self._capture()
+            self._opening = self._sources.capture()
             iterator = iter(iterable)
         self._trained = (step, self._fetched)
         return iterator
@@ -117,7 +115,7 @@ class DataPosition:
         if same and not saved.get("keeps_its_place") and not isinstance(iterable, Iterator):
             if self._warm:
                 iter(iterable)
-            self._restore(self._opening)
+            self._sources.restore(self._opening)
             iterator = iter(iterable)
             for _ in islice(iterator, count):
                 self._fetched += 1
@@ -133,12 +131,12 @@ class DataPosition:
             self._fetched = count if same else 0
             iterator = iter(iterable)
         # Starting a loader draws a seed, which the interrupted run had drawn already.
-        self._restore(saved["generators"])
+        self._sources.restore(saved["generators"])
         return iterator
 
     def _follow_on(self, iterable: Any, saved: dict[str, Any]) -> None:
         """Leaves a new loader as the last pass left the old one."""
-        now = self._capture()
+        now = self._sources.capture()
         if saved.get("keeps_its_place") and hasattr(iterable, "state_dict"):
             iterable.state_dict()  # torchdata's would draw once more to take in its loaded state
         elif _is_persistent(iterable):
@@ -149,16 +147,25 @@ class DataPosition:
                 now["own"][index] = (seed, state)
         if not any(now["passes"]):  # else the loop has set them
             now["passes"] = saved["generators"].get("passes", [])
-        self._restore(now)
+        self._sources.restore(now)
 
-    def _capture(self) -> dict[str, Any]:
+
+class RandomSources:
+    """All that a pass's order and draws follow from: the global generators, and the data's own."""
+
+    def __init__(self, data: list[Any], devices: rng.Devices) -> None:
+        parts, self._devices = _parts_of(data), devices
+        self._own = [part for part in parts if isinstance(part, torch.Generator)]
+        self._counting = list(filter(_counts_passes, parts))
+
+    def capture(self) -> dict[str, Any]:
         own = [(generator.initial_seed(), generator.get_state()) for generator in self._own]
         passes = [loader.iteration for loader in self._counting]
-        return rng.capture(self._objects.devices) | {"own": own, "passes": passes}
+        return rng.capture(self._devices) | {"own": own, "passes": passes}
 
-    def _restore(self, state: dict[str, Any] | None) -> None:
+    def restore(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            rng.restore(state, self._objects.devices)
+            rng.restore(state, self._devices)
             for generator, (_, own) in zip(self._own, state["own"], strict=False):
                 generator.set_state(own.clone())
             for loader, passes in zip(self._counting, state.get("passes", []), strict=False):

@@ -14,7 +14,7 @@ from autopilot._torch.patching import Patch
 from autopilot.integrations import lightning_private as private
 from autopilot.integrations.lightning import Callback  # type: ignore[attr-defined]
 from autopilot.integrations.restarts.checkpoints import FitCheckpoints, is_whole_archive
-from autopilot.state.data_position import capture_generators, generators_in, restore_generators
+from autopilot.state.data_position import RandomSources
 from autopilot.state.serialization import pack, unpack
 
 _KEY = "autopilot_generators"  # in a checkpoint
@@ -81,7 +81,7 @@ class RestartCallback(Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._patches is not None and self._opening:
-            mine = pack({"opening": self._opening, "now": _capture(trainer)})
+            mine = pack({"opening": self._opening, "now": _sources(trainer).capture()})
             checkpoint[_KEY] = by_rank = [mine] * trainer.world_size
             if trainer.world_size > 1:
                 dist.all_gather_object(by_rank, mine)
@@ -122,8 +122,8 @@ class RestartCallback(Callback):
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         repeats = resumed is not None and private.can_repeat_epoch(trainer, fetcher)
         if resumed:
-            _restore(trainer, resumed["opening" if repeats and done else "now"])
-        self._opening = _capture(trainer)
+            _sources(trainer).restore(resumed["opening" if repeats and done else "now"])
+        self._opening = _sources(trainer).capture()
         if repeats and trainer.current_epoch:  # the first one's iterator is made before it begins
             iter(fetcher)
         if resumed and repeats and done:
@@ -131,18 +131,12 @@ class RestartCallback(Callback):
                 for _ in range(done):
                     next(fetcher)
             fetcher.fetched -= done  # `start` adds them
-            _restore(trainer, resumed["now"])
+            _sources(trainer).restore(resumed["now"])
         start(fetcher)
 
 
-def _capture(trainer: Any) -> dict[str, Any]:
-    own = generators_in(private.training_loaders(trainer))
-    return capture_generators(own, trainer.strategy.root_device)
-
-
-def _restore(trainer: Any, state: dict[str, Any]) -> None:
-    own = generators_in(private.training_loaders(trainer))
-    restore_generators(state, own, trainer.strategy.root_device)
+def _sources(trainer: Any) -> RandomSources:
+    return RandomSources(private.training_loaders(trainer), trainer.strategy.root_device)
 
 
 def _is_whole(path: Path) -> bool:

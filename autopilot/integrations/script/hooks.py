@@ -262,6 +262,8 @@ def _hook_transformers(module: ModuleType) -> None:
 
 
 def _with_callback(library: str, train: Callable[..., Any]) -> Callable[..., Any]:
+    import inspect
+
     @wraps(train)
     def train_with_callback(self: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as added:
@@ -271,9 +273,24 @@ def _with_callback(library: str, train: Callable[..., Any]) -> Callable[..., Any
                     config, run_dir = watch.launch.config, settings().run_dir
                     callback = module.LaunchedCallback(config, run_dir, _opening_fit)
                     added.enter_context(callback.added_to(self))
+            if job := Job.current():
+                with notices().guarded("looking for a checkpoint to go on from"):
+                    call = inspect.signature(train).bind(self, *args, **kwargs)
+                    added.enter_context(_resuming(library, job, self, call.arguments))
+                    args, kwargs = call.args[1:], call.kwargs
             return train(self, *args, **kwargs)
 
     return train_with_callback
+
+
+def _resuming(library: str, job: Job, trainer: Any, arguments: dict[str, Any]) -> Any:
+    from autopilot.config.loading import load_config
+    from autopilot.integrations.restarts.checkpoints import FitCheckpoints
+
+    config = load_config(settings().config, strict=False)
+    checkpoints = FitCheckpoints(job, config.checkpoint, notices().guarded)
+    module = import_module(f"autopilot.integrations.restarts.{library}")
+    return module.resuming(trainer, checkpoints, arguments)
 
 
 @contextlib.contextmanager
