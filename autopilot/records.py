@@ -69,7 +69,12 @@ class Facts(TypedDict, total=False):
     # About running out of memory:
     rows: int | None
     phase: str
-    obstacle: str  # why a smaller micro-batch cannot help
+    row_size: int  # the entries in one row
+    recomputation: dict[str, Any]  # the `Recomputation` with which the model's call fits
+    call_size: list[int]
+    thriftier: bool  # the batch cannot be split, and is run again with calls that keep less
+    dropped: bool  # the loop's own backward pass was cut short, so there is no update
+    obstacle: str  # why nothing can help
     stranded: bool  # the other ranks wait in a collective that this one cannot join
     # About a check of the loop:
     check: str  # the detector that judges it

@@ -39,6 +39,13 @@ def count_rows(batch: Any) -> int | None:
     return votes.most_common(1)[0][0] if votes and None not in votes else None
 
 
+def row_size(batch: Any) -> int:
+    """The entries in one row, over the tensors that have the batch's rows."""
+    rows = count_rows(batch)
+    tensors = [t for t in tensors_in(batch) if not t.is_nested and t.shape[:1] == (rows,)]
+    return sum(tensor.numel() for tensor in tensors) // (rows or 1)
+
+
 def obstacle_to_splitting(batch: Any) -> str | None:
     """Why this batch cannot be split by rows, in words, though it has rows. None where it can.
 

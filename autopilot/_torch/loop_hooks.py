@@ -46,6 +46,10 @@ class LoopListener:
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         """`gradients` are those that the pass began with: ones, unless the loop gave its own."""
 
+    def backward_failed(self, tensors: Sequence[Any], error: Exception) -> bool:
+        """The pass has raised. If a listener returns True, the loop does not see the error."""
+        return False
+
     def before_clip(self, call: ClipCall) -> float | None:
         """May return a factor for the call's limit."""
 
@@ -152,6 +156,12 @@ def _notify(method: str, *args: Any) -> float:
     return factor
 
 
+@private.never_compile_below
+def _is_taken_care_of(tensors: Any, error: Exception) -> bool:
+    answers = [listener.backward_failed(tensors, error) for listener in listeners()]  # all are told
+    return any(answers)
+
+
 def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         # `autograd.grad` comes this way too, and so do the inner passes of checkpointing.
@@ -163,7 +173,12 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         backward_calls += 1
         if _hearing["before_backward"]:
             _notify("before_backward", tensors)
-        result = original(tensors, *args, **kwargs)
+        try:
+            result = original(tensors, *args, **kwargs)
+        except Exception as error:
+            if not _is_taken_care_of(tensors, error):
+                raise
+            return ()
         _latest.by_id = None
         if _hearing["after_backward"]:
             _notify("after_backward", tensors, args[0])

@@ -137,6 +137,11 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters."""
+    return module._parameters
+
+
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """The live table of a module's direct children."""
     return module._modules
@@ -151,9 +156,14 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether this module itself is under `torch.compile`, in any of the three ways."""
     return (
         COMPILED_CHILD in module._modules
-        or getattr(module, "_compiled_call_impl", None) is not None
+        or is_compiled_in_place(module)
         or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     )
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 def is_fsdp1(module: nn.Module) -> bool:
@@ -174,9 +184,24 @@ def call_replaced(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]
     """Has `module(...)` run `call(...)` for a while, without its hooks or compiled code."""
     with (
         Patch(module, "_call_impl", lambda _: call),
-        Patch(module, "_compiled_call_impl", lambda _: None),
+        call_patch(module, lambda _: None),
     ):
         yield
+
+
+# What `module(...)` runs unless the module is compiled: its hooks and its `forward`.
+uncompiled_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+
+
+def call_patch(owner: nn.Module | type, wrapper: Callable[[Any], Any]) -> Patch:
+    """A patch of what `module(...)` runs in place of `uncompiled_call`, for a module or a class."""
+    return Patch(owner, "_compiled_call_impl", wrapper, "a call that runs out of memory is lost")
+
+
+def call_wrapped(module: nn.Module, wrapper: Callable[[Any], Any]) -> Patch:
+    """A patch by which `module(...)` runs `wrapper(call)`, given what it would have run."""
+    call = vars(module).get("_compiled_call_impl") or uncompiled_call(module)
+    return call_patch(module, lambda _: wrapper(call))
 
 
 # Tracing and dispatch
@@ -208,6 +233,12 @@ def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iter
                     yield item
 
 
+def returns_new_tensors(operator: Any) -> bool:
+    """Whether an operator, as `__torch_dispatch__` gets it, makes neither views nor writes."""
+    schema = getattr(operator, "_schema", None)
+    return schema is not None and not any(result.alias_info for result in schema.returns)
+
+
 def is_tracing() -> bool:
     """Whether TorchScript, FX or a transform such as `vmap` is tracing the running code."""
     return bool(
@@ -220,7 +251,8 @@ def is_tracing() -> bool:
 def has_compiled() -> bool:
     """Whether `torch.compile` has seen any code in this process. It does not import dynamo."""
     dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("frames"))
+    # Under `fullgraph=True` it counts no frames.
+    return bool(dynamo and (dynamo.counters.get("frames") or dynamo.counters.get("stats")))
 
 
 def never_compile(function: Function) -> Function:
@@ -257,6 +289,27 @@ COMPILER_FILES = (
 def is_outer_backward(keywords: dict[str, Any]) -> bool:
     """Whether a call to the autograd engine fills `.grad`, and is not inside another pass."""
     return keywords.get("accumulate_grad", False) and torch._C._current_graph_task_id() == -1
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running this code, as it runs a checkpoint's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def saves_through_hooks() -> bool:
+    """Whether saved-tensor hooks are in force, as they are inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def pack_saved_tensors(node: Any, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+    """Applies saved-tensor hooks to what an autograd node has saved already, where it has none."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError):  # the node has run
+                held = getattr(node, name)
+                for saved in held if isinstance(held, tuple) else [held]:
+                    with contextlib.suppress(RuntimeError):  # it is None, or has hooks
+                        saved.register_hooks(pack, unpack)
 
 
 # Optimizers and loaders
@@ -374,6 +427,11 @@ def shadowed_joinables(join: Any) -> list[Any]:
 def prepend_join_hook(join: Any, hook: Any) -> None:
     """Adds a `JoinHook` that runs before those of the members."""
     join._join_hooks = [hook, *join._join_hooks]
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
+    """Those whose gradients DDP waits for. It has listed them, so this walks no modules."""
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:

@@ -1,6 +1,7 @@
 """Saving and restoring the global random generators of Python, NumPy and torch."""
 
 import contextlib
+import pickle
 import random
 import sys
 import threading
@@ -65,6 +66,31 @@ def preserved(devices: Devices = ()) -> Iterator[None]:
         restore({key: value for key, value in state.items() if key not in shared}, listed)
 
 
+@contextlib.contextmanager
+def recorded(devices: Devices) -> Iterator[dict[str, Any]]:
+    """Yields what `replayed` needs: after the block, the state before it of each generator used."""
+    state = capture(devices)
+    yield state
+    for key, now in capture(devices).items():
+        if isinstance(now, torch.Tensor):
+            unused = torch.equal(now, state[key])
+        else:
+            unused = pickle.dumps(now) == pickle.dumps(state[key]) or key in shared_with_threads()
+        if unused:
+            del state[key]
+
+
+@contextlib.contextmanager
+def replayed(state: dict[str, Any], devices: Devices) -> Iterator[None]:
+    """A context in which the generators draw again what they drew in a `recorded` block."""
+    now = {key: value for key, value in capture(devices).items() if key in state} if state else {}
+    try:
+        restore(state, devices)
+        yield
+    finally:
+        restore(now, devices)
+
+
 def shared_with_threads() -> set[str]:
     """The keys of `capture` whose library is imported by code that another thread is running."""
     frames, shared = sys._current_frames(), set()
@@ -92,6 +118,14 @@ class _TorchDraws(private.DispatchMode):
 def accelerator_states(devices: Iterable[torch.device]) -> dict[torch.device, torch.Tensor]:
     """The state of each accelerator's generator alone. It is cheap enough for every step."""
     return {d: torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"}
+
+
+def rewind(on_host: torch.Tensor, on_devices: dict[torch.device, torch.Tensor]) -> None:
+    """Takes back the draws of a pass that has failed, unless another thread may draw too."""
+    if "torch" not in shared_with_threads():
+        torch.set_rng_state(on_host)
+        for device, state in on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextlib.contextmanager

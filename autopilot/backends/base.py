@@ -137,6 +137,10 @@ class Backend(ABC):
     def without_gradients(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
         """A context in which these parameters begin with no gradient. Theirs come back after it."""
 
+    def own_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Moves the gradients out of memory that the next pass may overwrite, as a CUDA graph's."""
+        return
+
     @abstractmethod
     def drop_gradients(self) -> None:
         """Discards what the backward passes since the last update have added up."""

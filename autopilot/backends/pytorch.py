@@ -81,6 +81,11 @@ class TorchBackend(Backend):
     def without_gradients(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
         return _without_gradients(parameters)
 
+    def own_gradients(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters if private.has_compiled() else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
     def drop_gradients(self) -> None:
         self._objects.optimizer.zero_grad()
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor, nn
 from autopilot._torch import private, rng
 from autopilot._torch.batch_rows import count_rows, obstacle_to_splitting, padding_signs, take_rows
 from autopilot._torch.tensors import map_tensors, tensors_in
-from autopilot.diagnostics.sandbox import call_sandbox, copy_batch
+from autopilot.diagnostics.sandbox import call_sandbox, copy_batch, stand_in_parameters
 
 GRADIENT_ENTRIES = 1024  # compared for each parameter, so that no whole gradient is kept
 _ROUNDINGS = 8  # times the precision of the coarsest type in use
 _LEAST_TOLERANCE = 2e-4
 _SAMPLE_ROWS = 3  # in a larger sample, one row's effect on another could pass for rounding
+_FIRST_ENTRIES = 16  # in which a momentum encoder's update shows
 _IGNORED_LABEL = -100
 
 # What stands for the draws of each operator, from its arguments.
@@ -42,6 +44,7 @@ class StillRandomness(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.precision = 0.0  # the rounding error of the coarsest type that an operator returned
+        self.has_drawn = False
 
     @property
     def tolerance(self) -> float:
@@ -54,9 +57,11 @@ class StillRandomness(private.DispatchMode):
         # Fused kernels, as for attention and RNNs, take their dropout as an argument.
         for rate in ("p",) if name == "native_dropout" else ("dropout_p", "dropout"):
             if rate in given:
+                self.has_drawn |= bool(given[rate])
                 args = [0.0 if key == rate else value for key, value in given.items()]
         result = func(*args, **(kwargs or {}))
         if name in _TYPICAL:
+            self.has_drawn = True
             result.copy_(torch.as_tensor(_TYPICAL[name](given | (kwargs or {}))))
         if isinstance(result, Tensor) and result.is_floating_point():
             # An accelerator may multiply float32 as TF32, which is as precise as float16.
@@ -133,11 +138,17 @@ class RowTest(NamedTuple):
     kind: Literal[
         "independent",
         "mixed",  # a row's output, or its gradient, depends on the other rows
-        "stateful",  # the call writes to buffers, or leaves activations in a hook or an attribute
+        "stateful",  # the call writes to the model, or leaves activations in a hook or an attribute
         "unknown",  # the output is constant or cannot be joined, or the call fails on a part
     ]
     mixing: float = 0.0  # the relative difference between a row's output apart and among others
     joins: tuple[Join, ...] = ()  # where independent, one for each tensor of the output
+    draws: bool = False  # random numbers, which in parts would go to other rows
+
+    @property
+    def has_means(self) -> bool:
+        """Whether the output has a loss or a metric of all the rows."""
+        return any(join.kind in ("mean", "sum") for join in self.joins)
 
     def join(self, outputs: Sequence[Any], parts: Sequence[Call]) -> Any:
         """The output of the whole call, from those of its parts."""
@@ -157,6 +168,7 @@ def measure_rows(call: Call, with_gradients: bool = True) -> RowTest:
     if call.rows < 2 or obstacle_to_splitting(call.inputs):
         return RowTest("unknown")
     with call_sandbox(call.module), torch.set_grad_enabled(with_gradients):
+        stand_in_parameters(call.module)
         step = max(1, call.rows // _SAMPLE_ROWS)  # a batch may be sorted by length or by class
         trials = [_try_sample(call, range(0, call.rows, step)[:_SAMPLE_ROWS])]
         if any(not tensor.ndim for tensor in trials[0].whole.tensors):
@@ -170,6 +182,17 @@ def probe_loss(output: Any) -> Tensor | None:
     tensors = [t for t in tensors_in(output) if t.requires_grad and t.is_floating_point()]
     terms = [tensor.sin().sum(dtype=torch.float32) for tensor in tensors]
     return sum(terms[1:], terms[0]) if terms else None
+
+
+def written_state(module: nn.Module) -> list[Tensor]:
+    """For `has_written`: a copy of the buffers, and of the first entries of each parameter."""
+    firsts = [p.detach()[:1].flatten()[:_FIRST_ENTRIES] for p in module.parameters() if p.ndim]
+    return [tensor.to("cpu", copy=True) for tensor in (*module.buffers(), *firsts)]
+
+
+def has_written(module: nn.Module, before: list[Tensor]) -> bool:
+    now = written_state(module)
+    return len(now) != len(before) or not all(map(torch.equal, now, before))
 
 
 def sample_entries(gradient: Tensor) -> Tensor:
@@ -188,6 +211,7 @@ class _Pass(NamedTuple):
     gradient: Tensor  # of `probe_loss` over the tensors that have rows
     tolerance: float
     stateful: bool
+    draws: bool
 
 
 class _Trial(NamedTuple):
@@ -232,7 +256,7 @@ def _unlike_pairs(call: Call) -> list[range]:
 def _run(call: Call) -> _Pass:
     module, watch, copied = call.module, _Survivors(), call.copy()
     trained = [p for p in module.parameters() if p.requires_grad]
-    before = [buffer.to("cpu", copy=True) for buffer in module.buffers()]
+    before = written_state(module)
     with rng.preserved(p.device for p in module.parameters()), watch:
         output = copied.run()
     loss = probe_loss([tensor for tensor in tensors_in(output) if tensor.ndim])
@@ -242,10 +266,8 @@ def _run(call: Call) -> _Pass:
     tensors = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(output)]
     rest = map_tensors(lambda _: None, output)
     del output, loss, copied
-    after = [buffer.cpu() for buffer in module.buffers()]
-    unwritten = len(before) == len(after) and all(map(torch.equal, before, after))
-    stateful = not unwritten or watch.has_activations(call.rows)
-    return _Pass(tensors, rest, torch.cat(entries), watch.tolerance, stateful)
+    stateful = has_written(module, before) or watch.has_activations(call.rows)
+    return _Pass(tensors, rest, torch.cat(entries), watch.tolerance, stateful, watch.has_drawn)
 
 
 def _conclude(trials: list[_Trial]) -> RowTest:
@@ -268,7 +290,7 @@ def _conclude(trials: list[_Trial]) -> RowTest:
         return RowTest("unknown", mixing)
     if gradient_error > tolerance:
         return RowTest("mixed", mixing)
-    return RowTest("independent", mixing, tuple(join for join, _ in fits))
+    return RowTest("independent", mixing, tuple(join for join, _ in fits), whole.draws)
 
 
 def _best_join(trials: list[_Trial], place: int) -> tuple[Join, float]:
@@ -295,12 +317,12 @@ def _candidates(shapes: list[torch.Size], part: Call) -> Iterator[Join]:
         yield Join("rows", varying[0])
     elif not varying:
         yield from (Join("same"), Join("mean"), Join("sum"))
-        for place, tensor in enumerate(tensors_in(part.inputs)):
+        inputs = list(enumerate(tensors_in(part.inputs)))
+        for ignored, (place, tensor) in product((_IGNORED_LABEL, 0), inputs):
             if tensor.shape[:1] == (part.rows,):
-                for ignored in (_IGNORED_LABEL, 0):
-                    # A causal model predicts all positions but the first.
-                    for first in range(min(2, tensor.ndim)):
-                        yield Join("mean", counted=(place, ignored, first))
+                # A causal model predicts all positions but the first.
+                for first in range(min(2, tensor.ndim)):
+                    yield Join("mean", counted=(place, ignored, first))
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

@@ -169,6 +169,20 @@ def hide_buffer_writes(model: nn.Module) -> None:
             table.update({name: b.data for name, b in table.items() if type(b) is Tensor})
 
 
+def stand_in_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Inside a sandbox, replaces each trained parameter by a leaf that shares its memory.
+
+    A backward pass then reaches none of its hooks, DDP's among them.
+    """
+    stand_ins: dict[Tensor, Tensor] = {
+        p: p.detach().requires_grad_() for p in model.parameters() if p.requires_grad
+    }
+    for module in model.modules():
+        if isinstance(table := private.parameter_table(module), dict):
+            table.update({name: stand_ins[p] for name, p in table.items() if p in stand_ins})
+    return stand_ins
+
+
 def stash_gradients(parameters: Iterable[Tensor], undo: ExitStack) -> None:
     for parameter in parameters:
         undo.callback(setattr, parameter, "grad", parameter.grad)
@@ -189,7 +203,7 @@ def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
     Few passes write to a weight (a momentum encoder's or a codebook's does), and a copy of them
     all may not fit in memory.
     """
-    held = [(t, private.unwatched_data(t)) for t in tensors if _storage(t) is not None]
+    held = [(t, private.unwatched_data(t)) for t in tensors if storage_if_any(t) is not None]
     if not held:
         yield
         return
@@ -201,7 +215,7 @@ def preserve_on_write(tensors: Iterable[Tensor]) -> Iterator[None]:
         for data, saved in watch.copies:
             data.copy_(saved)
         for tensor, data in held:
-            if _storage(tensor) is not _storage(data):  # `tensor.data` was assigned
+            if storage_if_any(tensor) is not storage_if_any(data):  # `tensor.data` was assigned
                 tensor.data = data
 
 
@@ -213,17 +227,17 @@ class _CopyBeforeWrite(private.DispatchMode):
         self.copies: list[tuple[Tensor, Tensor]] = []
         self._unwritten: dict[torch.UntypedStorage | None, list[Tensor]] = {}
         for tensor in tensors:
-            self._unwritten.setdefault(_storage(tensor), []).append(tensor)
+            self._unwritten.setdefault(storage_if_any(tensor), []).append(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for written in private.tensors_written_by(func, args, kwargs):
-            for tensor in self._unwritten.pop(_storage(written), ()):
+            for tensor in self._unwritten.pop(storage_if_any(written), ()):
                 self.copies.append((tensor, _host_copy(tensor)))
         return func(*args, **kwargs)
 
 
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+def storage_if_any(tensor: Tensor) -> torch.UntypedStorage | None:
     """The storage, which identifies a tensor together with its `.data` and its views."""
     try:
         return None if tensor.is_meta else tensor.untyped_storage()

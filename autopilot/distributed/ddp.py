@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -90,6 +90,57 @@ class DdpReduction:
 
     def _trained(self) -> list[Tensor]:
         return [p for p in self._ddp.module.parameters() if p.requires_grad]
+
+
+class CutShortBackward:
+    """Completes a loop's own backward pass that has failed, with zeros for what it left out.
+
+    DDP then makes the reductions that the other ranks wait in, and the loop finds its gradients.
+    """
+
+    def __init__(self) -> None:
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._versions: dict[int, int] = {}  # of the gradients that were there before the pass
+
+    def follow(self, ddp: DistributedDataParallel) -> None:
+        """From now on, `begin` must be called before each pass."""
+        self._wrappers.add(ddp)
+
+    def begin(self) -> None:
+        held = (p.grad for ddp in self._reducing() for p in private.reduced_parameters(ddp))
+        self._versions = {id(grad): private.version(grad) for grad in held if grad is not None}
+
+    def can_complete(self) -> bool:
+        if not self._wrappers:
+            return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+        modules = (module for ddp in self._wrappers for module in ddp.modules())
+        # The views of one bucket count their writes together.
+        shares_versions = self._versions and any(d.gradient_as_bucket_view for d in self._wrappers)
+        return not (
+            shares_versions
+            or any(ddp.static_graph for ddp in self._wrappers)
+            or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        )
+
+    def complete(self, reached: set[Tensor]) -> None:
+        """`reached` are the leaves of the pass's graph. A reentrant checkpoint hides some."""
+        expected = {leaf for leaf in reached if isinstance(leaf, nn.Parameter)}
+        for ddp in self._reducing():
+            trained = set(private.reduced_parameters(ddp))
+            if not (ddp.find_unused_parameters or trained.isdisjoint(reached)):
+                expected |= trained
+        waiting = [
+            p
+            for p in expected
+            if p.grad is None or self._versions.get(id(p.grad)) == private.version(p.grad)
+        ]
+        if waiting:
+            with torch.enable_grad():
+                _zero_loss(waiting).backward()
+
+    def _reducing(self) -> list[DistributedDataParallel]:
+        """Those whose latest forward pass was not under `no_sync`."""
+        return [ddp for ddp in self._wrappers if ddp.require_forward_param_sync]
 
 
 def _zero_loss(parameters: list[Tensor]) -> Tensor:

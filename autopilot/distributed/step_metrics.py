@@ -130,8 +130,8 @@ def merge_facts(by_rank: list[dict[str, Any]]) -> tuple[dict[str, Any], list[int
     for facts in reversed(by_rank):
         merged.update({key: value for key, value in facts.items() if value or key not in merged})
     if ooms := [facts["oom"] for facts in by_rank if "oom" in facts]:
-        # A rank that cannot split its batch decides for all.
-        merged["oom"] = max(ooms, key=lambda oom: "obstacle" in oom)
+        # A rank that has no remedy decides for all, and one that has helped itself comes last.
+        merged["oom"] = min(ooms, key=lambda oom: ("obstacle" not in oom, "recomputation" in oom))
     return merged, [r for r, facts in enumerate(by_rank) if facts.get("damaged") or "oom" in facts]
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from autopilot.config.settings import Settings
 from autopilot.engine.baseline import RunStats
-from autopilot.engine.overrides import Overrides, TemporaryScale
+from autopilot.engine.overrides import Overrides, Recomputation, TemporaryScale
 from autopilot.engine.registry import ACTIONS, register
 from autopilot.records import Decision, Observation
 
@@ -146,17 +146,31 @@ class Restart(Action):
 
 @register
 class HalveBatch(Action):
-    """Halves the micro-batch and accumulates, from the batch in hand on. No row is dropped, and the
-    effective batch and the schedule stay. It needs `pilot.step` or a trainer's callback."""
+    """Makes the batch fit, with the same update: by micro-batches, by recomputing the model's call,
+    or by offloading to the host, whichever is the cheapest that is exact. The effective batch and
+    the schedule stay. Only a backward pass of your own that has failed costs its update."""
 
     name = "halve_batch"
 
     def plan(self, context: ActionContext) -> str:
-        facts = context.seen.facts
+        facts, overrides = context.seen.facts, context.overrides
         rows = facts.get("rows")
+        if "recomputation" in facts:
+            remedy = Recomputation(**facts["recomputation"])
+            if facts.get("phase") == "validation":
+                return f"ran the model's call in {remedy.parts} parts of its rows"
+            entries, longest_row = facts["call_size"]
+            overrides.recomputation, overrides.call_size = remedy, (entries, longest_row)
+            return remedy.describe()
+        if "dropped" in facts:
+            context.skip_update = True
+            return "dropped that batch and its update; calls of its size now keep less"
+        if "thriftier" in facts:
+            return "ran the batch again, with calls that keep less"
         if not rows or rows == 1 or facts.get("obstacle"):
             return "could not halve the batch"
-        context.overrides.micro_batch = half = (rows + 1) // 2
+        overrides.micro_batch = half = (rows + 1) // 2
+        overrides.row_size = facts.get("row_size", 0)
         return f"halved the micro-batch from {rows} to {half} rows"
 
 

@@ -237,7 +237,7 @@ class Decider:
 
     def _undo_overrides(self, before: BeforeTrial) -> None:
         state = self._state
-        before.overrides.micro_batch = state.overrides.micro_batch  # memory has not grown back
+        before.overrides.keep_memory_remedies(state.overrides)
         before.overrides.configure_clip(state.config.clip_norm)  # a resume may lie in between
         state.overrides = before.overrides
 

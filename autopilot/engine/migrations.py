@@ -119,7 +119,8 @@ def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     by_operator = (progress["stop_reason"] or "").startswith("operator at step ")
     return old | {
         "format": 3,
-        "overrides": overrides | {"groups": groups},
+        "overrides": overrides
+        | {"groups": groups, "row_size": 0, "recomputation": None, "call_size": [0, 0]},
         "progress": progress | {"stopped_by_operator": by_operator},
         "operator_policies": _without_dead_overdriven(old.get("operator_policies")),
         "cache": None,

@@ -35,12 +35,38 @@ class TemporaryScale(Stored):
     elapsed: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Recomputation(Stored):
+    """How a call to the model is made to keep less memory. The defaults leave it as it is."""
+
+    parts: int = 1  # of its rows, each of which is recomputed in the backward pass
+    blocks: bool = False  # each block is recomputed
+    stretches: int = 1  # of its saved tensors; the call is repeated up to each but the last
+    offload: bool = False  # the saved tensors wait in host memory
+
+    def describe(self) -> str:
+        """What is done, and what it costs. A forward pass is about a third of a step."""
+        ways = {
+            f"recomputed the model's call in {self.parts} parts of its rows": self.parts > 1,
+            "recomputed the model block by block": self.blocks,
+            f"recomputed the model's call in {self.stretches} stretches": self.stretches > 1,
+            "offloaded the saved tensors to the host": self.offload,
+        }
+        passes = (self.parts > 1) + self.blocks + (self.stretches - 1) / 2
+        costs = {
+            f"about {passes / 3:.0%} more time": passes > 0,
+            "a copy of them each way": self.offload,
+        }
+        done, cost = (" and ".join(filter(table.get, table)) for table in (ways, costs))
+        return f"{done}, which costs {cost}"
+
+
 _UNCHANGED = GroupOverride()
 
 
 @dataclass(slots=True)
 class Overrides(Stored):
-    """The changes in force to the parameter groups, the clip, the micro-batch size and dropout.
+    """The changes in force to the parameter groups, the clip, the use of memory and dropout.
 
     A change takes effect from the next update.
     """
@@ -57,6 +83,9 @@ class Overrides(Stored):
     auto_clip_log_mean: float = 0.0
     auto_clip_log_deviation: float = 0.0
     micro_batch: int | None = None  # the most rows in one forward pass
+    row_size: int = 0  # the entries of each such row; shorter ones may be more
+    recomputation: Recomputation | None = None  # the latest that the model's call has needed
+    call_size: tuple[int, int] = (0, 0)  # of that call: its entries, and those of its longest row
     dropout_scale: float = 1.0
     dropout_floor: float = 0.0
 
@@ -73,6 +102,11 @@ class Overrides(Stored):
 
     def scale_of(self, key: str) -> float:
         return self.groups.get(key, _UNCHANGED).scale
+
+    def keep_memory_remedies(self, later: "Overrides") -> None:
+        """For going back to earlier overrides: memory has not grown back."""
+        self.micro_batch, self.row_size = later.micro_batch, later.row_size
+        self.recomputation, self.call_size = later.recomputation, later.call_size
 
     def configure_clip(self, clip_norm: ClipNorm) -> None:
         """Where the user has configured another clip norm, theirs replaces the one in force."""
@@ -106,6 +140,8 @@ class Overrides(Stored):
             "dropout_scale": self.dropout_scale,
             "weight_decay_scale": self.scale_of("weight_decay"),
         }
+        if self.recomputation:
+            effects["recomputation"] = self.recomputation.describe()
         for key, override in self.groups.items():
             if (value := override.value) is not None:
                 effects[key] = list(value) if isinstance(value, tuple) else value

@@ -125,7 +125,8 @@ class Fit:
 
     def close(self, error: BaseException | None = None) -> None:
         if self.open and error and is_out_of_memory(error) and not self.micro_batcher.has_advised:
-            error.add_note(f"autopilot: out of memory. {self._advice}")
+            refusal = self.pilot.updates.memory.refusal
+            error.add_note(f"autopilot: out of memory. {refusal or self._advice}")
         self._patches.close()
         self.pilot.close(error)
 

@@ -24,6 +24,7 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
+from autopilot.loop.oom.errors import SHRINK
 from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
@@ -43,13 +44,10 @@ except ModuleNotFoundError:
 __all__ = ["AutopilotCallback"]
 
 _OOM_ADVICE = (
-    "Lower the DataLoader's batch_size and raise the Trainer's accumulate_grad_batches by the "
-    "same factor."
+    "If the loss adds up over rows, lower the DataLoader's batch_size and raise the Trainer's "
+    "accumulate_grad_batches by the same factor."
 )
-_MANUAL_OOM_ADVICE = (
-    "With manual optimization the step is the module's own and cannot be retried: lower the "
-    "DataLoader's batch_size and accumulate in training_step."
-)
+_MANUAL_OOM_ADVICE = f"With manual optimization only the model's call can be retried. {SHRINK}"
 
 
 class AutopilotCallback(Callback):
@@ -318,11 +316,11 @@ def _closure(
         return None if result.loss is None else result.loss * share
 
     def run_batch() -> Any:
-        obstacle = None if "batch" in kwargs else "This training_step fetches its own batches."
+        has_batch = "batch" in kwargs  # else the step fetches its own
         forward = partial(_forward, trainer, rest)
-        if not obstacle:
-            fit.micro_batcher.offer(batch, forward, weight, None)
-        loss = fit.micro_batcher.run(batch, run_part, forward, weight, obstacle)
+        if has_batch:
+            fit.micro_batcher.offer(batch, forward, weight)
+        loss = fit.micro_batcher.run(batch, run_part, forward, weight, has_batch)
         fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
             logged = private.metrics_of_this_stage(trainer)

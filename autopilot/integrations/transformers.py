@@ -50,8 +50,9 @@ _TIMINGS = re.compile(r"epoch|num_input_tokens_seen|.*_(runtime|per_second|prepa
 # The classes whose step is known to depend on its batch alone.
 _PLAIN_STEPS = ("transformers.trainer.Trainer", "trl.trainer.sft_trainer.SFTTrainer")
 _OOM_ADVICE = (
-    "Lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor, "
-    "or, if it struck in evaluation, lower per_device_eval_batch_size."
+    "If the loss adds up over rows, lower per_device_train_batch_size and raise "
+    "gradient_accumulation_steps by the same factor. If it struck in evaluation, lower "
+    "per_device_eval_batch_size."
 )
 
 
@@ -63,8 +64,8 @@ class AutopilotCallback(TrainerCallback):
         run_dir: by default a new folder under ./autopilot-runs, or that of the run resumed.
         state: more objects to roll back and resume, as in `wrap`. Weight averages are found and
             rolled back without it.
-        split_batches: whether a batch may be split by rows when memory runs out, where its loss is
-            measured to add up over them.
+        split_batches: whether a batch may be split by rows when memory runs out, where that is
+            measured to give the same update. If not, the model's call is recomputed whole.
     """
 
     def __init__(
@@ -285,7 +286,7 @@ class TrainingStep:
         self, fit: Fit, trainer: Any, split_batches: bool, step: Callable[..., Tensor]
     ) -> None:
         self._fit, self._trainer, self._step = fit, trainer, step
-        self._forbidden = split_batches is False
+        self._splits = fit.pilot.updates.memory.may_split = split_batches is not False
         # A trainer with a step of its own may generate, or buffer its batches, as TRL's GRPO does.
         self._repeatable = not _has_own_step(trainer)
 
@@ -293,11 +294,11 @@ class TrainingStep:
         trainer = self._trainer
         run_part = partial(self._run_part, model, num_items_in_batch)
         weight = partial(_counted_items, trainer)
-        batcher, obstacle = self._fit.micro_batcher, self._obstacle(inputs)
+        batcher, splits = self._fit.micro_batcher, self._splits and isinstance(inputs, Mapping)
         forward = partial(self._forward, model, num_items_in_batch)
         if self._repeatable:
-            batcher.offer(inputs, forward, weight, obstacle)
-        loss = batcher.run(inputs, run_part, forward, weight, obstacle)
+            batcher.offer(inputs, forward, weight, splits)
+        loss = batcher.run(inputs, run_part, forward, weight, splits)
         assert loss is not None
         self._fit.report_batch(inputs, loss * trainer.current_gradient_accumulation_steps)
         return loss
@@ -329,14 +330,6 @@ class TrainingStep:
             returned = self._run_part(model, items, part, share)
         steps: int = trainer.current_gradient_accumulation_steps
         return (torch.stack(with_graph).sum() if with_graph else returned) * steps
-
-    def _obstacle(self, inputs: Any) -> str | None:
-        """Why this batch must not be split, in words."""
-        if self._forbidden:
-            return "The callback has split_batches=False."
-        if not isinstance(inputs, Mapping):
-            return "This Trainer's batch is not a mapping."
-        return None
 
 
 def _has_own_step(trainer: Any) -> bool:

@@ -1,6 +1,5 @@
 """`pilot.step`: a whole update, tried again in smaller parts when memory runs out."""
 
-import dataclasses
 import sys
 from functools import partial
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ from autopilot._torch import rng
 from autopilot._torch.batch_rows import Piece, Weight, count_rows
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
-from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
+from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory, is_out_of_memory
 from autopilot.loop.oom.microbatch import LossFn, MicroBatchRunner, SplitPlanner
 from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
 from autopilot.loop.update import OomReport, UpdatePath
@@ -34,8 +33,8 @@ class ManagedStep:
             updates.objects,
         )
         self._devices = updates.objects.devices
-        self._runner = MicroBatchRunner(updates.objects, updates.ranks.size)
-        self._planner = SplitPlanner(updates.objects, updates.recorder.warn)
+        self._runner = MicroBatchRunner(updates.objects, updates.ranks.size, updates.memory)
+        self._planner = SplitPlanner(updates.controller, updates.memory)
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
@@ -51,16 +50,19 @@ class ManagedStep:
             controller.paired.forget_batches()  # of a step that ran out of memory
         self._updates.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)
         while True:
-            micro_batch = controller.micro_batch
             self._objects.backend.drop_gradients()
             pieces = self._pieces(loss_fn, batch, weight)
-            rerun = None if micro_batch else loss_fn  # a split batch would not fit whole
-            on_devices = rng.accelerator_states(self._devices)
-            attempt = Attempt(rerun, batch, torch.default_generator.get_state(), on_devices)
-            result = self._runner.run(loss_fn, pieces, whole=pieces[0].part is batch)
+            whole = pieces[0].part is batch
+            rerun = loss_fn if whole and not updates.memory.is_short else None  # it would not fit
+            states = torch.default_generator.get_state(), rng.accelerator_states(self._devices)
+            attempt = Attempt(rerun, batch, *states)
+            result = self._runner.run(loss_fn, pieces, whole)
             if isinstance(result, OomInfo):
-                self._updates.discard_batch()
-                result = self._with_obstacle(result, loss_fn, batch, weight)
+                updates.discard_batch()
+                rng.rewind(*states)
+                if (found := self._next_remedy(result, loss_fn, batch, weight)) is None:
+                    continue
+                result = found
             with InterruptHold():
                 if isinstance(result, OomInfo):
                     answer = self._report_oom(result)
@@ -69,27 +71,29 @@ class ManagedStep:
                 elif isinstance(answer := self._check(result, attempt), Update):
                     self._update(answer)
                     return result
-            if controller.stop_reason is None and not controller.dry_run:
-                if controller.micro_batch != micro_batch:
-                    continue
-                if answer.update is Update.SKIP:
-                    return self._no_loss()
+            if answer.halved:
+                rng.rewind(*states)  # on a rank that had memory to spare
+                continue
+            if answer.update is Update.SKIP and not (controller.stop_reason or controller.dry_run):
+                return self._no_loss()
             kind = result.kind if isinstance(result, OomInfo) else torch.OutOfMemoryError
             self._raise_oom(kind, answer.facts)
 
     def _pieces(self, loss_fn: LossFn, batch: object, weight: Weight) -> list[Piece]:
-        most = None if self._runner.pass_has_collectives else self._controller.micro_batch
+        most = None if self._runner.pass_has_collectives else self._planner.limit.of(batch)
         return self._planner.pieces(batch, partial(_shared_loss, loss_fn), weight, most)
 
-    def _with_obstacle(
+    def _next_remedy(
         self, oom: OomInfo, loss_fn: LossFn, batch: object, weight: Weight
-    ) -> OomInfo:
-        """Adds why this loss must not be split, if so. The other ranks learn that with the rest."""
-        if oom.obstacle or not oom.rows:
+    ) -> OomInfo | None:
+        """What the engine and the other ranks are to be told. None to try again without that."""
+        if oom.obstacle:
             return oom
-        rows = min(oom.rows, self._controller.micro_batch or oom.rows)
-        why = self._planner.obstacle(batch, partial(_shared_loss, loss_fn), weight, (rows + 1) // 2)
-        return dataclasses.replace(oom, rows=rows, obstacle=why or obstacle_to_halving(rows))
+        if self._planner.limit.falls_back():
+            return None
+        oom = self._planner.next_remedy(oom, batch, partial(_shared_loss, loss_fn), weight)
+        # The model's call reports the remedy that it finds.
+        return None if oom.thriftier and self._updates.ranks.size == 1 else oom
 
     def _loss_alone(self, loss_fn: LossFn, weight: Weight, batch: object) -> Tensor:
         pieces = self._pieces(loss_fn, batch, weight)
@@ -133,7 +137,7 @@ class ManagedStep:
     def _raise_oom(self, kind: type[Exception], facts: dict[str, Any]) -> NoReturn:
         onward = self._updates.checkpointer.write_before_failing(together="stranded" not in facts)
         where = f" on rank {facts['rank']}" if "rank" in facts else ""
-        why = facts.get("obstacle", "No policy halves the batch.")
+        why = facts.get("obstacle", NO_POLICY)
         raise kind(f"{facts.get('error')}\nautopilot: out of memory{where}. {why}{onward}")
 
 

@@ -21,6 +21,7 @@ from autopilot.engine.snapshot_index import SnapshotKey
 from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import RECURRING_WRITES, CheckpointFiles
+from autopilot.loop.oom.errors import OUTSIDE_THE_MODEL
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.update import UpdatePath
 from autopilot.records import Start
@@ -34,7 +35,6 @@ _OTHER_RULES = (
     "statistics start afresh, as do the limits of default policies that have changed, and "
     "interventions that awaited an outcome get none."
 )
-_OWN_LOOP = "Only pilot.step can split a batch and retry it: use that, or lower the batch size."
 _REQUIRED = {"step": int, "engine": dict, "run_dir": str}
 _WRITES_KEY = "weight_writes"  # in the start record's `setup`
 
@@ -48,7 +48,7 @@ class RunOptions:
     total_steps: int | None = None
     saved: dict[str, Any] | None = None  # `Pilot.state_dict()`, from the trainer's checkpoint
     tracker_runs: dict[str, Any] = dataclasses.field(default_factory=dict)  # mlflow_run, wandb_run
-    oom_advice: str = _OWN_LOOP
+    oom_advice: str = OUTSIDE_THE_MODEL
 
     @property
     def resumes_own_checkpoint(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from autopilot.errors import TrainingStopped
 from autopilot.loop.crashes import CrashSaver, in_words, is_crash, lost_a_rank
 from autopilot.loop.hangs import Watchdog
-from autopilot.loop.oom.errors import OomInfo, is_out_of_memory, validation_advice
+from autopilot.loop.oom.errors import STRANDED, OomInfo, is_out_of_memory, validation_advice
 from autopilot.loop.operator_commands import CommandSources
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.update import UpdatePath
@@ -128,9 +128,13 @@ def _record_leftovers(updates: UpdatePath, error: BaseException | None, oom_advi
     unused_loss = left.pop("loss", 0.0)  # of an update that never came
     updates.recorder.left_on_nan = not math.isfinite(unused_loss)
     updates.recorder.write_unjudged(updates.controller.steps, left)
+    for facts in updates.memory.unreported if updates.ranks.rank == 0 else ():
+        updates.report_oom(facts)
     if error is not None and is_out_of_memory(error) and not updates.oom_reported:
         validating = updates.checks.loop.began_in_train_mode and not updates.objects.model.training
-        advice = validation_advice(error) if validating else oom_advice
+        advice = validation_advice(error) if validating else updates.memory.refusal or oom_advice
+        if updates.objects.sharded:
+            advice = STRANDED
         updates.report_oom(OomInfo(RuntimeError, str(error), None, obstacle=advice).facts())
     updates.controller.warn_of_missing_metrics()
 

@@ -27,6 +27,7 @@ from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.hangs import Heartbeat
+from autopilot.loop.oom.recovery import CallRecovery, may_halve
 from autopilot.loop.operator_commands import Steering
 from autopilot.loop.optimizers import OptimizerTurns
 from autopilot.loop.run_kinds import OPACUS
@@ -56,6 +57,7 @@ class OomReport(NamedTuple):
 
     facts: dict[str, Any]
     update: Update  # SKIP where a policy has dropped the batch
+    halved: bool  # a policy has made the batch take less memory
 
 
 class UpdatePath:
@@ -104,6 +106,14 @@ class UpdatePath:
         self._oom_step: int | None = None
         self._highest_before: int | None = None
 
+        alone = self.ranks.size == 1  # else a remedy is reported with the next update
+        self.memory = CallRecovery(
+            lambda: objects.named_parameters().values(),
+            lambda: may_halve(controller.engine.config),
+            (lambda facts: self.report_oom(facts).halved) if alone else None,
+        )
+        self.memory.follow_compiled(objects.outer)
+        self.memory.resume(controller.engine.overrides)
         self.hooks = objects.backend.hook_updates(self)
         _guards.update(dict.fromkeys(members_of(objects.optimizer), weakref.ref(self)))
         self.meter.start(self.count_batch)
@@ -117,6 +127,7 @@ class UpdatePath:
 
     def unhook(self) -> None:
         self.hooks.remove()
+        self.memory.close()
         for optimizer in members_of(self.objects.optimizer):
             _guards.pop(optimizer, None)
         for part in (self.meter, self.checks, self._nan_probe, self.controller.diagnoses):
@@ -175,11 +186,16 @@ class UpdatePath:
             if checking:
                 self.checks.after_read(reading, self.ranks.rank)
             dead_layer = self._complete(step, reading, candidate is not None)
+            if self.memory.needs_updates and (oom := self.memory.note_update(self.objects.outer)):
+                reading.facts["oom"] = oom
             if self.ranks.size > 1:
                 agreed = self._agree(reading, attempt)
                 if not isinstance(agreed, StepMetrics):
                     return agreed
                 reading = agreed
+            elif "oom" in reading.facts and (instead := self._settle_oom(reading.facts)):
+                self.buffers.restore()
+                return instead
             if dead_layer is not None:
                 reading.facts["dead_layer"] = dead_layer
             # The weights of ranks that have run out of batches are behind, so make no snapshot.
@@ -240,7 +256,7 @@ class UpdatePath:
         if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
             instead = Update.SKIP  # the gradients are of weights that have been replaced
         if "oom" in merged.facts and self.controller.stop_reason is None:
-            instead = self._decide_oom(merged.facts.pop("oom") | merged.facts)
+            instead = self._settle_oom(merged.facts) or instead
         if instead is not None:
             self.buffers.restore()
             return instead
@@ -437,6 +453,7 @@ class UpdatePath:
         """Goes on from another state (see `Controller.restart`). Its next update is a first."""
         self._highest_before, self._first_step = self.highest_step, step + 1
         self.controller.restart(step, load)
+        self.memory.resume(self.controller.engine.overrides)
         self.checks.restart(step + 1)
         self.checkpointer.count_from(step)
 
@@ -482,7 +499,7 @@ class UpdatePath:
 
     @property
     def oom_reported(self) -> bool:
-        """Whether the engine has been told of a lack of memory since the last update."""
+        """Whether the engine has been told of a fatal lack of memory since the last update."""
         return self._oom_step == self.controller.steps
 
     def report_oom(self, facts: dict[str, Any]) -> OomReport:
@@ -496,9 +513,22 @@ class UpdatePath:
         agreed = self._agree(StepMetrics({}, {"oom": facts}, self.meter.validation.take()), None)
         return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
 
+    def _settle_oom(self, facts: dict[str, Any]) -> OomReport | None:
+        """Decides on a lack of memory that came with an update. None if the update is whole."""
+        oom = facts.pop("oom")
+        if "recomputation" not in oom:
+            return self._decide_oom(oom | facts)
+        self._decide_oom(oom | ({"rank": facts.pop("rank")} if "rank" in facts else {}))
+        return None
+
     def _decide_oom(self, facts: dict[str, Any]) -> OomReport:
-        self._oom_step = self.controller.steps
-        return OomReport(facts, self.controller.report("oom", cast(Facts, facts)))
+        controller, known = self.controller, len(self.recorder.decisions)
+        update = controller.report("oom", cast(Facts, facts))
+        acted = any("halve_batch" in one.actions for one in self.recorder.decisions[known:])
+        halved = acted and not ("obstacle" in facts or controller.dry_run or controller.stop_reason)
+        if not halved:
+            self._oom_step = controller.steps
+        return OomReport(facts, update, halved)
 
 
 def _means(by_rank: list[dict[str, float]]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The state that training changes: listing it, checking that it is finite, and restoring it."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -296,7 +297,7 @@ class Buffers:
 
     def refresh(self) -> None:
         """Lists the buffers again, and takes their present values as those of the last update."""
-        self._modules = list(self._model.modules())
+        self._modules = list(map(weakref.ref, self._model.modules()))
         # Each is looked up in its module's table every time, since a module may assign a new one.
         self._slots = {
             plain_name(f"{prefix}.{key}" if prefix else key): (private.buffer_table(module), key)
@@ -333,7 +334,7 @@ class Buffers:
 
     def is_current(self) -> bool:
         """Whether the model still has the layers that it had at `refresh`."""
-        return self._modules == list(self._model.modules())
+        return self._modules == list(map(weakref.ref, self._model.modules()))
 
     def keep(self) -> None:
         """Accepts the forward passes so far, so that `restore` comes back to this point."""

@@ -79,6 +79,51 @@ def test_plain_types_are_those_of_ordinary_weights_and_gradients():
     assert private.local(weight) is weight and not hasattr(weight, "__tensor_flatten__")
 
 
+def test_a_call_can_be_patched_on_a_class_or_wrapped_on_a_module():
+    class Double(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    module = Double()
+    with private.call_patch(Double, lambda _: lambda m, x: private.uncompiled_call(m)(x) + 1):
+        assert module(3) == 7 and not private.is_compiled_in_place(module)
+    with private.call_wrapped(module, lambda call: lambda x: -call(x)):
+        assert module(3) == -6 and copy.deepcopy(module)(3) == 6
+    assert module(3) == 6
+    module.compile(backend="eager")
+    assert private.is_compiled_in_place(module)
+
+
+def test_the_parameter_table_is_the_live_one():
+    layer, other = nn.Linear(2, 2), torch.ones(2)
+    private.parameter_table(layer)["bias"] = other
+    assert layer.bias is other
+
+
+def test_views_and_writes_return_no_new_tensors():
+    aten = torch.ops.aten
+    operators = aten.add.Tensor, aten.add_.Tensor, aten.t.default
+    assert list(map(private.returns_new_tensors, operators)) == [True, False, False]
+
+
+def test_tensors_that_are_saved_already_can_be_packed():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x.exp()
+    y.register_hook(lambda _: seen.append(private.in_backward()))
+    private.pack_saved_tensors(y.grad_fn, lambda _: 5.0, lambda packed: torch.full((2,), packed))
+    y.sum().backward()
+    assert x.grad.tolist() == [5, 5] and seen == [True] and not private.in_backward()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saves_through_hooks()
+    assert not private.saves_through_hooks()
+
+
+def test_ddp_lists_the_parameters_that_it_reduces(world):
+    layer = nn.Linear(2, 2)
+    layer.bias.requires_grad_(False)
+    assert private.reduced_parameters(DistributedDataParallel(layer)) == [layer.weight]
+
+
 def test_version_counts_tracked_writes_only():
     tensor = torch.zeros(2)
     before = private.version(tensor)

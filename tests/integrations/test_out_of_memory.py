@@ -1,11 +1,28 @@
+import math
 import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.out_of_memory.allocations import Allocations
 from tests.integrations import kit
 from tests.integrations.kit import QUIET, Job
+
+
+class FlatMiddle(nn.Module):
+    """Takes much memory, under BatchNorm."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.norm = layer, nn.BatchNorm1d(layer.in_features)
+
+    def forward(self, x):
+        wide = x[:, :, None] * torch.linspace(0, 1, 256)
+        for _ in range(8):
+            wide = self.norm(wide).sin()
+        return self.layer(wide.mean(2))
 
 
 def short_of_memory(phase, fits, from_call=1):
@@ -79,13 +96,33 @@ def test_with_nothing_to_halve_the_batch_the_settings_are_named(trainer, config)
     assert [d.detector for d in callback.pilot.decisions] == ["oom"]
 
 
-def test_in_validation_it_is_recorded_and_the_settings_are_named(trainer):
+def test_validation_is_split(trainer):
+    plain, callback = trainer.Callback(QUIET), trainer.Callback(QUIET)
+    job = Job(4, validate_every=2)
+    trainer.train(job, plain)
+    job.prepare = short_of_memory("forward", 8, from_call=3)
+    trainer.train(job, callback)
+    assert {d.evidence["phase"] for d in callback.pilot.decisions} == {"validation"}
+    losses = [kit.series(one.pilot, "val_loss", "eval") for one in (callback, plain)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and kit.replays(callback.pilot)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_batch_norm_is_recomputed_with_the_same_bits(trainer, accumulate):
+    def train(capacity):
+        def prepare(net):
+            torch.manual_seed(0)
+            net.middle = FlatMiddle(net.middle)
+            net.register_forward_pre_hook(lambda *_: setattr(allocations, "capacity", capacity))
+
+        job = Job(3, accumulate, lr=0.1, sgd=True, prepare=prepare)
+        with Allocations() as allocations:
+            return trainer.train(job, callback).state_dict(), allocations.peak
+
     callback = trainer.Callback(QUIET)
-    job = Job(validate_every=2, prepare=short_of_memory("forward", 8, from_call=3))
-    with pytest.raises(torch.OutOfMemoryError, match=trainer.batch_setting):
-        trainer.train(job, callback)
-    (decision,) = callback.pilot.decisions
-    assert "in validation" in decision.advice[0]
+    whole, peak = train(math.inf)
+    torch.testing.assert_close(train(0.6 * peak)[0], whole, rtol=0, atol=0)
+    assert "recomputation" in callback.pilot.decisions[-1].effects and kit.replays(callback.pilot)
 
 
 def test_rows_that_affect_each_other_are_not_split(trainer):

@@ -1,5 +1,7 @@
 """Which of the Trainer's batches are split when memory runs out, and which are not."""
 
+from functools import wraps
+
 import pytest
 import torch
 import transformers
@@ -39,15 +41,20 @@ def train_with_trl(kind, config, model, rows, *callbacks):
     return kit.weights(model)
 
 
-def test_chosen_and_rejected_rows_are_not_split():
-    config = transformers.LlamaConfig(**LLAMA, num_labels=1)
-    model, callback = transformers.LlamaForSequenceClassification(config), AutopilotCallback(QUIET)
-    fail_once(model.score)
-    rows = [{"chosen_ids": good, "rejected_ids": bad} for good, bad in TOKENS]
-    with pytest.raises(torch.OutOfMemoryError, match="activation checkpointing"):
-        train_with_trl(trl.RewardTrainer, trl.RewardConfig, model, rows, callback)
-    assert kit.decided(callback.pilot) == [(1, "oom", ["alert"])]
-    assert kit.ending(callback.pilot).status == "failed"
+def test_chosen_and_rejected_rows_give_the_same_update():
+    def train(callback):
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(**LLAMA, num_labels=1)
+        model = transformers.LlamaForSequenceClassification(config)
+        if callback:
+            fail_once(model.score)
+        rows = [{"chosen_ids": good, "rejected_ids": bad} for good, bad in TOKENS]
+        return train_with_trl(trl.RewardTrainer, trl.RewardConfig, model, rows, *callback)
+
+    callback = AutopilotCallback(QUIET)
+    torch.testing.assert_close(train([callback]), train([]), atol=1e-6, rtol=1e-5)
+    (decision,) = callback.pilot.decisions
+    assert decision.effects["micro_batch"] is None and "recomputation" in decision.effects
 
 
 def test_supervised_fine_tuning_is_split_and_gives_the_same_update():
@@ -65,19 +72,21 @@ def test_supervised_fine_tuning_is_split_and_gives_the_same_update():
 
 
 @pytest.mark.parametrize(
-    ("extra", "split_batches", "words"),
-    [
-        ({"pixel_values": torch.zeros(64, 12)}, True, "64 entries for 8 rows"),
-        ({}, False, "split_batches=False"),
-    ],
+    ("extra", "split_batches"), [({"pixel_values": torch.zeros(64, 12)}, True), ({}, False)]
 )
-def test_a_batch_that_is_not_row_wise_is_not_split(extra, split_batches, words):
+def test_a_batch_that_is_not_row_wise_is_not_split(extra, split_batches):
     def with_extra(*args, **kwargs):
         def collate(rows):
             return torch.utils.data.default_collate(rows) | extra
 
         return transformers.Trainer(*args, data_collator=collate, **kwargs)
 
-    callback = AutopilotCallback(QUIET, split_batches=split_batches)
-    with pytest.raises(torch.OutOfMemoryError, match=words):
-        kit.Transformers().train(Job(prepare=fail_once), callback, trainer=with_extra)
+    def prepare(net):
+        forward = net.forward
+        net.forward = wraps(forward)(lambda pixel_values=None, **inputs: forward(**inputs))
+        net.last.register_forward_hook(lambda module, args, output: rows.add(len(output)))
+        fail_once(net.middle)
+
+    callback, rows = AutopilotCallback(QUIET, split_batches=split_batches), set()
+    kit.Transformers().train(Job(2, prepare=prepare), callback, trainer=with_extra)
+    assert kit.decided(callback.pilot) == [(1, "oom", ["halve_batch"])] and rows == {8}

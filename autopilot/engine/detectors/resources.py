@@ -14,13 +14,21 @@ _FLOORS = 7
 _MB = 2**20
 
 
+_PHASES = {
+    "update": "in the optimizer's update",
+    "backward": "in the backward pass, which cannot be run again",
+    "validation": "in validation",
+}
+
+
 @register
 class Oom(Detector):
     """Reports an allocation that failed.
 
-    The evidence `phase` is `batch` in the forward or backward pass of `pilot.step`, and `update`
-    inside the optimizer. `can_split` says whether a smaller micro-batch can help. If it cannot, or
-    if no policy acts, the error is raised with its cause.
+    The evidence `phase` is `batch` in a pass that can be run again, `backward` in a backward pass
+    of your own, `validation` in a call without gradients, and `update` inside the optimizer.
+    `can_split` says whether `halve_batch` has a remedy. If it has none, or if no policy acts, the
+    error is raised with its cause.
 
     It cannot see the system's own out-of-memory killer, which ends the process without an error.
     """
@@ -34,14 +42,14 @@ class Oom(Detector):
     def check(self, seen: Observation) -> Finding | None:
         facts = seen.facts
         rows, phase = facts.get("rows"), facts.get("phase", "batch")
-        where = "in the optimizer's update" if phase == "update" else "in a batch"
+        where = _PHASES.get(phase, "in a batch")
         if phase == "batch" and rows:
             where = f"with {rows} row{'s' if rows > 1 else ''} in one pass"
         obstacle = facts.get("obstacle")
         return self.found(
             seen,
             f"out of memory {where}",
-            obstacle or "Use smaller batches with accumulation, or activation checkpointing.",
+            obstacle or "Mixed precision or shorter inputs would take less memory.",
             rows=rows,
             phase=phase,
             can_split=not obstacle,

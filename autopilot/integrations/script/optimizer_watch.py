@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import optimizer_chain
+from autopilot.config.loading import load_config
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
@@ -26,6 +27,8 @@ from autopilot.integrations.script.runs import (
 )
 from autopilot.loop import exit_status
 from autopilot.loop.monitor import close_dropped_runs
+from autopilot.loop.oom.recovery import may_halve
+from autopilot.loop.run_kinds import may_become_private
 from autopilot.loop.update import guards_of
 
 # A script may build an optimizer for each sample or round. After this many short runs, a new
@@ -89,7 +92,7 @@ class OptimizerWatch:
         """The script has built `optimizer`."""
         if optimizer in self._entries or not optimizer.param_groups:
             return
-        self._entries[optimizer] = _Entry(FirstUpdate(optimizer))
+        self._entries[optimizer] = _Entry(FirstUpdate(optimizer, self._may_recover))
         self._latest_built = self._clock
         for run in self._runs():
             run.save_best_weights()
@@ -148,6 +151,12 @@ class OptimizerWatch:
                 entry.superseded = True
         close_dropped_runs(error)
 
+    def _may_recover(self) -> bool:
+        """From a lack of memory, before any run is open. A search for a batch size needs it."""
+        if may_become_private() or _is_probing(sys._getframe(1)):
+            return False
+        return may_halve(load_config(self.launch.config, strict=False))
+
     def _forget_parents_runs(self) -> None:
         """The child may share its weights with the parent, so it must not roll them back."""
         for entry in self._active:
@@ -176,6 +185,8 @@ class OptimizerWatch:
                 f"unprotected until its update {_SHORT_RUN_UPDATES}"
             )
             entry.held_back = entry.updates
+            if entry.first is not None:  # no run would skip an update whose batch was dropped
+                entry.first.memory.close()
             return False
         run = None
         try:

@@ -28,6 +28,7 @@ from autopilot.integrations.script.metrics import ScriptMetrics
 from autopilot.integrations.script.process import rank
 from autopilot.journal.io import LOCK_FILE
 from autopilot.loop.backward import LossCapture
+from autopilot.loop.oom.recovery import CallRecovery
 from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
@@ -40,7 +41,6 @@ from autopilot.trackers.wandb import WandbSink
 MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
 _MOST_PASSES = 5000  # more than any accumulation, so the optimizer is not in use
-_OOM_ADVICE = "autopilot run cannot split a batch of the script's own loop: lower the batch size."
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
 
 
@@ -72,15 +72,23 @@ def _as_written(path: str | None) -> Config:
 
 
 class FirstUpdate(LossCapture):
-    """Keeps the loss and the clips of the coming update, without keeping the optimizer alive."""
+    """Keeps the loss and the clips of the coming update, without keeping the optimizer alive.
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    Most jobs that run out of memory do so before that update. `may_recover` says if one is served.
+    """
+
+    def __init__(self, optimizer: Optimizer, may_recover: Callable[[], bool]) -> None:
         unknown = nn.Module()  # the capture reads only the optimizer's parameters
         objects = TrainingObjects(unknown, unknown, None, weakref.proxy(optimizer), None, None, {})
         super().__init__(objects, warn=lambda _: None)
         self.clips: list[loop_hooks.ClipCall] = []
         self._passes_heard = 0
+        self.memory = CallRecovery(objects.optimized, may_recover)
         self.start(on_backward=lambda: None)
+
+    def stop(self) -> None:
+        super().stop()
+        self.memory.close()
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         super().after_backward(tensors, gradients)
@@ -123,7 +131,7 @@ def open_pilot(
     config = load_config(config, objects.lacks())
     reset = [] if config.dry_run else _reset_broken_statistics(objects.model)
     folder = _reserve_folder(Path(run_dir)) if run_dir and rank() == 0 else None
-    pilot = Pilot(objects, config, RunOptions(folder, oom_advice=_OOM_ADVICE))
+    pilot = Pilot(objects, config, RunOptions(folder))
     if reset:
         pilot.updates.recorder.warn(
             f"the running statistics of {len(reset)} BatchNorm layers, first '{reset[0]}', were "
@@ -183,6 +191,7 @@ class ProtectedRun:
         """Takes in the backward passes and clips that came before the run was opened."""
         if updates := self._updates():
             updates.meter.loss_capture.continue_from(first)
+            updates.memory.continue_from(first.memory)
             for call in first.clips:  # each still holds the norms from before it
                 updates.meter.loop_clip.before_clip(call)
                 updates.meter.loop_clip.after_clip(call)

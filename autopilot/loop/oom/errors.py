@@ -1,4 +1,4 @@
-"""Recognising out-of-memory errors, and saying when a smaller micro-batch cannot help."""
+"""Recognising out-of-memory errors, and saying why nothing can help."""
 
 import gc
 import traceback
@@ -32,6 +32,7 @@ _MESSAGES = (
     "HIPBLAS_STATUS_ALLOC_FAILED",
     "miopenStatusAllocFailed",
     "MPS backend out of memory",
+    "Invalid buffer size",  # MPS, for one tensor above its limit
     "XPU out of memory",
     "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
 )
@@ -57,8 +58,10 @@ class OomInfo:
     text: str
     rows: int | None
     phase: str = "batch"
-    obstacle: str | None = None  # why a smaller micro-batch cannot help
+    obstacle: str | None = None  # why nothing can help
     stranded: bool = False  # the other ranks wait in a collective that this one cannot join
+    row_size: int = 0  # the entries in one row of the batch
+    thriftier: bool = False  # the batch cannot be split, but its calls can keep less
 
     @staticmethod
     def kind_of(error: BaseException) -> type[Exception]:
@@ -69,7 +72,8 @@ class OomInfo:
     def facts(self) -> dict[str, Any]:
         """The facts of the `oom` observation."""
         facts = {"rows": self.rows, "phase": self.phase, "error": self.text[:300]}
-        special = {"obstacle": self.obstacle, "stranded": self.stranded}
+        special: dict[str, Any] = {"obstacle": self.obstacle, "stranded": self.stranded}
+        special |= {"row_size": self.row_size, "thriftier": self.thriftier}
         return facts | {name: value for name, value in special.items() if value}
 
 
@@ -80,27 +84,39 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def obstacle_to_halving(rows: int | None, stranded: bool = False) -> str | None:
-    """Why a micro-batch of `rows` cannot be retried in halves, in words. None where it can."""
-    if stranded:
-        return (
-            "The other ranks wait inside a collective that cannot be retried (sharded weights, "
-            "SyncBatchNorm, find_unused_parameters, static_graph, or a DDP wrapper that was not "
-            "given to wrap): restart with a smaller batch."
-        )
-    if rows is None:
-        return (
-            "This batch cannot be split: it has no tensors or lists that share a first dimension."
-        )
-    if rows == 1:
-        return (
-            "The micro-batch is already of size 1, a single row: use shorter inputs, a smaller "
-            "model or activation checkpointing."
-        )
-    return None
+def without_tensors(error: Exception) -> Exception:
+    """Frees the failed pass's activations, which the frames of its traceback hold."""
+    error.add_note("It was raised at:\n" + "".join(traceback.format_tb(error.__traceback__)))
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
+# What to tell the user. None of it advises accumulation, which is wrong for some losses.
+SHRINK = "Use shorter inputs, mixed precision, a smaller model or a larger device."
+NOTHING_FITS = f"The model's call does not fit even with recomputation. {SHRINK}"
+NOT_THE_MODEL = (
+    "It does not fit although the model's call keeps next to nothing, so the loss or other code "
+    f"takes the memory: compute that in chunks. {SHRINK}"
+)
+OUTSIDE_THE_MODEL = (
+    "It ran out outside the model's call and its backward pass, where only pilot.step or a "
+    f"trainer can try again. {SHRINK}"
+)
+NOT_REPEATABLE = (
+    "The model's call cannot be made again, since it changes its arguments or is inside a "
+    f"checkpoint of yours. {SHRINK}"
+)
+STRANDED = (
+    "The other ranks wait inside a collective that cannot be retried (sharded weights, "
+    "SyncBatchNorm, some settings of DDP, or a DDP wrapper that was not given to wrap): restart "
+    "with activation checkpointing, mixed precision or shorter inputs."
+)
+NO_POLICY = "No policy halves the batch."
 _IN_VALIDATION = "Memory ran out in validation, with the model in evaluation mode"
+IN_VALIDATION = (
+    "Memory ran out in validation, in a call whose rows cannot be run apart or do not fit even "
+    "alone: use smaller batches or shorter inputs there."
+)
 
 
 def validation_advice(error: BaseException) -> str:

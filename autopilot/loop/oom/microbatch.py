@@ -3,6 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -14,6 +15,7 @@ from autopilot._torch.batch_rows import (
     Weight,
     count_rows,
     obstacle_to_splitting,
+    row_size,
     shares_of,
     split,
     unevenness,
@@ -21,13 +23,16 @@ from autopilot._torch.batch_rows import (
 from autopilot._torch.tensors import tensors_in
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
+from autopilot.loop.controller import Controller
+from autopilot.loop.oom import errors
 from autopilot.loop.oom.additivity import (
     Additivity,
     Kind,
     SharedLoss,
     measure_additivity,
 )
-from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
+from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory
+from autopilot.loop.oom.recovery import CallRecovery, is_retry_due
 from autopilot.state.objects import TrainingObjects
 
 LossFn = Callable[[Any], Tensor]
@@ -36,8 +41,8 @@ LossFn = Callable[[Any], Tensor]
 class MicroBatchRunner:
     """Accumulates a batch's gradients in parts, so that they equal those of the whole batch."""
 
-    def __init__(self, objects: TrainingObjects, ranks: int) -> None:
-        self._objects = objects
+    def __init__(self, objects: TrainingObjects, ranks: int, memory: CallRecovery) -> None:
+        self._objects, self._memory = objects, memory
         self._reduction = DdpReduction(objects.ddp) if objects.ddp else None
         syncs = any(isinstance(module, nn.SyncBatchNorm) for module in objects.model.modules())
         # Then every rank must run the same number of passes, so none can split its batch.
@@ -56,7 +61,11 @@ class MicroBatchRunner:
             total = None
             with reduction.no_sync() if reduction and not whole else contextlib.nullcontext():
                 for piece, size, share in pieces:  # noqa: B007 (`size` is read on failure)
-                    loss = self._backward(loss_fn(piece), share)
+                    with self._memory.in_retry_loop():
+                        loss = self._backward(loss_fn(piece), share)
+                    if total is None and not whole:
+                        self._objects.backend.own_gradients(self._objects.optimized())
+                        loss = loss.clone()
                     total = loss if total is None else total + loss
             if reduction and not whole:
                 reduction.reduce_now()
@@ -72,7 +81,7 @@ class MicroBatchRunner:
             reduction and not reduction.complete_after_failure(code, was_syncing=whole)
         )
         rows = size or count_rows(pieces[0].part)
-        return OomInfo(kind, text, rows, "batch", obstacle_to_halving(rows, stranded), stranded)
+        return OomInfo(kind, text, rows, "batch", errors.STRANDED if stranded else None, stranded)
 
     def _backward(self, loss: Any, share: float) -> Tensor:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -86,38 +95,53 @@ class MicroBatchRunner:
         return detached
 
 
-_KEEP_BATCH = (
-    "Accumulating smaller batches would train another model too. To keep the batch, use "
-    "activation checkpointing, mixed precision or shorter inputs."
-)
 _REASONS: dict[Kind, str] = {
     "related": (
-        "The batch is not split, since its loss does not add up over rows: they affect each "
-        f"other, as in a contrastive or pairwise loss, or a tensor is not by row. {_KEEP_BATCH}"
+        "its loss does not add up over rows, as a contrastive or pairwise loss does not, and a "
+        "smaller batch would train another model"
     ),
-    "batch_norm": (
-        "The batch is not split, since BatchNorm takes its statistics over all rows. "
-        f"{_KEEP_BATCH} With BatchNorm in eval mode, or GroupNorm, it can be split."
-    ),
+    "batch_norm": "BatchNorm takes its statistics over all rows",
     "other_mean": (
-        "The batch is not split, since its loss is a mean over something other than rows, such "
-        "as tokens or class weights. Pass `weight=`, a function that counts those in a part; "
-        "under the Trainer, sum the loss and divide it by num_items_in_batch."
+        "its loss is a mean over something other than rows, such as tokens, and no `weight=` "
+        "counts those in a part"
     ),
-    "raises": (
-        "The batch is not split, since its loss fails on a part of the rows ({detail}). If a "
-        "tensor in it is only by chance as long as the batch, keep that out of the batch. "
-        "Otherwise use activation checkpointing, mixed precision or shorter inputs."
-    ),
-    "too_large": (
-        "Not even two rows fit, so it cannot be shown that the loss adds up over rows: use "
-        "shorter inputs, a smaller model or activation checkpointing."
-    ),
-    "no_signal": (
-        "The batch is not split, since its loss is zero or not finite, and so cannot be shown to "
-        "add up over rows. Look for bad data, or use a smaller batch."
-    ),
+    "raises": "its loss fails on a part of the rows ({detail})",
+    "too_large": "not even two rows fit",
+    "no_signal": "its loss is zero or not finite, and so cannot be shown to add up over rows",
 }
+
+
+class MicroBatchLimit:
+    """The most rows for one pass of a batch, which must not outlast the need for it.
+
+    Shorter rows than those that ran out of memory get a higher limit. In a single process a whole
+    batch is also tried again now and then, since a failure costs only that pass.
+    """
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._failed_at = self._since = controller.steps
+        self._roomy = 0  # the entries of the largest batch that is let through whole
+
+    def of(self, batch: Any) -> int | None:
+        controller = self._controller
+        if (most := controller.micro_batch) is None or not (rows := count_rows(batch)):
+            return most
+        size, steps = row_size(batch), controller.steps
+        is_due = is_retry_due(steps - self._since) and steps != self._failed_at
+        if is_due and controller.ranks.size == 1:
+            self._roomy = max(self._roomy, rows * size)
+        if 0 < rows * size <= self._roomy:
+            return rows
+        failed_size = controller.engine.overrides.row_size
+        return max(1, most * failed_size // size) if size and failed_size else most
+
+    def falls_back(self) -> bool:
+        """After a failure: whether it was a whole batch's, which the limit in force will mend."""
+        roomy, self._roomy, self._failed_at = self._roomy, 0, self._controller.steps
+        if not roomy:
+            self._since = self._failed_at
+        return roomy > 0
 
 
 class SplitPlanner:
@@ -126,17 +150,36 @@ class SplitPlanner:
     It measures again on a batch whose rows are over twice as uneven as in any measured before.
     """
 
-    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
-        self._objects, self._warn = objects, warn
+    def __init__(self, controller: Controller, memory: CallRecovery) -> None:
+        self._objects, self._warn = controller.objects, controller.recorder.warn
+        self._memory = memory
+        self.limit = MicroBatchLimit(controller)
         self._measured: dict[Hashable, tuple[Additivity, list[int]]] = {}
         self._began_split = True  # until a batch comes with no limit on its rows
 
-    def obstacle(self, batch: Any, loss: SharedLoss, weight: Weight, most: int) -> str | None:
-        """Why `batch` must not be split into parts of `most` rows, with advice. None if it may."""
+    def next_remedy(self, oom: OomInfo, batch: Any, loss: SharedLoss, weight: Weight) -> OomInfo:
+        """Completes a failure of `batch`: it is to be halved, or its calls are to keep less, or
+        else the `obstacle` says why neither can help."""
+        rows = oom.rows and min(oom.rows, self.limit.of(batch) or oom.rows)
+        oom = replace(oom, rows=rows, row_size=row_size(batch))
+        if (why := self._obstacle(batch, loss, weight, rows)) is None:
+            return oom
+        if self._memory.descend():
+            return replace(oom, thriftier=True)
+        return replace(oom, obstacle=f"{why} {self._memory.refusal or errors.SHRINK}")
+
+    def _obstacle(
+        self, batch: Any, loss: SharedLoss, weight: Weight, rows: int | None
+    ) -> str | None:
+        if not rows:
+            return "This batch cannot be split: nothing in it shares a first dimension."
+        if rows == 1:
+            return "The micro-batch is already of size 1."
         if why := obstacle_to_splitting(batch):
             return why
-        found = self._measure(batch, loss, weight, most)
-        return None if found.adds_up else _REASONS[found.kind].format(detail=found.detail)
+        if (found := self._measure(batch, loss, weight, (rows + 1) // 2)).adds_up:
+            return None
+        return f"The batch is not split, since {_REASONS[found.kind].format(detail=found.detail)}."
 
     def pieces(self, batch: Any, loss: SharedLoss, weight: Weight, most: int | None) -> list[Piece]:
         """The passes to make: parts of at most `most` rows, or else the whole batch."""

@@ -7,7 +7,6 @@ and the others none of it, so the retry holds the first kind back.
 
 import contextlib
 import itertools
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,8 +16,15 @@ from torch import Tensor
 from autopilot._torch import private
 from autopilot._torch.batch_rows import Weight, count_rows
 from autopilot.loop.oom.additivity import SharedLoss
-from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, obstacle_to_halving
+from autopilot.loop.oom.errors import (
+    NO_POLICY,
+    OomInfo,
+    free_memory,
+    is_out_of_memory,
+    without_tensors,
+)
 from autopilot.loop.oom.microbatch import SplitPlanner
+from autopilot.loop.oom.recovery import Rewind
 from autopilot.loop.update import UpdatePath
 
 # Runs forward and backward on a part with its loss times a share, and returns that product.
@@ -28,25 +34,19 @@ _Marks = list[tuple[Tensor, Tensor | None, int]]
 # several blocks share is added to once for each.
 _Served = dict[Tensor, int]
 
-_ON_RANKS = (
-    "On several ranks a trainer's step cannot be retried, since the others wait in collectives "
-    "that it has begun."
-)
-
 
 class TrainerMicroBatcher:
     """Runs a trainer's batch whole or in parts.
 
-    `advice` names the trainer's settings to change where splitting does not help.
+    `advice` names the trainer's settings to change where no policy halves the batch.
     """
 
     def __init__(self, updates: UpdatePath, advice: str) -> None:
         self._updates, self._controller, self._advice = updates, updates.controller, advice
-        self._planner = SplitPlanner(updates.objects, updates.recorder.warn)
+        self._planner = SplitPlanner(updates.controller, updates.memory)
+        self._rewind = Rewind(updates.objects.model)
         self._begun_at = -1  # the step count when a gradient was last added
-        self.has_advised = (
-            False  # the latest batch ran out of memory, and its error says what to do
-        )
+        self.has_advised = False  # the latest batch's error says what to do
 
     def run(
         self,
@@ -54,52 +54,58 @@ class TrainerMicroBatcher:
         attempt: PiecePass,
         forward: SharedLoss,
         weight: Weight,
-        obstacle: str | None = None,
+        splits: bool = True,
     ) -> Tensor | None:
-        """Adds the batch's gradients and returns its loss. `obstacle` forbids splitting.
+        """Adds the batch's gradients and returns its loss.
 
         `forward` is an attempt that logs nothing and has no backward pass. Its loss is not divided
-        for accumulation.
+        for accumulation. Where the step cannot be run again, as on several ranks, which wait in
+        its collectives, the model's call is served as in any loop.
         """
-        controller = self._controller
-        obstacle = _ON_RANKS if self._updates.ranks.size > 1 else obstacle
+        controller, objects = self._controller, self._updates.objects
         total, self.has_advised = None, False
+        if not splits or self._updates.ranks.size > 1:
+            return attempt(batch, 1.0)
         waiting: list[tuple[Any, float, _Served]] = [(batch, 1.0, {})]
         while waiting:
             part, share, served = waiting.pop()
-            most = None if obstacle else controller.micro_batch
-            pieces = self._planner.pieces(part, forward, weight, most)
+            pieces = self._planner.pieces(part, forward, weight, self._planner.limit.of(part))
             if pieces[0].part is not part:
                 waiting += [(piece, share * own, served) for piece, _, own in reversed(pieces)]
                 continue
-            marks = self._marks() if self._begun_at == controller.steps and not obstacle else None
+            is_first = self._begun_at != controller.steps
+            marks = None if is_first else self._marks()
+            self._rewind.mark(with_buffers=not is_first)
             try:
-                with _held_back(served):
+                with _held_back(served), self._updates.memory.in_retry_loop():
                     loss = attempt(part, share)
             except Exception as error:
                 if not is_out_of_memory(error):
                     if part is not batch:
                         error.add_note(f"autopilot split this batch to fit it. {self._advice}")
                     raise
-                if obstacle:
-                    self._report(error, count_rows(part), f"{obstacle} {self._advice}")
-                failure = _without_tensors(error)
+                failure = without_tensors(error)
             else:
                 self._begun_at = controller.steps
+                if is_first and waiting:
+                    objects.backend.own_gradients(objects.optimized())
                 if loss is not None:
                     total = loss if total is None else total + loss
                 continue
             waiting.append((part, share, self._settle(marks, served)))
+            self._rewind.rewind()
             free_memory()
-            self._halve(failure, part, forward, weight)
+            if not self._planner.limit.falls_back():
+                self._find_remedy(failure, part, forward, weight)
         return total
 
-    def offer(self, batch: Any, forward: SharedLoss, weight: Weight, obstacle: str | None) -> None:
+    def offer(self, batch: Any, forward: SharedLoss, weight: Weight, splits: bool = True) -> None:
         """Before `run`, for the paired test."""
 
         def loss_of(whole: Any) -> Tensor | None:
-            splits = not obstacle and self._updates.ranks.size == 1
-            most = self._controller.micro_batch if splits else None
+            most = (
+                self._planner.limit.of(whole) if splits and self._updates.ranks.size == 1 else None
+            )
             pieces = self._planner.pieces(whole, forward, weight, most)
             found = (forward(part, share) for part, _, share in pieces)
             losses = [loss for loss in found if loss is not None]
@@ -107,23 +113,14 @@ class TrainerMicroBatcher:
 
         self._updates.offer_batch(loss_of, batch)
 
-    def _halve(self, error: Exception, part: Any, forward: SharedLoss, weight: Weight) -> None:
-        rows = count_rows(part)
-        rows = rows and min(rows, self._controller.micro_batch or rows)
-        why = obstacle_to_halving(rows)
-        if rows is None:
-            why = f"{why} {self._advice}"
-        elif not why:
-            why = self._planner.obstacle(part, forward, weight, (rows + 1) // 2)
-        self._report(error, rows, why)
-
-    def _report(self, error: Exception, rows: int | None, why: str | None) -> None:
-        """Returns where a policy has halved the micro-batch, and raises the error otherwise."""
-        controller = self._controller
-        before = controller.micro_batch
-        self._updates.report_oom(OomInfo(type(error), str(error), rows, obstacle=why).facts())
-        if controller.stop_reason is not None or why or controller.micro_batch == before:
-            why = why or f"No policy halves the batch. {self._advice}"
+    def _find_remedy(self, error: Exception, part: Any, loss: SharedLoss, weight: Weight) -> None:
+        """Returns where the next attempt will take less memory, and raises the error otherwise."""
+        oom = OomInfo(type(error), str(error), count_rows(part))
+        oom = self._planner.next_remedy(oom, part, loss, weight)
+        if oom.thriftier:  # the call reports the remedy that it finds
+            return
+        if not self._updates.report_oom(oom.facts()).halved:
+            why = oom.obstacle or f"{NO_POLICY} {self._advice}"
             error.args = (f"{error}\nautopilot: out of memory. {why}",)
             self.has_advised = True
             raise error
@@ -144,13 +141,6 @@ class TrainerMicroBatcher:
                 additions = private.version(grad) + (-version if grad is before else 1)
                 now[parameter] = max(now.get(parameter, 0), additions)
         return now
-
-
-def _without_tensors(error: Exception) -> Exception:
-    """Frees the failed pass's activations, which the frames of its traceback hold."""
-    error.add_note("It was raised at:\n" + "".join(traceback.format_tb(error.__traceback__)))
-    error.__cause__ = error.__context__ = None
-    return error.with_traceback(None)
 
 
 @contextlib.contextmanager

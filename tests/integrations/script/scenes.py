@@ -57,6 +57,28 @@ def poison(model):
     next(model.parameters()).data[0, 0] = math.nan
 
 
+def short_of_memory(rows=4):
+    """The first batch does not fit, in the forward pass and then in a backward pass."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    weights = []
+    for in_forward in (True, False):
+        seed()
+        model = network()
+        check = fail if in_forward else lambda output: output.register_hook(fail) and None
+        model[0].register_forward_hook(
+            lambda module, args, output, check=check: check(output) if len(output) > rows else None
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if not in_forward and rows == math.inf:
+            batch()  # the one that is dropped
+        train(model, optimizer, 3 + (not in_forward and rows < math.inf))
+        weights.append(model.state_dict())
+    return {"weights": weights}
+
+
 def by_hand():
     model = network()
     for _ in range(120):

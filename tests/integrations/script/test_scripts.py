@@ -14,7 +14,8 @@ from tests.integrations.script.launch import RUN, journals, python
 from tests.trackers.support import OfflineRun, curve
 
 SCENES = (
-    "by_hand rounds forked pool dropped inherited prefetched healthy faults probabilities gan "
+    "by_hand rounds forked pool dropped inherited prefetched healthy faults "
+    "short_of_memory probabilities gan "
     "two_optimizers own_pilot unserved phases trackers accelerate lightning hugging_face last"
 )
 
@@ -44,6 +45,14 @@ def same_bits(one, other):
 
 def actions(run):
     return [decision.actions[0] for decision in run.decisions if decision.intervention]
+
+
+def test_a_first_batch_that_does_not_fit_is_served_before_any_run_is_open(played):
+    scene = played["short_of_memory"]
+    roomy = scenes.short_of_memory(rows=math.inf)
+    torch.testing.assert_close(scene.result["weights"], roomy["weights"])
+    assert [actions(run) for run in scene.runs] == [["halve_batch"], ["halve_batch"] * 2]
+    assert all(replay(journal.read(run.folder)).verified for run in scene.runs)
 
 
 def test_a_healthy_run_keeps_its_bits_and_is_seen_from_its_first_update(played):

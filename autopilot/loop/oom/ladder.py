@@ -1,0 +1,155 @@
+"""The ladder of remedies for one kind of call to a model, and what is known of each rung."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopilot._torch.batch_rows import unevenness
+from autopilot.diagnostics.rows import Call, RowTest, measure_rows
+from autopilot.diagnostics.sandbox import NeedsOtherRanks
+from autopilot.engine.overrides import Recomputation
+from autopilot.loop.oom.errors import is_out_of_memory
+from autopilot.loop.oom.recompute import blocks_of
+from autopilot.loop.oom.rehearsal import rehearse
+
+PLAIN = Recomputation()
+_FEW_STRETCHES = (3, 4)  # which cost about as much as blocks do
+_MANY_STRETCHES = (6, 8, 12, 16, 24)
+
+
+class Size(NamedTuple):
+    """How large a call's inputs are. Long rows may need more memory than as many short ones."""
+
+    entries: int
+    longest_row: int
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "Size":
+        entries = longest = 0
+        for tensor in tensors:
+            if count := tensor.numel():
+                entries += count
+                longest = max(longest, count // tensor.size(0) if tensor.ndim else 1)
+        return cls(entries, longest)
+
+    def within(self, other: "Size") -> bool:
+        return self.entries <= other.entries and self.longest_row <= other.longest_row
+
+
+class Ladder:
+    """Finds the cheapest remedy that is exact for a call and fits, by the call's size.
+
+    So a rare large batch leaves the others as fast as they were.
+    """
+
+    def __init__(self) -> None:
+        self.rows: RowTest | None = None
+        self._spreads: list[int] = []  # of the padding, in the calls that `rows` was measured on
+        self._fitted: dict[Recomputation, list[Size]] = defaultdict(list)
+        self._failed: dict[Recomputation, list[Size]] = defaultdict(list)
+        self._cost_a_batch: dict[Recomputation, list[Size]] = defaultdict(list)
+        self._inherited: tuple[Recomputation, Size] | None = None
+
+    def begin_at(self, remedy: Recomputation, size: Size) -> None:
+        """For a resumed run: calls of this size have needed this remedy."""
+        self._inherited = remedy, size
+
+    def fitted(self, remedy: Recomputation, size: Size) -> None:
+        if not any(map(size.within, sizes := self._fitted[remedy])):
+            sizes[:] = [size, *(other for other in sizes if not other.within(size))]
+
+    def failed(self, remedy: Recomputation, size: Size, for_good: bool = False) -> None:
+        (self._cost_a_batch if for_good else self._failed)[remedy].append(size)
+        self._fitted[remedy] = [other for other in self._fitted[remedy] if not size.within(other)]
+
+    def forget_fits(self) -> None:
+        """There may be less memory now."""
+        self._fitted.clear()
+
+    def forget_failures(self) -> None:
+        """There may be more memory now. A remedy that has cost a batch is not risked again."""
+        self._failed.clear()
+        self._inherited = self.rows = None
+
+    def choose(self, call: Call, size: Size, may_split: bool, calls: int) -> Recomputation | None:
+        """None where nothing fits. `calls` is how many the backward pass is still to get.
+
+        Raises `NeedsOtherRanks` for a call with collectives.
+        """
+        rungs = self._rungs(call, may_split)
+        if self._inherited and self._inherited[1].within(size):
+            listed, first = list(rungs), self._inherited[0]
+            rungs = iter(listed[listed.index(first) if first in listed else 1 :])
+        for remedy in rungs:
+            failed = self._failed[remedy] + self._cost_a_batch[remedy]
+            if any(other.within(size) for other in failed):
+                continue
+            if any(map(size.within, self._fitted[remedy])) or self._fits(remedy, call, calls):
+                self.fitted(remedy, size)
+                return remedy
+            self.failed(remedy, size)
+        return None
+
+    def _fits(self, remedy: Recomputation, call: Call, calls: int) -> bool:
+        if not torch.is_grad_enabled():  # a failure loses nothing then
+            return True
+        try:
+            rehearse(remedy, call, self.rows, calls if remedy == PLAIN else 1)
+        except Exception as error:
+            if remedy == PLAIN:
+                return not is_out_of_memory(error)
+            if isinstance(error, NeedsOtherRanks):
+                raise
+            return False
+        return True
+
+    def _rungs(self, call: Call, may_split: bool) -> Iterator[Recomputation]:
+        """In the order of their cost. It measures the rows only if a plain call will not do."""
+        yield PLAIN
+        rows = self._measure_rows(call) if may_split and call.rows > 1 else None
+        halvings = (call.rows - 1).bit_length() if rows and rows.kind == "independent" else 0
+        in_parts = [Recomputation(parts=2**count) for count in range(1, halvings + 1)]
+        if not torch.is_grad_enabled():
+            yield from in_parts
+            return
+        by_block = [Recomputation(blocks=True)] if blocks_of(call.module) else []
+        cheap = by_block + [Recomputation(stretches=count) for count in _FEW_STRETCHES]
+        on_device = any(not parameter.is_cpu for parameter in call.module.parameters())
+        dear = [replace(one, offload=True) for one in (*by_block, PLAIN) if on_device]
+        dear += [Recomputation(stretches=count) for count in _MANY_STRETCHES]
+        # Parts draw other dropout masks, and the weights of their own losses are only inferred.
+        stays_whole = rows is not None and (rows.draws or rows.has_means)
+        yield from cheap + in_parts if stays_whole else in_parts + cheap
+        row_by_row = [replace(one, parts=2**halvings) for one in cheap + dear if halvings]
+        yield from row_by_row[: len(by_block)] + dear + row_by_row[len(by_block) :]
+
+    def _measure_rows(self, call: Call) -> RowTest:
+        """A mean is measured again on rows that are over twice as uneven as any before."""
+        if self.rows is not None and not self.rows.has_means:
+            return self.rows
+        try:
+            pairs = list(
+                zip_longest(unevenness(call.inputs, call.rows), self._spreads, fillvalue=0)
+            )
+            if self.rows is None or any(now > 2 * before for now, before in pairs):
+                self.rows, self._spreads = _try_rows(call), list(map(max, pairs))
+        except (RuntimeError, MemoryError):  # not even this fits
+            return RowTest("unknown")
+        return self.rows
+
+
+def _try_rows(call: Call) -> RowTest:
+    """Where a few rows do not fit with their gradients, the outputs alone are compared."""
+    for with_gradients in (True, False) if torch.is_grad_enabled() else (False,):
+        try:
+            return measure_rows(call, with_gradients)
+        except NeedsOtherRanks:
+            raise
+        except Exception:
+            continue
+    return RowTest("unknown")

@@ -1,0 +1,64 @@
+"""Tries a remedy on a call, forward and backward, with no trace.
+
+A backward pass of the user's that runs out of memory costs a batch, and a call that keeps little
+passes its forward pass with ease. So only a rehearsal can tell in time whether a remedy is enough.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopilot._torch import private
+from autopilot._torch.graph import leaves
+from autopilot._torch.tensors import tensors_in
+from autopilot.diagnostics.rows import Call, RowTest, has_written, probe_loss, written_state
+from autopilot.diagnostics.sandbox import call_sandbox, stand_in_parameters, storage_if_any
+from autopilot.engine.overrides import Recomputation
+from autopilot.loop.oom.recompute import run_with
+
+_HEADROOM = 1 / 8  # of the activations, for the loss and for an allocator's changing layout
+
+
+def rehearse(remedy: Recomputation, call: Call, rows: RowTest | None, calls: int = 1) -> None:
+    """Raises unless `calls` such calls and their backward pass fit, and can be made this way."""
+    with_gradient = {p for p in call.module.parameters() if p.grad is not None}
+    with call_sandbox(call.module):
+        stand_ins = stand_in_parameters(call.module)
+        for parameter, stand_in in stand_ins.items():
+            if parameter in with_gradient:
+                stand_in.register_post_accumulate_grad_hook(_drop_gradient)
+        copied = call.copy()
+        with _Headroom():
+            outputs = [run_with(remedy, copied, rows) for _ in range(calls)]
+            if (loss := probe_loss(outputs)) is None:
+                return
+            before = written_state(call.module)
+            own = {*stand_ins.values(), *(t for t in tensors_in(copied.inputs) if t.requires_grad)}
+            # A graph from before the call must stay whole. Reentrant checkpoints take no `inputs`.
+            torch.autograd.backward(loss, inputs=None if own >= set(leaves(loss)) else list(own))
+        if has_written(call.module, before):
+            raise RuntimeError("the recomputation writes to the model's weights again")
+
+
+def _drop_gradient(stand_in: Tensor) -> None:
+    """The real pass adds to a gradient that has its memory already."""
+    stand_in.grad = None
+
+
+class _Headroom(private.DispatchMode):
+    """A dispatch mode in which each activation takes a little more memory, while it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._extra: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.is_grad_enabled() and private.returns_new_tensors(func):
+            for tensor in tensors_in(result):
+                if (storage := storage_if_any(tensor)) is not None:
+                    size = int(storage.nbytes() * _HEADROOM)
+                    self._extra[storage] = torch.empty(size, dtype=torch.int8, device=tensor.device)
+        return result

@@ -1,0 +1,1 @@
+"""Jobs that need more memory than there is, in loops that know nothing of that."""
