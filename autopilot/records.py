@@ -51,6 +51,7 @@ class Facts(TypedDict, total=False):
     # About a step on which memory or activations were sampled:
     sampled: bool
     dead_layer: str
+    path: dict[str, float]  # the fields of a `Path` of the weights
     host_free: float  # bytes
     device_free: float
     workers: float  # the number of loader workers

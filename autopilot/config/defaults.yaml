@@ -32,6 +32,9 @@ policies:
     do: [rollback, scale_lr: {factor: 0.3, to_proven: true}]
     limit: 6
 
+  # Where the loop's rate has already wrecked the run, a cut that was too small is carried on.
+  - {when: learning_rate, if: {kind: too_high, relapses: {at_least: 1}}, do: tune_lr, limit: 2}
+
   # A clip may be tight on purpose, so raising it is a trial.
   - when: stall
     if: {kind: clip_bound}
@@ -57,7 +60,7 @@ policies:
     cooldown: 2000
     limit: 1
   - {when: overfitting, if: {improved: false}, do: alert, cooldown: 2000, limit: 1}
-  - when: [stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
+  - when: [learning_rate, stall, oscillation, gradient_vanishing, dead_neurons, scale_collapse]
     do: alert
     cooldown: 2000
     limit: 1

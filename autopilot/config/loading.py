@@ -38,6 +38,7 @@ _EARLY_STOPPING = (
     {"when": "overfitting", "if": {"improved": True, "others_gained": True}, "do": "stop"},
     {"when": "overfitting", "if": {"improved": True}, "do": ["restore_best", "stop"]},
 )
+_RATE_TUNING = {"when": "learning_rate", "do": "tune_lr", "limit": 4}
 # A NaN that the weights cause is the result of the hyperparameters, and no bad batch.
 _SKIP_ONLY_BAD_BATCHES = (
     {"when": "nan", "if": {"blown_up": True}, "do": "mute"},
@@ -183,7 +184,7 @@ def own_policies(config: Config) -> list[Policy]:
 def _preset(name: Literal[True, "cautious", "bold"] | RunKind) -> tuple[Policy, ...]:
     match name:
         case "bold":
-            return (*_read(*_EARLY_STOPPING), *_preset(True))
+            return (*_read(*_EARLY_STOPPING, _RATE_TUNING), *_preset(True))
         case "cautious":
             return _alerts_and_remedies_for("nan", "oom")
         case "search":  # a dropped batch or a split one leaves every hyperparameter as it is

@@ -111,7 +111,7 @@ class Config(Settings):
     defaults: bool | Literal["cautious", "bold"] = True
     """Keep the default policies of the other detectors. `cautious` keeps only their remedies for
     values that are not finite and for running out of memory, and alerts on all else. `bold` also
-    stops a run that overfits."""
+    stops a run that overfits, and mends a wrong learning rate."""
     detectors: Annotated[
         dict[str, Settings], PlainValidator(_tuning), PlainSerializer(_dump_tuning)
     ] = Field(default_factory=dict)
@@ -186,7 +186,7 @@ class Config(Settings):
     def needs_snapshots(self) -> bool:
         """Whether anything may restore a snapshot, or test the weights against one."""
         tested = ("nan", "divergence", "loss_spike", "gradient_explosion")
-        return self.uses("rollback") or any(map(self.guards, tested))
+        return self.uses("rollback") or self.uses("tune_lr") or any(map(self.guards, tested))
 
     @property
     def keeps_best(self) -> bool:

@@ -10,7 +10,7 @@ from autopilot.config.settings import Settings
 from autopilot.engine.baseline import RunStats
 from autopilot.engine.overrides import Overrides, Recomputation, TemporaryScale
 from autopilot.engine.registry import ACTIONS, register
-from autopilot.records import Decision, Observation
+from autopilot.records import Decision, Finding, Observation
 
 if TYPE_CHECKING:
     from autopilot.engine.decisions import SnapshotRestorer
@@ -63,6 +63,10 @@ class Action(Settings):
 
     def apply(self, run: Run, decision: Decision) -> None:
         """Changes the run itself."""
+
+    def trial_steps(self, finding: Finding, updates: int) -> int:
+        """The length of its trial where the policy sets none, or 0 for no trial."""
+        return 0
 
 
 @register

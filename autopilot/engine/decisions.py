@@ -89,7 +89,9 @@ class Decider:
         """Finds the policy for a finding and has it decided. Returns whether to skip the update."""
         state, outcomes = self._state, self._state.outcomes
         if (trial := outcomes.trial) and trial.wants_progress:
-            if finding.lasting:  # a bold remedy has done damage, so it is undone at once
+            before = trial.before_trial
+            lowered = before and state.overrides.lr_factor < before.overrides.lr_factor
+            if finding.lasting and not lowered:  # a bold remedy has done damage, so it is undone
                 self.record_outcomes([outcomes.end_trial(trial, "worse", finding.message)], seen)
                 return True
             if detector.wants_progress:
@@ -148,6 +150,9 @@ class Decider:
         """
         state, progress, dry_run = self._state, self._state.progress, self._state.config.dry_run
         progress.decisions += 1
+        updates = state.stats.loss_stats.steps_kept
+        if not trial and (steps := max(each.trial_steps(finding, updates) for each in actions)):
+            trial = Trial(steps=steps)
         decision = Decision(
             progress.decisions,
             seen.step,

@@ -155,7 +155,7 @@ _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that the code reads,
     "step": dict.fromkeys(
         ("host_free", "device_free", "workers", "variance_leap", "update_gain"), _NUMBER
     )
-    | {"lost_snapshots": (list,)},
+    | {"lost_snapshots": (list,), "path": (dict,)},
     "test": dict.fromkeys(("slope", "paired_gain", *_DISTANCES), _NUMBER),
     "change": {**dict.fromkeys(_DISTANCES, _NUMBER), "reason": (str,)},
     "oom": {"rows": (int, type(None))},

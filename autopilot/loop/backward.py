@@ -33,6 +33,7 @@ _MISSES_TO_WARN = 2  # a loop that reports its loss after the update has none at
 _CLIP_EPSILON = 1e-6  # what torch adds to the norm before it divides by it
 _CHANCE_UPDATES = 8  # enough for a generator to get its turn among a critic's updates
 _MOST_PASSES = 256  # in case updates are rare
+_LAYERS = ("Addmm", "Mm", "Bmm", "Convolution")
 _MOST_NODES = 32  # between a cross-entropy's softmax and the loss
 _AGREEMENT = 0.03  # estimates that differ by more come from a loss with other terms
 
@@ -341,6 +342,7 @@ class ChanceLoss(loop_hooks.LoopListener):
         self._updates: list[tuple[float, list[_Pass | None]]] = []  # each with its recorded loss
         self._seen = 0
         self._objectives = 1
+        self.objective_moves = False  # networks are trained in turn, or an agent learns to act
         loop_hooks.subscribe(self)
         # Its result outlives a run that is dropped, but its hooks must not.
         self._unsubscribe = weakref.finalize(objects.optimizer, loop_hooks.unsubscribe, self)
@@ -376,11 +378,21 @@ class ChanceLoss(loop_hooks.LoopListener):
             foreign = reached - self._own
             if self._foreign not in (None, foreign):
                 self._objectives = 2
+            in_turn = self._objectives > 1 or (bool(foreign) and foreign == reached)
+            self.objective_moves |= in_turn or _scores_actions(loss)
             self._foreign = foreign
             self._passes.append(_follow_cross_entropy(loss))
 
     def failed(self, error: Exception) -> None:
         self._updates = []
+
+
+def _scores_actions(loss: Tensor) -> bool:
+    """Whether it picks the chosen actions' values from the outputs, or clips PPO's ratio."""
+    after_model = graph_nodes(loss, enter=lambda node: operation(node) not in _LAYERS)
+    operations = set(map(operation, islice(after_model, _MOST_NODES)))
+    clips_ratio = {"Exp", "Clamp"} <= operations and bool({"Minimum", "Maximum"} & operations)
+    return clips_ratio or "Gather" in operations
 
 
 def _follow_cross_entropy(loss: Tensor) -> _Pass | None:

@@ -215,6 +215,7 @@ class Controller:
         """Tells the engine that the user has changed the weights, the data or the loss."""
         measured = self._tester.measure_change(self.engine.snapshot_steps, facts)
         if measured is not None:
+            self.changes.path.start_again()
             self.decide(Observation("change", self.steps, time.time(), {}, measured))
 
     def report(self, kind: Kind, facts: Facts) -> Update:

@@ -201,6 +201,11 @@ class Recorder:
                 (self.run_dir / trackers.PRIVATE).write_text(f"{_PRIVATE_RUN}\n")
         self.announce(_PRIVATE_RUN)
 
+    @property
+    def objective_moves(self) -> bool:
+        """Whether the first losses were those of a GAN or of reinforcement learning."""
+        return self._chance_loss is not None and self._chance_loss.objective_moves
+
     def measure_chance_loss(self, objects: TrainingObjects) -> None:
         """Has the next updates show what a guess would score, which the verdict compares with."""
         self._chance_loss = ChanceLoss(objects, lambda: self._latest)

@@ -102,6 +102,7 @@ class UpdatePath:
         self._idle_limit = math.inf
         if config.guards("no_updates"):
             self._idle_limit = config.settings_for("no_updates").batches
+        self._follows_path = config.guards("learning_rate")
         self._synced_events = 0
         self._oom_step: int | None = None
         self._highest_before: int | None = None
@@ -231,6 +232,9 @@ class UpdatePath:
         dead_layer = None
         if step >= diagnoses.sample_due and (dead := diagnoses.sample(step)):
             reading.numbers["dead_fraction"], dead_layer = dead
+        updates = self.controller.engine.stats.loss_stats.steps_kept
+        if updates >= self.changes.path.due and self._follows_path and not self.following:
+            self._add_path(updates, step, reading.facts)
         if snapshot_due:
             step_time = self.controller.usual_step_time() or reading.numbers["step_time"]
             reading.snapshot_interval = snapshots.schedule.interval(step, step_time)
@@ -240,6 +244,15 @@ class UpdatePath:
         if self.steering.waiting or (OPACUS in sys.modules and self.steering.has_turned_private()):
             self.steering.offer(reading.facts)
         return dead_layer
+
+    def _add_path(self, updates: int, step: int, facts: dict[str, Any]) -> None:
+        """Reports how the weights move, unless that says nothing about the rate."""
+        with self.recorder.guarded("measuring the weights' path"):
+            path = self.changes.path.measure(updates, step)
+            engine = self.controller.engine
+            undecided = engine.has_open_trial or engine.suspicious
+            if path and not (undecided or self.recorder.objective_moves):
+                facts["path"], facts["sampled"] = path._asdict(), True
 
     def _agree(
         self, mine: StepMetrics, attempt: Attempt | None
@@ -455,6 +468,7 @@ class UpdatePath:
         self.controller.restart(step, load)
         self.memory.resume(self.controller.engine.overrides)
         self.checks.restart(step + 1)
+        self.changes.path.start_again()
         self.checkpointer.count_from(step)
 
     # Validations.

@@ -12,6 +12,7 @@ from autopilot.records import Facts
 from autopilot.state.compare import is_plain
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.script_writes import ScriptWrites
+from autopilot.state.weight_path import WeightPath
 
 _FIRST_GAINS = 3
 _GAIN_EVERY = 20  # steps; the wait doubles after each report
@@ -29,6 +30,7 @@ class WeightChanges:
 
     def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self.writes = ScriptWrites(objects, warn)
+        self.path = WeightPath(objects)
         self._sampler, self._warn = _UpdateSampler(objects), warn
         self.has_facts = False  # for `add_facts`
         self.is_sampling = False  # the update in hand, so it needs `after_update`
@@ -41,6 +43,7 @@ class WeightChanges:
     def forget(self) -> None:
         """autopilot has loaded other weights, which is neither a write nor an update."""
         self.writes.forget()
+        self.path.interrupt()
         self._sampler.clear()
 
     def expect(self, reason: str) -> None:

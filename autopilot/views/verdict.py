@@ -91,7 +91,8 @@ def judge(facts: RunFacts) -> RunVerdict:
         sum(one.count for one in counts if one.intervention and not one.dry_run)
         for counts in (facts.timeline.decision_counts(), facts.timeline.episode_counts())
     )
-    advice = [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
+    advice = _rate_to_set(facts)
+    advice += [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
     return RunVerdict(
         status=status,
         level=level,
@@ -243,6 +244,23 @@ def _detectors(found: list[_Incident], *states: _State) -> list[str]:
     return list(dict.fromkeys(one.detector for one in found if one.state in states))
 
 
+def _rate_to_set(facts: RunFacts) -> list[str]:
+    """The rate that the run ended at, where the loop's own was found to be wrong from the start."""
+    decisions = [episode.last.decision for episode in facts.timeline.episodes()]
+    found = [
+        one.evidence
+        for one in decisions
+        if one.acted and ("tune_lr" in one.actions or one.evidence.get("overdriven"))
+    ]
+    metrics = facts.latest.metrics if facts.latest else {}
+    if not (found and metrics.get("scheduled_lr")):
+        return []
+    factor = metrics.get("lr", math.nan) / metrics["scheduled_lr"]
+    if isinstance(rate := found[-1].get("rate"), float):
+        return [f"Set the learning rate to {rate * factor:.2g} in place of {rate:.2g}."]
+    return [f"Multiply the learning rate by {factor:.2g}."]
+
+
 def _remarks(facts: RunFacts) -> list[str]:
     """The latest informational notes, such as that updates ran at another rate than was set."""
     notes = [note for note in facts.notes() if note.topic == "info" and not note.weights_file]
@@ -322,7 +340,8 @@ def _incidents(facts: RunFacts, learning: Learning) -> list[_Incident]:
         seen = wording.shorten(decision.message, _MAX_PART)
         sentences = [f"{where}, {detector}{times}: {seen}", *filter(None, parts)]
         text = " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences)
-        advice = [] if state == "noted" else wording.advice(diagnosed)
+        tuned = decision.acted and "tune_lr" in decision.actions  # see `_rate_to_set`
+        advice = [] if state == "noted" or tuned else wording.advice(diagnosed)
         found.append(_Incident(state, detector, text, advice))
     return sorted(found, key=lambda incident: get_args(_State).index(incident.state))
 

@@ -22,6 +22,7 @@ class Event(NamedTuple):
     step: int
     summary: str
     message: str = ""
+    kind: str = ""  # in the evidence
 
 
 @dataclass

@@ -12,6 +12,8 @@ QUIET = {"tracker": "none", "progress": "off", "report": False}
 class Wrapped(Arm):
     """What the styles share: `wrap`, reporting validation losses, and stopping when asked."""
 
+    total_steps: int | None = None
+
     def settings(self) -> dict[str, object]:
         return {
             **QUIET,
@@ -26,6 +28,7 @@ class Wrapped(Arm):
             self.scheduler,
             scaler=self.scaler if self.scaler.is_enabled() else None,
             config=self.settings(),
+            total_steps=self.total_steps,
             run_dir=Path.cwd() / self.name,
         )
 
@@ -46,7 +49,8 @@ class Wrapped(Arm):
             if decision.outcome:
                 summary += f" ({decision.outcome})"
             log = self.interventions if decision.intervention else self.alerts
-            log.append(Event(decision.step, summary, decision.message))
+            kind = decision.evidence.get("kind", "")
+            log.append(Event(decision.step, summary, decision.message, kind))
 
 
 class Piloted(Wrapped):

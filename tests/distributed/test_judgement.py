@@ -78,7 +78,16 @@ def a_new_task_keeps_its_bits(kind):
     launch.assert_same_bits(job.weights(), plain.weights())
 
 
+def a_low_rate_is_raised(kind):
+    job = cluster.Job(kind)
+    job.optimizer.param_groups[0]["lr"] = 1e-4
+    with job.wrap("rate", defaults="bold"):
+        job.train(EVENT)
+    assert [decision.actions for decision in job.assert_agreement()] == [["tune_lr"]]
+
+
 def judge(kind):
+    a_low_rate_is_raised(kind)
     damage_is_rolled_back(kind)
     one_rank_expects_a_change(kind)
     a_write_stands(kind)

@@ -105,7 +105,6 @@ class Stall(Detector):
                 "never_learned",
                 f"the loss is still {self._shown(now.mean)}; "
                 f"it began at {self._shown(loss_stats.opening)}",
-                "Unless it began from converged weights, try a rate ten times higher and lower.",
                 "Run autopilot.preflight, and check that inputs and labels belong together.",
             )
         return self._plateau(seen, now)

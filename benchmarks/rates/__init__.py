@@ -1,0 +1,1 @@
+"""The sweep from a hundredth to a hundred times the tuned learning rate."""
