@@ -3,8 +3,7 @@
 policies:
   # A bad batch costs one update, as long as the weights are intact.
   - {when: nan, if: {outlasted: true}, do: stop}
-  - {when: nan, if: {streak: {at_least: 100}, weights_at_fault: true}, do: [rollback, stop]}
-  - {when: nan, if: {streak: 50, data_at_fault: false}, do: rollback, limit: 2}
+  - {when: nan, if: {streak: 50, lasting: false, data_at_fault: false}, do: rollback, limit: 2}
   - {when: nan, if: {lasting: false}, do: skip_step}
   - {when: gradient_explosion, if: {absurd: true}, do: skip_step}
 

@@ -5,7 +5,7 @@ The `Investigator` asks the live run for those tests, and turns the conclusion i
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from autopilot.engine.baseline import WINDOW, median, moments
@@ -80,6 +80,8 @@ def _rose_first(first: GradientTest, serious: float) -> bool:
 
 RATE_ROSE = 3.0  # times the highest rate at which the run has done well
 _PAIRED_BATCHES = 4
+_BLOW_UP = 10.0  # times a serious rise
+_DIED = 0.25  # of the gradient's norm at a lower loss; harder data makes it larger, not smaller
 _OVERSHOOT = 0.05  # a slope of this share of the first loss says that the weights have gone too far
 
 Conclusion = Cause | Literal["passed", "untested"]
@@ -106,6 +108,8 @@ class Investigation(Stored):
     gains: list[float] = field(default_factory=list)  # from paired tests
     can_pair: bool = False
     confirming: bool = False  # the gradient tests are done, and paired ones are wanted
+    blow_ups: int = 0  # batches with a huge loss that the first weights would not have had
+    died: bool = False  # the loss rose and the gradient vanished, which falsifies the gradient test
     awaiting: bool = False  # a test has been asked for and has not come
     next_suspicion: Suspicion | None = None  # to look into if this one passes
 
@@ -152,9 +156,10 @@ class Investigation(Stored):
         else:  # with no pace to go by, twice the weights' own size in a window is far
             moved = facts.get("relative_distance", math.nan) * FAR / 2 / max(since / WINDOW, 1.0)
         outside = facts.get("outside_write", False)
-        self.tests.append(
-            GradientTest(self.rises[-1], facts.get("slope", math.nan), moved, outside)
-        )
+        test = GradientTest(self.rises[-1], facts.get("slope", math.nan), moved, outside)
+        self.tests.append(test)
+        if updates - len(self.rises) >= WINDOW:  # so that `serious` allows for the loss's noise
+            self.blow_ups += test.slope > test.rise > _BLOW_UP * self.suspicion.serious
 
     def conclude(self, moving_objective: bool) -> Conclusion | None:
         """The conclusion, or None while it is too early for one."""
@@ -175,6 +180,8 @@ class Investigation(Stored):
 
     def _by_gradients(self, moving_objective: bool) -> Conclusion | None:
         suspicion, steps, rise = self.suspicion, len(self.rises), self.rise
+        if self.blow_ups > 1 and self._overdriven():
+            return "weights"
         calm = steps >= 2 and all(each < suspicion.least / 2 for each in self.rises[-2:])
         if suspicion.kind == "rise" and calm and not self.jumped:
             return "passed"
@@ -199,6 +206,8 @@ class Investigation(Stored):
         if rise < suspicion.least:  # slow damage shows in the weights before it does in the loss
             return None if self.jumped and steps < suspicion.long_steps else "passed"
         cause = attribute(self.tests, suspicion.serious)
+        if cause == "data" and self.died and self._serious() and not moving_objective:
+            return "weights" if self.after_cut else "unknown"
         if cause == "unknown" and self.rate_rise >= RATE_ROSE:
             return "weights"
         if cause == "data" or (cause == "weights" and self._has_known_cause()):
@@ -211,7 +220,7 @@ class Investigation(Stored):
 
     def _has_known_cause(self) -> bool:
         """Whether something has happened that can explain worse weights."""
-        explained = self.jumped or self.rate_rise >= RATE_ROSE
+        explained = self.jumped or self.died or self.rate_rise >= RATE_ROSE
         return explained or self.suspicion.kind == "not_finite"
 
     def _serious(self) -> bool:
@@ -229,6 +238,8 @@ class Investigation(Stored):
         suspicion = self.suspicion
         if not suspicion.one_batch or self.outside:
             return False
+        if self.blow_ups > 1:  # normalised layers keep the typical weight and loss in bounds
+            return True
         if suspicion.kind == "rise":  # a blow-up from which the loss came down over a dead network
             return self.moved >= 4 * FAR
         overshoots = self.slope > _OVERSHOOT * abs(suspicion.level)
@@ -301,6 +312,8 @@ def _in_words(investigation: Investigation, cause: Conclusion) -> str:
     elif investigation.gains:
         words = f"on the same {len(investigation.gains)} batches, {older} have a loss "
         words += f"{abs(gain):.3g} {'better' if gain > 0 else 'worse'}"
+    elif investigation.died and cause != "data":
+        words = "the gradient has all but vanished, as in a network whose units have died"
     elif cause != "weights":
         words = f"by the gradient, {older} would improve it by at most {max(slope, 0):.3g}"
     elif slope > 0:
@@ -331,6 +344,8 @@ def _advice(
         return f"The rate has grown {investigation.rate_rise:,.0f}-fold: check the schedule."
     if overdriven:
         return "It came with the first updates: lower the rate, or add a warm-up."
+    if investigation.died:
+        return "Units die after a large update: lower the rate, or clip. Or look for blank inputs."
     return "The cause is unknown. If it returns, lower the rate or clip more tightly."
 
 
@@ -359,7 +374,14 @@ class Investigator:
         rate_rise = rate / stats.proven_rate if stats.learned and stats.proven_rate > 0 else 1.0
         state.investigation = investigation = Investigation(suspicion, rate_rise, after_cut)
         crept_up = rate_rise >= RATE_ROSE and state.stats.lr.recent_jump == 1
-        if entry := _snapshot_to_test(state, suspicion, suspicion.against_best or crept_up):
+        against_best = suspicion.against_best or crept_up
+        alive = min(stats.windows, key=lambda window: window.loss, default=None)
+        norm = state.progress.latest_metrics.get("grad_norm", math.nan)
+        rose = suspicion.kind == "rise" and not stats.signed
+        if alive and rose and norm < _DIED * alive.grad_norm:
+            investigation.died, against_best = True, False
+            suspicion = replace(suspicion, onset=min(suspicion.onset, alive.first_step))
+        if entry := _snapshot_to_test(state, suspicion, against_best):
             investigation.snapshot, investigation.snapshot_updates = entry.step, entry.updates
             earlier = state.snapshots.previous(entry)
             if earlier and not _held_back_since(state, earlier.step):

@@ -21,6 +21,7 @@ from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.engine.commands import RunTest
 from autopilot.engine.decisions import is_slight
+from autopilot.engine.detectors.nan import FINITE_PROBES
 from autopilot.loop.meter import StepMeter
 from autopilot.loop.recorder import Recorder
 from autopilot.records import Facts
@@ -271,7 +272,7 @@ class SnapshotTester:
         return facts
 
 
-_AFTER_SKIPS = 40  # in a row: shortly before the default policies would roll back
+_AFTER_SKIPS = 40  # so that the probes end before the default policies would roll back untested
 
 _swapped_weights: set[Tensor] = set()  # two pilots may share some, and must not both swap them
 
@@ -290,15 +291,22 @@ class NanProbe(loop_hooks.LoopListener):
         self._swapped = self._ran = False
         self._mixed = False  # today's weights have had a part in the loss too
         self._first_node = 0  # of the graph that is built on the snapshot
-        self.skips = 0  # updates in a row that were skipped for a NaN
+        self.skips = 0  # updates that were skipped for a NaN, less those made since
+        self._probed = False  # the latest update
+        self._finite_probes = 0  # in a row
         self._backward_calls = 0  # at the first of those skips
         self.armed = False
 
     def note_update(self, skipped_for_nan: bool, snapshots: Sequence[int]) -> None:
-        self.skips = self.skips + 1 if skipped_for_nan else 0
-        if self.skips == 1:
+        """A probe follows only a NaN on today's weights, which shows that the fault is not over."""
+        probed, self._probed = self._probed, False
+        if probed:
+            return
+        if not self.skips:
             self._backward_calls = loop_hooks.backward_calls
-        if self.skips != _AFTER_SKIPS or not snapshots or self._objects.sharded:
+        self.skips += 1 if skipped_for_nan else -1
+        due = skipped_for_nan and self.skips >= _AFTER_SKIPS
+        if not (due and snapshots) or self._objects.sharded:
             return
         self.armed = True
         if loop_hooks.backward_calls > self._backward_calls:  # or nothing would end the swap
@@ -314,6 +322,10 @@ class NanProbe(loop_hooks.LoopListener):
         numbers = reading.numbers
         loss, norm = numbers.get("loss", 0.0), numbers["grad_norm"]
         finite = math.isfinite(loss if under_scaler and "loss" in numbers else norm)
+        self._probed = True
+        self._finite_probes = self._finite_probes + 1 if finite and any(ran) else 0
+        if self._finite_probes in (0, FINITE_PROBES):  # it is settled, one way or the other
+            self.skips = self._finite_probes = 0
         if any(ran) if finite else all(ran) and not any(mixed):
             reading.facts["snapshot_finite"] = finite
             # They are not those of today's weights, and must not end the streak.

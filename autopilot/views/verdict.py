@@ -91,7 +91,7 @@ def judge(facts: RunFacts) -> RunVerdict:
         sum(one.count for one in counts if one.intervention and not one.dry_run)
         for counts in (facts.timeline.decision_counts(), facts.timeline.episode_counts())
     )
-    advice = _rate_to_set(facts)
+    advice = [] if level == "bad" else _rate_to_set(facts)
     advice += [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
     return RunVerdict(
         status=status,

@@ -56,7 +56,7 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def train(fault: Fault, make_arm: type[Arm]) -> Result:
+def train(fault: Fault, make_arm: type[Arm], validate_every: int = VALIDATE_EVERY) -> Result:
     began = time.process_time()
     job, data = fault.job, fault.data
     torch.manual_seed(fault.seed)
@@ -103,7 +103,7 @@ def train(fault: Fault, make_arm: type[Arm]) -> Result:
                 arm.update(step, loss_fn, batch)
             fault.step += 1
             scheduler.step()
-            if step % VALIDATE_EVERY == 0:
+            if step % validate_every == 0:
                 curve.append(validate())
                 arm.validated(curve[-1])
     except Exception as error:  # whatever it is, the user's process would have died of it

@@ -55,7 +55,7 @@ def result_of(run: Run) -> loop.Result:
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        result = loop.train(Fault(run.job, job, run.seed), arm)
+        result = loop.train(Fault(run.job, job, run.seed), arm, validate_every=job.steps)
     if not issubclass(arm, Wrapped):
         cache.write(entry, json.dumps(asdict(result)).encode())
     return result

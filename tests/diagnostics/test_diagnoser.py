@@ -115,6 +115,16 @@ def test_the_loss_is_blamed(second_look):
     assert second_look(Case(model, lambda b: model(b[0]).sqrt().mean()))["source"] == "loss"
 
 
+def test_an_overflow_inside_a_module_with_a_float32_result_is_named(second_look):
+    def attend(x):
+        return (x.half() @ x.half().T).float().softmax(-1) @ x
+
+    model = mlp(odd=Apply(attend))
+    model.first.weight.data *= 500
+    found = second_look(Case(model))
+    assert found["where"] == "odd" and "bfloat16" in found["advice"][0]
+
+
 def test_an_attention_mask_is_not_blamed(second_look):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation=Apply(torch.log))
     batch = torch.randn(2, 4, 8), nn.Transformer.generate_square_subsequent_mask(4)

@@ -173,3 +173,38 @@ def test_overfitting_on_new_data_does_not_restore_the_best_of_the_old():
                 engine, [Observation("eval", seen.step, 0, {"val_loss": values[seen.step]})]
             )
     assert [(d.detector, d.actions) for d in decisions] == [("overfitting", ["alert"])]
+
+
+@pytest.mark.parametrize(("norm", "cause"), [(0.05, "unknown"), (2.0, "data")])
+def test_a_rise_with_a_vanishing_gradient_is_not_put_down_to_the_data(norm, cause):
+    healthy = curve()
+
+    def metrics(step):
+        late = step >= 400
+        return {"loss": healthy(step) + 2 * late, "grad_norm": norm if late else 1.0}
+
+    found = findings("loss_spike", metrics, answer=blaming("data"))
+    assert [one.evidence["cause"] for one in found if "cause" in one.evidence] == [cause]
+
+
+def test_a_network_that_dies_after_a_cut_goes_back_to_when_it_was_alive():
+    healthy, engine = curve(), engine_for()
+    feed(engine, rising(end=409, steps=480, grad_norm=1.0), JUMPED)
+    dead = (step_of(s, {"loss": healthy(s) + 2, "grad_norm": 0.05}) for s in range(480, 490))
+    ((_, action, restored),) = acted(feed(engine, dead, blaming("data")))
+    assert action == "rollback" and restored < 460
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause", "actions"),
+    [
+        ((30, 32), "weights", [["rollback", "scale_lr"]]),
+        ((30,), "weights", []),
+        ((30, 32), "data", []),
+    ],
+)
+def test_repeated_blow_ups_of_the_first_weights_are_damage(steps, cause, actions):
+    healthy = curve()
+    run = (step_of(s, {"loss": 50.0 if s in steps else healthy(s)}) for s in range(1, 39))
+    found = feed(engine_for(), run, blaming(cause))
+    assert [one.actions for one in found if one.intervention] == actions

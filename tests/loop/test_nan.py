@@ -280,6 +280,32 @@ def test_a_streak_that_finite_weights_cause_is_rolled_back_without_a_loss_functi
     assert model.variance > 0 and toy.verified(pilot)
 
 
+def test_nans_that_the_weights_cause_in_most_batches_are_damage():
+    model = toy.network()
+    model.variance = nn.Parameter(torch.tensor(1.005))  # Adam walks it below zero in 100 steps
+    optimizer = adam(model)
+    with toy.wrap(model, optimizer) as pilot:
+        for step in range(1, 201):
+            optimizer.zero_grad()
+            loss = toy.loss_of(model)(toy.batch(step)) + model.variance
+            (loss + 0 * (model.variance + 10 * (step % 7 == 0)).sqrt()).backward()
+            optimizer.step()
+    rollback = pilot.decisions[-1]
+    assert rollback.actions == ["rollback", "scale_lr"] and rollback.evidence["weights_at_fault"]
+    assert model.variance > 0 and toy.verified(pilot)
+
+
+@pytest.mark.parametrize(
+    "bad", [range(60, 100), range(60, 103), [step for step in range(60, 300) if step % 4]]
+)
+def test_a_probe_that_meets_a_good_batch_blames_no_weights(bad):
+    model = toy.network()
+    optimizer = adam(model)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, max(bad) + 20, before=toy.bad_batches(*bad))
+    assert {action for d in pilot.decisions for action in d.actions} == {"skip_step"}
+
+
 def test_a_run_that_ends_in_the_middle_of_the_probe_keeps_its_weights():
     model = toy.network()
     optimizer = adam(model)

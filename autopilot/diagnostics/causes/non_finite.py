@@ -15,6 +15,8 @@ from autopilot.diagnostics.trace import TraceEvent, first_non_finite
 
 HUGE_WEIGHT = 1e4
 HUGE_INPUT = 1e6
+_HALF_OPERAND = 22.0  # a sum of 128 products of such values is the largest float16
+_HALF_OVERFLOWS = "float16 overflows above 65504: use bfloat16, or run it in float32."
 CLEAN_DATA = (
     "Find the sample in the data set and repair or drop it; look for missing values, and for a "
     "log of zero or a division by a zero deviation in the preprocessing."
@@ -178,7 +180,13 @@ def _forward(capture: StepCapture) -> Cause | None:
         summary = f"{subject} was the first module whose output was non-finite."
     cause = _huge_weights(capture, capture.label(name)) or _huge_input(capture)
     before = events[index - 1].peak if index else 0.0
-    cause = cause or Cause(summary, _forward_advice(module, event, before), "module", name or ROOT)
+    advice = _forward_advice(module, event, before)
+    # Its result may have another type, but its backward operations show what it computes in.
+    in_half = any(one.module == name and one.dtype == "float16" for one in capture.backward)
+    if in_half and before > _HALF_OPERAND:
+        summary += f" It computes in float16, which overflows, on values of up to {before:.3g}."
+        advice = [_HALF_OVERFLOWS, "If those values grew in training, normalise them."]
+    cause = cause or Cause(summary, advice, "module", name or ROOT)
     cause.details |= {"module": name or ROOT, "dtype": event.dtype}
     return cause
 
@@ -193,7 +201,7 @@ def _forward_mattered(capture: StepCapture) -> bool:
 def _forward_advice(module: nn.Module, event: TraceEvent, before: float) -> list[str]:
     advice = []
     if event.dtype == "float16":
-        advice.append("float16 overflows above 65504: use bfloat16, or run it in float32.")
+        advice.append(_HALF_OVERFLOWS)
     if before > 1e3:
         advice.append(
             f"The values before it reach {before:.3g}: normalise them, or lower the rate."

@@ -12,6 +12,7 @@ _BLIND_OVERFLOW_STEPS = 25  # a default scaler has fallen to `overflow_floor` by
 # A run waits for good data for as long as it has trained, so it survives any one bad pass over
 # its data but the first. This covers the first, such as a PPO rollout of some hundred updates.
 _LEAST_WAIT = 1000
+FINITE_PROBES = 5  # in a row; where only most batches are bad, one may be finite by chance
 _BLOWN_UP = 10  # times the loss at the start
 
 
@@ -28,8 +29,9 @@ class Nan(Detector):
     in a row. The finding is then `lasting` if they have moved unusually far, or if an older
     snapshot has a finite loss on the same batches.
 
-    After 40 skips in a row, one update's passes run on the oldest snapshot. From then on
-    `data_at_fault` is true if they were not finite either, and `weights_at_fault` if they were.
+    Once 40 more updates have been skipped than made, a few updates' passes run on the oldest
+    snapshot. `data_at_fault` is true if they were not finite either. If five in a row were, the
+    finding is `lasting`, and `weights_at_fault` is true.
     `outlasted` is true once the streak is longer than the run before it, and than 1,000 steps.
     `blown_up` is given if the state is finite, and the last finite loss was ten times the first.
 
@@ -69,6 +71,7 @@ class Nan(Detector):
         self.streak = 0
         self.onset = 0
         self.snapshot_finite: bool | None = None  # on a batch of this streak; None if not tried
+        self.finite_probes = 0
         self.overflows = 0
         self.overflowing_since = 0
 
@@ -94,8 +97,20 @@ class Nan(Detector):
         if not self.streak:
             self.onset, self.snapshot_finite = seen.step, None
         self.streak += 1
-        self.snapshot_finite = seen.facts.get("snapshot_finite", self.snapshot_finite)
-        return self._report(seen, what, self.streak)
+        finding = self._report(seen, what, self.streak)
+        if "snapshot_finite" in seen.facts:
+            self.snapshot_finite = seen.facts["snapshot_finite"]
+            self.finite_probes = self.finite_probes + 1 if self.snapshot_finite else 0
+        elif self.snapshot_finite and self.finite_probes >= FINITE_PROBES:
+            self.finite_probes = 0
+            self._blame_weights(finding)
+        return finding
+
+    def _blame_weights(self, finding: Finding) -> None:
+        finding.message = "most updates are not finite, though they are finite on older weights"
+        finding.advice = ["Look for activations that have grown too large for their type."]
+        finding.evidence.update(weights_at_fault=True, lasting=True)
+        finding.lasting, finding.onset = True, 1  # only the oldest snapshot is known to be good
 
     def _routine_overflow(self, seen: Observation) -> bool:
         if not seen.facts.get("overflow"):
@@ -150,7 +165,7 @@ class Nan(Detector):
                 "damaged": bool(damaged),
                 "streak": streak,
                 "data_at_fault": data_at_fault,
-                "weights_at_fault": streak > 1 and self.snapshot_finite is True,
+                "weights_at_fault": False,
                 "outlasted": streak > max(self.onset, _LEAST_WAIT) and not damaged,
                 **({"blown_up": True} if not damaged and self._blown_up() else {}),
                 "overdriven": False,
