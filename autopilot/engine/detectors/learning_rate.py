@@ -124,7 +124,7 @@ class LearningRate(Detector):
             return False
         reach = self.fastest * (planned or max(_LONG_RUN, 2 * step))
         slow = 0 < reach < self.settings.least_reach and path.cosine > _STRAIGHT
-        return slow and losses.level > _LOSS_LEFT * losses.start
+        return slow and losses.level > _LOSS_LEFT * max(losses.start, losses.opening)
 
     def _held_by_clip(self) -> bool:
         """Then `stall` names the clip. An optimizer such as Adam undoes all but an extreme one."""
