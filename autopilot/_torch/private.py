@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from operator import attrgetter
-from types import CellType
+from types import CellType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -179,6 +179,13 @@ def is_fsdp2(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def fsdp2_defers_gradients(module: Any) -> bool:
+    """Whether a backward pass now leaves this FSDP2 module's gradients unreduced."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group and not group.all_reduce_grads for group in groups)
+
+
 @contextlib.contextmanager
 def call_replaced(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
     """Has `module(...)` run `call(...)` for a while, without its hooks or compiled code."""
@@ -325,6 +332,18 @@ def step_body(step: Any) -> CellType | None:
         return None
     cells: dict[str, CellType] = dict(zip(code.co_freevars, step.__closure__ or (), strict=True))
     return cells.get("func")
+
+
+# The function in which torch.distributed.checkpoint has an optimizer without state build it, by a
+# step with zero gradients at a rate of 0.
+STATE_BUILDER = "_init_optim_state"
+
+
+def only_builds_state(step: FrameType | None) -> bool:
+    """Whether this call of an optimizer's `step` comes from `STATE_BUILDER`."""
+    while step is not None and step.f_code.co_name != STATE_BUILDER:
+        step = step.f_back
+    return step is not None
 
 
 def last_step_post_hook(optimizer: Optimizer) -> Callable[..., Any] | None:

@@ -398,6 +398,10 @@ class TorchHooks(UpdateHooks, loop_hooks.LoopListener):
             if is_within(caller, self._inside):  # a subclass calls its parent's hooked `step`
                 return None
             self.abandon()
+        if not optimizer.state:  # plain SGD never has any, so the stack is searched last
+            rate = optimizer.param_groups[0].get("lr")
+            if (isinstance(rate, Tensor) or not rate) and private.only_builds_state(caller):
+                return None
         replaced = None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if callable(closure):  # as Lightning passes: the gradients do not exist until it has run

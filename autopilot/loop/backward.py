@@ -52,6 +52,7 @@ class LossCapture(loop_hooks.LoopListener):
         self._objects, self._warn = objects, warn
         self._backend, self._scaler = objects.backend, objects.scaler
         self._watched = list(objects.optimized())
+        self._fsdp_modules = list(filter(private.is_fsdp2, objects.model.modules()))
         self._may_sample = True
         self._marks: GradientMarks = []
         self.passes = 0  # that count, since the last update
@@ -141,7 +142,8 @@ class LossCapture(loop_hooks.LoopListener):
 
     def after_backward(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> None:
         marks = self._backend.gradient_marks(self._watched)
-        if marks != self._marks:
+        # While it does not reduce them, FSDP2 accumulates the gradients out of sight.
+        if marks != self._marks or any(map(private.fsdp2_defers_gradients, self._fsdp_modules)):
             self._marks = marks
             loss = self._loss_of(tensors, gradients)
             if not self.passes:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -202,6 +203,27 @@ def test_each_wrapper_holds_its_module_under_the_known_name(world):
     assert private.is_fsdp1(wrapper) and not private.is_fsdp1(module)
     assert all(map(private.is_fsdp1_parameter, wrapper.parameters()))
     assert private.is_fsdp2(fully_shard(nn.Linear(2, 2))) and not private.is_fsdp2(wrapper)
+
+
+def test_fsdp2_says_when_it_keeps_gradients_back(world):
+    outer = fully_shard(nn.Sequential(module := fully_shard(nn.Linear(2, 2))))
+    for reduces in (False, True):
+        outer.set_requires_gradient_sync(reduces)
+        outer(torch.ones(2)).sum().backward()
+        assert private.fsdp2_defers_gradients(module) == (module.weight.grad is None) != reduces
+        assert not private.fsdp2_defers_gradients(outer)  # it has no parameters of its own
+
+
+def test_the_step_that_builds_an_optimizers_state_is_told_from_an_update():
+    model, seen = nn.Linear(2, 2), []
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # which wraps `step`
+    optimizer.register_step_pre_hook(
+        lambda *_: seen.append(private.only_builds_state(sys._getframe(1)))
+    )
+    state_dict.get_state_dict(model, optimizer)
+    optimizer.step()
+    assert seen == [True, False] and hasattr(state_dict, private.STATE_BUILDER)
 
 
 def test_the_three_ways_to_compile_a_module_are_seen():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.checkpoint import checkpoint
 
 from autopilot._torch import loop_hooks
@@ -260,3 +261,16 @@ def test_a_listener_that_raises_is_dropped_and_the_loop_goes_on():
     for _ in range(2):
         (3 * weight).backward()
     assert listener.errors == (1,) and weight.grad == 6
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_the_step_by_which_a_distributed_checkpoint_builds_state_is_no_update(kind):
+    model = toy.network()
+    optimizer = kind(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer) as pilot:
+        for first in (1, 31):  # SGD never has state, so it is stepped each time
+            optimizer.zero_grad()
+            get_state_dict(model, optimizer)
+            toy.train(pilot, model, optimizer, 30, first=first, before=toy.poison(model, 33))
+    assert list(toy.logged(pilot, "loss")) == list(range(1, 61))
+    assert [d.restored_step for d in pilot.decisions] == [0] and toy.warnings(pilot) == []

@@ -14,6 +14,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from autopilot._torch import private
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import load_config
 from autopilot.integrations.script.process import notices, settings
@@ -44,7 +45,7 @@ _PROBING_MODULES = (
     "pytorch_lightning.tuner",
     "torch_lr_finder",
 )
-_PROBING_FUNCTIONS = ("lr_find", "find_lr")
+_PROBING_FUNCTIONS = ("lr_find", "find_lr", private.STATE_BUILDER)
 
 
 @dataclass(slots=True, eq=False)

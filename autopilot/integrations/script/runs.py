@@ -94,6 +94,9 @@ class FirstUpdate(LossCapture):
         super().after_backward(tensors, gradients)
         self.clips = []
         self._passes_heard += 1
+        # Without the model, there is no telling whether FSDP2 has kept a pass's gradients back.
+        if self.passes < self._passes_heard and any(map(private.is_dtensor, self._watched)):
+            self._total = None
         if self._passes_heard == _MOST_PASSES:
             self.stop()
 
