@@ -112,6 +112,9 @@ class Pilot:
         self._successor: Pilot | None = None  # of the same model, which took this optimizer over
         self._in_forked_child = False
         ranks = Ranks()
+        if options.locate is not None:
+            options.run_dir, options.saved = ranks.run_on_rank0(options.locate)
+            options.resume = options.saved is not None
         run_dir = ranks.run_on_rank0(lambda: run_folder.claim(options.run_dir, options.resume))
         opened = False
         keep_interrupt_handler(self)

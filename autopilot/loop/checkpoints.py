@@ -252,7 +252,7 @@ class Checkpointer:
             return
         clean = self._clean if self._clean and self._clean.step == step else None
         with self._schedule_as_of(clean):
-            self._write_last(position=clean and clean.position)
+            self._write_last(without_stop=True, position=clean and clean.position)
 
     @contextlib.contextmanager
     def _schedule_as_of(self, clean: _CleanPoint | None) -> Iterator[None]:

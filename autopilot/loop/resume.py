@@ -5,7 +5,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ _WRITES_KEY = "weight_writes"  # in the start record's `setup`
 
 @dataclasses.dataclass(slots=True)
 class RunOptions:
-    """Where a run is kept and what it continues from. The last three are for trainers."""
+    """Where a run is kept and what it continues from. From `saved` on, it is for integrations."""
 
     run_dir: str | os.PathLike[str] | None = None
     resume: bool = False
@@ -49,6 +49,8 @@ class RunOptions:
     saved: dict[str, Any] | None = None  # `Pilot.state_dict()`, from the trainer's checkpoint
     tracker_runs: dict[str, Any] = dataclasses.field(default_factory=dict)  # mlflow_run, wandb_run
     oom_advice: str = OUTSIDE_THE_MODEL
+    # For `autopilot run`: rank 0 calls it for the folder, and the state that the run goes on from.
+    locate: Callable[[], tuple[Path | None, dict[str, Any] | None]] | None = None
 
     @property
     def resumes_own_checkpoint(self) -> bool:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _PASSES_WITHOUT_OPTIMIZER = 100  # then the script is taken to update its weights by hand
 _NO_VALIDATIONS = "the validations that the script logs there go unseen"
+_NO_SAVES = "a script that resumes from such a file starts a new run, without the earlier cuts"
 _NO_CALLBACK = "that trainer gets no callback"
 
 
@@ -39,6 +40,8 @@ def install() -> None:
         join_job(job)
     hooks = {
         "torch": _hook_torch,
+        "torch.distributed.checkpoint": _hook_distributed_checkpoint,
+        "safetensors.torch": _hook_safetensors,
         "multiprocessing.pool": _hook_pool,
         "lightning.pytorch.trainer.trainer": _hook_lightning,
         "pytorch_lightning.trainer.trainer": _hook_lightning,
@@ -108,6 +111,9 @@ def _hook_torch(torch: ModuleType) -> None:
     patching.UNPICKLE_OPTIMIZER(_announcing).apply()
     _COUNT_BACKWARD.apply()
     patching.BINARY_CROSS_ENTROPY(_passing_nan_on).apply()
+    Patch(torch, "save", _noting_save, _NO_SAVES, protects=False).apply()
+    # pickle finds a function by its module, as when it is the target of another process.
+    Patch(torch.serialization, "save", lambda _: torch.save, None).apply()
     if torch.distributed.is_available():
         patching.DESTROY_PROCESS_GROUP(_closing_runs_first).apply()
 
@@ -222,6 +228,35 @@ def _passing_nan_on(loss: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(binary_cross_entropy)["__prepare_scriptable__"] = lambda: loss  # for TorchScript
     return binary_cross_entropy
+
+
+# The script's own checkpoints
+
+
+def _hook_distributed_checkpoint(module: ModuleType) -> None:
+    Patch(module, "save", _noting_save, _NO_SAVES, protects=False).apply()
+    Patch(module, "async_save", _noting_save, _NO_SAVES, protects=False).apply()
+
+
+def _hook_safetensors(module: ModuleType) -> None:
+    Patch(module, "save_file", _noting_save, _NO_SAVES, protects=False).apply()
+
+
+def _noting_save(save: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(save)
+    def note_and_save(*args: Any, **kwargs: Any) -> Any:
+        is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("autopilot.")
+        if not is_ours and (watch := _current_watch()):
+            with notices().guarded("noting the script's checkpoint"):
+                watch.script_saves([args, kwargs])
+        try:
+            return save(*args, **kwargs)
+        except BaseException as error:
+            assert error.__traceback__ is not None
+            error.__traceback__ = error.__traceback__.tb_next  # hides this frame
+            raise
+
+    return note_and_save
 
 
 # multiprocessing.Pool

@@ -137,6 +137,10 @@ class OptimizerWatch:
                 self._use_open_runs(entry.run, mlflow_run)
                 entry.run.script_logged(metrics)
 
+    def script_saves(self, saved: object) -> None:
+        for run in self._runs():
+            run.script_saves(saved)
+
     def close(self, error: BaseException | None) -> None:
         for run in self._runs():
             with notices().guarded("closing a run"):

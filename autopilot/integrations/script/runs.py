@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,17 +24,21 @@ from autopilot.config.trackers import Trackers
 from autopilot.config.yaml_file import YamlFile
 from autopilot.errors import AutopilotError
 from autopilot.integrations.fit import without_default_checkpoints
+from autopilot.integrations.script import saves
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
 from autopilot.integrations.script.process import rank
-from autopilot.journal.io import LOCK_FILE
+from autopilot.journal.io import LOCK_FILE, is_live
 from autopilot.loop.backward import LossCapture
+from autopilot.loop.crashes import is_crash
+from autopilot.loop.earlier_attempt import starting_over
 from autopilot.loop.oom.recovery import CallRecovery
 from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
 from autopilot.records import Unprotected
 from autopilot.state.objects import TrainingObjects, refuse_unserved
+from autopilot.state.run_folder import DEFAULT_PARENT
 from autopilot.state.weights_files import LAST_PROTECTED
 from autopilot.trackers import wandb_private
 from autopilot.trackers.wandb import WandbSink
@@ -42,6 +47,8 @@ MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
 _MOST_PASSES = 5000  # more than any accumulation, so the optimizer is not in use
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
+
+_opened: set[Path] = set()  # by this process, whose next phase starts from the last one's weights
 
 
 class LaunchConfig(NamedTuple):
@@ -133,14 +140,37 @@ def open_pilot(
     objects = TrainingObjects.of(model, optimizer, scheduler, scaler)
     config = load_config(config, objects.lacks())
     reset = [] if config.dry_run else _reset_broken_statistics(objects.model)
-    folder = _reserve_folder(Path(run_dir)) if run_dir and rank() == 0 else None
-    pilot = Pilot(objects, config, RunOptions(folder))
+    locate = partial(_locate, objects, Path(run_dir) if run_dir else None)
+    options = RunOptions(locate=locate)
+    earlier = _earlier_runs(Path(run_dir)) if run_dir and rank() == 0 and not _opened else []
+    pilot = Pilot(objects, config, options)
+    _opened.add(pilot.run_dir)
+    if earlier and not options.saved and (words := starting_over(earlier[-1])):
+        pilot.updates.recorder.warn(words)
     if reset:
         pilot.updates.recorder.warn(
             f"the running statistics of {len(reset)} BatchNorm layers, first '{reset[0]}', were "
             "not finite before the first update, so they start afresh"
         )
     return pilot
+
+
+def _locate(
+    objects: TrainingObjects, requested: Path | None
+) -> tuple[Path | None, dict[str, Any] | None]:
+    """The run whose weights the script has loaded, with its state, or else a new folder."""
+    if found := saves.find_saved_run(objects, _earlier_runs(requested)):
+        return found
+    return _reserve_folder(requested) if requested else None, None
+
+
+def _earlier_runs(requested: Path | None) -> list[Path]:
+    """The runs that other processes have left where this one would go, oldest first."""
+    parent = requested or Path(DEFAULT_PARENT)
+    folders = [parent, *parent.glob("run-*" if requested else "*")]
+    journals = [path for one in folders if (path := one.resolve() / journal.FILE_NAME).exists()]
+    journals.sort(key=lambda path: path.stat().st_mtime_ns)
+    return [p.parent for p in journals if p.parent not in _opened and not is_live(p.parent)]
 
 
 def _reserve_folder(requested: Path) -> Path:
@@ -252,6 +282,15 @@ class ProtectedRun:
             pilot.observe(**metrics)
             self._follow_best(pilot)
 
+    def script_saves(self, saved: object) -> None:
+        """The script is about to write `saved`. A trainer's checkpoint holds the run's state."""
+        pilot = self._open_pilot()
+        if pilot is None or self._metrics is None or threading.get_ident() != self._thread:
+            return
+        if rank() == 0 and saves.holds_weights(saved, pilot.updates.objects.model):
+            with pilot.updates.recorder.guarded("noting the script's checkpoint"):
+                saves.note_save(pilot)
+
     def save_best_weights(self) -> None:
         """Writes them now if they are waiting, after which the model can be freed."""
         self._write_after = 0.0
@@ -259,6 +298,8 @@ class ProtectedRun:
             self._follow_best(pilot)
 
     def close(self, error: BaseException | None = None) -> None:
+        if is_crash(error) and (pilot := self._open_pilot()):  # it may be given `last.pt`
+            self.script_saves(pilot.updates.objects.model)
         if close := self._close():
             with contextlib.suppress(SystemExit):  # for a SIGTERM that came at the very end
                 close(error)

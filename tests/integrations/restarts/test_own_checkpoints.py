@@ -1,0 +1,59 @@
+"""A script that resumes by itself goes on with its run, and one that does not is told so."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from autopilot.config.model import Config
+from autopilot.integrations.script import runs
+from tests import toy
+from tests.survival.launch import verified, warnings
+
+CUT = {"when": {"metric": "loss", "above": 0, "after_step": 3}, "do": {"scale_lr": 0.5}, "limit": 1}
+CONFIG = Config.model_validate(toy.QUIET | {"policies": [CUT]})
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Trains as a new process under `autopilot run` would, and saves after six steps."""
+
+    def run(load=(), error=None, run_dir="run", optimizer_class=torch.optim.Adam):
+        monkeypatch.setattr(runs, "_opened", set())
+        model = toy.network()
+        parts = {"model": model, "optimizer": optimizer_class(model.parameters(), 0.01)}
+        for name in load:
+            parts[name].load_state_dict(torch.load("own.pt")[name])
+        pilot = runs.open_pilot(parts["optimizer"], None, CONFIG, run_dir)
+        protected = runs.ProtectedRun(pilot, CONFIG.tracker)
+        toy.train(None, model, parts["optimizer"], 6)
+        protected.script_saves(saved := {name: one.state_dict() for name, one in parts.items()})
+        torch.save(saved, "own.pt")
+        toy.train(None, model, parts["optimizer"], 2 if error else 0)
+        protected.close(error)
+        return pilot
+
+    return run
+
+
+@pytest.mark.parametrize("run_dir", ["run", None])
+def test_it_keeps_its_cuts_its_limits_and_its_journal(start, run_dir):
+    first = start(error=OSError(), run_dir=run_dir)
+    second = start(load=["model"], run_dir=run_dir)
+    assert (second.run_dir, second.steps) == (first.run_dir, 12)
+    assert toy.logged(second, "lr")[12] == 0.005 and len(verified(second.run_dir)) == 1
+
+
+def test_one_that_starts_over_is_told_and_overwrites_nothing(start):
+    start(error=OSError())
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    second = start(error=OSError())
+    assert second.run_dir.name == "run-2" and "last.pt" in warnings(second.run_dir)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.mark.parametrize(("load", "steps"), [(["model"], 6), (["model", "optimizer"], 12)])
+def test_a_finished_run_goes_on_only_with_its_optimizer(start, load, steps):
+    start()
+    second = start(load)
+    assert second.steps == steps and not warnings(second.run_dir)
