@@ -7,7 +7,26 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 Kind = Literal[
-    "step", "eval", "oom", "hang", "no_updates", "check", "test", "change", "failed", "aside"
+    "step",
+    "eval",
+    "oom",
+    "hang",
+    "no_updates",
+    "data",
+    "check",
+    "test",
+    "change",
+    "failed",
+    "aside",
+]
+DataFault = Literal[
+    "passing",
+    "unreadable",
+    "not_finite",
+    "causes_nan",
+    "kills_worker",
+    "worker_died",
+    "worker_hung",
 ]
 Verdict = Literal["recovered", "recurred", "no_effect", "worse"]
 Status = Literal["finished", "stopped", "gave_up", "failed", "interrupted"]
@@ -77,6 +96,18 @@ class Facts(TypedDict, total=False):
     dropped: bool  # the loop's own backward pass was cut short, so there is no update
     obstacle: str  # why nothing can help
     stranded: bool  # the other ranks wait in a collective that this one cannot join
+    # About a loader, besides `error`:
+    fault: DataFault
+    dataset: str  # its class's name
+    size: int  # its length
+    indices: list[int | str]  # of the samples; in a stream, their positions
+    in_whole: int | str  # the sample's index in the data set under a `Subset`
+    worker: int  # whose stream it is
+    training: bool  # the loader feeds updates
+    can_leave_out: bool
+    handled: bool  # the script catches the error
+    share: float  # of the data that is bad so far
+    times: int  # that workers were lost at this batch
     # About a check of the loop:
     check: str  # the detector that judges it
     measured: dict[str, Any]
@@ -96,9 +127,10 @@ class Observation:
 
     Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
     `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
-    not be carried out; `check` is what a check of the loop measured, up to the update `step`, which
-    is still in hand; `test` compares the weights at `step` with a snapshot; `change` is the user's
-    deliberate change after `step`; `aside` holds metrics that are logged but not judged.
+    not be carried out; `data` is a loader's failure; `check` is what a check of the loop measured,
+    up to the update `step`, which is still in hand; `test` compares the weights at `step` with a
+    snapshot; `change` is the user's deliberate change after `step`; `aside` holds metrics that are
+    logged but not judged.
     """
 
     kind: Kind

@@ -1,7 +1,8 @@
-"""Meets four faults on scikit-learn's digits, each without autopilot and then with it."""
+"""Meets five faults on scikit-learn's digits, each without autopilot and then with it."""
 
 import contextlib
 import os
+import pickle
 import shlex
 import shutil
 import sys
@@ -17,6 +18,7 @@ from rich.table import Table
 from ruamel.yaml import YAML
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import autopilot
 
@@ -43,6 +45,7 @@ class Scenario:
     clip_norm: float = 1.0
     nan_at: int | None = None
     free_mb: int | None = None
+    corrupt_row: int | None = None
 
 
 SCENARIOS = (
@@ -63,7 +66,24 @@ SCENARIOS = (
         batch_size=1440,
         free_mb=80,
     ),
+    Scenario("corrupt", "The record of image 1203 is cut short", corrupt_row=1203),
 )
+
+
+class Records(Dataset[Batch]):
+    """Each image and its label as bytes, as they would lie on a disk."""
+
+    def __init__(self, images: Tensor, labels: Tensor, corrupt_row: int) -> None:
+        rows = zip(images.tolist(), labels.tolist(), strict=True)
+        self.records = [pickle.dumps(row) for row in rows]
+        self.records[corrupt_row] = self.records[corrupt_row][:100]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Batch:
+        image, label = pickle.loads(self.records[index])
+        return torch.tensor(image), torch.tensor(label)
 
 
 class Job:
@@ -82,11 +102,21 @@ class Job:
         self.optimizer = torch.optim.SGD(self.model.parameters(), scenario.lr, momentum=0.9)
 
     def batches(self) -> Iterator[Batch]:
+        if self.scenario.corrupt_row is not None:
+            yield from self.loaded(self.scenario.corrupt_row)
+            return
         for step in range(1, self.scenario.steps + 1):
             if step == self.scenario.nan_at:
                 self.hidden.weight.detach()[0, 20] = torch.nan
             rows = torch.randperm(self.scenario.rows)[: self.scenario.batch_size]
             yield self.images[rows], self.labels[rows]
+
+    def loaded(self, corrupt_row: int) -> DataLoader[Batch]:
+        rows, size = self.scenario.rows, self.scenario.batch_size
+        records = Records(self.images[:rows], self.labels[:rows], corrupt_row)
+        return DataLoader(
+            records, size, sampler=RandomSampler(records, False, size * self.scenario.steps)
+        )
 
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.model(batch[0]), batch[1])
@@ -122,17 +152,19 @@ def memory_limit(free_mb: int | None) -> Iterator[None]:
 
 def without_autopilot(scenario: Scenario) -> str:
     job = Job(scenario)
-    with memory_limit(scenario.free_mb):
-        for step, batch in enumerate(job.batches(), start=1):
-            job.optimizer.zero_grad()
-            try:
+    step = 1
+    try:
+        with memory_limit(scenario.free_mb):
+            for batch in job.batches():
+                job.optimizer.zero_grad()
                 job.loss(batch).backward()
-            except RuntimeError as error:
-                if "allocate memory" not in str(error):
-                    raise
-                return f"crashed at step {step}"
-            nn.utils.clip_grad_norm_(job.model.parameters(), scenario.clip_norm)
-            job.optimizer.step()
+                nn.utils.clip_grad_norm_(job.model.parameters(), scenario.clip_norm)
+                job.optimizer.step()
+                step += 1
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+            raise
+        return f"crashed at step {step}"
     return job.result()
 
 

@@ -165,6 +165,16 @@ DDP_FORWARD = _patch_of(
     "one rank cannot test or diagnose the model alone",
 )
 
+_NO_DATA = "an unreadable sample or a lost worker ends the run"
+_LOADER = "torch.utils.data.dataloader._BaseDataLoaderIter"
+NEXT_BATCH = _patch_of(_LOADER, "__next__", _NO_DATA)
+NEXT_INDEX = _patch_of(_LOADER, "_next_index", _NO_DATA)
+FETCH_SAMPLES = _patch_of("torch.utils.data._utils.fetch._MapDatasetFetcher", "fetch", _NO_DATA)
+FETCH_STREAM = _patch_of("torch.utils.data._utils.fetch._IterableDatasetFetcher", "fetch", _NO_DATA)
+WORKER_DEATH = _patch_of(
+    "torch.utils.data._utils.signal_handling", "_error_if_any_worker_fails", _NO_DATA
+)
+
 # Only under `autopilot run`.
 BUILD_OPTIMIZER = _patch_of("torch.optim.Optimizer", "__init__", "no optimizer is found")
 UNPICKLE_OPTIMIZER = _patch_of(

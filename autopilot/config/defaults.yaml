@@ -44,6 +44,16 @@ policies:
   - when: oom
     if: {can_split: true}
     do: halve_batch
+  # Whatever is not mended here is raised, as the loader would have.
+  - {when: data_error, if: {kind: passing}, do: retry}
+  - {when: data_error, if: {times: {at_most: 3}, handled: false}, do: replace_workers}
+  - when: data_error
+    if: {can_leave_out: true, handled: false, share: {at_most: 0.01}}
+    do: leave_out
+  - when: data_error
+    if: {can_leave_out: true, handled: false, share: {above: 0.01}}
+    do: {alert: "more than 1% of the data is bad, so this sample is not left out"}
+  - {when: data_error, do: alert}
   - when: scale_collapse
     do: reset_scaler
     limit: 3

@@ -186,10 +186,10 @@ def _preset(name: Literal[True, "cautious", "bold"] | RunKind) -> tuple[Policy, 
         case "bold":
             return (*_read(*_EARLY_STOPPING, _RATE_TUNING), *_preset(True))
         case "cautious":
-            return _alerts_and_remedies_for("nan", "oom")
+            return _alerts_and_remedies_for("nan", "oom", "data_error")
         case "search":  # a dropped batch or a split one leaves every hyperparameter as it is
             for_nan = _read(*_SKIP_ONLY_BAD_BATCHES, _LET_IT_DIVERGE)
-            return (*for_nan, *_alerts_and_remedies_for("oom"))
+            return (*for_nan, *_alerts_and_remedies_for("oom", "data_error"))
         case "private":  # whatever depends on the data is outside the privacy accounting
             return (*_read(_LET_IT_DIVERGE), *_alerts_and_remedies_for())
     return _read(*YamlFile(DEFAULTS_FILE).data["policies"])

@@ -15,6 +15,7 @@ from pydantic import (
 from autopilot.config.settings import Settings, reject, unknown, validate_under
 from autopilot.engine.actions import Action
 from autopilot.engine.detectors.base import ConditionDetector
+from autopilot.engine.detectors.data import MENDING_ACTIONS
 from autopilot.engine.registry import ACTIONS, DETECTORS
 from autopilot.records import MEASURED
 
@@ -232,6 +233,8 @@ class Policy(Settings):
                     reject(f"{action.name} cannot run during a hang; use {usable}", ("do", index))
             if "halve_batch" in names and trigger != "oom":
                 reject("halve_batch answers only oom", at=("do",))
+            if (of_data := sorted(MENDING_ACTIONS.intersection(names))) and trigger != "data_error":
+                reject(f"{of_data[0]} answers only data_error", at=("do",))
         if self.trial and {"stop", "restart"} & set(names):
             reject("a policy that ends the run cannot be undone, so it is no trial", ("trial",))
         return self

@@ -129,6 +129,8 @@ def merge_facts(by_rank: list[dict[str, Any]]) -> tuple[dict[str, Any], list[int
     merged: dict[str, Any] = {}
     for facts in reversed(by_rank):
         merged.update({key: value for key, value in facts.items() if value or key not in merged})
+    if "data_errors" in merged:
+        merged["data_errors"] = [one for facts in by_rank for one in facts.get("data_errors", ())]
     if ooms := [facts["oom"] for facts in by_rank if "oom" in facts]:
         # A rank that has no remedy decides for all, and one that has helped itself comes last.
         merged["oom"] = min(ooms, key=lambda oom: ("obstacle" not in oom, "recomputation" in oom))

@@ -3,6 +3,14 @@
 # Importing a module of detectors or actions registers its classes.
 import autopilot.mistakes  # noqa: F401 (it may be the import that is under way)
 from autopilot.engine import actions
-from autopilot.engine.detectors import damage, learning_rate, nan, overfitting, resources, stall
+from autopilot.engine.detectors import (
+    damage,
+    data,
+    learning_rate,
+    nan,
+    overfitting,
+    resources,
+    stall,
+)
 
-__all__ = ["actions", "damage", "learning_rate", "nan", "overfitting", "resources", "stall"]
+__all__ = ["actions", "damage", "data", "learning_rate", "nan", "overfitting", "resources", "stall"]

@@ -108,6 +108,8 @@ class Decider:
         choice = ladder.choose(seen.step, circumstances | finding.evidence, metrics)
         if isinstance(choice, int):
             policy = state.config.policies[choice]
+            if not state.config.dry_run:
+                detector.note_policy(finding, policy)
             return decide(finding, seen, policy.do, policy.trial, policy=choice)
         if detector.fatal and choice is NoPolicy.SPENT:
             finding.message += ", and its policies are spent"
@@ -199,7 +201,7 @@ class Decider:
         state.emit(*restorer.commands, *[SkipUpdate()] * context.skip_update)
         if context.stop:
             self._stop(decision, seen)
-        elif decision.intervention:
+        elif decision.intervention and seen.kind != "data":  # which the loss says nothing about
             state.outcomes.pending.append(pending)
         return context.skip_update
 

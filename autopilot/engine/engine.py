@@ -97,6 +97,11 @@ class Engine:
         return bool(windows) and windows[-1].least_grad_norm > TIGHT_CLIP * windows[-1].clip_norm
 
     @property
+    def left_out(self) -> dict[str, Any]:
+        """For each data set, the samples that have been left out, and why."""
+        return getattr(self._state.detectors.by_name.get("data_error"), "left_out", {})
+
+    @property
     def snapshot_steps(self) -> list[int]:
         return self._state.snapshots.steps
 

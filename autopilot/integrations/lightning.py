@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from autopilot._torch.batch_rows import Weight
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
-from autopilot.config.loading import ConfigSource
+from autopilot.config.loading import ConfigSource, load_config
 from autopilot.errors import AutopilotError
 from autopilot.integrations import lightning_private as private
 from autopilot.integrations.fit import (
@@ -24,6 +24,7 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
+from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.oom.errors import SHRINK
 from autopilot.loop.update import guards_of
 from autopilot.pilot import Pilot
@@ -73,6 +74,7 @@ class AutopilotCallback(Callback):
         self._config, self._run_dir, self._weight, self._state = config, run_dir, weight, state
         self._fit: Fit | None = None
         self._resumed: str | None = None
+        self._data_errors: DataErrors | None = None  # Lightning fetches before training starts
 
     @property
     def pilot(self) -> Pilot | None:
@@ -83,6 +85,7 @@ class AutopilotCallback(Callback):
         if stage == "fit":
             self._fit = self._resumed = None
             _refuse_unserved_strategy(trainer)
+            self._data_errors = DataErrors(partial(load_config, self._config, strict=False))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         objects = _training_objects(trainer, pl_module, self._state)
@@ -96,6 +99,7 @@ class AutopilotCallback(Callback):
         )
         clip_norm = _plain_clip_norm(trainer, pl_module)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
+        self._data_errors = None
         if clip_norm and fit.replaces_clip:
             fit.patch(trainer, "gradient_clip_val", lambda _: None, "its clip may hide explosions")
         if automatic:  # no callback hook spans the forward and the backward pass
@@ -145,7 +149,10 @@ class AutopilotCallback(Callback):
         load_states(self._state, state_dict.get("objects", {}))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fit": None}  # spawned ranks get a copy of the callback
+        return vars(self) | {
+            "_fit": None,
+            "_data_errors": None,
+        }  # spawned ranks get a copy of the callback
 
     def _stop_if_told(self, trainer: Any) -> None:
         if self._fit and self._fit.open and self._fit.must_stop():
@@ -156,6 +163,7 @@ class AutopilotCallback(Callback):
             self._fit.patch(loop.epoch_loop, "min_steps", lambda _: None, loses)
 
     def _close(self, trainer: Any, error: BaseException | None) -> None:
+        self._data_errors = None
         if not self._fit:
             return
         # They run after this callback and may still save, so the best weights go to disk now.

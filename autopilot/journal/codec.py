@@ -161,6 +161,7 @@ _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that the code reads,
     "oom": {"rows": (int, type(None))},
     "hang": {"where": (str,), "seconds": _NUMBER},
     "no_updates": {"batches": (int,)},
+    "data": {"fault": (str,), "dataset": (str,), "indices": (list,), "error": (str,)},
     "failed": {
         "decision": (int,),
         "error": (str,),

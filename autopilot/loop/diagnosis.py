@@ -26,7 +26,7 @@ _EXPLAINED = {
     "dead_neurons",
     "stall",
 }
-_WITHOUT_GRADIENTS = ("hang", "no_updates", "oom")  # no update is in hand to look at
+_WITHOUT_GRADIENTS = ("hang", "no_updates", "oom", "data_error")  # no update is in hand to look at
 _FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
 _LOOK_EVERY = 100
 _SAMPLED_STEPS = 8

@@ -77,7 +77,7 @@ def shut_down(
     if crash is not None:
         with recorder.guarded("saving the run"):
             saver = CrashSaver(checkpointer.files, recorder, torn)
-            saver.save(crash, {}, checkpointer.write_after_error)
+            saver.save(crash, updates.data.last_batch, checkpointer.write_after_error)
     if may_save and _status(updates, error, signalled)[0] == "finished":
         is_stale = recorder.has_crashed and (recorder.run_dir / LAST).exists()
         if is_stale and controller.stop_reason is None:

@@ -27,6 +27,7 @@ from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.hangs import Heartbeat
+from autopilot.loop.loaders.data_errors import RunDataErrors
 from autopilot.loop.oom.recovery import CallRecovery, may_halve
 from autopilot.loop.operator_commands import Steering
 from autopilot.loop.optimizers import OptimizerTurns
@@ -92,6 +93,7 @@ class UpdatePath:
         loop = LoopState(objects, self._first_step, total_steps, self.ranks.size)
         self.checks = CheckRunner(loop, config.guards, warn)
         self.heartbeat = Heartbeat()
+        self.data = RunDataErrors(controller, self.heartbeat, checkpointer.sigterm)
         self._replicas = Replicas(objects, warn)
         self._nan_probe = NanProbe(objects, self.ranks, self.snapshots.store)
         self._lr_factor = 1.0  # in the update in hand, like the overrides below
@@ -127,6 +129,7 @@ class UpdatePath:
         self._turns = self._turns or OptimizerTurns(self.controller)
 
     def unhook(self) -> None:
+        self.data.close()
         self.hooks.remove()
         self.memory.close()
         for optimizer in members_of(self.objects.optimizer):
@@ -227,6 +230,8 @@ class UpdatePath:
         Returns the layer with the most dead units, on the steps where those are sampled.
         """
         snapshots, diagnoses = self.snapshots, self.controller.diagnoses
+        if self.data.waiting and self.ranks.size == 1:
+            self.data.record(self.data.take_waiting(), step)
         if self.changes.has_facts:
             self.changes.add_facts(reading.facts)
         dead_layer = None
@@ -288,11 +293,15 @@ class UpdatePath:
         mine.checkpoint_request = self.checkpointer.own_request()
         if controller.local_events != self._synced_events:
             mine.facts["out_of_sync"] = True
+        if self.data.waiting:
+            mine.facts["data_errors"] = self.data.take_waiting()
         self.heartbeat.phase = "collective"
         merged = self.ranks.merge(mine)
         if merged.facts.pop("out_of_sync", False):
             self._synced_events = controller.copy_engine_from_rank0()
         self.heartbeat.phase = "loop"
+        if "data_errors" in merged.facts:
+            self.data.record(merged.facts.pop("data_errors"), controller.steps + 1)
         self.checkpointer.agreed_request = CheckpointRequest(int(merged.checkpoint_request or 0))
         if merged.validation:  # rare, and `overfitting` reads the other metrics too
             merged.validation |= _means(self.ranks.gather(mine.validation))
@@ -353,6 +362,8 @@ class UpdatePath:
         norm = seen.metrics["grad_norm"]
         update = Update.SKIP if "snapshot_finite" in facts else update
         for_nan = update is Update.SKIP and not math.isfinite(norm)
+        if for_nan and not facts.get("damaged"):
+            self.data.blame_samples()
         if for_nan or self._nan_probe.skips:
             self._nan_probe.note_update(for_nan, controller.engine.snapshot_steps)
         if update is Update.SKIP:
@@ -468,6 +479,7 @@ class UpdatePath:
         self.controller.restart(step, load)
         self.memory.resume(self.controller.engine.overrides)
         self.checks.restart(step + 1)
+        self.data.follow_engine()
         self.changes.path.start_again()
         self.checkpointer.count_from(step)
 
@@ -485,6 +497,8 @@ class UpdatePath:
             self.checks.validated(self.controller.steps)
             for reported in self.ranks.gather(waiting.take()) if on_all_ranks else ():
                 waiting.add(reported)
+            for events in self.ranks.gather(self.data.take_waiting()) if on_all_ranks else ():
+                self.data.record(events, self.controller.steps + 1)
             self.meter.restart_clock()
             if not (waiting.size and (on_all_ranks or self.ranks.size == 1)):
                 return

@@ -26,6 +26,7 @@ _State = Literal["gave_up", "unresolved", "alert", "stopped", "repaired", "steer
 _MAX_METRICS = 6
 _MAX_REMARKS = 3
 _MAX_ADVICE = 4
+_MAX_SAMPLES = 10
 _ADVICE_PER_INCIDENT = 2
 _ENDINGS = {
     "finished": "Finished after",
@@ -339,6 +340,10 @@ def _incidents(facts: RunFacts, learning: Learning) -> list[_Incident]:
         parts = [wording.cause(diagnosed), _what_was_done(episode), went]
         seen = wording.shorten(decision.message, _MAX_PART)
         sentences = [f"{where}, {detector}{times}: {seen}", *filter(None, parts)]
+        if "leave_out" in decision.actions:  # each is about another sample
+            sentences += [
+                f"before that, {one.last.decision.message}" for one in group[-_MAX_SAMPLES:-1]
+            ]
         text = " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences)
         tuned = decision.acted and "tune_lr" in decision.actions  # see `_rate_to_set`
         advice = [] if state == "noted" or tuned else wording.advice(diagnosed)
@@ -381,6 +386,8 @@ def _is_flat_by_nature(decision: Decision, learning: Learning) -> bool:
 def _worked(event: Event, learning: Learning) -> bool:
     """An outcome judges only the next few steps, so the rest of the run can overrule it."""
     decision = event.decision
+    if decision.detector == "data_error":  # it has no outcome: the loader went on, or it raised
+        return True
     rolled_back = decision.restored_step is not None
     if learning.ended_at_chance or (rolled_back and learning.lost_its_gain):
         return False

@@ -8,7 +8,7 @@ from autopilot.engine.registry import DETECTORS
 from autopilot.records import Finding, Observation, Suspicion, read_metric
 
 if TYPE_CHECKING:
-    from autopilot.config.policy import Condition
+    from autopilot.config.policy import Condition, Policy
 
 # The evidence of a finding that comes out of a test.
 TESTED_EVIDENCE = (
@@ -64,6 +64,9 @@ class Detector:
     def check(self, seen: Observation) -> Finding | Suspicion | None:
         """Returns what is wrong, as `self.found(...)` builds it, or None."""
         raise NotImplementedError
+
+    def note_policy(self, finding: Finding, policy: "Policy") -> None:
+        """Called when a policy is about to act on one of its findings."""
 
     def causes_damage(self, finding: Finding) -> bool:
         """Whether the mistake that it has named blows runs up, at whatever rate."""

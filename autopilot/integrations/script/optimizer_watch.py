@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from autopilot._torch import private
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import load_config
+from autopilot.config.loading import load_config
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
@@ -27,6 +28,7 @@ from autopilot.integrations.script.runs import (
     open_pilot,
 )
 from autopilot.loop import exit_status
+from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.monitor import close_dropped_runs
 from autopilot.loop.oom.recovery import may_halve
 from autopilot.loop.run_kinds import may_become_private
@@ -77,6 +79,7 @@ class OptimizerWatch:
         self._recent: list[_Entry] = []  # given a run since any optimizer last proved to be lasting
         self._clock = self._latest_built = 0
         self._pid: int | None = None
+        self._data_errors = DataErrors(lambda: load_config(self.launch.config, strict=False))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_parents_runs)
 

@@ -1,0 +1,1 @@
+"""The seam at a DataLoader's fetch: unreadable samples, lost workers and samples behind NaNs."""

@@ -1,0 +1,164 @@
+"""Reads a batch of an iterable data set, and opens the stream again where it has failed."""
+
+import contextlib
+from typing import Any
+
+from autopilot._torch import rng
+from autopilot.loop.loaders.nan_samples import rows_not_finite
+from autopilot.loop.loaders.reading import (
+    Bookmark,
+    Failure,
+    Generators,
+    Report,
+    Request,
+    Retries,
+    fingerprint,
+    have_moved,
+    rewind,
+    unpack_generators,
+)
+
+_MOST_IN_A_ROW = 100  # errors, after which an iterator is taken to be stuck
+
+
+class StreamReader:
+    """Takes the place of torch's fetcher for one pass. A sample's index is its position.
+
+    A generator that has raised is finished. So a retry starts the stream again and reads up to the
+    same place, provided that it begins with the same sample as before.
+    """
+
+    def __init__(self, fetcher: Any, position: int) -> None:
+        self._fetcher, self._position = fetcher, position
+        self._opening = rng.capture()
+        self._first_sample: int | None = None  # its fingerprint
+        self._repeats = True  # as far as is known
+        self._lost = 0
+        self._gaps = 0  # that the next good sample is to fill, so that the pass keeps its length
+        self._stand_ins: list[tuple[int, Any]] = []
+
+    def read(self, request: Request) -> tuple[Any, Report]:
+        fetcher, draws = self._fetcher, request.draws
+        if fetcher.ended:
+            raise StopIteration
+        size = len(request.asked) if fetcher.auto_collation else 1
+        start, before, report = self._position, draws.save(), Report()
+        rows, self._stand_ins = self._stand_ins[:size], self._stand_ins[size:]
+        while len(rows) < size:
+            failure = None
+            try:
+                sample = next(fetcher.dataset_iter)
+            except StopIteration:
+                fetcher.ended = fetcher.auto_collation
+                break
+            except Exception as error:
+                failure = Failure.of("passing", [self._position], error)
+            if failure:
+                report.failures.append(failure)
+                if not (found := self._recover(request, report, start, before)):
+                    report.failures, report.hopeless, failure.kind = [failure], True, "unreadable"
+                    return None, report
+                (sample,) = found
+            if not self._position:
+                self._first_sample = fingerprint(sample)
+            row, self._position = (self._position, sample), self._position + 1
+            if request.known and self._is_known_nan(row, request):
+                self._gaps += request.keeps_size
+                continue
+            rows.append(row)
+            if self._gaps:
+                rows += [row] * self._gaps
+                rows, self._stand_ins, self._gaps = rows[:size], rows[size:], 0
+        if not rows or (fetcher.drop_last and len(rows) < size):
+            raise StopIteration
+        if len(before) > 1 and not draws.saves_all:
+            draws.compare(before)
+        report.indices, samples = map(list, zip(*rows, strict=True))
+        report.position, report.first_sample = self._position, self._first_sample
+        return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0]), report
+
+    def take_over(self, request: Request, bookmark: Bookmark) -> tuple[Any, Report]:
+        """A new worker's first read, which it begins by catching up with the old one."""
+        stream, is_exact = self._fetcher.dataset_iter, bookmark.is_known
+        self._position, self._first_sample = bookmark.position, bookmark.first_sample
+        behind = bookmark.position - (bookmark.restored_position or 0)
+        if behind and bookmark.restored_position is None and self._first_sample is not None:
+            with contextlib.suppress(Exception):
+                behind -= 1
+                self._repeats = is_exact = fingerprint(next(stream)) == self._first_sample
+        # A stream that does not repeat may be live, and what is skipped there is lost.
+        if self._repeats or request.keeps_size:
+            _skip(stream, behind)
+        if bookmark.generators:
+            unpack_generators(bookmark.generators)
+        batch, report = self.read(request)
+        report.randomness_lost = not is_exact and (not self._repeats or have_moved(self._opening))
+        return batch, report
+
+    def _recover(
+        self, request: Request, report: Report, start: int, before: Generators
+    ) -> list[Any]:
+        """The sample that has failed, or else the next good one, in a list. Empty for neither."""
+        if not request.patience.mends:
+            return []
+        fetcher, failure = self._fetcher, report.failures[-1]
+        failed, found = fetcher.dataset_iter, []
+        keeps_its_place = hasattr(fetcher.dataset, "state_dict")
+        if self._repeats or keeps_its_place:
+            at_batch_start = rng.capture() | before
+            with contextlib.suppress(Exception):
+                found = Retries(request.patience).run(
+                    lambda: self._read_again(start, at_batch_start), self._lost
+                )
+            if found and self._repeats:
+                return found
+            rewind(at_batch_start)
+        self._leave_out(failure, request)
+        if found and (keeps_its_place or fetcher.dataset_iter is failed):  # it has gone on
+            return found
+        fetcher.dataset_iter = failed
+        for _ in range(_MOST_IN_A_ROW):
+            try:
+                return [next(failed)]
+            except StopIteration:
+                break
+            except Exception as error:
+                report.failures.append(Failure.of("passing", [self._position], error))
+                self._leave_out(report.failures[-1], request)
+        return []
+
+    def _read_again(self, start: int, at_batch_start: Generators) -> list[Any]:
+        """Returns the first sample instead if it is another, and then clears `_repeats`."""
+        rewind(self._opening)
+        stream = self._fetcher.dataset_iter = iter(self._fetcher.dataset)
+        done = 0
+        if self._first_sample is not None:
+            first, done = next(stream), 1
+            if fingerprint(first) != self._first_sample:
+                self._repeats = False
+                return [first]
+        if start:
+            _skip(stream, start - done)
+            rewind(at_batch_start)
+        _skip(stream, self._position - max(start, done))
+        try:
+            return [next(stream)]
+        except StopIteration:
+            raise EOFError("the stream has ended early") from None
+
+    def _leave_out(self, failure: Failure, request: Request) -> None:
+        failure.kind = "unreadable"
+        self._position += 1
+        self._lost += 1
+        self._gaps += request.keeps_size
+
+    def _is_known_nan(self, row: tuple[int, Any], request: Request) -> bool:
+        position, sample = row
+        known = request.known.get(position) == "not_finite"
+        return known and bool(rows_not_finite(sample, 1, is_batched=False))
+
+
+def _skip(stream: Any, count: int) -> None:
+    for _ in range(count):
+        with contextlib.suppress(Exception):  # as at a sample that was left out
+            next(stream)

@@ -1,0 +1,314 @@
+"""Samples that cannot be read, for a while or for good."""
+
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset, default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import autopilot
+from tests import toy
+from tests.loop.loaders import rows
+from tests.loop.loaders.rows import Generated, InBatches, Job, Mapped, Rows, bare, piloted
+
+BAD = {77: ("raise", inf)}
+SETUPS = {
+    "in_process": {},
+    "workers": {"workers": 2},
+    "persistent": {"workers": 2, "persistent_workers": True},
+    "torchdata": {"kind": StatefulDataLoader},
+    "torchdata_workers": {"kind": StatefulDataLoader, "workers": 2},
+}
+each_setup = pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
+
+
+@each_setup
+@pytest.mark.parametrize("dataset", [Rows, InBatches, Generated])
+def test_a_passing_error_keeps_the_bits(dataset, options):
+    job = piloted(dataset({77: ("raise", 3)}), 2, **options)
+    assert job.equals(bare(dataset(), 2, **options))
+    ((kind, indices, action),) = job.found()
+    assert (kind, action) == ("passing", "retry") and (dataset is Generated or 77 in indices)
+    assert toy.verified(job.pilot) and job.pilot.summary().verdict.level == "good"
+
+
+def test_a_passing_error_keeps_the_bits_of_a_generator_that_the_data_set_has_of_its_own():
+    class Own(Rows):
+        def __getitem__(self, index):
+            if index in self.faults and rows.happens(index, 2):
+                raise OSError
+            return rows.X[index] + own.random(), rows.Y[index], index
+
+    own = np.random.default_rng(0)
+    job = piloted(Subset(Own(BAD), range(200)))
+    own = np.random.default_rng(0)
+    assert job.equals(bare(Subset(Own(), range(200))))
+
+
+@each_setup
+@pytest.mark.parametrize("dataset", [Rows, InBatches, Mapped])
+def test_a_sample_that_keeps_failing_is_left_out_and_named_once(dataset, options):
+    job = piloted(dataset(BAD), 2, **options)
+    assert sorted(job.seen()) == sorted([*range(77), *range(78, 203)] * 2)
+    index = 77 // options.get("workers", 1) if dataset is Mapped else 77
+    assert job.found() == [("unreadable", [index], "leave_out")]
+    assert "no record 77" in job.pilot.decisions[0].evidence["error"]
+    assert toy.verified(job.pilot) and job.pilot.summary().verdict.level == "good"
+
+
+def test_the_verdict_names_each_sample():
+    job = piloted(Rows({177: ("raise", inf), 855: ("raise", inf)}, size=1000), batch_size=64)
+    happened = " ".join(job.pilot.summary().verdict.happened)
+    assert "no record 177" in happened and "no record 855" in happened
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(203, {"drop_last": True}), (208, {}), (101, {"batch_size": 1}), (101, {"batch_size": 2})],
+)
+def test_another_sample_stands_in_where_the_loop_may_need_a_full_batch(size, options):
+    faults = {0: ("raise", inf)}
+    job = piloted(Rows(faults, size), shuffle=False, **options)
+    whole = bare(Rows(size=size), shuffle=False, **options)
+    assert list(map(len, job.batches)) == list(map(len, whole.batches))
+    assert 0 not in job.seen()
+
+
+def test_a_sample_of_another_shape_is_left_out():
+    job = piloted(Rows({77: ("short", inf)}))
+    assert job.found() == [("unreadable", [77], "leave_out")]
+
+
+def test_a_collate_function_that_fails_on_most_samples_raises_at_once():
+    job = Job()
+    faults = dict.fromkeys(range(0, 1000, 2), ("short", inf))
+    with pytest.raises(RuntimeError, match="equal size"):
+        job.train(rows.loader_of(Rows(faults, 1000), shuffle=False))
+    assert [action for *_, action in job.found()] == ["alert"]
+
+
+def test_a_subsets_sample_is_also_named_by_its_index_in_the_whole():
+    job = piloted(Subset(Rows(BAD), range(70, 200)))
+    evidence = job.pilot.decisions[0].evidence
+    assert (evidence["indices"], evidence["in_whole"]) == ([7], 77)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [Rows, Mapped])
+def test_past_one_percent_the_original_error_is_raised(dataset, workers):
+    job, faults = Job(), dict.fromkeys(range(20, 1000, 20), ("raise", inf))
+    order = {"shuffle": False} if dataset is Rows else {}
+    with pytest.raises(OSError, match="no record 220"):
+        job.train(rows.loader_of(dataset(faults, 1000), workers=workers, **order))
+    assert [action for *_, action in job.found()] == ["leave_out"] * 10 + ["alert"]
+    assert toy.verified(job.pilot)
+
+
+def test_a_generator_that_cannot_get_past_a_sample_raises_and_does_not_end_the_pass():
+    job = Job()
+    with pytest.raises(OSError, match="no record 77"):
+        job.train(rows.loader_of(Generated(BAD)))
+    assert job.found() == [("unreadable", [77], "alert")]
+
+
+def test_a_stream_that_does_not_repeat_is_not_skipped_through():
+    class Live(Generated):
+        def indices(self):
+            return source
+
+    source = iter(range(203))
+    with pytest.raises(OSError, match="no record 77"):
+        piloted(Live({77: ("raise", 1)}))
+    assert next(source) < 80
+
+
+def test_an_outage_is_waited_for_and_costs_no_sample():
+    class Remote(Rows):
+        def __getitem__(self, index):
+            if index in self.faults and rows.happens("begins", 1):
+                Path("down").touch()
+            if Path("down").exists() and rows.happens("lasts", 12):
+                raise ConnectionError
+            return Rows()[index]
+
+    job = piloted(Remote(BAD), shuffle=False)
+    assert job.equals(bare(Rows(), shuffle=False))
+
+
+def validate(job, loader, style):
+    if style == "eval":
+        job.model.eval()
+    with torch.set_grad_enabled(style != "no_grad"):
+        for x, *_ in loader:
+            with torch.no_grad():
+                job.model(x)
+
+
+@pytest.mark.parametrize("style", ["eval", "no_grad", "neither"])
+@pytest.mark.parametrize(("index", "trained"), [(0, True), (77, True), (77, False)])
+def test_a_validation_sample_is_retried_and_named_but_never_dropped(style, index, trained):
+    job = Job()
+    with job.wrap():
+        for batch in rows.loader_of(Rows()) if trained else ():
+            job.update(batch)
+        validate(job, DataLoader(Rows({100: ("raise", 2)}), 16), style)
+        with pytest.raises(OSError):
+            validate(job, DataLoader(Rows({index: ("raise", inf)}), 16), style)
+    assert job.found() == [("passing", [100], "retry"), ("unreadable", [index], "alert")]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_script_that_catches_the_error_at_its_fetch_gets_it(workers):
+    job, caught = Job(), 0
+    loader = rows.loader_of(Rows(BAD), workers=workers)
+    with job.wrap():
+        for _ in range(2):
+            batches = iter(loader)
+            for _ in range(len(loader)):
+                try:
+                    batch = next(batches)
+                except IOError:  # noqa: UP024
+                    caught += 1
+                    continue
+                job.update(batch)
+    assert caught == 2 and job.found() == [("unreadable", [77], "alert")]
+
+
+def test_a_handler_of_other_errors_or_of_the_whole_loop_does_not_count():
+    job = Job()
+    batches = iter(rows.loader_of(Rows(BAD)))
+    with job.wrap():
+        try:
+            while True:
+                try:
+                    job.update(next(batches))
+                except StopIteration:
+                    break
+                except OSError:
+                    raise
+        except OSError:
+            pytest.fail("the rest of the pass is lost")
+    assert job.found() == [("unreadable", [77], "leave_out")]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("place", [3, 150])
+def test_an_iterator_with_workers_that_is_older_than_the_run(shuffle, place):
+    index = bare(Rows(), shuffle=shuffle).seen()[place]
+    job = Job()
+    job.train(iter(rows.loader_of(Rows({index: ("raise", inf)}), workers=2, shuffle=shuffle)))
+    assert job.found() == [("unreadable", [index], "leave_out")]
+    assert sorted([*job.seen(), index]) == list(range(203))
+
+
+def test_an_iterator_that_outlives_the_run_raises_as_it_would_have():
+    job = Job()
+    with job.wrap():
+        batches = iter(rows.loader_of(Rows({20: ("raise", inf)}), workers=1, shuffle=False))
+        job.update(next(batches))
+    with pytest.raises(OSError, match="no record 20"):
+        next(batches)
+    assert len(list(batches)) == 11
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"dry_run": True}, {"policies": [{"when": "data_error", "do": "alert"}]}, {"defaults": False}],
+)
+def test_a_run_that_may_not_act_reads_once_and_raises(config):
+    with pytest.raises(OSError, match="no record 77"):
+        piloted(Rows({77: ("raise", 1)}), config=config)
+    assert Path("count-77").read_text() == "."
+
+
+def test_without_retries_a_sample_is_left_out_at_its_first_error():
+    job = piloted(Rows(BAD), config={"detectors": {"data_error": {"retries": 0}}})
+    assert job.found() == [("unreadable", [77], "leave_out")]
+    assert Path("count-77").read_text() == "."
+
+
+def test_a_policy_can_allow_more():
+    policy = {"when": "data_error", "if": {"share": {"below": 0.5}}, "do": "leave_out"}
+    faults = dict.fromkeys(range(0, 203, 20), ("raise", inf))
+    assert len(piloted(Rows(faults), config={"policies": [policy]}).found()) == 11
+
+
+def test_a_loader_that_another_thread_reads():
+    job, batches = Job(), iter(rows.loader_of(Rows(BAD)))
+    with job.wrap(), ThreadPoolExecutor(1) as thread:
+        while batch := thread.submit(next, batches, None).result():
+            job.update(batch)
+    assert job.found() == [("unreadable", [77], "leave_out")] and toy.verified(job.pilot)
+
+
+# The sample behind a NaN.
+
+
+def skips(job):
+    return sum(decision.detector == "nan" for decision in job.pilot.decisions)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [Rows, InBatches, Generated])
+def test_a_sample_that_is_not_finite_costs_its_batch_once(dataset, workers):
+    job = piloted(dataset({77: ("nan", inf)}), 3, workers=workers)
+    index = 77 // (workers or 1) if dataset is Generated else 77
+    assert job.found() == [("not_finite", [index], "leave_out")] and skips(job) == 1
+    assert sorted(job.seen()) == sorted([*range(77), *range(78, 203)] * 3 + [77])
+    assert toy.verified(job.pilot)
+
+
+def test_a_sample_that_is_finite_again_comes_back():
+    assert piloted(Rows({77: ("nan", 1)}), 2).seen().count(77) == 2
+
+
+def test_a_finite_sample_is_found_as_the_one_that_the_nan_batches_share():
+    job = piloted(Rows({77: ("zero", inf)}), 8, batch_size=4)
+    assert job.found() == [("causes_nan", [77], "leave_out")] and skips(job) < 6
+
+
+def test_nans_that_come_at_random_blame_no_sample():
+    def collate(samples):
+        x, y, indices = default_collate(samples)
+        return x * 0 if chance.random() < 0.1 else x, y, indices
+
+    chance = np.random.default_rng(0)
+    job = piloted(Rows(), 20, collate_fn=collate, batch_size=32)
+    assert skips(job) > 5 and not job.found()
+
+
+def test_a_resumed_run_still_leaves_it_out_and_ends_with_the_same_bits():
+    def train(folder, until):
+        job = Job()
+        config = toy.QUIET | {"checkpoint": {"every_steps": 4}}
+        loader = rows.loader_of(Rows({85: ("nan", inf)}), workers=1, shuffle=False)
+        job.pilot = autopilot.wrap(
+            job.model, job.optimizer, config=config, run_dir=folder, resume=True
+        )
+        with job.pilot as pilot:
+            for _ in range(pilot.epoch, 2):
+                for batch in pilot.batches(loader):
+                    job.update(batch)
+                    if pilot.steps == until:
+                        return job
+        return job
+
+    train("resumed", 9)
+    resumed, whole = train("resumed", None), train("whole", None)
+    assert 85 not in resumed.seen() and skips(resumed) == 1
+    assert toy.same(toy.weights(resumed.model), toy.weights(whole.model))
+
+
+def test_the_batch_in_hand_is_known_after_the_close():
+    job = Job()
+    with job.wrap() as pilot:
+        data = pilot.updates.data
+        for batch in rows.loader_of(Rows(), batch_size=2, shuffle=False):
+            job.update(batch)
+            if pilot.steps == 3:
+                break
+    assert data.last_batch == {"samples": [4, 5], "shapes": [[2, 8], [2], [2]]}
