@@ -16,7 +16,7 @@ _HEAD = """\
 
 tracker: auto          # or mlflow, wandb, none
 # clip_norm: 1.0       # or auto; off by default
-# defaults: cautious   # repair only NaNs and lack of memory; or bold
+# defaults: cautious   # repair only NaNs, bad data and lack of memory; or bold
 # dry_run: true        # record what would be done, and do none of it
 # notify: [https://example.com/hook]  # or set AUTOPILOT_NOTIFY, since it is a secret
 # checkpoint: {{every_steps: 1000}}

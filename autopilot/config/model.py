@@ -110,8 +110,8 @@ class Config(Settings):
     """Policies for a detector replace the default ones for that detector."""
     defaults: bool | Literal["cautious", "bold"] = True
     """Keep the default policies of the other detectors. `cautious` keeps only their remedies for
-    values that are not finite and for running out of memory, and alerts on all else. `bold` also
-    stops a run that overfits, and mends a wrong learning rate."""
+    values that are not finite, a loader's failures and running out of memory, and alerts on all
+    else. `bold` also stops a run that overfits, and mends a wrong learning rate."""
     detectors: Annotated[
         dict[str, Settings], PlainValidator(_tuning), PlainSerializer(_dump_tuning)
     ] = Field(default_factory=dict)

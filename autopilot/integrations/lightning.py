@@ -149,10 +149,8 @@ class AutopilotCallback(Callback):
         load_states(self._state, state_dict.get("objects", {}))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_fit": None,
-            "_data_errors": None,
-        }  # spawned ranks get a copy of the callback
+        """Spawned ranks get a copy of the callback."""
+        return vars(self) | {"_fit": None, "_data_errors": None}
 
     def _stop_if_told(self, trainer: Any) -> None:
         if self._fit and self._fit.open and self._fit.must_stop():

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from autopilot._torch import private
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import load_config
-from autopilot.config.loading import load_config
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
