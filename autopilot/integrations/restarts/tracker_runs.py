@@ -10,6 +10,8 @@ from autopilot.attempts import Job
 from autopilot.errors import AutopilotError
 from autopilot.trackers.sync_state import SyncState
 
+_VARIABLES = {"mlflow": "MLFLOW_RUN_ID", "wandb": "WANDB_RUN_ID"}
+
 
 def tracker_variables(job: Job) -> dict[str, str]:
     """The variables by which each tracker's own client goes on with a run.
@@ -28,8 +30,8 @@ def tracker_variables(job: Job) -> dict[str, str]:
     with contextlib.suppress(OSError, AutopilotError):
         state.load()
     for cursor in state.cursors:
-        if cursor.run_id and not cursor.owned:
-            variables[f"{cursor.tracker.upper()}_RUN_ID"] = cursor.run_id
+        if cursor.run_id and not cursor.owned and cursor.tracker in _VARIABLES:
+            variables[_VARIABLES[cursor.tracker]] = cursor.run_id
     return variables | ({"WANDB_RESUME": "allow"} if "WANDB_RUN_ID" in variables else {})
 
 
