@@ -20,7 +20,6 @@ policies:
   - when: overfitting
     do: [restore_best, stop]
 
-  # Out of memory: retry the same batch in halves and accumulate, so no sample is lost.
-  # Needs pilot.step(loss_fn, batch).
+  # Out of memory: run the same batch in parts, or recompute the model, for the same update.
   - when: oom
     do: [halve_batch]

@@ -124,7 +124,7 @@ class CutShortBackward:
 
     def complete(self, reached: set[Tensor]) -> None:
         """`reached` are the leaves of the pass's graph. A reentrant checkpoint hides some."""
-        expected = {leaf for leaf in reached if isinstance(leaf, nn.Parameter)}
+        expected: set[Tensor] = {leaf for leaf in reached if isinstance(leaf, nn.Parameter)}
         for ddp in self._reducing():
             trained = set(private.reduced_parameters(ddp))
             if not (ddp.find_unused_parameters or trained.isdisjoint(reached)):

@@ -130,15 +130,11 @@ class _Repeatable:
             preserve_attributes(self._module, undo)
             for table, then in self._tables:
                 table.update(_cloned(then))
-            for context in (
-                rng.replayed(self._draws, self._devices),
-                *(torch.autocast(kind, dtype, on) for kind, dtype, on in self._autocasts),
-                call_hook.inside_call(),
-                forward_hooks.muted(),
-                _eager(),
-            ):
-                undo.enter_context(context)
-            return self._run(*args, **kwargs)
+            for kind, dtype, enabled in self._autocasts:
+                undo.enter_context(torch.autocast(kind, dtype, enabled))
+            undo.enter_context(rng.replayed(self._draws, self._devices))
+            with call_hook.inside_call(), forward_hooks.muted(), _eager():
+                return self._run(*args, **kwargs)
 
 
 class _Saved:
