@@ -99,7 +99,7 @@ def test_weights_that_the_script_loads_in_a_trial_stand_and_its_clip_comes_back(
 
 def test_the_trial_of_a_looser_clip_outlasts_a_slow_start():
     _, pilot = regress(0.001, 1e-4, 200, scale=100.0, noise=1.0)
-    assert [d.outcome for d in pilot.decisions] == ["recovered"]
+    assert [d.outcome for d in pilot.decisions if d.intervention] == ["recovered"]
 
 
 def test_a_gan_at_its_equilibrium_is_no_stall():
@@ -124,7 +124,8 @@ def test_labels_that_belong_to_no_input_are_still_a_stall(rate):
     optimizer = sgd(model, rate)
     with toy.wrap(model, optimizer) as pilot:
         toy.train(pilot, model, optimizer, 260, before=lambda s, x, y: (x, toy.batch(-s)[1]))
-    assert [d.evidence["kind"] for d in pilot.decisions] == ["never_learned"]
+    kinds = [d.evidence["kind"] for d in pilot.decisions]
+    assert kinds == ["too_low"] * (rate == 1e-6) + ["never_learned"]
 
 
 def test_a_tight_clip_that_adam_does_not_feel_is_left_alone():
@@ -233,7 +234,8 @@ def test_a_trial_that_helps_is_kept():
     optimizer = sgd(model, 2e-4)
     with toy.wrap(model, optimizer, policies=[TRIAL]) as pilot:
         toy.train(pilot, model, optimizer, 300)
-    assert pilot.decisions[0].outcome == "recovered" and toy.verified(pilot)
+    trial = next(decision for decision in pilot.decisions if decision.intervention)
+    assert trial.outcome == "recovered" and toy.verified(pilot)
     assert toy.logged(pilot, "lr")[300] == pytest.approx(2e-3)
 
 
