@@ -154,6 +154,10 @@ _NO_WRITES = "a rollback may undo what the script writes to the weights through 
 TENSOR_DATA = _patch_of("torch.Tensor", "data", _NO_WRITES)
 TENSOR_NUMPY = _patch_of("torch.Tensor", "numpy", _NO_WRITES)
 
+LOAD_STATE_DICT = _patch_of(
+    "torch.nn.Module", "load_state_dict", "a load that matches no key goes unseen", protects=False
+)
+
 JOIN_EXIT = _patch_of(
     "torch.distributed.algorithms.Join",
     "__exit__",

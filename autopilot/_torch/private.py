@@ -107,15 +107,27 @@ def saved_factor(node: Any) -> Tensor | None:
     return getattr(node, "_saved_other", None)
 
 
+def saved_target(node: Any) -> Tensor | None:
+    """The target that a loss's autograd node has saved, unless reading it would run a hook."""
+    hooked = getattr(node._raw_saved_target, "unpack_hook", None)
+    return None if hooked or type(target := node._saved_target) is not Tensor else target
+
+
+def saved_number(node: Any, name: str) -> int | None:
+    """An integer argument of the operation behind an autograd node, if it has one of that name."""
+    value = getattr(node, f"_saved_{name}", None)
+    return (value + 2**63) % 2**64 - 2**63 if type(value) is int else None  # it comes unsigned
+
+
 def node_number(node: Any = None) -> int:
     """An autograd node's place in its thread's order of making. By default, the next one's."""
     number: int = node._sequence_nr() if node else torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
     return number
 
 
-def output_shape(node: Any) -> tuple[int, ...]:
-    """The shape of the first tensor that the operation behind an autograd node returned."""
-    return tuple(node._input_metadata[0].shape)
+def output_shape(node: Any, place: int = 0) -> tuple[int, ...]:
+    """The shape of one of the tensors that the operation behind an autograd node returned."""
+    return tuple(node._input_metadata[place].shape)
 
 
 # Modules
@@ -145,6 +157,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """The live table of a module's direct children."""
     return module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before and after a module's own calls, other than autopilot's."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def attribute_tables(module: nn.Module) -> tuple[Any, ...]:

@@ -75,7 +75,8 @@ policies:
     limit: 1
   # A mistake in the script is named once. Only its author can put it right.
   - when: [stale_gradients, untrained_parameters, wrong_mode, lost_updates, schedule_misuse,
-           loss_misuse, scaler_misuse, repeated_data, replica_drift]
+           loss_misuse, scaler_misuse, repeated_data, replica_drift, input_leak, data_misuse,
+           weights_not_loaded, collapse]
     do: alert
   - when: [slow_convergence, memory_growth, slowdown, no_updates, hang, oom]
     do: alert

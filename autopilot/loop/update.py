@@ -115,6 +115,7 @@ class UpdatePath:
             lambda: may_halve(controller.engine.config),
             (lambda facts: self.report_oom(facts).halved) if alone else None,
         )
+        self.memory.on_inference = self.checks.before_inference
         self.memory.follow_compiled(objects.outer)
         self.memory.resume(controller.engine.overrides)
         self.hooks = objects.backend.hook_updates(self)

@@ -7,23 +7,29 @@ A `LoopCheck` watches the live loop and reports a `Measurement`, which goes to t
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from autopilot.engine.detectors.base import Detector
+from autopilot.mistakes.lazy import probes
 from autopilot.records import Finding, Observation
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
+    from autopilot.mistakes.model_calls import FinishedCall
     from autopilot.state.objects import TrainingObjects
 
 Values = dict[str, list[float]]  # the tensors of `before_update`, once they have been read
 
 NEVER = 2**62  # a step that no run reaches
+SOON = 1  # one that has passed
 RANK_UPDATES = 6  # after which ranks compare notes; the same for all checks, so one gather serves
 MAX_NAMES = 6  # of the parameters or modules in one measurement
 _SECOND_SAMPLE = 200  # updates into the run; the gaps then grow fourfold
+_PROBE_AFTER = 3  # updates, by which a layer that starts at zero passes its input on
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +110,7 @@ class LoopCheck:
         self.wake_at = loop.first_step  # 0 during a sample
         self.updates = 0  # in this sample so far, including the one that is being read
         self.watches_forward = False  # hooks on the model call the two `*_forward` methods
+        self.hears_inference = False  # whether `before_inference` is called
         self.armed = False  # whether `triggered` has anything to test
         self.measurements: list[Measurement] = []  # reported, and not yet taken by the runner
         self.setup()
@@ -124,10 +131,16 @@ class LoopCheck:
     def gradients_differ(self, step: int) -> None:
         """The ranks' gradients differ in this update. This is also called between samples."""
 
-    def before_forward(self, inputs: Any) -> None:
-        """The model is being called with these arguments."""
+    def before_inference(self, module: Module, inputs: Any) -> None:
+        """As `before_forward`, for a call without gradients. It comes between samples too.
 
-    def after_forward(self) -> None:
+        Setting `wake_at` to `SOON` here begins a sample after the update that is under way.
+        """
+
+    def before_forward(self, module: Module, inputs: Any) -> None:
+        """The model, or one of its direct parts, is being called with these arguments."""
+
+    def after_forward(self, call: FinishedCall) -> None:
         """That call has returned or raised."""
 
     def before_backward(self, loss: Tensor) -> None:
@@ -162,6 +175,40 @@ class LoopCheck:
         age = self.loop.step - self.loop.first_step
         self.wake_at = until or self.loop.first_step + max(_SECOND_SAMPLE, 4 * age)
         self.watches_forward = False
+
+
+class ProbingCheck(LoopCheck):
+    """Keeps one early update's calls to the model, and runs them again with changed inputs.
+
+    Unlike the other checks it reads from the device, and says nothing when it fails.
+    """
+
+    def __init__(self, loop: LoopState) -> None:
+        super().__init__(loop)
+        self.wake_at = loop.first_step + _PROBE_AFTER
+
+    def probe(self, calls: list[probes.KeptCall]) -> int | None:
+        """Reports what it finds. Returns in how many updates to probe again, if at all."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        self.watches_forward = True
+        self._keeper = probes.CallKeeper(self.objects.model)
+
+    def after_forward(self, call: FinishedCall) -> None:
+        with suppress(Exception):
+            self._keeper.add_call(call)
+
+    def before_backward(self, loss: Tensor) -> None:
+        with suppress(Exception):
+            self._keeper.add_loss(loss)
+
+    def after_read(self, values: Values) -> None:
+        calls = self._keeper.kept
+        self.start()  # which lets go of the graph
+        if calls or self.updates > 1:  # the first may only have shown which modules to hook
+            wait = self.probe(calls)
+            self.sleep(self.loop.step + wait if wait else NEVER)
 
 
 class MistakeDetector(Detector):

@@ -13,14 +13,21 @@ __all__ = [
     "data_position",
     "detached",
     "graph",
+    "loaders",
     "loop_hooks",
+    "loss_terms",
     "lr_scheduler",
+    "next_token",
     "np",
     "objects",
     "private",
+    "probes",
     "replicas",
+    "row_mixing",
+    "state_loads",
     "tensors",
     "torch",
+    "unloaded",
     "wrappers",
 ]
 
@@ -43,9 +50,17 @@ if TYPE_CHECKING:
     from torch.optim import lr_scheduler
     from torch.utils import data
 
-    from autopilot._torch import graph, loop_hooks, private, tensors, wrappers
+    from autopilot._torch import graph, loop_hooks, private, state_loads, tensors, wrappers
     from autopilot.distributed import layout as replicas
-    from autopilot.mistakes import detached
+    from autopilot.mistakes import (
+        detached,
+        loaders,
+        loss_terms,
+        next_token,
+        probes,
+        row_mixing,
+        unloaded,
+    )
     from autopilot.state import data_position, objects
 else:
     np = _LazyModule("numpy")
@@ -55,9 +70,16 @@ else:
     graph = _LazyModule("autopilot._torch.graph")
     loop_hooks = _LazyModule("autopilot._torch.loop_hooks")
     private = _LazyModule("autopilot._torch.private")
+    state_loads = _LazyModule("autopilot._torch.state_loads")
     tensors = _LazyModule("autopilot._torch.tensors")
     wrappers = _LazyModule("autopilot._torch.wrappers")
     replicas = _LazyModule("autopilot.distributed.layout")
     detached = _LazyModule("autopilot.mistakes.detached")
+    loaders = _LazyModule("autopilot.mistakes.loaders")
+    loss_terms = _LazyModule("autopilot.mistakes.loss_terms")
+    next_token = _LazyModule("autopilot.mistakes.next_token")
+    probes = _LazyModule("autopilot.mistakes.probes")
+    row_mixing = _LazyModule("autopilot.mistakes.row_mixing")
+    unloaded = _LazyModule("autopilot.mistakes.unloaded")
     data_position = _LazyModule("autopilot.state.data_position")
     objects = _LazyModule("autopilot.state.objects")

@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import sys
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 
 # Packages that only pass the user's call on to torch.
 _GO_BETWEENS = frozenset({"autopilot", "torch", "accelerate", "contextlib"})
@@ -16,6 +18,19 @@ def user_line() -> str | None:
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
         frame = frame.f_back
     return frame and source_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_users_module(module: object) -> bool:
+    """Whether it is the script, or another module that is not installed."""
+    if type(module) is not ModuleType:  # a lazy one would import on being asked
+        return False
+    name, file = module.__name__, str(vars(module).get("__file__") or _INSTALLED[0])
+    is_own = name.partition(".")[0] not in _GO_BETWEENS and not file.startswith(_INSTALLED)
+    return is_own or name == "__main__"
+
+
+def is_users_class(kind: type) -> bool:
+    return is_users_module(sys.modules.get(kind.__module__))
 
 
 def source_line(file: str, line: int) -> str | None:

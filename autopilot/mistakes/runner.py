@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopilot._torch import loop_hooks
 from autopilot._torch.graph import graph_nodes, operation
-from autopilot._torch.wrappers import is_compiled
+from autopilot._torch.wrappers import is_compiled, wrapper_chain
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.engine.registry import DETECTORS
 from autopilot.mistakes.base import NEVER, LoopCheck, LoopState, Measurement, MistakeDetector
-from autopilot.mistakes.model_calls import ModelCalls
+from autopilot.mistakes.model_calls import FinishedCall, ModelCalls
 from autopilot.records import Facts
 
 _FACT = "checks of rank "  # in `StepMetrics.facts`, which is how the ranks share them
@@ -40,10 +40,11 @@ class CheckRunner(loop_hooks.LoopListener):
             for check in detector.checks
         }
         self.due = 0  # the next update in which `before_read` has anything to do
+        self._hearing: list[LoopCheck] = []  # those that wait for a call without gradients
         self._awake: list[LoopCheck] = []
         self._armed: list[LoopCheck] = []  # asleep, and with a trigger to test
         self._next_wake = self._trigger_every = NEVER
-        self._calls = ModelCalls(loop.objects, self._before_forward, self._after_forward)
+        self._calls = ModelCalls(loop.objects.outer, self._before_forward, self._after_forward)
         self._sizes: dict[LoopCheck, dict[str, int]] = {}  # of the tensors that are being read
         self._reports: Counter[type[Measurement]] = Counter()
         self._events = 0
@@ -97,11 +98,19 @@ class CheckRunner(loop_hooks.LoopListener):
         self.loop.epochs += 1
         self.loop.loader = loader if self._awake else None
 
-    def _before_forward(self, inputs: Any) -> None:
-        self._each(lambda check: check.before_forward(inputs) if check.watches_forward else None)
+    def before_inference(self, module: nn.Module, inputs: Any) -> None:
+        """The model, or a part of it, is being called without gradients."""
+        if self._hearing:
+            *_, plain = wrapper_chain(module)
+            for check in self._hearing:
+                self._guarded(check, lambda check: check.before_inference(plain, inputs))
+            self._plan()
 
-    def _after_forward(self) -> None:
-        self._each(lambda check: check.after_forward(), always=True)
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
+        self._each(lambda c: c.before_forward(module, inputs) if c.watches_forward else None)
+
+    def _after_forward(self, call: FinishedCall) -> None:
+        self._each(lambda c: c.after_forward(call) if c.watches_forward else None, always=True)
 
     # One update.
 
@@ -196,6 +205,8 @@ class CheckRunner(loop_hooks.LoopListener):
         self._armed = [check for check in asleep if check.armed]
         self._trigger_every = min((check.trigger_every for check in self._armed), default=NEVER)
         self._next_wake = min((check.wake_at for check in asleep), default=NEVER)
+        has_trained = self.loop.step >= self.loop.first_step
+        self._hearing = [check for check in self._checks if check.hears_inference and has_trained]
         self.due = 0  # so the next update tests the triggers: modes change around a validation
 
     def _listen(self, wanted: bool) -> None:

@@ -13,11 +13,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_TENSORS = 8
+_MAX_ROWS, _MAX_COLUMNS = 64, 4096
 
 
 def spread(items: Sequence[T], count: int = MAX_TENSORS) -> list[T]:
     """At most `count` items, evenly spaced."""
     return list(items[:: -(-len(items) // count) or 1])
+
+
+def table_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A float32 copy of a batch's first rows, each thinned to a few thousand values."""
+    rows = private.local(tensor).detach()[:_MAX_ROWS]
+    rows = rows.reshape(len(rows), -1)
+    # An odd stride does not keep to one channel of an interleaved image.
+    return rows[:, :: rows.shape[1] // _MAX_COLUMNS | 1].to(torch.float32, copy=True)
 
 
 def is_dense(tensor: torch.Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""Runs the benchmark: `python -m benchmarks.mistakes [--finetunes] [CASE ...]`."""
+"""Runs the benchmark: `python -m benchmarks.mistakes [--finetunes] [SET | CASE ...]`."""
 
 import argparse
 import tempfile
@@ -6,16 +6,26 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.mistakes.finetunes import FINETUNES
-from benchmarks.mistakes.runner import CASES, PROMPT, named_mistakes, run_on_two_ranks, run_quietly
+from benchmarks.mistakes.runner import (
+    CASES,
+    PROMPT,
+    SETS,
+    named_mistakes,
+    run_on_two_ranks,
+    run_quietly,
+)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, all")
-    parser.add_argument("--finetunes", action="store_true", help="run only the two real models")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"or one of the sets {[*SETS]}; by default, all"
+    )
+    parser.add_argument("--finetunes", action="store_true", help="run only the real models")
     parser.add_argument("--messages", action="store_true", help="print each case's alert")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    names = [name for given in arguments.cases or SETS for name in SETS.get(given, [given])]
+    if unknown := set(names) - set(CASES):
         parser.error(f"no case is called {', '.join(unknown)}; there are {', '.join(CASES)}")
     with tempfile.TemporaryDirectory() as folder:
         if arguments.finetunes:
@@ -24,7 +34,7 @@ def main():
                 alarms = [decision.message for decision in named_mistakes(pilot.decisions)]
                 print(f"{finetune.__name__}: {pilot.steps} updates, alarms: {alarms or 'none'}")
             return
-        runs = [(name, style) for name in arguments.cases or CASES for style in CASES[name].styles]
+        runs = [(name, style) for name in names for style in CASES[name].styles]
         results = []
         for result in run_all(runs, folder):
             results.append(result)
@@ -33,13 +43,15 @@ def main():
 
 
 def run_all(runs, folder):
-    yield from (run_quietly(*run, folder) for run in runs if CASES[run[0]].ranks == 1)
+    for name, style in runs:
+        for model in range(len(CASES[name].models) or 1) if CASES[name].ranks == 1 else ():
+            yield run_quietly(name, style, folder, model)
     if shared := [run for run in runs if CASES[run[0]].ranks > 1]:
         yield from run_on_two_ranks(shared, folder)[0]
 
 
 def print_result(result, messages):
-    title = f"{result.case} ({result.style})"
+    title = f"{result.case} ({result.style}, model {result.model + 1})"
     if result.expected and result.delay is None:
         print(f"missed       {title}", flush=True)
     for decision in result.wrong:

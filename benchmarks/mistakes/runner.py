@@ -15,17 +15,35 @@ import autopilot
 from autopilot import journal
 from autopilot.engine.registry import DETECTORS
 from autopilot.records import Note
-from benchmarks.mistakes import data_cases, lookalikes, mistakes, own_loops
+from benchmarks.mistakes import (
+    data_cases,
+    held_out,
+    lookalikes,
+    mistakes,
+    model_and_data,
+    model_lookalikes,
+    own_loops,
+)
 from benchmarks.mistakes.loops import LOOPS
 from benchmarks.mistakes.script import Script
 
-CASES = {
-    name: case
-    for module in (mistakes, data_cases, lookalikes, own_loops)
-    for name, case in vars(module).items()
-    if isinstance(case, type) and issubclass(case, Script)
-    if case not in (Script, lookalikes.WithModel)
+
+def cases_in(*modules):
+    return {
+        name: case
+        for module in modules
+        for name, case in vars(module).items()
+        if isinstance(case, type) and issubclass(case, Script)
+        if case not in (Script, lookalikes.WithModel, *model_lookalikes.BASES)
+    }
+
+
+SETS = {
+    "loop": cases_in(mistakes, data_cases, lookalikes, own_loops),
+    "model": cases_in(model_and_data, model_lookalikes),
+    "held-out": cases_in(held_out),
 }
+CASES = SETS["loop"] | SETS["model"] | SETS["held-out"]
 NAMES = {name for name, detector in DETECTORS.items() if detector.names_a_mistake}
 PROMPT = 20  # updates after the mistake first shows
 
@@ -34,6 +52,7 @@ PROMPT = 20  # updates after the mistake first shows
 class Result:
     case: str
     style: str
+    model: int
     expected: str | None
     named: list  # the decisions that name a mistake
     decisions: list  # all of them
@@ -49,14 +68,16 @@ def named_mistakes(decisions):
     return [decision for decision in decisions if decision.detector in NAMES]
 
 
-def run(name, style, folder):
-    script = CASES[name]()
+def run(name, style, folder, model=0):
+    script = CASES[name](model)
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(autopilot.TrainingStopped):
-        LOOPS[style](script, Path(folder, f"{name}-{style}"))
+        LOOPS[style](script, Path(folder, f"{name}-{style}-{model}"))
     decisions = script.pilot.decisions
     notes = [r.message for r in journal.read(script.pilot.run_dir) if isinstance(r, Note)]
     failed = [note for note in notes if note.startswith("a check for")]
-    result = Result(name, style, script.detector, named_mistakes(decisions), decisions, failed)
+    result = Result(
+        name, style, model, script.detector, named_mistakes(decisions), decisions, failed
+    )
     first = script.shows_after
     if first == "epoch":
         first = len(script.loader) // (2 if style == "accumulating" else 1)
@@ -66,11 +87,11 @@ def run(name, style, folder):
     return result
 
 
-def run_quietly(name, style, folder):
+def run_quietly(name, style, folder, model=0):
     gc.collect()  # the last case's loader and optimizer are not this script's
     gc.freeze()  # so that the next collection need not walk the libraries again
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
-        return run(name, style, folder)
+        return run(name, style, folder, model)
 
 
 def run_on_two_ranks(runs, folder):

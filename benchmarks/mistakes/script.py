@@ -34,6 +34,7 @@ class Script:
     detector: ClassVar[str | None] = None  # the one that should speak; None for a sound script
     styles: ClassVar[tuple[str, ...]] = ALL_LOOPS
     shows_after: ClassVar[int | str] = 0  # the updates before the mistake first shows, or "epoch"
+    models: ClassVar[tuple] = ()  # where it has several styles of model, each is `Model` in turn
     ranks: ClassVar[int] = 1
     epochs = 3
     scaled = False  # it uses a GradScaler in every style, and not only when accumulating
@@ -41,8 +42,10 @@ class Script:
     total_steps = None
     pilot = None
 
-    def __init__(self):
+    def __init__(self, model=0):
         torch.manual_seed(0)
+        if self.models:
+            self.Model = self.models[model]
         self.model = self.make_model()
         self.optimizer = self.make_optimizer()
         self.scheduler = self.make_scheduler()

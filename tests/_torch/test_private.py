@@ -175,6 +175,23 @@ def test_a_products_saved_factor_and_shape():
     assert private.output_shape(product.grad_fn) == (2, 3)
 
 
+def test_a_losss_saved_target_and_numbers():
+    scores, target = torch.randn(2, 3, requires_grad=True), torch.tensor([0, 1])
+    node = nn.functional.nll_loss(scores, target).grad_fn
+    assert torch.equal(private.saved_target(node), target)
+    assert private.saved_number(node, "ignore_index") == -100
+    assert private.saved_number(node, "dim") is None
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        assert private.saved_target(nn.functional.nll_loss(scores, target).grad_fn) is None
+
+
+def test_a_modules_forward_hooks():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(print)
+    layer.register_forward_pre_hook(repr)
+    assert private.forward_hooks(layer) == [repr, print]
+
+
 def test_layer_families():
     assert all(issubclass(k, private.BatchNorm) for k in (nn.BatchNorm2d, nn.SyncBatchNorm))
     assert all(issubclass(k, private.Dropout) for k in (nn.Dropout, nn.AlphaDropout))

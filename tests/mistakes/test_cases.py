@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 
 from benchmarks.mistakes import runner
-from benchmarks.mistakes.runner import CASES
+from benchmarks.mistakes.runner import CASES, SETS
 
 WITH_WORKERS = ("Workers", "Stream", "Generator")
 
@@ -16,7 +16,7 @@ def slice_of(faulty, ranks=1):
     return [
         (name, "accumulating" if "accumulating" in case.styles and "Stream" not in name else style)
         for name, case in CASES.items()
-        if (bool(case.detector), case.ranks) == (faulty, ranks)
+        if (bool(case.detector), case.ranks) == (faulty, ranks) and name not in SETS["held-out"]
         for style in case.styles[:1]
     ]
 

@@ -16,6 +16,7 @@ from torch._dynamo.testing import CompileCounter
 import autopilot
 from autopilot.loop import meter
 from autopilot.mistakes.base import MistakeDetector
+from autopilot.mistakes.families.input_leak import InputLeak
 from autopilot.mistakes.families.stale_gradients import StaleGradientsCheck
 from autopilot.mistakes.runner import CheckRunner
 from autopilot.views import wording
@@ -96,6 +97,7 @@ def with_idle_layer():
 def test_the_bits_are_kept_with_no_read_added_and_no_hook_left(monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(meter, "_is_cpu", lambda _: False)  # so they are read as a device's
+    monkeypatch.setattr(InputLeak, "checks", ())  # its one probe does read
 
     def train(watched):
         reads.clear()

@@ -1,6 +1,6 @@
 """`preflight`, a checklist that runs on one batch before a long run."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
+from autopilot.diagnostics.preflight.model_and_data import check_calls, check_collapse
 from autopilot.diagnostics.preflight.optimizer import (
     check_clipping,
+    check_loaded,
     check_parameters,
     check_weight_decay,
     preview_schedule,
@@ -36,6 +38,8 @@ from autopilot.state.objects import direction_of
 
 __all__ = ["PreflightReport", "preflight"]
 
+# Listed first, and only where they are found.
+_MISTAKES = ("weights_not_loaded", "input_leak", "data_misuse", "collapse")
 _ORDER = (
     *("data", "forward", "loss", "parameters", "gradients"),
     *("rate", "weight decay", "clipping", "schedule", "overfit"),
@@ -64,7 +68,7 @@ def preflight(
     with ExitStack() as undo:
         preserve_rng(model, undo)
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
-    checks = [schedule, *check_mode(model)]
+    checks = [schedule, *check_mode(model), *check_loaded(capture, scheduler)]
     trial = None
     why_skipped = "Needs a finite loss and gradients."
     try:
@@ -75,9 +79,13 @@ def preflight(
                 model.train()
             checks += check_pass(capture, loss_fn)
             if is_finite(capture):
+                with suppress(Exception):  # a probe that cannot run finds nothing
+                    checks += check_calls(capture, loss_fn)
                 trial = OneBatchTrainer(capture, loss_fn, direction_of(optimizer).sign)
                 checks += _check_learning(trial)
-            checks.append(check_rate(trial, capture, peaks, fixed_clip))
+            checks.append(rate := check_rate(trial, capture, peaks, fixed_clip))
+            if trial and rate.status == "ok":
+                checks += check_collapse(trial, loss_fn)
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
         checks.append(check_rate(None, capture, peaks, fixed_clip))
@@ -87,7 +95,7 @@ def preflight(
     checks.append(check_clipping(capture, clip_norm))
     done = {check.name for check in checks}
     checks += [Check(name, "skipped", why_skipped) for name in _ORDER if name not in done]
-    return PreflightReport(sorted(checks, key=lambda check: _ORDER.index(check.name)))
+    return PreflightReport(sorted(checks, key=lambda check: (_MISTAKES + _ORDER).index(check.name)))
 
 
 def _check_learning(trial: OneBatchTrainer) -> list[Check]:

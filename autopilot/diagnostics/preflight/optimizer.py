@@ -1,4 +1,4 @@
-"""Preflight's checks of the optimizer's parameters, weight decay, clipping and schedule."""
+"""Preflight's checks of the optimizer's parameters, state, weight decay, clipping and schedule."""
 
 import math
 import warnings
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from autopilot._torch import state_loads
 from autopilot._torch.wrappers import parameters_of
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.layers import join_names, layer_of
 from autopilot.diagnostics.preflight.report import Check, describe, failures
 from autopilot.diagnostics.sandbox import clone_without_hooks, memo_sharing_parameters
 from autopilot.mistakes.families.untrained_parameters import ParameterCensus
+from autopilot.mistakes.families.weights_not_loaded import measure_loads, measure_resume, steps_of
 from autopilot.views.wording import plural
 
 MAX_PREVIEW = 200_000
@@ -52,6 +54,15 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
         share = "" if census.left_out else "all "
         message = f"The optimizer holds {share}{plural(count, 'trainable weight')}"
         yield Check("parameters", "ok", message + (f"; {frozen:,} are frozen." if frozen else "."))
+
+
+def check_loaded(capture: StepCapture, scheduler: Any) -> Iterator[Check]:
+    """Call it before any trial, after which the weights look trained."""
+    optimizer = capture.optimizer
+    found: list[Any] = [measure_loads(capture.model, heard=state_loads.has_heard_all())]
+    if isinstance(optimizer, torch.optim.Adam) and not optimizer.state:
+        found.append(measure_resume(optimizer, scheduler, steps_of(scheduler)))
+    yield from failures("weights_not_loaded", found)
 
 
 def check_weight_decay(capture: StepCapture, peaks: list[float]) -> list[Check]:

@@ -54,7 +54,7 @@ class PreflightReport:
         tally = ", ".join(plural(count, noun) for noun, count in counts.items() if count)
         lines = [f"Preflight {'passed' if self.ok else 'failed'}{tally and ': '}{tally}", ""]
         for check in self.checks:
-            head = f"{_MARKS[check.status]:<5} {check.name:<13}"
+            head = f"{_MARKS[check.status]:<5} {check.name:<12} "
             lines += _wrap(check.message, head)
             lines += _wrap(check.fix and f"Fix: {check.fix}", " " * len(head))
         return "\n".join(lines)

@@ -65,12 +65,12 @@ class OneBatchTrainer:
         return losses
 
     def try_optimizer(
-        self, optimizer: Optimizer, clip_norm: float | None
+        self, optimizer: Optimizer, clip_norm: float | None, steps: int = RATE_STEPS
     ) -> tuple[list[float], Measurement | None]:
         """The losses under `optimizer`, and how its half-precision weights moved."""
         movement, losses = WeightMovement(self.trainable, optimizer), []
         with sandbox(self.capture.model, self.trainable.values()):
-            for loss in islice(self._train(optimizer, clip_norm, dense=False), RATE_STEPS):
+            for loss in islice(self._train(optimizer, clip_norm, dense=False), steps):
                 losses.append(loss)
                 movement.after_update()
                 movement.before_update(lambda weight: weight.grad)

@@ -107,6 +107,9 @@ class PostImportHooks:
 
 
 def _hook_torch(torch: ModuleType) -> None:
+    from autopilot._torch import state_loads
+
+    state_loads.listen_from_start(lambda: import_module("autopilot.mistakes.lookup").user_line())
     patching.BUILD_OPTIMIZER(_announcing).apply()
     patching.UNPICKLE_OPTIMIZER(_announcing).apply()
     _COUNT_BACKWARD.apply()

@@ -92,6 +92,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
     ) -> None:
         self._parameters, self._allowed, self._decide = parameters, allowed, decide
         self.may_split = True  # by rows
+        self.on_inference: Callable[[nn.Module, Any], None] | None = None  # hears no_grad calls
         self.unreported: list[dict[str, Any]] = []
         self._dropped: dict[str, Any] | None = None  # the facts of a failed backward pass
         self.refusal: str | None = None  # why the latest lack of memory has no remedy
@@ -226,6 +227,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
         claimed, training = self._modules[module], module.training
         assert claimed is not None
         with_gradients, self._latest = torch.is_grad_enabled(), None
+        if not with_gradients and self.on_inference:
+            self.on_inference(module, (args, kwargs))
         self._call_count += with_gradients and training
         place = min(self._call_count, _MOST_CALLS) if with_gradients else None
         try:

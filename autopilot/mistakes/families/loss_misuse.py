@@ -19,6 +19,7 @@ from autopilot.mistakes.base import (
 )
 from autopilot.mistakes.lazy import (
     graph,
+    loss_terms,
     private,
     torch,
     wrappers,
@@ -31,15 +32,9 @@ if TYPE_CHECKING:
 _READ_GRAPHS = 4
 _KEPT_UPDATES = 16  # in a row; fewer may be a logging interval
 
-# The loss ends where a layer begins. What lies deeper, such as attention or a gate, is the model's.
-_LAYERS = ("Addmm", "Mm", "Bmm", "Baddbmm", "Convolution", "Embedding", "Native", "Cudnn", "Mkldnn")
-_REARRANGING = (
-    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "T", "Transpose"),
-    *("Permute", "ToCopy", "Clone", "Alias", "Slice", "Select", "Index"),
-)
 _TAKES_LOGITS = {"LogSoftmax": "cross_entropy", "BinaryCrossEntropyWithLogits": "bce_with_logits"}
 _SQUASHING = ("Softmax", "Sigmoid")  # the names of both the operations and their modules
-_PAIRED_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+_AROUND_SOFTMAX = ("Log", "Add", "Clamp", "ClampMin")  # as in log(p + epsilon)
 
 
 @dataclass
@@ -73,6 +68,23 @@ class NotLogProbabilities(Measurement):
         return Mistake(
             f"nll_loss is given {given}, not log-probabilities",
             "Use cross_entropy on the raw scores, or apply log_softmax to them first.",
+        )
+
+
+@dataclass
+class WrongDimension(Measurement):
+    """`nll_loss` gets values that are normalised over another dimension than its classes."""
+
+    kind = "wrong_dimension"
+    shape: list[int]
+    dim: int
+    classes: int
+
+    def judge(self) -> Mistake:
+        return Mistake(
+            f"nll_loss is given values of shape {tuple(self.shape)} that are normalised over "
+            f"dimension {self.dim}, not over the {self.classes} classes",
+            f"Apply log_softmax with dim={self.shape.index(self.classes)}.",
         )
 
 
@@ -111,42 +123,62 @@ class GraphKept(Measurement):
 
 def measure_loss_graph(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[Measurement]:
     """Yields each pattern in the loss that is known to be a mistake."""
-    for node in graph.graph_nodes(
-        loss, enter=lambda node: not graph.operation(node).startswith(_LAYERS)
-    ):
+    for node in loss_terms.loss_nodes(loss):
         name = graph.operation(node)
-        if name in _TAKES_LOGITS and (squashing := graph.operation(_source(node))) in _SQUASHING:
+        if (
+            name in _TAKES_LOGITS
+            and (squashing := graph.operation(loss_terms.source_of(node))) in _SQUASHING
+        ):
             last, module = wrappers.named_modules(model).popitem()
             names = [last] if isinstance(module, getattr(torch.nn, squashing)) else []
             yield ActivatedTwice(squashing.lower(), _TAKES_LOGITS[name], names)
+        elif name.startswith("NllLoss") and (wrong := _wrong_dimension(node)):
+            yield wrong
         elif broadcast := _broadcast(node):
             yield broadcast
     for node in list(graph.rescalings(loss))[-1:]:
         given = (
-            graph.operation(_source(node)) if graph.operation(node).startswith("NllLoss") else ""
+            graph.operation(loss_terms.source_of(node))
+            if graph.operation(node).startswith("NllLoss")
+            else ""
         )
         if given in ("Softmax", "Addmm"):
             yield NotLogProbabilities(probabilities=given == "Softmax")
 
 
-def _source(node: Node) -> Node | None:
-    """The operation whose values, perhaps rearranged, are the first input of `node`."""
-    source = node.next_functions[0][0]
-    while source is not None and graph.operation(source) in _REARRANGING:
-        source = source.next_functions[0][0]
-    return source
+def _wrong_dimension(node: Node) -> WrongDimension | None:
+    """Where the batch is as large as the classes are many, as in CLIP, either may be meant."""
+    softmax = loss_terms.source_of(node)
+    while softmax is not None and graph.operation(softmax) in _AROUND_SOFTMAX:
+        if len(graph.operands(softmax)) > 1:  # a mixture
+            return None
+        softmax = loss_terms.source_of(softmax)
+    if softmax is None or graph.operation(softmax) not in ("Softmax", "LogSoftmax"):
+        return None
+    shape, classes = private.output_shape(softmax), loss_terms.classes_of(node)
+    dim = (private.saved_number(softmax, "dim") or 0) % len(shape)
+    if classes in shape and shape[dim] != classes:
+        return WrongDimension(list(shape), dim, classes)
+    return None
 
 
 def _broadcast(node: Node) -> Broadcast | None:
     if graph.operation(node) in ("Mean", "Sum") and not private.output_shape(node):
-        error = _source(node)
-        if error is None or graph.operation(error) not in ("Pow", "Abs", *_PAIRED_LOSSES):
+        error = loss_terms.source_of(node)
+        if error is None or graph.operation(error) not in ("Pow", "Abs", *loss_terms.REGRESSIONS):
             return None
-        node = error if graph.operation(error) in _PAIRED_LOSSES else _source(error) or error
-    elif graph.operation(node) not in _PAIRED_LOSSES or private.output_shape(node):
+        node = (
+            error
+            if graph.operation(error) in loss_terms.REGRESSIONS
+            else loss_terms.source_of(error) or error
+        )
+    elif graph.operation(node) not in loss_terms.REGRESSIONS or private.output_shape(node):
         return None
     # In a pairwise loss both sides have a gradient, or a dimension was added on purpose.
-    if graph.operation(node) not in ("Sub", *_PAIRED_LOSSES) or len(graph.operands(node)) != 1:
+    if (
+        graph.operation(node) not in ("Sub", *loss_terms.REGRESSIONS)
+        or len(graph.operands(node)) != 1
+    ):
         return None
     output = graph.operands(node)[0]
     if graph.operation(output) == "Expand":
@@ -163,7 +195,7 @@ def _broadcast(node: Node) -> Broadcast | None:
 
 
 def _follows_layer(node: Node | None) -> bool:
-    while node is not None and not graph.operation(node).startswith(_LAYERS):
+    while node is not None and not graph.operation(node).startswith(loss_terms.LAYERS):
         node = next(iter(graph.operands(node)), None)
     return node is not None
 
@@ -218,12 +250,13 @@ class LossMisuse(MistakeDetector):
     """The loss's autograd graph has a pattern that is known to be wrong.
 
     A softmax or sigmoid feeds a loss that takes logits (`activated_twice`), `nll_loss` gets no
-    log-probabilities (`not_log_probabilities`), N outputs are compared with all N targets
-    (`broadcast`), or the loop keeps every loss's graph (`graph_kept`).
+    log-probabilities (`not_log_probabilities`) or those of another dimension (`wrong_dimension`),
+    N outputs are compared with all N targets (`broadcast`), or the loop keeps every loss's graph
+    (`graph_kept`).
 
     It cannot see the operations inside a compiled graph.
     """
 
     name = "loss_misuse"
     checks = (LossGraphCheck,)
-    kinds = (ActivatedTwice, NotLogProbabilities, Broadcast, GraphKept)
+    kinds = (ActivatedTwice, NotLogProbabilities, WrongDimension, Broadcast, GraphKept)

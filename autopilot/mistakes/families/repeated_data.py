@@ -26,6 +26,7 @@ from autopilot.mistakes.base import (
 from autopilot.mistakes.lazy import (
     data,
     data_position,
+    loaders,
     loop_hooks,
     np,
     tensors,
@@ -172,7 +173,7 @@ class RepeatedDataCheck(LoopCheck):
         self._first_pass = True
         self._backward_calls = loop_hooks.backward_calls
 
-    def before_forward(self, inputs: Any) -> None:
+    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         if not (self._first_pass and torch.is_grad_enabled()):
             return
         given = tensors.tensors_in(inputs)
@@ -254,21 +255,16 @@ class RepeatedDataCheck(LoopCheck):
         if not isinstance(self.loop.loader, data.DataLoader):
             search = search or self.loop.world_size > 1 or bool(multiprocessing.active_children())
             found = live_instances(data.DataLoader) if search and self._seen else []
-        return [x for x in found if "batch_sampler" in vars(x) and _batch_size(x) == self._rows]
-
-
-def _batch_size(loader: data.DataLoader[Any]) -> int | None:
-    return getattr(loader.batch_sampler, "batch_size", None)
+        return [loader for loader in found if loaders.batch_size(loader) == self._rows]
 
 
 def _shuffles(loader: data.DataLoader[Any]) -> bool:
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    return isinstance(sampler, data.RandomSampler) or _is_distributed(loader)
+    return isinstance(loaders.sampler(loader), data.RandomSampler) or _is_distributed(loader)
 
 
 def _is_distributed(loader: data.DataLoader[Any]) -> bool:
     """Whether the loader shuffles with a DistributedSampler, which needs `set_epoch`."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    sampler = loaders.sampler(loader)
     return isinstance(sampler, data.DistributedSampler) and sampler.shuffle
 
 

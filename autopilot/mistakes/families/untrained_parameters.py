@@ -30,6 +30,8 @@ from autopilot.state.live_objects import live_instances
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+    from autopilot.mistakes.model_calls import FinishedCall
+
 _UPDATES = 10
 _MAX_TRIGGERED_SAMPLES = 8
 _TRACED_UPDATES = (3, 4)  # the second is for a model that is called only through its parts
@@ -164,6 +166,7 @@ class UntrainedParametersCheck(LoopCheck):
     def setup(self) -> None:
         self._once_frozen: set[str] = set()
         self._tracing = ExitStack()
+        self._is_tracing = self._follows_loop = False
         self._samples = 0
 
     def triggered(self) -> bool:
@@ -176,15 +179,22 @@ class UntrainedParametersCheck(LoopCheck):
         self._weighed: list[torch.Tensor] = []
         self._cuts: list[detached.Cut] = []
 
-    def before_forward(self, inputs: Any) -> None:
-        if torch.is_grad_enabled() and not self._cuts:
+    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
+        if torch.is_grad_enabled() and not (self._cuts or self._is_tracing):
             finder = detached.DetachFinder(self._gradientless)
-            self._cuts = self._tracing.enter_context(finder).cuts
+            self._cuts, self._is_tracing = self._tracing.enter_context(finder).cuts, True
 
-    def after_forward(self) -> None:
+    def after_forward(self, call: FinishedCall) -> None:
+        """Where a whole part gets no gradient, its output is followed into the loop's own code."""
+        trained = [id(p) for p in call.module.parameters() if p.requires_grad]
+        is_cut_off = trained and set(trained) <= set(map(id, self._gradientless.values()))
+        self._follows_loop |= bool(is_cut_off and call.outputs and self._is_tracing)
+        if not self._follows_loop:
+            self.close()
+
+    def close(self) -> None:
         self._tracing.close()
-
-    close = after_forward
+        self._is_tracing = self._follows_loop = False
 
     def before_update(self) -> dict[str, torch.Tensor]:
         self.close()
@@ -272,7 +282,7 @@ class UntrainedParameters(MistakeDetector):
     """Parameters that take part in the loss did not change in ten updates.
 
     They are in no optimizer (`left_out`), in a plain list or dict (`unregistered`), or behind a
-    `detach` inside the model (`detached`).
+    `detach` (`detached`).
 
     An optimizer that holds under half of the trainable weights is taken to be a choice, as in a
     linear probe. A smaller part that is frozen only by being left out is reported.

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 from statistics import mode
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     MAX_NAMES,
     NEVER,
+    SOON,
     LoopCheck,
     Measurement,
     Mistake,
@@ -22,15 +22,21 @@ from autopilot.mistakes.lazy import (
     loop_hooks,
     objects,
     private,
+    probes,
     tensors,
     torch,
     wrappers,
 )
 from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.sampling import table_of
+
+if TYPE_CHECKING:
+    from autopilot.mistakes.model_calls import FinishedCall
 
 _CONFIRMING_UPDATES = 3
 _BASELINE_UPDATES = 5
-_MAX_VALIDATION_SAMPLES = 4
+_MAX_FINGERPRINTS = 64  # passes
+_MAX_REPEATED = 0.4  # of the rows; two passes over the same ones make it a half
 _MIN_BURST = 4  # times the usual passes, where no validation was reported with them
 _USE_EVAL = "Call model.eval() before validating, and model.train() afterwards."
 
@@ -247,66 +253,103 @@ class BatchNormPassesCheck(LoopCheck):
 
 
 class ValidationModeCheck(LoopCheck):
-    """Counts the model's passes in each mode, for one update at which a validation is expected.
+    """Counts the first passes without gradients that have dropout or BatchNorm in training mode.
 
-    Dropout leaves no trace, so this takes hooks. The time between two reported validations says
-    when the next will come, and the update after it shows what is usual.
+    Dropout leaves no trace, so the calls must be heard. The updates after them show what is usual.
     """
 
     def setup(self) -> None:
-        self._samples = 0
-        self._previous = self.loop.first_step  # the update that followed the last validation
-        self.wake_at = NEVER
+        self._affected: list[str] = []
+        self._inputs: list[torch.Tensor] = []  # a fingerprint of each pass's
+        self._passes = self._rows = 0
+        self._where: str | None = None
+        self.wake_at, self.hears_inference = NEVER, bool(_mode_dependent(self.objects.model))
 
-    def validated(self) -> None:
-        """Plans a sample for when as many updates have passed again."""
-        step = self.loop.validated_at
-        if step > self._previous + 1 and self._samples < _MAX_VALIDATION_SAMPLES:
-            self.wake_at = self.wake_at and 2 * step - self._previous  # 0 during a sample
-        self._previous = step
+    def before_inference(self, module: torch.nn.Module, inputs: Any) -> None:
+        if not self.wake_at:  # they come in every update, as a teacher's do
+            return self._end()
+        if not (affected := self._in_training_mode(module)):  # the loop knows of `eval`
+            return self._end()
+        self._affected, self.wake_at = affected, SOON
+        self._where = self._where or user_line()
+        self._passes += 1
+        if data := _first_batch(inputs):
+            self._rows += len(data[0])
+            if len(self._inputs) < _MAX_FINGERPRINTS:
+                table = table_of(data[0])
+                places = torch.arange(1, table.shape[1] + 1, device=table.device)
+                self._inputs.append((table * places.sin()).sum(1))
+        return None
+
+    def _in_training_mode(self, module: torch.nn.Module) -> list[str]:
+        """`update_bn` takes the momentum away while it measures the statistics anew."""
+        inside = set(module.modules())
+        return [
+            name
+            for name, layer in _mode_dependent(self.objects.model).items()
+            if layer in inside and layer.training and module.training
+            if getattr(layer, "momentum", 0) is not None
+        ]
 
     def start(self) -> None:
-        self._samples += 1
-        self._began = self.loop.step + 1
-        self._dropouts = {
-            n: m for n, m in _mode_dependent(self.objects.model).items() if m.training
-        }
-        self.watches_forward = bool(self._dropouts)
-        self._counts: list[int] = []  # the passes in training mode without gradients, by update
-        self._passes, self._sound = 0, False
-        self._where: str | None = None
-        self._input: weakref.ref[torch.Tensor] | None = None
+        self.watches_forward = self.hears_inference
+        self._keeper = probes.CallKeeper(self.objects.model)
+        self._trained_rows = 0
+        self._age = self.loop.step - self.loop.first_step
+        self._reported = self.loop.validated_at == self.loop.step
 
-    def before_forward(self, inputs: Any) -> None:
-        if not (self.objects.model.training and next(iter(self._dropouts.values())).training):
-            self._sound = True
-        elif not torch.is_grad_enabled():
-            first = next(iter(tensors.tensors_in(inputs)), None)
-            # Monte Carlo dropout passes one input through the model several times.
-            self._sound |= first is not None and self._input is not None and self._input() is first
-            self._input = None if first is None else weakref.ref(first)
-            self._passes += 1
-            self._where = self._where or user_line()
+    def after_forward(self, call: FinishedCall) -> None:
+        if torch.is_grad_enabled() and not self.updates:
+            self._keeper.add_call(call)
+            self._trained_rows += sum(map(len, _first_batch(call.inputs)))
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self._keeper.add_loss(loss)
+
+    def before_update(self) -> dict[str, torch.Tensor]:
+        if self.updates < _CONFIRMING_UPDATES or not self._inputs:
+            return {}
+        sums = torch.cat(self._inputs).sort().values
+        return {"repeated": (sums[1:] == sums[:-1]).float().mean()}
 
     def after_read(self, values: Values) -> None:
-        self._counts.append(self._passes)
-        self._passes = 0
-        on_time = self.loop.validated_at == self._began
-        if on_time and self.updates == 1 and self._counts[0] and not self._sound:
+        if self.hears_inference and self.updates < _CONFIRMING_UPDATES:
             return
-        if self.updates == 2 and not self._sound:
+        if self.hears_inference and values and self._was_validation(values["repeated"][0]):
             measurement = ValidatedInTrain(
                 seen_by="hooks",
-                names=list(self._dropouts)[:MAX_NAMES],
-                count=len(self._dropouts),
-                passes=self._counts[0],
-                usual=self._counts[1],
+                names=self._affected[:MAX_NAMES],
+                count=len(self._affected),
+                passes=self._passes,
+                usual=0,
+                after_validation=self._reported,
                 where=self._where,
             )
             self.report(measurement)
-        if on_time:  # the validation code is the same each time
-            self._samples = _MAX_VALIDATION_SAMPLES
+        self._end()
+
+    def _was_validation(self, repeated: float) -> bool:
+        """One that nobody reports must be of a supervised model, and on more than a batch."""
+        if repeated > _MAX_REPEATED:  # Monte Carlo dropout passes each input several times
+            return False
+        supervised = any(
+            term.classes or len(kept.shapes) == 1
+            for kept in self._keeper.kept
+            for term in kept.terms
+        )
+        is_apart = self._age >= _CONFIRMING_UPDATES and self._rows > self._trained_rows
+        return self._reported or (supervised and is_apart)
+
+    def _end(self) -> None:
+        self.hears_inference, self._inputs = False, []
+        self._keeper = probes.CallKeeper(self.objects.model)
         self.sleep(NEVER)
+
+
+def _first_batch(inputs: Any) -> list[torch.Tensor]:
+    """The first tensor that has rows, if there is one."""
+    plain = [t for t in tensors.tensors_in(inputs) if type(t) is torch.Tensor and not t.is_nested]
+    return [t for t in plain if t.layout == torch.strided and t.ndim and t.numel()][:1]
 
 
 @register

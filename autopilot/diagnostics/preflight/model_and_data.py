@@ -1,0 +1,92 @@
+"""Preflight's probes for the mistakes in the model and the data that a live run also names."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopilot._torch.wrappers import wrapper_chain
+from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.preflight.report import Check, failures
+from autopilot.diagnostics.preflight.training import OneBatchTrainer
+from autopilot.diagnostics.sandbox import (
+    LossFn,
+    clone_without_hooks,
+    copy_batch,
+    memo_sharing_parameters,
+    sandbox,
+)
+from autopilot.mistakes.families.collapse import OutputSpread, SameOutput
+from autopilot.mistakes.families.data_misuse import class_labels, measure_order, measure_shift
+from autopilot.mistakes.families.input_leak import measure_leaks
+from autopilot.mistakes.model_calls import FinishedCall, ModelCalls
+from autopilot.mistakes.probes import CallKeeper
+
+_MANY_ROWS = 8  # of one class, which a shuffled batch rarely is
+_GRACE, _STEPS = 20, 200  # embeddings that have drawn together by the first get the second
+
+
+def check_calls(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
+    keeper = CallKeeper(capture.model)
+    with sandbox(capture.model):
+        loss = _heard(capture.model, loss_fn, keeper.add_call)(copy_batch(capture.batch))
+        keeper.add_loss(loss)
+        labelled = class_labels(loss)
+    calls = keeper.kept
+    del keeper, loss  # and with them the graph
+    for kept in calls:
+        yield from failures("input_leak", measure_leaks(kept))
+        yield from failures("data_misuse", [measure_shift(kept)])
+    if labelled:
+        yield from _check_order(*labelled)
+
+
+def _check_order(labels: Tensor, classes: int) -> Iterator[Check]:
+    if sorted_data := measure_order(labels, classes):
+        yield from failures("data_misuse", [sorted_data])
+    elif len(labels) >= _MANY_ROWS and classes > 2 and bool((labels == labels[0]).all()):
+        message = f"All {len(labels)} samples of the batch are of one class, out of {classes}."
+        fix = "Shuffle the training data, if it is sorted by class."
+        yield Check("data_misuse", "warning", message, fix)
+
+
+def check_collapse(trial: OneBatchTrainer, loss_fn: LossFn) -> Iterator[Check]:
+    """Trains embeddings on the batch, to see whether the loss is content with one for all."""
+    capture, spread = trial.capture, OutputSpread()
+    heard_loss = _heard(capture.model, loss_fn, spread.add_call)
+    latest: SameOutput | None = None
+    spreads: list[float] = []
+
+    def measured_loss(batch: Any) -> Tensor:
+        nonlocal latest
+        spread.add_loss(loss := heard_loss(batch))
+        if "embedding" not in (measured := spread.take()):
+            raise _StaysApart  # targets see to that, on one batch
+        latest = spread.judge({name: tensor.tolist() for name, tensor in measured.items()})
+        spreads.append(float(measured["outputs"][0]))
+        if len(spreads) > _GRACE and spreads[-1] > spreads[0] / 2:
+            raise _StaysApart
+        return loss
+
+    with suppress(Exception):  # a probe that cannot run finds nothing
+        copied = clone_without_hooks(capture.optimizer, memo_sharing_parameters(capture.optimizer))
+        OneBatchTrainer(capture, measured_loss, trial.sign).try_optimizer(copied, None, _STEPS)
+        yield from failures("collapse", [latest])
+
+
+class _StaysApart(Exception):
+    """Ends a trial whose outputs will not collapse."""
+
+
+def _heard(model: nn.Module, loss_fn: LossFn, hear: Callable[[FinishedCall], None]) -> LossFn:
+    """`loss_fn`, with `hear` told of each call to the model, or else to its parts."""
+    *_, plain = wrapper_chain(model)
+    calls = ModelCalls(plain, lambda *_: None, hear)
+
+    def heard_loss(batch: Any) -> Any:
+        with closing(calls):
+            calls.hook_root_and_parts()
+            return loss_fn(batch)
+
+    return heard_loss

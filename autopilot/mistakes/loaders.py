@@ -1,0 +1,41 @@
+"""What the script's DataLoaders say about its batches."""
+
+import contextlib
+import gc
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+from autopilot.state.live_objects import live_instances
+
+
+def loaders() -> list[DataLoader[Any]]:
+    """All that the script still holds. The search is slow, so it needs a suspicion."""
+    gc.collect()
+    return live_instances(DataLoader)
+
+
+def batch_size(loader: DataLoader[Any]) -> int | None:
+    return getattr(vars(loader).get("batch_sampler"), "batch_size", None)  # it may be half built
+
+
+def sampler(loader: DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "sampler", None)
+
+
+def reads_in_order(loader: DataLoader[Any]) -> bool:
+    if isinstance(loader.dataset, IterableDataset):
+        return True
+    own = sampler(loader)
+    return isinstance(own, SequentialSampler) or getattr(own, "shuffle", None) is False
+
+
+def stored_labels(loader: DataLoader[Any]) -> list[torch.Tensor]:
+    """The columns that may be a data set's labels, where they can be read without loading it."""
+    held = getattr(loader.dataset, "__dict__", {})
+    found = []
+    for column in (*held.get("tensors", ()), held.get("targets"), held.get("labels")):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            found.append(torch.as_tensor(column).squeeze())
+    return [column for column in found if column.ndim == 1]

@@ -1,0 +1,267 @@
+"""The probes of the model and the data: what they name, in each way of running, and their cost."""
+
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import autopilot
+from autopilot import journal
+from autopilot.integrations.transformers import AutopilotCallback
+from autopilot.mistakes import probes
+from autopilot.views import wording
+from benchmarks.mistakes import runner, tasks
+from benchmarks.mistakes.runner import CASES
+from tests import toy
+
+
+class Scrambling(nn.Module):
+    def forward(self, x):
+        return x.view(-1, len(x)).T
+
+
+def scrambled():
+    return nn.Sequential(Scrambling(), toy.network())
+
+
+def train(model, steps=8, loss=None, batch=toy.batch, rate=1e-2, watched=True):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    pilot = toy.wrap(model, optimizer) if watched else None
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss or toy.loss_of(model))(batch(step)).backward()
+        optimizer.step()
+    if pilot:
+        pilot.close()
+        assert toy.warnings(pilot) == []
+    return pilot
+
+
+def text(step):
+    return tasks.TEXT[step % 40 * 12 :][:12]
+
+
+def next_token_loss(model):
+    return lambda rows: tasks.token_loss(model(rows[:, :-1]), rows[:, 1:])
+
+
+def kinds(pilot):
+    return [decision.evidence["kind"] for decision in pilot.decisions]
+
+
+def test_a_leak_is_placed_and_a_later_stall_gives_no_other_advice():
+    pilot = train(scrambled(), 260, batch=lambda step: (toy.batch(step)[0], toy.batch(~step)[1]))
+    leak, *later = pilot.decisions
+    line = inspect.getsourcelines(Scrambling)[1] + 2
+    assert (leak.step, leak.evidence["how"], leak.evidence["names"]) == (4, "reshape", ["0"])
+    assert leak.evidence["where"].endswith(f"test_model_and_data.py:{line}")
+    assert later and toy.verified(pilot)
+    for decision in later:
+        assert decision.evidence["known_mistakes"] == "input_leak"
+        assert len(wording.advice(decision)) == 1
+
+
+def test_the_first_layer_that_sees_the_future_is_named():
+    layers = nn.Sequential(tasks.Attending(), tasks.Recurrent(causal=False), tasks.Attending())
+    model = tasks.LanguageModel(layers)
+    [decision] = train(model, loss=next_token_loss(model), batch=text).decisions
+    assert decision.evidence["names"] == ["layer.1.rnn"]
+
+
+def test_a_leak_that_half_precision_hides_at_first_is_found_later():
+    torch.manual_seed(0)
+    model = tasks.LanguageModel(tasks.OwnAttention())
+    model.layer.weights = lambda scores: scores.softmax(-1)
+    nn.init.zeros_(model.layer.out.weight)
+    loss = torch.autocast("cpu")(next_token_loss(model))
+    [decision] = train(model, 70, loss, text).decisions
+    assert (decision.evidence["kind"], decision.step) == ("sees_future", 65)
+
+
+COLLECTED, GENERATOR = [], torch.Generator()
+
+
+class Restless(tasks.LanguageModel):
+    """Each pass changes a counter, a buffer, a list outside it and two generators."""
+
+    def __init__(self):
+        super().__init__(tasks.Attending())
+        self.calls = 0
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, tokens):
+        self.calls += 1
+        COLLECTED.append(self.calls)
+        self.total += torch.rand(()) + torch.rand((), generator=GENERATOR)
+        return super().forward(tokens) * (1 + self.total / 100 + len(COLLECTED) / 100)
+
+
+def test_a_healthy_run_keeps_its_bits_and_costs_a_few_small_passes(monkeypatch):
+    rows, run = [], probes.Probe.run
+    monkeypatch.setattr(
+        probes.Probe, "run", lambda p, *a, **k: rows.append(p.rows) or run(p, *a, **k)
+    )
+
+    def trained(watched):
+        COLLECTED.clear()
+        GENERATOR.manual_seed(0)
+        torch.manual_seed(0)
+        model = Restless()
+        pilot = train(model, 70, next_token_loss(model), text, watched=watched)
+        assert model.calls == 70 and not (pilot and pilot.decisions)
+        return toy.weights(model) | {"next draw": torch.rand(1)}
+
+    assert toy.same(trained(False), trained(True))
+    assert len(rows) == 6 and max(rows) <= 5
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_OUTPUT_BYTES", "MAX_SECONDS"])
+def test_a_probe_over_its_limit_is_silent(limit, monkeypatch):
+    monkeypatch.setattr(probes, limit, -1)
+    assert train(scrambled()).decisions == []
+
+
+def test_a_model_whose_hook_collects_its_activations_is_not_run_again():
+    model, collected = scrambled(), []
+    model[1].register_forward_hook(lambda *seen: collected.append(seen))
+    assert train(model).decisions == [] and len(collected) == 8
+
+
+def test_a_probe_that_raises_is_silent():
+    class OnlyTrains(Scrambling):
+        def forward(self, x):
+            return super().forward(x) if self.training else 1 / 0
+
+    assert train(nn.Sequential(OnlyTrains(), toy.network())).decisions == []
+
+
+def test_a_model_that_is_written_for_one_size_of_batch_is_probed_whole():
+    model = scrambled()
+    model[0].forward = lambda x: x.view(8, 32).T
+    assert kinds(train(model)) == ["rows_mixed"]
+
+
+def test_a_compiled_model_that_returns_its_loss_is_probed_and_not_compiled_again():
+    class WithLoss(tasks.LanguageModel):
+        def forward(self, tokens, targets):
+            return tasks.token_loss(super().forward(tokens), targets)
+
+    torch._dynamo.reset()
+    counter = CompileCounter()
+    model = torch.compile(WithLoss(tasks.OwnAttention()), backend=counter, fullgraph=True)
+    pilot = train(model, loss=lambda rows: model(rows[:, :-2], rows[:, 2:]), batch=text)
+    assert kinds(pilot) == ["wrong_shift"] and counter.frame_count == 1
+
+
+def test_rows_mix_in_a_compiled_model():
+    torch._dynamo.reset()
+    counter = CompileCounter()
+    pilot = train(torch.compile(scrambled(), backend=counter, fullgraph=True))
+    assert kinds(pilot) == ["rows_mixed"] and counter.frame_count == 1
+
+
+def test_a_classifier_whose_units_have_died_has_collapsed():
+    model = nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 3))
+
+    def batch(step):
+        if step == 5:
+            nn.init.constant_(model[0].bias, -50.0)
+        return toy.batch(step)
+
+    assert "same_output" in [
+        d.evidence.get("kind") for d in train(model, 60, None, batch).decisions
+    ]
+
+
+def test_sorted_batches_without_a_loader():
+    x, y = tasks.IMAGES, tasks.LABELS
+    parts = y.argsort(stable=True).split(16)
+    pilot = train(tasks.Mlp(), 36, batch=lambda step: (x[parts[step]], y[parts[step]]))
+    assert kinds(pilot)[0] == "sorted_by_class"
+
+
+def test_load_state_dict_is_torchs_own_again_after_the_first_update():
+    original, model = nn.Module.load_state_dict, toy.network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with toy.wrap(model, optimizer) as pilot:
+        assert nn.Module.load_state_dict is not original
+        toy.train(pilot, model, optimizer, 1)
+        assert nn.Module.load_state_dict is original
+
+
+@pytest.mark.parametrize("name", ["ViewForPermute", "SortedAndNotShuffled", "KeysWithPrefix"])
+def test_under_lightning(name):
+    [decision] = runner.run(name, "lightning", ".").named
+    assert decision.detector == CASES[name].detector
+
+
+def test_labels_shifted_twice_under_the_hugging_face_trainer():
+    rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tasks.TEXT[:64]]
+    arguments = transformers.TrainingArguments("out", num_train_epochs=1)
+    callback = AutopilotCallback(toy.QUIET)
+    transformers.Trainer(tasks.gpt2(), arguments, train_dataset=rows, callbacks=[callback]).train()
+    [decision] = callback.pilot.decisions
+    assert (decision.detector, decision.evidence["offset"]) == ("data_misuse", 2)
+
+
+def test_autopilot_run_hears_a_load_whose_state_dict_is_gone():
+    Path("train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Softmax(0))\n"
+        "model.load_state_dict(torch.nn.Linear(4, 3).state_dict(), strict=False)\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "for _ in range(6):\n"
+        "    optimizer.zero_grad()\n"
+        "    model(torch.randn(8, 4)).square().mean().backward()\n"
+        "    optimizer.step()\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(autopilot.__file__).parents[1])}
+    command = [sys.executable, "-m", "autopilot", "run", "--run-dir", "run", "train.py"]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    load, leak = (r for r in journal.read("run") if isinstance(r, autopilot.Decision))
+    assert (load.detector, load.evidence["where"]) == ("weights_not_loaded", "train.py:3")
+    assert leak.detector == "input_leak"
+
+
+def preflight(name):
+    script = CASES[name]()
+    before, batch = toy.weights(script.model), next(iter(script.loader))
+    report = autopilot.preflight(
+        script.model, script.optimizer, script.loss, batch, scheduler=script.scheduler
+    )
+    assert toy.same(before, toy.weights(script.model))
+    return [check.name for check in report.failures]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ViewForPermute", "NotCausal", "LabelsNotShifted", "SortedAndNotShuffled"),
+        *("KeysWithPrefix", "OptimizerNotResumed", "PositivesOnly"),
+    ],
+)
+def test_preflight_finds_the_mistake(name):
+    assert preflight(name)[0] == CASES[name].detector
+
+
+@pytest.mark.parametrize("name", ["SoundText", "SoundEmbeddings", "RareClass", "LoadedWithNewHead"])
+def test_preflight_passes_what_resembles_one(name):
+    assert preflight(name) == []
+
+
+def test_preflight_finds_a_log_softmax_over_the_batch_in_the_loss():
+    model = toy.network()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def loss(batch):
+        return F.nll_loss(model(batch[0]).softmax(0).add(1e-9).log(), batch[1])
+
+    assert autopilot.preflight(model, optimizer, loss, toy.batch(0)).failures[0].name == "loss"
