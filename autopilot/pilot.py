@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
@@ -16,12 +18,15 @@ from torch.optim import Optimizer
 from autopilot import journal
 from autopilot._torch import patching
 from autopilot.attempts import Job
+from autopilot.backends import deepspeed_engines
+from autopilot.backends.deepspeed_checkpoints import EngineCheckpoints, take_loaded_state
 from autopilot.config.loading import ConfigSource, load_config, narrowed, restarting_on_hang
 from autopilot.config.model import Config
 from autopilot.diagnostics.sandbox import in_sandbox
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError, TrainingStopped
+from autopilot.journal.io import LOCK_FILE
 from autopilot.loop import optimizers, run_kinds
 from autopilot.loop.batches import JoinFollower, iterate_batches
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
@@ -83,7 +88,7 @@ def wrap(
         raise AutopilotError(f"total_steps must be a whole number above 0, not {total_steps!r}")
     objects = TrainingObjects.of(model, optimizer, scheduler, scaler, state)
     options = RunOptions(run_dir, resume, total_steps and int(total_steps))
-    return Pilot(objects, load_config(config, objects.lacks()), options)
+    return Pilot.of_script(objects, config, options)
 
 
 class _Results(NamedTuple):
@@ -99,6 +104,18 @@ class _Results(NamedTuple):
 
 class Pilot:
     """The user's handle on a guarded run. `autopilot.wrap` makes it."""
+
+    @classmethod
+    def of_script(cls, objects: TrainingObjects, source: ConfigSource, options: RunOptions) -> Self:
+        """For `wrap`, which a script may call before `deepspeed.initialize`."""
+        options.may_get_engine = objects.deepspeed is None and deepspeed_engines.is_imported()
+        pilot = cls(
+            objects, load_config(source, objects.lacks(), objects.backend.clip_norm), options
+        )
+        if options.may_get_engine:
+            follow = partial(pilot._follow_engine, source, options)
+            pilot._listeners.append(deepspeed_engines.EngineWait(objects.optimizer, follow))
+        return pilot
 
     def __init__(self, objects: TrainingObjects, config: Config, options: RunOptions) -> None:
         for guard in guards_of(objects.optimizer):
@@ -141,6 +158,9 @@ class Pilot:
     ) -> None:
         """Resumes, writes the start record, hooks the optimizer and starts the monitor thread."""
         in_trial = run_kinds.in_trial()
+        if objects.deepspeed is not None:
+            loaded = take_loaded_state(objects.deepspeed)
+            options.saved = options.saved or loaded
         kind = run_kinds.kind_of_run(objects, ranks, in_trial)
         config = narrowed(config, kind)
         if job := Job.current():
@@ -164,6 +184,7 @@ class Pilot:
             recorder.protection = snapshots.describe_protection()
         # No tracker's run is begun before it is known whether this one is private.
         undecided = resumer.awaits_state or (kind != "private" and run_kinds.may_become_private())
+        undecided |= options.may_get_engine and deepspeed_engines.is_launched()
         open_journal = recorder.open_when_needed if undecided else recorder.open
         open_journal(resumer.start, options.tracker_runs)
         patching.report_failures(recorder.warn)
@@ -183,6 +204,8 @@ class Pilot:
         self._listeners: list[Any] = [JoinFollower(updates)]
         if not config.dry_run:
             checkpointer.watch_sigterm(options.resume or "checkpoint" in config.model_fields_set)
+        if objects.deepspeed is not None:
+            self._listeners.append(EngineCheckpoints(objects.deepspeed, self, recorder.warn))
         self._late_errors = LateErrorWatch(objects, config, recorder)
         ranks.prepare_for_restart()
         total_steps = resumer.start.setup["total_steps"]
@@ -414,6 +437,43 @@ class Pilot:
         self._recorder.leave_to_parent()
         self._unhook()
 
+    @contextlib.contextmanager
+    def _follow_engine(
+        self, source: ConfigSource, options: RunOptions, engine: Any
+    ) -> Iterator[None]:
+        """Surrounds `deepspeed.initialize`, after which the run opens anew on its engine."""
+        updates, given = self._updates, self._updates.objects
+        if updates.highest_step is not None:
+            raise AutopilotError("close this optimizer's pilot before deepspeed.initialize")
+        updates.hooks.remove()  # DeepSpeed may step the optimizer once, to make its state
+        try:
+            yield
+            objects = TrainingObjects.of(engine, None, given.scheduler, None, given.state)
+            config = load_config(source, objects.lacks(), objects.backend.clip_norm)
+        except Exception as error:
+            self.close(error)
+            raise
+        self._reopen(objects, config, dataclasses.replace(options, may_get_engine=False))
+
+    def _reopen(self, objects: TrainingObjects, config: Config, options: RunOptions) -> None:
+        """Takes back a run that has made no update, and opens another in its folder."""
+        updates, first_dir = self._updates, self.run_dir
+        options.run_dir = first_dir
+        self._recorder.withdraw()
+        self._unhook()
+        self._monitor.stop()
+        updates.steering.close()
+        updates.changes.writes.close()
+        self._monitor.resources.release("finished", "went on under DeepSpeed")
+        updates.ranks.close()
+        if not options.resume and updates.ranks.rank == 0:
+            _forget_unstarted_run(first_dir)
+        Pilot.__init__(self, objects, config, options)
+        if self.run_dir != first_dir:  # made before this rank knew of the others
+            with contextlib.suppress(OSError):
+                (first_dir / LOCK_FILE).unlink()
+                first_dir.rmdir()
+
     def _take_over(self, later: "Pilot") -> None:
         """Guards the optimizer of a later pilot of the same model too, and closes that one."""
         mine, theirs = self._updates, later._updates
@@ -443,6 +503,7 @@ class Pilot:
         """Lets an open pilot of the same model take this optimizer over, if they share a loss."""
         model = self._updates.objects.model
         alive = [pilot for held in _open_pilots if (pilot := held()) and not pilot.closed]
+        alive = [pilot for pilot in alive if pilot is not self]  # it may have been reopened
         _open_pilots[:] = map(weakref.ref, [*alive, self])
         if not (older := [pilot for pilot in alive if pilot._updates.objects.model is model]):
             return

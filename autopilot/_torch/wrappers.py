@@ -78,13 +78,15 @@ def _once(named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def optimizer_chain(optimizer: Any) -> list[Any]:
-    """`optimizer`, then each one that it wraps, as those of Accelerate, Opacus and SAM do."""
+    """`optimizer`, then each one that it wraps, as Accelerate, fastai, Opacus and SAM do."""
     chain = [optimizer]
     while True:
         # SAM's `first_step` only perturbs the weights. The update is its base optimizer's.
         name = "base_optimizer" if hasattr(chain[-1], "first_step") else "optimizer"
-        inner = getattr(chain[-1], name, None) or getattr(chain[-1], "original_optimizer", None)
-        if not isinstance(inner, Optimizer):
+        held = (getattr(chain[-1], one, None) for one in (name, "original_optimizer", "opt"))
+        inner = next(filter(None, held), None)
+        # DeepSpeed's wrappers are no optimizers themselves.
+        if not any(isinstance(one, Optimizer) for one in (inner, getattr(inner, name, None))):
             return chain
         chain.append(inner)
 
@@ -117,7 +119,7 @@ def is_compiled(model: nn.Module) -> bool:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether a forward pass needs the other ranks for its weights."""
-    return any(map(private.is_dtensor, model.parameters())) or any(
+    return any(private.is_dtensor(p) or hasattr(p, "ds_id") for p in model.parameters()) or any(
         private.is_fsdp1(module) or private.is_fsdp2(module) for module in model.modules()
     )
 

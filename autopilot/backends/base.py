@@ -6,7 +6,7 @@ of the package asks `TrainingObjects.backend`, and names a parameter by the mode
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -115,6 +115,31 @@ class Backend(ABC):
 
     A `member` is one of the optimizers that the loop steps. None stands for all of them.
     """
+
+    has_master_weights = False
+    """Whether the optimizer steps copies of the weights, which each update writes over them."""
+
+    splits_gradient = False
+    """Whether each element of the reduced gradient is on one rank only."""
+
+    shards: Mapping[int, Tensor] = {}
+    """By a parameter's id, what stands for it in the run where it holds no values of its own."""
+
+    clip_norm: float | None = None
+    """The limit to which the stack clips by itself."""
+
+    true_loss: Callable[[Tensor], Tensor] | None = None
+    """Where the stack scales the loss: what the root of a backward pass adds to the update's."""
+
+    # Weights
+
+    @abstractmethod
+    def parameters(self) -> list[Tensor]:
+        """Those that the optimizer trains, in its order."""
+
+    @abstractmethod
+    def adopt_weights(self) -> None:
+        """Weights have been loaded without their optimizer state. Master weights must follow."""
 
     # Gradients
 

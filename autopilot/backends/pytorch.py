@@ -62,6 +62,12 @@ class TorchBackend(Backend):
     def __init__(self, objects: TorchObjects) -> None:
         self._objects = objects
 
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self._objects.optimizer)
+
+    def adopt_weights(self) -> None:
+        """The optimizer steps the model's own."""
+
     def gradients(self, layout: Layout, member: Optimizer | None = None) -> Gradients:
         return TorchGradients(self._objects, layout, member)
 

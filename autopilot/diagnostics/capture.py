@@ -46,7 +46,8 @@ class StepCapture:
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
         """The model's parameters, and any others that the optimizer updates."""
-        named = parameters_by_name(self.modules)
+        shards = self.backend.shards if self.backend else {}
+        named = {n: shards.get(id(p), p) for n, p in parameters_by_name(self.modules).items()}
         known = {id(parameter) for parameter in named.values()}
         for g, group in enumerate(self.optimizer.param_groups):
             for p, parameter in enumerate(group["params"]):
@@ -64,7 +65,7 @@ class StepCapture:
 
         Another optimizer's parameters are left out: their gradients are no part of this update.
         """
-        held = set(parameters_of(self.optimizer))
+        held = set(self.backend.parameters() if self.backend else parameters_of(self.optimizer))
         updated = {name: p for name, p in self.parameters.items() if p in held}
         found = {n: grad for n in updated if (grad := self.live_gradient(n)) is not None}
         measured = measure_all(found, self.grad_scale)

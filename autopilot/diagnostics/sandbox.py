@@ -89,6 +89,8 @@ def call_sandbox(model: nn.Module) -> Iterator[ExitStack]:
 @contextmanager
 def loss_sandbox(objects: TrainingObjects) -> Iterator[ExitStack]:
     """A `call_sandbox` for a run's own loss function, which may reach beyond the model."""
+    if objects.deepspeed is not None:
+        raise NeedsOtherRanks("DeepSpeed would take another pass for a part of training")
     with call_sandbox(objects.outer) as undo:
         undo.enter_context(objects.backend.without_gradients(objects.optimized()))
         preserve_contents([objects.state], undo)

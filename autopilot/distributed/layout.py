@@ -59,6 +59,7 @@ class RankLayout:
         trained = {n: p for n, p in objects.named_parameters().items() if p.requires_grad}
         self.splits_model = ranks.size > 1 and (self._weights_differ(trained) or objects.sharded)
         """Whether no rank has all the weights that the job trains."""
+        self.splits_gradient = objects.backend.splits_gradient
         self.has_teams = any(ranks.gather(self._team_size < ranks.size))
         self.comparisons = 0
         self.own_share = 1.0
@@ -111,7 +112,7 @@ class RankLayout:
 
     def copies_of(self, parameter: Tensor, name: str) -> int:
         """How many ranks hold each element of a parameter's reduced gradient."""
-        if not self.splits_model:
+        if not self.splits_model or self.splits_gradient:
             return 1
         teams = self._holders.get(name, 1)
         if (ddp := self._objects.ddp) and not private.is_dtensor(parameter):
@@ -122,7 +123,7 @@ class RankLayout:
         """The whole gradient's norm, from each rank's. Of several models', it is the largest."""
         if any(map(math.isnan, norms)):
             return math.nan
-        if not self.splits_model:
+        if not (self.splits_model or self.splits_gradient):
             self._gradients_differed = self._gradients_differed or min(norms) != max(norms)
             return max(norms)
         if len(self._models) == 1 or len(norms) < self._ranks.size:
@@ -141,7 +142,12 @@ class RankLayout:
         if self._ranks.size == 1:
             return True
         unsynchronized = self._gradients_differed and self._team_size < self._ranks.size
-        return not (self.splits_model or unsynchronized or zero_shard(self._objects.optimizer))
+        return not (self.splits_model or unsynchronized or self._divides_optimizer)
+
+    @property
+    def _divides_optimizer(self) -> bool:
+        engine = self._objects.deepspeed
+        return bool(zero_shard(self._objects.optimizer) or (engine and engine.zero_optimization()))
 
     def weights_differ(self) -> bool:
         """Whether the ranks' weights differ now, other than as shards of DTensors. A collective."""
@@ -152,7 +158,7 @@ class RankLayout:
         objects = self._objects
         if self._ranks.size == 1 or objects.sharded:
             return False
-        if zero_shard(objects.optimizer) is not None:
+        if self._divides_optimizer:
             return True
         state = objects.backend.state_view(objects.named_parameters())["optimizer"]
         return len(set(self._ranks.gather(_fingerprint(tensors_with_paths(state))))) > 1
@@ -171,6 +177,8 @@ class RankLayout:
         return {name for name in names if any(one.get(name) != first.get(name) for one in others)}
 
     def _weights_differ(self, parameters: Mapping[str, Tensor]) -> bool:
+        if self._objects.deepspeed is not None:
+            return bool(self._objects.backend.shards)
         ddp, one_team = self._objects.ddp, self._team_size == self._ranks.size
         unexplained = {
             name: p
@@ -270,6 +278,8 @@ def _team(objects: TrainingObjects, rank: int) -> tuple[int, int, tuple[int, ...
     if sharded:
         mesh = max((p.device_mesh for p in sharded), key=lambda mesh: mesh.size())
         return int(mesh.mesh.min()), mesh.size(), tuple(mesh.get_coordinate() or ())
+    if objects.deepspeed is not None:
+        return 0, dist.get_world_size(), (rank,)
     if objects.ddp is not None:
         group = objects.ddp.process_group
         members = dist.get_process_group_ranks(group)

@@ -169,16 +169,20 @@ def _is_number(value: Any) -> bool:
 
 def _folder(requested: Path | None, saved: dict[str, Any] | None) -> tuple[Path | None, bool]:
     """The run folder, and whether its journal goes on. Another run's is never written to."""
-    if saved:
-        before = Path(saved["run_dir"])
-        allowed = requested is None or requested in before.parents
-        for folder in (requested, before if allowed else None):
-            if folder and _run_id(folder) == saved["run_id"]:
-                return folder, True
+    if saved and (folder := folder_of_run(saved, requested)):
+        return folder, True
     if requested is None:
         return None, False
     folders = chain([requested], (requested / f"fit-{number}" for number in count(2)))
     return next(f for f in folders if not (f / journal.FILE_NAME).exists()), False
+
+
+def folder_of_run(saved: dict[str, Any], requested: Path | None) -> Path | None:
+    """Where the run of a `Pilot.state_dict()` is, unless the user has asked for another place."""
+    before = Path(saved["run_dir"])
+    allowed = requested is None or requested in before.parents
+    folders = filter(None, (requested, before if allowed else None))
+    return next((folder for folder in folders if _run_id(folder) == saved["run_id"]), None)
 
 
 def _run_id(folder: Path) -> str | None:

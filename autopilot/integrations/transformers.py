@@ -100,8 +100,8 @@ class AutopilotCallback(TrainerCallback):
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
         options = run_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
-        own_clip = _overrides(trainer, private.CLIP_GRAD_NORM)
-        clip_norm = None if own_clip else max(args.max_grad_norm or 0, 0)
+        own_clip = objects.deepspeed is not None or _overrides(trainer, private.CLIP_GRAD_NORM)
+        clip_norm = objects.backend.clip_norm if own_clip else max(args.max_grad_norm or 0, 0)
         self._fit = fit = Fit(objects, self._config, options, clip_norm)
         _patch_trainer(fit, trainer, self._split_batches)
         if fit.replaces_clip:
@@ -209,7 +209,7 @@ def _refuse_unserved(trainer: Any) -> None:
     private.require_known_trainer(trainer)
     accelerator = trainer.accelerator
     kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+    if kind in ("MEGATRON_LM", "XLA"):
         raise unserved(kind, "it reduces and applies the gradients out of autopilot's sight")
     if kind == "FSDP" and not accelerator.is_fsdp2:
         raise unserved("FSDP version 1", "its flat shards cannot be judged; use version 2")
@@ -292,6 +292,9 @@ class TrainingStep:
 
     def __call__(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         trainer = self._trainer
+        if trainer.is_deepspeed_enabled:  # the update is inside the step, and so is its loss
+            self._fit.report_batch(inputs, None)
+            return self._step(model, inputs, num_items_in_batch)
         run_part = partial(self._run_part, model, num_items_in_batch)
         weight = partial(_counted_items, trainer)
         batcher, splits = self._fit.micro_batcher, self._splits and isinstance(inputs, Mapping)

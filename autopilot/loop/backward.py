@@ -168,6 +168,9 @@ class LossCapture(loop_hooks.LoopListener):
 
     def _loss_of(self, tensors: Sequence[Any], gradients: Sequence[Any]) -> Scalar | None:
         """The roots of a pass, unscaled and added up. None unless each is one real number."""
+        if (true_loss := self._backend.true_loss) is not None:
+            is_scalar = len(tensors) == 1 and tensors[0].numel() == 1
+            return _as_scalar(true_loss(tensors[0])) if is_scalar else None
         if self._scaling is not None:  # also of a scaler that `wrap` was not given
             self._scaler = self._scaling[0]
         scale = private.loss_scale(self._scaler) if self._scaler else None

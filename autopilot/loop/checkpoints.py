@@ -16,7 +16,7 @@ from autopilot.loop.controller import Controller
 from autopilot.loop.recorder import Recorder
 from autopilot.signals import Sigterm, Terminated, launcher_grace
 from autopilot.state.checkpoint_folder import CheckpointDirectory
-from autopilot.state.checkpoint_loader import OTHER_OPTIMIZERS, CheckpointLoader
+from autopilot.state.checkpoint_loader import DEEPSPEED, OTHER_OPTIMIZERS, CheckpointLoader
 from autopilot.state.checkpoint_writer import CheckpointWriter
 from autopilot.state.data_position import DataPosition
 from autopilot.state.snapshots import SnapshotManager
@@ -59,6 +59,7 @@ class CheckpointFiles:
     ) -> None:
         self.snapshots, self.layout, self._recorder = snapshots, layout, recorder
         self.awaits_optimizers = False  # the resumed checkpoint has more than the run has yet
+        self.awaits_deepspeed = False  # the newest checkpoint is of an engine that is yet to come
         self._directory = CheckpointDirectory(recorder.run_dir, keep)
         self._writer = CheckpointWriter(
             snapshots,
@@ -76,6 +77,9 @@ class CheckpointFiles:
         path = state = None
         if found is not None:
             path, manifest = found
+            if DEEPSPEED in manifest["layout"] and self.snapshots.objects.deepspeed is None:
+                self.awaits_deepspeed = True
+                return None
             loaded = CheckpointLoader(self.snapshots, self.layout).load(path, manifest)
             self._writer.resumed_bucket_order = loaded.bucket_order
             stored = 1 + len(manifest["layout"].get(OTHER_OPTIMIZERS, ()))

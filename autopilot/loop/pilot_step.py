@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopilot._torch import rng
 from autopilot._torch.batch_rows import Piece, Weight, count_rows
+from autopilot.errors import AutopilotError
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory, is_out_of_memory
@@ -38,6 +39,8 @@ class ManagedStep:
 
     def run(self, loss_fn: LossFn, batch: object, weight: Weight) -> Tensor:
         """Returns the batch's loss, or NaN where the batch was dropped for lack of memory."""
+        if self._objects.deepspeed is not None:
+            raise AutopilotError("under DeepSpeed, call engine.backward(loss) and engine.step()")
         if OPACUS in sys.modules:
             refuse_step_if_private(self._objects)
         controller, updates = self._controller, self._updates

@@ -178,6 +178,11 @@ class Recorder:
         """
         self._deferred = (start, tracker_runs)
 
+    def withdraw(self) -> None:
+        """Leaves a run that has recorded nothing yet without any record, since another follows."""
+        self.closed = self._deferred is not None
+        self._deferred = None
+
     def restart(self, start: Start) -> None:
         """Records that the run goes on from a state that the script has loaded."""
         self._status, self.step, self._rates = None, start.step, _ChangedRates()

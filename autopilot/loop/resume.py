@@ -49,6 +49,7 @@ class RunOptions:
     saved: dict[str, Any] | None = None  # `Pilot.state_dict()`, from the trainer's checkpoint
     tracker_runs: dict[str, Any] = dataclasses.field(default_factory=dict)  # mlflow_run, wandb_run
     oom_advice: str = OUTSIDE_THE_MODEL
+    may_get_engine: bool = False  # `deepspeed.initialize` may yet take the optimizer
     # For `autopilot run`: rank 0 calls it for the folder, and the state that the run goes on from.
     locate: Callable[[], tuple[Path | None, dict[str, Any] | None]] | None = None
 

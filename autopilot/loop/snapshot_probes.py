@@ -14,7 +14,7 @@ from autopilot._torch import loop_hooks, private
 from autopilot._torch.forward_hooks import ForwardHooks
 from autopilot._torch.graph import graph_nodes
 from autopilot._torch.tensors import copy_data, size_of, tensors_in
-from autopilot._torch.wrappers import is_compiled
+from autopilot._torch.wrappers import is_compiled, is_sharded
 from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, loss_sandbox
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
@@ -50,7 +50,7 @@ class PairedTest:
         self._objects, self._store, self._warn = objects, store, warn
         self._batches: list[tuple[BatchLoss, Any]] = []
         self.offered = False  # whether the update in hand came with a loss function
-        self._works = not objects.sharded
+        self._works = objects.can_rerun
 
     @property
     def possible(self) -> bool:
@@ -253,8 +253,9 @@ class SnapshotTester:
                 sums[name] = TensorSums(*(a + b for a, b in zip(so_far, more, strict=True)))
         if not sums:
             return {}
+        slope = sum(each.slope for each in sums.values())
         facts: Facts = {
-            "slope": sum(each.slope for each in sums.values()) / copies,
+            "slope": slope if self._layout.splits_gradient else slope / copies,
             "distance": math.sqrt(sum(each.squared_distance for each in sums.values()) / copies),
             "relative_distance": relative_distance(sums),
         }
@@ -306,7 +307,7 @@ class NanProbe(loop_hooks.LoopListener):
             self._backward_calls = loop_hooks.backward_calls
         self.skips += 1 if skipped_for_nan else -1
         due = skipped_for_nan and self.skips >= _AFTER_SKIPS
-        if not (due and snapshots) or self._objects.sharded:
+        if not (due and snapshots) or is_sharded(self._objects.model):
             return
         self.armed = True
         if loop_hooks.backward_calls > self._backward_calls:  # or nothing would end the swap

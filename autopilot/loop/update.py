@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import members_of
+from autopilot.backends import deepspeed_engines
 from autopilot.distributed.layout import Replicas
 from autopilot.distributed.step_metrics import CheckpointRequest, StepMetrics
 from autopilot.engine.baseline import TIGHT_CLIP, moments
@@ -112,7 +113,7 @@ class UpdatePath:
         alone = self.ranks.size == 1  # else a remedy is reported with the next update
         self.memory = CallRecovery(
             lambda: objects.named_parameters().values(),
-            lambda: may_halve(controller.engine.config),
+            lambda: objects.deepspeed is None and may_halve(controller.engine.config),
             (lambda facts: self.report_oom(facts).halved) if alone else None,
         )
         self.memory.on_inference = self.checks.before_inference
@@ -217,6 +218,8 @@ class UpdatePath:
     def _before_first_update(self, step: int) -> None:
         try:
             refuse_engines(self.objects.outer, [self.objects.optimizer])
+            if self.objects.deepspeed is None:
+                deepspeed_engines.refuse_mismatch(self.checkpointer.files.awaits_deepspeed)
         except AutopilotError as error:  # the verdict must know, even if the script catches it
             self.recorder.warn(str(error), unprotected="optimizer")
             raise

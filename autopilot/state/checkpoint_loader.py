@@ -17,6 +17,7 @@ from autopilot._torch.tensors import (
     same_form,
 )
 from autopilot._torch.wrappers import members_of, parameters_of, plain_name, zero_shard
+from autopilot.backends import deepspeed_engines
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
@@ -29,6 +30,7 @@ from autopilot.state.snapshots import SnapshotManager
 from autopilot.state.train_state import Tree, follows_data, load_state
 
 OTHER_OPTIMIZERS = "other_optimizers"
+DEEPSPEED = "deepspeed"
 
 
 class LoadedParts(NamedTuple):
@@ -136,7 +138,7 @@ class CheckpointLoader:
             raise AutopilotError(f"{path} was written without sharding; resume it without, too")
         else:
             weights = load_file(path / MODEL)
-        _load_weights(objects.model, weights, path)
+        _load_weights(objects, weights, path)
         if "optimizer" in per_rank:
             state = _read_optimizer(path, manifest["world_size"], ranks, objects.optimizer)
         else:
@@ -197,15 +199,25 @@ def describe_layout(objects: TrainingObjects) -> dict[str, Any]:
         [type(one).__name__, [len(group["params"]) for group in one.param_groups]]
         for one in members_of(objects.optimizer)
     )
+    engine = objects.deepspeed
     return {
+        **({} if engine is None else {DEEPSPEED: deepspeed_engines.partitioning(engine)}),
         "shapes": {
             plain_name(name): list(tensor.shape)
-            for name, tensor in objects.model.state_dict().items()
+            for name, tensor in _live_state_dict(objects).items()
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
         },
         "optimizer": first[0],
         "groups": first[1],
     } | ({OTHER_OPTIMIZERS: others} if others else {})
+
+
+def _live_state_dict(objects: TrainingObjects) -> dict[str, Any]:
+    """The model's, with each shard in the place of the parameter that it stands for."""
+    if not (shards := objects.backend.shards):
+        return objects.model.state_dict()
+    state = objects.model.state_dict(keep_vars=True)
+    return {name: shards[id(t)].detach() if id(t) in shards else t for name, t in state.items()}
 
 
 def _as_stored(objects: TrainingObjects, stored: dict[str, Any]) -> TrainingObjects:
@@ -222,6 +234,8 @@ def _as_stored(objects: TrainingObjects, stored: dict[str, Any]) -> TrainingObje
 def _layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | None:
     """What a checkpoint with the `stored` layout is of, in words, if it is not of this run."""
     mine = describe_layout(_as_stored(objects, stored))
+    if (theirs := stored.get(DEEPSPEED)) != (ours := mine.get(DEEPSPEED)):
+        return f"{theirs or 'a run without DeepSpeed'}, not of {ours}"
     names = {plain_name(name) for name in objects.model.state_dict()}
     problems = [
         f"{name} has shape {stored['shapes'].get(name, 'none')} there and {shape} here"
@@ -244,15 +258,17 @@ def _layout_mismatch(objects: TrainingObjects, stored: dict[str, Any]) -> str | 
     return None
 
 
-def _load_weights(model: nn.Module, saved: Mapping[str, Any], path: Path) -> None:
+def _load_weights(objects: TrainingObjects, saved: Mapping[str, Any], path: Path) -> None:
     """Loads a state dict with plain names, which may hold this rank's shards or quantized data."""
-    live = model.state_dict()
+    model, live = objects.model, _live_state_dict(objects)
     ordinary, by_data = {}, []
     for name, item in live.items():
         stored = saved[plain_name(name)]
         if isinstance(stored, Tensor) and stored.is_meta:
             continue  # offloaded when it was saved, so the script loads it from its own files
-        if isinstance(item, Tensor) and (private.is_dtensor(item) or is_wrapper_subclass(item)):
+        if isinstance(item, Tensor) and (
+            objects.backend.shards or private.is_dtensor(item) or is_wrapper_subclass(item)
+        ):
             by_data.append(name)
         else:
             ordinary[name] = stored

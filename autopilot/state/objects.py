@@ -15,15 +15,17 @@ from torch.optim import Optimizer
 
 from autopilot._torch import private
 from autopilot._torch import wrappers as unwrap
+from autopilot._torch.foreign_optimizers import foreign_reason
 from autopilot._torch.wrappers import OptimizerGroup, members_of, parameters_of, zero_shard
+from autopilot.backends import deepspeed_engines
 from autopilot.backends.base import Backend
+from autopilot.backends.deepspeed import DeepSpeedBackend
 from autopilot.backends.pytorch import TorchBackend
 from autopilot.engine.registry import ACTIONS
 from autopilot.errors import AutopilotError
 
-# The packages of engines that take the update over. DeepSpeed's plain optimizers are elsewhere.
+# The packages of engines that take the update over, and have no backend.
 _ENGINES = {
-    "deepspeed.runtime": "DeepSpeed",
     "megatron.core.optimizer": "Megatron-LM",
     "megatron.core.distributed": "Megatron-LM",
     "megatron.optimizer": "Megatron-LM",
@@ -48,10 +50,12 @@ class TrainingObjects:
     norm_by_group: bool = False
     # What the user steps where that is not `optimizer`, but is built around it, as SAM is.
     front: Optimizer | None = None
+    deepspeed: Any = None  # the engine, which runs the backward pass and steps `optimizer`
     backend: Backend = field(init=False)
 
     def __post_init__(self) -> None:
-        self.backend = TorchBackend(self)
+        engine = self.deepspeed
+        self.backend = TorchBackend(self) if engine is None else DeepSpeedBackend(self, engine)
 
     @classmethod
     def of(
@@ -69,6 +73,8 @@ class TrainingObjects:
             for wrapper in wrappers:  # Accelerate's holds the scaler
                 scaler = scaler or getattr(wrapper, "scaler", None)
         schedulers = [getattr(one, "scheduler", one) for one in _listed(scheduler)]
+        if (engine := deepspeed_engines.find_engine(model, optimizers)) is not None:
+            return cls._of_deepspeed(engine, optimizers, schedulers, state)
         _check_arguments(optimizers, schedulers, scaler, state)
         plain, ddp = model, None
         for plain in unwrap.wrapper_chain(model):
@@ -87,6 +93,21 @@ class TrainingObjects:
         if not optimizers[1:]:
             objects.front = next((one for one in fronts if isinstance(one, Optimizer)), None)
         for each in schedulers:
+            objects._add_scheduler(each)
+        return objects
+
+    @classmethod
+    def _of_deepspeed(
+        cls, engine: Any, optimizers: list[Any], schedulers: list[Any], state: Any
+    ) -> "TrainingObjects":
+        optimizer = deepspeed_engines.served_optimizer(engine)
+        if not all(deepspeed_engines.steps(engine, one) for one in optimizers):
+            raise AutopilotError("this DeepSpeed engine steps another optimizer than the one given")
+        _check_arguments([optimizer], [], None, state)
+        *_, plain = unwrap.wrapper_chain(engine.module)
+        given = dict(state or {})
+        objects = cls(plain, engine.module, None, optimizer, None, None, given, deepspeed=engine)
+        for each in schedulers or _listed(engine.lr_scheduler):
             objects._add_scheduler(each)
         return objects
 
@@ -111,14 +132,15 @@ class TrainingObjects:
             self.state[next(free for free in names if free not in self.state)] = item
 
     def optimized(self) -> Iterator[Tensor]:
-        """The parameters that the optimizer holds, in its order."""
-        for group in self.optimizer.param_groups:
-            yield from group["params"]
+        """The parameters that the optimizer trains, in its order."""
+        return iter(self.backend.parameters())
 
     def named_parameters(self) -> dict[str, Tensor]:
         """The model's parameters in its own order, then any others that the optimizer holds."""
+        shards = self.backend.shards
         named: dict[str, Tensor] = {
-            unwrap.plain_name(name): p for name, p in self.model.named_parameters()
+            unwrap.plain_name(name): shards.get(id(p), p)
+            for name, p in self.model.named_parameters()
         }
         known = {id(p) for p in named.values()}
         others = (p for p in self.optimized() if id(p) not in known)
@@ -141,10 +163,19 @@ class TrainingObjects:
         """Whether any parameter is a DTensor, as under FSDP2 and tensor parallelism."""
         return any(map(private.is_dtensor, self.optimized()))
 
+    @property
+    def can_rerun(self) -> bool:
+        """Whether autopilot may run the model itself. An engine would take that for training."""
+        return not self.sharded and self.deepspeed is None
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.scaler is not None or self.backend.loss_scale() is not None
+
     def lacks(self) -> list[str]:
         """The `Action.needs` that this run does not meet."""
         has = {
-            "scaler": self.scaler is not None,
+            "scaler": self.scales_loss,
             "dropout": any(getattr(module, name) for module, name in dropouts(self.model)),
             "clip_norm": True,  # only the first update shows whether the loop clips
         }
@@ -156,6 +187,7 @@ class TrainingObjects:
     def describe(self) -> dict[str, Any]:
         """The set-up, for the journal's start record."""
         parameters = self.named_parameters().values()
+        engine = {} if self.deepspeed is None else deepspeed_engines.describe(self.deepspeed)
         return {
             "model": type(self.model).__name__,
             "parameters": sum(p.numel() for p in parameters),
@@ -166,9 +198,10 @@ class TrainingObjects:
                 for one in members_of(self.optimizer)
             ),
             "scheduler": type(self.scheduler).__name__ if self.scheduler else None,
-            "scaler": self.scaler is not None,
+            "scaler": self.scales_loss,
             "device": str(self.device),
             "torch": str(torch.__version__),
+            **engine,
         }
 
 
@@ -218,7 +251,7 @@ def direction_of(optimizer: Optimizer, backend: Backend | None = None) -> Direct
 
 
 def refuse_engines(model: nn.Module, optimizers: Iterable[Any]) -> None:
-    """Raises `AutopilotError` if an engine has wrapped these objects, or is calling us.
+    """Raises `AutopilotError` if an unserved engine has wrapped these objects, or calls us.
 
     An engine that is set up after `wrap` shows only at the first update, so call it again then.
     """
@@ -228,11 +261,8 @@ def refuse_engines(model: nn.Module, optimizers: Iterable[Any]) -> None:
     while frame is not None:
         modules.append(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
-    for parameter in model.parameters():
-        if parameter.device.type == "xla":
-            modules.append("torch_xla")
-        if hasattr(parameter, "ds_id"):  # ZeRO-3 has partitioned it
-            modules.append("deepspeed.runtime")
+    if any(parameter.device.type == "xla" for parameter in model.parameters()):
+        modules.append("torch_xla")
     for package, engine in _ENGINES.items():
         if any(f"{module}.".startswith(f"{package}.") for module in modules):
             raise AutopilotError(
@@ -253,7 +283,8 @@ def _optimizer_obstacle(optimizer: Optimizer) -> str | None:
     if closure and closure.default is inspect.Parameter.empty:
         return (
             f"{kind} needs a closure, which it evaluates several times inside one update, so "
-            "there is no gradient to judge beforehand; autopilot cannot guard it"
+            "there is no gradient to judge beforehand; train with Adam or SGD as far as they go, "
+            f"and keep a copy of the weights before {kind} takes over"
         )
     if not private.takes_step_hooks(optimizer):
         return (
@@ -310,7 +341,8 @@ def _check_arguments(optimizers: list[Any], schedulers: list[Any], scaler: Any, 
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer).__name__
-            raise AutopilotError(f"optimizer must be a torch.optim.Optimizer, not {kind}")
+            wrong_kind = f"optimizer must be a torch.optim.Optimizer, not {kind}"
+            raise AutopilotError(foreign_reason(optimizer) or wrong_kind)
     if scaler is not None and not isinstance(scaler, GradScaler):
         raise AutopilotError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     if not isinstance(state, Mapping | None):

@@ -105,7 +105,9 @@ class ScriptWrites:
         try:
             if self._sample is None or self._aliases is None:
                 self._sample = WeightSample(self._objects)
-                self._aliases = WeightAliases(self._sample.trained)
+                # Beside master weights they share one buffer, and each would be summed every step.
+                has_masters = self._objects.backend.has_master_weights
+                self._aliases = WeightAliases([] if has_masters else self._sample.trained)
                 self._marked = self._now = self._sample.take()
             else:
                 self._marked = self._sample.glance() if self._glancing else self._sample.take()

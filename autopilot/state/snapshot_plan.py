@@ -8,6 +8,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -127,15 +128,20 @@ def is_standard(optimizer: Optimizer) -> bool:
 def expected_sizes(objects: TrainingObjects, view: Tree) -> dict[str, int]:
     """The bytes of each part of a snapshot, with a guess for state that the optimizer lacks yet."""
     sizes = {name: size_of(tensors_in(part)) for name, part in view.items()}
-    if not sizes["optimizer"] + sizes["delegates"]:
+    if objects.backend.has_master_weights and not objects.backend.optimizer_state:
+        sizes["optimizer"] *= 1 + _moments(objects.optimizer, objects.optimizer.param_groups[0])
+    elif not sizes["optimizer"] + sizes["delegates"]:
         for group in (zero_shard(objects.optimizer) or objects.optimizer).param_groups:
-            plain_sgd = isinstance(objects.optimizer, torch.optim.SGD) and not group["momentum"]
-            moments = 2 if "betas" in group else 0 if plain_sgd else 1
             trained = (
                 p for p in group["params"] if p.requires_grad and not torch.nn.parameter.is_lazy(p)
             )
-            sizes["optimizer"] += moments * size_of(trained)
+            sizes["optimizer"] += _moments(objects.optimizer, group) * size_of(trained)
     return sizes
+
+
+def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    plain_sgd = isinstance(optimizer, torch.optim.SGD) and not group["momentum"]
+    return 2 if "betas" in group else 0 if plain_sgd else 1
 
 
 def protection_lines(store: SnapshotStore, settings: Snapshots, size: int) -> list[str]:

@@ -147,6 +147,8 @@ class TrainState:
         live = self._objects.named_parameters() | self.buffers.live()
         given = values.get("weights", {}) | values["buffers"]
         replacements = {id(live[name]): value for name, value in given.items() if name in live}
+        for key, shard in self._objects.backend.shards.items():
+            replacements[key] = replacements.get(id(shard), shard)
         return {
             plain_name(name): replacements.get(id(item), item).detach()
             if isinstance(item, Tensor)
@@ -207,6 +209,8 @@ class TrainState:
         self.buffers.keep()
         if "optimizer" in saved:
             self._objects.backend.restore_state(self.owned, saved)
+        else:
+            self._objects.backend.adopt_weights()
         for name, state in saved.get("objects", {}).items():
             if (item := self._state_objects.get(name)) is not None:
                 # A module copies from the host by itself, without a second copy on the device.

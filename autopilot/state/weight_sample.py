@@ -86,6 +86,7 @@ class WeightSample:
 
     def __init__(self, objects: TrainingObjects) -> None:
         self._model, self._sharded = objects.model, objects.sharded
+        self._overwritten = objects.backend.has_master_weights
         self.optimized = list(objects.optimized())
         self.trained: list[Tensor] = []
         self._sparse: set[int] = set()  # a walk over such a table costs far more than its update
@@ -109,7 +110,7 @@ class WeightSample:
         """False where a write can leave no other sign than in the sample: on shards and masks."""
         if sum(map(len, self._tables)) != self._buffer_count:
             self._find_masks()
-        return bool(self.trained) and not (self._sharded or self._masks)
+        return bool(self.trained) and not (self._sharded or self._overwritten or self._masks)
 
     def glance(self) -> Sample:
         """The start of the last tensor, which shows a write to all of them, such as a broadcast."""

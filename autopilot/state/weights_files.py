@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autopilot._torch.wrappers import reshard
+from autopilot.backends import deepspeed_engines
 from autopilot.distributed.layout import RankLayout
 from autopilot.errors import AutopilotError
 from autopilot.state.checkpoint_folder import BEST
@@ -44,7 +45,7 @@ class WeightsFiles:
 
     @property
     def sharded(self) -> bool:
-        return self._objects.sharded
+        return self._objects.sharded or bool(self._objects.backend.shards and self._ranks.size > 1)
 
     def save(self, name: str, together: bool, snapshot: Tree | None = None) -> Path:
         """Writes the weights of `snapshot`, or else the present ones. Returns the file or folder.
@@ -55,7 +56,9 @@ class WeightsFiles:
         values = snapshot or {"buffers": state.buffers.settled()} | self._snapshots.averages.view()
         together, stem = together and not ranks.is_alone, Path(name).stem
         try:
-            if self.sharded:
+            if self.sharded and self._objects.backend.shards and together:
+                return self._write_gathered(values, name)
+            if self._objects.sharded:
                 return self._write_shards(values, f"{stem}-sharded", together)
             if self._layout.splits_model:
                 return self._write(values, f"{stem}-rank-{ranks.rank}.pt")
@@ -135,6 +138,15 @@ class WeightsFiles:
             name = f"{stem}-average-{number}.pt" if number > 1 else f"{stem}-average.pt"
             with contextlib.suppress(OSError):  # the file of the trained weights stands
                 self._write(values | {"buffers": values["buffers"] | average}, name)
+
+    def _write_gathered(self, values: Tree, name: str) -> Path:
+        """ZeRO-3's shards are flat, and of no use until they are put together."""
+        engine, gather = self._objects.deepspeed, self._ranks.gather_to_rank0
+        whole = deepspeed_engines.whole_weights(engine, self._state_dict(values), gather)
+        if self._ranks.rank == 0:
+            self._wait_for_checkpoint()
+            save_file(whole, self._run_dir / name)
+        return self._run_dir / name
 
     def _write_shards(self, values: Tree, name: str, together: bool) -> Path:
         from autopilot.state.sharded import sharded_like, write_shards

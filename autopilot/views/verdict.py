@@ -204,7 +204,9 @@ def _unprotected(facts: RunFacts) -> list[str]:
 def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     status, reasons = facts.status, _unprotected(facts)
     causes = ["partly unprotected"] if reasons else []
-    if status == "finished" and not facts.steps:
+    if reasons and not facts.steps:
+        causes = ["unprotected"]
+    elif status == "finished" and not facts.steps:
         reasons, causes = [*reasons, "the run made no update"], [*causes, "no update"]
     if unresolved := _detectors(found, "gave_up", "unresolved"):
         reasons.append(f"no recovery was seen after {wording.listed(unresolved)}")

@@ -6,9 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate.utils import DistributedType
 
-import autopilot
 from autopilot._torch.tensors import tensors_in
 from autopilot.integrations.transformers import AutopilotCallback
 from tests.integrations import kit
@@ -143,16 +141,6 @@ def test_the_callback_survives_restore_callback_states():
     settings["restore_callback_states_from_checkpoint"] = True
     train(gpt(), callback, resume="saved/checkpoint-2", **settings)
     assert callback.pilot.steps == 3
-
-
-def test_deepspeed_is_refused():
-    class UnderDeepSpeed(transformers.TrainerCallback):  # which is not installed
-        def on_train_begin(self, args, state, control, optimizer, **kwargs):
-            optimizer.accelerator_state.distributed_type = DistributedType.DEEPSPEED
-
-    with pytest.raises(autopilot.AutopilotError, match="cannot serve DEEPSPEED"):
-        train(gpt(), UnderDeepSpeed(), AutopilotCallback(QUIET))
-    assert not Path("autopilot-runs").exists()
 
 
 def test_a_subclass_that_clips_for_itself_still_does():

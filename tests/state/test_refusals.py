@@ -50,9 +50,7 @@ def engine_from(package, model, optimizer):
     return namespace["Engine"](model, optimizer)
 
 
-@pytest.mark.parametrize(
-    "package", ["deepspeed.runtime.engine", "megatron.core.optimizer.optimizer", "torch_xla.core"]
-)
+@pytest.mark.parametrize("package", ["megatron.core.optimizer.optimizer", "torch_xla.core"])
 def test_an_engine_is_refused_at_wrap_or_else_before_its_first_update(package):
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -65,12 +63,3 @@ def test_an_engine_is_refused_at_wrap_or_else_before_its_first_update(package):
         engine.step()
     assert any(getattr(record, "unprotected", None) for record in journal.read(pilot.run_dir))
     assert toy.same(toy.weights(model), before)
-
-
-def test_a_plain_optimizer_from_an_engines_library_is_served():
-    model = toy.network()
-    kind = type("FusedAdam", (torch.optim.Adam,), {"__module__": "deepspeed.ops.adam"})
-    optimizer = kind(model.parameters())
-    with toy.wrap(model, optimizer) as pilot:
-        toy.train(pilot, model, optimizer, 2)
-    assert pilot.steps == 2

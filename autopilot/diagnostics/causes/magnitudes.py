@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopilot._torch import private
+from autopilot.backends.deepspeed_private import whole_shape
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.causes import LOWER_RATE, Cause
 from autopilot.diagnostics.causes.non_finite import explain_non_finite
@@ -81,10 +82,14 @@ def _linear_weights(capture: StepCapture) -> dict[str, str]:
     }
 
 
+def _fan_in(weight: Tensor) -> int:
+    return math.prod(whole_shape(weight)[1:])
+
+
 def _gains(capture: StepCapture) -> dict[str, float]:
     """By how much each linear or convolutional layer scales a typical input."""
     return {
-        name: capture.weights[key].rms * math.sqrt(math.prod(capture.parameters[key].shape[1:]))
+        name: capture.weights[key].rms * math.sqrt(_fan_in(capture.parameters[key]))
         for name, key in _linear_weights(capture).items()
         if capture.weights[key].count
     }

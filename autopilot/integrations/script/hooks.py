@@ -10,6 +10,7 @@ import contextlib
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, wraps
 from importlib import import_module
@@ -18,6 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from autopilot._torch import patching
+from autopilot._torch.foreign_optimizers import foreign_reason
 from autopilot._torch.patching import Patch
 from autopilot.attempts import Job
 from autopilot.integrations.script.process import join_job, notices, settings
@@ -46,6 +48,9 @@ def install() -> None:
         "lightning.pytorch.trainer.trainer": _hook_lightning,
         "pytorch_lightning.trainer.trainer": _hook_lightning,
         "transformers.trainer": _hook_transformers,
+        "deepspeed.runtime.engine": _hook_deepspeed,
+        "keras": _hook_keras,
+        "fastai.optimizer": _hook_fastai,
         "mlflow.tracking.client": _hook_mlflow,
         "wandb.sdk.wandb_run": _hook_wandb,
         "torch.utils.tensorboard.writer": _hook_tensorboard,
@@ -260,6 +265,75 @@ def _noting_save(save: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return note_and_save
+
+
+# DeepSpeed
+
+
+def _hook_deepspeed(module: ModuleType) -> None:
+    """Its optimizer steps too late for a run to open, when the gradients have been used up."""
+    loses = "DeepSpeed trains unprotected"
+    engine = module.DeepSpeedEngine
+    Patch(engine, "__init__", _announcing_engine, loses).apply()
+    Patch(engine, "backward", partial(_opening_on_engine, "backward"), loses).apply()
+    Patch(engine, "step", partial(_opening_on_engine, "step"), loses).apply()
+
+
+def _announcing_engine(build: Callable[..., None]) -> Callable[..., None]:
+    @wraps(build)
+    def build_and_announce(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        if watch := _current_watch():
+            watch.expect_engine(self)
+
+    return build_and_announce
+
+
+def _opening_on_engine(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def open_and_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (watch := _current_watch()) and watch.before_engine_call(self):
+            return getattr(self, name)(*args, **kwargs)  # now with the new run's hooks
+        return original(self, *args, **kwargs)
+
+    return open_and_call
+
+
+# Libraries with optimizers of their own, which can only be named.
+
+
+def _hook_keras(keras: ModuleType) -> None:
+    def weights(optimizer: Any, grads: Any, trainable_variables: Any = None) -> list[Any]:
+        return [variable.value for variable in trainable_variables or ()]
+
+    Patch(keras.optimizers.Optimizer, "apply", partial(_naming, "Keras", weights), None).apply()
+
+
+def _hook_fastai(module: ModuleType) -> None:
+    def weights(optimizer: Any, closure: Any = None) -> list[Any]:
+        return [parameter for group in optimizer.param_lists for parameter in group]
+
+    Patch(module.Optimizer, "step", partial(_naming, "fastai", weights), None).apply()
+
+
+def _naming(
+    library: str, weights_in: Callable[..., list[Any]], update: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`weights_in` is given the arguments of `update`."""
+    named: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @wraps(update)
+    def name_and_update(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with notices().guarded(f"watching {library}"):
+            if self not in named:
+                named.add(self)
+                _COUNT_BACKWARD.revert()
+                notices().unprotected(library, str(foreign_reason(self)))
+            if watch := _current_watch():
+                watch.foreign_update(self, library, partial(weights_in, self, *args, **kwargs))
+        return update(self, *args, **kwargs)
+
+    return name_and_update
 
 
 # multiprocessing.Pool

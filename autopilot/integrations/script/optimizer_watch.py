@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
@@ -15,8 +15,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from autopilot._torch import private
-from autopilot._torch.wrappers import optimizer_chain
+from autopilot._torch.wrappers import optimizer_chain, parameters_of
+from autopilot.backends import deepspeed_engines, deepspeed_private
 from autopilot.config.loading import load_config
+from autopilot.errors import AutopilotError
 from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
@@ -46,7 +48,7 @@ _PROBING_MODULES = (
     "pytorch_lightning.tuner",
     "torch_lr_finder",
 )
-_PROBING_FUNCTIONS = ("lr_find", "find_lr", private.STATE_BUILDER)
+_PROBING_FUNCTIONS = ("lr_find", "find_lr", private.STATE_BUILDER, deepspeed_private.STATE_BUILDER)
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +57,7 @@ class _Entry:
 
     first: FirstUpdate | None = None
     run: ProtectedRun | None = None
+    engine: Callable[[], Any] | None = None  # a weak reference to DeepSpeed's
     settled: bool = False  # it has a run, its own pilot, or a reason to have neither
     updates: int = 0
     intrudes_on: list[ProtectedRun] = field(default_factory=list)  # having no run of its own
@@ -111,7 +114,7 @@ class OptimizerWatch:
                 entry.updates, entry.last_update = entry.updates + 1, self._clock
             if entry.run is not None and entry.run.may_reopen:
                 entry.run, entry.settled = None, False
-            opened = not entry.settled and self._open(entry, optimizer, scaler)
+            opened = not (entry.settled or entry.engine) and self._open(entry, optimizer, scaler)
             if entry.run is not None and scaler is None:
                 entry.run.before_update()
                 self._use_open_runs(entry.run)
@@ -123,6 +126,39 @@ class OptimizerWatch:
                 other.note_foreign_update()
             return opened
         return False
+
+    def expect_engine(self, engine: Any) -> None:
+        """The script has built a DeepSpeed engine. One for inference has no optimizer."""
+        with notices().guarded("watching a DeepSpeed engine"):
+            if isinstance(optimizer := optimizer_chain(engine.optimizer)[-1], Optimizer):
+                entry = self._entries.setdefault(optimizer, _Entry())
+                if entry.first is not None:
+                    entry.first.stop()
+                entry.first, entry.engine = None, weakref.ref(engine)
+                try:
+                    deepspeed_engines.served_optimizer(engine)
+                except AutopilotError as error:
+                    notices().unprotected("DeepSpeed", error)
+                    self._settle(entry, None)
+
+    def before_engine_call(self, engine: Any) -> bool:
+        """That engine is about to train. Returns whether this has opened a run."""
+        with notices().guarded("watching a DeepSpeed engine"):
+            optimizer = optimizer_chain(engine.optimizer)[-1]
+            if not isinstance(optimizer, Optimizer) or not (entry := self._entries.get(optimizer)):
+                return False
+            if entry.run is not None and entry.run.may_reopen:
+                entry.run, entry.settled = None, False
+            return not entry.settled and self._open(entry, optimizer, None)
+        return False
+
+    def foreign_update(self, optimizer: Any, name: str, weights: Callable[[], list[Any]]) -> None:
+        """An optimizer that is not torch's is about to update its `weights`."""
+        if (entry := self._entries.get(optimizer)) is None:
+            entry = self._entries[optimizer] = _Entry(settled=True)
+            self._note_intrusion(entry, name, weights())
+        for other in entry.intrudes_on:
+            other.note_foreign_update()
 
     def assign(self, optimizer: Optimizer, run: ProtectedRun | None) -> None:
         """For a trainer's optimizer: its callback has opened `run`, or has said why it cannot."""
@@ -180,6 +216,7 @@ class OptimizerWatch:
         if _is_probing(caller):
             return False
         if guards_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
+            notices().has_run |= bool(guards_of(optimizer))
             self._settle(entry, None)
             return False
         if entry.inherited:
@@ -198,7 +235,8 @@ class OptimizerWatch:
         run = None
         try:
             config, trackers = self.launch
-            pilot = open_pilot(optimizer, scaler, config, settings().run_dir)
+            engine = entry.engine and entry.engine()
+            pilot = open_pilot(optimizer, scaler, config, settings().run_dir, engine)
             run = ProtectedRun(pilot, trackers)
             if entry.first is not None:
                 run.continue_update(entry.first)
@@ -209,11 +247,14 @@ class OptimizerWatch:
         except Exception as error:
             name = type(optimizer).__name__
             notices().unprotected(name, error)
-            entry.intrudes_on = [one for one in self._runs() if one.shares_weights_with(optimizer)]
-            for other in entry.intrudes_on:
-                other.record_unprotected("optimizer", f"{name} trained this model unprotected")
+            self._note_intrusion(entry, name, parameters_of(optimizer))
         self._settle(entry, run)
         return run is not None
+
+    def _note_intrusion(self, entry: _Entry, name: str, weights: list[Any]) -> None:
+        entry.intrudes_on = [one for one in self._runs() if one.trains_any(weights)]
+        for other in entry.intrudes_on:
+            other.record_unprotected("optimizer", f"{name} trained this model unprotected")
 
     def _settle(self, entry: _Entry, run: ProtectedRun | None) -> None:
         if entry.first is not None:
@@ -223,6 +264,7 @@ class OptimizerWatch:
         if not self._active:
             notices().found_training()
         if run is not None:
+            notices().has_run = True
             self._active[:] = [*(other for other in self._active if other is not entry), entry]
             self._recent.append(entry)
             self._close_at_exit()

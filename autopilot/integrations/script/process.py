@@ -9,7 +9,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,10 @@ class Notices:
         self._first_pid = os.getpid() if os.getppid() == settings.parent_pid else None
         self._said: set[str] = set()
         self._found = False
+        self._run_dir = settings.run_dir
+        self._unprotected: dict[str, float] = {}  # each such line, and when it was first said
+        self._record: Callable[[str | None, dict[str, float]], None] | None = None
+        self.has_run = False  # some training in this process has had a pilot
 
     def say(self, line: str) -> None:
         from autopilot.redact import redact
@@ -57,7 +62,13 @@ class Notices:
             StderrWriter().say(redact(line), tone="warn")
 
     def unprotected(self, what: str, cause: Exception | str) -> None:
-        self.say(f"{what} runs unprotected: {_in_words(cause)}")
+        from autopilot.integrations.script.unprotected import record_unprotected_run
+        from autopilot.redact import redact
+
+        self.say(line := f"{what} runs unprotected: {_in_words(cause)}")
+        if rank() == 0:
+            self._unprotected.setdefault(redact(line), time.time())
+            self._record = record_unprotected_run  # it cannot be imported at exit
 
     @contextlib.contextmanager
     def guarded(self, what: str) -> Iterator[None]:
@@ -76,6 +87,9 @@ class Notices:
             self._marker.touch()
 
     def at_exit(self) -> None:
+        if self._record is not None and not self.has_run:
+            with contextlib.suppress(Exception):  # all that it would hold has been said
+                self._record(self._run_dir, self._unprotected)
         if os.getpid() != self._first_pid:
             return
         if not (self._found or self._marker.exists() or hasattr(sys, "last_value")):

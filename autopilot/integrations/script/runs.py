@@ -18,12 +18,13 @@ from torch.optim import Optimizer
 from autopilot import journal
 from autopilot._torch import loop_hooks, private
 from autopilot._torch.wrappers import parameters_of
+from autopilot.backends.deepspeed_checkpoints import loaded_state
 from autopilot.config.loading import load_config
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.config.yaml_file import YamlFile
 from autopilot.errors import AutopilotError
-from autopilot.integrations.fit import without_default_checkpoints
+from autopilot.integrations.fit import folder_of_run, without_default_checkpoints
 from autopilot.integrations.script import saves
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
@@ -133,12 +134,16 @@ def _has_values(buffer: Any) -> bool:
 
 
 def open_pilot(
-    optimizer: Optimizer, scaler: GradScaler | None, config: Config, run_dir: str | None
+    optimizer: Optimizer,
+    scaler: GradScaler | None,
+    config: Config,
+    run_dir: str | None,
+    engine: Any = None,
 ) -> Pilot:
     """As `wrap`, with the gradients of the first update in hand. Raises `AutopilotError`."""
-    model, scheduler = find_model_and_scheduler(optimizer)
+    model, scheduler = find_model_and_scheduler(optimizer) if engine is None else (engine, None)
     objects = TrainingObjects.of(model, optimizer, scheduler, scaler)
-    config = load_config(config, objects.lacks())
+    config = load_config(config, objects.lacks(), objects.backend.clip_norm)
     reset = [] if config.dry_run else _reset_broken_statistics(objects.model)
     locate = partial(_locate, objects, Path(run_dir) if run_dir else None)
     options = RunOptions(locate=locate)
@@ -159,7 +164,11 @@ def _locate(
     objects: TrainingObjects, requested: Path | None
 ) -> tuple[Path | None, dict[str, Any] | None]:
     """The run whose weights the script has loaded, with its state, or else a new folder."""
-    if found := saves.find_saved_run(objects, _earlier_runs(requested)):
+    if objects.deepspeed is not None:  # its checkpoints hold the state
+        saved = loaded_state(objects.deepspeed)
+        if saved and (folder := folder_of_run(saved, requested)) and not is_live(folder):
+            return folder, saved
+    elif found := saves.find_saved_run(objects, _earlier_runs(requested)):
         return found
     return _reserve_folder(requested) if requested else None, None
 
@@ -231,16 +240,16 @@ class ProtectedRun:
 
     def expect(self, optimizer: Optimizer) -> None:
         """Stays open to judge the weights that an optimizer leaves, if it cannot be guarded."""
-        if (pilot := self._open_pilot()) and self.shares_weights_with(optimizer):
+        if (pilot := self._open_pilot()) and self.trains_any(parameters_of(optimizer)):
             try:
                 refuse_unserved(pilot.updates.objects.model, optimizer)
             except AutopilotError:
                 self._outlives_optimizer = pilot
 
-    def shares_weights_with(self, optimizer: Optimizer) -> bool:
+    def trains_any(self, weights: list[Any]) -> bool:
         pilot = self._open_pilot()
         own = set(map(id, pilot.updates.objects.optimized())) if pilot else set()
-        return not own.isdisjoint(map(id, parameters_of(optimizer)))
+        return not own.isdisjoint(map(id, weights))
 
     def record_unprotected(self, part: Unprotected, message: str) -> None:
         """Before an unprotected optimizer takes over, the weights are saved as they are."""
@@ -287,7 +296,8 @@ class ProtectedRun:
         pilot = self._open_pilot()
         if pilot is None or self._metrics is None or threading.get_ident() != self._thread:
             return
-        if rank() == 0 and saves.holds_weights(saved, pilot.updates.objects.model):
+        objects = pilot.updates.objects
+        if rank() == 0 and objects.deepspeed is None and saves.holds_weights(saved, objects.model):
             with pilot.updates.recorder.guarded("noting the script's checkpoint"):
                 saves.note_save(pilot)
 
