@@ -71,7 +71,7 @@ def _matches(ids: Tensor, term: Term) -> Iterator[tuple[int, int, Tensor]]:
         targets = targets.reshape(-1, len(tokens)).T if axis else targets.reshape(len(tokens), -1)
         for offset in _OFFSETS:
             length = max(min(targets.shape[1], tokens.shape[1] - offset), 0)
-            scored = targets[:, :length] != term.ignored
+            scored = targets[:, :length].ne(term.ignored or 0)
             equal = targets[:, :length] == tokens[:, offset : offset + length]
             # Targets that are not moved match along both axes. The first is the usual one.
             if (offset or not axis) and scored.sum() >= _MIN_TARGETS and equal[scored].all():

@@ -18,7 +18,7 @@ from autopilot import journal
 from autopilot.integrations.transformers import AutopilotCallback
 from autopilot.mistakes import probes
 from autopilot.views import wording
-from benchmarks.mistakes import runner, tasks
+from benchmarks.mistakes import model_and_data, runner, tasks
 from benchmarks.mistakes.runner import CASES
 from tests import toy
 
@@ -249,7 +249,7 @@ def preflight(name):
     ],
 )
 def test_preflight_finds_the_mistake(name):
-    assert preflight(name)[0] == CASES[name].detector
+    assert preflight(name)[0] == getattr(model_and_data, name).detector
 
 
 @pytest.mark.parametrize("name", ["SoundText", "SoundEmbeddings", "RareClass", "LoadedWithNewHead"])

@@ -58,7 +58,7 @@ def check_collapse(trial: OneBatchTrainer, loss_fn: LossFn) -> Iterator[Check]:
     latest: SameOutput | None = None
     spreads: list[float] = []
 
-    def measured_loss(batch: Any) -> Tensor:
+    def measured_loss(batch: Any) -> Any:
         nonlocal latest
         spread.add_loss(loss := heard_loss(batch))
         if "embedding" not in (measured := spread.take()):
