@@ -124,12 +124,20 @@ class DataErrors:
             self._refused.add(same)
             return False
 
+    def would_mend(self, facts: Facts) -> bool:
+        """As `answer`, but it leaves no record."""
+        decision = self._ask(self._copy_of_engine(), facts)
+        return decision is not None and is_mended(decision)
+
+    def _ask(self, engine: Engine, facts: Facts) -> Decision | None:
+        commands = engine.observe(Observation("data", self.step + 1, time.time(), {}, facts))
+        return next((one for one in records_in(commands) if isinstance(one, Decision)), None)
+
     def _decide(self, facts: Facts, error: Exception | None, after_update: bool) -> Decision | None:
         if self._copy is None or not self.waiting:
             self._copy = self._copy_of_engine()
         self.waiting.append(facts)
-        commands = self._copy.observe(Observation("data", self.step + 1, time.time(), {}, facts))
-        decision = next((r for r in records_in(commands) if isinstance(r, Decision)), None)
+        decision = self._ask(self._copy, facts)
         if decision is not None and is_mended(decision):
             self._untold.append(f"{decision.message}; {' and '.join(decision.changes)}")
         elif decision is not None and error is not None:

@@ -300,10 +300,12 @@ class LoaderPass:
         if failure.kind != "passing" and is_alone:
             (key,) = failure.indices
             loader.bad[(report.worker, key) if self.is_stream else key] = failure.kind
-            if training and not report.hopeless and key in run.left_out_of(loader):
-                return True
         facts = loader.facts(run, failure.kind, failure.indices, failure.words)
         facts |= loader.where(report.worker) | Facts(training=training, can_leave_out=can_leave_out)
+        is_known = can_leave_out and failure.indices[0] in run.left_out_of(loader)
+        was_overrated = 0 < loader.read_before < _SHORTEST_STREAM  # and so its share is higher
+        if is_known and not report.hopeless and (not was_overrated or run.would_mend(facts)):
+            return True
         facts["handled"] = failure.kind != "passing" and script_handles(type(error))
         return run.answer(facts, error=error) and not report.hopeless
 

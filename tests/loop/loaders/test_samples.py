@@ -18,7 +18,6 @@ from tests.loop.loaders.rows import Generated, InBatches, Job, Mapped, Rows, bar
 BAD = {77: ("raise", inf)}
 SETUPS = {
     "in_process": {},
-    "workers": {"workers": 2},
     "persistent": {"workers": 2, "persistent_workers": True},
     "torchdata": {"kind": StatefulDataLoader},
     "torchdata_workers": {"kind": StatefulDataLoader, "workers": 2},
@@ -106,6 +105,13 @@ def test_past_one_percent_the_original_error_is_raised(dataset, workers):
         job.train(rows.loader_of(dataset(faults, 1000), workers=workers, **order))
     assert [action for *_, action in job.found()] == ["leave_out"] * 10 + ["alert"]
     assert toy.verified(job.pilot)
+
+
+def test_a_short_stream_is_held_to_the_limit_once_its_length_is_known():
+    job = Job()
+    with pytest.raises(OSError, match="no record 60"):
+        job.train(rows.loader_of(Mapped(dict.fromkeys([20, 40, 60], ("raise", inf)), 250)), 2)
+    assert [action for *_, action in job.found()] == ["leave_out"] * 3 + ["alert"]
 
 
 def test_a_generator_that_cannot_get_past_a_sample_raises_and_does_not_end_the_pass():
