@@ -33,7 +33,6 @@ class ManagedStep:
             updates.controller,
             updates.objects,
         )
-        self._devices = updates.objects.devices
         self._runner = MicroBatchRunner(updates.objects, updates.ranks.size, updates.memory)
         self._planner = SplitPlanner(updates.controller, updates.memory)
 
@@ -57,7 +56,10 @@ class ManagedStep:
             pieces = self._pieces(loss_fn, batch, weight)
             whole = pieces[0].part is batch
             rerun = loss_fn if whole and not updates.memory.is_short else None  # it would not fit
-            states = torch.default_generator.get_state(), rng.accelerator_states(self._devices)
+            states = (
+                torch.default_generator.get_state(),
+                rng.accelerator_states(self._updates.snapshots.devices),
+            )
             attempt = Attempt(rerun, batch, *states)
             result = self._runner.run(loss_fn, pieces, whole)
             if isinstance(result, OomInfo):

@@ -206,7 +206,8 @@ class SnapshotManager:
     def follow_devices(self) -> None:
         """Fits the copies to where the model is now, since a script may move it after `wrap`."""
         self.train_state.buffers.follow_moves()
-        self.store.memory.pin_for(self.objects.devices)
+        self.devices = self.objects.devices
+        self.store.memory.pin_for(self.devices)
         self.copies_early = self.rolls_back and self.store.memory.pinned_for is not None
 
     def restart(self, step: int) -> None:

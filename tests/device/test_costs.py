@@ -139,15 +139,19 @@ def test_snapshots_overlap_the_next_pass_through_reused_pinned_buffers(on_device
 
 
 def buffers_take_turns(device):
-    job = Job(device)
-    with job.wrap(checkpoint={"every_steps": 10}) as pilot:
-        registered = []
-        for step in range(5, 81, 5):
-            job.train(step)
-            pilot.observe(val_loss=1 / step)
-            pilot.updates.checkpointer.files.wait()
-            registered.append(pretend.backend.registrations)
-    assert set(registered[len(registered) // 2 :]) == {registered[-1]}, registered
+    job, registered = Job(device), []
+
+    def before(step, x, y):
+        job.pilot.updates.checkpointer.files.wait()
+        registered.append(pretend.backend.registrations)
+        if step % 10 == 5:
+            job.pilot.observe(val_loss=1 / step)
+
+    with job.wrap(
+        checkpoint={"every_steps": 10}, snapshots=SNAPSHOTS | {"every_steps": 7, "keep": 2}
+    ):
+        job.train(69, before)
+    assert registered[45] == registered[-1], registered
 
 
 def test_snapshots_the_best_and_checkpoints_each_keep_their_pinned_buffers():

@@ -11,6 +11,7 @@ from autopilot.config.model import Snapshots
 from autopilot.distributed.layout import Replicas
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.loop.memory import MemoryGauge
+from autopilot.loop.oom.errors import free_memory
 from autopilot.state import snapshot_plan
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.sharded import write_shards
@@ -71,6 +72,21 @@ def test_no_context_is_opened_on_a_device_that_the_model_is_not_on():
     on_pretend(beside_the_current_device)
 
 
+def test_the_cache_is_emptied_from_a_gpu_that_is_in_use(monkeypatch):
+    backend = pretend.Backend()
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        memory_reserved=lambda index: (0, GB)[index],
+        empty_cache=backend.open_context,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        patch.setattr(torch.accelerator, "device_index", backend.device_index)
+        free_memory()
+    assert backend.contexts == {1}
+
+
 def without_float64(device):
     pretend.backend.has_float64 = False
     model, normalizer = toy.network().to(device), torch.nn.BatchNorm1d(2).double()
@@ -91,13 +107,14 @@ def test_float64_on_the_host_is_read_beside_a_device_that_has_none():
 
 
 def test_replicas_in_bfloat16_are_told_apart_by_a_small_change():
-    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(20))).bfloat16()
+    model = torch.nn.Linear(256, 256, bias=False).bfloat16()
+    torch.nn.init.ones_(model.weight)
     objects = SimpleNamespace(
         model=model, ddp=SimpleNamespace(parameters_to_ignore=(), _comm_hooks=())
     )
     replicas, before, after = Replicas(objects, pytest.fail), StepMetrics({}), StepMetrics({})
     replicas.add_norm(before)
-    model[0].weight.data[:4] = 0
+    model.weight.data[0, :64] = 0
     replicas.add_norm(after)
     replicas.compare(
         merged := StepMetrics({}, weight_norms=[before.weight_norm, after.weight_norm])

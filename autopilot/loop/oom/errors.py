@@ -81,7 +81,10 @@ def free_memory() -> None:
     """Gives back what a failed pass has left behind."""
     gc.collect()
     if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+        # Freeing needs a context, which must not be opened on a GPU that the job does not use.
+        used = filter(torch.cuda.memory_reserved, range(torch.cuda.device_count()))
+        with torch.accelerator.device_index(next(used, None)):
+            torch.cuda.empty_cache()
 
 
 def without_tensors(error: Exception) -> Exception:

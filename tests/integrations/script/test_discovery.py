@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from autopilot.config.loading import load_config
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
-from autopilot.integrations.script.runs import launch_config
+from autopilot.integrations.script.runs import FirstUpdate, launch_config
 
 
 def test_separate_models_of_one_optimizer_are_gathered_and_a_dropped_scheduler_is_not_found():
@@ -65,3 +67,19 @@ def test_what_a_config_spells_out_holds():
     own = launch_config("own.yaml").config
     assert overfitting(own) == ["restore_best", "stop"]
     assert own.tracker.mlflow and own.checkpoint.every_steps == 5
+
+
+@pytest.mark.parametrize(("reduces", "loss"), [(True, 2.0), (False, None)])
+def test_the_first_loss_is_whole_or_unknown_where_fsdp2_accumulates(reduces, loss):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        first = FirstUpdate(optimizer, may_recover=lambda: False)
+        for sync in (reduces, True):
+            model.set_requires_gradient_sync(sync)
+            (0 * model(torch.ones(2)).sum() + 1).backward()
+        assert first.take() == loss
+        first.stop()
+    finally:
+        dist.destroy_process_group()
