@@ -185,7 +185,7 @@ class ProbingCheck(LoopCheck):
 
     def __init__(self, loop: LoopState) -> None:
         super().__init__(loop)
-        self.wake_at = loop.first_step + _PROBE_AFTER
+        self.wake_at = loop.first_step + _PROBE_AFTER if loop.objects.can_rerun else NEVER
 
     def probe(self, calls: list[probes.KeptCall]) -> int | None:
         """Reports what it finds. Returns in how many updates to probe again, if at all."""
@@ -207,7 +207,7 @@ class ProbingCheck(LoopCheck):
         calls = self._keeper.kept
         self.start()  # which lets go of the graph
         if calls or self.updates > 1:  # the first may only have shown which modules to hook
-            wait = self.probe(calls)
+            wait = self.probe(calls) if self.objects.can_rerun else None
             self.sleep(self.loop.step + wait if wait else NEVER)
 
 
