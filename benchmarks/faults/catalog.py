@@ -63,8 +63,6 @@ def faults(held_out: bool) -> Mapping[str, type[Fault]]:
 def has_meaning(case: Case) -> bool:
     if case.job in odd_jobs(case.held_out):
         return case.fault == "none"
-    if case.fault == "oom" and case.arm in (STYLES["loop"], STYLES["wrap"]):
-        return False  # the error is raised in the user's own code, where nothing can retry it
     fault = faults(case.held_out)[case.fault]
     return fault.applies_to(JOBS[case.job]) and (not fault.jobs or case.job in fault.jobs)
 

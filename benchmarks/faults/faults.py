@@ -6,7 +6,10 @@ damages the weights inside an update, or leaves values that are wild or not fini
 
 import random
 import sys
+import weakref
 import zlib
+from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -188,31 +191,59 @@ class Overfitting(Fault):
 
 
 class OutOfMemory(Fault):
-    """From some step on, a full batch needs half as much memory again as is free."""
+    """From some step on, a full batch's activations need half as much memory again as is free."""
 
     duration = sys.maxsize
     free = 2**28
+    held = 0  # of that
 
     @staticmethod
     def applies_to(job: Job) -> bool:
         return sys.platform == "linux"  # elsewhere RLIMIT_AS is missing or not enforced
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        if self.active:
-            self.allocate(int(1.5 * self.free * len(batch[0]) / self.job.batch_size))
-        return super().loss(model, batch)
+    def strike(self, model: nn.Module, optimizer: Optimizer, batch: Batch) -> None:
+        if self.step == self.start:
+            layers = [layer for layer in model.modules() if not list(layer.children())]
+            for layer in layers:
+                layer.register_forward_hook(partial(self.enlarge, 1.5 * self.free / len(layers)))
 
-    def allocate(self, size: int) -> None:
+    def enlarge(self, size: float, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            return output
+        extra = self.allocate(int(size * len(output) / self.job.batch_size))
+        return _Saving.apply(output, extra)
+
+    def allocate(self, size: int) -> Tensor:
         """Ask the real allocator under a real limit. Pages that stay untouched cost no time."""
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_AS)
         used = psutil.Process().memory_info().vms
-        resource.setrlimit(resource.RLIMIT_AS, (used + self.free, hard))
+        resource.setrlimit(resource.RLIMIT_AS, (used + self.free - self.held, hard))
         try:
-            torch.empty(size, dtype=torch.uint8)
+            extra = torch.empty(size, dtype=torch.uint8)
         finally:
             resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+        self.held += size
+        weakref.finalize(extra.untyped_storage(), self.release, size)
+        return extra
+
+    def release(self, size: int) -> None:
+        self.held -= size
+
+
+class _Saving(torch.autograd.Function):
+    """Passes its input on, and keeps another tensor for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, extra: Tensor) -> Tensor:
+        context.save_for_backward(extra)
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _ = context.saved_tensors
+        return gradient, None
 
 
 MATRIX_FAULTS: dict[str, type[Fault]] = {

@@ -2,7 +2,7 @@
 
     python -m benchmarks.out_of_memory [JOB ...]
 
-Each job has a process of its own, which trains bare and then under RLIMIT_AS. The time is CPU time,
+Each job has a process of its own, which trains bare and under RLIMIT_AS. The time is CPU time,
 and includes the search for a remedy. It exits with 1 if a job ends elsewhere or takes too long.
 """
 

@@ -1,4 +1,4 @@
-"""One job, bare and then under a real cap."""
+"""One job, bare and under a real cap."""
 
 import resource
 import sys
@@ -10,36 +10,42 @@ import torch
 
 import autopilot
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
-from benchmarks.out_of_memory.jobs import build, train
+from benchmarks.out_of_memory.jobs import Job, build, train
 
-SHARE, SIZE, STEPS = 0.4, 16, 30
+SHARE, SIZE, STEPS = 0.4, 8, 50
 MOST_TIME, MOST_DIFFERENCE = 1.7, 1e-4
 CPU = torch.device("cpu")
+
+
+def timed_step(job: Job, optimizer: torch.optim.Optimizer, seed: int, cap: int) -> float:
+    torch.manual_seed(seed)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
+    began = time.process_time()
+    try:
+        train(job, optimizer, 1)
+        return time.process_time() - began
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
 
 def measure(name: str) -> None:
     torch.set_num_threads(1)
     with Allocations() as allocations:
         needed = activation_bytes(*build(name, SIZE, CPU), allocations)
-    bare, optimizer = build(name, SIZE, CPU)
-    began = time.process_time()
-    train(bare, optimizer, STEPS)
-    bare_seconds = time.process_time() - began
-
-    job, optimizer = build(name, SIZE, CPU)
+    (bare, bare_optimizer), (job, optimizer) = (build(name, SIZE, CPU) for _ in range(2))
+    bare_seconds = seconds = 0.0
     config = {"tracker": "none", "progress": "off", "report": False}
     with (
         tempfile.TemporaryDirectory() as folder,
         autopilot.wrap(job.model, optimizer, config=config, run_dir=folder) as pilot,
     ):
         # The gradients, the momentum and autopilot's snapshots of both are no activations.
-        state = 10 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
+        state = 12 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
         cap = psutil.Process().memory_info().vms + int(SHARE * needed) + state
-        resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
-        began = time.process_time()
-        train(job, optimizer, STEPS)
-        ratio = (time.process_time() - began) / bare_seconds
-        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        for step in range(STEPS):  # in turn, so that both meet the same load on the machine
+            bare_seconds += timed_step(bare, bare_optimizer, step, resource.RLIM_INFINITY)
+            seconds += timed_step(job, optimizer, step, cap)
+    ratio = seconds / bare_seconds
     pairs = zip(job.model.state_dict().values(), bare.model.state_dict().values(), strict=True)
     difference = max(float((one - other).abs().max()) for one, other in pairs)
     remedies = [d.changes[0].split(",")[0] for d in pilot.decisions if d.detector == "oom"]

@@ -28,8 +28,11 @@ _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _PLACEHOLDER = torch.empty(0, device="meta")
 
 
-def run_with(remedy: Recomputation, call: Call, rows: RowTest | None) -> Any:
-    """The output of `call`. `rows` says how its parts are joined, if it is to run in parts."""
+def run_with(remedy: Recomputation, call: Call, rows: RowTest | None, mock: bool = False) -> Any:
+    """The output of `call`. `rows` says how its parts are joined, if it is to run in parts.
+
+    A `mock` only takes the same memory: two parts are run, and copies stand for the others.
+    """
     if remedy == Recomputation():
         return call.run()
     with _eager():
@@ -37,7 +40,10 @@ def run_with(remedy: Recomputation, call: Call, rows: RowTest | None) -> Any:
             return _run_whole(remedy, call)
         most = -(-call.rows // remedy.parts)
         parts = [call.with_inputs(part) for part, _ in split(call.inputs, call.rows, most)]
-        return rows.join([_run_part(remedy, part) for part in parts], parts)
+        outputs = [_run_part(remedy, part) for part in (parts[-2:] if mock else parts)]
+        while len(outputs) < len(parts):
+            outputs.append(map_tensors(lambda tensor: tensor.detach().clone(), outputs[1]))
+        return rows.join(outputs, parts)
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

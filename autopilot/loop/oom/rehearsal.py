@@ -31,7 +31,7 @@ def rehearse(remedy: Recomputation, call: Call, rows: RowTest | None, calls: int
                 stand_in.register_post_accumulate_grad_hook(_drop_gradient)
         copied = call.copy()
         with _Headroom():
-            outputs = [run_with(remedy, copied, rows) for _ in range(calls)]
+            outputs = [run_with(remedy, copied, rows, mock=True) for _ in range(calls)]
             if (loss := probe_loss(outputs)) is None:
                 return
             before = written_state(call.module)
