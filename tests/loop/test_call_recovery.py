@@ -10,16 +10,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autopilot._torch import private
 from autopilot.diagnostics.rows import Call
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
-from autopilot.loop.oom.recovery import FIRST_RETRY
+from autopilot.loop.oom.recovery import FIRST_RETRY, is_retry_due
 from benchmarks.out_of_memory import jobs
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
 from tests import toy
+from tests.integrations.kit import reset_accelerate
 
 CPU = torch.device("cpu")
 WHOLE = [Recomputation(blocks=True), Recomputation(stretches=3)]
@@ -185,6 +188,55 @@ def test_without_a_remedy_the_original_error_is_raised(config):
     with pytest.raises(torch.OutOfMemoryError) as raised, toy.wrap(model, sgd(model), **config):
         model(toy.batch(0)[0])
     assert raised.value is error and "accumulat" not in str(error).lower()
+
+
+def test_another_models_backward_pass_keeps_its_error():
+    model, other = toy.network(), toy.network()
+    RowLimit(other[0], 8, backward=True)
+    with toy.wrap(model, sgd(model)), pytest.raises(torch.OutOfMemoryError):
+        model(toy.batch(0)[0])
+        toy.loss_of(other)(toy.batch(0)).backward()
+
+
+def test_a_table_that_is_as_long_as_the_batch_by_chance_is_not_split():
+    class Scored(nn.Linear):
+        def forward(self, x, table):
+            if len(x) > 8 and not private.saves_through_hooks():
+                fail()
+            return super().forward(x) * table.sum()
+
+    model, table = Scored(4, 4), torch.rand(12)
+    with toy.wrap(model, sgd(model)):
+        for rows in (16, 12):
+            x = torch.randn(rows, 4)
+            expected = F.linear(x, model.weight, model.bias) * table.sum()
+            torch.testing.assert_close(output := model(x, table), expected)
+            output.sum().backward()
+            model.zero_grad()
+
+
+def test_accelerate_with_accumulation_and_autocast():
+    def run(rows):
+        reset_accelerate()
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=2)
+        model = toy.network()
+        RowLimit(model[0], rows)
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        with toy.wrap(model, optimizer) as pilot:
+            for index in range(4):
+                with accelerator.accumulate(model):
+                    accelerator.backward(toy.loss_of(model)(toy.batch(index)))
+                    optimizer.step()
+                    optimizer.zero_grad()
+        reset_accelerate()
+        return toy.weights(model), pilot.steps
+
+    torch.testing.assert_close(run(8), run(32), atol=1e-3, rtol=0)
+
+
+def test_cheaper_remedies_are_tried_ever_more_rarely_but_never_given_up():
+    due = [updates for updates in range(4000) if is_retry_due(updates)]
+    assert due == [20, 40, 80, 160, 320, 640, 1280, 2560, 3840]
 
 
 def test_a_call_that_has_written_to_its_input_is_not_made_again():

@@ -102,8 +102,8 @@ NOT_THE_MODEL = (
     f"takes the memory: compute that in chunks. {SHRINK}"
 )
 OUTSIDE_THE_MODEL = (
-    "It ran out outside the model's call and its backward pass, where only pilot.step or a "
-    f"trainer can try again. {SHRINK}"
+    "It ran out outside the model's call and its backward pass. If that was in the loss, "
+    f"pilot.step or a trainer can try again. {SHRINK}"
 )
 NOT_REPEATABLE = (
     "The model's call cannot be made again, since it changes its arguments or is inside a "

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopilot._torch.batch_rows import unevenness
+from autopilot._torch.tensors import tensors_in
 from autopilot.diagnostics.rows import Call, RowTest, measure_rows
 from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.engine.overrides import Recomputation
@@ -50,6 +51,7 @@ class Ladder:
     def __init__(self) -> None:
         self.rows: RowTest | None = None
         self._spreads: list[int] = []  # of the padding, in the calls that `rows` was measured on
+        self._form: list[bool] = []
         self._fitted: dict[Recomputation, list[Size]] = defaultdict(list)
         self._failed: dict[Recomputation, list[Size]] = defaultdict(list)
         self._cost_a_batch: dict[Recomputation, list[Size]] = defaultdict(list)
@@ -130,6 +132,8 @@ class Ladder:
 
     def _measure_rows(self, call: Call) -> RowTest:
         """A mean is measured again on rows that are over twice as uneven as any before."""
+        if (form := _form_of(call)) != self._form:
+            self.rows, self._form = None, form
         if self.rows is not None and not self.rows.has_means:
             return self.rows
         try:
@@ -141,6 +145,13 @@ class Ladder:
         except (RuntimeError, MemoryError):  # not even this fits
             return RowTest("unknown")
         return self.rows
+
+
+def _form_of(call: Call) -> list[bool]:
+    """The call's switches, and which tensors would be split: one may be as long by chance."""
+    rows, inputs = call.rows, call.inputs
+    switches = [value for value in inputs.values() if isinstance(value, bool)]
+    return switches + [tensor.shape[:1] == (rows,) for tensor in tensors_in(inputs)]
 
 
 def _try_rows(call: Call) -> RowTest:

@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ from autopilot.loop.oom.spill import spill_saved_tensors
 from autopilot.state.train_state import Buffers
 
 FIRST_RETRY = 20  # updates until a cheaper remedy is tried again; the wait then doubles
+_LONGEST_WAIT = 64 * FIRST_RETRY
 _MOST_FAILURES = 4  # in a row and outside the model's call, after which the model is not the cause
 _MOST_CALLS = 4  # of those before one backward pass, that are told apart and rehearsed together
 
@@ -42,7 +43,7 @@ class Rewind:
 
     def __init__(self, module: nn.Module) -> None:
         with torch.inference_mode(False):
-            self._buffers = Buffers(weakref.proxy(module))
+            self._buffers = Buffers(cast(nn.Module, weakref.proxy(module)))
         self._devices = {p.device for p in module.parameters() if not (p.is_cpu or p.is_meta)}
         self.mark(with_buffers=False)
 
@@ -334,6 +335,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             return False
         roots = [root for root in tensors if isinstance(root, Tensor)]
         reached = {leaf for root in roots for leaf in leaves(root)}
+        if reached.isdisjoint(self._parameters()):  # another model's, whose update we cannot skip
+            return False
         if not self._backward.can_complete():
             self.refusal = errors.STRANDED
         if not self.descend(for_good=True):
@@ -392,7 +395,7 @@ def may_halve(config: Config) -> bool:
 def is_retry_due(updates: int) -> bool:
     """Whether to see if memory has come free, this many updates after it ran out."""
     waits, rest = divmod(updates, FIRST_RETRY)
-    return not rest and waits.bit_count() == 1
+    return not rest and (waits.bit_count() == 1 or (waits > 0 and not updates % _LONGEST_WAIT))
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
