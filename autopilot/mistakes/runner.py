@@ -20,8 +20,15 @@ _FACT = "checks of rank "  # in `StepMetrics.facts`, which is how the ranks shar
 _VALUE = "\0check "  # in `StepMetrics.numbers`, where no metric of the user's has such a name
 _MAX_REPORTS = 20  # of one kind, so that a lasting mistake does not fill the journal
 _MAX_EVENTS = 4096  # in one update; a loop that never updates must not keep the hooks busy
-# DeepSpeed clears, scales, reduces and applies the gradients itself, and keeps them elsewhere.
-_UNDER_DEEPSPEED = ("loss_misuse", "repeated_data", "schedule_misuse", "wrong_mode")
+# DeepSpeed clears, scales, reduces and applies the gradients itself, and loads its own checkpoints.
+_NOT_UNDER_DEEPSPEED = (
+    "lost_updates",
+    "replica_drift",
+    "scaler_misuse",
+    "stale_gradients",
+    "untrained_parameters",
+    "weights_not_loaded",
+)
 
 
 class CheckRunner(loop_hooks.LoopListener):
@@ -39,7 +46,7 @@ class CheckRunner(loop_hooks.LoopListener):
             check: name
             for name, detector in DETECTORS.items()
             if issubclass(detector, MistakeDetector) and enabled(name)
-            if loop.objects.deepspeed is None or name in _UNDER_DEEPSPEED
+            if loop.objects.deepspeed is None or name not in _NOT_UNDER_DEEPSPEED
             for check in detector.checks
         }
         self.due = 0  # the next update in which `before_read` has anything to do

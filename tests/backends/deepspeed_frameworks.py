@@ -133,7 +133,8 @@ def autopilot_run_finds_the_engine():
     set_ups = [(0, "bf16"), (3, "fp32")]
     bare = [Job(settings(*one)).initialize().train([1, 2, 3]).learned() for one in set_ups]
     Path(config := f"quiet-{dist.get_rank()}.yaml").write_text(str(toy.QUIET))
-    os.environ.update(LaunchSettings(config, "launched", "marker", 0).as_environment())
+    launched = LaunchSettings(config, str(Path("launched").resolve()), "marker", 0)
+    os.environ.update(launched.as_environment())
     hooks.install()
     for folder, set_up, expected in zip(["launched", "launched/run-2"], set_ups, bare, strict=True):
         job = Job(settings(*set_up)).initialize()
