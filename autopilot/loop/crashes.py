@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from autopilot._torch.tensors import size_of, tensors_in
 from autopilot.errors import TrainingStopped
 from autopilot.loop.checkpoints import CheckpointFiles
+from autopilot.loop.exit_status import error_text, places_of
 from autopilot.loop.hangs import user_line
 from autopilot.loop.recorder import Recorder
 from autopilot.redact import redact
@@ -42,15 +42,13 @@ def lost_a_rank(error: BaseException | None) -> bool:
 
 def in_words(error: BaseException) -> str:
     lead = "another rank is gone, or does not answer: " if lost_a_rank(error) else ""
-    text = f"{lead}{type(error).__name__}: {error}".removesuffix(": ")
     notes = redact("".join(f"; {note}" for note in getattr(error, "__notes__", ())))[:_MAX_ERROR]
-    return redact(text)[:_MAX_ERROR] + notes
+    return redact(lead + error_text(error))[:_MAX_ERROR] + notes
 
 
 def describe(error: BaseException) -> dict[str, Any]:
     """The error and the user's line, as `Note.crash` has them."""
-    places = list(traceback.walk_tb(error.__traceback__))
-    return {"error": in_words(error), "line": user_line(reversed(places))}
+    return {"error": in_words(error), "line": user_line(reversed(places_of(error)))}
 
 
 class CrashSaver:

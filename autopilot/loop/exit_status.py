@@ -3,8 +3,10 @@
 import atexit
 import contextlib
 import gc
+import re
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,6 +16,8 @@ from typing import Any, NoReturn
 from autopilot._torch.patching import Patch
 
 _NO_STATUS = "a run whose process fails may be recorded as finished"
+# A frame of the traceback that torch puts into the text of an error from another process.
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)\n(?:    .*\n)*', re.MULTILINE)
 
 _process_error: BaseException | None = None
 # In words, because an error's traceback would keep the model alive.
@@ -28,6 +32,19 @@ def process_error() -> BaseException | None:
     if isinstance(error, SystemExit) and error.code:  # as torch's spawn passes an error on
         return error.__context__ or error
     return error
+
+
+def error_text(error: BaseException) -> str:
+    """Its type and message. Of a loader worker's error, they are the original's."""
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return _QUOTED_FRAME.split(text)[-1].strip() or text
+
+
+def places_of(error: BaseException) -> list[tuple[str, int, str]]:
+    """The file, line and function of each frame, innermost last, and then of a worker's frames."""
+    here = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in here]
+    return places + [(file, int(n), name) for file, n, name in _QUOTED_FRAME.findall(str(error))]
 
 
 def thread_error(thread: threading.Thread) -> str | None:

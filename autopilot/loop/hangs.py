@@ -89,13 +89,13 @@ def place(frames: list[FrameType]) -> str | None:
     return None
 
 
-def user_line(places: Iterable[tuple[FrameType, int]]) -> str:
-    """The first of these frames and lines that is not a library's."""
+def user_line(places: Iterable[tuple[str, int, str]]) -> str:
+    """The first of these files, lines and functions that is not a library's."""
     library = ("site-packages", "dist-packages", "/lib/python", "<frozen")
-    for frame, line in places:
-        (file,) = _files([frame])
+    for path, line, function in places:
+        file = path.replace("\\", "/")
         if not any(part in file for part in library) and not file.startswith(_PACKAGE):
-            return f"{file}:{line} in {frame.f_code.co_name}"
+            return f"{file}:{line} in {function}"
     return ""
 
 
@@ -222,7 +222,7 @@ class Watchdog:
         phase = self._heartbeat.phase
         facts = {
             "where": phase if phase == "data" else place(frames) or phase,
-            "line": user_line((frame, frame.f_lineno) for frame in frames),
+            "line": user_line((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames),
             "seconds": waited,
             "host_memory": psutil.Process().memory_info().rss,
             "host_free": host_free(),

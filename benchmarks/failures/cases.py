@@ -92,13 +92,13 @@ def run(case: Case, root: Path) -> str | None:
     status = case.start(folder).wait()
     if (status != 0) != (kind.outcome == "ends"):
         return f"exit status {status}"
-    if len(list(folder.rglob(journal.FILE_NAME))) != 1:
-        return "not one journal"
     replayed = replay(journal.read(folder / "run"))
     if not replayed.verified:
         return f"the journal does not replay: {replayed.problem or replayed.difference}"
     if kind.outcome == "ends":
         return _wrong_ending(folder / "run", kind.cause)
+    if len(list(folder.rglob(journal.FILE_NAME))) != 1:
+        return "not one journal"
     if kind.outcome == "named":
         named = any(_SAMPLE in one.evidence.get("indices", ()) for one in replayed.decisions)
         return None if named and _is_finite(folder / "final.pt") else "the sample is not named"

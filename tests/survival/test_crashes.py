@@ -82,6 +82,20 @@ def test_the_budget_and_the_config_hold(config, has_weights):
     assert Path("run/last.pt").exists() == has_weights and not checkpoints("run")
 
 
+def collate_badly(samples):
+    raise KeyError("label")
+
+
+def test_a_workers_error_is_given_with_its_own_line():
+    pilot, model, optimizer = setup()
+    loader = DataLoader(range(4), num_workers=1, collate_fn=collate_badly)
+    with pytest.raises(KeyError), pilot:
+        toy.train(pilot, model, optimizer, 3)
+        list(loader)
+    assert crash()["error"].startswith("KeyError: 'label'")
+    assert crash()["line"].endswith(collate_badly.__name__)
+
+
 def test_a_checkpoint_that_the_script_calls_last_is_not_overwritten():
     pilot, model, optimizer = setup()
     with pytest.raises(KeyError), pilot:

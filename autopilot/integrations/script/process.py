@@ -129,16 +129,13 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _note_error(job: Job, pid: int) -> None:
-    import traceback
-
-    from autopilot.loop.exit_status import process_error
+    from autopilot.loop.exit_status import error_text, places_of, process_error
     from autopilot.redact import redact, remember_secrets
 
     if (error := process_error()) is not None and os.getpid() == pid:
         remember_secrets((), os.environ)
-        places = [f"{f.f_code.co_filename}:{n}" for f, n in traceback.walk_tb(error.__traceback__)]
-        words = redact(f"{type(error).__name__}: {error}")
-        job.add("error", error=words, line=places[-1:], meant=not isinstance(error, Exception))
+        words, line = redact(error_text(error)), places_of(error)[-1:]
+        job.add("error", error=words, line=line, meant=not isinstance(error, Exception))
 
 
 def rank() -> int:
