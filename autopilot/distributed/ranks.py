@@ -34,8 +34,6 @@ class Ranks:
         """With `alone`, this process is the only one, whatever the job has."""
         grouped = not alone and dist.is_available() and dist.is_initialized()
         many = grouped and dist.get_world_size() > 1
-        # Under NCCL, a collective with a dead rank hangs until the process is aborted.
-        self.outlives_a_peer = many and "nccl" not in dist.get_backend()
         self.rank = dist.get_rank() if many else 0
         self.size = dist.get_world_size() if many else 1
         if many:

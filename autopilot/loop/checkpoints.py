@@ -174,7 +174,8 @@ class Checkpointer:
         """Installs the handler, and warns if the launcher would not wait for the checkpoint."""
         if not self._settings.on_sigterm:
             # A launcher ends the ranks as soon as one dies, often before they have noticed.
-            if self._ranks.outlives_a_peer:
+            # On a GPU they never would: NCCL waits for a dead rank until the process is aborted.
+            if self._ranks.size > 1 and self._controller.objects.device.type == "cpu":
                 self.sigterm.install(before_own_handler=False)
             return
         self.sigterm.install(before_own_handler)
