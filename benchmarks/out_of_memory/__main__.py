@@ -17,8 +17,8 @@ from benchmarks.out_of_memory.jobs import JOBS
 def main() -> None:
     # Or the bare run's freed memory, and each thread's arena, would count as in use.
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 17), MALLOC_ARENA_MAX="1")
-    print("| Job | Activations, MB | Remedy | Largest difference | Time over bare |")
-    print("|---|--:|---|--:|--:|", flush=True)
+    print("| Job | Activations, MB | Remedy | Largest difference | A usual step | The whole run |")
+    print("|---|--:|---|--:|--:|--:|", flush=True)
     failed = False
     for name in sys.argv[1:] or JOBS:
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(name,))

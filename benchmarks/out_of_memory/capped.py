@@ -4,6 +4,7 @@ import resource
 import sys
 import tempfile
 import time
+from statistics import median
 
 import psutil
 import torch
@@ -12,7 +13,7 @@ import autopilot
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
 from benchmarks.out_of_memory.jobs import Job, build, train
 
-SHARE, SIZE, STEPS = 0.4, 8, 50
+SHARE, SIZE, STEPS = 0.4, 8, 60
 MOST_TIME, MOST_DIFFERENCE = 1.7, 1e-4
 CPU = torch.device("cpu")
 
@@ -33,7 +34,7 @@ def measure(name: str) -> None:
     with Allocations() as allocations:
         needed = activation_bytes(*build(name, SIZE, CPU), allocations)
     (bare, bare_optimizer), (job, optimizer) = (build(name, SIZE, CPU) for _ in range(2))
-    bare_seconds = seconds = 0.0
+    bare_seconds, seconds = [], []
     config = {"tracker": "none", "progress": "off", "report": False}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -43,11 +44,12 @@ def measure(name: str) -> None:
         state = 12 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
         cap = psutil.Process().memory_info().vms + int(SHARE * needed) + state
         for step in range(STEPS):  # in turn, so that both meet the same load on the machine
-            bare_seconds += timed_step(bare, bare_optimizer, step, resource.RLIM_INFINITY)
-            seconds += timed_step(job, optimizer, step, cap)
-    ratio = seconds / bare_seconds
+            bare_seconds.append(timed_step(bare, bare_optimizer, step, resource.RLIM_INFINITY))
+            seconds.append(timed_step(job, optimizer, step, cap))
+    ratio, usual = sum(seconds) / sum(bare_seconds), median(seconds) / median(bare_seconds)
     pairs = zip(job.model.state_dict().values(), bare.model.state_dict().values(), strict=True)
     difference = max(float((one - other).abs().max()) for one, other in pairs)
     remedies = [d.changes[0].split(",")[0] for d in pilot.decisions if d.detector == "oom"]
-    print(f"| {name} | {needed / 2**20:.0f} | {remedies[-1]} | {difference:.0e} | {ratio:.2f} |")
+    figures = f"{difference:.0e} | {usual:.2f} | {ratio:.2f}"
+    print(f"| {name} | {needed / 2**20:.0f} | {remedies[-1]} | {figures} |")
     sys.exit(ratio > MOST_TIME or difference > MOST_DIFFERENCE)

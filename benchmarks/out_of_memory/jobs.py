@@ -115,11 +115,14 @@ def classifier(size: int) -> Job:
 def batch_norm(size: int) -> Job:
     width = 2 + 2 * size
 
-    def stage(inputs: int) -> nn.Module:
-        convolution = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
-        return nn.Sequential(convolution, nn.BatchNorm2d(width), nn.SiLU())
+    def unit(inputs: int) -> list[nn.Module]:
+        return [
+            nn.Conv2d(inputs, width, 3, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.SiLU(),
+        ]
 
-    stages = [stage(3), *(stage(width) for _ in range(11))]
+    stages = [nn.Sequential(*unit(inputs), *unit(width)) for inputs in (3, *[width] * 5)]
     model = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 4))
     rows = 8 + 8 * size
     return Job(model, lambda: (torch.randn(rows, 3, 16, 16), torch.randint(4, (rows,))), classify)

@@ -20,7 +20,7 @@ from autopilot.loop.oom.rehearsal import rehearse
 
 PLAIN = Recomputation()
 _FEW_STRETCHES = (3, 4)  # which cost about as much as blocks do
-_MANY_STRETCHES = (6, 8, 12, 16, 24)
+_MANY_STRETCHES = (5, 6, 8, 12, 16, 24)
 
 
 class Size(NamedTuple):
