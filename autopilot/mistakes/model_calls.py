@@ -16,11 +16,12 @@ from autopilot._torch.tensors import tensors_in
 from autopilot._torch.wrappers import wrapper_chain
 
 _MAX_PARTS = 16
+_MAX_LEVEL = 2  # as when a LightningModule calls `self.model.encoder`
 
 
 @dataclass(frozen=True, slots=True)
 class FinishedCall:
-    """A finished call to the model, or to one of its direct parts."""
+    """A finished call to the model, or to one of its parts."""
 
     module: nn.Module  # without its wrappers
     inputs: Any  # the arguments and the keywords
@@ -29,7 +30,7 @@ class FinishedCall:
 
 
 class ModelCalls:
-    """Hooks the root module, or its direct parts if the loop turns out to call only those."""
+    """Hooks the root module, or its parts if the loop turns out to call only those."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class ModelCalls:
     ) -> None:
         self._outer, self._enter, self._leave = outer, enter, leave
         self._hooks = ForwardHooks()
-        self._by_parts = False
+        self._level = 0  # of the hooked modules, below the root
         self._called = False
         self._inputs: list[Any] = []  # of the calls that are under way
         self._thread = 0
@@ -48,8 +49,8 @@ class ModelCalls:
     def between_updates(self, wanted: bool, compiled: bool) -> None:
         """Puts the hooks on or takes them off, for the update to come."""
         self._inputs, self.paused = [], False
-        if self._hooks and not (self._called or self._by_parts):
-            self._by_parts = True
+        if self._hooks and not self._called and self._level < _MAX_LEVEL:
+            self._level += 1
             self._hooks.close()
         if not wanted:
             self._hooks.close()
@@ -81,7 +82,9 @@ class ModelCalls:
         # A hook on this layer, or on any of its parts, turns off its fused evaluation.
         if compiled or isinstance(model, nn.TransformerEncoderLayer):
             return []
-        modules = list(_parts(model))[:_MAX_PARTS] if self._by_parts else [model]
+        modules = [model]
+        for _ in range(self._level):
+            modules = [part for module in modules for part in _parts(module)][:_MAX_PARTS]
         return [module for module in modules if not isinstance(module, nn.TransformerEncoderLayer)]
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -197,7 +197,7 @@ def test_load_state_dict_is_torchs_own_again_after_the_first_update():
         assert nn.Module.load_state_dict is original
 
 
-@pytest.mark.parametrize("name", ["ViewForPermute", "SortedAndNotShuffled", "KeysWithPrefix"])
+@pytest.mark.parametrize("name", ["ViewForPermute", "KeysWithPrefix", "TrunkDetachedInTheLoop"])
 def test_under_lightning(name):
     [decision] = runner.run(name, "lightning", ".").named
     assert decision.detector == CASES[name].detector

@@ -29,7 +29,7 @@ _MIN_ROWS = 4
 _MIN_EMBEDDING = 5  # fewer outputs may be values, which can rightly be constant
 _MIN_GAP = 10  # updates between two looks, which then grow with the run's age
 _LOOKS = 4  # in a row; a healthy model may pass through a constant output early on
-_TRIES = 3  # updates in which to hear a call
+_TRIES = 4  # updates in which to hear a call
 
 
 @dataclass
