@@ -59,7 +59,7 @@ class DeepSpeedBackend(TorchBackend):
     def gradients(self, layout: Layout, member: Optimizer | None = None) -> Gradients:
         return EngineGradients(self, self._objects, layout)
 
-    def gradient(self, parameter: Tensor) -> Tensor | None:  # type: ignore[override]
+    def gradient(self, parameter: Tensor) -> Tensor | None:
         """It is zero where another rank holds it. Once clipped, it is what the optimizer gets."""
         if self._parts is None:
             parts = private.gradient_parts(self.engine)
