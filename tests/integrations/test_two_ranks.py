@@ -113,6 +113,13 @@ def test_the_trainer_with_tensor_parallelism(folder):
     assert torch.tensor(rescued).isfinite().all()
 
 
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_one_rank_that_is_short_of_memory_still_makes_the_same_updates(folder, name):
+    bare, rescued = found(folder / name / "ddp", "short_of_memory")
+    assert rescued == pytest.approx(bare, abs=1e-5)
+    assert {d.detector for d in replayed(folder / name / "ddp/short").decisions} == {"oom"}
+
+
 @pytest.mark.parametrize("name", ["Lightning", "Transformers"])
 def test_a_lack_of_memory_that_nothing_mends_is_recorded_and_raised(folder, name):
     assert found(folder / name / "ddp", "out_of_memory").startswith("CUDA out of memory")

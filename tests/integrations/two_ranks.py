@@ -141,6 +141,19 @@ def resumed(stack):
     return whole, stack.run(again, "resumed", policies=[CUT])
 
 
+def short_of_memory(stack):
+    """The second rank has room for half a batch."""
+
+    def limit(module, args, output):
+        if stack.rank and module.training and len(output) > kit.ROWS // 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    job = Job(4, lr=0.5, sgd=True, dropout=0.0)
+    short = dataclasses.replace(job, prepare=lambda net: net.middle.register_forward_hook(limit))
+    bare, rescued = stack.run(job), stack.run(short, "short")
+    return bare["weights"], rescued["weights"]
+
+
 def out_of_memory(stack):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -227,7 +240,8 @@ def scenarios_of(name, layout):
         ("Transformers", "ddp"): [out_of_memory],
         ("Accelerate", layout): [resumed_by_accelerate, compiled],
     }
-    return [healthy, measured, damaged, overfitting, resumed, *own.get((name, layout), [])]
+    usual = [healthy, measured, damaged, overfitting, resumed]
+    return usual + [short_of_memory] * (layout == "ddp") + own.get((name, layout), [])
 
 
 def be_rank(rank, port):
