@@ -42,8 +42,10 @@ class WeightPath:
         self.due = updates + stretch_after(updates)
         if not self._tensors:
             self._tensors = _choose_tensors(self._objects)
-            self._origin = _sample(self._tensors)
-        self._points = [*self._points[-2:], (updates, _sample(self._tensors))]
+            self._origin = sample = _sample(self._tensors)
+        else:
+            sample = _sample(self._tensors)
+        self._points = [*self._points[-2:], (updates, sample)]
         if len(self._points) < 3:
             return None
         (_, first), (since, middle), (_, last) = self._points
@@ -73,7 +75,8 @@ def _choose_tensors(objects: TrainingObjects) -> list[Tensor]:
 
 def _sample(tensors: list[Tensor]) -> Tensor:
     """A row for each tensor, of elements from all over it, filled up with zeros."""
-    rows = torch.zeros(len(tensors), _ELEMENTS, device="cpu")
+    device = private.local(tensors[0]).device if tensors else "cpu"  # so that the host waits once
+    rows = torch.zeros(len(tensors), _ELEMENTS, device=device)
     for row, owner in zip(rows, tensors, strict=True):
         tensor = private.local(owner).detach()
         if size := tensor.numel():
@@ -82,7 +85,7 @@ def _sample(tensors: list[Tensor]) -> Tensor:
                 stride += 1
             length = (size - 1) // stride + 1
             row[:length] = tensor.as_strided((length,), (stride,))
-    return rows.nan_to_num_(math.nan, 0.0, 0.0)  # a mask's infinities never move
+    return rows.cpu().nan_to_num_(math.nan, 0.0, 0.0)  # a mask's infinities never move
 
 
 def _typical(values: Tensor, trained: Tensor) -> float:

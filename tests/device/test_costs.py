@@ -70,7 +70,8 @@ def one_read(device, style):
                 (loss := loss_fn(batch)).backward()
                 pilot.observe(loss=loss)
                 optimizer.step()
-    assert counts[1:] == [1] * 23, counts  # the first takes stock of the state
+    # The first takes stock of the state, and the 21st copies a sample of the weights.
+    assert counts[1:] == [1] * 19 + [2] + [1] * 3, counts
     assert toy.logged(pilot, "metric_4")[24] == metrics["metric_4"].item()
 
 
