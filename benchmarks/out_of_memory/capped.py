@@ -13,7 +13,7 @@ import autopilot
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
 from benchmarks.out_of_memory.jobs import Job, build, train
 
-SHARE, SIZE, STEPS = 0.4, 8, 60
+SHARE, SIZE = 0.4, 12
 MOST_TIME, MOST_DIFFERENCE = 1.7, 1e-4
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def timed_step(job: Job, optimizer: torch.optim.Optimizer, seed: int, cap: int) 
         resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
 
-def measure(name: str) -> None:
+def measure(name: str, steps: int) -> None:
     torch.set_num_threads(1)
     with Allocations() as allocations:
         needed = activation_bytes(*build(name, SIZE, CPU), allocations)
@@ -43,7 +43,7 @@ def measure(name: str) -> None:
         # The gradients, the momentum and autopilot's snapshots of both are no activations.
         state = 12 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
         cap = psutil.Process().memory_info().vms + int(SHARE * needed) + state
-        for step in range(STEPS):  # in turn, so that both meet the same load on the machine
+        for step in range(steps):  # in turn, so that both meet the same load on the machine
             bare_seconds.append(timed_step(bare, bare_optimizer, step, resource.RLIM_INFINITY))
             seconds.append(timed_step(job, optimizer, step, cap))
     ratio, usual = sum(seconds) / sum(bare_seconds), median(seconds) / median(bare_seconds)
@@ -51,5 +51,5 @@ def measure(name: str) -> None:
     difference = max(float((one - other).abs().max()) for one, other in pairs)
     remedies = [d.changes[0].split(",")[0] for d in pilot.decisions if d.detector == "oom"]
     figures = f"{difference:.0e} | {usual:.2f} | {ratio:.2f}"
-    print(f"| {name} | {needed / 2**20:.0f} | {remedies[-1]} | {figures} |")
+    print(f"| {name} | {needed / 2**20:.0f} | {remedies[-1]} | {figures} |", flush=True)
     sys.exit(ratio > MOST_TIME or difference > MOST_DIFFERENCE)

@@ -1,4 +1,4 @@
-"""The jobs. Each has made-up data, and comes in any `size`: 1 for tests, 8 for the benchmark."""
+"""The jobs. Each has made-up data, and comes in any `size`: 1 for tests, 12 for the benchmark."""
 
 import copy
 from collections.abc import Callable
@@ -113,7 +113,7 @@ def classifier(size: int) -> Job:
 
 
 def batch_norm(size: int) -> Job:
-    width = 2 + 2 * size
+    width = max(4, 2 * size)
 
     def unit(inputs: int) -> list[nn.Module]:
         return [

@@ -5,6 +5,7 @@ returned and cannot be made again. From the next step on, that call keeps less b
 """
 
 import contextlib
+import gc
 import itertools
 import shutil
 import tempfile
@@ -19,13 +20,14 @@ from torch import Tensor, nn
 from autopilot._torch import private
 from autopilot._torch.graph import graph_nodes
 from autopilot.diagnostics.sandbox import storage_if_any
-from autopilot.state.live_objects import live_instances
 
 
 def spill_saved_tensors() -> None:
     """Those of every live graph go to the host, or from there to temporary files."""
     with contextlib.suppress(MemoryError, OSError):
-        tensors = live_instances(Tensor)
+        # An instance refers to its class. A list of all objects may not fit in what is left.
+        classes = {Tensor, *Tensor.__subclasses__(), *nn.Parameter.__subclasses__()}
+        tensors = [item for item in gc.get_referrers(*classes) if type(item) in classes]
         store = _Store({storage_if_any(t) for t in tensors if isinstance(t, nn.Parameter)})
         seen: set[object] = set()
         for tensor in tensors:
