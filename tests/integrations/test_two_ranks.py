@@ -124,3 +124,13 @@ def test_one_rank_that_is_short_of_memory_still_makes_the_same_updates(folder, n
 def test_a_lack_of_memory_that_nothing_mends_is_recorded_and_raised(folder, name):
     assert found(folder / name / "ddp", "out_of_memory").startswith("CUDA out of memory")
     assert kit.decided(replayed(folder / name / "ddp/oom")) == [(1, "oom", ["alert"])]
+
+
+@pytest.mark.parametrize("name", ["Lightning", "Transformers"])
+def test_one_ranks_lack_of_memory_is_mended(folder, name):
+    roomy, forward, backward = found(folder / name / "ddp", "one_rank_is_short")
+    assert forward["weights"] == pytest.approx(roomy["weights"], abs=1e-6)
+    assert kit.decided(replayed(folder / name / "ddp/forward")) == [(1, "oom", ["halve_batch"])]
+    decisions = replayed(folder / name / "ddp/backward").decisions
+    assert [d.evidence["phase"] for d in decisions] == ["backward", "batch"]
+    assert backward["steps"] == 3

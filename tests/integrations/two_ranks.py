@@ -164,6 +164,24 @@ def out_of_memory(stack):
         return str(error)
 
 
+def one_rank_is_short(stack):
+    """Of memory for a whole batch, in the forward pass, and then in a backward pass."""
+
+    def run(where):
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        def check(module, args, output):
+            if where and stack.rank and output.requires_grad and len(output) > kit.ROWS // 2:
+                fail() if where == "forward" else output.register_hook(fail)
+
+        job = Job(3, lr=0.5, sgd=True, dropout=0.0)
+        job.prepare = lambda net: net.middle.register_forward_hook(check)
+        return stack.run(job, where)
+
+    return run(None), run("forward"), run("backward")
+
+
 def resumed_by_accelerate(stack):
     """The script's own `save_state` and `load_state`, which the pilot is registered for."""
 
@@ -236,8 +254,8 @@ def scenarios_of(name, layout):
     if layout == "tp":
         return [tensor_parallel]
     own = {
-        ("Lightning", "ddp"): [out_of_memory],
-        ("Transformers", "ddp"): [out_of_memory],
+        ("Lightning", "ddp"): [one_rank_is_short, out_of_memory],
+        ("Transformers", "ddp"): [one_rank_is_short, out_of_memory],
         ("Accelerate", layout): [resumed_by_accelerate, compiled],
     }
     usual = [healthy, measured, damaged, overfitting, resumed]
