@@ -108,7 +108,7 @@ def _planned_steps(scheduler: Any, step: int) -> float:
     elif isinstance(scheduler, lr_scheduler.PolynomialLR):
         length = scheduler.total_iters
     elif isinstance(scheduler, lr_scheduler.LambdaLR):  # as Transformers makes them
-        length = getattr(scheduler.lr_lambdas[0], "keywords", {}).get("num_training_steps")
+        length = getattr(scheduler.lr_lambdas[0], "keywords", {}).get("num_training_steps", 0)
     else:
         return 0.0
     return length * step / scheduler.last_epoch if length and scheduler.last_epoch > 0 else 0.0
