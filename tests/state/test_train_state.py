@@ -125,7 +125,7 @@ def test_a_resume_and_a_rollback_have_the_bits_of_a_loop_without_the_lost_steps(
     assert decision.restored_step > 0
     kept = [*range(1, decision.restored_step + 1), *range(13, 17)]
     assert torch.equal(weights, run(SETUPS[name], kept)[0])
-    assert [start.step for start in records("run", Start)] == [0, 8]
+    assert [start.step for start in records("run", Start)] == [0, 9]  # saved at the error
     assert toy.warnings(pilot) == []
 
 
