@@ -207,7 +207,9 @@ class OutOfMemory(Fault):
             for layer in layers:
                 layer.register_forward_hook(partial(self.enlarge, 1.5 * self.free / len(layers)))
 
-    def enlarge(self, size: float, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    def enlarge(self, size: float, layer: nn.Module, inputs: object, output: Any) -> Any:
+        if isinstance(output, tuple):  # a recurrent layer's, with its state
+            return self.enlarge(size, layer, inputs, output[0]), *output[1:]
         if not output.requires_grad:
             return output
         extra = self.allocate(int(size * len(output) / self.job.batch_size))
