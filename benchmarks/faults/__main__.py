@@ -14,7 +14,8 @@ from benchmarks.faults.scoring import Scores, clean, unprotected
 
 SETS_HELP = (
     "matrix (the default): injected faults. wider: more jobs, and faults of other sizes and kinds. "
-    "quiet: finite faults that barely show. odd: healthy runs with odd curves. "
+    "quiet: finite faults that barely show. arising: poor settings and an overflow. "
+    "odd: healthy runs with odd curves. "
     "healthy, wider-healthy, quiet-healthy: those sets' jobs with no fault. "
     "stability: does a clean run that lacks one update count as rescued?"
 )
@@ -76,7 +77,7 @@ def choose(options: argparse.Namespace) -> dict[str, list[Case]]:
             if name not in known:
                 raise ValueError(f"no {kind} is named {name}; choose from {', '.join(known)}")
     if options.faults and not any(sets[name].faulty for name in options.sets):
-        raise ValueError("--faults is only for matrix, wider and quiet")
+        raise ValueError("--faults is only for matrix, wider, quiet and arising")
     cases = {}
     for name in options.sets:
         chosen = narrow(sets[name], options)

@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from benchmarks.faults import odd_data, odd_objectives, odd_reinforcement, odd_weights, odd_writes
+from benchmarks.faults.arising import ARISING_FAULTS
 from benchmarks.faults.faults import CONTROLS, MATRIX_FAULTS, Fault
 from benchmarks.faults.jobs import MATRIX_JOBS, WIDER_JOBS
 from benchmarks.faults.odd import OddJob
@@ -16,7 +17,7 @@ from benchmarks.faults.quiet_jobs import QUIET_JOBS
 from benchmarks.faults.wider import WIDER_FAULTS
 
 JOBS = MATRIX_JOBS | WIDER_JOBS | QUIET_JOBS
-FAULTS = MATRIX_FAULTS | WIDER_FAULTS | QUIET_FAULTS | CONTROLS
+FAULTS = MATRIX_FAULTS | WIDER_FAULTS | QUIET_FAULTS | ARISING_FAULTS | CONTROLS
 ODD_JOBS = (
     odd_data.JOBS
     | odd_objectives.JOBS
@@ -95,6 +96,7 @@ SETS = {
     ),
     "wider": CaseSet([*MATRIX_JOBS, *WIDER_JOBS], [*WIDER_FAULTS], ["unprotected", "autopilot"]),
     "quiet": CaseSet([*JOBS], [*QUIET_FAULTS]),
+    "arising": CaseSet([*JOBS], [*ARISING_FAULTS], ["unprotected", "autopilot"], seeds=3),
     "odd": CaseSet([*ODD_JOBS]),
     "healthy": CaseSet([*MATRIX_JOBS], arms=["arc", "autopilot"], seeds=10),
     "wider-healthy": CaseSet([*WIDER_JOBS], arms=["autopilot"], seeds=20),
