@@ -167,6 +167,11 @@ def chunks(tensor: Tensor) -> list[Tensor]:
     return [chunk for (chunk,) in zip_chunks(tensor)]
 
 
+def most_in_a_chunk(chunk: Tensor) -> int:
+    """How many tensors of this one's size can be stacked into one chunk."""
+    return CHUNK_ELEMENTS // chunk.numel()
+
+
 def zip_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The matching chunks of tensors of one shape, cut along the first one's memory order."""
     first = tensors[0]

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private
-from autopilot._torch.tensors import chunks, is_wrapper_subclass, plain_tensors, read_all
-
-_STACKED_ELEMENTS = 1 << 14  # at most, in the small tensors that are measured in one call
+from autopilot._torch.tensors import (
+    chunks,
+    is_wrapper_subclass,
+    most_in_a_chunk,
+    plain_tensors,
+    read_all,
+)
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ def _by_chunk(summarize: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> l
             alike[chunk.device, chunk.dtype, chunk.shape].append((index, chunk))
     rows: list[list[Tensor]] = [[] for _ in tensors]
     for group in alike.values():
-        count = max(_STACKED_ELEMENTS // group[0][1].numel(), 1)
+        count = most_in_a_chunk(group[0][1])
         for at in range(0, len(group), count):
             owners, parts = zip(*group[at : at + count], strict=True)
             stacked = torch.stack(parts) if parts[1:] else parts[0]

@@ -18,6 +18,7 @@ IN_TURN = [
     "diagnose",
     "skip_step",
     {"scale_lr": 0.5},
+    {"tune_lr": {"factor": 1.1}},
     "undo_lr_jump",
     "cap_lr",
     {"scale_clip_norm": 0.5},
@@ -37,7 +38,8 @@ def name_of(action):
 
 def test_no_built_in_action_is_left_out():
     built_in = {name for name, kind in ACTIONS.items() if kind.__module__.startswith("autopilot.")}
-    assert built_in == {*map(name_of, IN_TURN), "halve_batch", "restart", "mute"}
+    off_the_device = {"mute", "retry", "leave_out", "replace_workers"}
+    assert built_in == {*map(name_of, IN_TURN), "halve_batch", "restart", *off_the_device}
 
 
 def one_action_after_another(device):

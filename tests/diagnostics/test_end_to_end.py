@@ -117,9 +117,9 @@ def test_a_stall_names_a_vanishing_gradient():
     model = mlp(body=torch.nn.Sequential(*deep))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with autopilot.wrap(model, optimizer, config={"tracker": "none"}) as pilot:
-        while not pilot.decisions and pilot.steps < 400:
+        while "stall" not in [d.detector for d in pilot.decisions] and pilot.steps < 400:
             pilot.step(classify(model), rows())
-    assert "vanishes on its way to first" in pilot.decisions[0].evidence["diagnosis"]["summary"]
+    assert "vanishes on its way to first" in pilot.decisions[-1].evidence["diagnosis"]["summary"]
 
 
 @pytest.mark.parametrize(("grad", "words"), [(True, "but gradients on"), (False, "smaller batch")])
@@ -130,7 +130,8 @@ def test_running_out_of_memory_in_validation_is_named(grad, words):
         return x
 
     model = mlp(odd=Apply(allocate))
-    pilot = autopilot.wrap(model, torch.optim.AdamW(model.parameters()), config={"tracker": "none"})
+    config = {"tracker": "none", "policies": {"when": "oom", "do": "alert"}}
+    pilot = autopilot.wrap(model, torch.optim.AdamW(model.parameters()), config=config)
     with pytest.raises(torch.OutOfMemoryError), pilot:
         pilot.step(classify(model), rows())
         with torch.set_grad_enabled(grad):

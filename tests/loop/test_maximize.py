@@ -66,7 +66,7 @@ def test_mixed_groups_go_by_most_of_the_weights(style, sign):
 
 def test_an_ascent_that_does_not_move_is_a_stall():
     pilot, _ = run("backward", rate=1e-7, steps=300)
-    assert [d.evidence["kind"] for d in pilot.decisions] == ["never_learned"]
+    assert [d.evidence["kind"] for d in pilot.decisions] == ["too_low", "never_learned"]
 
 
 def test_a_rule_on_the_loss_reads_the_users_own_number():
