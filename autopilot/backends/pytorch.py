@@ -123,7 +123,8 @@ class TorchBackend(Backend):
         states.restore_by_name(optimizer, parameters, saved["optimizer"])
         delegates = delegates_of(optimizer)
         for name, state in saved.get("delegates", {}).items():
-            states.restore_by_name(delegates[name], parameters, state)
+            # In a snapshot of 0.1, the optimizer that is now guarded may be its wrapper's delegate.
+            states.restore_by_name(delegates.get(name, optimizer), parameters, state)
         # A snapshot from before the first scaled loss has no scale, and the present one stays.
         for live, value in zip(self._scaler_state(), saved["scaler"], strict=True):
             if live is not None and value is not None:

@@ -122,6 +122,8 @@ class Probe:
             undo.enter_context(call_sandbox(self.module))
             preserve_contents(_state_within_reach(self.module), undo)
             for module in self.module.modules():  # `eval` may do more, such as merge an adapter
+                if not private.PLAIN_TYPES.issuperset(map(type, module.parameters(recurse=False))):
+                    continue  # a quantized layer may repack its weights for inference
                 undo.callback(setattr, module, "training", module.training)  # for TorchScript
                 module.training &= training and not isinstance(module, private.BatchNorm)
             for device, dtype in self.kept.call.autocast.items():

@@ -83,7 +83,8 @@ def a_low_rate_is_raised(kind):
     job.optimizer.param_groups[0]["lr"] = 1e-4
     with job.wrap("rate", defaults="bold"):
         job.train(EVENT)
-    assert [decision.actions for decision in job.assert_agreement()] == [["tune_lr"]]
+    decisions = job.assert_agreement()
+    assert [decision.actions for decision in decisions] == [["tune_lr"]], decisions
 
 
 def judge(kind):

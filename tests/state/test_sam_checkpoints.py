@@ -60,7 +60,8 @@ def test_a_checkpoint_of_sam_itself_resumes_and_its_snapshots_can_be_restored(mo
         *_, first = train_with_sam(60)
     pilot, (step, weights), model = train_with_sam(80, poisoned=62)
     assert step == 60 and toy.same(weights, toy.weights(first))
-    assert [d.restored_step < 60 for d in pilot.decisions] == [True] and toy.val_loss(model) < 0.5
+    (rollback,) = (d for d in pilot.decisions if d.detector == "nan")
+    assert rollback.restored_step < 60 and toy.val_loss(model) < 0.5 and toy.warnings(pilot) == []
 
 
 def test_todays_checkpoint_of_sam_resumes_with_the_same_bits():
