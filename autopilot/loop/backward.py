@@ -339,6 +339,7 @@ class ChanceLoss(loop_hooks.LoopListener):
         # Only ids are kept, so that a model that is dropped can be freed.
         groups = members_of(objects.optimizer)[0].param_groups
         self._own = {id(parameter) for group in groups for parameter in group["params"]}
+        self._sharded = objects.sharded  # a pass then reaches stand-ins for the parameters
         self._maximizes = any(group.get("maximize") for group in groups)
         self._latest = latest
         self._step: Observation | None = None
@@ -383,7 +384,8 @@ class ChanceLoss(loop_hooks.LoopListener):
             foreign = reached - self._own
             if self._foreign not in (None, foreign):
                 self._objectives = 2
-            in_turn = self._objectives > 1 or (bool(foreign) and foreign == reached)
+            is_anothers = bool(foreign) and foreign == reached and not self._sharded
+            in_turn = self._objectives > 1 or is_anothers
             self.objective_moves |= in_turn or _scores_actions(loss)
             self._foreign = foreign
             self._passes.append(_follow_cross_entropy(loss))

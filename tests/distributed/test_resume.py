@@ -39,7 +39,8 @@ def fly(kind, run_dir, crash_at=None, signal_at=None, **ddp):
 
     with job.wrap(run_dir, resume=True, checkpoint={"every_steps": 4}):
         job.train(15, before)
-    assert [d.restored_step for d in job.assert_agreement()] == [5]
+    decisions = job.assert_agreement()
+    assert [d.restored_step for d in decisions] == [5], [(d.step, d.message) for d in decisions]
     return job.learned() | {"buffers": list(job.plain.buffers())}
 
 
