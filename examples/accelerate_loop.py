@@ -23,7 +23,7 @@ training, validation = torch.randperm(len(data)).split(1440)
 loader = DataLoader(TensorDataset(*data[training]), batch_size=16, shuffle=True)
 
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
-optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-2)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader) // 2)
 
 accelerator = Accelerator(gradient_accumulation_steps=2)

@@ -113,7 +113,7 @@ def test_manual_optimization_is_told_what_to_change_when_memory_runs_out(lightni
 
     callback = AutopilotCallback(QUIET)
     job = Job(prepare=lambda net: net.last.register_forward_hook(fail))
-    with pytest.raises(torch.OutOfMemoryError, match="lower the DataLoader's batch_size"):
+    with pytest.raises(torch.OutOfMemoryError, match="does not fit even with recomputation"):
         lightning.train(job, callback, module=Manual)
     assert kit.decided(callback.pilot) == [(1, "oom", ["alert"])]
 

@@ -88,7 +88,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(cause):
 
 @pytest.mark.parametrize("loaded", [(), ("model",), ("model", "optimizer")])
 def test_resume_warns_when_it_replaces_weights_that_the_script_loaded(loaded):
-    pilot, model, optimizer = setup("run", checkpoint={"every_steps": 20})
+    pilot, model, optimizer = setup("run", checkpoint={"every_steps": 20, "on_error": False})
     with pytest.raises(MemoryError), pilot:
         toy.train(None, model, optimizer, 35)
         save(pilot, model, optimizer)

@@ -87,11 +87,12 @@ def test_a_smoke_test_need_not_learn():
     assert trained(25, unlearnable).summary().verdict.level == "good"
 
 
-def test_a_fine_tune_whose_loss_is_flat_is_not_accused():
+def test_a_fine_tune_whose_loss_is_flat_is_only_told_of_its_low_rate():
     model = toy.network()
     toy.train(None, model, torch.optim.Adam(model.parameters(), 0.03), 150, first=1000)
     pilot = trained(640, model=model, rate=1e-6)
-    assert in_every_view(pilot.run_dir) == "No fault found"
+    assert [d.detector for d in pilot.decisions] == ["learning_rate"]
+    assert in_every_view(pilot.run_dir) == "Worth a look"
 
 
 def test_an_adversary_at_chance_is_not_accused():
