@@ -19,6 +19,7 @@ from autopilot.loop.loaders.reading import (
 )
 
 _MOST_IN_A_ROW = 100  # errors, after which an iterator is taken to be stuck
+_ENDED_EARLY = "the stream has ended early"
 
 
 class StreamReader:
@@ -81,19 +82,42 @@ class StreamReader:
         """A new worker's first read, which it begins by catching up with the old one."""
         stream, is_exact = self._fetcher.dataset_iter, bookmark.is_known
         self._position, self._first_sample = bookmark.position, bookmark.first_sample
-        behind = bookmark.position - (bookmark.restored_position or 0)
-        if behind and bookmark.restored_position is None and self._first_sample is not None:
-            with contextlib.suppress(Exception):
+        behind, failures = bookmark.position - (bookmark.restored_position or 0), []
+        is_at_start = bookmark.restored_position is None
+        try:
+            if behind and is_at_start and self._first_sample is not None:
                 behind -= 1
                 self._repeats = is_exact = fingerprint(next(stream)) == self._first_sample
-        # A stream that does not repeat may be live, and what is skipped there is lost.
-        if self._repeats or request.keeps_size:
-            _skip(stream, behind)
+            # A stream that does not repeat may be live, and what is skipped there is lost.
+            if self._repeats or request.keeps_size:
+                _skip(stream, behind)
+        except Exception as error:
+            cause = EOFError(_ENDED_EARLY) if isinstance(error, StopIteration) else error
+            failures.append(Failure.of("passing", [self._position], cause))
+        if failures and not (is_at_start and self._catch_up_again(request)):
+            failures[0].kind = "unreadable"
+            return None, Report(failures, hopeless=True)
         if bookmark.generators:
             unpack_generators(bookmark.generators)
         batch, report = self.read(request)
+        report.failures[:0] = failures
         report.randomness_lost = not is_exact and (not self._repeats or have_moved(self._opening))
         return batch, report
+
+    def _catch_up_again(self, request: Request) -> bool:
+        """Returns whether the stream could be opened again and read up to the old worker's place."""
+
+        def attempt() -> bool:
+            rewind(self._opening)
+            stream = self._fetcher.dataset_iter = iter(self._fetcher.dataset)
+            if fingerprint(next(stream)) != self._first_sample:
+                return False
+            _skip(stream, self._position - 1)
+            return True
+
+        with contextlib.suppress(Exception):
+            return self._first_sample is not None and Retries(request.patience).run(attempt, 0)
+        return False
 
     def _recover(
         self, request: Request, report: Report, start: int, before: Generators
@@ -144,7 +168,7 @@ class StreamReader:
         try:
             return [next(stream)]
         except StopIteration:
-            raise EOFError("the stream has ended early") from None
+            raise EOFError(_ENDED_EARLY) from None
 
     def _leave_out(self, failure: Failure, request: Request) -> None:
         failure.kind = "unreadable"
@@ -159,6 +183,15 @@ class StreamReader:
 
 
 def _skip(stream: Any, count: int) -> None:
+    """Passes over samples that were read before. Raises unless it gets the last of them."""
+    failed: Exception | None = None
     for _ in range(count):
-        with contextlib.suppress(Exception):  # as at a sample that was left out
+        try:
             next(stream)
+            failed = None
+        except StopIteration:
+            raise failed or EOFError(_ENDED_EARLY) from None
+        except Exception as error:  # as at a sample that was left out
+            failed = error
+    if failed:
+        raise failed

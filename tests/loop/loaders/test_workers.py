@@ -43,6 +43,31 @@ def test_a_killed_worker_is_replaced_and_the_bits_are_kept(dataset, persistent, 
     assert toy.verified(job.pilot) and not toy.warnings(job.pilot)
 
 
+def failing_in_the_catch_up(stream, index, times):
+    class Flaky(Rows):
+        def __getitem__(self, at):
+            if at == index and os.path.exists("count-121") and rows.happens("flaky", times):
+                raise OSError("not now")
+            if at == 121 and not os.path.exists("count-121"):
+                time.sleep(0.2)  # for the earlier batches to arrive
+            return super().__getitem__(at)
+
+    stream.rows = Flaky(KILLED)
+    return stream
+
+
+@pytest.mark.parametrize("index", [0, 10, 111])
+def test_a_passing_error_while_a_new_worker_catches_up_costs_no_sample(index):
+    job = piloted(failing_in_the_catch_up(Generated(), index, 2), workers=1)
+    assert job.equals(bare(Generated(), workers=1))
+
+
+@pytest.mark.parametrize(("stream", "times"), [(Generated, inf), (Resumable, 1)])
+def test_a_new_worker_that_cannot_catch_up_raises(stream, times):
+    with pytest.raises(OSError, match="not now"):
+        piloted(failing_in_the_catch_up(stream(), 10, times), workers=1)
+
+
 def test_a_spawned_worker_retries_and_is_replaced():
     faults = KILLED | {7: ("raise", 1)}
     job = piloted(Rows(faults), workers=1, shuffle=False, multiprocessing_context="spawn")
