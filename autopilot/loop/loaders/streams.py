@@ -1,6 +1,7 @@
 """Reads a batch of an iterable data set, and opens the stream again where it has failed."""
 
 import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autopilot._torch import rng
@@ -127,8 +128,10 @@ class StreamReader:
             return []
         fetcher, failure = self._fetcher, report.failures[-1]
         failed, found = fetcher.dataset_iter, []
-        keeps_its_place = hasattr(fetcher.dataset, "state_dict")
-        if self._repeats or keeps_its_place:
+        # The stream shows its place by a count of the samples, with or without those that failed.
+        places = range(self._position - self._lost, self._position + 2)
+        counts = {name: n for name, n in _numbers_of(fetcher.dataset).items() if n in places}
+        if self._repeats or counts:
             at_batch_start = rng.capture() | before
             with contextlib.suppress(Exception):
                 found = Retries(request.patience).run(
@@ -138,7 +141,12 @@ class StreamReader:
                 return found
             rewind(at_batch_start)
         self._leave_out(failure, request)
-        if found and (keeps_its_place or fetcher.dataset_iter is failed):  # it has gone on
+        now = _numbers_of(fetcher.dataset)
+        moves = [now.get(name, 0) - count for name, count in counts.items()]
+        if fetcher.dataset_iter is failed and min(moves, default=0) < 0:  # it has started over
+            return []
+        has_counted_on = any(moves) and min(moves) >= 0
+        if found and (has_counted_on or fetcher.dataset_iter is failed):
             return found
         fetcher.dataset_iter = failed
         for _ in range(_MOST_IN_A_ROW):
@@ -180,6 +188,22 @@ class StreamReader:
         position, sample = row
         known = request.known.get(position) == "not_finite"
         return known and bool(rows_not_finite(sample, 1, is_batched=False))
+
+
+def _numbers_of(dataset: Any) -> dict[Any, int]:
+    """The integers in a stream's state, by their path. One that is its own iterator is its state."""
+    with contextlib.suppress(Exception):
+        state = vars(dataset) if isinstance(dataset, Iterator) else dataset.state_dict()
+        return dict(_integers_in(state, ()))
+    return {}
+
+
+def _integers_in(state: Mapping[Any, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, int]]:
+    for key, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _integers_in(value, (*path, key))
+        elif type(value) is int:
+            yield (*path, key), value
 
 
 def _skip(stream: Any, count: int) -> None:

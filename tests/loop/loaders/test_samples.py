@@ -132,6 +132,49 @@ def test_a_stream_that_does_not_repeat_is_not_skipped_through():
     assert next(source) < 80
 
 
+class Noisy(Generated):
+    """It starts over with other samples, whatever its state."""
+
+    def __init__(self, state):
+        super().__init__(BAD)
+        self.state, self.own, self.opened = state, np.random.default_rng(0), 0
+
+    def __iter__(self):
+        self.done, self.opened = 0, self.opened + 1
+        return (self.take() for _ in self.indices())
+
+    def take(self):
+        x, *rest = self.rows[self.done]
+        self.done += 1
+        return x + self.own.random(), *rest
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in self.state}
+
+
+class NoisyIterator(Noisy):
+    __next__ = Noisy.take
+
+    def __iter__(self):
+        self.done = 0
+        return self
+
+
+@pytest.mark.parametrize(
+    ("stream", "state"), [(Noisy, []), (Noisy, ["done"]), (Noisy, ["opened"]), (NoisyIterator, [])]
+)
+def test_a_stream_that_starts_over_with_other_samples_raises(stream, state):
+    job = Job()
+    with pytest.raises(OSError, match="no record 77"):
+        job.train(rows.loader_of(stream(state)))
+    assert job.seen() == list(range(64))
+
+
+def test_a_stream_that_keeps_its_place_goes_on():
+    job = piloted(rows.Resumable({77: ("raise", 1), 150: ("raise", 1)}))
+    assert job.seen() == list(range(203))
+
+
 def test_an_outage_is_waited_for_and_costs_no_sample():
     class Remote(Rows):
         def __getitem__(self, index):
