@@ -1,6 +1,6 @@
 """Finds the samples behind an update that is not finite."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,16 +12,26 @@ _MOST_ROWS = 0.25
 _FALSE_BLAME = 0.01  # the chance, over a run whose NaNs come at random, that a sample is blamed
 
 
-def rows_not_finite(batch: Any, rows: int, is_batched: bool) -> dict[int, str]:
+def rows_not_finite(
+    batch: Any, rows: int, is_batched: bool, ignored: Container[str] = ()
+) -> dict[int, str]:
     """The few rows that hold a NaN or an infinity, each with the field that does."""
-    if not is_batched:
-        return next(({0: name} for name, one in named_tensors(batch) if _is_broken(one)), {})
     found: dict[int, str] = {}
-    for name, field in _fields(batch, rows, "batch"):
-        broken = [row for row in range(rows) if _holds_broken(field[row])]
-        if len(broken) <= max(1, _MOST_ROWS * rows):
+    for name, broken in fields_not_finite(batch, rows, is_batched).items():
+        if name not in ignored and len(broken) <= max(1, _MOST_ROWS * rows):
             found = dict.fromkeys(broken, name) | found
     return found
+
+
+def fields_not_finite(batch: Any, rows: int, is_batched: bool) -> dict[str, list[int]]:
+    """The fields that hold a NaN or an infinity, each with the rows that do."""
+    if not is_batched:
+        return {name: [0] for name, one in named_tensors(batch) if _is_broken(one)}
+    return {
+        name: broken
+        for name, field in _fields(batch, rows, "batch")
+        if (broken := [row for row in range(rows) if _holds_broken(field[row])])
+    }
 
 
 def _fields(item: Any, rows: int, name: str) -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from autopilot._torch import loop_hooks
 from autopilot._torch.tensors import size_of, tensors_in
 from autopilot.engine.detectors.data import dataset_key
 from autopilot.loop.loaders.handlers import script_handles
-from autopilot.loop.loaders.nan_samples import Suspects, rows_not_finite
+from autopilot.loop.loaders.nan_samples import Suspects, fields_not_finite, rows_not_finite
 from autopilot.loop.loaders.reading import Draws, Failure, Key, Report, Request, key_of
 from autopilot.loop.loaders.tasks import Task
 from autopilot.loop.loaders.workers import WorkerPool
@@ -43,6 +43,7 @@ class _Batch(NamedTuple):
     indices: Any  # None where they are not known
     value: Any
     worker: int | None
+    step: int  # the run's, at the fetch
 
 
 class Loader:
@@ -60,6 +61,9 @@ class Loader:
         self.feeds_updates = False  # an update has come between two of its batches
         self.recent: deque[_Batch] = deque(maxlen=1)  # since the last update, and one before
         self.suspects = Suspects()
+        self.first_fetches = 0  # before the first update; a loop that prefetches makes one more
+        self._masked: set[str] = set()  # fields that were not finite in an update that was
+        self._nan_step: int | None = None  # `step` at the latest update that was not finite
         self.draws = Draws(saves_all=False)
         self.keeps_size = private.world_size(iterator) > 1 or not (
             self.is_stream or _ends_on_short_batch(sampler)
@@ -95,9 +99,10 @@ class Loader:
         """The update in hand is not finite. Has the samples behind that left out from now on."""
         batches = [batch for batch in self.recent if batch.indices is not None]
         found: dict[tuple[int | None, Key], tuple[DataFault, str]] = {}
-        for indices, value, worker in batches:
+        harmless, self._nan_step = self._harmless_fields(batches), self.step
+        for indices, value, worker, _ in batches:
             keys = self.keys(indices)
-            for row, field in rows_not_finite(value, len(keys), self.is_batched).items():
+            for row, field in rows_not_finite(value, len(keys), self.is_batched, harmless).items():
                 found[worker, keys[row]] = "not_finite", field
         if not (found or self.is_stream):
             keys = [key for batch in batches for key in self.keys(batch.indices)]
@@ -107,6 +112,20 @@ class Loader:
                 self.bad[(worker, key) if self.is_stream else key] = kind
                 facts = self.facts(run, kind, [key], field) | self.where(worker)
                 run.answer(facts | Facts(training=True, can_leave_out=True), after_update=True)
+
+    def _harmless_fields(self, batches: list[_Batch]) -> set[str]:
+        """Those in which a NaN is no evidence, as where it marks a label that the loss masks."""
+        if not batches or batches[0].step in (self.step, self._nan_step):
+            return self._masked
+        before, *since = (
+            set(fields_not_finite(one.value, len(self.keys(one.indices)), self.is_batched))
+            for one in batches
+        )
+        if self.looks_ahead or not since or self.first_fetches == len(since) + 1:
+            # The batch before may be this update's, so only a field that is often so is excused.
+            return self._masked | (before & set().union(*since))
+        self._masked |= before
+        return self._masked
 
     def in_hand(self, step: int) -> dict[str, Any]:
         """The indices and shapes of the batch that the loop is working on."""
@@ -216,7 +235,7 @@ class LoaderPass:
         if run is not None:
             if self._given == 1:
                 self._measure(batch)
-            loader.recent.append(_Batch(indices, batch, worker))
+            loader.recent.append(_Batch(indices, batch, worker, loader.step))
             self._loaders.latest = loader
         return batch
 
@@ -228,6 +247,7 @@ class LoaderPass:
             run.trained_on.update([loader.likeness] * loader.feeds_updates)
         if step != loader.step:
             if self._given and not loader.feeds_updates and torch.is_grad_enabled():
+                loader.first_fetches = self._given
                 # A loop may take one batch for validation now and then.
                 loader.feeds_updates = step == loader.step + 1 or run.model_is_training()
                 run.trained_on.update([loader.likeness] * loader.feeds_updates)

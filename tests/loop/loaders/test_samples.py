@@ -320,6 +320,34 @@ def test_a_finite_sample_is_found_as_the_one_that_the_nan_batches_share():
     assert job.found() == [("causes_nan", [77], "leave_out")] and skips(job) < 6
 
 
+def prefetched(loader):
+    batches = iter(loader)
+    ahead = next(batches)
+    for following in batches:
+        yield ahead
+        ahead = following
+    yield ahead
+
+
+@pytest.mark.parametrize(
+    ("feed", "missing"),
+    [(iter, range(0, 203, 10)), (iter, [50]), (prefetched, range(0, 203, 10))],
+)
+def test_labels_that_are_nan_and_masked_are_not_blamed_for_another_nan(feed, missing):
+    class Partly(Rows):
+        def __getitem__(self, index):
+            return *super().__getitem__(index), torch.tensor(np.nan if index in missing else 1.0)
+
+    job, loader = Job(), rows.loader_of(Partly({77: ("zero", 1)}), shuffle=False)
+    job.train(batch[:3] for _ in range(2) for batch in feed(loader))
+    assert skips(job) == 1 and not job.found() and job.seen() == [*range(203)] * 2
+
+
+def test_a_sample_is_named_in_a_loop_that_prefetches():
+    job = Job().train(prefetched(rows.loader_of(Rows({77: ("nan", inf)}), shuffle=False)))
+    assert job.found() == [("not_finite", [77], "leave_out")]
+
+
 def test_nans_that_come_at_random_blame_no_sample():
     def collate(samples):
         x, y, indices = default_collate(samples)
