@@ -7,6 +7,7 @@ later process whose first update starts from those weights goes on with that run
 import contextlib
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopilot._torch.tensors import plain_tensors
+from autopilot.attempts import Job
 from autopilot.errors import AutopilotError
 from autopilot.journal.io import is_live
 from autopilot.journal.run_facts import read_facts
@@ -45,7 +47,7 @@ def note_save(pilot: Pilot) -> None:
     folder = pilot.run_dir / _FOLDER
     folder.mkdir(exist_ok=True)
     with replacing(folder / _file_name(pilot.updates.objects.model)) as draft:
-        draft.write_text(json.dumps(pilot.state_dict()))
+        draft.write_text(json.dumps(pilot.state_dict() | {"command": _command()}))
     for old in _by_age(folder.glob("*.json"))[:-_KEEP]:
         old.unlink()
 
@@ -61,19 +63,30 @@ def find_saved_run(
     for path in reversed(_by_age(found)):
         with contextlib.suppress(OSError, ValueError, KeyError, AutopilotError):
             folder, state = path.parents[1], json.loads(path.read_text())
-            if not is_live(folder) and _goes_on(folder, state["step"], objects):
+            command = state.pop("command", None)
+            if not is_live(folder) and _goes_on(folder, state["step"], command, objects):
                 return folder, state
     return None
 
 
-def _goes_on(folder: Path, step: int, objects: TrainingObjects) -> bool:
+def _goes_on(folder: Path, step: int, command: str | None, objects: TrainingObjects) -> bool:
     """Another experiment may start from the same weights, as a fine-tune or a second stage does."""
     facts = read_facts(folder)
     if facts.start is None or facts.start.setup["optimizer"] != objects.describe()["optimizer"]:
         return False
+    # Adagrad has a state from the start, at step 0.
+    states = objects.backend.optimizer_state.values()
+    is_loaded = any(state and state.get("step", 1) != 0 for state in states)
     if facts.status in ("finished", "stopped"):  # a job may save and exit at its time limit
-        return step == facts.steps and any(objects.backend.optimizer_state.values())
-    return True
+        return step == facts.steps and is_loaded
+    job = Job.current()
+    of_this_job = {Path(run["folder"]).resolve() for run in job.events("run")} if job else set()
+    return is_loaded or folder in of_this_job or command == _command()
+
+
+def _command() -> str:
+    """A fingerprint of the command line, which itself may hold a secret."""
+    return hashlib.sha256(repr(sys.orig_argv[1:]).encode()).hexdigest()[:16]
 
 
 def _trained(model: nn.Module) -> list[Tensor]:

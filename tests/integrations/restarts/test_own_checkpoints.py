@@ -1,10 +1,12 @@
 """A script that resumes by itself goes on with its run, and one that does not is told so."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from autopilot.attempts import Job
 from autopilot.config.model import Config
 from autopilot.integrations.script import runs
 from tests import toy
@@ -57,3 +59,20 @@ def test_a_finished_run_goes_on_only_with_its_optimizer(start, load, steps):
     start()
     second = start(load)
     assert second.steps == steps and not warnings(second.run_dir)
+
+
+@pytest.mark.parametrize("optimizer_class", [torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize(("load", "steps"), [(["model"], 6), (["model", "optimizer"], 12)])
+def test_another_command_takes_over_an_interrupted_run_only_with_its_optimizer(
+    start, monkeypatch, load, steps, optimizer_class
+):
+    start(error=KeyboardInterrupt(), optimizer_class=optimizer_class)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "finetune.py"])
+    assert start(load, optimizer_class=optimizer_class).steps == steps
+
+
+def test_a_restart_with_other_arguments_needs_no_optimizer(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(Job, "current", lambda: Job(tmp_path, 0))
+    start(error=OSError())
+    monkeypatch.setattr(sys, "orig_argv", [*sys.orig_argv, "--resume"])
+    assert start(["model"]).steps == 12
