@@ -100,6 +100,7 @@ class Facts(TypedDict, total=False):
     fault: DataFault
     dataset: str  # its class's name
     size: int  # its length
+    subset: int  # a fingerprint of a `Subset`'s indices
     indices: list[int | str]  # of the samples; in a stream, their positions
     in_whole: int | str  # the sample's index in the data set under a `Subset`
     worker: int  # whose stream it is

@@ -1,5 +1,6 @@
 """The detector of a loader's failures, and the actions that answer them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeInt, PositiveFloat
@@ -69,13 +70,14 @@ class DataError(Detector):
     def note_policy(self, finding: Finding, policy: "Policy") -> None:
         found = finding.evidence
         if found["can_leave_out"] and any(isinstance(action, LeaveOut) for action in policy.do):
-            samples = self.left_out.setdefault(dataset_key(found["dataset"], found.get("size")), {})
+            samples = self.left_out.setdefault(dataset_key(found), {})
             samples[found["indices"][0]] = found["kind"]
 
 
-def dataset_key(name: str, size: int | None) -> str:
+def dataset_key(facts: Mapping[str, Any]) -> str:
     """What tells a data set from others, also in another process."""
-    return f"{name}/{size}"
+    key = f"{facts['dataset']}/{facts.get('size')}"
+    return f"{key}/{facts['subset']}" if "subset" in facts else key
 
 
 def _in_words(facts: Facts) -> str:

@@ -104,8 +104,8 @@ class DataErrors:
     def left_out_of(self, loader: Loader) -> dict[Key, DataFault]:
         return self._left_out.get(loader.key, {})
 
-    def has_refused(self, dataset: str, kind: DataFault) -> bool:
-        return any(refused[:2] == (dataset, kind) for refused in self._refused)
+    def has_refused(self, loader: Loader, kind: DataFault) -> bool:
+        return any(refused[:2] == (loader.key, kind) for refused in self._refused)
 
     def answer(
         self, facts: Facts, error: Exception | None = None, after_update: bool = False
@@ -113,7 +113,7 @@ class DataErrors:
         """Returns whether the fault is mended. Otherwise `error` is about to be raised."""
         facts = redact_within(facts)
         facts["error"] = facts["error"][:_MAX_ERROR]
-        same = (facts["dataset"], facts["fault"], *facts["indices"], facts.get("training"))
+        same = (dataset_key(facts), facts["fault"], *facts["indices"], facts.get("training"))
         with self._lock:
             if same in self._refused and "times" not in facts:  # it has been named
                 return False
@@ -152,7 +152,7 @@ class DataErrors:
 
     def _note_left_out(self, facts: Facts, decision: Decision) -> None:
         if decision.evidence["can_leave_out"]:
-            key = dataset_key(facts["dataset"], facts.get("size"))
+            key = dataset_key(facts)
             self._left_out.setdefault(key, {})[facts["indices"][0]] = facts["fault"]
             LOADERS.note_left_out()
 

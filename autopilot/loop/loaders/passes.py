@@ -17,7 +17,7 @@ from autopilot._torch.tensors import size_of, tensors_in
 from autopilot.engine.detectors.data import dataset_key
 from autopilot.loop.loaders.handlers import script_handles
 from autopilot.loop.loaders.nan_samples import Suspects, fields_not_finite, rows_not_finite
-from autopilot.loop.loaders.reading import Draws, Failure, Key, Report, Request, key_of
+from autopilot.loop.loaders.reading import Draws, Failure, Key, Report, Request, fingerprint, key_of
 from autopilot.loop.loaders.tasks import Task
 from autopilot.loop.loaders.workers import WorkerPool
 from autopilot.records import DataFault, Facts
@@ -54,7 +54,13 @@ class Loader:
         self.is_stream = isinstance(dataset, data.IterableDataset)
         self.is_batched = private.is_batched(iterator)
         self.name, self.size = _name_of(dataset), None if self.is_stream else _length(dataset)
-        self.key = dataset_key(self.name, self.size)
+        self.subsets = _subsets_of(dataset)
+        self._identity = Facts(dataset=self.name)
+        if self.size is not None:
+            self._identity["size"] = self.size
+        if self.subsets:  # folds have the same name and size
+            self._identity["subset"] = fingerprint(self.subsets) or 0
+        self.key = dataset_key(self._identity)
         self._stream = weakref.ref(dataset) if self.is_stream else None  # its length may be costly
         self.bad: dict[Any, DataFault] = {}  # of a stream, only those of this pass
         self.read = self.read_before = 0  # a stream's samples, in this pass and in the last
@@ -70,17 +76,14 @@ class Loader:
         )
         order = getattr(sampler, "sampler", sampler)
         self.is_sequential = isinstance(order, data.SequentialSampler)
-        self.likeness = self.key, self.is_sequential  # a loop may make it anew
+        self.likeness = self.name, self.size, self.is_sequential  # a loop may make it anew
         # Whether other ranks read the rest of the same data set.
         self.is_shared = hasattr(order, "num_replicas") or hasattr(sampler, "num_processes")
-        self.subsets = _subsets_of(dataset)
         self.looks_ahead = self.has_ended = False
         self.step = 0  # the run's, at the latest fetch
 
     def facts(self, run: "DataErrors", kind: DataFault, indices: list[Key], error: str) -> Facts:
-        facts = Facts(fault=kind, dataset=self.name, indices=indices, error=error)
-        if self.size is not None:
-            facts["size"] = self.size
+        facts = self._identity | Facts(fault=kind, indices=indices, error=error)
         if self.subsets and len(indices) == 1:
             with contextlib.suppress(LookupError, TypeError):
                 facts["in_whole"] = self._in_whole(indices[0])
@@ -108,7 +111,7 @@ class Loader:
             keys = [key for batch in batches for key in self.keys(batch.indices)]
             found = {(None, key): ("causes_nan", "") for key in self.suspects.add(keys)}
         for (worker, key), (kind, field) in found.items():
-            if key not in run.left_out_of(self) and not run.has_refused(self.name, kind):
+            if key not in run.left_out_of(self) and not run.has_refused(self, kind):
                 self.bad[(worker, key) if self.is_stream else key] = kind
                 facts = self.facts(run, kind, [key], field) | self.where(worker)
                 run.answer(facts | Facts(training=True, can_leave_out=True), after_update=True)

@@ -96,6 +96,14 @@ def test_a_subsets_sample_is_also_named_by_its_index_in_the_whole():
     assert (evidence["indices"], evidence["in_whole"]) == ([7], 77)
 
 
+def test_folds_of_one_size_have_their_own_bad_samples():
+    job, whole = Job(), Rows({7: ("raise", inf), 207: ("raise", inf)}, 400)
+    folds = [Subset(whole, list(range(start, start + 200))) for start in (0, 200, 0)]
+    job.train(batch for fold in folds for batch in rows.loader_of(fold))
+    assert [decision.evidence["in_whole"] for decision in job.pilot.decisions] == [7, 207]
+    assert len(job.pilot.updates.controller.engine.left_out) == 2 and toy.verified(job.pilot)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("dataset", [Rows, Mapped])
 def test_past_one_percent_the_original_error_is_raised(dataset, workers):
