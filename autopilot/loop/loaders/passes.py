@@ -75,6 +75,9 @@ class Loader:
             self.is_stream or _ends_on_short_batch(sampler)
         )
         order = getattr(sampler, "sampler", sampler)
+        has_fixed_indices = isinstance(order, data.SubsetRandomSampler | list | tuple | range)
+        lists_batches = self.is_batched and order is sampler
+        self._sampled = len(order) if has_fixed_indices and not lists_batches else self.size
         self.is_sequential = isinstance(order, data.SequentialSampler)
         self.likeness = self.name, self.size, self.is_sequential  # a loop may make it anew
         # Whether other ranks read the rest of the same data set.
@@ -88,7 +91,7 @@ class Loader:
             with contextlib.suppress(LookupError, TypeError):
                 facts["in_whole"] = self._in_whole(indices[0])
         bad = self.bad.keys() | (run.left_out_of(self).keys() if self.is_shared else ())
-        size = _length(self._stream()) if self._stream else self.size
+        size = _length(self._stream()) if self._stream else self._sampled
         size = size or max(self.read, self.read_before or _SHORTEST_STREAM)
         facts["share"] = len(bad) / size
         return facts

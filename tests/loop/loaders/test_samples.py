@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import autopilot
@@ -113,6 +113,14 @@ def test_past_one_percent_the_original_error_is_raised(dataset, workers):
         job.train(rows.loader_of(dataset(faults, 1000), workers=workers, **order))
     assert [action for *_, action in job.found()] == ["leave_out"] * 10 + ["alert"]
     assert toy.verified(job.pilot)
+
+
+@pytest.mark.parametrize("sampler", [SubsetRandomSampler, list])
+def test_the_limit_is_a_share_of_what_is_sampled(sampler):
+    job, dataset = Job(), Rows(dict.fromkeys([20, 40, 60], ("raise", inf)), 1000)
+    with pytest.raises(OSError, match="no record"):
+        job.train(rows.loader_of(dataset, sampler=sampler(range(200))))
+    assert [action for *_, action in job.found()] == ["leave_out"] * 2 + ["alert"]
 
 
 def test_a_short_stream_is_held_to_the_limit_once_its_length_is_known():
