@@ -23,6 +23,10 @@ _MOST_IN_A_ROW = 100  # errors, after which an iterator is taken to be stuck
 _ENDED_EARLY = "the stream has ended early"
 
 
+class _EarlyEndError(EOFError):
+    """A stream has ended, without an error, before a sample that it gave earlier."""
+
+
 class StreamReader:
     """Takes the place of torch's fetcher for one pass. A sample's index is its position.
 
@@ -94,7 +98,9 @@ class StreamReader:
                 _skip(stream, behind)
         except Exception as error:
             cause = EOFError(_ENDED_EARLY) if isinstance(error, StopIteration) else error
-            failures.append(Failure.of("passing", [self._position], cause))
+            # The place of a worker that never reported is reckoned in full batches.
+            if bookmark.is_known or bookmark.generators or not isinstance(error, _EarlyEndError):
+                failures.append(Failure.of("passing", [self._position], cause))
         if failures and not (is_at_start and self._catch_up_again(request)):
             failures[0].kind = "unreadable"
             return None, Report(failures, hopeless=True)
@@ -106,7 +112,7 @@ class StreamReader:
         return batch, report
 
     def _catch_up_again(self, request: Request) -> bool:
-        """Returns whether the stream could be opened again and read up to the old worker's place."""
+        """Returns whether the stream could be opened again and read up to the same place."""
 
         def attempt() -> bool:
             rewind(self._opening)
@@ -191,7 +197,7 @@ class StreamReader:
 
 
 def _numbers_of(dataset: Any) -> dict[Any, int]:
-    """The integers in a stream's state, by their path. One that is its own iterator is its state."""
+    """The integers in a stream's state, or in its attributes if it is its own iterator."""
     with contextlib.suppress(Exception):
         state = vars(dataset) if isinstance(dataset, Iterator) else dataset.state_dict()
         return dict(_integers_in(state, ()))
@@ -214,7 +220,7 @@ def _skip(stream: Any, count: int) -> None:
             next(stream)
             failed = None
         except StopIteration:
-            raise failed or EOFError(_ENDED_EARLY) from None
+            raise failed or _EarlyEndError(_ENDED_EARLY) from None
         except Exception as error:  # as at a sample that was left out
             failed = error
     if failed:

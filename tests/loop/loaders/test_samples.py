@@ -99,9 +99,12 @@ def test_a_subsets_sample_is_also_named_by_its_index_in_the_whole():
 def test_folds_of_one_size_have_their_own_bad_samples():
     job, whole = Job(), Rows({7: ("raise", inf), 207: ("raise", inf)}, 400)
     folds = [Subset(whole, list(range(start, start + 200))) for start in (0, 200, 0)]
-    job.train(batch for fold in folds for batch in rows.loader_of(fold))
+    with job.wrap() as pilot:
+        for fold in folds:
+            job.train(rows.loader_of(fold), wrapped=False)
+        assert len(pilot.updates.controller.engine.left_out) == 2
     assert [decision.evidence["in_whole"] for decision in job.pilot.decisions] == [7, 207]
-    assert len(job.pilot.updates.controller.engine.left_out) == 2 and toy.verified(job.pilot)
+    assert toy.verified(job.pilot)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from math import inf
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -46,9 +47,9 @@ def test_a_killed_worker_is_replaced_and_the_bits_are_kept(dataset, persistent, 
 def failing_in_the_catch_up(stream, index, times):
     class Flaky(Rows):
         def __getitem__(self, at):
-            if at == index and os.path.exists("count-121") and rows.happens("flaky", times):
+            if at == index and Path("count-121").exists() and rows.happens("flaky", times):
                 raise OSError("not now")
-            if at == 121 and not os.path.exists("count-121"):
+            if at == 121 and not Path("count-121").exists():
                 time.sleep(0.2)  # for the earlier batches to arrive
             return super().__getitem__(at)
 
@@ -110,6 +111,18 @@ def test_a_worker_of_an_iterator_that_is_older_than_the_run(dataset):
     job, options = Job(), {"workers": 2, "shuffle": None}
     job.train(iter(rows.loader_of(dataset({200: ("kill", 1)}), **options)))
     assert job.equals(bare(dataset(), **options))
+
+
+def test_such_a_worker_whose_stream_has_ended_on_a_short_batch():
+    job = Job()
+    batches = iter(rows.loader_of(Generated(size=20), workers=1))
+    with job.wrap():
+        job.update(next(batches))
+        time.sleep(0.2)  # for the last batch to be sent
+        signal_a_worker(signal.SIGKILL)
+        for batch in batches:
+            job.update(batch)
+    assert job.seen() == list(range(20))
 
 
 def test_such_a_worker_that_had_not_reported_yet_has_lost_its_random_state():
