@@ -13,11 +13,11 @@ from torch import Tensor
 
 from autopilot import journal
 from autopilot._torch.batch_rows import count_rows
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.patching import Patch
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.config.model import Checkpoints, Config
 from autopilot.errors import AutopilotError
-from autopilot.loop.oom.errors import is_out_of_memory
 from autopilot.loop.oom.trainer_retry import TrainerMicroBatcher
 from autopilot.loop.resume import RunOptions
 from autopilot.pilot import Pilot

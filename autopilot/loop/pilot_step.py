@@ -9,10 +9,11 @@ from torch import Tensor
 
 from autopilot._torch import rng
 from autopilot._torch.batch_rows import Piece, Weight, count_rows
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot.errors import AutopilotError
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
-from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory, is_out_of_memory
+from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory
 from autopilot.loop.oom.microbatch import LossFn, MicroBatchRunner, SplitPlanner
 from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
 from autopilot.loop.update import OomReport, UpdatePath

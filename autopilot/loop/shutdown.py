@@ -6,10 +6,11 @@ import signal
 from dataclasses import dataclass
 from typing import Any
 
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot.errors import TrainingStopped
 from autopilot.loop.crashes import CrashSaver, in_words, is_crash, lost_a_rank
 from autopilot.loop.hangs import Watchdog
-from autopilot.loop.oom.errors import STRANDED, OomInfo, is_out_of_memory, validation_advice
+from autopilot.loop.oom.errors import STRANDED, OomInfo, validation_advice
 from autopilot.loop.operator_commands import CommandSources
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.update import UpdatePath

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autopilot.loop.oom.errors import is_out_of_memory
+from autopilot._torch.out_of_memory import is_out_of_memory
 from tests import toy
 
 

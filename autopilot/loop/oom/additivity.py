@@ -10,9 +10,10 @@ from torch import Tensor
 
 from autopilot._torch import private, rng
 from autopilot._torch.batch_rows import Weight, count_rows, shares_of, take_rows
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot.diagnostics.rows import GRADIENT_ENTRIES, StillRandomness, sample_entries
 from autopilot.diagnostics.sandbox import copy_batch, loss_sandbox
-from autopilot.loop.oom.errors import free_memory, is_out_of_memory
+from autopilot.loop.oom.errors import free_memory
 from autopilot.state.objects import TrainingObjects
 
 # The loss of some rows times a share, with its graph. None where they are to be left out.

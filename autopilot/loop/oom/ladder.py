@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from autopilot._torch.batch_rows import unevenness
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
 from autopilot.diagnostics.rows import Call, RowTest, measure_rows
 from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.engine.overrides import Recomputation
-from autopilot.loop.oom.errors import is_out_of_memory
 from autopilot.loop.oom.recompute import blocks_of
 from autopilot.loop.oom.rehearsal import rehearse
 

@@ -20,6 +20,7 @@ from autopilot._torch.batch_rows import (
     split,
     unevenness,
 )
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
 from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
@@ -31,7 +32,7 @@ from autopilot.loop.oom.additivity import (
     SharedLoss,
     measure_additivity,
 )
-from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory
+from autopilot.loop.oom.errors import OomInfo, free_memory
 from autopilot.loop.oom.recovery import CallRecovery, is_retry_due
 from autopilot.state.objects import TrainingObjects
 

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autopilot._torch import call_hook, forward_hooks, loop_hooks, private, rng
 from autopilot._torch.graph import graph_nodes, leaves
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
 from autopilot._torch.wrappers import is_sharded, wrapper_chain
 from autopilot.config.model import Config
@@ -26,7 +27,7 @@ from autopilot.diagnostics.sandbox import NeedsOtherRanks, in_sandbox
 from autopilot.distributed.ddp import CutShortBackward
 from autopilot.engine.overrides import Overrides, Recomputation
 from autopilot.loop.oom import errors
-from autopilot.loop.oom.errors import OomInfo, free_memory, is_out_of_memory, without_tensors
+from autopilot.loop.oom.errors import OomInfo, free_memory, without_tensors
 from autopilot.loop.oom.ladder import PLAIN, Ladder, Size
 from autopilot.loop.oom.recompute import run_with
 from autopilot.loop.oom.spill import spill_saved_tensors

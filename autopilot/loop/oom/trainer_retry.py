@@ -15,14 +15,9 @@ from torch import Tensor
 
 from autopilot._torch import private
 from autopilot._torch.batch_rows import Weight, count_rows
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot.loop.oom.additivity import SharedLoss
-from autopilot.loop.oom.errors import (
-    NO_POLICY,
-    OomInfo,
-    free_memory,
-    is_out_of_memory,
-    without_tensors,
-)
+from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory, without_tensors
 from autopilot.loop.oom.microbatch import SplitPlanner
 from autopilot.loop.oom.recovery import Rewind
 from autopilot.loop.update import UpdatePath
