@@ -22,7 +22,6 @@ from autopilot.engine.commands import (
 from autopilot.engine.detectors.base import Detector
 from autopilot.engine.outcomes import BeforeTrial, Judged, PendingOutcome
 from autopilot.engine.policies import NoPolicy
-from autopilot.engine.registry import DETECTORS
 from autopilot.engine.snapshot_index import SnapshotEntry
 from autopilot.engine.state import EngineState
 from autopilot.records import Decision, Facts, Finding, Observation, Outcome, Verdict
@@ -77,9 +76,8 @@ class Decider:
         if not (mistakes and (is_damage or detector.wants_progress or detector.sees == ("eval",))):
             return
         named = " and ".join(mistakes)
-        explained = any(
-            DETECTORS[name].explains_the_curve for name in mistakes if name in DETECTORS
-        )
+        known = self._state.detectors.by_name
+        explained = any(known[name].has_explained_the_curve() for name in mistakes if name in known)
         if explained and not (finding.lasting or detector.fatal or detector.names_a_mistake):
             finding.advice.clear()
         finding.advice.insert(0, f"First mend what {named} reported, which may be the cause.")

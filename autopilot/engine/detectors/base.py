@@ -68,6 +68,10 @@ class Detector:
     def note_policy(self, finding: Finding, policy: "Policy") -> None:
         """Called when a policy is about to act on one of its findings."""
 
+    def has_explained_the_curve(self) -> bool:
+        """Whether guesses from a curve mislead, after the mistakes that it has named."""
+        return self.explains_the_curve
+
     def causes_damage(self, finding: Finding) -> bool:
         """Whether the mistake that it has named blows runs up, at whatever rate."""
         return False

@@ -93,7 +93,11 @@ class PreparedDifferently(Measurement):
 
     def judge(self) -> Mistake | None:
         narrow, wide = sorted((self.training, self.validation), key=lambda stats: stats[1])
-        if _starts_at_zero(narrow) != _starts_at_zero(wide):
+        mean, spread, least = self.validation
+        # The end of a series with a trend lies to one side of zero, and normalised data around it.
+        is_aside = least > 0 or (narrow is self.validation and mean < -spread)
+        may_be_trend = is_aside and not _starts_at_zero(self.validation)
+        if _starts_at_zero(narrow) != _starts_at_zero(wide) and not may_be_trend:
             is_moved = abs(wide[0] - narrow[0]) > abs(narrow[0]) / 2  # noise leaves the mean alone
             gross = is_moved and wide[1] > _CLEAR * narrow[1]
         else:  # a narrow validation set may be the end of a series with a trend
@@ -323,4 +327,7 @@ class DataMisuse(MistakeDetector):
     name = "data_misuse"
     checks = (ShiftCheck, ClassOrderCheck, ValidationInputsCheck)
     kinds = (WrongShift, SortedByClass, PreparedDifferently)
-    explains_the_curve = True
+
+    def has_explained_the_curve(self) -> bool:
+        """Validation inputs have no bearing on the training curve."""
+        return any(kind != PreparedDifferently.kind for kind in self.reported)
