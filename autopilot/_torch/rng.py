@@ -91,6 +91,12 @@ def replayed(state: dict[str, Any], devices: Devices) -> Iterator[None]:
         restore(now, devices)
 
 
+def shared_states() -> dict[str, bytes]:
+    """The states of those generators that `preserved` would not set back after a draw."""
+    state = capture()
+    return {key: pickle.dumps(state[key]) for key in shared_with_threads() - {"torch"}}
+
+
 def shared_with_threads() -> set[str]:
     """The keys of `capture` whose library is imported by code that another thread is running."""
     frames, shared = sys._current_frames(), set()

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from autopilot.state.objects import TrainingObjects
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 _NESTING = 3  # containers inside an attribute, as in `metrics["train"]["accuracy"]`
 _MOST_ITEMS = 1000  # a larger container, such as a data set, is not looked into
+_MOST_ARRAY_BYTES = 64 << 20  # a larger NumPy array is not copied
 
 LossFn = Callable[[Any], Any]
 
@@ -129,16 +131,19 @@ def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
                 undo.callback(_refill, table, dict(table))
 
 
-def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
+def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> bool:
     """Registers callbacks on `undo` that restore each object's attributes and what they hold.
 
-    That covers lists, dicts, sets, deques, generators and tensors other than weights and buffers:
-    what a loss function keeps its counters and metrics in.
+    That covers lists, dicts, sets, deques, generators, arrays and tensors other than weights and
+    buffers: what a loss function keeps its counters and metrics in. Returns False if it has met an
+    iterator, a large array, or a generator that it leaves to another thread.
     """
     tensors: list[Tensor] = []
     seen: set[int] = set()
+    restores_all = True
 
     def visit(item: Any, depth: int) -> None:
+        nonlocal restores_all
         if id(item) in seen:
             return
         seen.add(id(item))
@@ -148,6 +153,14 @@ def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
             undo.callback(item.set_state, item.get_state())
         elif isinstance(item, np.random.Generator):
             undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
+        elif type(item) is np.random.RandomState and "numpy" not in rng.shared_with_threads():
+            undo.callback(item.set_state, item.get_state(legacy=False))
+        elif type(item) is random.Random and "python" not in rng.shared_with_threads():
+            undo.callback(item.setstate, item.getstate())
+        elif type(item) is np.ndarray and item.nbytes <= _MOST_ARRAY_BYTES:
+            undo.callback(_refill_array, item, item.copy())
+        elif issubclass(type(item), np.random.RandomState | random.Random | np.ndarray | Iterator):
+            restores_all = False
         elif type(item) in _CONTAINERS:
             undo.callback(_refill, item, item.copy())
             if depth < _NESTING and len(item) <= _MOST_ITEMS:
@@ -159,6 +172,7 @@ def preserve_contents(owners: Iterable[Any], undo: ExitStack) -> None:
             seen.update(map(id, private.attribute_tables(owner)[1:]))
         visit(owner if isinstance(owner, dict) else vars(owner), 0)
     undo.enter_context(preserve_on_write(tensors))
+    return restores_all
 
 
 def hide_buffer_writes(model: nn.Module) -> None:
@@ -262,6 +276,11 @@ def _refill(container: Any, content: Any) -> None:
         container.update(content)
     else:
         container.extend(content)
+
+
+def _refill_array(array: np.ndarray, content: np.ndarray) -> None:
+    if array.flags.writeable and array.tobytes() != content.tobytes():
+        np.copyto(array, content)
 
 
 def _items(container: Any) -> Iterable[Any]:

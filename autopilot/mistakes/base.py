@@ -195,6 +195,10 @@ class ProbingCheck(LoopCheck):
         self.watches_forward = True
         self._keeper = probes.CallKeeper(self.objects.model)
 
+    def before_forward(self, module: Module, inputs: Any) -> None:
+        with suppress(Exception):
+            self._keeper.begin_call(module, inputs)
+
     def after_forward(self, call: FinishedCall) -> None:
         with suppress(Exception):
             self._keeper.add_call(call)

@@ -60,7 +60,7 @@ def _with_own_loss(kept: KeptCall, batch: int) -> KeptCall:
     probe.run()
     rows = iter(probe.inputs)
     call = replace(kept.call, inputs=map_tensors(lambda _: next(rows), kept.call.inputs))
-    return KeptCall(call, [], kept.name, probe.own_terms)
+    return replace(kept, call=call, shapes=[], terms=probe.own_terms)
 
 
 def _matches(ids: Tensor, term: Term) -> Iterator[tuple[int, int, Tensor]]:

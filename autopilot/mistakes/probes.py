@@ -1,7 +1,6 @@
 """Runs one of the loop's calls to the model again, on a few rows and with some inputs changed."""
 
 import contextlib
-import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -15,17 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autopilot._torch import private
+from autopilot._torch import private, rng
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import children, map_tensors, size_of, tensors_in
 from autopilot._torch.wrappers import named_modules
-from autopilot.diagnostics.sandbox import call_sandbox, preserve_contents
-from autopilot.mistakes.lookup import is_users_class
+from autopilot.diagnostics.sandbox import call_sandbox
 from autopilot.mistakes.loss_terms import Term, terms_of
 from autopilot.mistakes.model_calls import FinishedCall
+from autopilot.mistakes.outer_state import preserve_outer_state
 
-MAX_BYTES = 256 << 20  # of the inputs that are kept, and of the activations that a trace keeps
+MAX_BYTES = 256 << 20  # of the kept inputs, of the buffers, and of a trace's activations
 MAX_OUTPUT_BYTES = 1 << 30  # of one pass
-MAX_SECONDS = 10.0  # after which a probe begins no further pass
+MAX_SECONDS = 10.0  # in all the passes over one keeper's calls, after which no other begins
 _MAX_CALLS = 3
 _PLAIN_VALUES = (int, float, str, type(None), torch.dtype, torch.device)
 _HARMLESS_HOOKS = ("torch.", "transformers.", "autopilot.")  # others may collect what they see
@@ -39,6 +39,13 @@ class CannotProbe(Exception):
     """The call is too large or too slow to run again, or would leave a trace."""
 
 
+@dataclass(slots=True)
+class TimeSpent:
+    """The time that passes have taken, which all the probes of a keeper's calls share."""
+
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True, slots=True)
 class KeptCall:
     """What a probe needs of a call. It holds on to no activation."""
@@ -46,6 +53,7 @@ class KeptCall:
     call: FinishedCall  # without its outputs
     shapes: list[torch.Size]  # of the outputs
     name: str  # of the module, in the model
+    spent: TimeSpent
     terms: list[Term] = field(default_factory=list)
 
 
@@ -56,17 +64,25 @@ class CallKeeper:
         self._model = model
         self.kept: list[KeptCall] = []
         self._edges: list[dict[Any, int]] = []  # in the graph, of each call's outputs
+        self._spent = TimeSpent()
+        self._shared_rng: dict[nn.Module, dict[str, bytes]] = {}  # as each call began
+
+    def begin_call(self, module: nn.Module, inputs: Any) -> None:
+        """Comes before each `add_call`, where the calls are to be run again."""
+        self._shared_rng[module] = rng.shared_states()
 
     def add_call(self, call: FinishedCall) -> None:
         if len(self.kept) == _MAX_CALLS or any(k.call.module is call.module for k in self.kept):
             return
+        if (before := self._shared_rng.get(call.module)) and before != rng.shared_states():
+            return  # a probe's draws from such a generator could not be taken back
         edges = {(t.grad_fn, t.output_nr): i for i, t in enumerate(call.outputs) if t.grad_fn}
         if edges and _is_plain(call.inputs) and size_of(tensors_in(call.inputs)) <= MAX_BYTES:
             names = {module: name for name, module in named_modules(self._model).items()}
             inputs = map_tensors(Tensor.detach, call.inputs)
             shapes = [tensor.shape for tensor in call.outputs]
             call = replace(call, inputs=inputs, outputs=[])
-            self.kept.append(KeptCall(call, shapes, names[call.module]))
+            self.kept.append(KeptCall(call, shapes, names[call.module], self._spent))
             self._edges.append(edges)
 
     def add_loss(self, loss: Tensor) -> None:
@@ -95,7 +111,8 @@ class Probe:
         self.inputs = [_first_rows(t, batch, rows, axis) for t in tensors_in(kept.call.inputs)]
         self.half_precision = False  # whether any pass has computed in it
         self.own_terms: list[Term] = []  # the cross-entropies that the model itself computes
-        self._deadline = time.monotonic() + MAX_SECONDS
+        if size_of(self.module.buffers()) > MAX_BYTES:  # each pass copies them to the host
+            raise CannotProbe
         if 4 * sum(shape.numel() for shape in kept.shapes) * rows / batch > MAX_OUTPUT_BYTES:
             raise CannotProbe
         for module in self.module.modules():
@@ -114,13 +131,27 @@ class Probe:
         They are followed by the scores in each of `own_terms`. It runs in evaluation mode, or with
         `training` only the BatchNorm layers do.
         """
-        if time.monotonic() > self._deadline:
+        if self.kept.spent.seconds > MAX_SECONDS:
             raise CannotProbe
+        began = time.monotonic()
+        try:
+            return self._run(changed, observer, training)
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # so that no caller tries again with more rows
+                raise CannotProbe from None
+            raise
+        finally:
+            self.kept.spent.seconds += time.monotonic() - began
+
+    def _run(
+        self, changed: Mapping[int, Tensor] | None, observer: Observer | None, training: bool
+    ) -> list[Tensor]:
         inputs, places = dict(enumerate(self.inputs)) | dict(changed or {}), count()
         args, kwargs = map_tensors(lambda _: inputs[next(places)].clone(), self.kept.call.inputs)
         with ExitStack() as undo:
             undo.enter_context(call_sandbox(self.module))
-            preserve_contents(_state_within_reach(self.module), undo)
+            if not preserve_outer_state(self.module, undo):
+                raise CannotProbe
             for module in self.module.modules():  # `eval` may do more, such as merge an adapter
                 if not private.PLAIN_TYPES.issuperset(map(type, module.parameters(recurse=False))):
                     continue  # a quantized layer may repack its weights for inference
@@ -164,20 +195,6 @@ def _first_rows(tensor: Tensor, batch: int, rows: int, axis: int) -> Tensor:
         if tensor.shape[dim : dim + 1] == (batch,):
             return tensor.narrow(dim, 0, rows)
     return tensor
-
-
-def _state_within_reach(model: nn.Module) -> list[Any]:
-    """The outer variables that the user's modules name, and the user's objects that they hold."""
-    modules = list(model.modules())
-    owners: list[Any] = []
-    values = [value for module in modules for value in vars(module).values()]
-    for kind in filter(is_users_class, set(map(type, modules))):
-        for method in filter(inspect.isfunction, vars(kind).values()):
-            named = inspect.getclosurevars(method)
-            owners.append({**named.globals, **named.nonlocals})
-            values += owners[-1].values()
-    theirs = set(filter(is_users_class, set(map(type, values))))
-    return owners + [v for v in values if type(v) in theirs and hasattr(v, "__dict__")]
 
 
 class _Functions(TorchFunctionMode):

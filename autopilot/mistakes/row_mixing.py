@@ -22,7 +22,7 @@ How = Literal["reshape", "softmax", "sequence"]
 _ROW_COUNTS = (5, 7, 3)  # one that no other dimension has marks the batch's in any shape
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten")
 _SLIPS: dict[str, How] = {
-    **dict.fromkeys(("softmax", "log_softmax", "gumbel_softmax", "normalize"), "softmax"),
+    **dict.fromkeys(("softmax", "log_softmax", "gumbel_softmax"), "softmax"),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "sequence"),
     "multi_head_attention_forward": "sequence",
 }
@@ -131,8 +131,7 @@ class _Trace:
             return Mixing("reshape", operation, self._modules[-1], user_line(), False)
         if not (self._mixed and (how := _SLIPS.get(operation))):
             return None
-        one_sequence = len(given) < 3 or 1 in given[:2]
-        unbatched = given.numel() == rows if how == "softmax" else one_sequence
+        unbatched = how == "softmax" or len(given) < 3 or 1 in given[:2]
         return Mixing(how, operation, self._modules[-1], user_line(), unbatched)
 
 

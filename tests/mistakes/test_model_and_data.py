@@ -1,11 +1,16 @@
 """The probes of the model and the data: what they name, in each way of running, and their cost."""
 
 import inspect
+import itertools
 import os
+import random
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +22,7 @@ import autopilot
 from autopilot import journal
 from autopilot.integrations.transformers import AutopilotCallback
 from autopilot.mistakes import probes
+from autopilot.mistakes.families.data_misuse import PreparedDifferently
 from autopilot.views import wording
 from benchmarks.mistakes import model_and_data, runner, tasks
 from benchmarks.mistakes.runner import CASES
@@ -123,6 +129,162 @@ def test_a_healthy_run_keeps_its_bits_and_costs_a_few_small_passes(monkeypatch):
     assert len(rows) == 6 and max(rows) <= 5
 
 
+STEP = 0
+
+
+def count_globally(model):
+    global STEP
+    STEP += 1
+    return STEP
+
+
+def counter_in_a_cell():
+    calls = 0
+
+    def count(model):
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return count
+
+
+def count_in_the_class(model):
+    Scaled.calls += 1
+    return Scaled.calls
+
+
+def count_in_an_array(model):
+    model.state += 1
+    return float(model.state[0])
+
+
+def count_in_a_namespace(model):
+    model.state.step += 1
+    return model.state.step
+
+
+class Scaled(nn.Linear):
+    calls = 0
+
+    def __init__(self, factor, state=None):
+        super().__init__(8, 3)
+        self.factor, self.state = factor, state
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.factor(self) / 10)
+
+
+STATEFUL = {
+    "RandomState": lambda: Scaled(lambda m: m.state.rand(), np.random.RandomState(0)),
+    "Random": lambda: Scaled(lambda m: m.state.random(), random.Random(0)),
+    "array": lambda: Scaled(count_in_an_array, np.zeros(1)),
+    "namespace": lambda: Scaled(count_in_a_namespace, SimpleNamespace(step=0)),
+    "iterator": lambda: Scaled(lambda m: next(m.state), itertools.count()),
+    "global": lambda: Scaled(lambda m: count_globally(m)),
+    "cell": lambda: Scaled(counter_in_a_cell()),
+    "class": lambda: Scaled(count_in_the_class),
+    "random": lambda: Scaled(lambda m: random.random()),
+    "numpy": lambda: Scaled(lambda m: np.random.rand()),
+}
+
+
+@pytest.fixture
+def idle_thread():
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: done.wait())  # in a module that imports the generators
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+def keeps_its_bits(make_model):
+    def trained(watched):
+        global STEP
+        STEP = Scaled.calls = 0
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        train(model := make_model(), watched=watched)
+        return toy.weights(model)
+
+    return toy.same(trained(False), trained(True))
+
+
+@pytest.mark.parametrize("state", STATEFUL)
+def test_a_probe_leaves_no_trace_in_what_forward_changes(state):
+    assert keeps_its_bits(STATEFUL[state])
+
+
+@pytest.mark.parametrize("state", ["random", "numpy", "Random", "RandomState"])
+def test_a_probe_draws_nothing_that_another_thread_may_draw(state, idle_thread):
+    assert keeps_its_bits(STATEFUL[state])
+
+
+def test_a_model_that_draws_nothing_is_probed_beside_a_thread(idle_thread):
+    assert kinds(train(scrambled())) == ["rows_mixed"]
+
+
+def test_a_probe_that_runs_out_of_memory_does_not_try_the_whole_batch(monkeypatch):
+    rows, run = [], probes.Probe.run
+    monkeypatch.setattr(probes.Probe, "run", lambda p: rows.append(p.rows) or run(p))
+
+    class Greedy(nn.Linear):
+        def forward(self, x):
+            if not self.training:
+                raise torch.OutOfMemoryError
+            return super().forward(x)
+
+    train(Greedy(8, 3))
+    assert rows == [5]
+
+
+def test_the_probes_of_one_check_share_their_time(monkeypatch):
+    clock = itertools.count(step=probes.MAX_SECONDS + 1)
+    monkeypatch.setattr(probes, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    model, x = toy.network(), toy.batch(0)[0]
+    call = SimpleNamespace(module=model, inputs=((x,), {}), autocast={})
+    kept = probes.KeptCall(call, [], "", probes.TimeSpent())
+    probes.Probe(kept, len(x), 5).run()
+    with pytest.raises(probes.CannotProbe):
+        probes.Probe(kept, len(x), 5).run()
+
+
+def test_a_model_with_large_buffers_is_not_probed(monkeypatch):
+    monkeypatch.setattr(probes, "MAX_BYTES", 100_000)
+    model = scrambled()
+    assert kinds(train(model)) == ["rows_mixed"]
+    model.register_buffer("queue", torch.zeros(100_000))
+    assert train(model).decisions == []
+
+
+@pytest.mark.parametrize("mix", [lambda z: F.normalize(z, dim=0), lambda z: z * z.softmax(0)])
+def test_batch_statistics_and_a_softmax_over_a_set_are_no_leak(mix):
+    model = nn.Sequential(nn.Linear(8, 12), nn.Identity(), nn.Linear(12, 3))
+    model[1].forward = mix
+    assert train(model).decisions == []
+
+
+@pytest.mark.parametrize("validation", [[1.08, 0.044, 1.0], [-0.1, 0.06, -0.2], [1.9, 0.6, 1.0]])
+def test_the_end_of_a_scaled_series_is_not_prepared_differently(validation):
+    assert PreparedDifferently([0.43, 0.29, 0.0], validation).judge() is None
+
+
+def test_validation_inputs_do_not_take_the_place_of_a_stalls_advice():
+    torch.manual_seed(0)
+    model = toy.network()
+
+    def batch(step):
+        if step == 2:
+            with torch.no_grad():
+                model(255 * toy.batch(0)[0])
+        return toy.batch(step)[0], torch.randint(3, (32,))
+
+    first, *later = train(model, 460, batch=batch).decisions
+    assert first.evidence["kind"] == "prepared_differently"
+    assert later and all(len(wording.advice(decision)) > 1 for decision in later)
+
+
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_OUTPUT_BYTES", "MAX_SECONDS"])
 def test_a_probe_over_its_limit_is_silent(limit, monkeypatch):
     monkeypatch.setattr(probes, limit, -1)
@@ -218,9 +380,10 @@ def test_autopilot_run_hears_a_load_whose_state_dict_is_gone():
         "model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Softmax(0))\n"
         "model.load_state_dict(torch.nn.Linear(4, 3).state_dict(), strict=False)\n"
         "optimizer = torch.optim.Adam(model.parameters())\n"
-        "for _ in range(6):\n"
+        "loader = torch.utils.data.DataLoader(torch.randn(48, 4), 8, shuffle=True)\n"
+        "for x in loader:\n"
         "    optimizer.zero_grad()\n"
-        "    model(torch.randn(8, 4)).square().mean().backward()\n"
+        "    model(x).square().mean().backward()\n"
         "    optimizer.step()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(autopilot.__file__).parents[1])}
@@ -255,6 +418,18 @@ def test_preflight_finds_the_mistake(name):
 @pytest.mark.parametrize("name", ["SoundText", "SoundEmbeddings", "RareClass", "LoadedWithNewHead"])
 def test_preflight_passes_what_resembles_one(name):
     assert preflight(name) == []
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_preflight_warns_of_one_class_only_if_the_labels_are_the_batchs(given):
+    model, (x, y) = toy.network(), toy.batch(0)
+    optimizer, zeros = torch.optim.Adam(model.parameters()), torch.zeros_like(y)
+
+    def loss(batch):
+        return F.cross_entropy(model(batch[0]), zeros)
+
+    report = autopilot.preflight(model, optimizer, loss, (x, zeros if given else y))
+    assert ("data_misuse" in [check.name for check in report.warnings]) == given
 
 
 def test_preflight_finds_a_log_softmax_over_the_batch_in_the_loss():

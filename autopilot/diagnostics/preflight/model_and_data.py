@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopilot._torch.tensors import tensors_in
 from autopilot._torch.wrappers import wrapper_chain
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.preflight.report import Check, failures
@@ -30,22 +31,26 @@ _GRACE, _STEPS = 20, 200  # embeddings that have drawn together by the first get
 def check_calls(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     keeper = CallKeeper(capture.model)
     with sandbox(capture.model):
-        loss = _heard(capture.model, loss_fn, keeper.add_call)(copy_batch(capture.batch))
+        heard_loss = _heard(capture.model, loss_fn, keeper.add_call, keeper.begin_call)
+        loss = heard_loss(copy_batch(capture.batch))
         keeper.add_loss(loss)
         labelled = class_labels(loss)
     calls = keeper.kept
-    del keeper, loss  # and with them the graph
+    del keeper, heard_loss, loss  # and with them the graph
     for kept in calls:
         yield from failures("input_leak", measure_leaks(kept))
         yield from failures("data_misuse", [measure_shift(kept)])
     if labelled:
-        yield from _check_order(*labelled)
+        yield from _check_order(*labelled, capture.batch)
 
 
-def _check_order(labels: Tensor, classes: int) -> Iterator[Check]:
+def _check_order(labels: Tensor, classes: int, batch: Any) -> Iterator[Check]:
     if sorted_data := measure_order(labels, classes):
         yield from failures("data_misuse", [sorted_data])
     elif len(labels) >= _MANY_ROWS and classes > 2 and bool((labels == labels[0]).all()):
+        given = (t.flatten().tolist() for t in tensors_in(batch) if t.numel() == len(labels))
+        if labels.tolist() not in given:  # the loss makes them up, as a contrastive one does
+            return
         message = f"All {len(labels)} samples of the batch are of one class, out of {classes}."
         fix = "Shuffle the training data, if it is sorted by class."
         yield Check("data_misuse", "warning", message, fix)
@@ -79,10 +84,15 @@ class _StaysApart(Exception):
     """Ends a trial whose outputs will not collapse."""
 
 
-def _heard(model: nn.Module, loss_fn: LossFn, hear: Callable[[FinishedCall], None]) -> LossFn:
+def _heard(
+    model: nn.Module,
+    loss_fn: LossFn,
+    hear: Callable[[FinishedCall], None],
+    begin: Callable[[nn.Module, Any], None] = lambda *_: None,
+) -> LossFn:
     """`loss_fn`, with `hear` told of each call to the model, or else to its parts."""
     *_, plain = wrapper_chain(model)
-    calls = ModelCalls(plain, lambda *_: None, hear)
+    calls = ModelCalls(plain, begin, hear)
 
     def heard_loss(batch: Any) -> Any:
         with closing(calls):
