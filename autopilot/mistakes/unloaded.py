@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from autopilot._torch import private, state_loads
-from autopilot._torch.wrappers import named_modules, plain_name
+from autopilot._torch.wrappers import named_modules
 from autopilot.mistakes.lookup import is_users_module, source_line
 from autopilot.state.live_objects import live_instances
 
@@ -144,8 +144,10 @@ def _misnamed(state: Mapping[str, Tensor], module: nn.Module) -> tuple[str, str]
 
 def _was_used(state: Mapping[str, Tensor], model: nn.Module) -> bool:
     """Whether it is the model's own, or some live weight, as a teacher's, is a copy from it."""
-    names = [name for name, _ in model.named_parameters()]
-    if not state.keys().isdisjoint([*names, *map(plain_name, names)]):
+    unwrapped = named_modules(model)[""]
+    if not state.keys().isdisjoint(
+        dict([*model.named_parameters(), *unwrapped.named_parameters()])
+    ):
         return True
     own = set(map(id, model.parameters()))
     saved = [tensor for tensor in state.values() if tensor.ndim > 1]
