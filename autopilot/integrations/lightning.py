@@ -191,14 +191,9 @@ class LaunchedCallback(AutopilotCallback):
 
     @contextlib.contextmanager
     def added_to(self, trainer: Any) -> Iterator[None]:
-        if not any(isinstance(each, AutopilotCallback) for each in trainer.callbacks):
-            checkpoint = private.package_module(trainer, "callbacks").Checkpoint  # these stay last
-            place = sum(not isinstance(each, checkpoint) for each in trainer.callbacks)
-            trainer.callbacks.insert(place, self)
-        try:
+        has_one = any(isinstance(each, AutopilotCallback) for each in trainer.callbacks)
+        with contextlib.nullcontext() if has_one else private.added_callback(self, trainer):
             yield
-        finally:
-            trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._refusal = None
