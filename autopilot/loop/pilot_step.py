@@ -10,13 +10,15 @@ from torch import Tensor
 from autopilot._torch import rng
 from autopilot._torch.batch_rows import Piece, Weight, count_rows
 from autopilot._torch.out_of_memory import is_out_of_memory
+from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.errors import AutopilotError
 from autopilot.loop.controller import Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.oom.errors import NO_POLICY, OomInfo, free_memory
 from autopilot.loop.oom.microbatch import LossFn, MicroBatchRunner, SplitPlanner
+from autopilot.loop.oom.reports import OomReport
 from autopilot.loop.run_kinds import OPACUS, refuse_step_if_private
-from autopilot.loop.update import OomReport, UpdatePath
+from autopilot.loop.update import UpdatePath
 from autopilot.signals import InterruptHold
 
 _IN_UPDATE = (
@@ -111,8 +113,13 @@ class ManagedStep:
         return self._updates.check_update(scale, scale is not None, attempt)
 
     def _report_oom(self, oom: OomInfo) -> Update | OomReport:
-        report = self._updates.report_oom if oom.stranded else self._updates.share_oom
-        return report(oom.facts())
+        """Takes the place of `check_update`, in which the other ranks wait unless stranded."""
+        updates = self._updates
+        if oom.stranded or updates.ranks.size == 1:
+            return updates.memory.report(oom.facts())
+        mine = StepMetrics({}, {"oom": oom.facts()}, updates.meter.validation.take())
+        agreed = updates.agree(mine, None)
+        return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
 
     def _update(self, update: Update) -> None:
         try:
@@ -127,7 +134,7 @@ class ManagedStep:
         self._objects.backend.drop_gradients()
         self._updates.hooks.abandon()
         free_memory()
-        self._updates.report_oom(oom.facts())
+        self._updates.memory.report(oom.facts())
         # Some parameters were updated and some were not.
         if held := self._updates.snapshots.store.steps:
             with self._updates.recorder.guarded("restoring the last snapshot"):

@@ -130,13 +130,13 @@ def _record_leftovers(updates: UpdatePath, error: BaseException | None, oom_advi
     updates.recorder.left_on_nan = not math.isfinite(unused_loss)
     updates.recorder.write_unjudged(updates.controller.steps, left)
     for facts in updates.memory.unreported if updates.ranks.rank == 0 else ():
-        updates.report_oom(facts)
-    if error is not None and is_out_of_memory(error) and not updates.oom_reported:
+        updates.memory.report(facts)
+    if error is not None and is_out_of_memory(error) and not updates.memory.has_reported_failure:
         validating = updates.checks.loop.began_in_train_mode and not updates.objects.model.training
         advice = validation_advice(error) if validating else updates.memory.refusal or oom_advice
         if updates.objects.sharded:
             advice = STRANDED
-        updates.report_oom(OomInfo(RuntimeError, str(error), None, obstacle=advice).facts())
+        updates.memory.report(OomInfo(RuntimeError, str(error), None, obstacle=advice).facts())
     updates.controller.warn_of_missing_metrics()
 
 

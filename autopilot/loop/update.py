@@ -2,7 +2,7 @@
 
 `allows_update` is asked before each `optimizer.step()`. It measures the update, lets the ranks
 agree on the numbers, has the engine decide, and clips. `enter_update` and `exit_update` then
-surround the optimizer's own code. The rarer events follow: validations and a lack of memory.
+surround the optimizer's own code. Validations follow at the end.
 """
 
 import math
@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.hangs import Heartbeat
 from autopilot.loop.loaders.data_errors import RunDataErrors
-from autopilot.loop.oom.recovery import CallRecovery, may_halve
+from autopilot.loop.oom.reports import OomReport, RunRecovery
 from autopilot.loop.operator_commands import Steering
 from autopilot.loop.optimizers import OptimizerTurns
 from autopilot.loop.run_kinds import OPACUS
@@ -54,16 +54,8 @@ def guards_of(optimizer: Optimizer) -> list["UpdatePath"]:
     return [guard for reference in held if (guard := reference())]
 
 
-class OomReport(NamedTuple):
-    """Some rank ran out of memory, so there is no update. The engine has answered."""
-
-    facts: dict[str, Any]
-    update: Update  # SKIP where a policy has dropped the batch
-    halved: bool  # a policy has made the batch take less memory
-
-
 class UpdatePath:
-    """Turns each update, validation and lack of memory into an observation for the engine.
+    """Turns each update and each validation into an observation for the engine.
 
     The optimizer's hooks refer to it, and it refers to the pilot through `close_run`. So a run
     lives as long as its optimizer, whether or not the user keeps the pilot.
@@ -107,18 +99,10 @@ class UpdatePath:
             self._idle_limit = config.settings_for("no_updates").batches
         self._follows_path = config.guards("learning_rate")
         self._synced_events = 0
-        self._oom_step: int | None = None
         self._highest_before: int | None = None
 
-        alone = self.ranks.size == 1  # else a remedy is reported with the next update
-        self.memory = CallRecovery(
-            lambda: objects.named_parameters().values(),
-            lambda: objects.deepspeed is None and may_halve(controller.engine.config),
-            (lambda facts: self.report_oom(facts).halved) if alone else None,
-        )
+        self.memory = RunRecovery(controller)
         self.memory.on_inference = self.checks.before_inference
-        self.memory.follow_compiled(objects.outer)
-        self.memory.resume(controller.engine.overrides)
         self.hooks = objects.backend.hook_updates(self)
         _guards.update(dict.fromkeys(members_of(objects.optimizer), weakref.ref(self)))
         self.meter.start(self.count_batch)
@@ -195,11 +179,11 @@ class UpdatePath:
             if self.memory.needs_updates and (oom := self.memory.note_update(self.objects.outer)):
                 reading.facts["oom"] = oom
             if self.ranks.size > 1:
-                agreed = self._agree(reading, attempt)
+                agreed = self.agree(reading, attempt)
                 if not isinstance(agreed, StepMetrics):
                     return agreed
                 reading = agreed
-            elif "oom" in reading.facts and (instead := self._settle_oom(reading.facts)):
+            elif "oom" in reading.facts and (instead := self.memory.settle(reading.facts)):
                 self.buffers.restore()
                 return instead
             if dead_layer is not None:
@@ -263,9 +247,7 @@ class UpdatePath:
             if path and not (undecided or self.recorder.objective_moves):
                 facts["path"], facts["sampled"] = path._asdict(), True
 
-    def _agree(
-        self, mine: StepMetrics, attempt: Attempt | None
-    ) -> StepMetrics | Update | OomReport:
+    def agree(self, mine: StepMetrics, attempt: Attempt | None) -> StepMetrics | Update | OomReport:
         """All ranks' measurements of the update, or else the reason that it cannot go ahead."""
         merged, steps = self._merge_ranks(mine), self.controller.steps
         self.ranks_joined = int(merged.joined or 0)
@@ -278,7 +260,7 @@ class UpdatePath:
         if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
             instead = Update.SKIP  # the gradients are of weights that have been replaced
         if "oom" in merged.facts and self.controller.stop_reason is None:
-            instead = self._settle_oom(merged.facts) or instead
+            instead = self.memory.settle(merged.facts) or instead
         if instead is not None:
             self.buffers.restore()
             return instead
@@ -526,41 +508,6 @@ class UpdatePath:
         update = controller.decide(seen, attempt)
         controller.ending.after_validation(decisions[known:], controller.engine.best != best)
         return update
-
-    # A lack of memory.
-
-    @property
-    def oom_reported(self) -> bool:
-        """Whether the engine has been told of a fatal lack of memory since the last update."""
-        return self._oom_step == self.controller.steps
-
-    def report_oom(self, facts: dict[str, Any]) -> OomReport:
-        """Tells this rank's engine alone that memory has run out."""
-        return self._decide_oom(facts | ({"rank": self.ranks.rank} if self.ranks.size > 1 else {}))
-
-    def share_oom(self, facts: dict[str, Any]) -> Update | OomReport:
-        """Takes the place of `check_update` on a rank that has run out of memory."""
-        if self.ranks.size == 1:
-            return self.report_oom(facts)
-        agreed = self._agree(StepMetrics({}, {"oom": facts}, self.meter.validation.take()), None)
-        return Update.SKIP if isinstance(agreed, StepMetrics) else agreed
-
-    def _settle_oom(self, facts: dict[str, Any]) -> OomReport | None:
-        """Decides on a lack of memory that came with an update. None if the update is whole."""
-        oom = facts.pop("oom")
-        if "recomputation" not in oom:
-            return self._decide_oom(oom | facts)
-        self._decide_oom(oom | ({"rank": facts.pop("rank")} if "rank" in facts else {}))
-        return None
-
-    def _decide_oom(self, facts: dict[str, Any]) -> OomReport:
-        controller, known = self.controller, len(self.recorder.decisions)
-        update = controller.report("oom", cast(Facts, facts))
-        acted = any("halve_batch" in one.actions for one in self.recorder.decisions[known:])
-        halved = acted and not ("obstacle" in facts or controller.dry_run or controller.stop_reason)
-        if not halved:
-            self._oom_step = controller.steps
-        return OomReport(facts, update, halved)
 
 
 def _means(by_rank: list[dict[str, float]]) -> dict[str, float]:

@@ -114,7 +114,7 @@ class TrainerMicroBatcher:
         oom = self._planner.next_remedy(oom, part, loss, weight)
         if oom.thriftier:  # the call reports the remedy that it finds
             return
-        if not self._updates.report_oom(oom.facts()).halved:
+        if not self._updates.memory.report(oom.facts()).halved:
             why = oom.obstacle or f"{NO_POLICY} {self._advice}"
             error.args = (f"{error}\nautopilot: out of memory. {why}",)
             self.has_advised = True
