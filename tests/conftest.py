@@ -19,9 +19,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' imports make millions of objects, and hardly any garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
-    """Every run searches the interpreter's objects, and need not go through earlier tests'."""
+    """Every run searches the interpreter's objects, and need not go through earlier tests'.
+
+    No test may unfreeze them: one collection of all the libraries' objects takes a second or two.
+    """
     gc.collect()
     gc.freeze()
 

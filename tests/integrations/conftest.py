@@ -1,18 +1,9 @@
-import gc
 import os
 from unittest import mock
 
 import pytest
 
 from tests.integrations import kit
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_collections():
-    """Each recovery collects garbage, which is slow with all that the frameworks import."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

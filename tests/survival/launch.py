@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -13,22 +14,22 @@ from autopilot import journal
 from autopilot.journal.verify import replay
 from autopilot.records import Decision, End, Note
 
+_PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torchdata.stateful_dataloader",
+    "autopilot.pilot",
+    "autopilot.journal.verify",
+]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torchdata.stateful_dataloader",
-        "autopilot.api",
-        "autopilot.journal.verify",
-    ]
-)
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 DEADLINE = 120  # only a deadlock takes this long
 
 
 def _enter(folder, target, args, kwargs):
+    assert sys.modules.keys() >= set(_PRELOADED)  # the server passes over a name that is gone
     os.setpgid(0, 0)  # so that a signal can go to it and its loader workers, as torchrun's does
     os.chdir(folder)
     gc.freeze()  # each retry after running out of memory collects garbage
