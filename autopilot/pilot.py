@@ -132,7 +132,8 @@ class Pilot:
         if options.locate is not None:
             options.run_dir, options.saved = ranks.run_on_rank0(options.locate)
             options.resume = options.saved is not None
-        run_dir = ranks.run_on_rank0(lambda: run_folder.claim(options.run_dir, options.resume))
+        claim = partial(run_folder.claim, name=type(objects.model).__name__)
+        run_dir = ranks.run_on_rank0(lambda: claim(options.run_dir, options.resume))
         opened = False
         keep_interrupt_handler(self)
         try:

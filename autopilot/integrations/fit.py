@@ -61,8 +61,6 @@ class Fit:
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.micro_batcher = TrainerMicroBatcher(pilot.updates, options.oom_advice)
         pilot.on_close.append(self._forget_model)
-        if loaded.progress == "auto":
-            pilot.updates.recorder.leave_progress_to_trainer()
         if requested and not options.resume and requested != pilot.run_dir:
             pilot.updates.recorder.warn(
                 f"{requested} holds another run, so this one is in {pilot.run_dir}"

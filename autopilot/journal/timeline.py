@@ -59,10 +59,6 @@ def add_up(counts: Iterable[DecisionCount | None]) -> DecisionCount | None:
     )
 
 
-def join_actions(actions: list[str]) -> str:
-    return " + ".join(actions) or "no action"
-
-
 @dataclass(slots=True)
 class Event:
     """A record on the timeline, with what later records said about it."""
@@ -124,7 +120,9 @@ def kind(record: EventRecord) -> Hashable:
     if isinstance(record, Decision):
         flags = record.dry_run, record.gave_up, is_informational(record)
         return record.detector, tuple(record.actions), *flags
-    return record.topic if isinstance(record, Note) else type(record).__name__
+    if isinstance(record, Note):
+        return record.topic, record.unprotected, bool(record.weights_file or record.crash)
+    return type(record).__name__
 
 
 def is_informational(decision: Decision) -> bool:
@@ -143,9 +141,15 @@ def end_status(decision: Decision) -> Literal["gave_up", "stopped"] | None:
     return "stopped" if "stop" in decision.actions else None
 
 
-def adds_information(decision: Decision, outcome: Outcome) -> bool:
-    """False for an outcome that only repeats its own decision or the next one."""
-    return "stop" not in decision.actions and not outcome.persisted(decision)
+def is_news(decision: Decision, outcome: Outcome) -> bool:
+    """Whether an outcome is worth a line of its own in a live view.
+
+    A relapse is told by the decision that comes with it, and a stop or a skipped update is
+    complete in itself, unless the loss then says otherwise.
+    """
+    if "stop" in decision.actions or outcome.verdict == "recurred":
+        return False
+    return outcome.verdict != "recovered" or decision.actions != ["skip_step"]
 
 
 class _EventsOfOneKind:
@@ -201,7 +205,7 @@ class Timeline:
         if previous:
             previous.continued_by = record.id
             event.opener = previous.opener or previous
-            tried = join_actions(previous.decision.actions)
+            tried = " + ".join(previous.decision.actions) or "no action"
             event.after = previous.after | {tried: previous.after.get(tried, 0) + 1}
         if original := self._superseded.pop(_identity(record), None):
             original.retaken = True

@@ -34,7 +34,7 @@ from autopilot.redact import redact, remember_secrets
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.run_folder import DEFAULT_PARENT
 from autopilot.views import notify
-from autopilot.views.console import ConsoleReporter, banner_lines
+from autopilot.views.console import ConsoleReporter
 from autopilot.views.overview import save_overview
 from autopilot.views.report import RunReport, Summary
 from autopilot.views.wording import plural
@@ -57,7 +57,7 @@ class Recorder:
         self.run_dir = run_dir
         self.step = 0
         self.closed = False
-        self.protection: list[str] = []  # the banner's lines about snapshots
+        self.protection = ""  # what the banner says about snapshots, where that matters
         self.checkpoint_step = 0  # of the newest checkpoint that an earlier journal records
         self.resumes_own_checkpoint = False
         self.has_crashed = False  # an earlier attempt did
@@ -71,9 +71,8 @@ class Recorder:
         self._chance_loss: ChanceLoss | None = None
         name = _RunName(run_dir, in_trial)
         self.decisions: list[Decision] = []
-        self._console = ConsoleReporter(
-            self._summary, "off" if rank else config.progress, config.perplexity, name.shown
-        )
+        mode = "off" if rank else config.progress
+        self._console = ConsoleReporter(self._summary, run_dir, mode, config.perplexity, name.shown)
         self.lock = threading.RLock()
         self._config = config
         self._rank = rank
@@ -137,9 +136,9 @@ class Recorder:
             self._open_notifier()
         destinations = self._publisher.destinations if self._publisher else []
         with self.guarded("the display"):
-            self._console.banner(
-                banner_lines(self._config, self.run_dir, destinations, start.step, self.protection)
-            )
+            self._console.banner(start, destinations)
+            if self.protection:
+                self._console.inform(self.protection)
         if job and self._rank == 0:
             self._join_job(job, start.step)
 
@@ -236,15 +235,11 @@ class Recorder:
         """Shows the progress of a pass over the data."""
         self._open_deferred()
         self._show_steps()
-        self._console.begin(None, batches)
+        self._console.begin(batches)
 
     def end_progress(self) -> None:
         self._show_steps()
         self._console.end()
-
-    def leave_progress_to_trainer(self) -> None:
-        """A trainer has its own progress bar, so only events are printed from here on."""
-        self._console.leave_progress()
 
     def write_step(self, seen: Observation) -> None:
         if self._deferred is not None:
@@ -362,7 +357,9 @@ class Recorder:
             return
         writer.close()
         with self.guarded("the overview"):
-            save_overview(self.run_dir, self._summary.verdict())
+            save_overview(self.run_dir, verdict := self._summary.verdict())
+            if verdict.level != "good" and self._publisher is not None:
+                self._publisher.tell_links()  # again, since the first have long scrolled away
         if self._config.report:
             with self.guarded("the report"):
                 from autopilot.views.html import write_report

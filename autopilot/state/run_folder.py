@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import os
+import re
 import struct
 import sys
 import time
-import uuid
+from itertools import count
 from pathlib import Path
 
 from autopilot.errors import AutopilotError
@@ -14,17 +15,21 @@ from autopilot.journal import FILE_NAME
 from autopilot.journal.io import LOCK_FILE
 
 DEFAULT_PARENT = "autopilot-runs"
+_NAME_LENGTH = 60
 
 _held: dict[Path, int] = {}  # the descriptor of each lock that this process holds
 
 
-def claim(run_dir: str | os.PathLike[str] | None, resume: bool) -> Path:
-    """Creates and locks the folder. Nothing in a folder that is refused is touched."""
+def claim(run_dir: str | os.PathLike[str] | None, resume: bool, name: str = "run") -> Path:
+    """Creates and locks the folder. Nothing in a folder that is refused is touched.
+
+    Without a `run_dir`, the new folder's name begins with `name`, which is the model's.
+    """
     if run_dir is None and resume:
         raise AutopilotError("resume=True needs the run_dir to resume from")
     _reserve_standard_descriptors()
     try:
-        folder = Path(_new_default_folder() if run_dir is None else run_dir).expanduser().resolve()
+        folder = Path(_new_folder(name) if run_dir is None else run_dir).expanduser().resolve()
     except FileNotFoundError:
         raise AutopilotError(
             "the working directory has been deleted; change to another, or pass an absolute run_dir"
@@ -54,16 +59,17 @@ def release(folder: Path) -> None:
         os.close(_held.pop(folder))
 
 
-def _new_default_folder() -> Path:
-    while True:
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        folder = Path(DEFAULT_PARENT, name)
+def _new_folder(name: str) -> Path:
+    stem = re.sub(r"\W", "", name)[:_NAME_LENGTH] + time.strftime("-%Y%m%d-%H%M%S")
+    for number in count(1):
+        folder = Path(DEFAULT_PARENT, stem if number == 1 else f"{stem}-{number}")
         try:
             folder.mkdir(parents=True)
         except OSError:  # `claim` names any cause other than a name that is taken
             if folder.exists():
                 continue
-        return folder
+        break
+    return folder
 
 
 def _reserve_standard_descriptors() -> None:

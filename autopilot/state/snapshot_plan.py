@@ -144,36 +144,31 @@ def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:
     return 2 if "betas" in group else 0 if plain_sgd else 1
 
 
-def protection_lines(store: SnapshotStore, settings: Snapshots, size: int) -> list[str]:
-    """For the banner: what snapshots of `size` bytes cost, and how many steps a rollback loses."""
+def protection_line(store: SnapshotStore, settings: Snapshots, size: int) -> str:
+    """What snapshots of `size` bytes cost, and how many steps a rollback loses.
+
+    It is empty for a small state that memory holds, which costs nothing worth a line.
+    """
     memory, disk = store.limits
     in_memory = int(min(memory / max(size, 1), settings.keep))
     on_disk = int(min(disk / max(size, 1), settings.keep - in_memory))
+    if size <= SMALL_BYTES and in_memory == settings.keep:
+        return ""
     if not in_memory + on_disk:
-        return [
+        return (
             f"no room for a snapshot of about {_in_units(size)}, so a rollback may have "
             "nowhere to go; raise snapshots.memory_mb or snapshots.disk_mb"
-        ]
+        )
     places = [f"{in_memory} in memory (room for {_in_units(memory)})"] if in_memory else []
     places += [f"{on_disk} on disk (room for {_in_units(disk)})"] if on_disk else []
     shared = ", one copy for each machine" if store.is_shared else ""
-    first, later = FIRST_INTERVAL, LATER_INTERVAL
-    trust, longest = settings.trust_after, LONGEST_INTERVAL
-    if settings.every_steps:
-        back = f"up to {max(settings.every_steps, trust) + trust:,} steps"
-    else:
-        back = f"up to {max(first, trust) + trust} steps, and {later + trust} in a long run"
-    lines = [
-        f"snapshots of about {_in_units(size)}: {' and '.join(places)}{shared}",
-        f"a rollback from a sudden fault goes back {back}",
-    ]
-    if size > SMALL_BYTES and not settings.every_steps:
-        lines[1] += (
-            f"; up to {longest + trust:,} if snapshots would take over "
-            f"{TIME_SHARE:.1%} of the time, and more only to keep them under "
-            f"{GREATEST_TIME_SHARE:.0%}"
-        )
-    return lines
+    every = settings.every_steps or (LATER_INTERVAL if size <= SMALL_BYTES else LONGEST_INTERVAL)
+    back = max(every, settings.trust_after) + settings.trust_after
+    slower = ", or more if they are very slow" * (size > SMALL_BYTES and not settings.every_steps)
+    return (
+        f"snapshots of about {_in_units(size)}: {' and '.join(places)}{shared}; "
+        f"a rollback loses up to {back:,} steps{slower}"
+    )
 
 
 def _is_replicated(objects: TrainingObjects, ranks: Ranks) -> bool:

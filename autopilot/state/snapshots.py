@@ -21,7 +21,7 @@ from autopilot.state.snapshot_plan import (
     expected_sizes,
     is_standard,
     open_store,
-    protection_lines,
+    protection_line,
 )
 from autopilot.state.snapshot_store import Key
 from autopilot.state.train_state import UNCHECKED, TrainState, Tree
@@ -73,12 +73,12 @@ class SnapshotManager:
         """Those that are held, or that will be by the first update."""
         return sorted({*self.store.steps, *self._promised})
 
-    def describe_protection(self) -> list[str]:
+    def describe_protection(self) -> str:
         """What snapshots will cost and how far back a rollback would go, for the banner."""
         if not self.rolls_back:
-            return []
+            return ""
         size = sum(expected_sizes(self.objects, self.train_state.view()).values())
-        return protection_lines(self.store, self._settings, size)
+        return protection_line(self.store, self._settings, size)
 
     # When snapshots are taken.
 

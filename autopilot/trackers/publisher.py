@@ -67,6 +67,11 @@ class Publisher:
         links = (upload.link for upload in self._uploads)
         return next((link.url for link in links if link and not link.server_command), None)
 
+    def tell_links(self) -> None:
+        for upload in self._uploads:
+            if upload.link:
+                self._inform(upload.link.sentence())
+
     def connection(self, tracker: str) -> tuple[Any, str] | None:
         """A client of that tracker and the run's id there, once that run exists."""
         sinks = (upload.sink for upload in self._uploads if upload.sink.name == tracker)
@@ -102,8 +107,6 @@ class Publisher:
             return
         self._closed = True
         for upload in self._uploads:
-            if upload.link:  # again, since the first has long scrolled away
-                self._inform(upload.link.sentence())
             upload.close(deadline_seconds)
         for upload in self._uploads:
             if not upload.wait():

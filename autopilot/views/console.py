@@ -2,24 +2,24 @@
 
 import contextlib
 import math
+import shlex
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-from autopilot.config.model import Config
-from autopilot.config.policy import trigger_name
 from autopilot.engine.registry import DETECTORS
-from autopilot.journal.timeline import adds_information, is_informational
-from autopilot.records import Decision, End, Note, Observation, Outcome, Record
+from autopilot.journal.timeline import is_informational, is_news
+from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.curves import Learning
 from autopilot.views.repeats import RateLimiter
 from autopilot.views.report import RunReport
 from autopilot.views.stderr_writer import StderrWriter, Tone
+from autopilot.views.verdict import NO_FAULT
 
-_VALIDATION_BURST = 30  # validations that each get a line, however fast they come
+_VALIDATION_BURST = 30  # in the mode `plain`, so many each get a line, however fast they come
 _VALIDATION_SECONDS = 5.0
 _PLAIN_SECONDS = (5.0, 60.0)  # between progress lines in a log: at first, and at most
 _LEARNING_GROWTH = 1.05  # the loss is judged anew when the run is longer by this factor
@@ -35,43 +35,45 @@ _MAX_OWN = 4
 class ConsoleReporter:
     """Chooses what to print while training runs, and limits how often.
 
-    The mode `plain` never redraws a line or uses colour, and `off` prints only decisions, their
-    outcomes and warnings.
+    In the mode `auto` a healthy run gets a line at its start and one at its end, and progress only
+    once its loop has asked for it by going through `pilot.batches`. `plain` prints progress in any
+    loop and never redraws or uses colour. `off` prints only decisions, outcomes and warnings.
     """
 
     def __init__(
         self,
         run: RunReport,
+        run_dir: Path,
         mode: Literal["auto", "plain", "off"] = "auto",
         perplexity: bool = False,
         run_name: Callable[[], str] = str,
     ) -> None:
         self._run = run
-        self._quiet = mode == "off"
+        self._run_dir = run_dir
+        self._mode = mode
         self._perplexity = perplexity
         self._stderr = StderrWriter(mode == "plain", lambda: wording.clean(run_name()))
         self._progress = ProgressLine(perplexity)
         self._validation = ValidationLine(run, perplexity)
         self._in_pass = False
-        self._next_draw = math.inf if self._quiet else 0.0
+        self._next_draw = self._next_validation = 0.0 if mode == "plain" else math.inf
         self._next_plain = 0.0
         self._plain_gap = _PLAIN_SECONDS[0]
         self._validation_lines = 0
-        self._next_validation = 0.0
         self._repeats = RateLimiter()
         self._advised: set[str] = set()
         self._open_decision: Decision | None = None
         self._learning, self._learning_due = Learning(), 0.0
         self._mistake = ""  # the latest that was found in the script; unlike a fault, it stays
 
-    def banner(self, lines: list[str]) -> None:
-        if lines and not self._quiet:
-            head, *rest = map(wording.clean, lines)
-            self._stderr.say(head, [("", line) for line in rest])
+    def banner(self, start: Start, destinations: Sequence[str] = ()) -> None:
+        """Says in one line what is watched, and where it is recorded."""
+        logging = f"; logging to {wording.listed(list(destinations))}" if destinations else ""
+        self.inform(_what_is_watched(start, _as_typed(self._run_dir)) + logging)
 
     def inform(self, message: str) -> None:
         """Prints a line that needs no attention, such as a link. Any thread may call it."""
-        if not self._quiet:
+        if self._mode != "off":
             self._stderr.say(wording.clean(message))
 
     def announce(self, message: str) -> None:
@@ -81,20 +83,17 @@ class ConsoleReporter:
     def warn(self, message: str) -> None:
         self._stderr.say(f"warning: {wording.clean(message)}", tone="warn")
 
-    def begin(self, total_steps: int | None, batches: int | None) -> None:
+    def begin(self, batches: int | None) -> None:
         """Opens a pass over the data. Only inside one is the progress line redrawn in place."""
         self._in_pass = True
-        self._progress.total_steps = total_steps
+        if self._mode == "auto" and self._next_draw == math.inf:
+            self._next_draw, self._next_validation = 0.0, monotonic() + _VALIDATION_SECONDS
         self._progress.begin(self._step(), batches)
 
     def end(self) -> None:
         self._in_pass = False
         self._progress.end(self._step())
         self._stderr.clear()
-
-    def leave_progress(self) -> None:
-        """Stops drawing the progress line, for a trainer that has a progress bar of its own."""
-        self._next_draw = math.inf
 
     def tick(self, observation: Observation) -> None:
         if monotonic() >= self._next_draw:
@@ -119,7 +118,7 @@ class ConsoleReporter:
 
     def _draw(self, seen: Observation) -> None:
         now = monotonic()
-        if not self._progress.total_steps and self._run.start:
+        if self._run.start:
             self._progress.total_steps = self._run.start.setup.get("total_steps")
         interval = self._stderr.redraw_interval() if self._in_pass else None
         self._next_draw = now + (interval or 0.5)
@@ -175,19 +174,16 @@ class ConsoleReporter:
         if recovered and self._open_decision and self._open_decision.id == outcome.decision:
             self._open_decision = None
         event = self._run.timeline.find(outcome.decision)
-        if (
-            event
-            and adds_information(decision := event.decision, outcome)
-            and self._repeats.due(outcome)
-        ):
-            result, good = wording.words(outcome.verdict), recovered
-            if recovered and self._run.learning().at_chance:
-                result, good = "stable, but at chance", False
-            head = (
-                f"step {outcome.step:,}: {result} "
-                f"({decision.detector} at step {decision.step:,}): {outcome.message}"
-            )
-            self._stderr.say(wording.clean(head.rstrip(": ")), tone="good" if good else "warn")
+        if not (event and is_news(event.decision, outcome) and self._repeats.due(outcome)):
+            return
+        decision, result, good = event.decision, wording.words(outcome.verdict), recovered
+        if recovered and self._run.learning().at_chance:
+            result, good = "stable, but at chance", False
+        head = (
+            f"step {outcome.step:,}: {result} "
+            f"({decision.detector} at step {decision.step:,}): {outcome.message}"
+        )
+        self._stderr.say(wording.clean(head.rstrip(": ")), tone="good" if good else "warn")
 
     def _tell_note(self, note: Note) -> None:
         if note.topic == "checkpoint":
@@ -201,20 +197,27 @@ class ConsoleReporter:
 
     def _tell_validation(self, seen: Observation) -> None:
         now = monotonic()
-        if self._quiet or (
-            self._validation_lines >= _VALIDATION_BURST and now < self._next_validation
-        ):
+        if now < self._next_validation:
             return
         self._validation_lines += 1
-        self._next_validation = now + _VALIDATION_SECONDS
+        if self._mode != "plain" or self._validation_lines >= _VALIDATION_BURST:
+            self._next_validation = now + _VALIDATION_SECONDS
         self._stderr.say(self._validation.line(seen))
 
     def _tell_end(self) -> None:
         self._stderr.clear()
-        if not self._quiet:
-            summary = self._run.summary()
-            tone = summary.verdict.level if summary.verdict else "plain"
-            self._stderr.say(summary.headline(), summary.rows(self._perplexity), tone)
+        if self._mode == "off":
+            return
+        summary = self._run.summary()
+        verdict = summary.verdict
+        figures = ", ".join(f"{label} {text}" for label, text in summary.numbers(self._perplexity))
+        if verdict.label == NO_FAULT and not summary.warnings:
+            line = f"{verdict.label}. {verdict.headline}: {figures}"
+            self._stderr.say(line.rstrip(": "), tone=verdict.level)
+            return
+        replay = f"autopilot replay {shlex.quote(str(_as_typed(self._run_dir)))}"
+        rows = [*summary.account(), ("figures", figures), ("more", wording.clean(replay))]
+        self._stderr.say(verdict.headline, [row for row in rows if row[1]], verdict.level)
 
 
 class ProgressLine:
@@ -358,39 +361,15 @@ def _memory(now: dict[str, float], change: dict[str, float]) -> str:
     return "memory stable" if known else ""
 
 
-def banner_lines(
-    config: Config,
-    run_dir: Path,
-    destinations: list[str],
-    step: int,
-    protection: Sequence[str] = (),
-) -> list[str]:
+def _what_is_watched(start: Start, run_dir: Path) -> str:
+    verb = "dry run of" if start.config.get("dry_run") else "watching"
+    model = wording.setup(start) or "the run"
+    resumed = f" from step {start.step:,}" if start.step else ""
+    return f"{verb} {model}{resumed}; journal in {run_dir}"
+
+
+def _as_typed(folder: Path) -> Path:
+    """The folder relative to the working directory, if it is inside."""
     with contextlib.suppress(ValueError, OSError):
-        run_dir = run_dir.relative_to(Path.cwd())
-    verb = "dry run, changing nothing" if config.dry_run else "watching"
-    head = f"{verb}{f' from step {step}' if step else ''}; journal in {run_dir}"
-    return [
-        head,
-        *_policy_lines(config),
-        *([f"clip_norm: {config.clip_norm}"] if config.clip_norm else []),
-        *protection,
-        *(f"logging to {destination}" for destination in destinations),
-    ]
-
-
-def _policy_lines(config: Config) -> list[str]:
-    """A line for each set of detectors that can lead to the same actions, the alerts last."""
-    actions_of: dict[str, list[str]] = {}
-    for policy in config.policies:
-        for trigger in policy.when:
-            names = actions_of.setdefault(trigger_name(trigger), [])
-            names += [a.name for a in policy.do if a.intervenes and a.name not in names]
-    detectors_of: dict[tuple[str, ...], list[str]] = {}
-    for detector, names in actions_of.items():
-        detectors_of.setdefault(tuple(sorted(names)), []).append(detector)
-    alerting = detectors_of.pop((), [])
-    lines = [
-        f"on {wording.listed(detectors, 'or')}: may use {wording.listed(list(actions), 'or')}"
-        for actions, detectors in detectors_of.items()
-    ]
-    return lines + ([f"only alerts on {wording.listed(alerting)}"] if alerting else [])
+        return folder.relative_to(Path.cwd())
+    return folder

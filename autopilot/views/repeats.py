@@ -1,8 +1,7 @@
 """Groups decisions that repeat one another, so that a view shows only the first few."""
 
 import math
-import re
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from time import monotonic
@@ -11,8 +10,9 @@ from autopilot.journal.timeline import Episode, Event, Timeline, kind
 from autopilot.records import Decision, Note, Outcome, Record
 
 _FULL = 3
+_FULL_NOTES = 20  # notes of one topic can be about quite different things
 _QUIET_SECONDS = 60.0
-_MAX_KINDS = 1000
+_REMEMBERED = 10_000  # of the decisions that were held back
 
 
 def group_repeats(events: Iterable[Event], shown: int) -> list[list[Event]]:
@@ -59,8 +59,8 @@ class RateLimiter:
     """Decides which of a run's repeated decisions and warnings a live view prints."""
 
     def __init__(self) -> None:
-        self._counts: dict[Hashable, _Count] = {}
-        self._untold: dict[int, None] = {}  # the ids of the latest decisions that were held back
+        self._counts: dict[Hashable, _Count] = defaultdict(_Count)
+        self._untold: deque[int] = deque(maxlen=_REMEMBERED)  # their ids
 
     def due(self, record: Record) -> bool:
         """True for the first few of a kind, the 10th, the 100th and so on, and once a minute.
@@ -68,30 +68,21 @@ class RateLimiter:
         An outcome is printed if its decision was.
         """
         if isinstance(record, Outcome):
-            return record.decision not in self._untold
+            return record.decision not in reversed(self._untold)
         if not isinstance(record, Decision | Note):
             return True
-        count, now = self._count(record), monotonic()
+        count, now = self._counts[kind(record)], monotonic()
         count.seen += 1
-        allowed = shown_in_full(record, _FULL) if isinstance(record, Decision) else _FULL
+        allowed = shown_in_full(record, _FULL) if isinstance(record, Decision) else _FULL_NOTES
         round_number = str(count.seen).rstrip("0") == "1"
         if count.seen <= allowed or round_number or now - count.told_at >= _QUIET_SECONDS:
             count.told, count.told_at = count.told + 1, now
             return True
         if isinstance(record, Decision):
-            self._untold[record.id] = None
-            if len(self._untold) > 10 * _MAX_KINDS:
-                del self._untold[next(iter(self._untold))]
+            self._untold.append(record.id)
         return False
 
     def so_far(self, decision: Decision) -> tuple[int, int]:
         """How many of its kind there have been, and how many of those were held back."""
-        count = self._count(decision)
+        count = self._counts[kind(decision)]
         return count.seen, count.seen - count.told
-
-    def _count(self, record: Decision | Note) -> _Count:
-        # Notes are of one kind if they differ only in their numbers, however they are worded.
-        key = re.sub(r"[\d.,]+", "", record.message) if isinstance(record, Note) else kind(record)
-        if key not in self._counts and len(self._counts) >= _MAX_KINDS:
-            key = type(record).__name__
-        return self._counts.setdefault(key, _Count())

@@ -17,7 +17,7 @@ from autopilot.journal.timeline import DecisionCount
 from autopilot.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
 from autopilot.views import wording
 from autopilot.views.curves import LAST, Learning, Series
-from autopilot.views.verdict import RunVerdict, headline, judge
+from autopilot.views.verdict import RunVerdict, judge
 
 _MAX_LINES = 12  # of warnings, and of the user's metrics
 _MAX_INCIDENTS = 6
@@ -32,6 +32,7 @@ _FULL_DETAIL_STEPS = 40  # on each side
 class Summary:
     """How a run went. Print it, or read its fields."""
 
+    verdict: RunVerdict
     steps: int = 0
     status: Status | Literal["running"] = "running"  # a killed run stays "running"
     message: str = ""  # why it ended
@@ -50,17 +51,11 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # the user's own, of the model as it is
     metric_steps: dict[str, int] = field(default_factory=dict)  # the step that each is from
-    verdict: RunVerdict | None = None
-
-    def headline(self) -> str:
-        interventions = sum(counted.count for counted in self.interventions)
-        episodes = sum(counted.count for counted in self.episodes)
-        return headline(self.status, self.steps, interventions, episodes)
 
     def figures(self, perplexity: bool = False) -> list[tuple[str, str, str]]:
         """A (label, value, remark) for each number that is known."""
         rows, restored = [], self.restored_step is not None
-        final = self.verdict.final.metrics if self.verdict else {}
+        final = self.verdict.final.metrics
         if "val_loss" in final:
             ppl = f"perplexity {wording.perplexity(final['val_loss'])}" if perplexity else ""
             rows.append(("final val loss", wording.number(final["val_loss"]), ppl))
@@ -86,24 +81,33 @@ class Summary:
             rows.append((wording.clean(name), wording.metric(name, self.metrics[name]), when))
         return rows
 
+    def numbers(self, perplexity: bool = False) -> list[tuple[str, str]]:
+        """The figures as (label, text)."""
+        return [
+            (label, f"{value} ({remark})" if remark else value)
+            for label, value, remark in self.figures(perplexity)
+        ]
+
+    def account(self) -> list[tuple[str, str]]:
+        """The verdict and the warnings as (label, text). An empty label continues the last."""
+        verdict = self.verdict
+        return [
+            ("weights", verdict.weights),
+            ("verdict", f"{verdict.label}. {verdict.reason}"),
+            *_labelled("what happened", verdict.happened, _MAX_INCIDENTS),
+            *_labelled("next time", verdict.advice, _MAX_LINES),
+            *_labelled("warnings", list(map(wording.clean, self.warnings)), _MAX_LINES),
+        ]
+
     def rows(self, perplexity: bool = False) -> list[tuple[str, str]]:
-        """The lines under the headline, as (label, text). An empty label continues the last."""
-        rows = []
-        if verdict := self.verdict:
-            rows += [
-                ("weights", verdict.weights),
-                ("verdict", f"{verdict.label}. {verdict.reason}"),
-            ]
-            rows += _labelled("what happened", verdict.happened, _MAX_INCIDENTS)
-            rows += _labelled("next time", verdict.advice, _MAX_LINES)
-        for label, value, remark in self.figures(perplexity):
-            rows.append((label, f"{value} ({remark})" if remark else value))
-        return rows + _labelled("warnings", list(map(wording.clean, self.warnings)), _MAX_LINES)
+        """The lines under the headline."""
+        return self.account() + self.numbers(perplexity)
 
     def __repr__(self) -> str:
         rows = self.rows()
-        width = max((len(label) for label, _ in rows), default=0)
-        return "\n".join([self.headline(), *(f"  {key:{width}}  {text}" for key, text in rows)])
+        width = max(len(label) for label, _ in rows)
+        lines = [f"  {label:{width}}  {text}" for label, text in rows]
+        return "\n".join([self.verdict.headline, *lines])
 
     def _repr_html_(self) -> str:
         left = 'style="text-align:left"'
@@ -111,7 +115,7 @@ class Summary:
             f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(text)}</td></tr>"
             for label, text in self.rows()
         )
-        return f"<p><b>{escape(self.headline())}</b></p><table>{rows}</table>"
+        return f"<p><b>{escape(self.verdict.headline)}</b></p><table>{rows}</table>"
 
 
 def _labelled(label: str, lines: list[str], limit: int) -> list[tuple[str, str]]:

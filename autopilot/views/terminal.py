@@ -11,7 +11,7 @@ from rich.text import Text
 
 from autopilot.journal import JournalError, Tail
 from autopilot.journal.io import is_live
-from autopilot.journal.timeline import DecisionCount, Event, adds_information
+from autopilot.journal.timeline import DecisionCount, Event, is_news
 from autopilot.records import Decision, End, Finding, Note, Observation, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.chart import print_chart
@@ -66,7 +66,7 @@ def print_findings(findings: list[Finding], console: Console) -> None:
 
 def print_summary(run: RunReport, console: Console) -> None:
     summary = run.summary()
-    console.print(_text(console, summary.headline(), "bold"))
+    console.print(_text(console, summary.verdict.headline, "bold"))
     _print_trimmed(console, _details(console, summary.rows(run.wants_perplexity)))
 
 
@@ -215,7 +215,7 @@ class _LivePrinter:
     def tell(self, record: Record) -> None:
         if isinstance(record, Outcome):
             event = self._run.timeline.find(record.decision)
-            if event and adds_information(event.decision, record) and self._repeats.due(record):
+            if event and is_news(event.decision, record) and self._repeats.due(record):
                 self._timeline.outcome(record, event.decision)
         elif not isinstance(record, Observation):
             event = Event(record, order=0)

@@ -23,6 +23,8 @@ _Grade = tuple[Level, str, str, str]  # level, label, reason and cause
 # The most serious comes first.
 _State = Literal["gave_up", "unresolved", "alert", "stopped", "repaired", "steered", "noted"]
 
+NO_FAULT = "No fault found"
+
 _MAX_METRICS = 6
 _MAX_REMARKS = 3
 _MAX_ADVICE = 4
@@ -100,7 +102,7 @@ def judge(facts: RunFacts) -> RunVerdict:
         label=label,
         reason=wording.sentence(reason),
         cause=cause,
-        headline=headline(status, facts.steps, interventions, episodes),
+        headline=_headline(status, facts.steps, interventions, episodes),
         weights=_weights(facts, status, final),
         happened=_batch_of_crash(facts) + [one.text for one in found] + _remarks(facts),
         advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
@@ -110,7 +112,7 @@ def judge(facts: RunFacts) -> RunVerdict:
     )
 
 
-def headline(status: str, steps: int, interventions: int, episodes: int) -> str:
+def _headline(status: str, steps: int, interventions: int, episodes: int) -> str:
     ending = f"{_ENDINGS.get(status, 'Ended after')} {wording.plural(steps, 'step')}"
     if not interventions:
         return f"{ending}, with no intervention"
@@ -237,7 +239,7 @@ def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
         label = "Stopped by policy"
         reasons.append(f"a policy stopped the run on {wording.listed(stopped)}")
     else:
-        label = "Recovered" if repaired else "No fault found"
+        label = "Recovered" if repaired else NO_FAULT
         reasons = reasons or [f"no detector found a fault{' so far' * (facts.status == 'live')}"]
         reasons += ["an operator changed the run"] if steered else []
     return "good", label, "; ".join(reasons), ", ".join(dict.fromkeys(stopped + repaired + steered))
@@ -432,6 +434,8 @@ def _how_it_went(event: Event, learning: Learning) -> str:
     if event.outcome is None or "stop" in event.decision.actions:
         return ""
     worked = _worked(event, learning)
+    if event.decision.actions == ["skip_step"] and event.verdict == "recurred":
+        return ""  # the next bad batch is told, and says nothing about this skip
     if event.verdict == "recovered" and not worked:
         return "That ended the fault, but the run did not go on to learn"
     if event.verdict in ("no_effect", "worse") and worked and event.outcome.restored_step is None:

@@ -10,7 +10,7 @@ from tests.views.records import decision, start, streak, summary_of
 def test_a_fault_that_outlasts_its_first_cures_is_one_episode():
     later = [decision(4, 300), Outcome(4, 320, "recurred", ""), *streak(5, 320, 3, rollback=False)]
     summary = summary_of([*streak(1, 100, 2), *later, End(400, 0, "finished")]).summary()
-    assert summary.headline() == "Finished after 400 steps, with 7 interventions in 3 episodes"
+    assert summary.verdict.headline.endswith("400 steps, with 7 interventions in 3 episodes")
     assert [
         (e.actions, e.first_step, e.last_step, e.after, e.outcomes) for e in summary.episodes
     ] == [

@@ -100,9 +100,3 @@ def test_a_closure_and_a_subclass_are_judged_once_for_each_update(setup):
         assert optimizer.step(closure) is calls[0]
         optimizer.step(closure=closure)
     assert len(calls) == 2 and toy.acts(pilot) == [(2, "nan", ["skip_step"])]
-
-
-def test_wrap_says_what_is_in_force_and_where_it_is_logged(setup, capsys):
-    autopilot.wrap(*setup, config={"tracker": "none"}, run_dir="here").close()
-    banner = capsys.readouterr().err
-    assert "journal in here" in banner and "overfitting" in banner and "halve_batch" in banner

@@ -228,11 +228,10 @@ def test_with_room_for_one_snapshot_a_rollback_goes_to_it():
     assert [d.restored_step for d in pilot.decisions] == [50] and toy.verified(pilot)
 
 
-@pytest.mark.parametrize(("memory_mb", "room"), [(40, "20 MB"), (64, "32 MB"), (900, "868 MB")])
-def test_part_of_the_budget_is_set_aside_for_autopilot_itself(memory_mb, room, capfd):
-    with new_job(progress="plain", snapshots={"memory_mb": memory_mb})[2]:
-        pass
-    assert f"in memory (room for {room})" in " ".join(capfd.readouterr().err.split())
+@pytest.mark.parametrize(("memory_mb", "room"), [(40, 20), (64, 32), (900, 868)])
+def test_part_of_the_budget_is_set_aside_for_autopilot_itself(memory_mb, room):
+    with new_job(snapshots={"memory_mb": memory_mb})[2] as pilot:
+        assert pilot.updates.snapshots.store.limits[0] == room * 2**20
 
 
 def test_the_banner_says_what_snapshots_cost_and_how_far_back_they_go(capfd):
@@ -240,4 +239,4 @@ def test_the_banner_says_what_snapshots_cost_and_how_far_back_they_go(capfd):
         pass
     said = " ".join(capfd.readouterr().err.split())
     assert "kB: 2 in memory (room for 10 kB) and 2 on disk (room for 1 MB)" in said
-    assert "goes back up to 35 steps, and 210 in a long run" in said
+    assert "loses up to 210 steps" in said

@@ -39,11 +39,11 @@ def ordinary_terminal_and_still_clock(monkeypatch):
         monkeypatch.setattr(f"autopilot.views.{module}.monotonic", lambda: 0.0)
 
 
-def report_live(records, mode="auto", perplexity=False):
+def report_live(records, mode="plain", perplexity=False):
     run = RunReport()
-    reporter = ConsoleReporter(run, mode, perplexity)
-    reporter.banner(["watching MLP", "logging to a folder"])
-    reporter.begin(200, None)
+    reporter = ConsoleReporter(run, Path("run"), mode, perplexity)
+    reporter.banner(start(model="MLP"), ["a folder"])
+    reporter.begin(None)
     for record in records:
         run.add(record)
         is_step = isinstance(record, Observation) and record.kind == "step"
@@ -57,7 +57,7 @@ def test_a_log_file_gets_plain_lines_on_stderr(capsys):
     assert out == "" and "\r" not in err and "\x1b" not in err
     for expected in (
         "autopilot: watching MLP",
-        "step 1/200  loss 10  lr 0.01  2 steps/s  ETA 1m 40s  no fault",
+        "step 1  loss 10  lr 0.01  2 steps/s  no fault",
         "step 80: nan: loss is NaN",
         "fc1.weight holds NaN",
         "rolled back to step 50; rate x0.5",
@@ -160,7 +160,7 @@ def test_epoch_eta_learns_the_accumulation():
 @pytest.mark.parametrize(("mode", "redrawn"), [("auto", True), ("plain", False)])
 def test_only_auto_redraws_on_a_terminal(monkeypatch, mode, redrawn):
     monkeypatch.setattr(sys, "stderr", Terminal())
-    report_live(steps(1, 3), mode)
+    report_live([start(total_steps=200), *steps(1, 3)], mode)
     assert "step 1/200" in sys.stderr.getvalue()
     assert ("\rstep 1/200" in sys.stderr.getvalue()) == redrawn
 
@@ -168,7 +168,7 @@ def test_only_auto_redraws_on_a_terminal(monkeypatch, mode, redrawn):
 def test_an_open_tqdm_bar_keeps_the_line(monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     with tqdm(total=3, desc="mine"):
-        report_live([start(), *steps(1, 3), decision(1, 3)])
+        report_live([start(), *steps(1, 3), decision(1, 3)], "auto")
         written = sys.stderr.getvalue()
     assert "\rstep" not in written
     assert "mine" in written.split("skip_step\n")[1]

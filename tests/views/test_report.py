@@ -38,7 +38,7 @@ def test_summary_of_a_rescued_run():
 
 
 def test_summary_of_nothing():
-    assert RunReport().summary().headline() == "Not ended after 0 steps, with no intervention"
+    assert RunReport().verdict().headline == "Not ended after 0 steps, with no intervention"
 
 
 def test_summary_in_a_notebook_is_escaped():

@@ -110,7 +110,11 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
     for record in (start(), *steps(1, 3), End(3, 0, "interrupted"), start(3), stale):
         writer.write(record)
     writer.flush()
-    news = [decision(1, 5), Outcome(1, 6, "recovered", "fine"), End(7, 0, "finished")]
+    news = [
+        decision(1, 5, actions=["rollback"]),
+        Outcome(1, 6, "recovered", "fine"),
+        End(7, 0, "finished"),
+    ]
     file, screens = io.StringIO(), []
 
     def train_on(seconds):

@@ -143,7 +143,7 @@ def _large_weights(capture: StepCapture) -> Cause | None:
     name = large[0]
     advice = [f"Check how {display_name(name)} is initialised, and add weight decay.", LOWER_RATE]
     if len(large) > 1:
-        advice = [f"{len(large)} layers have grown like this. {LOWER_RATE}"]
+        advice = [f"The weights of {len(large)} layers have become very large. {LOWER_RATE}"]
     summary = f"the weights of {capture.label(name)} scale its input by about {gains[name]:.3g}"
     return Cause(summary, advice, "weight", name or ROOT)
 
