@@ -4,8 +4,6 @@
 has no hook for either. What they return is not changed.
 """
 
-import threading
-import weakref
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,27 +17,6 @@ class AliasWatcher(Protocol):
 
     def before_sharing(self, tensor: Tensor, replacement: Tensor | None) -> None:
         """NumPy is about to get the tensor's memory, or `tensor.data` to be a `replacement`."""
-
-
-_watchers: tuple["weakref.ref[AliasWatcher]", ...] = ()
-_lock = threading.RLock()
-
-
-def watch(watcher: AliasWatcher) -> None:
-    """Starts to call `watcher`, which is held weakly, for every tensor in the process."""
-    global _watchers
-    with _lock:
-        _watchers = (*_watchers, weakref.ref(watcher, lambda _: unwatch(None)))
-        for patch in _PATCHES:
-            patch.apply()
-
-
-def unwatch(watcher: AliasWatcher | None) -> None:
-    global _watchers
-    with _lock:
-        _watchers = tuple(held for held in _watchers if held() not in (watcher, None))
-        for patch in () if _watchers else _PATCHES:
-            patch.__exit__()
 
 
 class _Numpy:
@@ -66,7 +43,7 @@ class _Data:
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         alias = self._original.__get__(tensor, owner)
         if tensor is not None:
-            for held in _watchers:
+            for held in watchers.held:
                 if (watcher := held()) is not None:
                     watcher.data_taken(tensor, alias)
         return alias
@@ -78,9 +55,12 @@ class _Data:
 
 
 def _tell_of_sharing(tensor: Tensor, replacement: Tensor | None) -> None:
-    for held in _watchers:
+    for held in watchers.held:
         if (watcher := held()) is not None:
             watcher.before_sharing(tensor, replacement)
 
 
-_PATCHES = [patching.TENSOR_DATA(_Data), patching.TENSOR_NUMPY(_Numpy)]
+# Each hears of every tensor in the process.
+watchers = patching.Listeners[AliasWatcher](
+    [patching.TENSOR_DATA(_Data), patching.TENSOR_NUMPY(_Numpy)]
+)

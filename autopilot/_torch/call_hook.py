@@ -7,7 +7,6 @@ of ours, and `torch.compile`, export and TorchScript, which never look there, se
 
 import contextlib
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 
 from autopilot._torch import private
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Listeners, Patch
 
 
 class CallListener(ABC):
@@ -50,26 +49,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_listeners: tuple["weakref.ref[CallListener]", ...] = ()  # the newest first
 _patches: dict[type, Patch] = {}
-_lock = threading.RLock()
 
 
 def subscribe(listener: CallListener, classes: Iterable[type]) -> None:
     """Has `listener`, which is held weakly, hear of the calls to modules of just these classes."""
-    global _listeners
-    with _lock:
-        listener.hooked = frozenset(classes)
-        if not any(held() is listener for held in _listeners):
-            _listeners = (weakref.ref(listener, lambda _: unsubscribe(None)), *_listeners)
-        _patch_classes()
+    listener.hooked = frozenset(classes)
+    _listeners.add(listener)
 
 
-def unsubscribe(listener: CallListener | None) -> None:
-    global _listeners
-    with _lock:
-        _listeners = tuple(held for held in _listeners if held() not in (listener, None))
-        _patch_classes()
+def unsubscribe(listener: CallListener) -> None:
+    _listeners.remove(listener)
 
 
 def around_compiled(module: nn.Module) -> Patch:
@@ -88,13 +78,16 @@ def inside_call() -> Iterator[None]:
 
 
 def _patch_classes() -> None:
-    wanted = {kind for held in _listeners if (one := held()) is not None for kind in one.hooked}
+    wanted = {kind for listener in _listeners for kind in listener.hooked}
     for kind in _patches.keys() - wanted:
         if patch := _patches.pop(kind, None):  # a listener may be collected meanwhile
             patch.revert()
     for kind in wanted - _patches.keys():
         _patches[kind] = private.call_patch(kind, lambda _: _hook(None))
         _patches[kind].apply()
+
+
+_listeners = Listeners[CallListener](on_change=_patch_classes)
 
 
 def _hook(compiled: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -123,7 +116,7 @@ def _hook(compiled: Callable[..., Any] | None) -> Callable[..., Any]:
 def _listener_of(module: nn.Module) -> CallListener | None:
     if private.in_backward() or private.is_tracing():
         return None
-    for held in _listeners:
+    for held in reversed(_listeners.held):  # the newest run first
         if (listener := held()) is not None and listener.claims(module):
             return listener
     return None

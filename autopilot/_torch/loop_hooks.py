@@ -60,13 +60,10 @@ class LoopListener:
         """One of the other methods has raised."""
 
 
-# Weak, so that a run that is dropped without `close` is freed.
-_listeners: tuple["weakref.ref[LoopListener]", ...] = ()
-# For each method, those of them that override it. Most calls then find nobody to tell.
-_hearing: dict[str, list["weakref.ref[LoopListener]"]] = {}
+# For each method, the listeners that override it, each with its own. Most calls so find nobody.
+_hearing: dict[str, list[tuple["weakref.ref[LoopListener]", Callable[..., Any]]]] = {}
 _METHODS = ("loss_scaled", "before_backward", "after_backward", "before_clip", "after_clip")
-_threads: set[int] = set()  # that have listeners
-_lock = threading.RLock()
+_threads: set[int] = set()  # that have listeners, if several do
 _unheard_threads: set[int] = set()
 backward_calls = 0  # made while anyone listened; cheaper to read than to listen for
 
@@ -84,30 +81,18 @@ _latest = _LatestNorms()
 
 def subscribe(listener: LoopListener) -> None:
     """Starts to call `listener`, which is held weakly. The first one installs the hooks."""
-    global _listeners
-    with _lock:
-        listener.thread = threading.get_ident()
-        if not any(held() is listener for held in _listeners):
-            _listeners = (*_listeners, weakref.ref(listener, lambda _: unsubscribe(None)))
-        _sort_by_method()
-        for patch in _PATCHES:
-            patch.apply()
+    listener.thread = threading.get_ident()
+    _listeners.add(listener)
 
 
-def unsubscribe(listener: LoopListener | None) -> None:
+def unsubscribe(listener: LoopListener) -> None:
     """Stops calling `listener`. With the last one gone, torch's functions are put back."""
-    global _listeners
-    with _lock:
-        _listeners = tuple(held for held in _listeners if held() not in (listener, None))
-        _sort_by_method()
-        if not _listeners:
-            for patch in _PATCHES:
-                patch.revert()
+    _listeners.remove(listener)
 
 
 def unmute(listener: LoopListener) -> None:
     """From now on, all of the listener's methods are called."""
-    with _lock:
+    with _listeners.lock:
         listener.muted = ()
         _sort_by_method()
 
@@ -124,35 +109,35 @@ def unheard() -> Iterator[None]:
 
 def listeners() -> list[LoopListener]:
     """Those that are subscribed now."""
-    return [listener for held in _listeners if (listener := held()) is not None]
+    return list(_listeners)
 
 
 def _sort_by_method() -> None:
     global _threads
-    _threads = {listener.thread for listener in listeners()}
-    for method in _METHODS:
-        default = getattr(LoopListener, method)
-        _hearing[method] = [
-            weakref.ref(listener)
-            for listener in listeners()
-            if getattr(type(listener), method) is not default and method not in listener.muted
+    threads = {listener.thread for listener in _listeners}
+    _threads = threads if len(threads) > 1 else set()
+    for name in _METHODS:
+        methods = ((listener, getattr(type(listener), name)) for listener in _listeners)
+        _hearing[name] = [
+            (weakref.ref(listener), method)
+            for listener, method in methods
+            if method is not getattr(LoopListener, name) and name not in listener.muted
         ]
 
 
 @private.never_compile_below
-def _notify(method: str, *args: Any) -> float:
+def _notify(name: str, *args: Any) -> float:
     """Returns the product of the factors that the listeners return."""
     factor = 1.0
-    only = None
-    if len(_threads) > 1 and threading.get_ident() in _threads:
-        only = threading.get_ident()
-    for held in _hearing[method]:
-        if (listener := held()) is not None and only in (None, listener.thread):
-            try:
-                factor *= getattr(listener, method)(*args) or 1.0
-            except Exception as error:
-                unsubscribe(listener)
-                listener.failed(error)
+    for held, method in _hearing[name]:
+        listener = held()
+        if listener is None or (_threads and threading.get_ident() in _threads - {listener.thread}):
+            continue
+        try:
+            factor *= method(listener, *args) or 1.0
+        except Exception as error:
+            unsubscribe(listener)
+            listener.failed(error)
     return factor
 
 
@@ -171,8 +156,7 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(tensors, *args, **kwargs)
         global backward_calls
         backward_calls += 1
-        if _hearing["before_backward"]:
-            _notify("before_backward", tensors)
+        _notify("before_backward", tensors)
         try:
             result = original(tensors, *args, **kwargs)
         except Exception as error:
@@ -180,8 +164,7 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             return ()
         _latest.by_id = None
-        if _hearing["after_backward"]:
-            _notify("after_backward", tensors, args[0])
+        _notify("after_backward", tensors, args[0])
         return result
 
     return run_backward
@@ -209,12 +192,12 @@ def _hook_total_norm(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         _latest.is_2_norm, _latest.by_id = norm_type == 2, {}
         _latest.measuring = _latest.is_2_norm
         try:
-            with _lock:
+            with _listeners.lock:
                 _EACH_NORM.apply()
             return original(tensors, norm_type, error_if_nonfinite, foreach)
         finally:
             _latest.measuring = False
-            with _lock:
+            with _listeners.lock:
                 _EACH_NORM.revert()
 
     return private.never_compile_below(get_total_norm)  # the compiler must not meet `_EACH_NORM`
@@ -286,4 +269,5 @@ _PATCHES = [
     patching.CLIP_WITH_NORM(_uncompiled(_hook_clip_by_norm)),
     patching.CLIP_BY_VALUE(_uncompiled(_hook_clip_by_value)),
 ]
+_listeners = patching.Listeners[LoopListener](_PATCHES, _sort_by_method)
 _EACH_NORM = patching.FOREACH_NORM(_hook_each_norm)  # only for the length of a `get_total_norm`

@@ -7,12 +7,15 @@ this module before the script has imported torch, so torch's objects are given b
 import contextlib
 import functools
 import pkgutil
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 Warn = Callable[[str, Literal["patch"] | None], None]
+
+Listener = TypeVar("Listener")
 
 _ABSENT = object()
 
@@ -61,7 +64,8 @@ class Patch:
 
     def revert(self) -> None:
         """Where someone else has wrapped the replacement since, it stays in their chain."""
-        if getattr(self._owner, self._name, _ABSENT) is self._replacement:
+        # From the owner's own table, since a descriptor answers for itself.
+        if getattr(self._owner, "__dict__", {}).get(self._name, _ABSENT) is self._replacement:
             self.__exit__()
 
     def __enter__(self) -> None:
@@ -96,6 +100,38 @@ class Patch:
         missing = f"{owner}.{self._name} is missing from the installed release"
         _failed[self] = f"{missing}, so {self._loses}; upgrade torch-autopilot", self._protects
         warn_runs(*_failed[self])
+
+
+class Listeners(Generic[Listener]):
+    """Those who hear of some `patches`, which are in place for as long as anyone does.
+
+    They are held weakly, so that a run that is dropped without `close` is freed.
+    """
+
+    def __init__(
+        self, patches: Iterable[Patch] = (), on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self.held: tuple[weakref.ref[Listener], ...] = ()  # the oldest first
+        self.lock = threading.RLock()
+        self._patches, self._on_change = list(patches), on_change
+
+    def __iter__(self) -> Iterator[Listener]:
+        return (listener for held in self.held if (listener := held()) is not None)
+
+    def add(self, listener: Listener) -> None:
+        with self.lock:
+            if not any(held() is listener for held in self.held):
+                self.held = (*self.held, weakref.ref(listener, lambda _: self.remove(None)))
+            self._on_change()
+            for patch in self._patches:
+                patch.apply()
+
+    def remove(self, listener: Listener | None) -> None:
+        with self.lock:
+            self.held = tuple(held for held in self.held if held() not in (listener, None))
+            self._on_change()
+            for patch in () if self.held else self._patches:
+                patch.revert()
 
 
 def warn_runs(message: str, protects: bool) -> None:

@@ -117,16 +117,12 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
 def tensors_in(tree: Any) -> list[Tensor]:
     """Every tensor in `tree`, in order."""
     found: list[Tensor] = []
-    _collect([tree], found)
-    return found
-
-
-def _collect(items: Iterable[Any], found: list[Tensor]) -> None:
-    for item in items:
+    for item in tree if type(tree) is list else [tree]:
         if isinstance(item, Tensor):
             found.append(item)
         elif parts := item if type(item) is dict else children(item):
-            _collect(parts.values(), found)
+            found += tensors_in([*parts.values()])
+    return found
 
 
 def tensors_with_paths(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor]]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from autopilot._torch import forward_hooks, loop_hooks, patching, private, rng
+from autopilot._torch import call_hook, forward_hooks, loop_hooks, patching, private, rng
 from autopilot._torch.tensors import map_tensors, tensors_in
 from autopilot._torch.wrappers import is_sharded, parameters_of
 from autopilot.errors import AutopilotError
@@ -56,6 +56,7 @@ def sandbox(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     updated = set(weights)
     with ExitStack() as undo:
         undo.callback(_inside.reset, _inside.set(True))
+        undo.enter_context(call_hook.inside_call())
         undo.enter_context(torch.inference_mode(False))
         preserve_rng(model, undo)
         preserve_attributes(model, undo)

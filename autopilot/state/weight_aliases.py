@@ -30,10 +30,10 @@ class WeightAliases:
         # Aliases from before now are unknown, so every weight begins as one that may have some.
         self._fingerprints: dict[int, Tensor | None] = dict.fromkeys(self._by_id)
         self.mark()
-        aliases.watch(self)
+        aliases.watchers.add(self)
 
     def close(self) -> None:
-        aliases.unwatch(self)
+        aliases.watchers.remove(self)
 
     def data_taken(self, tensor: Tensor, alias: Tensor) -> None:
         if (weights := self._weights_behind(tensor)) and not alias.is_inference():

@@ -7,7 +7,6 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from autopilot._torch.batch_rows import unevenness
 from autopilot._torch.out_of_memory import is_out_of_memory
@@ -30,13 +29,9 @@ class Size(NamedTuple):
     longest_row: int
 
     @classmethod
-    def of(cls, tensors: list[Tensor]) -> "Size":
-        entries = longest = 0
-        for tensor in tensors:
-            if count := tensor.numel():
-                entries += count
-                longest = max(longest, count // tensor.size(0) if tensor.ndim else 1)
-        return cls(entries, longest)
+    def of(cls, shapes: list[torch.Size]) -> "Size":
+        rows = (shape[1:].numel() for shape in shapes if shape.numel())
+        return cls(sum(shape.numel() for shape in shapes), max(rows, default=0))
 
     def within(self, other: "Size") -> bool:
         return self.entries <= other.entries and self.longest_row <= other.longest_row

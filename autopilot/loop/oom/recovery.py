@@ -10,6 +10,8 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -23,7 +25,7 @@ from autopilot._torch.tensors import tensors_in
 from autopilot._torch.wrappers import is_sharded, wrapper_chain
 from autopilot.config.model import Config
 from autopilot.diagnostics.rows import Call
-from autopilot.diagnostics.sandbox import NeedsOtherRanks, in_sandbox
+from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.distributed.ddp import CutShortBackward
 from autopilot.engine.overrides import Overrides, Recomputation
 from autopilot.loop.oom import errors
@@ -37,6 +39,7 @@ FIRST_RETRY = 20  # updates until a cheaper remedy is tried again; the wait then
 _LONGEST_WAIT = 64 * FIRST_RETRY
 _MOST_FAILURES = 4  # in a row and outside the model's call, after which the model is not the cause
 _MOST_CALLS = 4  # of those before one backward pass, that are told apart and rehearsed together
+_shape = attrgetter("shape")
 
 
 class Rewind:
@@ -69,12 +72,17 @@ class _Claimed(NamedTuple):
     ladders: dict[Hashable, Ladder]
 
 
-class _Made(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Made:
     """A call, and how it was made."""
 
     ladder: Ladder
     remedy: Recomputation
-    size: Size
+    shapes: list[torch.Size]  # of its tensors
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.shapes)
 
 
 class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
@@ -192,8 +200,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             self.refusal = errors.NOT_THE_MODEL
             return False
         self._become_short()
-        for ladder, remedy, size in self._calls.values():
-            ladder.failed(remedy, size, for_good)
+        for made in self._calls.values():
+            made.ladder.failed(made.remedy, made.size, for_good)
         self._calls.clear()
         return True
 
@@ -201,13 +209,13 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
 
     @private.never_compile_below
     def claims(self, module: nn.Module) -> bool:
-        if in_sandbox():
-            return False
         try:
             claimed = self._modules[module]
         except KeyError:
             claimed = self._modules[module] = self._claim(module)
-        return claimed is not None and not _is_redirected(module)
+        # Under DDP, Lightning has one call to its module run a whole `training_step` instead.
+        is_redirected = "forward" in vars(module) and hasattr(module, "training_step")
+        return claimed is not None and not is_redirected
 
     def _claim(self, module: nn.Module) -> _Claimed | None:
         with contextlib.suppress(Exception):  # a module of any kind may be called, by anyone
@@ -238,7 +246,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             accumulates = claimed.trained is not None and claimed.trained.grad is not None
             key = place, training, accumulates, len(tensors), *kwargs
             ladder = claimed.ladders.get(key) or claimed.ladders.setdefault(key, self._new_ladder())
-            made = _Made(ladder, PLAIN, Size.of(tensors))
+            made = _Made(ladder, PLAIN, [*map(_shape, tensors)])
             if not self._in_retry_loop:
                 claimed.rewind.mark(with_buffers=training)
                 self._versions = _versions(tensors)
@@ -278,9 +286,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             if remedy is None and error is not None:
                 error.args = (f"{error}\nautopilot: out of memory. {self.refusal}",)
                 raise error
-            made = made._replace(remedy=remedy or PLAIN)  # else only the call can tell for sure
-            if made.ladder in self._calls:
-                self._calls[made.ladder] = made
+            made.remedy = remedy or PLAIN  # else only the call can tell for sure
             try:
                 # The checks of the loop have heard of a call that failed.
                 with forward_hooks.muted() if error else contextlib.nullcontext():
@@ -354,9 +360,9 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
 
     def _end_pass(self) -> None:
         """The calls so far have had their backward pass."""
-        if self._passes >= 0:
-            for ladder, remedy, size in self._calls.values():
-                ladder.fitted(remedy, size)
+        if self.is_short and self._passes >= 0:
+            for made in self._calls.values():
+                made.ladder.fitted(made.remedy, made.size)
         if self.is_short and self._call_count > max(self._calls_in_a_pass, 1):
             # The later calls had to fit beside the first, which can now make room for them.
             self._forget_failures()
@@ -400,12 +406,7 @@ def is_retry_due(updates: int) -> bool:
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
-    return [private.version(tensor) for tensor in tensors if not tensor.is_inference()]
-
-
-def _is_redirected(module: nn.Module) -> bool:
-    """Under DDP, Lightning has one call to its module run a whole `training_step` instead."""
-    return "forward" in vars(module) and hasattr(module, "training_step")
+    return [*map(private.version, filterfalse(Tensor.is_inference, tensors))]
 
 
 def _without_cache(call: Call) -> Call:
