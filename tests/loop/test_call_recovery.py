@@ -275,7 +275,7 @@ def test_a_rare_large_batch_leaves_the_others_alone():
     model = toy.network()
     limit = RowLimit(model[0], 32)
     with toy.wrap(model, optimizer := sgd(model)) as pilot:
-        for rows in (32, 32, 100):
+        for rows in (32, 32, 100, 32):
             step(model, optimizer, toy.batch(0, rows))
         limit.seen.clear()
         step(model, optimizer, toy.batch(0))

@@ -314,7 +314,7 @@ def test_tensors_are_as_torch_made_them_after_the_run():
         doubled = torch.compile(lambda: 2 * model[0].bias.data, backend="eager", fullgraph=True)
         assert torch.equal(doubled(), 2 * model[0].bias)
     gc.collect()
-    assert ("data" in vars(torch.Tensor)) == bool(aliases._watchers)
+    assert ("data" in vars(torch.Tensor)) == bool(aliases.watchers.held)
 
 
 def test_corruption_of_an_ordinary_size_is_undone():
