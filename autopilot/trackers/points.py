@@ -26,7 +26,7 @@ _WINDOW_SECONDS = 30.0
 # Taken by autopilot's own counters and summaries.
 _RESERVED = re.compile(
     f"{TOTAL}|step|status|headline|verdict|weights|what_happened|advice|report|intervention_table"
-    f"|decisions/.*|{FINAL}.*"
+    f"|journal_bytes|decisions/.*|{FINAL}.*"
 )
 
 

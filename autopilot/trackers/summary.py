@@ -44,6 +44,12 @@ class TrackerSummary(RunFacts):
             return self.end.status
         return "unknown" if self.closing else "running"
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether it ended as planned with finite weights, so that a tracker shows it as done."""
+        ended_well = self.end is not None and self.end.weights_finite is not False
+        return ended_well and self.status in ("finished", "stopped")
+
     def verdict(self) -> RunVerdict:
         return judge(self)
 

@@ -28,6 +28,8 @@ from autopilot.views import wording
 _PEAKS = ("loss", "grad_norm")
 _CURVES = ("loss", "val_loss", "grad_norm", "lr", "interventions")
 _CURVE_POINTS = 2000
+_FINISH_SECONDS = 20.0
+_RECEIVED = "journal_bytes"  # in the summary, so that the server can say how much has arrived
 _SPELLED = ("NaN", "Infinity", "-Infinity")
 
 _opening = threading.Lock()  # pilots that share a run pick their slots in turn
@@ -101,6 +103,8 @@ class WandbSink(Sink[WandbSettings]):
         return f"{self.name}:{self.cursor.address}/{self.cursor.run_id}"
 
     def left_to_do(self) -> str | None:
+        if not self.cursor.owned:
+            return "W&B uploads that with your own run. If it was cut off, run `wandb sync`."
         offline = self._mode == "offline"
         return "An offline run reaches W&B through `wandb sync`." if offline else None
 
@@ -141,6 +145,8 @@ class WandbSink(Sink[WandbSettings]):
             )
             about = {"run_id": start.run_id, "version": start.version, "owned": cursor.owned}
             config.update({_config_key(cursor.slot): start.setup | about}, allow_val_change=True)
+        if cursor.owned and self._mode == "online":
+            self._go_back_to_what_arrived()
         self._run.define_metric(f"{cursor.prefix}step", hidden=True)
         self._defined = {"step"}
         if not cursor.owned and not self.settings.commit:
@@ -154,6 +160,12 @@ class WandbSink(Sink[WandbSettings]):
         cursor.address = _address(self._run)
         if self._mode != "disabled":
             cursor.run_id = self._run.id  # as a sweep's trial, it gets the trial's
+
+    def _go_back_to_what_arrived(self) -> None:
+        """W&B's client only queues, and an outage or a kill loses that queue. The server knows."""
+        arrived = self._run.summary.get(self.cursor.prefix + _RECEIVED, 0)
+        if arrived < self.cursor.offset:
+            self.cursor.offset, self.cursor.newest = int(arrived), {}
 
     def _define(self, names: set[str]) -> None:
         """Sets each metric's axis by name: a pattern would compete with the trainers' `*`."""
@@ -170,7 +182,7 @@ class WandbSink(Sink[WandbSettings]):
             raise AutopilotError("no API key; run `wandb login`, or set WANDB_MODE=offline")
         entity, _, project = self.cursor.address.rpartition("/")
         self._dir.mkdir(parents=True, exist_ok=True)
-        limit = wandb_private.finish_time_limit(20.0)
+        limit = wandb_private.finish_time_limit(_FINISH_SECONDS)
         options: dict[str, Any] = {"console": "off", "silent": True, **limit}
         return wandb.init(
             id=self.cursor.run_id,
@@ -197,6 +209,8 @@ class WandbSink(Sink[WandbSettings]):
                 rows[step][self.cursor.prefix + name] = value if math.isfinite(value) else math.nan
             for step in sorted(rows):
                 self._run.log({f"{self.cursor.prefix}step": step, **rows[step]})
+            if self.cursor.owned and batch.offset != self.cursor.offset:
+                self._run.summary[self.cursor.prefix + _RECEIVED] = batch.offset
         if self.settings.alerts:
             for decision in {d.detector: d for d in batch.decisions}.values():
                 self._alert(decision)
@@ -254,7 +268,7 @@ class WandbSink(Sink[WandbSettings]):
         if self._shared_logger:
             self._shared_logger.draw_curves()
         if self.cursor.owned:
-            self._run.finish(0 if summary.published_status in ("finished", "stopped") else 1)
+            self._run.finish(0 if summary.has_succeeded else 1)  # it raises unless all has arrived
 
     @classmethod
     def download(cls, run: str, name: str, folder: Path) -> Path | None:

@@ -33,11 +33,12 @@ def import_for_init() -> None:
             import_module(name)
 
 
-def finish_time_limit(seconds: float) -> dict[str, float]:
-    """The setting that bounds `finish()`, in the releases that have it."""
+def finish_time_limit(seconds: float) -> dict[str, Any]:
+    """The settings that make `finish()` raise after so long. Without them it waits for good."""
     import wandb
 
-    return {"finish_timeout": seconds} if "finish_timeout" in wandb.Settings.model_fields else {}
+    limit = {"finish_timeout": seconds, "finish_timeout_raises": True}
+    return limit if limit.keys() <= wandb.Settings.model_fields.keys() else {}
 
 
 def has_api_key(settings: Any) -> bool:

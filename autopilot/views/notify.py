@@ -1,5 +1,6 @@
 """Tells people of a run's events, at their addresses and through Python's `logging`."""
 
+import html
 import logging
 import os
 import queue
@@ -42,7 +43,7 @@ _HEADLINES: dict[EventName, str] = {
     "restarted": "is restarted, after it died",
     "needs_attention": "needs attention, after it ended",
     "hang": "hangs",
-    "mistake": "has a mistake in its training code",
+    "mistake": "has a mistake in its code or settings",
     "intervention": "needed an intervention",
 }
 _ENDINGS: dict[str, EventName] = {"gave_up": "gave_up", "stopped": "stopped", "failed": "crashed"}
@@ -57,6 +58,14 @@ _SEPARATOR = re.compile(r"\s+|,(?=\s|$|[A-Za-z][\w+.-]*://)")
 
 THREAD_NAME = "autopilot-notify"
 _TIMEOUT_SECONDS = 10.0
+# The webhooks of Discord, Google Chat and Teams, which refuse any JSON but their own.
+_CHAT = re.compile(
+    r"https://([\w.-]+\.)?(discord(app)?\.com(?!.*/slack\b)|chat\.googleapis\.com"
+    r"|logic\.azure\.\w+|powerplatform\.com)[:/]",
+    re.IGNORECASE,
+)
+_SLACK = "https://hooks.slack.com/"
+_MENTION = re.compile(r"@(?=everyone|here)")  # in Discord, an error's text would call everyone
 # These log the URL of each request at the DEBUG level, and some at WARNING.
 _SENDERS_LOGGERS = ("apprise", "urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry")
 
@@ -107,8 +116,11 @@ class Message:
         }
         return "\n".join(f"{label}: {text}" for label, text in lines.items() if text)
 
-    def as_json(self) -> dict[str, Any]:
-        return {"title": self.title, "text": f"{self.title}\n{self.body}", **asdict(self)}
+    def as_json(self, address: str) -> dict[str, Any]:
+        text = f"{self.title}\n{self.body}"
+        if address.startswith(_SLACK):  # it reads <...> as links and mentions
+            text = html.escape(text, quote=False)
+        return {"title": self.title, "text": text, **asdict(self)}
 
 
 class MessagePicker:
@@ -144,7 +156,10 @@ class MessagePicker:
             event, cause = "needs_attention", verdict.cause
         else:
             return None
-        return self._with_verdict(Message(event, self._name, end.step, _short(cause)), verdict)
+        message = Message(event, self._name, end.step, _short(cause))
+        if self._run.weights_file:
+            message.action = _short(f"saved the weights in {self._run.weights_file}")
+        return self._with_verdict(message, verdict)
 
     def _with_verdict(self, message: Message, verdict: RunVerdict) -> Message:
         message.verdict, message.level = verdict.label, verdict.level
@@ -158,7 +173,8 @@ class MessagePicker:
             return status
         if decision.detector == "hang":
             return "hang"
-        if getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
+        wrong_rate = decision.detector == "learning_rate" and not decision.intervention
+        if wrong_rate or getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
             is_new = decision.detector not in self._named_mistakes
             self._named_mistakes.add(decision.detector)
             return "mistake" if is_new else None
@@ -316,15 +332,25 @@ _log_filter = _KeepAddressesOut()
 
 
 def make_sender(address: str) -> Sender:
-    """Checks an address and imports what it needs. It makes no connection."""
+    """Checks an address and imports what it needs. It makes no connection.
+
+    Apprise sends to every address that it knows, which includes the webhooks that chat services
+    hand out. Any other http(s) address gets autopilot's own JSON.
+    """
     for name in _SENDERS_LOGGERS:
         logging.getLogger(name).addFilter(_log_filter)
     _log_filter.checking.add(threading.get_ident())
     try:
-        is_webhook = address.lower().startswith(("http://", "https://"))
-        return _webhook(address) if is_webhook else _apprise(address)
+        service = apprise_for(address)
+        if service:
+            return partial(_notify, service)
+        if address.lower().startswith(("http://", "https://")) and not _CHAT.match(address):
+            return _webhook(address)
     finally:
         _log_filter.checking.discard(threading.get_ident())
+    if service is None:
+        raise AddressError("this address needs Apprise: pip install 'torch-autopilot[notify]'")
+    raise AddressError("Apprise does not accept it; check its scheme and its tokens")
 
 
 def _webhook(address: str) -> Sender:
@@ -340,7 +366,7 @@ def _webhook(address: str) -> Sender:
             # A redirect would turn the POST into a GET, which succeeds and delivers nothing.
             with requests.post(
                 address,
-                json=message.as_json(),
+                json=message.as_json(address),
                 timeout=_TIMEOUT_SECONDS,
                 allow_redirects=False,
                 stream=True,  # only the status is read
@@ -354,23 +380,22 @@ def _webhook(address: str) -> Sender:
     return send
 
 
-def _apprise(address: str) -> Sender:
+def apprise_for(address: str) -> Any:
+    """An Apprise with this address in it, an empty one if it refuses it, or None without it."""
     try:
         import apprise
     except ImportError:
-        raise AddressError(
-            "an address that is not http(s) needs Apprise: pip install 'torch-autopilot[notify]'"
-        ) from None
+        return None
     # Both settings keep it off its thread pool, which takes no work once Python is exiting.
     service = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
-    if not service.add(address):
-        raise AddressError("Apprise does not accept it; check its scheme and its tokens")
-    return partial(_notify, service)
+    service.add(address)
+    return service
 
 
 def _notify(service: Any, message: Message) -> None:
     kind = "failure" if message.event in ("gave_up", "crashed", "hang") else "warning"
-    if not service.notify(message.body, message.title, notify_type=kind, body_format="text"):
+    body = _MENTION.sub("@\N{ZERO WIDTH SPACE}", message.body)
+    if not service.notify(body, message.title, notify_type=kind, body_format="text"):
         raise SendError("Apprise reported a failure", transient=True)
 
 

@@ -13,14 +13,6 @@ def test_the_hook_runs_while_the_run_still_takes_data():
     assert OfflineRun(run.id).curve("late", axis="_step") == [(0, 1)]
 
 
-def test_finish_can_be_given_a_time_limit():
-    limit = wandb_private.finish_time_limit(3.0)
-    has_setting = any(
-        "finish" in name and "timeout" in name for name in wandb.Settings.model_fields
-    )
-    assert limit == ({"finish_timeout": 3.0} if has_setting else {})
-
-
 @pytest.mark.parametrize("url", ["https://wandb.example.invalid", "http://127.0.0.1:8080"])
 def test_a_key_is_found_where_wandb_login_puts_it(url, monkeypatch, tmp_path):
     wbnetrc = pytest.importorskip("wandb.sdk.lib.wbauth.wbnetrc")

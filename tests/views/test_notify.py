@@ -13,7 +13,7 @@ import autopilot
 from autopilot.cli import configs
 from autopilot.config.loading import load_config
 from autopilot.records import Decision, End
-from autopilot.views.notify import Notifier
+from autopilot.views.notify import AddressError, Message, Notifier, apprise_for, make_sender
 from autopilot.views.report import RunReport
 from tests import toy
 from tests.survival import launch
@@ -132,6 +132,37 @@ def test_a_bad_address_is_refused_without_being_quoted(value, cause):
     with pytest.raises(autopilot.AutopilotError, match=cause) as caught:
         configs.validate(Path("p.yaml"), False)
     assert "TOKEN" not in str(caught.value)
+
+
+PASTED = {
+    "Discord": "https://discord.com/api/webhooks/1234567890/made-up_token",
+    "Google Chat": "https://chat.googleapis.com/v1/spaces/AAAA/messages?key=made&token=up",
+    "Power Automate": "https://prod-1.westus.logic.azure.com:443/workflows/0a1b/triggers/manual"
+    "/paths/invoke?api-version=2016-06-01&sig=madeup",
+    "Slack": "https://hooks.slack.com/services/T000/B000/madeup",
+}
+
+
+@pytest.mark.parametrize(("service", "address"), PASTED.items())
+def test_a_pasted_webhook_goes_through_apprise_or_is_refused_at_the_start(
+    service, address, monkeypatch
+):
+    """The addresses are only parsed."""
+    (plugin,) = apprise_for(address)
+    assert str(plugin.service_name).startswith(service) and len(make_sender(address).args[0]) == 1
+    monkeypatch.setitem(sys.modules, "apprise", None)
+    if service == "Slack":  # it takes our own JSON too
+        text = Message("crashed", "run", 1, "<!channel> & co").as_json(address)["text"]
+        assert make_sender(address) and "&lt;!channel&gt; &amp; co" in text
+    else:
+        with pytest.raises(AddressError, match=r"\[notify\]"):
+            make_sender(address)
+
+
+def test_an_errors_text_calls_nobody(hook):
+    make_sender(hook.url.replace("http", "json"))(Message("crashed", "run", 1, "@everyone.png"))
+    assert "everyone.png" in hook.received[0]["message"]
+    assert "@everyone" not in hook.received[0]["message"]
 
 
 def test_without_apprise_the_run_is_told_how_to_get_it(monkeypatch):

@@ -1,5 +1,5 @@
 from autopilot.engine.registry import DETECTORS
-from autopilot.records import Decision, End, Outcome
+from autopilot.records import Decision, End, Note, Outcome
 from autopilot.views.notify import MessagePicker
 from autopilot.views.report import RunReport
 
@@ -60,3 +60,15 @@ def test_each_mistake_is_named_once(monkeypatch):
     monkeypatch.setitem(DETECTORS, "slip", type("Slip", (), {"names_a_mistake": True}))
     first, again = (Decision(n, n, "slip", ["alert"], "", intervention=False) for n in (1, 2))
     assert events(first, again) == [("mistake", 1)]
+
+
+def test_a_wrong_rate_is_told_once_and_so_is_its_cure():
+    first, again = (Decision(n, n, "learning_rate", [], "", intervention=False) for n in (1, 2))
+    cure = Decision(3, 3, "learning_rate", ["tune_lr"], "")
+    assert events(first, again, cure) == [("mistake", 1), ("intervention", 3)]
+
+
+def test_a_crash_is_told_with_the_file_that_holds_its_weights():
+    saved = Note("info", 9, 0.0, "", weights_file="run/last.pt", crash={"error": "OSError"})
+    (message,) = messages(saved, End(9, 0.0, "failed", "OSError"))
+    assert message.event == "crashed" and "run/last.pt" in message.action
