@@ -18,6 +18,9 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# Started first, so that no worker ends up alone with one, and none of their fixtures is made twice.
+LONGEST = ("tests/integrations/test_two_ranks", "tests/integrations/script/", "tests/backends/")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -28,6 +31,10 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 @pytest.hookimpl(tryfirst=True)

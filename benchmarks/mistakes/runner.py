@@ -94,9 +94,9 @@ def run_quietly(name, style, folder, model=0):
         return run(name, style, folder, model)
 
 
-def run_on_two_ranks(runs, folder):
+def run_on_two_ranks(runs, folder, start_method="spawn"):
     """Runs each `(name, style)` in one pair of processes. Returns each rank's results."""
-    mp.spawn(_rank, (runs, str(folder)), nprocs=2)
+    mp.start_processes(_rank, (runs, str(folder)), nprocs=2, start_method=start_method)
     return [pickle.loads(Path(folder, f"rank-{rank}.pickle").read_bytes()) for rank in range(2)]
 
 

@@ -173,8 +173,8 @@ def _one_rank(rank, name, until):
     dist.destroy_process_group()
 
 
-def run_on_two_ranks(name, until, entry=_one_rank):
-    torch.multiprocessing.spawn(entry, (name, until), nprocs=2)
+def run_on_two_ranks(name, until, entry=_one_rank, start_method="spawn"):
+    torch.multiprocessing.start_processes(entry, (name, until), 2, start_method=start_method)
     seen = json.loads(Path("seen.json").read_text())
     Path("seen.json").unlink()
     Path("meeting").unlink(missing_ok=True)

@@ -16,6 +16,7 @@ import pytest
 import autopilot
 from autopilot.config.loading import load_config
 from tests.compat import jobs
+from tests.survival import launch
 
 SAMPLES = Path(__file__).parent / "samples"
 TRAINERS = ["lightning", "transformers"]
@@ -112,7 +113,8 @@ def test_a_trainers_checkpoint_resumes_whole(sample, cli):
 @each_sample("sharded")
 def test_a_sharded_checkpoint_resumes_on_two_ranks(sample, cli):
     expected = unpack(sample)["soon"]
-    assert_resumed_whole(jobs.run_on_two_ranks("sharded", expected["steps"]), expected, cli)
+    seen = jobs.run_on_two_ranks("sharded", expected["steps"], start_method=launch.START_METHOD)
+    assert_resumed_whole(seen, expected, cli)
 
 
 @each_sample("sharded")

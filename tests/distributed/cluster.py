@@ -1,5 +1,6 @@
 """Ranks as real processes over gloo, and the runs that they share."""
 
+import gc
 import uuid
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Job:
     """`kind` is ddp or fsdp. Each rank takes its share of the same 48 rows a step."""
 
     def __init__(self, kind, batch_norm=True, dropout=0.0, **ddp):
+        gc.freeze()  # a run searches the interpreter's objects, and need not see earlier jobs'
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.plain = self.model = toy.network(batch_norm=batch_norm, dropout=dropout)
         if kind == "fsdp":

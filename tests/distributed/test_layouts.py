@@ -1,6 +1,7 @@
 """Ranks that hold different parts of a model or an optimizer. Each launch runs many cases."""
 
 import contextlib
+import gc
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def batch_for(model, step):
 
 
 def train(build, run_dir, steps, crash_at=None, before=None):
+    gc.freeze()  # a run searches the interpreter's objects, and need not see earlier cases'
     model, optimizer = build()
     pilot = autopilot.wrap(model, optimizer, config=CONFIG, run_dir=run_dir, resume=True)
     first = pilot.steps

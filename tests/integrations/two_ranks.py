@@ -85,6 +85,7 @@ class Stack:
     def run(self, job, name=None, **config):
         """Without a `name` it is the bare run."""
         framework = self.framework
+        gc.freeze()  # the frameworks and the run go through all the interpreter's objects
         kit.reset_accelerate()
         job = dataclasses.replace(job, ranks=2, settings=self.settings() | job.settings)
         callbacks = [framework.Callback(QUIET | config, name)] if name else []
@@ -228,6 +229,7 @@ def tensor_parallel(stack):
     texts = [{"input_ids": row, "labels": row} for row in torch.randint(32, (32, 6))]
 
     def run(name, after_step=kit.nothing):
+        gc.freeze()
         kit.reset_accelerate()
         split = DistributedConfig(tp_size=2)
         model = transformers.LlamaForCausalLM.from_pretrained("llama", distributed_config=split)
@@ -277,7 +279,9 @@ def be_rank(rank, port):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or each search for weight averages would walk all that has been imported
+    import deepspeed  # noqa: F401  # Accelerate would import it on each rank
+
+    gc.freeze()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     fork = multiprocessing.get_context("fork")

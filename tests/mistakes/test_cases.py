@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.mistakes import runner
 from benchmarks.mistakes.runner import CASES, SETS
+from tests.survival import launch
 
 WITH_WORKERS = ("Workers", "Stream", "Generator")
 
@@ -42,7 +43,7 @@ def test_a_sound_script_raises_no_alarm(name, style):
 
 def test_two_ranks_agree_and_a_bypassed_ddp_is_not_filed_as_nan(tmp_path):
     runs = slice_of(faulty=True, ranks=2) + slice_of(faulty=False, ranks=2)
-    first, second = runner.run_on_two_ranks(runs, tmp_path)
+    first, second = runner.run_on_two_ranks(runs, tmp_path, launch.START_METHOD)
     for mine, theirs in zip(first, second, strict=True):
         found = [decision.detector for decision in mine.decisions]
         assert "nan" not in found and not mine.failed_checks, mine.case

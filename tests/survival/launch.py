@@ -23,7 +23,8 @@ _PRELOADED = [
     "autopilot.pilot",
     "autopilot.journal.verify",
 ]
-_CONTEXT = multiprocessing.get_context("forkserver")
+START_METHOD = "forkserver"
+_CONTEXT = multiprocessing.get_context(START_METHOD)
 _CONTEXT.set_forkserver_preload(_PRELOADED)
 DEADLINE = 120  # only a deadlock takes this long
 

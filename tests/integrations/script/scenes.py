@@ -234,6 +234,7 @@ def trackers():
     import mlflow
     import wandb
 
+    gc.freeze()
     model, (x, y), (val_x, val_y) = network(), batch(12), batch(128)
     y = y + torch.randn_like(y)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -262,6 +263,8 @@ def lightning():
     from lightning.pytorch import LightningModule, Trainer
 
     from autopilot.integrations.lightning import AutopilotCallback
+
+    gc.freeze()
 
     class Module(LightningModule):
         def __init__(self):
@@ -324,6 +327,7 @@ def hugging_face():
 def accelerate():
     from accelerate import Accelerator
 
+    gc.freeze()
     accelerator, model = Accelerator(cpu=True), network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
@@ -456,4 +460,6 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         os.write(2, f"\n== {name}\n".encode())
         play(globals()[name], name)
+        gc.collect()
+        gc.freeze()  # each run searches the interpreter's objects, among them the libraries'
     raise SystemExit(3)
