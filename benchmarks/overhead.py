@@ -161,7 +161,7 @@ def make_step(arm: str, model: nn.Module, loss_of: Loss, stack: contextlib.ExitS
 def process_wide_hooks() -> Any:
     """The module that holds them, which has not the same name in every checkout."""
     names = (name for name in list(sys.modules) if name.startswith("autopilot."))
-    found = (sys.modules[name] for name in names if "unsubscribe" in vars(sys.modules[name]))
+    found = (sys.modules[name] for name in names if "listeners" in vars(sys.modules[name]))
     return next(found, None)
 
 
@@ -260,7 +260,10 @@ def measure(
             threads: set[int] = set()
             processes: set[psutil.Process] = set()
             with owning(threads, processes):
-                step = make_step(name, copy.deepcopy(model), loss_of, stack)
+                own = copy.deepcopy(model)
+                # The hook on a model's call is on its class, and would slow the other arms down.
+                own.__class__ = type(type(model).__name__, (type(model),), {})
+                step = make_step(name, own, loss_of, stack)
                 arms[name] = Arm(step, threads, processes)
                 arms[name].take_turn(range(warm_up // 2))
         # An arm takes the later ones' tensors for a new copy of its model, and searches for it.

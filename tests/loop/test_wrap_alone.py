@@ -233,7 +233,7 @@ def hooked_functions():
 
 def test_torch_is_put_back_by_the_last_pilot_to_close_or_be_dropped():
     gc.collect()
-    if loop_hooks._listeners:
+    if loop_hooks.listeners():
         pytest.skip("an earlier test's pilot is still open")
     before = hooked_functions()
     first, second = setup()[2], setup()[2]
