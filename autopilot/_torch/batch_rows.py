@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,12 +88,9 @@ def _counts(flat: Tensor, rows: int, by: Tensor) -> bool:
     return bool((counts > 0).all()) and int(counts.sum()) == len(flat)
 
 
-def split(batch: Any, rows: int, most: int, least: int = 1) -> list[tuple[Any, int]]:
-    """Parts of near-equal size, each with its number of rows.
-
-    No part has fewer than `least` rows, and within that none has more than `most`.
-    """
-    count = max(1, min(-(-rows // most), rows // least))
+def split(batch: Any, rows: int, most: int) -> list[tuple[Any, int]]:
+    """Parts of near-equal size and at most `most` rows, each with its number of rows."""
+    count = -(-rows // most)
     edges = [rows * index // count for index in range(count + 1)]
     spans = [range(start, stop) for start, stop in pairwise(edges)]
     return [(take_rows(batch, rows, span), len(span)) for span in spans]
@@ -174,12 +171,16 @@ def _slice(item: Any, rows: int, span: slice, top: bool = False) -> Any:
     return rebuild(item, {key: _slice(field, rows, span) for key, field in fields.items()})
 
 
-def unevenness(batch: Any, rows: int) -> list[int]:
-    """By how much the rows of each tensor differ in what may be padding, by several signs of it.
+def wider_padding(batch: Any, known: list[int]) -> list[int] | None:
+    """How far the rows differ in each sign of padding, if that is over twice as far as is `known`.
 
-    Where they do not differ, a mean over tokens cannot be told from one over rows.
+    A mean over tokens can be told from one over rows only on rows that differ, so a measurement
+    holds for the batches that are not much more uneven than its own.
     """
-    return [int(counts.max() - counts.min()) for counts in padding_signs(batch, rows)]
+    signs = padding_signs(batch, count_rows(batch) or 1)
+    spreads = (int(counts.max() - counts.min()) for counts in signs)
+    pairs = list(zip_longest(spreads, known, fillvalue=0))
+    return list(map(max, pairs)) if any(now > 2 * before for now, before in pairs) else None
 
 
 def padding_signs(batch: Any, rows: int) -> Iterator[Tensor]:

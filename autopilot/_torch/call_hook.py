@@ -26,6 +26,7 @@ class CallListener(ABC):
     """
 
     hooked: frozenset[type] = frozenset()  # the classes whose calls it hears of
+    hears_output = False  # of the call that is under way
 
     @abstractmethod
     def claims(self, module: nn.Module) -> bool:
@@ -34,6 +35,10 @@ class CallListener(ABC):
     @abstractmethod
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether the call is to run as it is. If not, `run_call` makes it."""
+
+    @abstractmethod
+    def after_call(self, output: Any) -> None:
+        """The call has returned, and `hears_output` is set."""
 
     @abstractmethod
     def takes_over(self, error: Exception) -> bool:
@@ -99,13 +104,18 @@ def _hook(compiled: Callable[..., Any] | None) -> Callable[..., Any]:
             return call(*args, **kwargs)
         _thread.in_call = True
         try:
-            if listener.before_call(module, args, kwargs):
+            if has_run := listener.before_call(module, args, kwargs):
                 try:
-                    return call(*args, **kwargs)
+                    output = call(*args, **kwargs)
                 except Exception as error:
                     if not listener.takes_over(error):
                         raise
-            return listener.run_call(module, args, kwargs)
+                    has_run = False
+            if not has_run:
+                output = listener.run_call(module, args, kwargs)
+            if listener.hears_output:
+                listener.after_call(output)
+            return output
         finally:
             _thread.in_call = False
 

@@ -39,10 +39,15 @@ def restore(state: dict[str, Any], devices: Devices = ()) -> None:
     if "numpy" in state:
         np.random.set_state(state["numpy"])
     if "torch" in state:
-        torch.set_rng_state(state["torch"].clone())
+        torch.set_rng_state(_from_its_start(state["torch"]))
     for key, device in _accelerators(devices).items():
         if key in state:
-            torch.get_device_module(device).set_rng_state(state[key].clone(), device)
+            torch.get_device_module(device).set_rng_state(_from_its_start(state[key]), device)
+
+
+def _from_its_start(state: torch.Tensor) -> torch.Tensor:
+    """torch ignores a view's offset. Nothing else is copied, since memory may have run out."""
+    return state.clone() if state.storage_offset() else state
 
 
 @contextlib.contextmanager

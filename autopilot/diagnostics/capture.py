@@ -1,22 +1,21 @@
 """One step's weights, gradients and batch, as a diagnosis reads them, and a rerun of that step."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopilot._torch import rng
-from autopilot._torch.graph import graph_nodes
 from autopilot._torch.tensors import named_tensors
 from autopilot._torch.wrappers import named_modules, parameters_by_name, parameters_of
 from autopilot.backends.base import Backend
+from autopilot.diagnostics.gradients import summarize_gradients
 from autopilot.diagnostics.layers import Activation, DeadUnitStats, OutputRecorder, display_name
-from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox, stash_gradients
+from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import TensorStats, chunk_stats, measure_all, read_stats
 from autopilot.diagnostics.trace import Trace, TraceEvent
 
@@ -111,60 +110,16 @@ class StepCapture:
     def rerun(self, loss_fn: LossFn, rng_state: Tensor | None = None) -> None:
         """Runs the batch forward and backward under hooks, and leaves nothing changed."""
         trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        with sandbox(self.model), ExitStack() as hooks:
+        with sandbox(self.model), closing(Trace(self.model)) as trace:
             if rng_state is not None and "torch" not in rng.shared_with_threads():
                 torch.set_rng_state(rng_state)
-            trace = hooks.enter_context(closing(Trace(self.model)))
             with closing(OutputRecorder(self.modules)) as outputs:
                 loss = loss_fn(copy_batch(self.batch)).mean()
             trace.follow_loss(loss)
-            scale = self.grad_scale
-            self.rerun_gradients = measure_gradients(loss * scale, trainable, scale)
+            scale, names = self.grad_scale, list(trainable)
+            rows = summarize_gradients(loss * scale, [*trainable.values()], chunk_stats)
+            self.rerun_gradients = read_stats({names[i]: own for i, own in rows.items()}, scale)
             self.loss = float(loss.detach())
             self.events = trace.read()
             self.activations = outputs.activations
             self.dead_units = outputs.dead_units()
-
-
-def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradient of `loss` for each parameter, leaving every `.grad` alone."""
-    if not parameters or not loss.requires_grad:
-        return [None] * len(parameters)
-    nodes = list(graph_nodes(loss))
-    if not any(map(_is_reentrant_checkpoint, nodes)):
-        return list(torch.autograd.grad(loss, parameters, allow_unused=True))
-    # Reentrant checkpointing works only with backward().
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    with ExitStack() as undo:
-        stash_gradients((*parameters, *leaves), undo)
-        loss.backward()
-        return [parameter.grad for parameter in parameters]
-
-
-def measure_gradients(
-    loss: Tensor, parameters: Mapping[str, Tensor], divisor: float
-) -> dict[str, TensorStats]:
-    """The statistics of each parameter's gradient, over `divisor`.
-
-    Each gradient is measured and freed as it arrives: the device may have no room for a second set.
-    """
-    rows: dict[str, list[Tensor]] = {}
-
-    def measure_and_free(name: str, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or gradient.layout != torch.strided:
-            return None
-        rows[name] = chunk_stats(gradient)
-        return gradient.new_zeros(()).expand_as(gradient)
-
-    with ExitStack() as hooks:
-        # Under reentrant checkpointing a gradient arrives in parts, which must add up first.
-        if loss.requires_grad and not any(map(_is_reentrant_checkpoint, graph_nodes(loss))):
-            for name, parameter in parameters.items():
-                hooks.enter_context(parameter.register_hook(partial(measure_and_free, name)))
-        found = zip(parameters, gradients_of(loss, list(parameters.values())), strict=True)
-    ordered = {name: rows.get(name) or chunk_stats(g) for name, g in found if g is not None}
-    return read_stats(ordered, divisor)
-
-
-def _is_reentrant_checkpoint(node: Any) -> bool:
-    return bool(node.name() == "CheckpointFunctionBackward")

@@ -4,9 +4,9 @@ import gc
 
 import torch
 
-from autopilot.diagnostics.rows import Call
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
+from autopilot.loop.oom.rows import Call
 from benchmarks.out_of_memory import jobs
 from tests import toy
 from tests.device.job import memory_limit, to_host

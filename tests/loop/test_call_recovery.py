@@ -15,10 +15,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from autopilot._torch import private
-from autopilot.diagnostics.rows import Call
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
 from autopilot.loop.oom.recovery import FIRST_RETRY, is_retry_due
+from autopilot.loop.oom.rows import Call
 from benchmarks.out_of_memory import jobs
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
 from tests import toy
@@ -77,6 +77,23 @@ def test_a_job_under_a_cap_ends_with_the_uncapped_weights(name, style):
     assert remedies(pilot) and pilot.steps == 2 and toy.verified(pilot)
 
 
+@pytest.mark.parametrize("short_batches", [0, 3])
+def test_a_call_that_leaves_no_room_for_the_loss_loses_no_batch(short_batches):
+    def run(capacity):
+        torch.manual_seed(0)
+        model = jobs.encoder(16, 64)
+        with toy.wrap(model, optimizer := sgd(model)) as pilot, Allocations(capacity):
+            for rows in [8] * short_batches + [1024] * 3:
+                step(model, optimizer, jobs.labelled(rows), lambda b: jobs.classify(model, *b))
+        return toy.weights(model), pilot
+
+    with Allocations() as forward_pass:
+        jobs.encoder(16, 64)(jobs.labelled(1024)[0])
+    (found, pilot), (expected, _) = run(1.1 * forward_pass.peak), run(math.inf)
+    torch.testing.assert_close(found, expected)
+    assert all(remedies(pilot)) and pilot.decisions and toy.verified(pilot)
+
+
 class Stateful(nn.Module):
     """Reads what it writes, and draws from every kind of generator."""
 
@@ -84,11 +101,12 @@ class Stateful(nn.Module):
         super().__init__()
         self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
         self.norm, self.calls = nn.BatchNorm1d(8), 0
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator, self.history = torch.Generator().manual_seed(0), []
 
     def forward(self, x):
         self.calls += 1
-        noise = torch.rand(8, generator=self.generator) + random.random()
+        self.history.append(random.random())
+        noise = torch.rand(8, generator=self.generator) + sum(self.history)
         return F.dropout(self.norm(self.layer(x)) * noise * self.calls).tanh()
 
 
@@ -98,11 +116,12 @@ def test_a_recomputation_has_the_same_bits_and_counts_once(remedy):
         torch.manual_seed(0)
         random.seed(0)
         model, x = nn.Sequential(*(Stateful() for _ in range(4))), torch.randn(16, 8)
+        model[1].requires_grad_(False)
         with torch.autocast("cpu"):
             output = run_with(remedy, Call(model, (x,), {}), None)
-        model.eval()
+        model.eval().requires_grad_(True)
         output.float().square().sum().backward()
-        state = model.state_dict(), model[0].calls, torch.rand(1), random.random()
+        state = model.state_dict(), model[0].calls, model[0].history, torch.rand(1), random.random()
         return [p.grad for p in model.parameters()], state
 
     torch.testing.assert_close(run(remedy), run(Recomputation()), rtol=0, atol=0)

@@ -204,16 +204,15 @@ def test_a_resume_does_not_split_a_mean_that_lacks_its_weight():
         resumed.step(loss_fn, (x, y))
 
 
-def test_a_run_that_is_resumed_split_stays_split():
+def test_a_resume_does_not_split_rows_that_now_affect_each_other():
     model = toy.network(batch_norm=True).eval()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    loss_fn = fits_in(16, toy.loss_of(model))
     with toy.wrap(model, optimizer) as pilot:
-        pilot.step(loss_fn, toy.batch(0))
+        pilot.step(fits_in(16, toy.loss_of(model)), toy.batch(0))
     with toy.wrap(model.train(), optimizer) as resumed:
         resumed.load_state_dict(pilot.state_dict())
-        resumed.step(loss_fn, toy.batch(1))
-    assert model[1].num_batches_tracked == 2 and len(toy.warnings(resumed)) == 1
+        resumed.step(toy.loss_of(model), toy.batch(1))
+    assert model[1].num_batches_tracked == 1
 
 
 def test_the_failed_pass_leaves_no_tensor_and_no_statistics_behind():

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autopilot._torch.wrappers import parameters_of
-from autopilot.diagnostics.capture import StepCapture, gradients_of
+from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.causes.magnitudes import explain_vanishing_with_depth
+from autopilot.diagnostics.gradients import gradients_of
 from autopilot.diagnostics.layers import join_names
 from autopilot.diagnostics.preflight.optimizer import rates_of
 from autopilot.diagnostics.preflight.report import Check, Status, describe, failures

@@ -1,19 +1,18 @@
 """Measures whether a loss and its gradients add up over the rows of a batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autopilot._torch import private, rng
+from autopilot._torch import rng
 from autopilot._torch.batch_rows import Weight, count_rows, shares_of, take_rows
 from autopilot._torch.out_of_memory import is_out_of_memory
-from autopilot.diagnostics.rows import GRADIENT_ENTRIES, StillRandomness, sample_entries
 from autopilot.diagnostics.sandbox import copy_batch, loss_sandbox
 from autopilot.loop.oom.errors import free_memory
+from autopilot.loop.oom.rows import StillRandomness, normalizes_over_rows, sampled_gradient
 from autopilot.state.objects import TrainingObjects
 
 # The loss of some rows times a share, with its graph. None where they are to be left out.
@@ -50,8 +49,8 @@ def measure_additivity(
     It takes fewer rows until they fit. Where two fit only without gradients, the losses alone are
     compared. It runs on this rank alone, and leaves the model and the generators as they were.
     """
-    if any(isinstance(m, private.BatchNorm) and m.training for m in objects.model.modules()):
-        return Additivity("batch_norm")  # its effect on large parts could pass for rounding
+    if normalizes_over_rows(objects.model):
+        return Additivity("batch_norm")
     size, with_gradients = max(most, 2), True
     while True:
         try:
@@ -113,28 +112,14 @@ def _run(
 
     The parts run one after the other, so that one which changes the model for the next shows.
     """
-    trained = [p for p in objects.optimized() if p.requires_grad]
-    entries: dict[Tensor, Tensor] = {}
-
-    def take_gradient(parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            entries[parameter] += sample_entries(parameter.grad)
-            parameter.grad = None
-
     results = []
-    with loss_sandbox(objects) as undo, StillRandomness() as still:
-        for parameter in trained:
-            undo.callback(parameter.register_post_accumulate_grad_hook(take_gradient).remove)
+    with loss_sandbox(objects), StillRandomness() as still, torch.set_grad_enabled(with_gradients):
         for part, share in parts:
-            entries.update({p: torch.zeros(GRADIENT_ENTRIES).double() for p in trained})
-            with ExitStack() as context:
-                context.enter_context(rng.preserved(objects.devices))
-                context.enter_context(torch.set_grad_enabled(with_gradients))
+            with rng.preserved(objects.devices):
                 value = loss(copy_batch(part), share)
-                if value is not None and value.requires_grad:
-                    value.backward()
+                gradient = sampled_gradient(value, objects.optimized())
             number = 0.0 if value is None else float(value.detach())
-            results.append(torch.cat([torch.tensor([number]).double(), *entries.values()]))
+            results.append(torch.cat([gradient.new_tensor([number]), gradient]))
     return results, still.tolerance
 
 

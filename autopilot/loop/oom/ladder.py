@@ -3,19 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 
-from autopilot._torch.batch_rows import unevenness
 from autopilot._torch.out_of_memory import is_out_of_memory
-from autopilot._torch.tensors import tensors_in
-from autopilot.diagnostics.rows import Call, RowTest, measure_rows
 from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import blocks_of
 from autopilot.loop.oom.rehearsal import rehearse
+from autopilot.loop.oom.rows import Call, IndependentRows, RowTests
 
 PLAIN = Recomputation()
 _FEW_STRETCHES = (3, 4)  # which cost about as much as blocks do
@@ -43,10 +40,10 @@ class Ladder:
     So a rare large batch leaves the others as fast as they were.
     """
 
-    def __init__(self) -> None:
-        self.rows: RowTest | None = None
-        self._spreads: list[int] = []  # of the padding, in the calls that `rows` was measured on
-        self._form: list[bool] = []
+    def __init__(self, row_tests: RowTests) -> None:
+        self._row_tests = row_tests
+        self.rows: IndependentRows | None = None  # of the call that a remedy was last chosen for
+        self.roomy = 0  # the entries of the largest plain call that has left room for a loss
         self._fitted: dict[Recomputation, list[Size]] = defaultdict(list)
         self._failed: dict[Recomputation, list[Size]] = defaultdict(list)
         self._cost_a_batch: dict[Recomputation, list[Size]] = defaultdict(list)
@@ -57,7 +54,8 @@ class Ladder:
         self._inherited = remedy, size
 
     def fitted(self, remedy: Recomputation, size: Size) -> None:
-        if not any(map(size.within, sizes := self._fitted[remedy])):
+        sizes = self._fitted[remedy]
+        if not (any(map(size.within, sizes)) or self._has_failed(remedy, size)):
             sizes[:] = [size, *(other for other in sizes if not other.within(size))]
 
     def failed(self, remedy: Recomputation, size: Size, for_good: bool = False) -> None:
@@ -67,11 +65,12 @@ class Ladder:
     def forget_fits(self) -> None:
         """There may be less memory now."""
         self._fitted.clear()
+        self.roomy = 0
 
     def forget_failures(self) -> None:
         """There may be more memory now. A remedy that has cost a batch is not risked again."""
         self._failed.clear()
-        self._inherited = self.rows = None
+        self._inherited = None
 
     def choose(self, call: Call, size: Size, may_split: bool, calls: int) -> Recomputation | None:
         """None where nothing fits. `calls` is how many the backward pass is still to get.
@@ -83,14 +82,17 @@ class Ladder:
             listed, first = list(rungs), self._inherited[0]
             rungs = iter(listed[listed.index(first) if first in listed else 1 :])
         for remedy in rungs:
-            failed = self._failed[remedy] + self._cost_a_batch[remedy]
-            if any(other.within(size) for other in failed):
+            if self._has_failed(remedy, size):
                 continue
             if any(map(size.within, self._fitted[remedy])) or self._fits(remedy, call, calls):
                 self.fitted(remedy, size)
                 return remedy
             self.failed(remedy, size)
         return None
+
+    def _has_failed(self, remedy: Recomputation, size: Size) -> bool:
+        failed = self._failed[remedy] + self._cost_a_batch[remedy]
+        return any(other.within(size) for other in failed)
 
     def _fits(self, remedy: Recomputation, call: Call, calls: int) -> bool:
         if not torch.is_grad_enabled():  # a failure loses nothing then
@@ -108,8 +110,8 @@ class Ladder:
     def _rungs(self, call: Call, may_split: bool) -> Iterator[Recomputation]:
         """In the order of their cost. It measures the rows only if a plain call will not do."""
         yield PLAIN
-        rows = self._measure_rows(call) if may_split and call.rows > 1 else None
-        halvings = (call.rows - 1).bit_length() if rows and rows.kind == "independent" else 0
+        rows = self.rows = self._row_tests.of(call) if may_split else None
+        halvings = (call.rows - 1).bit_length() if rows else 0
         in_parts = [Recomputation(parts=2**count) for count in range(1, halvings + 1)]
         if not torch.is_grad_enabled():
             yield from in_parts
@@ -124,38 +126,3 @@ class Ladder:
         yield from cheap + in_parts if stays_whole else in_parts + cheap
         row_by_row = [replace(one, parts=2**halvings) for one in cheap + dear if halvings]
         yield from row_by_row[: len(by_block)] + dear + row_by_row[len(by_block) :]
-
-    def _measure_rows(self, call: Call) -> RowTest:
-        """A mean is measured again on rows that are over twice as uneven as any before."""
-        if (form := _form_of(call)) != self._form:
-            self.rows, self._form = None, form
-        if self.rows is not None and not self.rows.has_means:
-            return self.rows
-        try:
-            pairs = list(
-                zip_longest(unevenness(call.inputs, call.rows), self._spreads, fillvalue=0)
-            )
-            if self.rows is None or any(now > 2 * before for now, before in pairs):
-                self.rows, self._spreads = _try_rows(call), list(map(max, pairs))
-        except (RuntimeError, MemoryError):  # not even this fits
-            return RowTest("unknown")
-        return self.rows
-
-
-def _form_of(call: Call) -> list[bool]:
-    """The call's switches, and which tensors would be split: one may be as long by chance."""
-    rows, inputs = call.rows, call.inputs
-    switches = [value for value in inputs.values() if isinstance(value, bool)]
-    return switches + [tensor.shape[:1] == (rows,) for tensor in tensors_in(inputs)]
-
-
-def _try_rows(call: Call) -> RowTest:
-    """Where a few rows do not fit with their gradients, the outputs alone are compared."""
-    for with_gradients in (True, False) if torch.is_grad_enabled() else (False,):
-        try:
-            return measure_rows(call, with_gradients)
-        except NeedsOtherRanks:
-            raise
-        except Exception:
-            continue
-    return RowTest("unknown")

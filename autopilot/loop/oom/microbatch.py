@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from autopilot._torch.batch_rows import (
     row_size,
     shares_of,
     split,
-    unevenness,
+    wider_padding,
 )
 from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
@@ -26,12 +25,7 @@ from autopilot.distributed.ddp import DdpReduction
 from autopilot.errors import AutopilotError
 from autopilot.loop.controller import Controller
 from autopilot.loop.oom import errors
-from autopilot.loop.oom.additivity import (
-    Additivity,
-    Kind,
-    SharedLoss,
-    measure_additivity,
-)
+from autopilot.loop.oom.additivity import Additivity, Kind, SharedLoss, measure_additivity
 from autopilot.loop.oom.errors import OomInfo, free_memory
 from autopilot.loop.oom.recovery import CallRecovery, is_retry_due
 from autopilot.state.objects import TrainingObjects
@@ -152,11 +146,9 @@ class SplitPlanner:
     """
 
     def __init__(self, controller: Controller, memory: CallRecovery) -> None:
-        self._objects, self._warn = controller.objects, controller.recorder.warn
-        self._memory = memory
+        self._objects, self._memory = controller.objects, memory
         self.limit = MicroBatchLimit(controller)
         self._measured: dict[Hashable, tuple[Additivity, list[int]]] = {}
-        self._began_split = True  # until a batch comes with no limit on its rows
 
     def next_remedy(self, oom: OomInfo, batch: Any, loss: SharedLoss, weight: Weight) -> OomInfo:
         """Completes a failure of `batch`: it is to be halved, or its calls are to keep less, or
@@ -185,23 +177,14 @@ class SplitPlanner:
     def pieces(self, batch: Any, loss: SharedLoss, weight: Weight, most: int | None) -> list[Piece]:
         """The passes to make: parts of at most `most` rows, or else the whole batch."""
         if most is None:
-            self._began_split = False
             return [Piece(batch, None, 1.0)]
         rows = count_rows(batch)
         if not rows or rows <= most or obstacle_to_splitting(batch):
             return [Piece(batch, rows, 1.0)]
         found = self._measure(batch, loss, weight, most)
         if not found.adds_up:
-            if not self._began_split or found.kind == "other_mean":  # which `weight` mends
-                return [Piece(batch, rows, 1.0)]
-            self._warn(  # the whole batch is known not to fit, and the run has trained this way
-                "this run was resumed with its batches split, and stays so, although their loss "
-                "is not shown to add up over rows: its updates may differ from the whole batch's"
-            )
-        least = 2 if found.kind == "batch_norm" and most > 1 else 1  # it rejects a single row
-        parts = split(batch, rows, most, least)
-        if len(parts) == 1:
             return [Piece(batch, rows, 1.0)]
+        parts = split(batch, rows, most)
         shares = [1.0] * len(parts) if found.kind == "sum" else shares_of(parts, weight)
         # A part with no share, such as one of only padding, has a mean of 0/0 and is left out.
         return [Piece(*part, share) for part, share in zip(parts, shares, strict=True) if share]
@@ -213,13 +196,12 @@ class SplitPlanner:
         modes = bytes(module.training for module in self._objects.model.modules())
         key = _code_of(loss), _code_of(weight), split_tensors, modes
         found, covered = self._measured.get(key, (Additivity("no_signal"), []))
-        spreads = list(zip_longest(unevenness(batch, rows or 1), covered, fillvalue=0))
-        is_new = any(now > 2 * before for now, before in spreads)
-        if found.kind == "no_signal" or (found.adds_up and is_new):
+        wider = wider_padding(batch, covered)
+        if found.kind == "no_signal" or (found.adds_up and wider):
             again = measure_additivity(self._objects, loss, batch, most, weight)
             if again.kind != "no_signal":  # a bad batch takes nothing from what is known
                 found = again
-                self._measured[key] = found, list(map(max, spreads))
+                self._measured[key] = found, wider or covered
         return found
 
 

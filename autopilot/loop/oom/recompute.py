@@ -19,16 +19,19 @@ from torch.utils.checkpoint import checkpoint
 from autopilot._torch import call_hook, forward_hooks, private, rng
 from autopilot._torch.batch_rows import split
 from autopilot._torch.tensors import children, map_tensors, rebuild, tensors_in
-from autopilot.diagnostics.rows import Call, RowTest
 from autopilot.diagnostics.sandbox import preserve_attributes, storage_if_any
 from autopilot.engine.overrides import Recomputation
+from autopilot.loop.oom.rows import Call, IndependentRows
 
 _NESTING = 6  # deep enough for the keys in the layers of a cache among the keywords
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_TORCHS_TABLES = vars(nn.Module()).keys() - {"training"}  # of parameters, children and hooks
 _PLACEHOLDER = torch.empty(0, device="meta")
 
 
-def run_with(remedy: Recomputation, call: Call, rows: RowTest | None, mock: bool = False) -> Any:
+def run_with(
+    remedy: Recomputation, call: Call, rows: IndependentRows | None, mock: bool = False
+) -> Any:
     """The output of `call`. `rows` says how its parts are joined, if it is to run in parts.
 
     A `mock` only takes the same memory: two parts are run, and copies stand for the others.
@@ -108,9 +111,10 @@ class _Repeatable:
         places = {id(tensor): place for place, tensor in enumerate(_distinct_tensors(inputs))}
         self._places = [places[id(tensor)] for tensor in tensors_in(inputs)]
         self._inputs = _copied(map_tensors(lambda _: _PLACEHOLDER, inputs))
-        modules = list(call.module.modules())
-        self._tables = [(table, _cloned(table)) for m in modules for table in _state_tables(m)]
-        self._devices = [*{t.device for t in (*call.module.parameters(), *tensors_in(inputs))}]
+        self._tables = [table for m in call.module.modules() for table in _state_tables(m)]
+        self._state = _cloned(self._tables)
+        self._trained = {p: p.requires_grad for p in call.module.parameters()}
+        self._devices = [*{t.device for t in (*self._trained, *tensors_in(inputs))}]
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {device.type for device in self._devices}
@@ -134,8 +138,12 @@ class _Repeatable:
         args, kwargs = map_tensors(lambda _: tensors[next(places)], _copied(self._inputs))
         with ExitStack() as undo:
             preserve_attributes(self._module, undo)
-            for table, then in self._tables:
-                table.update(_cloned(then))
+            for table, then in zip(self._tables, _cloned(self._state), strict=True):
+                table.update(then)
+            for parameter, was_trained in self._trained.items():
+                if parameter.requires_grad != was_trained:  # as a GAN's loop freezes and thaws
+                    undo.callback(parameter.requires_grad_, not was_trained)
+                    parameter.requires_grad_(was_trained)
             for kind, dtype, enabled in self._autocasts:
                 undo.enter_context(torch.autocast(kind, dtype, enabled))
             undo.enter_context(rng.replayed(self._draws, self._devices))
@@ -255,13 +263,20 @@ def _state_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [table for table in tables if isinstance(table, dict)]  # TorchScript has its own kind
 
 
-def _cloned(table: dict[str, Any]) -> dict[str, Any]:
+def _cloned(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copies of what a call may change in place. What several modules share stays shared."""
+
     def clone(value: Any) -> Any:
         if isinstance(value, torch.Generator):
             return value.clone_state()
-        return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
+        if isinstance(value, Tensor):
+            return value if value.requires_grad else value.clone()
+        return value.copy() if type(value) in (list, dict, set, deque) else value
 
-    return {name: clone(value) for name, value in table.items()}
+    kept = [{k: v for k, v in table.items() if k not in _TORCHS_TABLES} for table in tables]
+    distinct = {id(value): value for table in kept for value in table.values()}
+    clones = {key: clone(value) for key, value in distinct.items()}
+    return [{name: clones[id(value)] for name, value in table.items()} for table in kept]
 
 
 def _copied(item: Any, depth: int = _NESTING) -> Any:

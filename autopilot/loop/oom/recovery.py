@@ -24,7 +24,6 @@ from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
 from autopilot._torch.wrappers import is_sharded, wrapper_chain
 from autopilot.config.model import Config
-from autopilot.diagnostics.rows import Call
 from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.distributed.ddp import CutShortBackward
 from autopilot.engine.overrides import Overrides, Recomputation
@@ -32,6 +31,8 @@ from autopilot.loop.oom import errors
 from autopilot.loop.oom.errors import OomInfo, free_memory, without_tensors
 from autopilot.loop.oom.ladder import PLAIN, Ladder, Size
 from autopilot.loop.oom.recompute import run_with
+from autopilot.loop.oom.rehearsal import leaves_room_for_a_loss
+from autopilot.loop.oom.rows import Call, RowTests
 from autopilot.loop.oom.spill import spill_saved_tensors
 from autopilot.state.train_state import Buffers
 
@@ -39,7 +40,7 @@ FIRST_RETRY = 20  # updates until a cheaper remedy is tried again; the wait then
 _LONGEST_WAIT = 64 * FIRST_RETRY
 _MOST_FAILURES = 4  # in a row and outside the model's call, after which the model is not the cause
 _MOST_CALLS = 4  # of those before one backward pass, that are told apart and rehearsed together
-_shape = attrgetter("shape")
+_shape, _numel = attrgetter("shape"), torch.Size.numel
 
 
 class Rewind:
@@ -70,6 +71,7 @@ class _Claimed(NamedTuple):
     rewind: Rewind
     trained: Tensor | None  # one of its parameters, whose gradient shows that they take memory
     ladders: dict[Hashable, Ladder]
+    row_tests: RowTests
 
 
 @dataclasses.dataclass(slots=True)
@@ -174,6 +176,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
                 ladder.forget_fits()
         if is_retry_due(self._updates - self._short_since):
             self._forget_failures()
+            for claimed in filter(None, self._modules.values()):
+                claimed.row_tests.forget()
         return self.unreported.pop(0) if self.unreported else None
 
     # For `pilot.step` and the trainers, which can run a whole batch again.
@@ -227,7 +231,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             has_ddp = any(isinstance(m, DistributedDataParallel) for m in module.modules())
             if not (has_ddp or is_sharded(module)):  # whose calls begin with collectives
                 trained = next((p for p in module.parameters() if p.requires_grad), None)
-                return _Claimed(Rewind(module), trained, {})
+                return _Claimed(Rewind(module), trained, {}, RowTests())
         return None
 
     @private.never_compile_below
@@ -236,7 +240,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             self._end_pass()
         claimed, training = self._modules[module], module.training
         assert claimed is not None
-        with_gradients, self._latest = torch.is_grad_enabled(), None
+        with_gradients, self._latest, self.hears_output = torch.is_grad_enabled(), None, False
         if not with_gradients and self.on_inference:
             self.on_inference(module, (args, kwargs))
         self._call_count += with_gradients and training
@@ -245,17 +249,31 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             tensors = tensors_in([*args, *kwargs.values()])
             accumulates = claimed.trained is not None and claimed.trained.grad is not None
             key = place, training, accumulates, len(tensors), *kwargs
-            ladder = claimed.ladders.get(key) or claimed.ladders.setdefault(key, self._new_ladder())
+            ladder = claimed.ladders.get(key) or self._add_ladder(claimed, key)
             made = _Made(ladder, PLAIN, [*map(_shape, tensors)])
             if not self._in_retry_loop:
                 claimed.rewind.mark(with_buffers=training)
                 self._versions = _versions(tensors)
+                self.hears_output = with_gradients and sum(map(_numel, made.shapes)) > ladder.roomy
         except Exception:  # such as nested tensors, or the capture of a CUDA graph
             return True
         self._latest = made
         if with_gradients or self._in_retry_loop:
             self._calls[ladder] = made
         return not self.is_short
+
+    @private.never_compile_below
+    def after_call(self, output: Any) -> None:
+        """Makes room for the loop's loss, in which a lack of memory could not be caught."""
+        made = self._latest
+        if made is None or made.remedy != PLAIN:
+            return
+        if not self._allowed() or leaves_room_for_a_loss(output):
+            made.ladder.roomy = made.size.entries
+        else:
+            self._become_short()
+            made.ladder.failed(PLAIN, made.size)
+            spill_saved_tensors()
 
     @private.never_compile_below
     def takes_over(self, error: Exception) -> bool:
@@ -382,8 +400,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
         for ladder in self._ladders():
             ladder.forget_failures()
 
-    def _new_ladder(self) -> Ladder:
-        ladder = Ladder()
+    def _add_ladder(self, claimed: _Claimed, key: Hashable) -> Ladder:
+        ladder = claimed.ladders[key] = Ladder(claimed.row_tests)
         if self._stored and torch.is_grad_enabled():
             ladder.begin_at(*self._stored)
         return ladder

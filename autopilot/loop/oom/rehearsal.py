@@ -5,6 +5,7 @@ passes its forward pass with ease. So only a rehearsal can tell in time whether 
 """
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,16 +13,20 @@ from torch import Tensor
 
 from autopilot._torch import private
 from autopilot._torch.graph import leaves
+from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
-from autopilot.diagnostics.rows import Call, RowTest, has_written, probe_loss, written_state
 from autopilot.diagnostics.sandbox import call_sandbox, stand_in_parameters, storage_if_any
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
+from autopilot.loop.oom.rows import Call, IndependentRows, has_written, probe_loss, written_state
 
 _HEADROOM = 1 / 8  # of the activations, for the loss and for an allocator's changing layout
+_LOSS_COPIES = 2  # of the output: the loss's own values, such as a log-softmax, and their gradient
 
 
-def rehearse(remedy: Recomputation, call: Call, rows: RowTest | None, calls: int = 1) -> None:
+def rehearse(
+    remedy: Recomputation, call: Call, rows: IndependentRows | None, calls: int = 1
+) -> None:
     """Raises unless `calls` such calls and their backward pass fit, and can be made this way."""
     with_gradient = {p for p in call.module.parameters() if p.grad is not None}
     with call_sandbox(call.module):
@@ -32,7 +37,7 @@ def rehearse(remedy: Recomputation, call: Call, rows: RowTest | None, calls: int
         copied = call.copy()
         with _Headroom():
             outputs = [run_with(remedy, copied, rows, mock=True) for _ in range(calls)]
-            if (loss := probe_loss(outputs)) is None:
+            if (loss := probe_loss([*map(_read_by_the_loop, outputs)])) is None:
                 return
             before = written_state(call.module)
             own = {*stand_ins.values(), *(t for t in tensors_in(copied.inputs) if t.requires_grad)}
@@ -40,6 +45,25 @@ def rehearse(remedy: Recomputation, call: Call, rows: RowTest | None, calls: int
             torch.autograd.backward(loss, inputs=None if own >= set(leaves(loss)) else list(own))
         if has_written(call.module, before):
             raise RuntimeError("the recomputation writes to the model's weights again")
+
+
+def leaves_room_for_a_loss(output: Any) -> bool:
+    """Whether a loss of this output can have the memory that nearly every loss needs."""
+    try:
+        for tensor in tensors_in(_read_by_the_loop(output)):
+            if tensor.requires_grad and tensor.layout == torch.strided:
+                is_cast = torch.is_autocast_enabled(tensor.device.type)  # losses run in float32
+                size = _LOSS_COPIES * tensor.numel() * (4 if is_cast else tensor.element_size())
+                torch.empty(size, dtype=torch.int8, device=tensor.device)
+    except Exception as error:
+        return not is_out_of_memory(error)
+    return True
+
+
+def _read_by_the_loop(output: Any) -> Any:
+    """A model that returns its loss by name has computed it already."""
+    loss = output.get("loss") if isinstance(output, Mapping) else None
+    return output if loss is None else loss
 
 
 def _drop_gradient(stand_in: Tensor) -> None:

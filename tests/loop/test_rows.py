@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autopilot.diagnostics.rows import Call, measure_rows
+from autopilot.loop.oom.rows import Call, RowTests, measure_rows
 
 X = torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(48).reshape(8, 6) % 4
@@ -40,28 +40,36 @@ def call_of(finish):
 def test_independent_rows_join_to_the_whole_output(finish):
     call = call_of(finish)
     found = measure_rows(call)
-    assert found.kind == "independent"
     parts = [call.take(span) for span in (range(3), range(3, 6), range(6, 7), range(7, 8))]
     torch.testing.assert_close(found.join([part.run() for part in parts], parts), call.run())
 
 
 @pytest.mark.parametrize(
-    ("finish", "kind"),
+    "finish",
     [
-        (lambda net, h, y: F.dropout(h), "independent"),
-        (lambda net, h, y: h.softmax(0), "mixed"),
-        (lambda net, h, y: h + h.mean(0) - h.mean(0).detach(), "mixed"),
-        (lambda net, h, y: h + 0 * net.count.add_(1), "stateful"),
-        (lambda net, h, y: setattr(net, "penalty", h.abs().mean()) or h, "stateful"),
-        (lambda net, h, y: h[:, 0] @ h[:, 1].T, "unknown"),
-        (lambda net, h, y: (h[:, 0] @ h[:, 1].T).logsumexp(1).mean(), "unknown"),
-        (lambda net, h, y: h * 0, "unknown"),
-        (lambda net, h, y: (h, h.sum().item()), "unknown"),
+        lambda net, h, y: h.softmax(0),
+        lambda net, h, y: h + h.mean(0) - h.mean(0).detach(),
+        lambda net, h, y: h + 0 * net.count.add_(1),
+        lambda net, h, y: setattr(net, "penalty", h.abs().mean()) or h,
+        lambda net, h, y: h[:, 0] @ h[:, 1].T,
+        lambda net, h, y: (h[:, 0] @ h[:, 1].T).logsumexp(1).mean(),
+        lambda net, h, y: h * 0,
+        lambda net, h, y: (h, h.sum().item()),
     ],
 )
-def test_each_kind_is_told_without_a_trace(finish, kind):
+def test_rows_that_are_not_shown_to_be_independent_leave_no_trace(finish):
     call = call_of(finish)
     generator = torch.get_rng_state()
-    assert measure_rows(call).kind == kind
+    assert measure_rows(call) is None
     assert call.module.count == 0 and call.module.layer.weight.grad is None
     assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_dropout_leaves_rows_independent():
+    assert measure_rows(call_of(lambda net, h, y: F.dropout(h))).draws
+
+
+def test_a_frozen_batch_norm_that_thaws_is_no_longer_split():
+    model, tests = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(6).eval()), RowTests()
+    assert tests.of(Call(model, (X,), {}))
+    assert tests.of(Call(model.train(), (X,), {})) is None

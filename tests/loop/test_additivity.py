@@ -129,3 +129,9 @@ def test_it_leaves_no_trace():
     assert torch.equal(generators[0], torch.get_rng_state()) and generators[1] == random.getstate()
     for parameter, (tensor, values) in zip(model.parameters(), gradients, strict=True):
         assert parameter.grad is tensor and torch.equal(tensor, values)
+
+
+def test_another_models_gradients_are_left_alone():
+    critic = nn.Linear(3, 1)
+    assert measure(lambda model, x, y: critic(model(x)).mean()) == "mean"
+    assert critic.weight.grad is None

@@ -1,7 +1,7 @@
 """Measures whether a model treats each row of a batch on its own, and joins the parts' outputs."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
@@ -9,11 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from autopilot._torch import private, rng
-from autopilot._torch.batch_rows import count_rows, obstacle_to_splitting, padding_signs, take_rows
+from autopilot._torch.batch_rows import (
+    count_rows,
+    obstacle_to_splitting,
+    padding_signs,
+    take_rows,
+    wider_padding,
+)
 from autopilot._torch.tensors import map_tensors, tensors_in
-from autopilot.diagnostics.sandbox import call_sandbox, copy_batch, stand_in_parameters
+from autopilot.diagnostics.gradients import summarize_gradients
+from autopilot.diagnostics.sandbox import NeedsOtherRanks, call_sandbox, copy_batch
 
-GRADIENT_ENTRIES = 1024  # compared for each parameter, so that no whole gradient is kept
+_GRADIENT_ENTRIES = 1024  # compared for each parameter, so that no whole gradient is kept
 _ROUNDINGS = 8  # times the precision of the coarsest type in use
 _LEAST_TOLERANCE = 2e-4
 _SAMPLE_ROWS = 3  # in a larger sample, one row's effect on another could pass for rounding
@@ -132,18 +139,11 @@ class Join(NamedTuple):
         return int((tensors_in(part.inputs)[place][..., first:] != ignored).sum())
 
 
-class RowTest(NamedTuple):
-    """Whether a call gives the same in parts as it does whole."""
+class IndependentRows(NamedTuple):
+    """Shows that a call gives the same in parts as it does whole."""
 
-    kind: Literal[
-        "independent",
-        "mixed",  # a row's output, or its gradient, depends on the other rows
-        "stateful",  # the call writes to the model, or leaves activations in a hook or an attribute
-        "unknown",  # the output is constant or cannot be joined, or the call fails on a part
-    ]
-    mixing: float = 0.0  # the relative difference between a row's output apart and among others
-    joins: tuple[Join, ...] = ()  # where independent, one for each tensor of the output
-    draws: bool = False  # random numbers, which in parts would go to other rows
+    joins: tuple[Join, ...]  # one for each tensor of the output
+    draws: bool  # random numbers, which in parts would go to other rows
 
     @property
     def has_means(self) -> bool:
@@ -157,24 +157,73 @@ class RowTest(NamedTuple):
         return map_tensors(lambda _: next(joined), outputs[0])
 
 
-def measure_rows(call: Call, with_gradients: bool = True) -> RowTest:
+class RowTests:
+    """Measures each form of call to one module once, and again where its padding has grown."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[IndependentRows | None, list[int]]] = {}
+
+    def of(self, call: Call) -> IndependentRows | None:
+        if call.rows < 2 or obstacle_to_splitting(call.inputs):
+            return None
+        form = _form_of(call)
+        found, padding = self._known.get(form, (None, []))
+        is_new = form not in self._known
+        if is_new or (found and found.has_means):
+            try:
+                wider = wider_padding(call.inputs, padding)
+            except (RuntimeError, MemoryError):  # not even this fits
+                return None
+            if is_new or wider:
+                found = _measure_what_fits(call)
+                self._known[form] = found, wider or padding
+        return found
+
+    def forget(self) -> None:
+        self._known.clear()
+
+
+def _form_of(call: Call) -> Hashable:
+    """The modes, the switches, and which tensors would be split: one may be as long by chance."""
+    rows, inputs = call.rows, call.inputs
+    modes = bytes(module.training for module in call.module.modules())
+    switches = [value for value in inputs.values() if isinstance(value, bool)]
+    split = [tensor.shape[:1] == (rows,) for tensor in tensors_in(inputs)]
+    return torch.is_grad_enabled(), modes, *inputs, *switches, *split
+
+
+def _measure_what_fits(call: Call) -> IndependentRows | None:
+    """Where a few rows do not fit with their gradients, the outputs alone are compared."""
+    for with_gradients in (True, False) if torch.is_grad_enabled() else (False,):
+        try:
+            return measure_rows(call, with_gradients)
+        except NeedsOtherRanks:
+            raise
+        except Exception:
+            continue
+    return None
+
+
+def measure_rows(call: Call, with_gradients: bool = True) -> IndependentRows | None:
     """Runs a few rows of `call` together and apart, in the module's present mode, with no trace.
 
-    Random draws are held still. An error on the rows together, such as a lack of memory, is raised.
+    None if they differ or cannot be joined, or if the call changes the model or leaves activations
+    in it. Random draws are held still. An error on the rows together is raised.
     """
-    modules = list(call.module.modules())
-    if any(isinstance(module, private.BatchNorm) and module.training for module in modules):
-        return RowTest("stateful")
-    if call.rows < 2 or obstacle_to_splitting(call.inputs):
-        return RowTest("unknown")
+    if normalizes_over_rows(call.module):
+        return None
+    step = max(1, call.rows // _SAMPLE_ROWS)  # a batch may be sorted by length or by class
     with call_sandbox(call.module), torch.set_grad_enabled(with_gradients):
-        stand_in_parameters(call.module)
-        step = max(1, call.rows // _SAMPLE_ROWS)  # a batch may be sorted by length or by class
         trials = [_try_sample(call, range(0, call.rows, step)[:_SAMPLE_ROWS])]
         if any(not tensor.ndim for tensor in trials[0].whole.tensors):
             with torch.no_grad():  # only unlike rows show what a loss is a mean over
                 trials += [_try_sample(call, pair) for pair in _unlike_pairs(call)]
     return _conclude(trials)
+
+
+def normalizes_over_rows(model: nn.Module) -> bool:
+    """Whether a BatchNorm is in training mode. Its effect on large parts may pass for rounding."""
+    return any(isinstance(one, private.BatchNorm) and one.training for one in model.modules())
 
 
 def probe_loss(output: Any) -> Tensor | None:
@@ -195,12 +244,20 @@ def has_written(module: nn.Module, before: list[Tensor]) -> bool:
     return len(now) != len(before) or not all(map(torch.equal, now, before))
 
 
-def sample_entries(gradient: Tensor) -> Tensor:
-    """Evenly spaced entries of a gradient on the host, filled up with zeros."""
-    flat = gradient.detach().to_dense().reshape(-1)
-    flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-    taken = flat[:: (len(flat) // GRADIENT_ENTRIES + 1) | 1].cpu().double()
-    return torch.nn.functional.pad(taken, (0, GRADIENT_ENTRIES - len(taken)))
+def sampled_gradient(loss: Tensor | None, parameters: Iterable[Tensor]) -> Tensor:
+    """Evenly spaced entries of each trained parameter's gradient, as one vector on the host."""
+
+    def sample(gradient: Tensor) -> Tensor:
+        flat = gradient.detach().to_dense().reshape(-1)
+        flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+        return flat[:: (len(flat) // _GRADIENT_ENTRIES + 1) | 1].to("cpu", copy=True)
+
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    table = torch.zeros(len(trained), _GRADIENT_ENTRIES, dtype=torch.float64, device="cpu")
+    if loss is not None:
+        for place, entries in summarize_gradients(loss, trained, sample).items():
+            table[place, : len(entries)] = entries
+    return table.flatten()
 
 
 class _Pass(NamedTuple):
@@ -255,42 +312,32 @@ def _unlike_pairs(call: Call) -> list[range]:
 
 def _run(call: Call) -> _Pass:
     module, watch, copied = call.module, _Survivors(), call.copy()
-    trained = [p for p in module.parameters() if p.requires_grad]
     before = written_state(module)
     with rng.preserved(p.device for p in module.parameters()), watch:
         output = copied.run()
     loss = probe_loss([tensor for tensor in tensors_in(output) if tensor.ndim])
-    entries = [torch.zeros(0).double()]
-    if loss is not None and trained:
-        entries += map(sample_entries, torch.autograd.grad(loss, trained, materialize_grads=True))
+    gradient = sampled_gradient(loss, module.parameters())
     tensors = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(output)]
     rest = map_tensors(lambda _: None, output)
     del output, loss, copied
     stateful = has_written(module, before) or watch.has_activations(call.rows)
-    return _Pass(tensors, rest, torch.cat(entries), watch.tolerance, stateful, watch.has_drawn)
+    return _Pass(tensors, rest, gradient, watch.tolerance, stateful, watch.has_drawn)
 
 
-def _conclude(trials: list[_Trial]) -> RowTest:
+def _conclude(trials: list[_Trial]) -> IndependentRows | None:
     whole, _, apart = trials[0]
     count, tolerance = len(whole.tensors), whole.tolerance
-    if not count or any([len(one.tensors) for one in t.apart] != [count] * 2 for t in trials):
-        return RowTest("unknown")
+    if whole.stateful or any([len(one.tensors) for one in t.apart] != [count] * 2 for t in trials):
+        return None
     fits = [_best_join(trials, place) for place in range(count)]
-    mixing = max((error for join, error in fits if join.kind == "rows"), default=0.0)
-    if whole.stateful:
-        return RowTest("stateful", mixing)
-    gradient_error = _difference(apart[0].gradient + apart[1].gradient, whole.gradient)
-    if tolerance < mixing < torch.inf:
-        return RowTest("mixed", mixing)
     # The losses of unlike rows are close, so wrong weights make only a small difference.
     strict = max(tolerance / _ROUNDINGS**2, _LEAST_TOLERANCE)
     joined = all(error <= (tolerance if join.kind == "rows" else strict) for join, error in fits)
     varies = any(t.any() if not t.ndim else (t != t.flatten()[:1]).any() for t in whole.tensors)
-    if not (joined and varies and all(_alike(one.rest, whole.rest) for one in apart)):
-        return RowTest("unknown", mixing)
-    if gradient_error > tolerance:
-        return RowTest("mixed", mixing)
-    return RowTest("independent", mixing, tuple(join for join, _ in fits), whole.draws)
+    adds_up = _difference(apart[0].gradient + apart[1].gradient, whole.gradient) <= tolerance
+    if joined and varies and adds_up and all(_alike(one.rest, whole.rest) for one in apart):
+        return IndependentRows(tuple(join for join, _ in fits), whole.draws)
+    return None
 
 
 def _best_join(trials: list[_Trial], place: int) -> tuple[Join, float]:
