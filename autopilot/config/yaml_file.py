@@ -1,6 +1,6 @@
-"""Reads a YAML file in any common encoding, and maps its keys to line numbers for errors."""
+"""Reads a YAML file, and maps its keys to line numbers for errors."""
 
-import codecs
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,10 +76,7 @@ class YamlFile:
             raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
         if len(raw) > _MAX_BYTES:
             raise ConfigError(f"{self.path} is over {_MAX_BYTES // 1024} KB: not a policy file")
-        try:
-            text = raw.decode(_encoding(raw))
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")  # an accent in a comment, from Windows
+        text = raw.decode(json.detect_encoding(raw), "replace")
         # Web pages and word processors paste no-break spaces, and DOS ends files with Ctrl-Z.
         return text.replace("\u00a0", " ").rstrip("\x1a")
 
@@ -135,13 +132,3 @@ def parse_value(text: str) -> Any:
     except Exception as error:  # a bad tag, escape or directive raises all kinds
         problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
         raise ConfigError(f"{text[:80]!r} is not valid YAML: {problem}") from None
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in raw[:2]:
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    return "utf-8-sig"

@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 
 from autopilot.records import MEASURED
 from autopilot.scan import names
-from autopilot.scan.source import Cells, HistoryError, Source, is_ambiguous, quote_all
+from autopilot.scan.source import MAX_COLUMNS, Cells, HistoryError, Source, is_ambiguous, quote_all
 
-MAX_COLUMNS = 50_000
 _CHUNK_CELLS = 20_000
 _PHASE_COLUMNS = frozenset({"phase", "split", "mode", "stage", "set", "subset", "type", "event"})
 _RUN_COLUMNS = frozenset(
@@ -176,7 +175,10 @@ def _recognise(store: RowStore) -> TrainerFormat:
         )
     }
     if format not in _TABLES:
-        return TrainerFormat(format, metrics)
+        # Ultralytics prints the parts of its loss as `box_loss` and so on, and YOLOv5 as `box`.
+        is_yolo = "gpu_mem" in lower and lower & {"box", "box_loss"}
+        parts = [c for c in columns if c.endswith("_loss") or c in ("box", "obj", "cls")]
+        return TrainerFormat(format, metrics, {"loss": parts} if is_yolo else {})
     if any(names.words(column) == {"train", "box", "loss"} for column in columns):
         sums = {
             role: sorted(column for column in columns if names.words(column) > {side, "loss"})

@@ -14,7 +14,15 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from autopilot.scan import names
-from autopilot.scan.source import Cells, Entry, HistoryError, Source, parse_number, read_lines
+from autopilot.scan.source import (
+    PROGRESS_BAR,
+    Cells,
+    Entry,
+    HistoryError,
+    Source,
+    parse_number,
+    read_lines,
+)
 
 _SAMPLE_LINES = 100_000  # a file is recognised by these; some trainers print thousands first
 _SAMPLE_ROWS = 200
@@ -65,17 +73,19 @@ class _ConsoleLine:
 def is_console_log(path: Path) -> bool:
     """Whether more of the first lines are printed metrics than rows of a table or of JSON."""
     printed = structured = 0
-    header = ""
+    header, table = "", _BarTable()
     for text in _first_lines(path):
         if not text.strip():
             continue
-        if _JSON.match(text):
+        if (row := table.row(text)) or PROGRESS_BAR.search(text):  # it could pass for a header
+            printed += _holds_metrics(row or _parse_line(text))
+        elif _JSON.match(text):
             structured += any(map(names.is_known, re.findall(r'"([^"]*)"\s*:', text)))
         elif header and _is_row_under(header, text):
             structured += 1
         elif _holds_metrics(_parse_line(text)):
             printed += 1
-        elif any(map(names.is_known, re.findall(r"\w+", text))):
+        elif any(map(names.is_known, re.findall(r"\w+", text[:_MAX_LINE]))):
             header = text
         if max(printed, structured) >= _SAMPLE_ROWS:
             break
@@ -97,6 +107,27 @@ def _first_lines(path: Path) -> Iterator[str]:
     with contextlib.suppress(HistoryError):
         for text in islice(read_lines(path), _SAMPLE_LINES):
             yield text[:_SAMPLE_CHARACTERS]
+
+
+class _BarTable:
+    """A table whose rows lead a progress bar, under a header that begins with the epoch.
+
+    Ultralytics prints one. A row is redrawn with the mean of the epoch so far.
+    """
+
+    def __init__(self) -> None:
+        self._header: list[str] = []
+
+    def row(self, text: str) -> _ConsoleLine | None:
+        """The values of the next line, if it is such a row."""
+        text = text[:_MAX_LINE]
+        bar = PROGRESS_BAR.search(text)
+        cells = text[: bar.start() if bar else None].rstrip(": ").split()
+        if not bar and len(cells) > 1 and all(map(str.isidentifier, cells)):
+            self._header = cells if names.rank(cells[0], "epoch") else self._header
+        elif bar and len(cells) == len(self._header) > 0 and _TOKEN.fullmatch(cells[0]):
+            return _parse_line(", ".join(map("{}={}".format, self._header, cells)))
+        return None
 
 
 def _is_row_under(header: str, text: str) -> bool:
@@ -136,7 +167,7 @@ def _entries(path: Path) -> Iterator[Entry]:
     for number, whole in enumerate(read_lines(path), 1):
         text = _BACKSPACES.split(whole.rstrip("\x08\n"))[-1]  # a bar that redraws itself
         yield from log.read(number, text)
-    yield from log.end_keras_epoch()
+    yield from log.end_epoch()
 
 
 class _Log:
@@ -150,10 +181,16 @@ class _Log:
         self._has_steps = False  # a training loss has come with a step
         self._has_inner = False  # fairseq's `train_inner` lines, beside which `train` is a summary
         self._shown: dict[str, float | str] = {}  # the values in the latest progress bar
-        self._keras: tuple[str, Entry] | None = None  # the epoch's latest line, and its total
+        self._table = _BarTable()
+        self._running_mean: tuple[object, Entry] | None = None  # the latest, and whose it is
         self._in_keras_epoch = False
 
     def read(self, number: int, text: str) -> Iterator[Entry]:
+        if row := self._table.row(text):
+            if self._running_mean and self._running_mean[0] != row.epoch:
+                yield from self.end_epoch()
+            self._running_mean = (row.epoch, (number, {**row.values, "epoch": row.epoch}))
+            return
         line = _parse_line(text)
         in_bar = bool(_TQDM.search(text))
         if in_bar and line.counters:
@@ -161,7 +198,7 @@ class _Log:
             self._bars[self._latest_bar] = count
         is_heading = line.epoch is not None and line.step is None and not _holds_loss(line)
         if is_heading and (line.epoch != self._heading or _KERAS_HEADING.match(text)):
-            yield from self.end_keras_epoch()
+            yield from self.end_epoch()
             self._heading, self._in_keras_epoch = line.epoch, True
         if not _holds_metrics(line) or "train_runtime" in line.values:  # the Trainer's summary
             return
@@ -175,20 +212,20 @@ class _Log:
         if not (is_summary and any(_is_loss(name, "loss") for name in line.values)):
             yield number, self._row(line)
 
-    def end_keras_epoch(self) -> Iterator[Entry]:
-        if self._keras:
-            yield self._keras[1]
-        self._keras, self._in_keras_epoch = None, False
+    def end_epoch(self) -> Iterator[Entry]:
+        """Yields the last of an epoch's running means, which is the only one that is a row."""
+        if self._running_mean:
+            yield self._running_mean[1]
+        self._running_mean, self._in_keras_epoch = None, False
 
     def _keras_line(self, number: int, line: _ConsoleLine) -> Iterator[Entry]:
-        """Keras redraws the mean of the epoch so far, so only an epoch's last line is a row."""
         total = line.counters[0][1]
-        if self._keras and self._keras[0] not in (total, "Unknown"):
-            yield from self.end_keras_epoch()  # the bar of an `evaluate` call
+        if self._running_mean and self._running_mean[0] not in (total, "Unknown"):
+            yield from self.end_epoch()  # the bar of an `evaluate` call
         if self._in_keras_epoch:
-            self._keras = (total, (number, {**line.values, "epoch": self._heading}))
+            self._running_mean = (total, (number, {**line.values, "epoch": self._heading}))
             if any(_is_loss(name, "val_loss") for name in line.values):
-                yield from self.end_keras_epoch()
+                yield from self.end_epoch()
 
     def _drop_stale(self, line: _ConsoleLine) -> None:
         """A progress bar shows the latest validation again each time that it is drawn."""
@@ -243,6 +280,8 @@ def _parse_line(text: str) -> _ConsoleLine:
         phase = phase if named_phase is None else named_phase
         if token["clock"]:
             continue
+        if before == "][" and line.epoch is not None and not token["total"]:  # Epoch: [3][50]
+            name = "batch"
         step_rank = names.rank(name.removeprefix("valid_"), "step")  # fairseq's valid_num_updates
         is_epoch = names.rank(name, "epoch")
         if step_rank or is_epoch or (token["total"] and not name):

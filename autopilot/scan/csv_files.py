@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from autopilot.scan import names
 from autopilot.scan.source import (
+    MAX_COLUMNS,
     MIXED,
+    PROGRESS_BAR,
     Cells,
     Entry,
     HistoryError,
@@ -49,6 +51,8 @@ class _Layout(NamedTuple):
 def read_table(path: Path, notes: list[str]) -> Source:
     """Reads CSV or other delimited text, finding the separator, header and decimal mark."""
     sample = list(islice(read_lines(path), _SAMPLE_LINES))
+    if any(max(len(line.split()), *map(line.count, ",;|")) > MAX_COLUMNS for line in sample):
+        raise HistoryError(f"it is over the limit of {MAX_COLUMNS:,} columns")
     layouts = [layout for separator in ",;\t|" if (layout := _find_header(sample, separator))]
     # Spaces come last, since they also occur inside names.
     if not any(layout.fit[2] > 1 for layout in layouts) and (spaced := _find_header(sample, " ")):
@@ -76,6 +80,8 @@ def _split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, lis
             finished = line.endswith("\n")
             if line.startswith("#") and not _SPREADSHEET_ERROR.match(line):
                 line = line[1:] if _is_header(line[1:].split(separator)) else ""
+            elif PROGRESS_BAR.search(line):  # a table that was printed among progress bars
+                line = ""
             yield line.strip() if separator == " " else line
 
     reader = csv.reader(prepared(), delimiter=separator, skipinitialspace=True)

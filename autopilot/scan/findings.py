@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from autopilot.config.loading import load_config
+from autopilot.config.loading import own_policies
 from autopilot.config.model import Config
 from autopilot.config.policy import Policy
 from autopilot.engine.commands import records_in
@@ -17,6 +17,10 @@ _MOST_LISTED = 1000
 # These take a falling loss, and gradients of a steady size, as the mark of a healthy run.
 _CURVE_DETECTORS = frozenset(
     {"loss_spike", "divergence", "gradient_explosion", "stall", "oscillation", "slow_convergence"}
+)
+# There is no update to skip. Had the weights been at fault, the training loss would say so too.
+_VALIDATION_NAN = Policy.model_validate(
+    {"when": "nan", "if": {"what": "validation loss"}, "do": "alert"}
 )
 
 
@@ -33,7 +37,10 @@ class Scan:
 
 def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
     """Feeds the rows to the engine as a dry run, since no decision can change a recorded curve."""
-    engine = Engine(config.model_copy(update={"dry_run": True}), {})
+    policies = config.policies
+    if not any("nan" in policy.when for policy in own_policies(config)) and config.guards("nan"):
+        policies = (_VALIDATION_NAN, *policies)
+    engine = Engine(config.model_copy(update={"dry_run": True, "policies": policies}), {})
     monitor = config.settings_for("overfitting").monitor
     result = Scan()
     last_found: dict[str, int] = {}
@@ -61,18 +68,13 @@ def for_moving_objective(config: Config) -> Config:
     off = set(_CURVE_DETECTORS)
     if config.settings_for("overfitting").monitor == "val_loss":
         off.add("overfitting")
-    defaults = load_config({"clip_norm": config.clip_norm})
-    off = {name for name in off if _policies_for(name, config) == _policies_for(name, defaults)}
+    off -= {str(trigger) for policy in own_policies(config) for trigger in policy.when}
     policies = [
         policy.model_copy(update={"when": when})
         for policy in config.policies
         if (when := tuple(trigger for trigger in policy.when if str(trigger) not in off))
     ]
     return config.model_copy(update={"policies": tuple(policies)})
-
-
-def _policies_for(detector: str, config: Config) -> list[Policy]:
-    return [p.model_copy(update={"when": ()}) for p in config.policies if detector in p.when]
 
 
 def _append_or_count(result: Scan, items: list[Any], item: Any) -> None:

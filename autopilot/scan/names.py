@@ -28,6 +28,7 @@ _DERIVED = frozenset(
     {"best", "min", "max", "std", "var", "delta", "diff", "weight", "coef", "time", "hparam"}
     | {"scale", "scaler", "scaling", "decay", "ratio", "factor", "momentum", "clip", "config"}
 )
+_KINDS_OF_LOSS = ({"xent"}, {"nll"}, {"crossentropy"}, {"cross", "entropy"})
 _GENERATOR = frozenset({"g", "gen", "generator"})
 _DISCRIMINATOR = frozenset({"d", "dis", "disc", "discriminator", "critic"})
 _REWARD = frozenset({"reward", "rewards", "rew", "return", "returns"})
@@ -97,8 +98,9 @@ def _rank_step(name_words: frozenset[str]) -> Rank | None:
 
 
 def _rank_loss(name_words: frozenset[str], held_out: bool) -> Rank | None:
+    is_named_by_its_kind = any(name_words - HELD_OUT == kind for kind in _KINDS_OF_LOSS)
     if (
-        not name_words & {"loss", "losses"}
+        not (name_words & {"loss", "losses"} or is_named_by_its_kind)
         or name_words & _DERIVED
         or bool(name_words & HELD_OUT) != held_out
     ):
@@ -107,7 +109,7 @@ def _rank_loss(name_words: frozenset[str], held_out: bool) -> Rank | None:
     other = name_words - {"loss", "losses", "total", "lm"} - HELD_OUT - _STEP - _BATCH - _EPOCH
     # Prefer the per-step training loss, and the per-epoch validation loss.
     grain = per_step if held_out else per_epoch
-    return (bool(other), held_out and not name_words & VALIDATION, grain)
+    return (bool(other) + is_named_by_its_kind, held_out and not name_words & VALIDATION, grain)
 
 
 def _rank_other(name_words: frozenset[str], role: str) -> Rank | None:

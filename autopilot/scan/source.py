@@ -3,6 +3,7 @@
 import gzip
 import heapq
 import io
+import json
 import math
 import re
 import unicodedata
@@ -11,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-import charset_normalizer
-
 from autopilot.errors import AutopilotError
 
 # A string is text that is no number; None is a JSON null. An empty cell has no entry.
@@ -20,12 +19,14 @@ Cells = dict[str, float | str | None]
 Entry = tuple[int, Cells]  # its place in the source, counted in `Source.unit`, and its cells
 
 MAX_LINE = 1 << 24  # characters
+MAX_COLUMNS = 50_000
+# As tqdm and Ultralytics draw it: `40%|##  |`, `40% ━━──`, or without a total `12it [00:03`.
+PROGRESS_BAR = re.compile(
+    r"(?<![\w.])(?:\d{1,3}%(?:\|[^|]*\|(?: *[\d.]+\w?/\d|$)| [━╸─])|\d+it \[\d)"
+)
 
 # Colours, cursor moves, window titles and links, from output that was meant for a terminal.
 _ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()].|[=>78])")
-_ENCODINGS = ["utf_8", "cp1252"]
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # each digit has a NUL in these
-_SAMPLE_BYTES = 1 << 16
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive (a workbook or a checkpoint, say)",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -154,17 +155,10 @@ def without_escape_codes(text: str) -> str:
 
 def _open_text(path: Path) -> TextIO:
     with open_bytes(path) as file:
-        head = file.read(_SAMPLE_BYTES)
-        while head[-1:] >= b"\x80" and file.peek(1):  # the sample must not end inside a character
-            head = head[:-4]
-    for magic, kind in _UNSUPPORTED.items():
-        if head.startswith(magic):
-            raise HistoryError(f"this is {kind}; export the metrics as CSV or JSON Lines")
-    candidates = _ENCODINGS + _WIDE_ENCODINGS if 0 in head else _ENCODINGS
-    found = charset_normalizer.from_bytes(head, cp_isolation=candidates).best()
-    if found is None and 0 in head:  # without a NUL it is text with a torn character
-        raise HistoryError("this is a binary file; export the metrics as CSV or JSON Lines")
-    return io.TextIOWrapper(open_bytes(path), found.encoding if found else "utf-8", "replace")
+        head = file.read(4)
+    if kind := _UNSUPPORTED.get(head):
+        raise HistoryError(f"this is {kind}; export the metrics as CSV or JSON Lines")
+    return io.TextIOWrapper(open_bytes(path), json.detect_encoding(head), "replace")
 
 
 def parse_number(text: str, mark: str | None = None) -> float | str | None:

@@ -37,8 +37,9 @@ class _RestartFinder:
     - Anything else is a resume or a row out of order, which `_sort_by_step` deals with.
     """
 
-    def __init__(self, loss_column: str, chronological: bool, unit: str) -> None:
+    def __init__(self, loss_column: str, chronological: bool, has_epochs: bool, unit: str) -> None:
         self._loss_column, self._chronological = loss_column, chronological
+        self._has_epochs = has_epochs
         self.restarts: list[int] = []  # the place of each later attempt's first row
         self.wraps = NoteCounter(
             "Steps start again while the loss carries on, so they were counted on", unit
@@ -64,7 +65,7 @@ class _RestartFinder:
                 attempt = _Attempt(step, loss)
             elif step + attempt.offset >= attempt.steps[-1]:
                 attempt.add(step, loss)
-            elif step == attempt.steps[0] and attempt.carries_on(loss):
+            elif step == attempt.steps[0] and attempt.carries_on(loss, self._has_epochs):
                 attempt.wrap(step, loss)
                 self.wraps.add(place)
             else:
@@ -95,11 +96,15 @@ class _Attempt:
             self.steps.append(step + self.offset)
         self._recent.append(loss)
 
-    def carries_on(self, loss: float) -> bool:
-        """Whether a loss is nearer the latest than the first, and no rise beyond the noise."""
+    def carries_on(self, loss: float, has_epochs: bool) -> bool:
+        """Whether a loss is nearer the latest than the first, and no change beyond the noise.
+
+        Without epochs the count may be one of batches, and a loss can drop between two epochs.
+        """
         latest = self._recent[-1]
         noise = statistics.median(abs(after - before) for before, after in pairwise(self._recent))
-        return abs(loss - latest) < abs(loss - self.first_loss) and loss - latest <= _NOISE * noise
+        change = abs(loss - latest) if has_epochs else loss - latest
+        return abs(loss - latest) < abs(loss - self.first_loss) and change <= _NOISE * noise
 
     def wrap(self, step: float, loss: float) -> None:
         self.offset = self.steps[-1] + (0 if step else self.steps[-1] - self.steps[-2])
@@ -195,7 +200,7 @@ class StepResolver:
 
     def _restart_finder(self) -> _RestartFinder:
         in_order = self._store.chronological and self._pattern.falls <= self._pattern.rises / 2
-        return _RestartFinder(self._loss_column, in_order, self._store.unit)
+        return _RestartFinder(self._loss_column, in_order, bool(self._epoch), self._store.unit)
 
     def _measure_pattern(self, backwards: bool) -> _StepPattern:
         pattern = _StepPattern()

@@ -66,6 +66,14 @@ Test: [1/2]\tLoss 3.0 (2.75)
 Epoch [1/1], Step [20/20], Loss: 2.5
 Epoch 1 | Train: loss 3.0 acc 0.1 | Val: loss 2.75 acc 0.2
 """,
+    "among bars without values": f"""{BAR.format(0, 0)}\r{BAR.format(100, 20)}
+Epoch 10: train loss 3.5
+{BAR.format(0, 0)}\r{BAR.format(50, 10)}\r{BAR.format(100, 20)}
+7it [00:01, 6.0it/s]
+Epoch 20: train loss 2.5, val loss 2.75
+""",
+    "a loss named by its kind": "Step 10/ 20; ppl: 33.1; xent: 3.5;\n"
+    "Step 20/ 20; ppl: 12.2; xent: 2.5;\nStep 20/ 20; valid xent: 2.75\n",
     "a bar's postfix": """\
 Epoch 0:  50%|#| 10/20 [00:01<00:01, 9it/s, v_num=0, train_loss=3.5]\r\
 Epoch 0: 100%|#| 20/20 [00:02<00:00, 9it/s, v_num=0, train_loss=2.5, val_loss=2.75]
@@ -123,3 +131,32 @@ def test_a_loss_of_another_name_can_be_chosen(read, series):
 
 def test_a_table_with_a_printed_title_is_still_a_table(read):
     assert read("Final loss: 2.0\nstep,loss,note\n1,3,loss 3\n2,2,loss 2\n").format == "CSV"
+
+
+@pytest.mark.parametrize(
+    ("names", "bar"),
+    [
+        ("gpu_mem box obj cls labels", "100%|##| 8/8 [00:02<00:00,  3.1it/s]"),
+        ("GPU_mem box_loss cls_loss dfl_loss Instances", "100% ━━━━━━ 8/8 3.1it/s 2.6s"),
+    ],
+)
+def test_a_table_that_leads_a_progress_bar_gives_the_sum_of_each_epochs_last_row(
+    series, names, bar
+):
+    def epoch(number, box):
+        rows = "\r".join(f"  {number}/9  2.1G  {value}  2  0.5  31: {bar}" for value in (9, box))
+        return f"\n  Epoch {names}\n{rows}\n  Class Images P R: {bar}\n  all 128 0.6 0.5\n"
+
+    assert series("anchors: n=9, 8,9, 12,20\n" + epoch(1, 3) + epoch(2, 1)) == {1: 5.5, 2: 3.5}
+
+
+def test_attempts_that_count_batches_within_epochs_are_kept_apart(runs):
+    attempts = [[4, 3.9, 3.8, 3.7], [4, 3.9, 3.7, 3.7], [2.1, 2.05, 2, 1.95]]
+    log = "".join(
+        f"Epoch: [{row // 2}][{row % 2 * 30}]\tLoss {loss}\n"
+        for losses in attempts
+        for row, loss in enumerate(losses)
+    )
+    found = runs(log)
+    assert [list(one.values()) for one in found.values()] == attempts
+    assert list(found["attempt 1"]) == [0, 30, 60, 90]

@@ -26,6 +26,7 @@ SAME = {
     "crlf and bom": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 unmarked": CLEAN.encode("utf-16-be"),
+    "among progress bars": CLEAN.replace("\n", "\n 50%|##  | 2/4 [00:01<00:01, 2.0it/s]\n"),
     "cp1252": ("Résumé\n" + CLEAN).encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
@@ -34,21 +35,6 @@ SAME = {
 @pytest.mark.parametrize("kind", SAME)
 def test_an_untidy_table_reads_like_the_clean_one(read, kind):
     assert list(read(SAME[kind]).rows()) == ROWS
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
-def test_a_character_at_the_end_of_the_sample_does_not_change_the_encoding(
-    read, encoding, monkeypatch
-):
-    rows = "".join(f"{step},2.5,1\n" for step in range(1, 21))
-    content = f"step,loss,durée\n{rows}# arrêt\n".encode(encoding)
-    monkeypatch.setattr(source, "_SAMPLE_BYTES", len(content) - (3 if encoding == "utf-8" else 4))
-    assert list(read(content).rows())[-1] == (20, {"loss": 2.5, "durée": 1})
-
-
-def test_utf_8_that_looks_like_noise_is_still_utf_8(read):
-    rows = "".join(f"{step},2.5,{'é' * 500}\n" for step in range(1, 200))
-    assert list(read(f"step,loss,note\n{rows}").rows())[-1] == (199, {"loss": 2.5})
 
 
 def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
@@ -73,7 +59,8 @@ def test_an_empty_cell_is_absent_and_a_logged_nan_is_kept(series):
         ("step loss val_loss\n1 2 3\n2 3\n", "line 3 has 2 cells"),
         ("step,loss\n1,2\ninf,1\n", "line 3: inf in column 'step' is not a step"),
         (b"PK\x03\x04....", "zip archive"),
-        (b"\x80\x02\x00\x00\x8a\x01", "binary file"),
+        (b"\x80\x02\x00\x00\x8a\x01", "no header with rows"),
+        pytest.param("step,loss" + ",c" * 60_000 + "\n", "over the limit of 50,000", id="wide"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "gzip file is damaged"),
     ],
 )

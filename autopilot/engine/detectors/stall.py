@@ -12,10 +12,19 @@ from autopilot.records import Finding, Observation
 _UNMISTAKABLE = 10  # times `clip_ratio`: too tight to be a choice, so it is reported sooner
 _BELOW_EPSILON = 1e6  # clipped this much, even Adam stops moving
 _MOMENTUM = 20  # how much longer than the rate it may make a step
+_ROUNDING = 1e-7  # the spread that summing gives to equal values
+_MOST_CLASSES = 1_000_000
+_LAST_DIGIT = 1e-4  # of a loss as logs print it
 
 
 def _fell(earlier: Window, later: Window) -> bool:
     return earlier.mean - later.mean > max(later.spread, 0.02 * abs(earlier.mean))
+
+
+def _classes_guessed(loss: float) -> int | None:
+    """The number of classes whose even guess has this cross-entropy, if there is one."""
+    classes = round(math.exp(loss)) if 0 < loss < math.log(_MOST_CLASSES) else 0
+    return classes if classes > 1 and abs(loss - math.log(classes)) < _LAST_DIGIT else None
 
 
 @register
@@ -27,7 +36,8 @@ class Stall(Detector):
     - `clip_bound`: Every gradient is clipped at least `clip_ratio`-fold, and the run has learned
       little and is learning slowly. The updates must be measured to shrink with the clip, which
       Adam's usually do not.
-    - `frozen`: The rate or the gradient is zero, or the loss has never changed.
+    - `frozen`: The rate or the gradient is zero, the loss has never changed, or it has collapsed
+      to exactly that of an even guess.
     - `never_learned`: After `patience` values and any warm-up, the loss is flat and has not fallen
       by 5%. A loss that keeps rising beyond its noise, as an RL agent's or a GAN's does, has a
       moving objective, and shows nothing about learning.
@@ -140,11 +150,15 @@ class Stall(Detector):
         falling = before.mean - now.mean > now.spread
         if before.lr == now.lr == 0 and not falling and self.moving_until < 0.9 * now.last_step:
             return "the learning rate is 0"
+        spread = max(before.spread, now.spread)
+        constant = before.loss == now.loss and spread <= _ROUNDING * abs(now.loss)
+        if constant and (classes := _classes_guessed(now.loss)):
+            return f"the loss stays at {now.loss:.4g}, that of an even guess among {classes:,}"
         if self.run.loss_stats.learned:
             return None
         if before.grad_norm == now.grad_norm == 0:
             return "the gradient is 0"
-        if before.spread == now.spread == 0 and before.loss == now.loss:
+        if constant:
             return f"the loss is {self._shown(now.loss)} at every step"
         return None
 
