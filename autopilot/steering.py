@@ -1,13 +1,9 @@
 """Carries an operator's commands to a live run, through files in its folder or an MLflow tag.
 
 The folder `steering` holds `live` for as long as the run is open. A command is written as
-`TIME-ID.request`. The run takes it by renaming it, and the sender withdraws it by deleting it, so
-exactly one of the two happens. The answer is `ID.answer`.
-
-`parsing` makes a command from what was typed, `mailbox` carries it to the run and the answer back,
-and `mlflow_tag` takes commands from a tag on the MLflow run.
-
-Anyone who can edit that run can set the tag, so only built-in actions are accepted.
+`TIME-ID@SECONDS.request`, where the seconds are how long it may wait. The run takes it by renaming
+it, and the sender withdraws it by deleting it, so exactly one of the two happens. Whatever is taken
+gets an `ID.answer`, from the next process of the run if need be.
 """
 
 import contextlib
@@ -37,6 +33,7 @@ _MAX_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 _SIGN_OF_LIFE_SECONDS = 3.0  # the run looks for commands at least once a second
 _ANSWER_SECONDS = 600.0  # once it has taken a command, which may restore a large snapshot
+_DIED_WITH_IT = "it died before it answered; `autopilot replay` shows whether it was applied"
 
 
 class SteeringError(AutopilotError):
@@ -60,8 +57,10 @@ class Mailbox:
     def __init__(self, run_dir: Path) -> None:
         self._folder = run_dir / FOLDER
         self._folder.mkdir(exist_ok=True)
-        for stale in self._folder.iterdir():  # a command to an earlier process is not for this one
-            stale.unlink(missing_ok=True)
+        for taken in self._folder.glob("*.taken"):
+            self.answer(taken.stem, Answer(False, _DIED_WITH_IT))
+        while request := self.take():  # a command to an earlier process is not for this one
+            self.answer(request[0], Answer(False, "it ended first, and nothing was changed"))
         (self._folder / _LIVE).touch()
 
     def has_requests(self) -> bool:
@@ -73,19 +72,25 @@ class Mailbox:
         return True
 
     def take(self) -> tuple[str, bytes] | None:
-        """Returns the id and content of the oldest request, which can no longer be withdrawn."""
+        """Returns the id and content of the oldest request, which can no longer be withdrawn.
+
+        Those whose time is up are refused, since their sender may be gone.
+        """
         for request in self._requests():
-            with contextlib.suppress(OSError):  # it has just been withdrawn
-                taken = request.rename(request.with_suffix(".taken"))
-                with taken.open("rb") as file:
-                    content = file.read(_MAX_BYTES)
-                taken.unlink()
-                return request.stem.partition("-")[2], content
+            command_id, _, seconds = request.stem.partition("-")[2].partition("@")
+            with contextlib.suppress(OSError, ValueError):  # it has just been withdrawn
+                patience = float(seconds or "inf")
+                taken = request.rename(self._folder / f"{command_id}.taken")
+                if _age(taken) <= patience:
+                    with taken.open("rb") as file:
+                        return command_id, file.read(_MAX_BYTES)
+                self.answer(command_id, Answer(False, "its time was up, and nothing was changed"))
         return None
 
     def answer(self, command_id: str, answer: Answer) -> None:
         with contextlib.suppress(OSError):  # the journal has it, and the sender gives up in time
             _write(self._folder / f"{command_id}.answer", json.dumps(asdict(answer)))
+            (self._folder / f"{command_id}.taken").unlink()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -99,13 +104,23 @@ class Mailbox:
             return []
 
 
+def _age(file: Path) -> float:
+    """The seconds since a file was written, by its disk's clock, since machines' clocks differ."""
+    written = file.stat().st_mtime
+    clock = file.with_suffix(".now")
+    clock.touch()
+    age = clock.stat().st_mtime - written
+    clock.unlink()
+    return age
+
+
 def send(run_dir: Path, command: SteeringCommand, timeout: float) -> Answer:
     """Sends a command and waits for its answer. One that is not taken in time is withdrawn."""
     folder = run_dir / FOLDER
     not_live = SteeringError(f"the run in {run_dir} is not live, so nothing was changed")
     if (marked := _marked_at(folder)) is None:
         raise not_live
-    request = folder / f"{time.time_ns():020}-{command.id}.request"
+    request = folder / f"{time.time_ns():020}-{command.id}@{timeout:g}.request"
     answer = folder / f"{command.id}.answer"
     _write(request, command.model_dump_json())
     began, silent_since = time.monotonic(), 0.0
@@ -225,6 +240,7 @@ class TagWatcher:
     """A thread that passes the tag's value to the run, deletes the tag, and writes the answer.
 
     `find_run` returns an MLflow client and the run's id, or None while the run does not exist.
+    Anyone who can edit that run can set the tag, so only built-in actions are accepted.
     """
 
     def __init__(

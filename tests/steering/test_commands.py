@@ -1,6 +1,7 @@
 """What each command does to a run. The sender is a thread, so that a test can pick the step."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -258,3 +259,32 @@ def test_an_operators_policies_outlast_an_upgrade_that_changes_the_defaults():
     engine = engine_for()
     engine.load_state_dict(state)
     assert engine.config.renew_after == 500
+
+
+def test_a_command_whose_sender_has_gone_does_nothing_after_its_deadline():
+    run = Run()
+    request = Path("run/steering/1-abc@2.request")
+    request.write_text(parse_actions(["stop"]).model_dump_json())
+    os.utime(request, (request.stat().st_mtime - 3,) * 2)
+    run.take_request()
+    assert not run.pilot.should_stop and run.close() == []
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_a_sender_gets_an_answer_when_the_run_resumes_between_two_of_its_looks(taken):
+    Path("run").mkdir()
+    before = steering.Mailbox(Path("run"))
+    with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steering, "is_live", lambda folder: True)
+        answer = pool.submit(steering.send, Path("run"), parse_actions(["stop"]), launch.DEADLINE)
+        launch.wait_until(before.has_requests)
+        if taken:
+            before.take()
+        after = steering.Mailbox(Path("run"))
+        assert not answer.result().applied and after.take() is None
+
+
+def test_a_subfolder_does_not_turn_steering_off():
+    Path("run/steering/.ipynb_checkpoints").mkdir(parents=True)
+    run = Run()
+    assert run.steer("scale_lr: 0.5").applied and run.close() == [(1, "operator", ["scale_lr"])]
