@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.cuda import _pin_memory_utils
 from torch.fx import _symbolic_trace
@@ -38,6 +39,12 @@ foreach_mul_ = torch._foreach_mul_
 flatten = torch._C._nn.flatten_dense_tensors
 # A counter that each in-place operation raises. A write through `.data` leaves it alone.
 version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it was made under `FakeTensorMode`, and so has a shape but no values."""
+    return isinstance(tensor, FakeTensor)
+
 
 # Page-locking a range of host memory for CUDA, as torch's own checkpoint stager does.
 pin_memory = _pin_memory_utils.pin_memory

@@ -47,7 +47,9 @@ def compare(
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is a dense tensor of real numbers, not empty, quantized or offloaded."""
+    """Whether it is a dense tensor of real numbers, not empty, lazy, quantized or offloaded."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
     ordinary = private.inner_tensors(tensor) is None and tensor.layout == torch.strided
     return ordinary and tensor.is_floating_point() and tensor.numel() > 0 and not tensor.is_meta
 

@@ -305,6 +305,8 @@ def _model_obstacle(model: nn.Module, optimizer: Optimizer) -> str | None:
         return "the optimizer holds none of this model's parameters"
     if all(p.is_meta for p in parameters):
         return "the model's parameters are on the meta device; materialize them before wrap"
+    if any(map(private.is_fake, parameters)):
+        return "the model's parameters are fake tensors, which have no values to guard"
     if any(map(private.is_fsdp1_parameter, parameters)) and _fsdp1_shards(model):
         return (
             "FullyShardedDataParallel (FSDP version 1) keeps flat shards, which autopilot cannot "

@@ -1,6 +1,9 @@
 """Finds the model and the scheduler that belong to an optimizer, among the process's objects."""
 
 import gc
+import inspect
+import sys
+import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -29,14 +32,33 @@ def find_model_and_scheduler(optimizer: Optimizer) -> tuple[nn.Module, Any]:
     if not wanted:
         raise AutopilotError(_NO_MODEL)
     gc.collect()  # what the script has dropped must not be found
-    everything = gc.get_objects()
+    modules, schedulers = _modules_and_schedulers(gc.get_objects())
+    if gc.get_freeze_count() and wanted.difference(*(_held_by(one, wanted) for one in modules)):
+        modules, schedulers = _modules_and_schedulers(_reachable_objects())
+    return _model_among(modules, wanted), _scheduler_among(schedulers, optimizer)
+
+
+def _modules_and_schedulers(everything: list[Any]) -> tuple[list[nn.Module], list[Any]]:
     # By type, since `isinstance` would wake lazy modules and proxies.
     kinds = set(map(type, everything))
     module_kinds = {kind for kind in kinds if issubclass(kind, nn.Module)} - {_Models}
     scheduler_kinds = set(filter(_is_scheduler_class, kinds))
     modules = [item for item in everything if type(item) in module_kinds]
-    schedulers = [item for item in everything if type(item) in scheduler_kinds]
-    return _model_among(modules, wanted), _scheduler_among(schedulers, optimizer)
+    return modules, [item for item in everything if type(item) in scheduler_kinds]
+
+
+def _reachable_objects() -> list[Any]:
+    """What the calling frames lead to. The collector lists nothing that `gc.freeze` has frozen."""
+    found: dict[int, Any] = {}
+    new: list[Any] = [sys.modules]
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is not globals():
+            new += [frame.f_globals, *frame.f_locals.values()]
+    while new:
+        unseen = {id(item): item for item in filter(gc.is_tracked, new) if id(item) not in found}
+        found |= unseen
+        new = gc.get_referents(*unseen.values())
+    return list(found.values())
 
 
 def _model_among(modules: list[nn.Module], wanted: set[int]) -> nn.Module:

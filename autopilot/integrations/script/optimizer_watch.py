@@ -213,8 +213,8 @@ class OptimizerWatch:
 
     def _open(self, entry: _Entry, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
         caller = sys._getframe(1)
-        if _is_probing(caller):
-            return False
+        if _is_probing(caller) or any(map(private.is_fake, parameters_of(optimizer))):
+            return False  # it is no training, but a search for a rate or an estimate of memory
         if guards_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
             notices().has_run |= bool(guards_of(optimizer))
             self._settle(entry, None)

@@ -1,5 +1,6 @@
 """Finding an optimizer's model, reading a script's metrics, and the launcher's defaults."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.fsdp import fully_shard
 
+import autopilot
 from autopilot.config.loading import load_config
 from autopilot.integrations.script.discovery import find_model_and_scheduler
 from autopilot.integrations.script.metrics import ScriptMetrics
+from autopilot.integrations.script.optimizer_watch import OptimizerWatch
+from autopilot.integrations.script.process import LaunchSettings, Notices
 from autopilot.integrations.script.runs import FirstUpdate, launch_config
+from tests import toy
 
 
 def test_separate_models_of_one_optimizer_are_gathered_and_a_dropped_scheduler_is_not_found():
@@ -83,3 +89,47 @@ def test_the_first_loss_is_whole_or_unknown_where_fsdp2_accumulates(reduces, los
         first.stop()
     finally:
         dist.destroy_process_group()
+
+
+def test_a_model_is_found_after_the_collector_was_frozen_and_stays_frozen():
+    model = nn.Sequential(nn.Linear(2, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    gc.freeze()
+    try:
+        later = [model]
+        assert find_model_and_scheduler(optimizer) == (model, scheduler)
+        listed = set(map(id, gc.get_objects()))
+        assert id(later) in listed and id(model) not in listed
+    finally:
+        gc.unfreeze()
+
+
+def test_an_estimate_of_memory_on_fake_tensors_gets_no_run(capsys, monkeypatch):
+    notices = Notices(LaunchSettings(None, None, "marker", 0))
+    monkeypatch.setattr("autopilot.integrations.script.optimizer_watch.notices", lambda: notices)
+    monkeypatch.setattr("autopilot.integrations.script.optimizer_watch.DataErrors", lambda _: None)
+    with FakeTensorMode():
+        model = nn.Linear(2, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        assert not OptimizerWatch().before_update(optimizer)
+        with pytest.raises(autopilot.AutopilotError, match="fake tensors"):
+            toy.wrap(model, optimizer)
+    assert not capsys.readouterr().err and not Path("autopilot-runs").exists()
+
+
+def test_a_lazy_layer_that_is_first_called_late_is_guarded_like_the_others():
+    body, late = toy.network(), nn.LazyLinear(3)
+    model = nn.ModuleList([body, late])
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with toy.wrap(model, optimizer) as pilot:
+        for step in range(1, 91):
+            x, y = toy.batch(step)
+            if step == 70:
+                late.weight.data[0, 0] = float("nan")
+            optimizer.zero_grad()
+            output = body(x) + (0.01 * late(x) if step > 55 else 0)
+            nn.functional.cross_entropy(output, y).backward()
+            optimizer.step()
+    assert toy.warnings(pilot) == [] and late.weight.isfinite().all()
+    assert [decision.actions[0] for decision in pilot.decisions if decision.acted] == ["rollback"]
