@@ -67,7 +67,7 @@ class Recorder:
         self._summary.live = True
         self._latest: Observation | None = None  # of a step
         self._unshown: deque[Observation] = deque()  # steps that the views have yet to see
-        self._show_at = 0.0
+        self._shown_at = 0.0
         self._chance_loss: ChanceLoss | None = None
         name = _RunName(run_dir, in_trial)
         self.decisions: list[Decision] = []
@@ -250,12 +250,12 @@ class Recorder:
         if self._writer is not None:
             self._writer.write(seen)
         self._unshown.append(seen)
-        if time.monotonic() >= self._show_at:
+        if abs(seen.time - self._shown_at) >= _SHOW_SECONDS:  # the clock may be set back
             self._show_steps()
 
     def _show_steps(self) -> None:
         """Brings the views up to date. Short steps reach them a few at a time, which costs less."""
-        self._show_at = time.monotonic() + _SHOW_SECONDS
+        self._shown_at = time.time()
         with self.lock, self.guarded("the progress display"):
             while self._unshown:
                 self._summary.add(seen := self._unshown.popleft())
