@@ -132,6 +132,8 @@ class RunFacts:
             if validated <= step and not any(low < validated <= high for low, high in discarded)
         )
         newest = max(kept, default=None)
+        if self.end and self.end.weights_finite is False:  # so no validation was of these
+            newest = None
         validation = None if newest is None else Validation(newest, self._validations[newest])
         return FinalWeights(step, step != applied, self.steps - applied, validation)
 

@@ -28,6 +28,7 @@ class Link(NamedTuple):
 
     url: str
     server_command: str = ""  # for a local store, what must be running for `url` to answer
+    troubled: str = ""  # a page that lists the runs whose verdict is not good
 
     def sentence(self) -> str:
         if self.server_command:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
 
 from autopilot.config.trackers import MlflowSettings
 from autopilot.errors import AutopilotError
@@ -38,7 +39,7 @@ UsersRun = tuple[str | None, str]  # its tracking URI, where that is known, and 
 _TABLE = "interventions.json"
 _LOCAL_UI = "http://127.0.0.1:5000"  # where `mlflow ui` listens by default
 _TRAINING_VIEW = "?workflowType=machine_learning"  # else a fresh browser gets the GenAI pages
-_STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "gave_up": "FAILED", "failed": "FAILED"}
+_IN_TROUBLE = "&searchFilter=" + quote("tags.`autopilot.level` != 'good'")
 _MAX_TAG_LENGTH = 8000
 _MAX_OWN_LENGTH = 3500  # of the description; leaves room for a second pilot's
 # System metrics count samples rather than updates, and the final metrics repeat a validation.
@@ -147,13 +148,18 @@ class MlflowSink(Sink[MlflowSettings]):
         return (mlflow_store.connect(self._uri), self._run) if self.cursor.run_id else None
 
     def link(self) -> Link | None:
-        page = f"/#/experiments/{self._experiment_id}/runs/{self._run}{_TRAINING_VIEW}"
-        address = self.cursor.address  # it holds no credentials
-        if address.startswith(("http://", "https://")):
-            return Link(address.partition("?")[0].rstrip("/") + page)
+        address, command = self.cursor.address, ""  # it holds no credentials
         if address.startswith("databricks"):
             return None
-        return Link(_LOCAL_UI + page, f"mlflow ui --backend-store-uri {shlex.quote(address)}")
+        if not address.startswith(("http://", "https://")):
+            address, command = _LOCAL_UI, f"mlflow ui --backend-store-uri {shlex.quote(address)}"
+        runs = f"{address.partition('?')[0].rstrip('/')}/{self._runs_page}"
+        troubled = runs + _TRAINING_VIEW + _IN_TROUBLE
+        return Link(f"{runs}/{self._run}{_TRAINING_VIEW}", command, troubled)
+
+    @property
+    def _runs_page(self) -> str:
+        return f"#/experiments/{self._experiment_id}/runs"
 
     @own_settings()
     def open(self, start: Start, retry: Retry) -> None:
@@ -272,9 +278,11 @@ class MlflowSink(Sink[MlflowSettings]):
     def describe(self, summary: TrackerSummary, retry: Retry) -> None:
         from mlflow.entities import RunTag
 
+        verdict = summary.verdict()
         tags = {
             self._tag("status"): summary.published_status,
-            self._tag("verdict"): summary.verdict().label,
+            self._tag("verdict"): verdict.label,
+            self._tag("level"): verdict.level,
             self._tag(TOTAL): str(summary.counts[TOTAL]),
         }
         refusal = None
@@ -291,7 +299,7 @@ class MlflowSink(Sink[MlflowSettings]):
             tags[DESCRIPTION_TAG] = merge_description(
                 data.tags.get(DESCRIPTION_TAG, ""),
                 self.cursor.slot,
-                lambda limit: summary.markdown(self._file_links(), limit),
+                lambda limit: summary.markdown(self._links(), limit, self.cursor.prefix),
             )
             changed = [RunTag(k, v) for k, v in tags.items() if data.tags.get(k, "") != v]
             retry(self._client.log_batch, self._run, tags=changed, synchronous=True)
@@ -312,11 +320,12 @@ class MlflowSink(Sink[MlflowSettings]):
         changed = {k: v for k, v in values.items() if repr(present.get(k)) != repr(v)}
         return [Metric(name, v, int(time.time() * 1000), step) for name, v in changed.items()]
 
-    def _file_links(self) -> dict[str, str]:
-        files = f"#/experiments/{self._experiment_id}/runs/{self._run}/artifacts/"
+    def _links(self) -> dict[str, str]:
+        files = f"{self._runs_page}/{self._run}/artifacts/"
         labels = {REPORT: "Report", _TABLE: "Table"}
         attached = {label: self._attached.get(name) for name, label in labels.items()}
-        return {label: files + path + _TRAINING_VIEW for label, path in attached.items() if path}
+        links = {label: files + path + _TRAINING_VIEW for label, path in attached.items() if path}
+        return links | {"Runs in trouble": self._runs_page + _TRAINING_VIEW + _IN_TROUBLE}
 
     def _attach_table(self, summary: TrackerSummary, retry: Retry) -> None:
         rows = summary.table()
@@ -344,7 +353,8 @@ class MlflowSink(Sink[MlflowSettings]):
     def set_end_status(self, summary: TrackerSummary, retry: Retry) -> None:
         if self.cursor.owned:
             ended = int(summary.end.time * 1000) if summary.end else None
-            status = _STATUS.get(summary.published_status, "KILLED")
+            cut_off = summary.end is None or summary.status == "interrupted"
+            status = "KILLED" if cut_off else "FINISHED" if summary.has_succeeded else "FAILED"
             retry(self._client.set_terminated, self._run, status, ended)
 
     @classmethod

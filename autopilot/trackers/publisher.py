@@ -68,9 +68,9 @@ class Publisher:
         return next((link.url for link in links if link and not link.server_command), None)
 
     def tell_links(self) -> None:
-        for upload in self._uploads:
-            if upload.link:
-                self._inform(upload.link.sentence())
+        for link in filter(None, (upload.link for upload in self._uploads)):
+            others = f" ; all runs in trouble: {link.troubled}" if link.troubled else ""
+            self._inform(link.sentence() + others)
 
     def connection(self, tracker: str) -> tuple[Any, str] | None:
         """A client of that tracker and the run's id there, once that run exists."""

@@ -64,13 +64,16 @@ class TrackerSummary(RunFacts):
         shown = [one for one in events if isinstance(one.record, Decision) and not one.retaken]
         return [_row(event) for event in shown[-_MAX_ROWS:]]
 
-    def markdown(self, links: dict[str, str], limit: int) -> str:
+    def markdown(self, links: dict[str, str], limit: int, prefix: str = "") -> str:
         """The verdict in at most `limit` characters, where its first paragraph fits.
 
         That paragraph opens without markup, because MLflow's list of runs shows the source.
         """
         verdict = self.verdict()
-        opening = f"{verdict.label}. {verdict.weights} {verdict.headline}. {verdict.reason}"
+        weights = verdict.weights
+        if verdict.final.restored and verdict.final.metrics:
+            weights += f" Only {prefix}{FINAL} metrics count; the others end on discarded weights."
+        opening = f"{verdict.label}. {weights} {verdict.headline}. {verdict.reason}"
         linked = " · ".join(f"[{label}]({address})" for label, address in links.items())
         text = f"{escape_markdown(opening)} {linked}".rstrip()
         advice = _bullets("Next time", verdict.advice, (limit - len(text)) // 3)

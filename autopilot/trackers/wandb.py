@@ -182,8 +182,8 @@ class WandbSink(Sink[WandbSettings]):
             raise AutopilotError("no API key; run `wandb login`, or set WANDB_MODE=offline")
         entity, _, project = self.cursor.address.rpartition("/")
         self._dir.mkdir(parents=True, exist_ok=True)
-        limit = wandb_private.finish_time_limit(_FINISH_SECONDS)
-        options: dict[str, Any] = {"console": "off", "silent": True, **limit}
+        options = wandb_private.finish_time_limit(_FINISH_SECONDS)
+        options |= wandb_private.without_secret_arguments()
         return wandb.init(
             id=self.cursor.run_id,
             resume="allow" if self._mode == "online" else None,
@@ -195,7 +195,7 @@ class WandbSink(Sink[WandbSettings]):
             tags=[redact(tag) for tag in settings.tags] or None,
             mode=self._mode,
             dir=self._dir,
-            settings=wandb.Settings(**options),
+            settings=wandb.Settings(console="off", silent=True, **options),
         )
 
     def log(self, batch: Batch, retry: Retry) -> list[str]:

@@ -6,11 +6,14 @@ tests/trackers/test_wandb_private.py fails if a release of W&B changes one of th
 import contextlib
 import netrc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+from autopilot.redact import redact
 
 _NETRC_FILES = ("~/.netrc", "~/_netrc")
 _IMPORTED_BY_INIT = ("yaml", "email.message", "email.parser", "wandb.sdk.lib.gitlib")
@@ -39,6 +42,12 @@ def finish_time_limit(seconds: float) -> dict[str, Any]:
 
     limit = {"finish_timeout": seconds, "finish_timeout_raises": True}
     return limit if limit.keys() <= wandb.Settings.model_fields.keys() else {}
+
+
+def without_secret_arguments() -> dict[str, Any]:
+    """The setting that keeps the command line out of a run's metadata, if it holds a secret."""
+    command = " ".join(sys.argv)
+    return {"x_disable_meta": True} if redact(command) != command else {}
 
 
 def has_api_key(settings: Any) -> bool:

@@ -364,7 +364,7 @@ def _memory(now: dict[str, float], change: dict[str, float]) -> str:
 def _what_is_watched(start: Start, run_dir: Path) -> str:
     verb = "dry run of" if start.config.get("dry_run") else "watching"
     model = wording.setup(start) or "the run"
-    resumed = f" from step {start.step:,}" if start.step else ""
+    resumed = f"; resumed at step {start.step:,}" if start.step else ""
     return f"{verb} {model}{resumed}; journal in {run_dir}"
 
 

@@ -1,5 +1,6 @@
 """A run's curves in bounded memory, and what the loss's curve says about its learning."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -78,10 +79,15 @@ class Series:
         self._pieces, self._size = [kept], kept.shape[1]
         self.last = float(means(kept)[-1]) if self._size else math.nan
 
+    def even_buckets(self) -> Floats:
+        """As `buckets`, with the newest readings merged as widely as the older ones."""
+        buckets = self.buckets()
+        return merge(buckets, self._keys(buckets)) if self._width > 1 else buckets
+
     def copy(self) -> "Series":
         """A copy that shares the data, which is safe because no array is changed in place."""
-        copied = Series()
-        copied.last, copied._pieces, copied._size = self.last, [self.buckets()], self._size
+        copied = copy.copy(self)
+        copied._pieces = [self.buckets()]
         return copied
 
     def __len__(self) -> int:
@@ -90,17 +96,18 @@ class Series:
     def _downsample(self) -> None:
         buckets = self.buckets()
         old, fresh = buckets[:, :-_FRESH], buckets[:, -_FRESH:]
-        steps = old[FIRST]
+        while np.count_nonzero(np.diff(self._keys(old))) >= _CAPACITY // 2 and self._width < 2**63:
+            self._width *= 2
+        self._pieces = [np.concatenate([merge(old, self._keys(old)), fresh], axis=1)]
+        self._size = self._pieces[0].shape[1]
+
+    def _keys(self, buckets: Floats) -> Floats:
+        """Keys that are equal for the buckets that merge at the present width."""
+        steps = buckets[FIRST]
         unmerged = np.zeros(len(steps), dtype=bool)
         for first, last in self._full_detail:
             unmerged[steps.searchsorted(first) : steps.searchsorted(last, "right")] = True
-        while True:
-            keys = np.where(unmerged, steps + 0.5, np.floor(steps / self._width) * self._width)
-            if np.count_nonzero(np.diff(keys)) < _CAPACITY // 2 or self._width > 2**63:
-                break
-            self._width *= 2
-        self._pieces = [np.concatenate([merge(old, keys), fresh], axis=1)]
-        self._size = self._pieces[0].shape[1]
+        return np.where(unmerged, steps + 0.5, np.floor(steps / self._width) * self._width)
 
 
 def merge(buckets: Floats, keys: Floats) -> Floats:

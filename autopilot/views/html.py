@@ -1,7 +1,8 @@
 """Writes the HTML report: one self-contained page with the verdict, charts and decisions."""
 
+import io
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -11,18 +12,19 @@ from typing import Any
 import jinja2
 import numpy as np
 import orjson
+from ruamel.yaml import YAML
 
 from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 from autopilot.journal.timeline import DecisionCount, Event, Timeline
-from autopilot.records import MEASURED, Decision, Note, Start
+from autopilot.records import Decision, Note, Start
+from autopilot.redact import redact_within
 from autopilot.views import wording
 from autopilot.views.curves import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
 from autopilot.views.repeats import group_episodes
 from autopilot.views.report import RunReport
-from autopilot.views.wording import clean
 
-_MAX_OWN_CHARTS = 8
+_MAX_OWN_CHARTS = 12
 _CHARTS = (  # title, unit, and the metrics it draws
     ("Loss", "", ("loss", "val_loss")),
     ("Gradient norm", "", ("grad_norm", "clip_norm")),
@@ -66,10 +68,11 @@ def write_report(run: RunReport, out: Path, name: str | None = None) -> None:
 
 def render(run: RunReport, name: str = "") -> str:
     summary, events = run.summary(), run.timeline.in_order()
-    cards, marks = cards_and_marks(run.timeline)
+    cards, marks = _cards_and_marks(run.timeline)
+    own = list(summary.metrics)
     data = {
         "steps": summary.steps,
-        "charts": _charts(run.series()),
+        "charts": _charts(run.series(), own[:_MAX_OWN_CHARTS]),
         "discarded": run.discarded,
         "resumes": [e.record.step for e in events[1:] if isinstance(e.record, Start)],
         "marks": marks,
@@ -83,6 +86,7 @@ def render(run: RunReport, name: str = "") -> str:
         version=wording.clean(start.version) if start else "",
         verdict=summary.verdict,
         figures=summary.figures(run.wants_perplexity),
+        uncharted=wording.value_of(own[_MAX_OWN_CHARTS:]),
         resumed=bool(data["resumes"]),
         cards=cards,
         notes=[
@@ -90,22 +94,23 @@ def render(run: RunReport, name: str = "") -> str:
             for note in (event.record for event in events)
             if isinstance(note, Note) and note.topic != "checkpoint"
         ],
-        config=list(config_lines(start.config)) if start else [],
+        config=_as_yaml(start.config) if start else "",
         # With no "<" in it, nothing in the data can end its script element.
         data=orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY).decode().replace("<", "\\u003c"),
         asset=_asset,
     )
 
 
-def _charts(series: dict[str, Series]) -> list[dict[str, Any]]:
-    own = [name for name in series if name not in MEASURED][:_MAX_OWN_CHARTS]
+def _charts(series: dict[str, Series], own: list[str]) -> list[dict[str, Any]]:
     layout = [*_CHARTS, *_MORE_CHARTS, *((wording.clean(name), "", (name,)) for name in own)]
     return [
         {
             "title": title,
             "unit": unit,
             "more": index >= len(_CHARTS),
-            "series": [_curve(name, series[name].buckets()) for name in names if name in series],
+            "series": [
+                _curve(name, series[name].even_buckets()) for name in names if name in series
+            ],
         }
         for index, (title, unit, names) in enumerate(layout)
         if any(name in series for name in names)
@@ -145,7 +150,7 @@ def _template() -> jinja2.Template:
     return environment.from_string(_asset("report.html.jinja"))
 
 
-def cards_and_marks(timeline: Timeline) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _cards_and_marks(timeline: Timeline) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The template's data for the cards, and the script's data for the marks."""
     cards, marks = [], []
     for number, episodes in enumerate(group_episodes(timeline, _FULL_REPEATS), 1):
@@ -220,26 +225,8 @@ def _decision(event: Event) -> dict[str, Any]:
     }
 
 
-def config_lines(config: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each policy, each detector and each other setting."""
-    for key, value in config.items():
-        if key == "policies":
-            yield "policies:"
-            yield from (clean(f"  - {_inline(policy, keep_empty=False)}") for policy in value)
-        elif isinstance(value, Mapping) and value:
-            yield clean(f"{key}:")
-            yield from (clean(f"  {name}: {_inline(item)}") for name, item in value.items())
-        else:
-            yield clean(f"{key}: {_inline(value)}")
-
-
-def _inline(value: Any, keep_empty: bool = True) -> str:
-    """Formats a value on one line. Without `keep_empty`, keys with empty values are left out."""
-    if isinstance(value, Mapping):
-        items = [(k, v) for k, v in value.items() if keep_empty or v not in (None, {}, [])]
-        return "{" + ", ".join(f"{key}: {_inline(item, keep_empty)}" for key, item in items) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(_inline(item, keep_empty) for item in value) + "]"
-    if value is None:
-        return "null"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _as_yaml(config: Mapping[str, Any]) -> str:
+    yaml, text = YAML(typ="safe"), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(redact_within(config), text)
+    return text.getvalue()

@@ -23,7 +23,7 @@ _MAX_LINES = 12  # of warnings, and of the user's metrics
 _MAX_INCIDENTS = 6
 
 _BLOCK = 512  # observations wait until this many can be added to the curves at once
-_MAX_SERIES = 100  # guards against metric names that hold a counter
+_MAX_SERIES = 100  # of training, and as many of validation: a metric's name may hold a counter
 _FULL_DETAIL_DECISIONS = 32  # the steps around so many decisions are never downsampled
 _FULL_DETAIL_STEPS = 40  # on each side
 
@@ -135,6 +135,7 @@ class RunReport(RunFacts):
         self._bests: deque[tuple[float, int]] = deque(maxlen=1000)
         self._waiting: list[Observation] = []
         self._series: dict[str, Series] = {}
+        self._validated: set[str] = set()  # the names of the validation metrics
         self._full_detail: list[tuple[int, int]] = []
         self._lock = threading.RLock()
 
@@ -202,7 +203,9 @@ class RunReport(RunFacts):
             warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
             verdict = judge(facts)
             restored = verdict.final.step if verdict.final.restored else None
-            own = {k: _reading(one, restored) for k, one in series.items() if k not in MEASURED}
+            # Validation comes first, since a view has room for only so many metrics.
+            names = sorted(series, key=lambda name: name not in self._validated)
+            own = {name: _reading(series[name], restored) for name in names if name not in MEASURED}
             episodes = self.timeline.episode_counts()
             faults = [c for c in counts if not c.informational]
             return Summary(
@@ -242,9 +245,12 @@ class RunReport(RunFacts):
             del self._waiting[: len(rows)]
             metrics = [row.metrics for row in rows]
             steps = np.array([row.step for row in rows], dtype=float)
+            validated = set().union(*(row.metrics for row in rows if row.kind == "eval"))
             for name in sorted(set().union(*metrics)):
                 if name not in self._series:
-                    if len(self._series) >= _MAX_SERIES and name not in MEASURED:
+                    if name in validated and len(self._validated) < _MAX_SERIES:
+                        self._validated.add(name)
+                    elif len(self._series) >= _MAX_SERIES and name not in MEASURED:
                         continue
                     self._series[name] = Series(self._full_detail)
                 try:

@@ -12,7 +12,7 @@ from pathlib import PureWindowsPath
 from typing import Literal, get_args
 
 from autopilot.journal.run_facts import FinalWeights, RunFacts
-from autopilot.journal.timeline import Episode, Event, end_status, is_informational
+from autopilot.journal.timeline import DecisionCount, Episode, Event, end_status, is_informational
 from autopilot.records import Decision
 from autopilot.views import wording
 from autopilot.views.curves import Learning
@@ -71,7 +71,7 @@ class RunVerdict:
 
 @dataclass(frozen=True, slots=True)
 class _Incident:
-    """The episodes that ended in the same kind of decision, described by the latest of them."""
+    """The episodes that ended in the same kind of decision."""
 
     state: _State
     detector: str  # in words, such as "loss spike"
@@ -333,26 +333,33 @@ def _incidents(facts: RunFacts, learning: Learning) -> list[_Incident]:
     last_acted = _last_interventions([group[-1].last for group in groups])
     found = []
     for group in groups:
-        episode, decision = group[-1], group[-1].last.decision
-        total = facts.timeline.count_group([one.last for one in group], episodes=True)
-        where = wording.span(total.first_step, total.last_step).capitalize()
-        times = f", {total.count:,} times. The last time" if total.count > 1 else ""
+        decision = group[-1].last.decision
         detector = wording.words(decision.detector)
         state = _state(decision, last_acted.get(decision.detector), learning)
-        diagnosed = _latest_diagnosed(episode)
-        went = _how_it_went(episode.last, learning)
-        parts = [wording.cause(diagnosed), _what_was_done(episode), went]
-        seen = wording.shorten(decision.message, _MAX_PART)
-        sentences = [f"{where}, {detector}{times}: {seen}", *filter(None, parts)]
-        if "leave_out" in decision.actions:  # each is about another sample
-            sentences += [
-                f"before that, {one.last.decision.message}" for one in group[-_MAX_SAMPLES:-1]
-            ]
-        text = " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences)
+        diagnosed = _latest_diagnosed(group[-1])
+        total = facts.timeline.count_group([one.last for one in group], episodes=True)
+        text = _story(group, total, wording.cause(diagnosed), learning)
         tuned = decision.acted and "tune_lr" in decision.actions  # see `_rate_to_set`
         advice = [] if state == "noted" or tuned else wording.advice(diagnosed)
         found.append(_Incident(state, detector, text, advice))
     return sorted(found, key=lambda incident: get_args(_State).index(incident.state))
+
+
+def _story(group: list[Episode], total: DecisionCount, cause: str, learning: Learning) -> str:
+    """Tells episodes of one kind by the first, which met the user's own settings, and the last."""
+    first, last = group[0], group[-1]
+    decision = first.last.decision
+    where = wording.span(total.first_step, total.last_step).capitalize()
+    times = f", {total.count:,} times. The first time" if total.count > 1 else ""
+    seen = wording.shorten(decision.message, _MAX_PART)
+    sentences = [f"{where}, {wording.words(decision.detector)}{times}: {seen}", cause]
+    sentences.append(_what_was_done(first))
+    if "leave_out" in decision.actions:  # each is about another sample
+        sentences += [f"later, {one.last.decision.message}" for one in group[1:_MAX_SAMPLES]]
+    elif _what_was_done(last) != sentences[-1]:
+        sentences.append(f"the last time, {_what_was_done(last)}")
+    sentences.append(_how_it_went(last.last, learning))
+    return " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences if s)
 
 
 def _last_interventions(events: list[Event]) -> dict[str, Event]:

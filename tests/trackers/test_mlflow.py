@@ -2,13 +2,14 @@ import json
 import math
 import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import mlflow
 import pytest
 
 from autopilot import trackers
 from autopilot.errors import AutopilotError
-from autopilot.records import Outcome
+from autopilot.records import End, Outcome
 from autopilot.trackers import follower
 from autopilot.trackers.mlflow import MlflowSink
 from tests.trackers.support import Run, curve, until
@@ -330,3 +331,15 @@ def test_reading_creates_nothing(run, cause):
     with pytest.raises(AutopilotError, match=cause):
         trackers.fetch_history(run)
     assert not any(Path().iterdir())
+
+
+def test_the_link_to_the_runs_in_trouble_finds_one_whose_weights_are_not_finite(client):
+    told = []
+    Run("healthy", "mlflow").train(3).end()
+    broken = Run("broken", "mlflow", inform=told.append).train(3).validate(val_loss=0.5)
+    broken.writer.write(End(3, 1.0, "finished", weights_finite=False))
+    broken.end(None).publisher.tell_links()
+    query = unquote(told[-1].rpartition("searchFilter=")[2])
+    (found,) = client.search_runs([client.get_run(broken.id).info.experiment_id], query)
+    assert (found.info.run_id, found.info.status) == (broken.id, "FAILED")
+    assert "autopilot/final/val_loss" not in found.data.metrics

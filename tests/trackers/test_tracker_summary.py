@@ -3,7 +3,15 @@ from markdown_it import MarkdownIt
 from autopilot.records import End, Outcome
 from autopilot.trackers.mlflow import merge_description
 from autopilot.trackers.summary import TrackerSummary, escape_markdown
-from tests.views.records import decision, hostile_run, rescued_run, start, streak, summary_of
+from tests.views.records import (
+    decision,
+    evaluation,
+    hostile_run,
+    rescued_run,
+    start,
+    streak,
+    summary_of,
+)
 
 
 def summarised(records):
@@ -82,3 +90,10 @@ def test_the_description_keeps_the_users_text_and_replaces_the_first_releases():
     once = merge_description(old, 1, lambda limit: "First.")
     twice = merge_description(once, 1, lambda limit: "Second.")
     assert twice == "Mine.\n\nautopilot: Second.\n\n<!-- autopilot.end --> More."
+
+
+def test_after_a_restore_the_description_says_which_metrics_count():
+    records = [start(), evaluation(4, 0.5), evaluation(8, 0.9)]
+    assert "final/" not in summarised(records).markdown({}, 3500, "autopilot/")
+    records.append(decision(1, 8, "overfitting", ["restore_best", "stop"], restored_step=4))
+    assert "autopilot/final/" in summarised(records).markdown({}, 3500, "autopilot/")

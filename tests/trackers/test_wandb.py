@@ -163,3 +163,13 @@ def test_a_disabled_wandb_stays_silent():
         joined = Run("joined", "auto").train(3).decide().end()
     assert own.warnings == joined.warnings == []
     assert not list(Path().rglob("*.wandb"))
+
+
+@pytest.mark.parametrize(
+    ("argument", "kept"), [("s3://bucket/a", True), ("s3://me:pw@bucket/a", False)]
+)
+def test_a_command_line_with_a_secret_stays_out_of_an_own_run(monkeypatch, argument, kept):
+    monkeypatch.setattr("sys.argv", ["train.py", "--resume", argument])
+    Run(tracker="wandb").train(2).end()
+    stored = b"".join(file.read_bytes() for file in Path("wandb").rglob("*.wandb"))
+    assert (argument.encode() in stored) == kept

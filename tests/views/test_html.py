@@ -3,12 +3,14 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from ruamel.yaml import YAML
 
 from autopilot.errors import AutopilotError
 from autopilot.records import End, Outcome
 from autopilot.views.html import write_report
 from tests.views.records import (
     decision,
+    evaluation,
     hostile_run,
     rescued_run,
     start,
@@ -179,19 +181,45 @@ def test_an_episode_has_one_card_and_one_pin_and_hides_no_decision(show):
     assert page.evaluate("run.marks.map(mark => mark.step)") == list(range(100, 131))
 
 
-def test_the_config_has_a_line_for_each_policy_and_detector(show):
-    policy = {"when": ["nan"], "if": [], "do": [{"scale_lr": {"factor": 0.5, "min": None}}]}
+def test_the_config_is_shown_as_yaml(show):
     opening = start()
-    opening.config = {"policies": [policy] * 9, "detectors": {"hang": {"seconds": None}}}
-    opening.config |= {"dry_run": False, "name": "<b>x</b>"}
-    assert show([opening]).locator("#config div").all_text_contents() == [
-        "policies:",
-        *["  - {when: [nan], do: [{scale_lr: {factor: 0.5}}]}"] * 9,
-        "detectors:",
-        "  hang: {seconds: null}",
-        "dry_run: false",
-        "name: <b>x</b>",
-    ]
+    opening.config = {"policies": [{"when": ["nan"], "do": ["stop"]}], "name": "<b>x</b>"}
+    assert (
+        YAML(typ="safe").load(show([opening]).locator("#config").text_content()) == opening.config
+    )
+
+
+def test_a_caption_reads_no_value_from_outside_the_view(show):
+    page = show(rescued_run())
+    page.evaluate("zoom(90, 140)")
+    captions = page.locator(".caption").first.locator("span")
+    expect(captions).to_have_text(["loss 0.07143 at step 140", "val_loss"])
+    page.locator(".u-over").first.hover()
+    expect(captions.last).to_have_text("val_loss")
+
+
+def test_a_pin_marks_its_card(show):
+    page = show([start(), *steps(1, 200), decision(1, 20), decision(2, 150, "stall")])
+    for number in ("2", "1"):
+        page.locator(".pin", has_text=number).click()
+        expect(page.locator(".chosen .number")).to_have_text([number])
+
+
+def test_validation_is_charted_before_many_training_metrics_and_the_rest_are_named(show):
+    many = {f"a{number:03}": 1.0 for number in range(120)}
+    page = show([step(1, loss=1.0, **many), evaluation(1, 1.0, val_accuracy=0.5)])
+    page.get_by_text("More metrics").click()
+    expect(page.locator("#more .caption b").first).to_have_text("val_accuracy")
+    expect(page.locator("#more p")).to_contain_text("a011")
+    expect(page.locator(".figures")).to_contain_text("val_accuracy")
+
+
+def test_evidence_has_room_on_a_phone(show):
+    earlier = decision(1, 5, evidence={"a_rather_long_name": "some words of evidence"})
+    page = show([start(), earlier, Outcome(1, 6, "recurred", ""), decision(2, 6)])
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.get_by_text("Step 5: skip_step").click()
+    assert page.locator(".earlier td").bounding_box()["width"] > 120
 
 
 def test_text_from_the_run_stays_text(show):
@@ -215,6 +243,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(show, tmp_path):
     page = show([*steps(1, 30_000), step(30_001, loss=500.0), *steps(30_002, 60_000)])
     assert (tmp_path / "report.html").stat().st_size < 1_000_000
     assert page.evaluate("plots[0].scales.y.max") >= 500
+    assert page.evaluate("curves[0].step.at(-2) - curves[0].step.at(-3)") > 4  # the tail is merged
 
 
 def test_an_unwritable_path_is_named(tmp_path):

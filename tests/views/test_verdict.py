@@ -126,3 +126,19 @@ def test_what_is_unsettled_comes_first_in_the_account_and_the_advice():
     ]
     assert verdict.advice == ["Call zero_grad.", "Look at the batch."]
     assert verdict.cause == "stale gradients"
+
+
+def test_repeated_episodes_are_told_from_the_users_own_setting_to_the_last():
+    raised = [
+        decision(
+            n,
+            n,
+            "stall",
+            ["scale_clip_norm"],
+            f"clipped {10 ** (4 - n)}-fold",
+            changes=[f"raised the clip from {10.0 ** (n - 4)} to {10.0 ** (n - 3)}"],
+        )
+        for n in (1, 2, 3)
+    ]
+    (story,) = judged(raised).happened
+    assert all(words in story for words in ("1000-fold", "from 0.001", "to 1.0"))

@@ -85,6 +85,13 @@ function drawNonFinite(plot, chart) {
   ctx.restore();
 }
 
+function showCards(numbers) {
+  for (const [index, card] of document.querySelectorAll(".card").entries()) {
+    card.classList.toggle("chosen", numbers.includes(index + 1));
+  }
+  document.querySelector(".chosen").scrollIntoView();
+}
+
 // Numbered buttons above the first chart, each leading to its card.
 function placePins(plot) {
   for (const pin of plot.over.querySelectorAll(".pin")) pin.remove();
@@ -101,19 +108,16 @@ function placePins(plot) {
       className: `pin number ${marks.some((mark) => mark.acted) ? "acted" : "told"}`,
       textContent: first === last ? first : `${first}–${last}`,
       title: marks.slice(0, 10).map((mark) => `${mark.label} at step ${count(mark.step)}`).join("\n"),
-      onclick: () => document.getElementById(`card-${first}`).scrollIntoView(),
+      onclick: () => showCards(cards),
     }).style.left = `${left}px`;
   }
 }
 
+// The index of the reading in view that is nearest to a step, or -1 if none is in view.
 function nearest(curve, step) {
-  let [low, high] = [0, curve.step.length - 1];
-  while (high - low > 1) {
-    const middle = (low + high) >> 1;
-    if (curve.step[middle] <= step) low = middle;
-    else high = middle;
-  }
-  return step - curve.step[low] <= curve.step[high] - step ? low : high;
+  const distance = (index) => Math.abs(curve.step[index] - step);
+  const better = (best, at, index) => inView(at) && (best < 0 || distance(index) <= distance(best));
+  return curve.step.reduce((best, at, index) => (better(best, at, index) ? index : best), -1);
 }
 
 function reading(curve, index, unit) {
@@ -129,7 +133,7 @@ function showReadings(plot, chart, labels) {
   const hovering = plot.cursor.left >= 0;
   chart.series.forEach((curve, at) => {
     const step = hovering ? plot.posToVal(plot.cursor.left, "x") : view.max;
-    const index = hovering ? nearest(curve, step) : curve.step.findLastIndex((one) => one <= step);
+    const index = nearest(curve, step);
     const far = Math.abs(curve.step[index] - step) > (view.max - view.min) / 100 + 1;
     labels[at].textContent =
       index < 0 || (isPatchy(curve) && far)
