@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from autopilot._torch import state_loads
+
 if TYPE_CHECKING:
     from autopilot.config.model import Config
     from autopilot.config.policy import Policy
@@ -45,6 +47,8 @@ _HOMES = {
     "register": "engine.registry",
     "wrap": "pilot",
 }
+
+state_loads.listen()
 
 
 def __getattr__(name: str) -> Any:

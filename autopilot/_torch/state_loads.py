@@ -1,20 +1,19 @@
 """Notes what each `load_state_dict` matched, which torch tells only its caller.
 
-`autopilot run` listens from torch's import on, and a run until its first update.
+A script loads its weights before it calls `wrap`, so this listens from `import autopilot` on. It
+does not import torch.
 """
 
 import contextlib
 import functools
-import threading
+import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor, nn
+from typing import Any, NamedTuple
 
 from autopilot._torch import patching
+from autopilot._torch.post_import import when_imported
 
 _KEPT_LOADS = 256
 _NESTING = 2  # as in `checkpoint["state_dict"]`
@@ -23,11 +22,10 @@ _NESTING = 2  # as in `checkpoint["state_dict"]`
 Forms = Counter[tuple[str, tuple[int, ...]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
+class Load(NamedTuple):
     """One call that has returned."""
 
-    module: "weakref.ref[nn.Module]"
+    module: "weakref.ref[Any]"
     matched: int
     forms: Forms  # of the tensors that it was given
     first_key: str
@@ -35,56 +33,36 @@ class Load:
 
 
 loads: deque[Load] = deque(maxlen=_KEPT_LOADS)
-_listeners: weakref.WeakKeyDictionary[object, Callable[[], str | None]] = (
-    weakref.WeakKeyDictionary()
-)
-_lock = threading.Lock()
+hears_all = "torch" not in sys.modules  # or else a load may have come before
 
 
-def listen(listener: object, locate: Callable[[], str | None]) -> None:
-    """Fills `loads` until `listener` leaves. `locate` gives the line that a call comes from."""
-    with _lock:
-        _listeners[listener] = locate
-        _PATCH.apply()
-
-
-def listen_from_start(locate: Callable[[], str | None]) -> None:
-    """For the whole process, before it can have loaded anything."""
-    listen(_PATCH, locate)
-
-
-def has_heard_all() -> bool:
-    return _PATCH in _listeners
-
-
-def leave(listener: object) -> None:
-    with _lock:
-        _listeners.pop(listener, None)
-        if not _listeners:
-            _PATCH.revert()
+def listen() -> None:
+    when_imported("torch", lambda _: _PATCH.apply())
 
 
 def forms_of(state: Mapping[str, Any]) -> Forms:
-    return Counter((key.rpartition(".")[2], tuple(t.shape)) for key, t in _tensors(state))
+    return Counter((key.rpartition(".")[2], shape) for key, shape in _shapes(state))
 
 
-def _tensors(state: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def _shapes(state: Any, depth: int = 0) -> Iterator[tuple[str, tuple[int, ...]]]:
     for key, value in state.items():
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            yield str(key), value
-        elif isinstance(value, Mapping) and depth < _NESTING:
-            yield from _tensors(value, depth + 1)
+        if isinstance(value, Mapping) and depth < _NESTING:
+            yield from _shapes(value, depth + 1)
+        else:
+            with contextlib.suppress(AttributeError, RuntimeError):  # no tensor, or a lazy one
+                yield str(key), tuple(value.shape)
 
 
 def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
+    from autopilot._torch.user_code import user_line
+
     @functools.wraps(original)
-    def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, state_dict, *args, **kwargs)
         with contextlib.suppress(Exception):  # an exotic state must not end the script
             matched = len(state_dict.keys() - set(result.unexpected_keys))
-            where = None if matched else next(iter(_listeners.values()))()
-            key = next(iter(state_dict))
-            loads.append(Load(weakref.ref(self), matched, forms_of(state_dict), str(key), where))
+            key, where = str(next(iter(state_dict))), None if matched else user_line()
+            loads.append(Load(weakref.ref(self), matched, forms_of(state_dict), key, where))
         return result
 
     return load_state_dict

@@ -23,7 +23,7 @@ from autopilot._torch.batch_rows import count_rows
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
-from autopilot.diagnostics.sandbox import preserve_contents
+from autopilot.diagnostics.model_state import preserve_state
 from autopilot.errors import AutopilotError
 from autopilot.integrations import transformers_private as private
 from autopilot.integrations.fit import (
@@ -327,7 +327,7 @@ class TrainingStep:
             with_graph.append(loss)
 
         with contextlib.ExitStack() as undo:
-            preserve_contents([trainer, trainer.state, trainer.control], undo)
+            preserve_state([trainer, trainer.state, trainer.control], undo)
             undo.enter_context(Patch(trainer.accelerator, "backward", lambda _: keep_loss))
             undo.enter_context(Patch(trainer, "log", lambda _: lambda *args, **kwargs: None))
             returned = self._run_part(model, items, part, share)

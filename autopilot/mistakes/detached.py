@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autopilot._torch.graph import leaves
 from autopilot._torch.tensors import tensors_in
-from autopilot.mistakes.lookup import user_line
+from autopilot._torch.user_code import user_line
 
 # These take only the shape or type of their argument.
 _IGNORES_VALUES = ("_like", "new_")

@@ -24,7 +24,6 @@ __all__ = [
     "probes",
     "replicas",
     "row_mixing",
-    "state_loads",
     "tensors",
     "torch",
     "unloaded",
@@ -50,7 +49,7 @@ if TYPE_CHECKING:
     from torch.optim import lr_scheduler
     from torch.utils import data
 
-    from autopilot._torch import graph, loop_hooks, private, state_loads, tensors, wrappers
+    from autopilot._torch import graph, loop_hooks, private, tensors, wrappers
     from autopilot.distributed import layout as replicas
     from autopilot.mistakes import (
         detached,
@@ -70,7 +69,6 @@ else:
     graph = _LazyModule("autopilot._torch.graph")
     loop_hooks = _LazyModule("autopilot._torch.loop_hooks")
     private = _LazyModule("autopilot._torch.private")
-    state_loads = _LazyModule("autopilot._torch.state_loads")
     tensors = _LazyModule("autopilot._torch.tensors")
     wrappers = _LazyModule("autopilot._torch.wrappers")
     replicas = _LazyModule("autopilot.distributed.layout")

@@ -21,7 +21,6 @@ from autopilot._torch.wrappers import named_modules
 from autopilot.diagnostics.sandbox import call_sandbox
 from autopilot.mistakes.loss_terms import Term, terms_of
 from autopilot.mistakes.model_calls import FinishedCall
-from autopilot.mistakes.outer_state import preserve_outer_state
 
 MAX_BYTES = 256 << 20  # of the kept inputs, of the buffers, and of a trace's activations
 MAX_OUTPUT_BYTES = 1 << 30  # of one pass
@@ -149,13 +148,10 @@ class Probe:
         inputs, places = dict(enumerate(self.inputs)) | dict(changed or {}), count()
         args, kwargs = map_tensors(lambda _: inputs[next(places)].clone(), self.kept.call.inputs)
         with ExitStack() as undo:
-            undo.enter_context(call_sandbox(self.module))
-            if not preserve_outer_state(self.module, undo):
-                raise CannotProbe
+            undo.enter_context(call_sandbox(self.module, strict=True))
             for module in self.module.modules():  # `eval` may do more, such as merge an adapter
                 if not private.PLAIN_TYPES.issuperset(map(type, module.parameters(recurse=False))):
                     continue  # a quantized layer may repack its weights for inference
-                undo.callback(setattr, module, "training", module.training)  # for TorchScript
                 module.training &= training and not isinstance(module, private.BatchNorm)
             for device, dtype in self.kept.call.autocast.items():
                 undo.enter_context(torch.autocast(device, dtype))
@@ -172,8 +168,6 @@ class Probe:
         """A context in which each module tells its name, with its inputs and then its outputs."""
         with ExitStack() as hooks:
             for own, module in named_modules(self.module).items():
-                if isinstance(module, torch.jit.ScriptModule):
-                    continue
                 name = f"{self.kept.name}.{own}".strip(".")
                 before, after = partial(_tell_inputs, enter, name), partial(_tell, leave, name)
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))

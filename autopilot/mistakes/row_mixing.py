@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from autopilot._torch.tensors import tensors_in
+from autopilot._torch.user_code import user_line
 from autopilot.mistakes.loaders import batch_size, loaders, reads_in_order
-from autopilot.mistakes.lookup import user_line
 from autopilot.mistakes.probes import CannotProbe, Comparison, KeptCall, Probe, distance
 
 How = Literal["reshape", "softmax", "sequence"]

@@ -2,20 +2,17 @@
 
 import dis
 import gc
-import inspect
-import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from traceback import walk_stack
-from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from autopilot._torch import private, state_loads
+from autopilot._torch.user_code import source_line, with_nested
 from autopilot._torch.wrappers import named_modules
-from autopilot.mistakes.lookup import is_users_module, source_line
 from autopilot.state.live_objects import live_instances
 
 _UNTRAINED_WRITES = 8  # to a weight, by its initialisation and any loads
@@ -57,12 +54,12 @@ def find_heard(model: nn.Module) -> Unloaded | None:
 
 
 def find_unheard(model: nn.Module) -> Unloaded | None:
-    """The same for a load that came before autopilot could listen.
+    """The same for a load that came before `import autopilot`.
 
     That leaves no mark on the model. So the script must have such a call, and still hold a state
     dict that fits an untrained module under another prefix, whose values no module has taken.
     """
-    if state_loads.has_heard_all() or not (lines := {*map(_lenient_load, _users_code())} - {None}):
+    if state_loads.hears_all or not (lines := set(_lenient_loads())):
         return None
     where = None if len(lines) > 1 else lines.pop()
     if _unused_state(model, where) is None:
@@ -80,33 +77,15 @@ def _unused_state(model: nn.Module, where: str | None) -> Unloaded | None:
     return None
 
 
-def _users_code() -> Iterator[CodeType]:
-    """The code on the stack, and that of the user's modules that are on it or imported there."""
-    frames = [frame for frame, _ in walk_stack(None)]
-    running = {sys.modules.get(str(frame.f_globals.get("__name__"))) for frame in frames}
-    modules = set(filter(is_users_module, running))
-    for value in [value for module in modules for value in vars(module).values()]:
-        if type(value) in (ModuleType, FunctionType, type):
-            modules.add(inspect.getmodule(value))
-    pending = [frame.f_code for frame in frames if source_line(frame.f_code.co_filename, 0)]
-    for module in filter(is_users_module, modules):
-        values = list(vars(module).values())
-        classes = [value for value in values if issubclass(type(value), type)]
-        values += [value for kind in classes for value in vars(kind).values()]
-        pending += [value.__code__ for value in values if type(value) is FunctionType]
-    while pending:
-        yield (code := pending.pop())
-        pending += filter(inspect.iscode, code.co_consts)
-
-
-def _lenient_load(code: CodeType) -> str | None:
-    """The line at which this code calls `load_state_dict`, if it passes `strict`."""
-    keywords = [constant for constant in code.co_consts if type(constant) is tuple]
-    if "load_state_dict" not in code.co_names or not any("strict" in one for one in keywords):
-        return None
-    calls = (one for one in dis.get_instructions(code) if one.argval == "load_state_dict")
-    positions = next(calls).positions
-    return source_line(code.co_filename, (positions and positions.lineno) or code.co_firstlineno)
+def _lenient_loads() -> Iterator[str | None]:
+    """Where the running script calls `load_state_dict`, in code that passes `strict`."""
+    running = (frame.f_code for frame, _ in walk_stack(None))
+    for outer in (code for code in running if source_line(code.co_filename, 0)):
+        for code in with_nested(outer):
+            keywords = [constant for constant in code.co_consts if type(constant) is tuple]
+            if "load_state_dict" in code.co_names and any("strict" in one for one in keywords):
+                call = next(i for i in dis.get_instructions(code) if i.argval == "load_state_dict")
+                yield source_line(code.co_filename, getattr(call.positions, "lineno", 0))
 
 
 def _is_untrained(module: nn.Module) -> bool:

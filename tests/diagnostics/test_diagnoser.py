@@ -189,10 +189,10 @@ def test_half_precision_overflow_gets_its_own_advice():
     assert found["where"] == "odd" and "bfloat16" in found["advice"][0]
 
 
-def test_the_rerun_repeats_the_random_draws():
-    draws = []
-    Case(mlp(odd=Apply(lambda x: draws.append(torch.rand(1)) or x))).explain()
-    assert len(draws) == 2 and draws[0] == draws[1]
+def test_the_rerun_repeats_the_random_draws(capsys):
+    Case(mlp(odd=Apply(lambda x: print(torch.rand(1)) or x))).explain()
+    first, again = capsys.readouterr().out.splitlines()
+    assert first == again
 
 
 def test_a_failing_rerun_falls_back_on_the_weights():

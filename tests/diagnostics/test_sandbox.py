@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autopilot import diagnostics
-from autopilot.diagnostics import sandbox
+from autopilot.diagnostics import model_state
 from autopilot.diagnostics.preflight import preflight
 from tests.diagnostics.kit import classify, diagnoser_of, mlp, rows, untouched
 
@@ -50,7 +50,7 @@ def test_a_model_that_changes_its_own_weights_is_put_back(change, trainable):
 
 def test_only_the_weights_that_are_written_are_copied(monkeypatch):
     copied = []
-    monkeypatch.setattr(sandbox, "_host_copy", lambda t: copied.append(t.shape) or t.clone())
+    monkeypatch.setattr(model_state, "_host_copy", lambda t: copied.append(t.shape) or t.clone())
     model = nn.Sequential(nn.Embedding(5, 8, max_norm=0.1), mlp())
     with untouched(model):
         diagnostics.activation_stats(model, model, torch.arange(5))

@@ -1,8 +1,11 @@
 """The probes of the model and the data: what they name, in each way of running, and their cost."""
 
+import dataclasses
+import functools
 import inspect
 import itertools
 import os
+import queue
 import random
 import subprocess
 import sys
@@ -20,6 +23,7 @@ from torch._dynamo.testing import CompileCounter
 
 import autopilot
 from autopilot import journal
+from autopilot._torch import state_loads
 from autopilot.integrations.transformers import AutopilotCallback
 from autopilot.mistakes import probes
 from autopilot.mistakes.families.data_misuse import PreparedDifferently
@@ -164,6 +168,32 @@ def count_in_a_namespace(model):
     return model.state.step
 
 
+def count_in_a_default(model, calls=[]):  # noqa: B006
+    calls.append(None)
+    return len(calls) - model.state
+
+
+def count_in_a_scheduler(model):
+    model.state.step()
+    return model.state.last_epoch
+
+
+def append_and_count(calls):
+    calls.append(None)
+    return len(calls)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    step: int = 0
+
+
+def a_scheduler():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 1)
+    scheduler.optimizer.step()
+    return scheduler
+
+
 class Scaled(nn.Linear):
     calls = 0
 
@@ -180,6 +210,18 @@ STATEFUL = {
     "Random": lambda: Scaled(lambda m: m.state.random(), random.Random(0)),
     "array": lambda: Scaled(count_in_an_array, np.zeros(1)),
     "namespace": lambda: Scaled(count_in_a_namespace, SimpleNamespace(step=0)),
+    "tuple": lambda: Scaled(lambda m: append_and_count(m.state[0]["a"][0]), ({"a": ([],)},)),
+    "library's object": lambda: Scaled(count_in_a_scheduler, a_scheduler()),
+    "partial": lambda: Scaled(lambda m: m.state(), functools.partial(append_and_count, [])),
+    "bound method": lambda: Scaled(lambda m: m.state(), itertools.count().__next__),
+    "computed name": lambda: Scaled(lambda m: next(getattr(m, "STATE".lower())), itertools.count()),
+    "default": lambda: Scaled(count_in_a_default, len(count_in_a_default.__defaults__[0])),
+    "slots": lambda: Scaled(count_in_a_namespace, Slotted()),
+    "queue": lambda: Scaled(lambda m: m.state.put(0) or m.state.qsize(), queue.Queue()),
+    "unregistered layer": lambda: Scaled(
+        lambda m: m.state[0](torch.eye(2)).sum() + m.state[0].running_mean.sum(),
+        [nn.BatchNorm1d(2, affine=False)],
+    ),
     "iterator": lambda: Scaled(lambda m: next(m.state), itertools.count()),
     "global": lambda: Scaled(lambda m: count_globally(m)),
     "cell": lambda: Scaled(counter_in_a_cell()),
@@ -219,6 +261,12 @@ def test_a_probe_leaves_no_trace_in_what_forward_changes(state):
 @pytest.mark.parametrize("state", ["random", "numpy", "Random", "RandomState"])
 def test_a_probe_draws_nothing_that_another_thread_may_draw(state, idle_thread):
     assert keeps_its_bits(STATEFUL[state])
+
+
+def test_what_forward_can_put_back_or_never_names_does_not_stop_a_probe():
+    model = nn.Sequential(Scrambling(), Scaled(count_in_a_scheduler, a_scheduler()))
+    model.batches, model.lock = iter([]), threading.Lock()
+    assert kinds(train(model)) == ["rows_mixed"]
 
 
 def test_a_model_that_draws_nothing_is_probed_beside_a_thread(idle_thread):
@@ -350,13 +398,24 @@ def test_sorted_batches_without_a_loader():
     assert kinds(pilot)[0] == "sorted_by_class"
 
 
-def test_load_state_dict_is_torchs_own_again_after_the_first_update():
-    original, model = nn.Module.load_state_dict, toy.network()
-    optimizer = torch.optim.Adam(model.parameters())
-    with toy.wrap(model, optimizer) as pilot:
-        assert nn.Module.load_state_dict is not original
-        toy.train(pilot, model, optimizer, 1)
-        assert nn.Module.load_state_dict is original
+def prefixed():
+    return {f"module.{name}": torch.randn(p.shape) for name, p in toy.network().named_parameters()}
+
+
+def test_a_load_before_wrap_is_heard_though_its_state_dict_is_gone():
+    model = toy.network()
+    model.load_state_dict(prefixed(), strict=False)
+    [decision] = train(model).decisions
+    assert decision.evidence["heard"] and "test_model_and_data.py" in decision.evidence["where"]
+
+
+def test_a_load_before_the_import_is_inferred_from_the_state_dict(monkeypatch):
+    model, saved = toy.network(), prefixed()
+    model.load_state_dict(saved, strict=False)
+    monkeypatch.setattr(state_loads, "loads", [])
+    monkeypatch.setattr(state_loads, "hears_all", False)
+    [decision] = train(model).decisions
+    assert (decision.evidence["kind"], decision.evidence["heard"]) == ("no_key_matched", False)
 
 
 @pytest.mark.parametrize("name", ["ViewForPermute", "KeysWithPrefix", "TrunkDetachedInTheLoop"])

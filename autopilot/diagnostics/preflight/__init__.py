@@ -7,8 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autopilot._torch import rng
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.diagnostics.capture import StepCapture
+from autopilot.diagnostics.model_state import preserve_attributes
 from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
 from autopilot.diagnostics.preflight.model_and_data import check_calls, check_collapse
 from autopilot.diagnostics.preflight.optimizer import (
@@ -25,14 +27,7 @@ from autopilot.diagnostics.preflight.training import (
     check_overfit,
     check_rate,
 )
-from autopilot.diagnostics.sandbox import (
-    LossFn,
-    NeedsOtherRanks,
-    preserve_attributes,
-    preserve_rng,
-    refuse_lazy,
-    stash_gradients,
-)
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy, stash_gradients
 from autopilot.errors import AutopilotError
 from autopilot.state.objects import direction_of
 
@@ -65,8 +60,7 @@ def preflight(
     clip_norm = None if config is None else load_config(config).clip_norm
     fixed_clip = None if clip_norm == "auto" else clip_norm  # the automatic one needs a history
     capture = StepCapture(model, optimizer, batch)
-    with ExitStack() as undo:
-        preserve_rng(model, undo)
+    with rng.preserved(parameter.device for parameter in model.parameters()):
         schedule, peaks = preview_schedule(optimizer, scheduler, total_steps)
     checks = [schedule, *check_mode(model), *check_loaded(capture, scheduler)]
     trial = None

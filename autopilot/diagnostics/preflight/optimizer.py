@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autopilot._torch import state_loads
 from autopilot._torch.wrappers import parameters_of
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.layers import join_names, layer_of
@@ -59,7 +58,7 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
 def check_loaded(capture: StepCapture, scheduler: Any) -> Iterator[Check]:
     """Call it before any trial, after which the weights look trained."""
     optimizer = capture.optimizer
-    found: list[Any] = [measure_loads(capture.model, heard=state_loads.has_heard_all())]
+    found: list[Any] = [measure_loads(capture.model)]
     if isinstance(optimizer, torch.optim.Adam) and not optimizer.state:
         found.append(measure_resume(optimizer, scheduler, steps_of(scheduler)))
     yield from failures("weights_not_loaded", found)

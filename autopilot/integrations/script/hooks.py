@@ -14,13 +14,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, wraps
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from autopilot._torch import patching
 from autopilot._torch.foreign_optimizers import foreign_reason
 from autopilot._torch.patching import Patch
+from autopilot._torch.post_import import when_imported
 from autopilot.attempts import Job
 from autopilot.integrations.script.process import join_job, notices, settings
 from autopilot.loop import exit_status
@@ -56,65 +56,19 @@ def install() -> None:
         "torch.utils.tensorboard.writer": _hook_tensorboard,
         "tensorboardX.writer": _hook_tensorboard,
     }
-    PostImportHooks(hooks).install()
+    for name, hook in hooks.items():
+        when_imported(name, partial(_run_guarded, name, hook))
 
 
-class PostImportHooks:
-    """Runs a function as soon as a given module has been imported, without importing it.
-
-    It is a finder for `sys.meta_path` that leaves the finding and loading to the other finders.
-    """
-
-    def __init__(self, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self._hooks = dict(hooks)
-        self._searching: set[str] = set()  # another finder of this kind would ask this one back
-
-    def install(self) -> None:
-        sys.meta_path.insert(0, self)
-        for name in list(self._hooks):
-            if name in sys.modules:
-                self._run_hook(name, sys.modules[name])
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self._hooks or name in self._searching:
-            return None
-        self._searching.add(name)
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self._searching.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            self._follow(spec.loader)
-        return spec
-
-    def _follow(self, loader: Any) -> None:
-        """The loader stays the same object, since libraries look at its type."""
-
-        def execute_and_hook(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-            name = module.__name__
-            execute(module)
-            patch.revert()
-            self._run_hook(name, module)
-
-        patch = Patch(loader, "exec_module", lambda execute: partial(execute_and_hook, execute))
-        patch.apply()
-
-    def _run_hook(self, name: str, module: ModuleType) -> None:
-        if hook := self._hooks.pop(name, None):
-            with notices().guarded(f"hooking {name}"):
-                hook(module)
+def _run_guarded(name: str, hook: Callable[[ModuleType], None], module: ModuleType) -> None:
+    with notices().guarded(f"hooking {name}"):
+        hook(module)
 
 
 # torch. Only these few patches come with its import; the rest waits for the first optimizer.
 
 
 def _hook_torch(torch: ModuleType) -> None:
-    from autopilot._torch import state_loads
-
-    state_loads.listen_from_start(lambda: import_module("autopilot.mistakes.lookup").user_line())
     patching.BUILD_OPTIMIZER(_announcing).apply()
     patching.UNPICKLE_OPTIMIZER(_announcing).apply()
     _COUNT_BACKWARD.apply()

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from autopilot._torch import call_hook, forward_hooks, private, rng
 from autopilot._torch.batch_rows import split
 from autopilot._torch.tensors import children, map_tensors, rebuild, tensors_in
-from autopilot.diagnostics.sandbox import preserve_attributes, storage_if_any
+from autopilot.diagnostics.model_state import preserve_attributes, storage_if_any
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.rows import Call, IndependentRows
 

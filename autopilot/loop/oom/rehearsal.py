@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopilot._torch import private
 from autopilot._torch.graph import leaves
 from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot._torch.tensors import tensors_in
-from autopilot.diagnostics.sandbox import call_sandbox, stand_in_parameters, storage_if_any
+from autopilot.diagnostics.model_state import storage_if_any
+from autopilot.diagnostics.sandbox import call_sandbox
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
 from autopilot.loop.oom.rows import Call, IndependentRows, has_written, probe_loss, written_state
@@ -30,7 +31,7 @@ def rehearse(
     """Raises unless `calls` such calls and their backward pass fit, and can be made this way."""
     with_gradient = {p for p in call.module.parameters() if p.grad is not None}
     with call_sandbox(call.module):
-        stand_ins = stand_in_parameters(call.module)
+        stand_ins = _stand_in_parameters(call.module)
         for parameter, stand_in in stand_ins.items():
             if parameter in with_gradient:
                 stand_in.register_post_accumulate_grad_hook(_drop_gradient)
@@ -64,6 +65,20 @@ def _read_by_the_loop(output: Any) -> Any:
     """A model that returns its loss by name has computed it already."""
     loss = output.get("loss") if isinstance(output, Mapping) else None
     return output if loss is None else loss
+
+
+def _stand_in_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Inside a sandbox, replaces each trained parameter by a leaf that shares its memory.
+
+    A backward pass then reaches none of its hooks, DDP's among them.
+    """
+    stand_ins: dict[Tensor, Tensor] = {
+        p: p.detach().requires_grad_() for p in model.parameters() if p.requires_grad
+    }
+    for module in model.modules():
+        if isinstance(table := private.parameter_table(module), dict):
+            table.update({name: stand_ins[p] for name, p in table.items() if p in stand_ins})
+    return stand_ins
 
 
 def _drop_gradient(stand_in: Tensor) -> None:

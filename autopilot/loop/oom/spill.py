@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from autopilot._torch import private
 from autopilot._torch.graph import graph_nodes
-from autopilot.diagnostics.sandbox import storage_if_any
+from autopilot.diagnostics.model_state import storage_if_any
 
 
 def spill_saved_tensors() -> None:

@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from autopilot.engine.registry import register
-from autopilot.mistakes.base import (
-    NEVER,
-    LoopCheck,
-    Measurement,
-    Mistake,
-    MistakeDetector,
-    Values,
-)
+from autopilot.mistakes.base import NEVER, LoopCheck, Measurement, Mistake, MistakeDetector, Values
 from autopilot.mistakes.lazy import graph, loss_terms, torch
 from autopilot.mistakes.sampling import is_dense, table_of
 

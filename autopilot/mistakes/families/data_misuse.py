@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     NEVER,
@@ -27,7 +28,6 @@ from autopilot.mistakes.lazy import (
     tensors,
     torch,
 )
-from autopilot.mistakes.lookup import user_line
 from autopilot.mistakes.sampling import is_dense, table_of
 
 _MIN_RUNS = 4  # classes in turn; fewer only if the loss has no more

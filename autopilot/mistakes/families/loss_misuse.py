@@ -8,23 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
-from autopilot.mistakes.base import (
-    LoopCheck,
-    Measurement,
-    Mistake,
-    MistakeDetector,
-    Values,
-    named,
-)
-from autopilot.mistakes.lazy import (
-    graph,
-    loss_terms,
-    private,
-    torch,
-    wrappers,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDetector, Values, named
+from autopilot.mistakes.lazy import graph, loss_terms, private, torch, wrappers
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node

@@ -6,22 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
-from autopilot.mistakes.base import (
-    LoopCheck,
-    Measurement,
-    Mistake,
-    MistakeDetector,
-    Values,
-    named,
-)
+from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDetector, Values, named
 from autopilot.mistakes.families.schedule_misuse import peak_rate
-from autopilot.mistakes.lazy import (
-    private,
-    torch,
-    wrappers,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
 
 if TYPE_CHECKING:

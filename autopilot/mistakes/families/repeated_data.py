@@ -12,6 +12,7 @@ from itertools import groupby
 from types import CodeType
 from typing import Any
 
+from autopilot._torch.user_code import source_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     NEVER,
@@ -23,16 +24,7 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import (
-    data,
-    data_position,
-    loaders,
-    loop_hooks,
-    np,
-    tensors,
-    torch,
-)
-from autopilot.mistakes.lookup import source_line
+from autopilot.mistakes.lazy import data, data_position, loaders, loop_hooks, np, tensors, torch
 from autopilot.state.live_objects import live_instances
 
 _UPDATES = 16

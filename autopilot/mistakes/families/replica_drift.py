@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     NEVER,
@@ -15,11 +16,7 @@ from autopilot.mistakes.base import (
     MistakeDetector,
     Values,
 )
-from autopilot.mistakes.lazy import (
-    replicas,
-    torch,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import replicas, torch
 
 _MIN_UPDATES = 3
 _MIN_GAP = 1e-4  # of the norm; unlike devices may round differently

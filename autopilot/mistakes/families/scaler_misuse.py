@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     MAX_NAMES,
@@ -16,13 +17,7 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import (
-    graph,
-    private,
-    torch,
-    wrappers,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import graph, private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
 
 if TYPE_CHECKING:

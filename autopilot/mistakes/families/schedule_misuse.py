@@ -6,16 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from autopilot.engine.registry import register
-from autopilot.mistakes.base import (
-    LoopCheck,
-    Measurement,
-    Mistake,
-    MistakeDetector,
-    Values,
-)
-from autopilot.mistakes.lazy import (
-    lr_scheduler,
-)
+from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDetector, Values
+from autopilot.mistakes.lazy import lr_scheduler
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     MAX_NAMES,
@@ -14,11 +15,7 @@ from autopilot.mistakes.base import (
     MistakeDetector,
     Values,
 )
-from autopilot.mistakes.lazy import (
-    private,
-    torch,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import private, torch
 from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
 
 _UPDATES = 5

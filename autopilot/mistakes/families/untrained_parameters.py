@@ -18,12 +18,7 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import (
-    detached,
-    private,
-    torch,
-    wrappers,
-)
+from autopilot.mistakes.lazy import detached, private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, spread
 from autopilot.state.live_objects import live_instances
 

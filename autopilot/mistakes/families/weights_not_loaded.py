@@ -16,8 +16,7 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import state_loads, torch, unloaded
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import torch, unloaded
 from autopilot.redact import redact
 
 _UPDATES = 16  # to wait for the optimizer's state, since a GradScaler skips the first few
@@ -68,9 +67,10 @@ class OptimizerNotResumed(Measurement):
         )
 
 
-def measure_loads(model: torch.nn.Module, heard: bool) -> NoKeyMatched | None:
-    """Looks among the loads that were `heard`, or else for the remains of an earlier one."""
+def measure_loads(model: torch.nn.Module) -> NoKeyMatched | None:
+    """Looks among the model's loads, or if none was heard, for the remains of an earlier one."""
     with suppress(Exception):  # the process may hold any kind of object
+        heard = bool(unloaded.loads_into(model))
         if found := unloaded.find_heard(model) if heard else unloaded.find_unheard(model):
             module, keys, given, wanted, where = found
             return NoKeyMatched([module], keys, redact(given), wanted, heard, where=where)
@@ -94,12 +94,11 @@ class LoadCheck(LoopCheck):
     """Judges the loads up to the first update, and then compares two counts of steps."""
 
     def setup(self) -> None:
-        state_loads.listen(self, user_line)
-        self._earlier = measure_loads(self.objects.outer, heard=False)
-        self._stepped = self._count()
-
-    def close(self) -> None:
-        state_loads.leave(self)
+        self._early_loads = unloaded.loads_into(self.objects.outer)
+        self._unloaded = measure_loads(self.objects.outer)
+        # Where a run opens at its first update, a count with no load is of a late start.
+        has_begun = any(self.gradient(p) is not None for p in self.objects.optimized())
+        self._stepped = self._count() if self._early_loads or not has_begun else 0
 
     def after_read(self, values: Values) -> None:
         if self.updates == 1:
@@ -115,15 +114,11 @@ class LoadCheck(LoopCheck):
         return self.sleep(NEVER)
 
     def _judge_loads(self) -> None:
-        self.close()
-        model, loads = self.objects.outer, unloaded.loads_into(self.objects.outer)
-        if measurement := measure_loads(model, heard=True) if loads else self._earlier:
-            self.report(measurement)
         self._first_count = self._count()
-        if loads:
-            self._stepped = self._first_count
-        elif state_loads.has_heard_all():  # nothing was resumed: the optimizer has only begun late
-            self._stepped = 0
+        if unloaded.loads_into(self.objects.outer) != self._early_loads:
+            self._unloaded, self._stepped = measure_loads(self.objects.outer), self._first_count
+        if self._unloaded:
+            self.report(self._unloaded)
         if self._stepped < 2 or self.objects.backend.optimizer_state:
             self.sleep(NEVER)
 
@@ -138,8 +133,8 @@ class WeightsNotLoaded(MistakeDetector):
     `load_state_dict(strict=False)` matched no key (`no_key_matched`), or the scheduler was resumed
     and an optimizer with moments was not (`optimizer_not_resumed`).
 
-    Only `autopilot run` sees a load that comes before `wrap`. Otherwise the script must still hold
-    the state dict, whose keys differ by a prefix.
+    It hears each load from `import autopilot` to the first update. For an earlier one, the script
+    must still hold the state dict, whose keys differ by a prefix.
     """
 
     name = "weights_not_loaded"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import mode
 from typing import TYPE_CHECKING, Any, Literal
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     MAX_NAMES,
@@ -18,16 +19,7 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import (
-    loop_hooks,
-    objects,
-    private,
-    probes,
-    tensors,
-    torch,
-    wrappers,
-)
-from autopilot.mistakes.lookup import user_line
+from autopilot.mistakes.lazy import loop_hooks, objects, private, probes, tensors, torch, wrappers
 from autopilot.mistakes.sampling import table_of
 
 if TYPE_CHECKING:

@@ -1,11 +1,11 @@
-"""Finds the line of the user's script that a mistake is on."""
+"""Tells the user's code from installed packages, and finds the line that a call comes from."""
 
 import inspect
 import os
-import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 # Packages that only pass the user's call on to torch.
 _GO_BETWEENS = frozenset({"autopilot", "torch", "accelerate", "contextlib"})
@@ -29,8 +29,11 @@ def is_users_module(module: object) -> bool:
     return is_own or name == "__main__"
 
 
-def is_users_class(kind: type) -> bool:
-    return is_users_module(sys.modules.get(kind.__module__))
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of the functions and classes that it defines."""
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from with_nested(constant)
 
 
 def source_line(file: str, line: int) -> str | None:
