@@ -1,5 +1,7 @@
 """The `autopilot` command. Each command imports what it needs only when it runs."""
 
+import importlib
+import runpy
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +19,20 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _import_all(modules: list[str] | None) -> None:
+    """Imports the `--import` modules. Code that a journal names is never run."""
+    for module in modules or ():
+        sys.path.append(str(Path.cwd()))
+        try:
+            if module.endswith(".py"):
+                runpy.run_path(module, run_name=Path(module).stem)
+            else:
+                importlib.import_module(module)
+        except Exception as error:  # uncaught, it would exit with 1, which means "not verified"
+            raise AutopilotError(f"--import {module}: {type(error).__name__}: {error}") from None
+
+
 Run = Annotated[
     str,
     typer.Argument(metavar="RUN", help="A run folder, mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID."),
@@ -27,6 +43,7 @@ Imports = Annotated[
     typer.Option(
         "--import",
         metavar="MODULE",
+        callback=_import_all,
         help="A module or .py file that registers your own detectors and actions.",
     ),
 ]
@@ -86,9 +103,8 @@ def replay(
     imports: Imports = None,
 ) -> None:
     """Explain a run's decisions, and verify them."""
-    from autopilot.cli import replay_and_report, support
+    from autopilot.cli import replay_and_report
 
-    support.import_all(imports)
     raise typer.Exit(0 if replay_and_report.replay(run, config, follow, as_json) else 1)
 
 
@@ -130,9 +146,8 @@ def scan(
     imports: Imports = None,
 ) -> None:
     """Try the detectors and policies on any past run."""
-    from autopilot.cli import scanning, support
+    from autopilot.cli import scanning
 
-    support.import_all(imports)
     scanning.scan(history, config, column or [], only, as_json)
 
 
@@ -170,9 +185,8 @@ def steer(
     imports: Imports = None,
 ) -> None:
     """Change a live run, and wait for its answer."""
-    from autopilot.cli import steering, support
+    from autopilot.cli import steering
 
-    support.import_all(imports)
     steering.steer(run, actions or [], config, trial, timeout, as_json)
 
 
@@ -199,9 +213,8 @@ def validate(
     imports: Imports = None,
 ) -> None:
     """Check a policy file, and list the policies in force."""
-    from autopilot.cli import configs, support
+    from autopilot.cli import configs
 
-    support.import_all(imports)
     configs.validate(file, as_json)
 
 
@@ -221,9 +234,8 @@ def init(
 @app.command()
 def schema(imports: Imports = None) -> None:
     """Print the JSON Schema of a policy file."""
-    from autopilot.cli import configs, support
+    from autopilot.cli import configs
 
-    support.import_all(imports)
     configs.schema()
 
 

@@ -65,7 +65,7 @@ def scan(
         _print_run(runs[0], console)
     else:
         _print_runs(runs, unreadable, console)
-    if any(_needs_caveat(run) for run in runs):
+    if any(run.result.findings for run in runs):
         console.print(f"\n{_ONLY_A_CURVE}")
 
 
@@ -97,10 +97,6 @@ def _scan_run(history: History, config: Config) -> _ScannedRun:
     return _ScannedRun(history.name, history.format, history.columns, notes, result)
 
 
-def _needs_caveat(run: _ScannedRun) -> bool:
-    return bool(run.result.findings or run.result.decisions)
-
-
 def _as_json(runs: list[_ScannedRun], unreadable: dict[str, str]) -> dict[str, Any]:
     """The `--json` output: each run under `runs`, and all runs together in the other keys."""
     each: list[dict[str, Any]] = [
@@ -126,7 +122,7 @@ def _as_json(runs: list[_ScannedRun], unreadable: dict[str, str]) -> dict[str, A
         "notes": notes + [f"{name} was not read: {cause}" for name, cause in unreadable.items()],
         "findings": [found for run in each for found in run["findings"]],
         "decisions": [made for run in each for made in run["decisions"]],
-        "caveat": _ONLY_A_CURVE if any(map(_needs_caveat, runs)) else None,
+        "caveat": _ONLY_A_CURVE if any(run.result.findings for run in runs) else None,
         "runs": each,
         "unreadable": unreadable,
     }

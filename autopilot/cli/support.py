@@ -1,10 +1,8 @@
-"""Helpers that the commands share: `--import`, finding a live run, and output."""
+"""Helpers that the commands share: finding a live run, and output."""
 
-import importlib
 import io
 import json
 import os
-import runpy
 import sys
 import time
 from dataclasses import asdict
@@ -19,19 +17,6 @@ from autopilot.journal.io import is_live
 from autopilot.records import to_plain
 
 _POLL_SECONDS = 0.05
-
-
-def import_all(modules: list[str] | None) -> None:
-    """Imports the `--import` modules. Code that a journal names is never run."""
-    for module in modules or ():
-        sys.path.append(str(Path.cwd()))
-        try:
-            if module.endswith(".py"):
-                runpy.run_path(module, run_name=Path(module).stem)
-            else:
-                importlib.import_module(module)
-        except Exception as error:  # uncaught, it would exit with 1, which means "not verified"
-            raise AutopilotError(f"--import {module}: {type(error).__name__}: {error}") from None
 
 
 def wait_for_journal(run: str, timeout: float) -> None:

@@ -102,8 +102,8 @@ class Config(Settings):
     tracker: Trackers = Field(default_factory=Trackers)
     """`auto`, `mlflow`, `wandb`, `none`, a list, or a mapping with settings."""
     notify: Addresses = Field((), exclude=True, repr=False)
-    """Addresses to tell of a give-up, a stop, a crash, a hang, a mistake or an intervention. An
-    `http(s)://` one gets a JSON POST, and any other is an Apprise URL. They are stored nowhere."""
+    """Addresses to tell of a give-up, a stop, a crash, a hang, a mistake or an intervention: a
+    chat's webhook, an Apprise URL, or any other that gets a JSON POST. They are stored nowhere."""
     clip_norm: float | Literal["auto"] | None = None
     """Clip gradients to this norm; `auto` follows the run's own norms. Off by default."""
     policies: tuple[Policy, ...] = ()
@@ -125,7 +125,7 @@ class Config(Settings):
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
     """The states written to disk; `false` for none."""
     progress: Literal["auto", "plain", "off"] = "auto"
-    """A live line on a terminal, occasional plain lines, or only decisions and warnings."""
+    """Progress inside `pilot.batches`, plain lines in any loop, or only decisions and warnings."""
     perplexity: bool = False
     """Show the exponential of the loss."""
     report: bool = True

@@ -14,77 +14,63 @@ class TrackerSettings(Settings):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    join: bool = Field(
-        default=True,
-        description="Log into the run that is already open, if there is one. "
-        "With false, autopilot always starts a run of its own.",
-    )
-    thin: bool = Field(
-        default=True,
-        description="Send only the lowest and highest value of each stretch of steps. "
-        "With false every step is sent, which slows a fast loop.",
-    )
+    join: bool = True
+    """Log into the run that is already open, if there is one. With false, autopilot always starts
+    a run of its own."""
+    thin: bool = True
+    """Send only the lowest and highest value of each stretch of steps. With false every step is
+    sent, which slows a fast loop."""
 
 
 class MlflowSettings(TrackerSettings):
     """Publishes to MLflow."""
 
-    uri: str | None = Field(
-        default=None,
-        repr=False,
-        description="Tracking URI. Default: the one MLflow is set to, else ./mlflow.db.",
-    )
-    experiment: str | None = Field(
-        default=None,
-        description="Experiment of a new run, created if missing. "
-        "Default: the one MLflow is set to, else `autopilot`.",
-    )
-    run_name: str | None = Field(
-        default=None, description="Name of a new run. Default: the run folder's name."
-    )
-    tags: dict[str, str] = Field(default_factory=dict, description="Tags to set on the run.")
-    steer: bool = Field(
-        default=False,
-        description="Take built-in actions, such as `stop`, from the run's tag `autopilot.steer`.",
-    )
+    uri: str | None = Field(None, repr=False)
+    """Tracking URI. Default: the one MLflow is set to, else ./mlflow.db."""
+    experiment: str | None = None
+    """Of a new run, created if missing. Default: the one MLflow is set to, else `autopilot`."""
+    run_name: str | None = None
+    """Name of a new run. Default: the run folder's name."""
+    tags: dict[str, str] = Field(default_factory=dict)
+    """Tags to set on the run."""
+    steer: bool = False
+    """Take built-in actions, such as `stop`, from the run's tag `autopilot.steer`."""
 
 
 class WandbSettings(TrackerSettings):
     """Publishes to Weights & Biases."""
 
-    project: str | None = Field(
-        default=None, description="Project of a new run. Default: W&B's setting, else `autopilot`."
-    )
-    entity: str | None = Field(default=None, description="User or team that owns a new run.")
-    name: str | None = Field(
-        default=None, description="Name of a new run. Default: the run folder's name."
-    )
-    group: str | None = Field(default=None, description="Group of a new run.")
-    tags: tuple[str, ...] = Field(default=(), description="Tags of a new run.")
-    mode: Literal["online", "offline", "disabled"] | None = Field(
-        default=None, description="Mode of a new run. Default: W&B's setting (WANDB_MODE)."
-    )
-    dir: str | None = Field(
-        default=None, description="Where W&B keeps a new run's files. Default: W&B's setting."
-    )
-    alerts: bool = Field(default=True, description="Raise a W&B alert for decisions.")
-    commit: bool = Field(
-        default=False,
-        description="In a joined run, write history rows of autopilot's own instead of adding to "
-        "yours. Safe only if you never pass `step=` to `wandb.log`.",
-    )
+    project: str | None = None
+    """Project of a new run. Default: W&B's setting, else `autopilot`."""
+    entity: str | None = None
+    """User or team that owns a new run."""
+    name: str | None = None
+    """Name of a new run. Default: the run folder's name."""
+    group: str | None = None
+    """Group of a new run."""
+    tags: tuple[str, ...] = ()
+    """Tags of a new run."""
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """Mode of a new run. Default: W&B's setting (WANDB_MODE)."""
+    dir: str | None = None
+    """Where W&B keeps a new run's files. Default: W&B's setting."""
+    alerts: bool = True
+    """Raise a W&B alert for decisions."""
+    commit: bool = False
+    """In a joined run, write history rows of autopilot's own instead of adding to yours. Safe only
+    if you never pass `step=` to `wandb.log`."""
 
 
 class Trackers(Settings):
     """Where the run is published: a name, a list, or a mapping from names to settings."""
 
-    auto: bool = Field(
-        default=True,
-        description="Join the MLflow and W&B runs that are open. With none, start an MLflow run. "
-        "Off by default once a tracker is named.",
-    )
-    mlflow: MlflowSettings | None = Field(default=None, description="Publish to MLflow.")
-    wandb: WandbSettings | None = Field(default=None, description="Publish to Weights & Biases.")
+    auto: bool = True
+    """Join the MLflow and W&B runs that are open. With none, start an MLflow run. Off by default
+    once a tracker is named."""
+    mlflow: MlflowSettings | None = None
+    """Publish to MLflow."""
+    wandb: WandbSettings | None = None
+    """Publish to Weights & Biases."""
 
     @model_validator(mode="before")
     @classmethod

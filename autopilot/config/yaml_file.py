@@ -8,7 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
+from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from autopilot.errors import ConfigError
@@ -17,6 +17,7 @@ _MAX_BYTES = 256 * 1024
 _MAX_VALUES = 10_000
 _MAX_DEPTH = 30
 _MAX_INLINE = 1000  # characters
+_TOO_LARGE = f"too large: it expands to over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels"
 
 
 class YamlFile:
@@ -25,11 +26,10 @@ class YamlFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~name)
         text = self._read()
-        yaml = YAML(typ="safe", pure=True)
+        self._values = 0
         try:
-            self._check_size(text)
-            self._root: Node | None = yaml.compose(text)
-            self._check_keys(self._root)
+            self._root: Node | None = YAML(typ="safe", pure=True).compose(text)
+            self._check(self._root)
             self.data: Any = YAML(typ="safe", pure=True).load(text)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
@@ -39,6 +39,8 @@ class YamlFile:
             elif "'`'" in problem:
                 problem = "remove the Markdown fence (```) around it"
             raise self._error(mark.line if mark else 0, f"not valid YAML: {problem}") from None
+        except RecursionError:
+            raise self._error(0, _TOO_LARGE) from None
         except ConfigError:
             raise
         except Exception as error:  # a bad tag, escape or directive raises all kinds
@@ -80,34 +82,14 @@ class YamlFile:
         # Web pages and word processors paste no-break spaces, and DOS ends files with Ctrl-Z.
         return text.replace("\u00a0", " ").rstrip("\x1a")
 
-    def _check_size(self, text: str) -> None:
-        """Refuses a file that aliases would expand to a huge size, without expanding them."""
-        sizes: dict[str, int] = {}
-        open_collections: list[tuple[str | None, int]] = []
-        count = 0
-        for event in YAML(typ="safe", pure=True).parse(text):
-            if isinstance(event, CollectionStartEvent):
-                open_collections.append((event.anchor, count))
-                count += 1
-                if event.anchor:
-                    sizes[event.anchor] = _MAX_VALUES  # until it closes: it may contain itself
-            elif isinstance(event, CollectionEndEvent):
-                anchor, before = open_collections.pop()
-                if anchor:
-                    sizes[anchor] = count - before
-            elif isinstance(event, AliasEvent | ScalarEvent):
-                count += sizes.get(event.anchor, 1) if isinstance(event, AliasEvent) else 1
-            if count > _MAX_VALUES or len(open_collections) > _MAX_DEPTH:
-                raise self._error(
-                    event.start_mark.line,
-                    f"too large: with its aliases expanded it has over {_MAX_VALUES:,} values or "
-                    f"{_MAX_DEPTH} levels",
-                )
-
-    def _check_keys(self, node: Node | None) -> None:
+    def _check(self, node: Node | None, depth: int = 0) -> None:
+        """Refuses repeated keys, and a file that aliases would expand to a huge size."""
+        self._values += 1
+        if node and (self._values > _MAX_VALUES or depth > _MAX_DEPTH):
+            raise self._error(node.start_mark.line, _TOO_LARGE)
         if isinstance(node, SequenceNode):
             for item in node.value:
-                self._check_keys(item)
+                self._check(item, depth + 1)
         elif isinstance(node, MappingNode):
             lines: dict[str, int] = {}
             for key, value in node.value:
@@ -118,7 +100,7 @@ class YamlFile:
                     first = lines[key.value] + 1
                     raise self._error(line, f"the key '{key.value}' is repeated from line {first}")
                 lines[key.value] = line
-                self._check_keys(value)
+                self._check(value, depth + 1)
 
 
 def parse_value(text: str) -> Any:

@@ -141,17 +141,6 @@ def end_status(decision: Decision) -> Literal["gave_up", "stopped"] | None:
     return "stopped" if "stop" in decision.actions else None
 
 
-def is_news(decision: Decision, outcome: Outcome) -> bool:
-    """Whether an outcome is worth a line of its own in a live view.
-
-    A relapse is told by the decision that comes with it, and a stop or a skipped update is
-    complete in itself, unless the loss then says otherwise.
-    """
-    if "stop" in decision.actions or outcome.verdict == "recurred":
-        return False
-    return outcome.verdict != "recovered" or decision.actions != ["skip_step"]
-
-
 class _EventsOfOneKind:
     """Keeps the first and the latest events of a kind, and only counts the decisions between."""
 

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Literal
 
 from autopilot.engine.registry import DETECTORS
-from autopilot.journal.timeline import is_informational, is_news
+from autopilot.journal.timeline import is_informational
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.curves import Learning
@@ -68,8 +68,14 @@ class ConsoleReporter:
 
     def banner(self, start: Start, destinations: Sequence[str] = ()) -> None:
         """Says in one line what is watched, and where it is recorded."""
-        logging = f"; logging to {wording.listed(list(destinations))}" if destinations else ""
-        self.inform(_what_is_watched(start, _as_typed(self._run_dir)) + logging)
+        verb = "dry run of" if start.config.get("dry_run") else "watching"
+        parts = [
+            f"{verb} {wording.setup(start)}",
+            f"resumed at step {start.step:,}" if start.step else "",
+            f"journal in {_as_typed(self._run_dir)}",
+            f"logging to {wording.listed(list(destinations))}" if destinations else "",
+        ]
+        self.inform("; ".join(filter(None, parts)))
 
     def inform(self, message: str) -> None:
         """Prints a line that needs no attention, such as a link. Any thread may call it."""
@@ -173,10 +179,9 @@ class ConsoleReporter:
         recovered = outcome.verdict == "recovered"
         if recovered and self._open_decision and self._open_decision.id == outcome.decision:
             self._open_decision = None
-        event = self._run.timeline.find(outcome.decision)
-        if not (event and is_news(event.decision, outcome) and self._repeats.due(outcome)):
+        if not (decision := self._repeats.decision_to_judge(outcome, self._run.timeline)):
             return
-        decision, result, good = event.decision, wording.words(outcome.verdict), recovered
+        result, good = wording.words(outcome.verdict), recovered
         if recovered and self._run.learning().at_chance:
             result, good = "stable, but at chance", False
         head = (
@@ -310,7 +315,8 @@ class ValidationLine:
         # Steps before a rollback or a resume say little about the model as it is now.
         start, discarded = self._run.start, self._run.discarded
         since = max(self._step, start.step if start else 0, discarded[-1][1] if discarded else 0)
-        if "loss" in series and (loss := series["loss"].mean(after=since)) is not None:
+        loss = series["loss"].mean(after=since) if "loss" in series else None
+        if loss is not None:
             now["loss"] = loss
         if "val_loss" in seen.metrics:
             now["val_loss"] = seen.metrics["val_loss"]
@@ -321,7 +327,7 @@ class ValidationLine:
         }
         own = [item for item in seen.metrics.items() if item[0] != "val_loss"][:_MAX_OWN]
         parts = [
-            _training(now, change),
+            f"loss {_trend(change.get('loss'))}{wording.number(loss)}" if loss is not None else "",
             self._validation(seen, change),
             *(f"{wording.clean(name)} {wording.metric(name, value)}" for name, value in own),
             _memory(now, change),
@@ -347,25 +353,12 @@ def _trend(change: float | None) -> str:
     return "flat at " if abs(change) < _FLAT else "fell to " if change < 0 else "rose to "
 
 
-def _training(now: dict[str, float], change: dict[str, float]) -> str:
-    return (
-        f"loss {_trend(change.get('loss'))}{wording.number(now['loss'])}" if "loss" in now else ""
-    )
-
-
 def _memory(now: dict[str, float], change: dict[str, float]) -> str:
     known = [name for name in ("device_memory", "host_memory") if name in change]
     for name in known:
         if change[name] > _MEMORY_GROWTH:
             return f"{name.replace('_', ' ')} rose to {wording.size(now[name])}"
     return "memory stable" if known else ""
-
-
-def _what_is_watched(start: Start, run_dir: Path) -> str:
-    verb = "dry run of" if start.config.get("dry_run") else "watching"
-    model = wording.setup(start) or "the run"
-    resumed = f"; resumed at step {start.step:,}" if start.step else ""
-    return f"{verb} {model}{resumed}; journal in {run_dir}"
 
 
 def _as_typed(folder: Path) -> Path:

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from time import monotonic
 
-from autopilot.journal.timeline import Episode, Event, Timeline, kind
-from autopilot.records import Decision, Note, Outcome, Record
+from autopilot.journal.timeline import Episode, Event, EventRecord, Timeline, kind
+from autopilot.records import Decision, Outcome
 
 _FULL = 3
 _FULL_NOTES = 20  # notes of one topic can be about quite different things
@@ -62,15 +62,8 @@ class RateLimiter:
         self._counts: dict[Hashable, _Count] = defaultdict(_Count)
         self._untold: deque[int] = deque(maxlen=_REMEMBERED)  # their ids
 
-    def due(self, record: Record) -> bool:
-        """True for the first few of a kind, the 10th, the 100th and so on, and once a minute.
-
-        An outcome is printed if its decision was.
-        """
-        if isinstance(record, Outcome):
-            return record.decision not in reversed(self._untold)
-        if not isinstance(record, Decision | Note):
-            return True
+    def due(self, record: EventRecord) -> bool:
+        """True for the first few of a kind, the 10th, the 100th and so on, and once a minute."""
         count, now = self._counts[kind(record)], monotonic()
         count.seen += 1
         allowed = shown_in_full(record, _FULL) if isinstance(record, Decision) else _FULL_NOTES
@@ -81,6 +74,18 @@ class RateLimiter:
         if isinstance(record, Decision):
             self._untold.append(record.id)
         return False
+
+    def decision_to_judge(self, outcome: Outcome, timeline: Timeline) -> Decision | None:
+        """An outcome's decision, if that was printed and the outcome is worth a line of its own.
+
+        A relapse is told by the decision that comes with it, and a stop or a skipped update is
+        complete in itself, unless the loss then says otherwise.
+        """
+        event = timeline.find(outcome.decision)
+        if event is None or outcome.verdict == "recurred" or "stop" in event.decision.actions:
+            return None
+        needless = outcome.verdict == "recovered" and event.decision.actions == ["skip_step"]
+        return None if needless or outcome.decision in self._untold else event.decision
 
     def so_far(self, decision: Decision) -> tuple[int, int]:
         """How many of its kind there have been, and how many of those were held back."""

@@ -1,6 +1,5 @@
 """Prints a recorded run, or follows a live one. Text from the run is never read as markup."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic, sleep, time
 
@@ -9,10 +8,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from autopilot.journal import JournalError, Tail
+from autopilot.journal import Tail
 from autopilot.journal.io import is_live
-from autopilot.journal.timeline import DecisionCount, Event, is_news
-from autopilot.records import Decision, End, Finding, Note, Observation, Outcome, Record, Start
+from autopilot.journal.timeline import DecisionCount, Event
+from autopilot.records import Decision, End, Finding, Note, Observation, Outcome, Start
 from autopilot.views import wording
 from autopilot.views.chart import print_chart
 from autopilot.views.repeats import RateLimiter, group_repeats
@@ -32,7 +31,7 @@ _SILENT_STEPS = 20  # a pause is flagged once it exceeds both this many steps an
 
 def print_timeline(run: RunReport, console: Console) -> None:
     """Prints each decision with its evidence and outcome, among the starts, warnings and ends."""
-    events = [event for event in run.timeline.in_order() if is_notable(event)]
+    events = [event for event in run.timeline.in_order() if _is_notable(event)]
     timeline = TimelinePrinter(console, run.steps)
     for group in group_repeats(events, _FULL_REPEATS):
         if len(group) > 1:
@@ -70,7 +69,7 @@ def print_summary(run: RunReport, console: Console) -> None:
     _print_trimmed(console, _details(console, summary.rows(run.wants_perplexity)))
 
 
-def is_notable(event: Event) -> bool:
+def _is_notable(event: Event) -> bool:
     return not isinstance(event.record, Note) or event.record.topic != "checkpoint"
 
 
@@ -171,11 +170,11 @@ def _text(console: Console, text: str, style: str = "") -> Text:
 
 def follow(journal_path: Path, console: Console) -> RunReport:
     """Prints the run so far, then each new record, until the run ends or its process is gone."""
-    run, tail = RunReport(), Tail(Path(journal_path))
-    for record in _new_records(tail):
+    run, tail, repeats = RunReport(), Tail(Path(journal_path)), RateLimiter()
+    for record in tail.records():
         run.add(record)
     print_timeline(run, console)
-    printer = _LivePrinter(run, console)
+    timeline = TimelinePrinter(console, run.steps, headed=bool(run.start))
     next_plain = 0.0
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while run.end is None and run.live is not False:
@@ -187,40 +186,20 @@ def follow(journal_path: Path, console: Console) -> RunReport:
             sleep(_POLL_SECONDS)
             # Asked first, since a run writes its end before it lets go of the folder.
             run.live = is_live(tail.path.parent)
-            for record in _new_records(tail):
+            for record in tail.records():
                 run.add(record)
-                printer.tell(record)
+                if isinstance(record, Outcome):
+                    if decision := repeats.decision_to_judge(record, run.timeline):
+                        timeline.outcome(record, decision)
+                elif not isinstance(record, Observation):
+                    event = Event(record, order=0)
+                    if _is_notable(event) and repeats.due(record):
+                        timeline.print(event)
     console.print()
     print_chart(run, console)
     console.print()
     print_summary(run, console)
     return run
-
-
-def _new_records(tail: Tail) -> Iterator[Record]:
-    try:
-        yield from tail.records()
-    except OSError as error:
-        raise JournalError(f"cannot follow {tail.path}: {error.strerror}") from None
-
-
-class _LivePrinter:
-    """Prints new records as timeline entries, and holds back frequent repeats."""
-
-    def __init__(self, run: RunReport, console: Console) -> None:
-        self._run = run
-        self._timeline = TimelinePrinter(console, run.steps, headed=bool(run.start))
-        self._repeats = RateLimiter()
-
-    def tell(self, record: Record) -> None:
-        if isinstance(record, Outcome):
-            event = self._run.timeline.find(record.decision)
-            if event and is_news(event.decision, record) and self._repeats.due(record):
-                self._timeline.outcome(record, event.decision)
-        elif not isinstance(record, Observation):
-            event = Event(record, order=0)
-            if is_notable(event) and self._repeats.due(record):
-                self._timeline.print(event)
 
 
 def _status(run: RunReport) -> Text:

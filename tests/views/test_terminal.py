@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from autopilot.journal import JournalError, Writer
+from autopilot.journal import Writer
 from autopilot.records import End, Finding, Observation, Outcome
 from autopilot.views import terminal
 from autopilot.views.chart import print_chart
@@ -130,11 +130,6 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
     assert "loss is NaN" not in screens[0] and "loss is NaN" in screens[1]
     assert "recovered: nan at step 5: fine" in screens[2]
     assert run.end.step == 7 and "Finished after 7 steps" in file.getvalue()
-
-
-def test_follow_names_a_missing_journal(tmp_path):
-    with pytest.raises(JournalError, match=r"cannot follow .*gone"):
-        terminal.follow(tmp_path / "gone", Console())
 
 
 def test_reports_load_neither_torch_nor_a_tracker():

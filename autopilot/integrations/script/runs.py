@@ -19,10 +19,9 @@ from autopilot import journal
 from autopilot._torch import loop_hooks, private
 from autopilot._torch.wrappers import parameters_of
 from autopilot.backends.deepspeed_checkpoints import loaded_state
-from autopilot.config.loading import load_config
+from autopilot.config.loading import load_config, load_unresolved
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
-from autopilot.config.yaml_file import YamlFile
 from autopilot.errors import AutopilotError
 from autopilot.integrations.fit import folder_of_run, without_default_checkpoints
 from autopilot.integrations.script import saves
@@ -74,9 +73,7 @@ def _as_written(path: str | None) -> Config:
     if path is None:
         return Config()
     load_config(path, strict=False)  # for its errors, which name the line
-    file = YamlFile(path)
-    blank = file.blank_keys() if file.data else set()
-    return Config.model_validate({k: v for k, v in (file.data or {}).items() if k not in blank})
+    return load_unresolved(Path(path))
 
 
 class FirstUpdate(LossCapture):
