@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from autopilot.config.model import Checkpoints, Config, Snapshots
 from autopilot.config.policy import CIRCUMSTANCES, Condition, Policy
+from autopilot.config.trackers import MlflowSettings, WandbSettings
 from autopilot.engine.registry import ACTIONS, DETECTORS
 
 
@@ -34,9 +35,10 @@ def reference() -> str:
     parts = [
         "# Reference",
         "This page lists every config key, detector and action. [Policies](policies.md) shows how "
-        "to use them, and\n[trackers](trackers.md) has the keys under `tracker`. "
-        "`make docs` generates this page from the code.",
+        "to use them.\n`make docs` generates this page from the code.",
         *("## Config", table(Config)),
+        *("### `tracker.mlflow`", table(MlflowSettings)),
+        *("### `tracker.wandb`", table(WandbSettings)),
         *("### `snapshots`", table(Snapshots)),
         *("### `checkpoint`", table(Checkpoints)),
         *("### A policy", table(Policy)),
