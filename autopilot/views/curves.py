@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 
 import numpy as np
-import numpy.ma  # noqa: F401  # `median` imports it, and a fork during that leaves the child stuck
+import numpy.ma  # `median` imports it, and a fork during that leaves the child stuck
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
