@@ -1,6 +1,7 @@
 """Delays Ctrl-C and SIGTERM until an update is whole, or a checkpoint has been written."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on its enums
+import gc
 import os
 import signal
 import sys
@@ -235,6 +236,17 @@ class InterruptHold:
         traceback: TracebackType | None,
     ) -> None:
         self.release()
+
+
+def thread_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Python 3.11 deadlocks if it collects garbage meanwhile."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
 
 
 def is_within(frame: FrameType | None, outer: FrameType) -> bool:

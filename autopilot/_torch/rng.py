@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import random
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from traceback import walk_stack
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from autopilot._torch import private
+from autopilot.signals import thread_frames
 
 Devices = torch.device | Iterable[torch.device]
 
@@ -104,7 +104,7 @@ def shared_states() -> dict[str, bytes]:
 
 def shared_with_threads() -> set[str]:
     """The keys of `capture` whose library is imported by code that another thread is running."""
-    frames, shared = sys._current_frames(), set()
+    frames, shared = thread_frames(), set()
     for thread in threading.enumerate():
         if thread is threading.current_thread() or thread.name.startswith("autopilot"):
             continue

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 import threading
 import time
 import traceback
@@ -19,6 +18,7 @@ from autopilot._torch import private
 from autopilot._torch.forward_hooks import FORWARD_WATCH
 from autopilot.loop.memory import workers
 from autopilot.redact import redact
+from autopilot.signals import thread_frames
 from autopilot.state.memory_limits import host_free
 
 _PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
@@ -47,7 +47,7 @@ _PLACES = (
 
 def frames_of(thread: int) -> list[FrameType]:
     """The stack of a thread, innermost frame first."""
-    frame = sys._current_frames().get(thread)
+    frame = thread_frames().get(thread)
     return [frame for frame, _ in traceback.walk_stack(frame)] if frame else []
 
 
@@ -104,7 +104,7 @@ def dump_all() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = "\n".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
+        for ident, frame in thread_frames().items()
     )
     return redact(stacks)
 

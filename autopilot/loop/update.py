@@ -194,6 +194,7 @@ class UpdatePath:
             return update
         finally:
             meter.end_update()
+            self.memory.latest_call = None
             if self.controller.paired.offered:
                 self.controller.paired.forget_batches()
             if checking:
@@ -349,7 +350,7 @@ class UpdatePath:
         update = Update.SKIP if "snapshot_finite" in facts else update
         for_nan = update is Update.SKIP and not math.isfinite(norm)
         if for_nan and not facts.get("damaged"):
-            self.data.blame_samples()
+            self.data.blame_samples(self.memory.latest_call)
         if for_nan or self._nan_probe.skips:
             self._nan_probe.note_update(for_nan, controller.engine.snapshot_steps)
         if update is Update.SKIP:

@@ -22,8 +22,9 @@ from autopilot.engine.commands import records_in
 from autopilot.engine.detectors.data import MENDING_ACTIONS, dataset_key, is_mended
 from autopilot.engine.engine import Engine
 from autopilot.loop.loaders.hooks import LOADERS
-from autopilot.loop.loaders.passes import Loader
+from autopilot.loop.loaders.loader import Loader
 from autopilot.loop.loaders.reading import Key, Patience
+from autopilot.loop.oom.rows import Call
 from autopilot.records import DataFault, Decision, Facts, Observation
 from autopilot.redact import redact_within
 from autopilot.state.live_objects import live_instances
@@ -57,10 +58,10 @@ class DataErrors:
         self._refused: set[tuple[Any, ...]] = set()
         self._lock = threading.RLock()
         weakref.finalize(self, _tell, self._untold, os.getpid())
-        LOADERS.subscribe(self)
+        LOADERS.runs.add(self)
 
     def close(self) -> None:
-        LOADERS.unsubscribe(self)
+        LOADERS.runs.remove(self)
 
     @property
     def step(self) -> int:
@@ -85,6 +86,11 @@ class DataErrors:
         mends = not (config.dry_run or actions.isdisjoint(MENDING_ACTIONS))
         seconds = min(settings.outage_seconds, self.hang_seconds(0.0) / 2)
         return Patience(mends, settings.retries, seconds)
+
+    @property
+    def has_fixed_timeout(self) -> bool:
+        """Whether the user has said how long a silence is a hang."""
+        return self._config.settings_for("hang").seconds is not None
 
     def hang_seconds(self, longest_wait: float) -> float:
         hang = self._config.settings_for("hang")
@@ -154,7 +160,7 @@ class DataErrors:
         if decision.evidence["can_leave_out"]:
             key = dataset_key(facts)
             self._left_out.setdefault(key, {})[facts["indices"][0]] = facts["fault"]
-            LOADERS.note_left_out()
+            LOADERS.has_left_out = True
 
 
 def _tell(untold: list[str], pid: int) -> None:
@@ -172,7 +178,7 @@ class RunDataErrors(DataErrors):
         self._controller, self._heartbeat, self._sigterm = controller, heartbeat, sigterm
         self._ranks = controller.ranks
         self.last_batch: dict[str, Any] = {}  # after `close`: its `samples` and `shapes`
-        early = [run for run in LOADERS.runs() if not run.is_open_run]
+        early = [run for run in LOADERS.runs if not run.is_open_run]
         super().__init__(lambda: controller.engine.config)
         for other in early:
             self.waiting += other.waiting
@@ -181,7 +187,7 @@ class RunDataErrors(DataErrors):
             other.waiting, other._untold[:], other._left_out, other._refused = [], [], {}, set()
         self.follow_engine()
         if not self.is_on():
-            LOADERS.unsubscribe(self)
+            LOADERS.runs.remove(self)
 
     def close(self) -> None:
         recorder = self._controller.recorder
@@ -213,19 +219,22 @@ class RunDataErrors(DataErrors):
     def warn(self, message: str) -> None:
         self._controller.recorder.warn(message)
 
+    def remark(self, message: str) -> None:
+        self._controller.recorder.note("info", message)
+
     def follow_engine(self) -> None:
         """Takes in the samples that other ranks, or the run before a resume, have left out."""
         for dataset, samples in self._controller.engine.left_out.items():
             self._left_out[dataset] = self._left_out.get(dataset, {}) | samples
-            LOADERS.note_left_out()
+            LOADERS.has_left_out = True
 
-    def blame_samples(self) -> None:
-        """After an update that was skipped as not finite."""
+    def blame_samples(self, call: tuple[Any, ...] | None) -> None:
+        """After an update that was skipped as not finite. `call` has the fields of a `Call`."""
         with self._controller.recorder.guarded("the search for the sample behind a NaN"):
             for loader in LOADERS.loaders():
                 is_current = loader.step >= self.step - 1
                 if is_current and (loader.feeds_updates or loader is LOADERS.latest):
-                    loader.blame_samples(self)
+                    loader.blame_samples(self, Call(*call) if call else None)
 
     def take_waiting(self) -> list[Facts]:
         """For all ranks to `record` together."""

@@ -11,7 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autopilot._torch import loader_private as private
 from autopilot._torch import patching
 from autopilot.loop.loaders import workers
-from autopilot.loop.loaders.passes import Loader, LoaderPass
+from autopilot.loop.loaders.loader import Loader
+from autopilot.loop.loaders.passes import LoaderPass
 from autopilot.loop.loaders.reading import Key
 from autopilot.loop.loaders.tasks import FETCH_PATCHES
 from autopilot.records import DataFault
@@ -28,41 +29,27 @@ class Loaders:
     def __init__(self) -> None:
         self.has_left_out = False  # whether any run has left a sample out
         self.latest: Loader | None = None  # that gave a batch while gradients were on
-        self._runs: list[weakref.ref[DataErrors]] = []
+        self.runs: patching.Listeners[DataErrors] = patching.Listeners(_PATCHES, self._runs_changed)
         self._by_sampler = WeakIdKeyDictionary()  # an iterator does not know its loader
         self._passes: weakref.WeakSet[LoaderPass] = weakref.WeakSet()
-        self._lock = threading.RLock()
 
-    def subscribe(self, run: "DataErrors") -> None:
-        with self._lock:
-            self._runs = [*self._runs, weakref.ref(run, lambda _: self.unsubscribe(None))]
-            for patch in (*_PATCHES, _HAND_OUT):
-                patch.apply()
-
-    def unsubscribe(self, run: "DataErrors | None") -> None:
-        with self._lock:
-            self._runs = [held for held in self._runs if held() not in (run, None)]
-            if not any(one.is_open_run for one in self.runs()):
-                for loader in self.loaders():
-                    loader.recent.clear()
-                self.latest = None
-            if self._runs:
-                return
-            self.has_left_out = False
-            for patch in _PATCHES:
-                patch.revert()
-            # A batch that is on its way may lack a sample, whose error must then be raised.
-            if not any(one.pool and one.pool.tasks for one in self._passes):
-                _HAND_OUT.revert()
-
-    def runs(self) -> list["DataErrors"]:
-        return [run for held in self._runs if (run := held())]
+    def _runs_changed(self) -> None:
+        if not any(run.is_open_run for run in self.runs):
+            for loader in self.loaders():
+                loader.recent.clear()
+            self.latest = None
+        self.has_left_out &= bool(self.runs.held)
+        # A batch that is on its way may lack a sample, whose error must then be raised.
+        if self.runs.held or any(one.pool and one.pool.tasks for one in self._passes):
+            _HAND_OUT.apply()
+        else:
+            _HAND_OUT.revert()
 
     def run(self) -> "DataErrors | None":
         """The newest run that trains on this thread, or else the newest."""
-        if len(self._runs) == 1:
-            return self._runs[0]()
-        thread, runs = threading.get_ident(), reversed(self.runs())
+        if len(held := self.runs.held) == 1:
+            return held[0]()
+        thread, runs = threading.get_ident(), reversed(list(self.runs))
         return max(runs, key=lambda run: (run.is_open_run, run.thread == thread), default=None)
 
     def loaders(self) -> list[Loader]:
@@ -70,11 +57,8 @@ class Loaders:
 
     def left_out_of(self, loader: Loader) -> dict[Key, DataFault]:
         """By any run, since the optimizers of a GAN may have one each."""
-        first, *others = [run.left_out_of(loader) for run in self.runs()]
+        first, *others = [run.left_out_of(loader) for run in self.runs]
         return {k: v for one in (*others, first) for k, v in one.items()} if others else first
-
-    def note_left_out(self) -> None:
-        self.has_left_out = True
 
     def adopt(self, iterator: Any) -> LoaderPass | None:
         """Begins to follow an iterator, which may be under way already."""
@@ -91,15 +75,10 @@ class Loaders:
         return followed
 
     def _leave_to_parent(self) -> None:
-        self._lock = threading.RLock()
+        self.runs.lock = threading.RLock()
         # A forked child must not free the parent's pinned or shared memory.
         self._inherited = [list(loader.recent) for loader in self.loaders()]
         workers.forget_pools()
-
-
-LOADERS = Loaders()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=LOADERS._leave_to_parent)
 
 
 def _hook_next_index(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -121,3 +100,7 @@ def _hook_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 _HAND_OUT = patching.NEXT_BATCH(_hook_next)
 _PATCHES = (*FETCH_PATCHES, patching.NEXT_INDEX(_hook_next_index), workers.CHILD_SIGNAL_PATCH)
+
+LOADERS = Loaders()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=LOADERS._leave_to_parent)

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import tenacity
 import torch
 
-from autopilot._torch import rng
+from autopilot.loop.loaders.generators import Generators
 from autopilot.records import DataFault
 
 Key = int | str  # a sample's index, or its position in a stream
-Generators = dict[str, Any]  # as `rng.capture` returns them
 Result = TypeVar("Result")
 
 _FIRST_WAIT = 0.1  # seconds; it doubles with each attempt
@@ -53,43 +52,39 @@ class Report:
     hopeless: bool = False  # there is no batch, because of the last failure
     indices: list[Any] | None = None  # of the batch's rows, unless they are those asked for
     worker: int | None = None
-    generators: bytes | None = None  # the worker's, pickled, if this read has changed them
+    generators: Generators | None = None  # the worker's, if this read has changed them
     position: int = 0  # samples that the stream has given in this pass
     first_sample: int | None = None  # its fingerprint
     randomness_lost: bool = False  # a new worker could not go on exactly as the old one would have
 
-
-class Bookmark(NamedTuple):
-    """Where a lost worker stood, for the one that takes its place."""
-
-    epoch: int
-    generators: bytes | None  # None if it had read nothing
-    is_known: bool  # false if it began before autopilot did, and had not reported since
-    position: int
-    first_sample: int | None
-    restored_position: int | None  # to which torchdata brings the stream by itself
+    @classmethod
+    def without_batch(cls, failure: Failure) -> "Report":
+        failure.kind = "unreadable"
+        return cls([failure], hopeless=True)
 
 
-class Draws:
-    """Saves the global generators before a read, so that a retry can draw the same numbers.
+@dataclass(slots=True)
+class Bookmark:
+    """Where a worker stood at its latest reply, for the one that may have to take its place."""
 
-    Saving those of Python and NumPy takes 50 µs, so they are left out while the data set has not
-    been seen to use them. That is checked at reads 1, 2, 4, 8 and so on.
-    """
+    generators: Generators | None = None  # None if it has read nothing
+    at_start_of_pass: Generators | None = None
+    is_known: bool = True  # false if it began before autopilot did, and has not reported since
+    epoch: int = -1  # of the pass that a new worker is to catch up with
+    position: int = 0  # these four are a stream's
+    first_sample: int | None = None
+    lost: set[int] = field(default_factory=set)
+    restored_position: int | None = None  # to which torchdata brings the stream by itself
 
-    def __init__(self, saves_all: bool) -> None:
-        self.saves_all = saves_all
-        self._reads = 0
-
-    def save(self) -> Generators:
-        self._reads += 1
-        if self.saves_all or not self._reads & (self._reads - 1):
-            return rng.capture()
-        return {"torch": torch.get_rng_state()}
-
-    def compare(self, before: Generators) -> None:
-        """After a read for which all were saved."""
-        self.saves_all = have_moved({key: before[key] for key in ("python", "numpy")})
+    def follow(self, report: Report, has_state: bool) -> None:
+        """Takes in a reply. `has_state` says that torchdata has got the worker's state with it."""
+        self.generators = report.generators or self.generators
+        self.position, self.first_sample = report.position, report.first_sample
+        self.is_known, self.epoch = True, -1
+        if has_state:
+            self.restored_position = report.position
+        for failure in report.failures if report.position else ():
+            self.lost.update(map(int, failure.indices) if failure.kind == "unreadable" else ())
 
 
 class Request(NamedTuple):
@@ -97,7 +92,6 @@ class Request(NamedTuple):
 
     asked: Any  # the index or the indices, as the sampler gave it
     patience: Patience
-    draws: Draws
     keeps_size: bool  # another sample stands in for one that is left out
     known: Mapping[Key, DataFault]  # the samples that have been left out before
     epoch: int = 0
@@ -150,28 +144,6 @@ def key_of(index: Any) -> Key:
         return operator.index(index)
     except TypeError:
         return str(index)[:200]
-
-
-def have_moved(before: Generators) -> bool:
-    now = rng.capture()
-    return any(fingerprint(now[key]) != fingerprint(state) for key, state in before.items())
-
-
-def rewind(state: Generators) -> None:
-    """Sets the generators back, but for those that another thread may be using."""
-    shared = set() if torch.utils.data.get_worker_info() else rng.shared_with_threads()
-    rng.restore({key: value for key, value in state.items() if key not in shared})
-
-
-def pack_generators() -> bytes:
-    """Equal states give equal bytes, which they would not with torch's as a tensor."""
-    state = rng.capture()
-    return pickle.dumps(state | {"torch": state["torch"].numpy()})
-
-
-def unpack_generators(packed: bytes) -> None:
-    state = pickle.loads(packed)
-    rng.restore(state | {"torch": torch.from_numpy(state["torch"])})
 
 
 class _ByValue(pickle.Pickler):

@@ -9,21 +9,17 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from autopilot._torch import rng
-from autopilot.loop.loaders.nan_samples import rows_not_finite
+from autopilot.loop.loaders.generators import Generators, capture, rewind
+from autopilot.loop.loaders.non_finite import fields_not_finite
 from autopilot.loop.loaders.reading import (
     Bookmark,
     Failure,
-    Generators,
     Key,
     Report,
     Request,
     Retries,
     fingerprint,
-    have_moved,
     key_of,
-    rewind,
-    unpack_generators,
 )
 
 _FEWEST_ROWS = 2  # BatchNorm refuses a batch of one
@@ -44,8 +40,7 @@ class SampleReader:
         indices = request.asked if self.is_batched else [request.asked]
         if type(indices) is not list and not self.reads_whole:
             indices = list(indices)
-        draws, samples = request.draws, []
-        before = draws.save()
+        before, samples = capture(), []
         if request.trail or (request.known and "kills_worker" in request.known.values()):
             return _Repair(self, request, indices, before).read_with_care()
         try:
@@ -61,8 +56,6 @@ class SampleReader:
         except Exception as error:
             failure = error  # the retries' errors are not to be chained to it
         else:
-            if len(before) > 1 and not draws.saves_all:
-                draws.compare(before)
             if request.known:
                 return _Repair(self, request, indices, before).without_harmful(batch)
             self.last_good = indices
@@ -83,19 +76,19 @@ class SampleReader:
         A batch that differs when it is read twice has drawn from a generator of its own.
         """
         if bookmark.generators:
-            unpack_generators(bookmark.generators)
-        before = rng.capture()
+            rewind(bookmark.generators)
+        before = capture()
         batch, report = self.read(request)
         report = report or Report()
-        report.randomness_lost = not bookmark.is_known and have_moved(before)
-        after = rng.capture()
+        report.randomness_lost = not bookmark.is_known and capture() != before
+        after = capture()
         with contextlib.suppress(Exception):
             twice = set()
             for _ in range(2):
-                rng.restore(before)
+                rewind(before)
                 twice.add(fingerprint(self.read_plainly(self.last_good)))
             report.randomness_lost |= len(twice) > 1
-        rng.restore(after)
+        rewind(after)
         return batch, report
 
 
@@ -119,12 +112,12 @@ class _Repair:
         culprits = [self._asked[len(samples)]] if by_sample else self._asked
         failure = Failure.of("passing", culprits, error)
         if not self._request.patience.mends:
-            return self._give_up(failure)
+            return None, Report.without_batch(failure)
         if not by_sample:
             return self._retry_batch(failure)
         self._failures[failure.indices[0]] = failure
         # Reading them again would advance any generator that the data set has of its own.
-        return self._build(samples if not have_moved(self._before) else [])
+        return self._build(samples if capture() == self._before else [])
 
     def read_with_care(self) -> tuple[Any, Report]:
         """For a batch that has cost a worker its life."""
@@ -140,11 +133,11 @@ class _Repair:
         known, keys = self._request.known, list(map(key_of, self._asked))
         self._bad.update(key for key in keys if known.get(key) == "causes_nan")
         if "not_finite" in known.values():
-            rows = rows_not_finite(batch, len(keys), self._reader.is_batched)
-            self._bad.update(keys[row] for row in rows if keys[row] in known)
+            for rows in fields_not_finite(batch, len(keys), self._reader.is_batched).values():
+                self._bad.update(keys[row] for row in rows if known.get(keys[row]) == "not_finite")
         if not self._bad:
             return batch, None
-        after = rng.capture()
+        after = capture()
         mended, report = self._build([])
         rewind(after)
         return (batch, None) if report.hopeless else (mended, report)
@@ -153,7 +146,7 @@ class _Repair:
         try:
             return self._finish(self._read_batch(samples))
         except _NoBatch as cause:
-            return self._give_up(cause.failure)
+            return None, Report.without_batch(cause.failure)
         except StopIteration:
             raise
         except Exception as error:
@@ -164,7 +157,7 @@ class _Repair:
         """For an error of `__getitems__` or of the collate function, which names no sample."""
         reader, known = self._reader, self._request.known
         if self._of_batch is not None:
-            return self._give_up(failure)
+            return None, Report.without_batch(failure)
         self._of_batch = failure
         if "unreadable" not in known.values():
             with contextlib.suppress(Exception):
@@ -178,7 +171,7 @@ class _Repair:
             partners = reader.last_good[:1] or suspects[:2]
             beside = (self._failing([index, one] for index in suspects) for one in partners)
             if len(found := min(beside, key=len)) > max(1, _MOST_MISFITS * len(suspects)):
-                return self._give_up(failure)
+                return None, Report.without_batch(failure)
         for one in found:
             self._lose(one)
         return self._build([])
@@ -207,7 +200,7 @@ class _Repair:
 
     def _read_sample(self, index: Any) -> list[Any]:
         """The sample in a list, which is empty if it keeps failing."""
-        reader, key, before = self._reader, key_of(index), rng.capture()
+        reader, key, before = self._reader, key_of(index), capture()
 
         def read() -> list[Any]:
             if self._request.trail:
@@ -252,7 +245,7 @@ class _Repair:
         return bool(recent) and self._error_of(recent[:1] * 2) is not None
 
     def _error_of(self, pair: list[Any]) -> Exception | None:
-        before = rng.capture()
+        before = capture()
         try:
             self._reader.read_plainly(pair if self._reader.is_batched else pair[:1])
         except Exception as error:
@@ -268,7 +261,8 @@ class _Repair:
             return good
         spares = good or self._reader.last_good or self._neighbours()
         if not spares:
-            raise _NoBatch(next(iter(self._failures.values()), None))
+            none_left = Failure.of("unreadable", self._asked, RuntimeError("no sample is left"))
+            raise _NoBatch(next(iter(self._failures.values()), none_left))
         return good + list(islice(cycle(spares), size - len(good)))
 
     def _neighbours(self) -> list[Any]:
@@ -283,16 +277,11 @@ class _Repair:
         self._reader.last_good = self._rows
         return batch, Report([*self._failures.values(), *passed], indices=self._rows)
 
-    def _give_up(self, failure: Failure | None) -> tuple[None, Report]:
-        failure = failure or Failure.of("passing", self._asked, RuntimeError("no sample is left"))
-        failure.kind = "unreadable"
-        return None, Report([failure], hopeless=True)
-
 
 class _NoBatch(Exception):
     """No batch can be made, because of `failure`."""
 
-    def __init__(self, failure: Failure | None) -> None:
+    def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 

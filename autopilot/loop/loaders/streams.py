@@ -1,26 +1,15 @@
 """Reads a batch of an iterable data set, and opens the stream again where it has failed."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autopilot._torch import rng
-from autopilot.loop.loaders.nan_samples import rows_not_finite
-from autopilot.loop.loaders.reading import (
-    Bookmark,
-    Failure,
-    Generators,
-    Report,
-    Request,
-    Retries,
-    fingerprint,
-    have_moved,
-    rewind,
-    unpack_generators,
-)
+from autopilot.loop.loaders.generators import Generators, capture, rewind
+from autopilot.loop.loaders.non_finite import fields_not_finite
+from autopilot.loop.loaders.reading import Bookmark, Failure, Report, Request, Retries, fingerprint
 
 _MOST_IN_A_ROW = 100  # errors, after which an iterator is taken to be stuck
-_ENDED_EARLY = "the stream has ended early"
 
 
 class _EarlyEndError(EOFError):
@@ -31,25 +20,28 @@ class StreamReader:
     """Takes the place of torch's fetcher for one pass. A sample's index is its position.
 
     A generator that has raised is finished. So a retry starts the stream again and reads up to the
-    same place, provided that it begins with the same sample as before.
+    same place, provided that its first sample and its latest are the same as before.
     """
 
     def __init__(self, fetcher: Any, position: int) -> None:
         self._fetcher, self._position = fetcher, position
-        self._opening = rng.capture()
+        self._opening = capture()
+        self._batch_starts: deque[tuple[int, Generators]] = deque(maxlen=2)
         self._first_sample: int | None = None  # its fingerprint
+        self._latest: tuple[int, Any] | None = None  # the position and the sample
         self._repeats = True  # as far as is known
-        self._lost = 0
+        self._is_astray = False  # a retry has passed over samples that may have been new
+        self._lost: set[int] = set()  # the positions that could not be read
         self._gaps = 0  # that the next good sample is to fill, so that the pass keeps its length
-        self._stand_ins: list[tuple[int, Any]] = []
+        self._ahead: list[tuple[int, Any]] = []  # rows for the next batch
 
     def read(self, request: Request) -> tuple[Any, Report]:
-        fetcher, draws = self._fetcher, request.draws
+        fetcher, report = self._fetcher, Report()
         if fetcher.ended:
             raise StopIteration
         size = len(request.asked) if fetcher.auto_collation else 1
-        start, before, report = self._position, draws.save(), Report()
-        rows, self._stand_ins = self._stand_ins[:size], self._stand_ins[size:]
+        self._batch_starts.append((self._position, capture()))
+        rows, self._ahead = self._ahead[:size], self._ahead[size:]
         while len(rows) < size:
             failure = None
             try:
@@ -59,100 +51,88 @@ class StreamReader:
                 break
             except Exception as error:
                 failure = Failure.of("passing", [self._position], error)
-            if failure:
+            if failure:  # out here, so that the retries' errors are not chained to it
                 report.failures.append(failure)
-                if not (found := self._recover(request, report, start, before)):
-                    report.failures, report.hopeless, failure.kind = [failure], True, "unreadable"
-                    return None, report
+                if not (found := self._recover(request, report)):
+                    return None, Report.without_batch(failure)
                 (sample,) = found
-            if not self._position:
+            if self._position == len(self._lost):
                 self._first_sample = fingerprint(sample)
-            row, self._position = (self._position, sample), self._position + 1
-            if request.known and self._is_known_nan(row, request):
+            row = self._latest = self._position, sample
+            self._position += 1
+            if request.known and _is_known_nan(row, request):
                 self._gaps += request.keeps_size
                 continue
             rows.append(row)
             if self._gaps:
                 rows += [row] * self._gaps
-                rows, self._stand_ins, self._gaps = rows[:size], rows[size:], 0
+                rows, self._ahead, self._gaps = rows[:size], rows[size:], 0
         if not rows or (fetcher.drop_last and len(rows) < size):
             raise StopIteration
-        if len(before) > 1 and not draws.saves_all:
-            draws.compare(before)
         report.indices, samples = map(list, zip(*rows, strict=True))
         report.position, report.first_sample = self._position, self._first_sample
         return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0]), report
 
-    def take_over(self, request: Request, bookmark: Bookmark) -> tuple[Any, Report]:
+    def take_over(self, request: Request, old: Bookmark) -> tuple[Any, Report]:
         """A new worker's first read, which it begins by catching up with the old one."""
-        stream, is_exact = self._fetcher.dataset_iter, bookmark.is_known
-        self._position, self._first_sample = bookmark.position, bookmark.first_sample
-        behind, failures = bookmark.position - (bookmark.restored_position or 0), []
-        is_at_start = bookmark.restored_position is None
+        self._position, self._first_sample, self._lost = old.position, old.first_sample, old.lost
+        failures, others = [], []
         try:
-            if behind and is_at_start and self._first_sample is not None:
-                behind -= 1
-                self._repeats = is_exact = fingerprint(next(stream)) == self._first_sample
-            # A stream that does not repeat may be live, and what is skipped there is lost.
-            if self._repeats or request.keeps_size:
-                _skip(stream, behind)
+            others = self._replay(old.restored_position or 0, {})
         except Exception as error:
-            cause = EOFError(_ENDED_EARLY) if isinstance(error, StopIteration) else error
             # The place of a worker that never reported is reckoned in full batches.
-            if bookmark.is_known or bookmark.generators or not isinstance(error, _EarlyEndError):
-                failures.append(Failure.of("passing", [self._position], cause))
-        if failures and not (is_at_start and self._catch_up_again(request)):
-            failures[0].kind = "unreadable"
-            return None, Report(failures, hopeless=True)
-        if bookmark.generators:
-            unpack_generators(bookmark.generators)
+            if old.is_known or old.generators or not isinstance(error, _EarlyEndError):
+                failures.append(Failure.of("passing", [self._position], error))
+        if failures and not self._catch_up_again(request, old):
+            return None, Report.without_batch(failures[0])
+        if others and request.keeps_size:  # the pass must be as long as on the other ranks
+            with contextlib.suppress(Exception):
+                self._replay(1, {})
+        elif others:  # the stream may be live, so nothing of it is passed over
+            self._ahead = [(self._position, *others)]
+            self._position += 1
+        if old.generators:
+            rewind(old.generators)
         batch, report = self.read(request)
         report.failures[:0] = failures
-        report.randomness_lost = not is_exact and (not self._repeats or have_moved(self._opening))
+        is_guessed = not old.is_known and capture() != self._opening
+        report.randomness_lost = is_guessed or not self._repeats
         return batch, report
 
-    def _catch_up_again(self, request: Request) -> bool:
+    def _catch_up_again(self, request: Request, old: Bookmark) -> bool:
         """Returns whether the stream could be opened again and read up to the same place."""
-
-        def attempt() -> bool:
-            rewind(self._opening)
-            stream = self._fetcher.dataset_iter = iter(self._fetcher.dataset)
-            if fingerprint(next(stream)) != self._first_sample:
-                return False
-            _skip(stream, self._position - 1)
-            return True
-
-        with contextlib.suppress(Exception):
-            return self._first_sample is not None and Retries(request.patience).run(attempt, 0)
+        if old.restored_position is None and self._first_sample is not None:
+            with contextlib.suppress(Exception):
+                return not Retries(request.patience).run(lambda: self._start_again({}), hurry=0)
         return False
 
-    def _recover(
-        self, request: Request, report: Report, start: int, before: Generators
-    ) -> list[Any]:
+    def _recover(self, request: Request, report: Report) -> list[Any]:
         """The sample that has failed, or else the next good one, in a list. Empty for neither."""
         if not request.patience.mends:
             return []
-        fetcher, failure = self._fetcher, report.failures[-1]
+        fetcher, at_failure = self._fetcher, capture()
         failed, found = fetcher.dataset_iter, []
-        # The stream shows its place by a count of the samples, with or without those that failed.
-        places = range(self._position - self._lost, self._position + 2)
+        # A stream may show its place by a count of the samples, with or without those that failed.
+        places = range(self._position - len(self._lost), self._position + 2)
         counts = {name: n for name, n in _numbers_of(fetcher.dataset).items() if n in places}
+
+        def read_again() -> list[Any]:
+            others = self._start_again(counts)
+            return others if others or self._is_astray else [_next(fetcher.dataset_iter)]
+
         if self._repeats or counts:
-            at_batch_start = rng.capture() | before
             with contextlib.suppress(Exception):
-                found = Retries(request.patience).run(
-                    lambda: self._read_again(start, at_batch_start), self._lost
-                )
-            if found and self._repeats:
-                return found
-            rewind(at_batch_start)
-        self._leave_out(failure, request)
-        now = _numbers_of(fetcher.dataset)
-        moves = [now.get(name, 0) - count for name, count in counts.items()]
-        if fetcher.dataset_iter is failed and min(moves, default=0) < 0:  # it has started over
+                found = Retries(request.patience).run(read_again, len(self._lost))
+            if self._is_astray or (found and self._repeats):
+                return [] if self._is_astray else found
+            rewind(at_failure)
+        moved, is_same_iterator = self._counted_on(counts), fetcher.dataset_iter is failed
+        if is_same_iterator and moved < 0:  # it has started over, and its place is gone
             return []
-        has_counted_on = any(moves) and min(moves) >= 0
-        if found and (has_counted_on or fetcher.dataset_iter is failed):
+        self._leave_out(report.failures[-1], request)
+        if found and (moved > 0 or is_same_iterator):  # it keeps its place by itself
+            for _ in range(moved - 1):  # each retry that failed has cost one more sample
+                report.failures.append(self._next_failure(report.failures[-1].error, request))
             return found
         fetcher.dataset_iter = failed
         for _ in range(_MOST_IN_A_ROW):
@@ -161,39 +141,76 @@ class StreamReader:
             except StopIteration:
                 break
             except Exception as error:
-                report.failures.append(Failure.of("passing", [self._position], error))
-                self._leave_out(report.failures[-1], request)
+                report.failures.append(self._next_failure(error, request))
         return []
 
-    def _read_again(self, start: int, at_batch_start: Generators) -> list[Any]:
-        """Returns the first sample instead if it is another, and then clears `_repeats`."""
+    def _start_again(self, counts: dict[Any, int]) -> list[Any]:
         rewind(self._opening)
-        stream = self._fetcher.dataset_iter = iter(self._fetcher.dataset)
-        done = 0
-        if self._first_sample is not None:
-            first, done = next(stream), 1
-            if fingerprint(first) != self._first_sample:
+        self._fetcher.dataset_iter = iter(self._fetcher.dataset)
+        return self._replay(0, counts)
+
+    def _replay(self, begin: int, counts: dict[Any, int]) -> list[Any]:
+        """Passes over the samples that were given before, with the same draws as then.
+
+        A stream that begins with another sample is left at that, which is returned in a list.
+        """
+        stream, starts = self._fetcher.dataset_iter, dict(self._batch_starts)
+        is_first, (last, last_sample) = not begin, self._latest or (-1, None)
+        for position in range(begin, self._position):
+            if position in starts:
+                rewind(starts[position])
+            if position in self._lost:
+                with contextlib.suppress(Exception):
+                    next(stream)
+                continue
+            sample = _next(stream)
+            if is_first and not self._is_first_sample(sample, counts):
                 self._repeats = False
-                return [first]
-        if start:
-            _skip(stream, start - done)
-            rewind(at_batch_start)
-        _skip(stream, self._position - max(start, done))
-        try:
-            return [next(stream)]
-        except StopIteration:
-            raise EOFError(_ENDED_EARLY) from None
+                return [sample]
+            is_first, self._is_astray = False, position < last
+            if position == last and not _are_equal(sample, last_sample):
+                self._is_astray = True
+                break
+        if self._position in starts:
+            rewind(starts[self._position])
+        return []
+
+    def _is_first_sample(self, sample: Any, counts: dict[Any, int]) -> bool:
+        if self._first_sample is None:  # it was read before autopilot began
+            return self._repeats and self._counted_on(counts) <= 0
+        return self._repeats and fingerprint(sample) == self._first_sample
+
+    def _counted_on(self, counts: dict[Any, int]) -> int:
+        """By how many samples the stream's counts have risen. Negative if any has fallen."""
+        now = _numbers_of(self._fetcher.dataset)
+        moves = (now.get(name, 0) - count for name, count in counts.items())
+        return min(filter(None, moves), default=0)
+
+    def _next_failure(self, error: Exception, request: Request) -> Failure:
+        self._leave_out(failure := Failure.of("unreadable", [self._position], error), request)
+        return failure
 
     def _leave_out(self, failure: Failure, request: Request) -> None:
         failure.kind = "unreadable"
+        self._lost.add(self._position)
         self._position += 1
-        self._lost += 1
         self._gaps += request.keeps_size
 
-    def _is_known_nan(self, row: tuple[int, Any], request: Request) -> bool:
-        position, sample = row
-        known = request.known.get(position) == "not_finite"
-        return known and bool(rows_not_finite(sample, 1, is_batched=False))
+
+def _next(stream: Iterator[Any]) -> Any:
+    try:
+        return next(stream)
+    except StopIteration:
+        raise _EarlyEndError("the stream has ended early") from None
+
+
+def _are_equal(sample: Any, other: Any) -> bool:
+    return (mark := fingerprint(sample)) is not None and mark == fingerprint(other)
+
+
+def _is_known_nan(row: tuple[int, Any], request: Request) -> bool:
+    position, sample = row
+    return position in request.known and bool(fields_not_finite(sample, 1, is_batched=False))
 
 
 def _numbers_of(dataset: Any) -> dict[Any, int]:
@@ -210,18 +227,3 @@ def _integers_in(state: Mapping[Any, Any], path: tuple[Any, ...]) -> Iterator[tu
             yield from _integers_in(value, (*path, key))
         elif type(value) is int:
             yield (*path, key), value
-
-
-def _skip(stream: Any, count: int) -> None:
-    """Passes over samples that were read before. Raises unless it gets the last of them."""
-    failed: Exception | None = None
-    for _ in range(count):
-        try:
-            next(stream)
-            failed = None
-        except StopIteration:
-            raise failed or _EarlyEndError(_ENDED_EARLY) from None
-        except Exception as error:  # as at a sample that was left out
-            failed = error
-    if failed:
-        raise failed

@@ -15,15 +15,8 @@ from typing import Any
 import torch
 
 from autopilot._torch import loader_private, patching
-from autopilot.loop.loaders.reading import (
-    Bookmark,
-    Draws,
-    Patience,
-    Report,
-    Request,
-    pack_generators,
-    unpack_generators,
-)
+from autopilot.loop.loaders.generators import Generators, capture, rewind
+from autopilot.loop.loaders.reading import Bookmark, Patience, Report, Request
 from autopilot.loop.loaders.samples import SampleReader
 from autopilot.loop.loaders.streams import StreamReader
 
@@ -47,7 +40,7 @@ class Task:
     def __reduce__(self) -> tuple[Any, ...]:
         """With plain values only, which pickle several times faster than classes."""
         _away[ticket := next(_numbers)] = self
-        index, patience, _, *rest = self.request
+        index, patience, *rest = self.request
         return _arrive, (ticket, index, tuple(patience), *rest)
 
 
@@ -64,7 +57,7 @@ class _Reply:
 def _arrive(ticket: int, index: Any, patience: tuple[Any, ...], *rest: Any) -> Task:
     for patch in FETCH_PATCHES:
         patch.apply()
-    return Task(Request(index, Patience(*patience), Draws(saves_all=True), *rest), ticket)
+    return Task(Request(index, Patience(*patience), *rest), ticket)
 
 
 def _come_back(ticket: int, fields: tuple[Any, ...], batch: Any) -> Any:
@@ -78,7 +71,7 @@ class _Worker:
 
     def __init__(self) -> None:
         self.bookmark: Bookmark | None = None
-        self._generators: bytes | None = None
+        self._generators: Generators | None = None
 
     def read(self, reader: SampleReader | StreamReader, task: Task) -> _Reply:
         bookmark, self.bookmark, request = self.bookmark, None, task.request
@@ -88,7 +81,7 @@ class _Worker:
             batch, found = reader.read(request)  # type: ignore[assignment]
         report, info = found or Report(), torch.utils.data.get_worker_info()
         assert info is not None and task.ticket is not None
-        report.worker, generators = info.id, pack_generators()
+        report.worker, generators = info.id, capture()
         if generators != self._generators:
             report.generators = self._generators = generators
         for failure in report.failures:
@@ -99,15 +92,13 @@ class _Worker:
 _worker = _Worker()
 
 
-def succeed(
-    init: Callable[[int], None] | None, generators: bytes | None, bookmark: Bookmark, worker: int
-) -> None:
-    """The `worker_init_fn` of a worker that replaces another. It begins with `generators`."""
+def succeed(init: Callable[[int], None] | None, old: Bookmark, worker: int) -> None:
+    """The `worker_init_fn` of a worker that replaces another."""
     if init is not None:
         init(worker)
-    if generators:
-        unpack_generators(generators)
-    _worker.bookmark = bookmark
+    if generators := old.at_start_of_pass if old.epoch >= 0 else old.generators:
+        rewind(generators)
+    _worker.bookmark = old
 
 
 def _for_parent(error: Exception, worker: int) -> Any:

@@ -19,7 +19,7 @@ import psutil
 
 from autopilot._torch import loader_private as private
 from autopilot._torch import patching
-from autopilot.loop.loaders.reading import Bookmark, Key, Report
+from autopilot.loop.loaders.reading import Bookmark, Key
 from autopilot.loop.loaders.tasks import Task, succeed
 from autopilot.records import DataFault
 
@@ -43,8 +43,9 @@ class WorkerPool:
         self._iterator, self._owner = weakref.ref(iterator), weakref.proxy(owner)
         self._replies = private.replies(iterator)
         self.tasks: dict[int, Task] = {}  # of this pass, by number, until they are handed out
-        self._places = [_Place() for _ in range(private.worker_count(iterator))]
-        self._confirmations: list[Any] = []
+        self._places = [Bookmark() for _ in range(private.worker_count(iterator))]
+        self._confirming: list[Any] = []  # persistent workers' answers to a new pass
+        self._confirmed: list[Any] = []
         self._unguarded: set[int] = set()  # tasks that were sent before autopilot began
         self._began = time.monotonic()
         self._losses: Counter[Any] = Counter()  # by the batch that was awaited
@@ -74,7 +75,7 @@ class WorkerPool:
 
     def begin_pass(self) -> None:
         self.tasks, self._unguarded, self._began = {}, set(), time.monotonic()
-        self._places = [_Place(p.generators, p.generators, p.is_known) for p in self._places]
+        self._places = [Bookmark(p.generators, p.generators, p.is_known) for p in self._places]
 
     def get(self, timeout: float) -> Any:
         """As the queue's own. Where nothing is mended, torch then raises its usual error."""
@@ -82,16 +83,14 @@ class WorkerPool:
         if not private.is_between_passes(iterator):
             return self._next_reply(iterator, timeout)
         # New workers must all be told again, so torch hears of none until all have answered.
-        while not self._confirmations or self._confirmations[-1] is not None:
+        while not self._confirmed:
             reply = self._next_reply(iterator, timeout)
             if not private.confirms_new_pass(reply):
                 return reply
-            self._confirmations.append(reply)
-            self._confirmations += [None] * (len(self._confirmations) == len(self._places))
-        reply = self._confirmations.pop(0)
-        if self._confirmations == [None]:
-            self._confirmations = []
-        return reply
+            self._confirming.append(reply)
+            if len(self._confirming) == len(self._places):
+                self._confirmed, self._confirming = self._confirming, []
+        return self._confirmed.pop(0)
 
     def _next_reply(self, iterator: Any, timeout: float) -> Any:
         left = timeout
@@ -145,7 +144,8 @@ class WorkerPool:
         if task.report is not None and task.report.worker is not None:
             has_state = private.carries_state(iterator, reply)
             self._places[task.report.worker].follow(task.report, has_state)
-            self._extra_seconds *= any(place.is_behind for place in self._places)
+            if self._extra_seconds and all(place.epoch < 0 for place in self._places):
+                self._extra_seconds = 0.0  # all have caught up
         elif reply[0] in self._unguarded and not private.is_between_passes(iterator):
             self._unguarded.remove(reply[0])
             worker = private.open_tasks(iterator)[reply[0]][0]
@@ -232,20 +232,20 @@ class WorkerPool:
         for worker in private.needed_workers(iterator):
             place = self._places[worker]
             mid_stream = owner.is_stream and private.is_active(iterator, worker)
-            mid_stream = mid_stream and not between_passes
             place.is_known &= not was_cut_short
+            place.epoch = owner.epoch if mid_stream and not between_passes else -1
             has_state = private.worker_state(iterator, worker) is not None
-            bookmark = place.bookmark(owner.epoch if mid_stream else -1, has_state)
-            place.is_behind = mid_stream
-            generators = place.at_start_of_pass if mid_stream else place.generators
-            init = private.init_function(iterator)
-            init_functions[worker] = functools.partial(succeed, init, generators, bookmark)
+            restored = (place.restored_position or 0) if has_state else None
+            old = dataclasses.replace(place, restored_position=restored)
+            init_functions[worker] = functools.partial(
+                succeed, private.init_function(iterator), old
+            )
         self._replies = private.start_new_workers(iterator, init_functions)
         self._waited, self._cpu_before, self._unguarded = 0.0, None, set()
         # A stream is read again from its start, which takes at most as long as it took before.
         self._extra_seconds = (time.monotonic() - self._began) * owner.is_stream
         if between_passes:
-            self._confirmations = []
+            self._confirming = []
             private.announce_new_pass(iterator)
         self._trails = self._trails or tempfile.TemporaryDirectory(prefix="autopilot-")
         for number, worker in private.unanswered_tasks(iterator).items():
@@ -266,7 +266,11 @@ class WorkerPool:
             return
         awaited = self._owner.epoch, min(private.unanswered_tasks(self._iterator()), default=None)
         limit *= 2 ** self._losses[awaited]  # it may be a slow batch after all
-        used = sum(_cpu_seconds(process.pid) for process in self._processes().values())
+        processes = [psutil.Process(one.pid) for one in self._processes().values()]
+        is_stopped = any(process.status() == psutil.STATUS_STOPPED for process in processes)
+        if self._owner.may_wait_for_data() and not is_stopped:
+            return
+        used = sum(sum(process.cpu_times()[:2]) for process in processes)
         self._cpu_before = used if self._cpu_before is None else self._cpu_before
         is_busy = used - self._cpu_before > _BUSY_SHARE * self._waited
         # Nothing says how long the first batch may take, as while a shuffle buffer fills.
@@ -285,30 +289,6 @@ class WorkerPool:
             if self._may_replace("worker_hung", silent, words, timed_out=timed_out):
                 self._hung = True
                 self._kill()
-
-
-@dataclasses.dataclass(slots=True)
-class _Place:
-    """Where a worker stood at its latest reply."""
-
-    generators: bytes | None = None
-    at_start_of_pass: bytes | None = None
-    is_known: bool = True
-    position: int = 0
-    first_sample: int | None = None
-    saved_position: int = 0  # at which torchdata last got its state
-    is_behind: bool = False  # it is new, and has yet to catch up
-
-    def follow(self, report: Report, has_state: bool) -> None:
-        self.generators = report.generators or self.generators
-        self.position, self.first_sample = report.position, report.first_sample
-        self.saved_position = report.position if has_state else self.saved_position
-        self.is_known, self.is_behind = True, False
-
-    def bookmark(self, epoch: int, has_state: bool) -> Bookmark:
-        restored = self.saved_position if has_state else None
-        where = self.position, self.first_sample, restored
-        return Bookmark(epoch, self.generators, self.is_known, *where)
 
 
 class _WorkerDied(Exception):
@@ -378,7 +358,3 @@ def _how(worker: int, code: int) -> str:
         return f"worker {worker} has exited with status {code}"
     names = {int(one): one.name for one in signal.Signals}
     return f"worker {worker} was killed by {names.get(-code, f'signal {-code}')}"
-
-
-def _cpu_seconds(pid: int) -> float:
-    return float(sum(psutil.Process(pid).cpu_times()[:2]))

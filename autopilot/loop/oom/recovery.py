@@ -121,6 +121,8 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
         self._call_count = self._calls_in_a_pass = 0
         self._passes = loop_hooks.backward_calls
         self._latest: _Made | None = None
+        # The module and its arguments, until the update, so that a NaN can be traced to a sample.
+        self.latest_call: tuple[nn.Module, Any, Any] | None = None
         self._versions: list[int] = []  # of the latest call's tensors
         self._error: Exception | None = None
         self._failures = 0
@@ -156,6 +158,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
         loop_hooks.subscribe(self)
         self.unreported, self._dropped = earlier.unreported, earlier._dropped
         self.is_short |= earlier.is_short
+        self.latest_call, earlier.latest_call = earlier.latest_call, None
         self._calls_in_a_pass = earlier._call_count
 
     def note_update(self, model: nn.Module) -> dict[str, Any] | None:
@@ -241,7 +244,9 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
         claimed, training = self._modules[module], module.training
         assert claimed is not None
         with_gradients, self._latest, self.hears_output = torch.is_grad_enabled(), None, False
-        if not with_gradients and self.on_inference:
+        if with_gradients:
+            self.latest_call = module, args, kwargs
+        elif self.on_inference:
             self.on_inference(module, (args, kwargs))
         self._call_count += with_gradients and training
         place = min(self._call_count, _MOST_CALLS) if with_gradients else None

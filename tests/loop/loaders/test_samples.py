@@ -1,6 +1,7 @@
 """Samples that cannot be read, for a while or for good."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from math import inf
 from pathlib import Path
 
@@ -149,6 +150,37 @@ def test_a_stream_that_does_not_repeat_is_not_skipped_through():
     with pytest.raises(OSError, match="no record 77"):
         piloted(Live({77: ("raise", 1)}))
     assert next(source) < 80
+
+
+def test_a_live_stream_that_only_begins_the_same_way_does_not_go_on_past_a_gap():
+    class Greeting(Generated):
+        def indices(self):
+            return chain([0], source)
+
+    job, source = Job(), iter(range(1, 203))
+    with pytest.raises(OSError, match="no record 77"):
+        job.train(rows.loader_of(Greeting({77: ("raise", 1)})))
+    assert job.seen() == list(range(64))
+
+
+@pytest.mark.parametrize("stream", [Generated, rows.Resumable])
+def test_a_stream_whose_start_was_not_seen_loses_nothing(stream):
+    job = Job()
+    batches = iter(rows.loader_of(stream({77: ("raise", 1)})))
+    job.update(next(batches))
+    assert job.train(batches).seen() == list(range(203))
+
+
+def test_each_sample_that_a_retry_costs_is_counted():
+    class Hasty(rows.Resumable):
+        def __iter__(self):
+            for index in self.indices()[self.done :]:
+                self.done += 1
+                yield self.rows[index]
+
+    job = piloted(Hasty(dict.fromkeys([77, 78, 79], ("raise", 1)), 1000), batch_size=100)
+    assert job.found() == [("unreadable", [index], "leave_out") for index in (77, 78, 79)]
+    assert len(job.seen()) == 997
 
 
 class Noisy(Generated):
@@ -348,18 +380,41 @@ def prefetched(loader):
     yield ahead
 
 
-@pytest.mark.parametrize(
-    ("feed", "missing"),
-    [(iter, range(0, 203, 10)), (iter, [50]), (prefetched, range(0, 203, 10))],
-)
-def test_labels_that_are_nan_and_masked_are_not_blamed_for_another_nan(feed, missing):
-    class Partly(Rows):
-        def __getitem__(self, index):
-            return *super().__getitem__(index), torch.tensor(np.nan if index in missing else 1.0)
+class Weighted(Rows):
+    """Each sample also has a number, which is NaN for those that are `missing`."""
 
-    job, loader = Job(), rows.loader_of(Partly({77: ("zero", 1)}), shuffle=False)
+    def __init__(self, faults, missing):
+        super().__init__(faults)
+        self.missing = missing
+
+    def __getitem__(self, index):
+        return *super().__getitem__(index), torch.tensor(np.nan if index in self.missing else 1.0)
+
+
+@pytest.mark.parametrize("feed", [iter, prefetched])
+@pytest.mark.parametrize("missing", [range(0, 203, 10), [50], [70], [70, 150]])
+@pytest.mark.parametrize("fault", [{77: ("zero", 1)}, {3: ("zero", 1)}])
+def test_labels_that_are_nan_and_masked_are_not_blamed_for_another_nan(feed, missing, fault):
+    job, loader = Job(), rows.loader_of(Weighted(fault, missing), shuffle=False)
     job.train(batch[:3] for _ in range(2) for batch in feed(loader))
     assert skips(job) == 1 and not job.found() and job.seen() == [*range(203)] * 2
+
+
+def test_of_two_nans_in_a_batch_only_the_one_that_reaches_the_output_is_blamed():
+    job, loader = Job(), rows.loader_of(Weighted({77: ("nan", inf)}, [70]), shuffle=False)
+    job.train(batch[:3] for _ in range(2) for batch in loader)
+    assert job.found() == [("not_finite", [77], "leave_out")] and skips(job) == 1
+
+
+def test_labels_that_are_nan_and_not_masked_are_left_out_once_one_has_failed_twice():
+    job, loader = Job(), rows.loader_of(Weighted({}, [40, 150]), shuffle=False)
+    with job.wrap():
+        for x, _, _, target in (batch for _ in range(3) for batch in loader):
+            job.optimizer.zero_grad()
+            (job.model(x)[:, 0] - target).square().mean().backward()
+            job.optimizer.step()
+    assert job.found() == [("not_finite", [index], "leave_out") for index in (40, 150)]
+    assert skips(job) == 3 and toy.verified(job.pilot)
 
 
 def test_a_sample_is_named_in_a_loop_that_prefetches():

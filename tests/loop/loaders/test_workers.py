@@ -143,6 +143,32 @@ def test_a_worker_that_hangs_is_replaced(options):
     assert job.equals(bare(Rows(), workers=2))
 
 
+def test_a_stream_that_may_be_live_is_waited_for():
+    class Live(Generated):
+        def __iter__(self):
+            for index in self.indices():
+                time.sleep(1 if index == 100 else 0)
+                yield self.rows[index]
+
+    hang = {"min_seconds": 0.2, "factor": 1}
+    job = piloted(Live(), workers=1, config={"detectors": {"hang": hang}})
+    assert not job.found() and job.seen() == list(range(203))
+
+
+def test_a_new_worker_passes_over_nothing_of_a_stream_that_does_not_repeat():
+    class Queued(Generated):
+        def indices(self):
+            while (index := int(Path("taken").stat().st_size)) < 64:
+                if index == 32 and rows.happens("kill", 1):
+                    time.sleep(0.2)  # for the earlier batches to arrive
+                    os.kill(os.getpid(), signal.SIGKILL)
+                Path("taken").write_text("." * (index + 1))
+                yield index
+
+    Path("taken").touch()
+    assert piloted(Queued(), workers=1).seen() == list(range(64))
+
+
 def test_a_stopped_worker_whose_batches_are_on_their_way_is_replaced():
     job = Job()
     with job.wrap(**IMPATIENT) as pilot:
