@@ -26,7 +26,8 @@ _EXPLAINED = {
     "dead_neurons",
     "stall",
 }
-_WITHOUT_GRADIENTS = ("hang", "no_updates", "oom", "data_error")  # no update is in hand to look at
+# No update is in hand to look at.
+_WITHOUT_GRADIENTS = ("hang", "no_updates", "oom", "data_error", "job_died")
 _FREE_LOOKS = 3  # for each detector; after these, one in `_LOOK_EVERY` steps
 _LOOK_EVERY = 100
 _SAMPLED_STEPS = 8

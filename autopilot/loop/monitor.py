@@ -61,7 +61,8 @@ class Monitor:
         if config.guards("hang"):
             hang, heartbeat = config.settings_for("hang"), updates.heartbeat
             self._watchdog = Watchdog(hang, heartbeat, recorder.run_dir, ranks.rank, ranks.size)
-        self._job = Job.current() if self._watchdog and config.uses("restart") else None
+        on_hang = (action.name for p in config.policies if "hang" in p.when for action in p.do)
+        self._job = Job.current() if "restart" in on_hang else None
         self.resources = Resources(
             recorder,
             updates.snapshots.store,

@@ -156,7 +156,8 @@ class ConsoleReporter:
         if getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
             self._mistake = decision.detector
         informational = is_informational(decision)
-        if not informational and decision.detector not in ("operator", "data_error"):  # no outcome
+        has_outcome = decision.detector not in ("operator", "data_error", "job_died")
+        if has_outcome and not informational:
             self._open_decision = decision
         if self._run.follows_from_dry_run(decision) or not self._repeats.due(decision):
             return

@@ -173,6 +173,8 @@ class MessagePicker:
             return status
         if decision.detector == "hang":
             return "hang"
+        if decision.detector == "job_died":
+            return None if decision.evidence.get("notified") else "restarted"
         wrong_rate = decision.detector == "learning_rate" and not decision.intervention
         if wrong_rate or getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
             is_new = decision.detector not in self._named_mistakes

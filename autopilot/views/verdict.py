@@ -229,6 +229,7 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
 def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
     repaired, stopped = _detectors(found, "repaired"), _detectors(found, "stopped")
     steered = _detectors(found, "steered")
+    repaired = [name for name in repaired if name != wording.words("job_died")]  # counted below
     reasons = [f"autopilot repaired what it found ({', '.join(repaired)})"] if repaired else []
     if restarts := facts.start and facts.start.setup.get("restarts"):
         reasons.append(f"the job died, and has had {wording.plural(restarts, 'restart')}")
@@ -397,7 +398,7 @@ def _is_flat_by_nature(decision: Decision, learning: Learning) -> bool:
 def _worked(event: Event, learning: Learning) -> bool:
     """An outcome judges only the next few steps, so the rest of the run can overrule it."""
     decision = event.decision
-    if decision.detector == "data_error":  # it has no outcome: the loader went on, or it raised
+    if decision.detector in ("data_error", "job_died"):  # no outcome: the run went on, or not
         return True
     rolled_back = decision.restored_step is not None
     if learning.ended_at_chance or (rolled_back and learning.lost_its_gain):
