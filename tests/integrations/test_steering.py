@@ -16,7 +16,7 @@ def test_a_trainers_run_takes_a_new_clip_and_a_stop(trainer):
             command = parse_actions([commands[step]])
             answers.append(pool.submit(steering.send, Path("run"), command, launch.DEADLINE))
             launch.wait_until(lambda: any(Path("run/steering").glob("*.request")))
-            callback.pilot._monitor.poll()
+            callback.pilot._run.monitor.poll()
 
     with ThreadPoolExecutor() as pool:
         trainer.train(Job(20, clip=1.0, after_step=steer), callback)

@@ -46,7 +46,7 @@ class Run:
 
     def take_request(self):
         launch.wait_until(lambda: any(Path("run/steering").glob("*.request")))
-        self.pilot._monitor.poll()
+        self.pilot._run.monitor.poll()
         self.train(1)
 
     def close(self):
