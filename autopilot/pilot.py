@@ -81,6 +81,7 @@ class Pilot:
 
     def _open(self, objects: TrainingObjects, config: Config, options: RunOptions) -> Run:
         self._own = run = Run(objects, config, options)
+        run.pilot = self
         try:
             if objects.deepspeed is not None:
                 run.listeners.append(EngineCheckpoints(objects.deepspeed, self, run.recorder.warn))

@@ -65,6 +65,7 @@ class Run:
             raise AutopilotError("this optimizer is already wrapped; close its pilot first")
         self.closed = False
         self.on_close: list[Callable[[], None]] = []  # for autopilot's own integrations
+        self.pilot: object = None  # kept alive while open, since `autopilot run` holds it weakly
         self.results: Results | None = None
         self.successor: Run | None = None  # of the same model, which took this optimizer over
         self.in_forked_child = False
@@ -203,6 +204,7 @@ class Run:
         stopped, gave_up = controller.stop_reason is not None, controller.engine.gave_up
         self.results = Results(controller.steps, epoch, stopped, gave_up, state, best_weights)
         del self.updates, self.resumer, self.managed_step, self.monitor, self.listeners
+        self.pilot = None
         while self.on_close:
             self.on_close.pop()()
 
