@@ -110,10 +110,6 @@ class Episode:
     last: Event
     earlier: list[Event]  # those that are still kept, in order; `last.after` counts them all
 
-    @property
-    def first_step(self) -> int:
-        return (self.last.opener or self.last).record.step
-
 
 def kind(record: EventRecord) -> Hashable:
     """A key that is equal for records that repeat one another."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autopilot import journal
+from autopilot import journal, trackers
 from autopilot.config.model import Config
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
@@ -82,6 +82,8 @@ class LateErrorWatch:
         crashes.CrashSaver(files, recorder, torn=False).save(error, {}, write_checkpoint)
         status: Any = "failed" if isinstance(error, Exception) else "interrupted"
         recorder.close(status, crashes.in_words(error), self._config.close_seconds)
+        with recorder.guarded("`autopilot sync`"):
+            trackers.publish_late_end(self._config.tracker, run_dir, self._config.close_seconds)
 
 
 def _nothing() -> None:

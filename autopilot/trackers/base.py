@@ -55,6 +55,7 @@ class Sink(ABC, Generic[SettingsT]):
     settings_class: type[SettingsT]
     run_form: ClassVar[str] = "RUN_ID"  # what follows `name:` in a reference to a run
     takes_uri: ClassVar[bool] = False  # whether `autopilot sync --uri` applies
+    reopens_users_run: ClassVar[bool] = False  # whether `sync` can add to a run that was joined
 
     def __init__(self, settings: SettingsT, cursor: SyncCursor, run_dir: Path) -> None:
         self.settings = settings

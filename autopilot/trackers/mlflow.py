@@ -55,7 +55,7 @@ class MlflowSink(Sink[MlflowSettings]):
     name = "mlflow"
     title = "MLflow"
     settings_class = MlflowSettings
-    takes_uri = True
+    takes_uri = reopens_users_run = True
 
     def __init__(
         self, settings: MlflowSettings, cursor: SyncCursor, run_dir: Path, uri: str

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from autopilot.trackers.base import PRIVATE, Sink, error_text
 from autopilot.trackers.follower import Follower, UploadProgress
 from autopilot.trackers.sinks import SINKS, sink_named
 from autopilot.trackers.sync_state import SyncState
-from autopilot.trackers.upload import Upload
+from autopilot.trackers.upload import Upload, environment_for_helper
 
 _FLUSH_SECONDS = 20.0
 
@@ -215,6 +217,27 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
         return lines
     finally:
         state.lock.release()
+
+
+def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
+    """Tells the trackers of a run that had ended that its script then failed.
+
+    Python is exiting by then, when a client can no longer start, so another process runs `sync`.
+    """
+    state, environment = SyncState(run_dir), environment_for_helper()
+    state.load()
+    if settings.mlflow and settings.mlflow.uri:  # it may hold credentials, which are not stored
+        environment["MLFLOW_TRACKING_URI"] = settings.mlflow.uri
+    for kind in SINKS:
+        if (cursor := state.latest(kind.name)) and (cursor.owned or kind.reopens_users_run):
+            command = ["-P", "-m", "autopilot", "sync", str(run_dir), "--tracker", kind.name]
+            subprocess.run(
+                [sys.executable, *command],
+                env=environment,
+                timeout=seconds,
+                check=True,
+                capture_output=True,
+            )
 
 
 def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:

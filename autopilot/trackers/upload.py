@@ -121,6 +121,12 @@ class Upload:
         return self._deadline
 
 
+def environment_for_helper() -> dict[str, str]:
+    """This process's variables, and the path by which another Python finds the same packages."""
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return os.environ | {"PYTHONPATH": path}
+
+
 def _follow_in_helper(upload: Upload) -> Callable[[float], None]:
     """Has a helper follow the upload's journal, and returns the function that closes it there."""
     context = str(Path.cwd()), dict(os.environ)  # from which a tracker takes its settings
@@ -141,14 +147,13 @@ class _Helper:
         self.uploads: dict[int, Upload] = {}
         self.keys = count()
         self.connection, theirs = Pipe()
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as helper; helper.serve()"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=context[1] | {"PYTHONPATH": path},
+                env=environment_for_helper(),
                 start_new_session=True,  # Ctrl-C must leave it time to publish the run's end
             )
         _helpers.append(self)
