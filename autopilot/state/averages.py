@@ -14,12 +14,7 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private
-from autopilot._torch.tensors import (
-    copy_data,
-    is_wrapper_subclass,
-    same_form,
-    tensors_in,
-)
+from autopilot._torch.tensors import copy_data, is_wrapper_subclass, same_form, tensors_in
 from autopilot.state import model_copies
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.train_state import TrainState, Tree, not_finite
@@ -27,6 +22,8 @@ from autopilot.state.train_state import TrainState, Tree, not_finite
 _ELEMENTS = 64  # sampled of each of three tensors
 _FIRST_REVIEW = 4  # updates after a search; many averages begin by copying the model
 _REVIEW_EVERY = 25  # updates; the samples stay on the device in between
+_OTHER_MOVES = 4  # seen of a copy before it is sampled less; an SWA's first move is a jump too
+_LONGEST_REST = 800  # updates for which such a copy is then sampled only at the reviews
 _SEARCH_BACKOFF = 4  # the run must become this many times longer before the next search
 _ROUNDINGS = 4  # that one update of an average may differ by from the exact result
 
@@ -34,11 +31,15 @@ _ROUNDINGS = 4  # that one update of an average may differ by from the exact res
 class _WatchedCopy:
     """A copy of the model, with samples of it and of the model from one update to the next."""
 
-    def __init__(self, match: model_copies.Match, model: dict[str, Tensor], trained: set[int]):
+    def __init__(
+        self, match: model_copies.Match, model: dict[str, Tensor], trained: set[int], step: int
+    ) -> None:
         self.holder, self.prefix, self.sources = match
         self.name: str | None = None  # in snapshots, once it is known to be an average
         self.in_snapshots = False  # already, as a part of the model or of a `state` object
-        self.moves = False
+        self.moves = 0  # seen so far, none of them an average's
+        self.rests_until = self._found_at = step
+        self._mirrored = 0  # samples in a row that equalled the model's
         self.unrelated = False  # it keeps moving in some other way, as gradients do
         self.resembles_model = self.holder.is_module
         self.was_finite = True
@@ -87,17 +88,24 @@ class _WatchedCopy:
         self.resembles_model |= bool((own.double() - model).norm() < model.double().norm() / 2)
         for earlier, step in pairwise(steps):
             before, (after, model) = self.seen[earlier][0], self.seen[step]
+            mirrors = _equal(after, model)
+            if self._mirrored >= _REVIEW_EVERY and not mirrors:  # its warm-up may just have ended
+                self.rests_until = step
+            self._mirrored = self._mirrored + 1 if mirrors else 0
             if _equal(before, after):
                 continue
-            self.moves = True
+            self.moves += 1
             rivals = [other.seen[step][0] for other in others if step in other.seen]
-            if any(_equal(after, values) for values in (model, *rivals)):
+            if mirrors or any(_equal(after, values) for values in rivals):
                 self.has_discarded_steps = False
             elif earlier == step - 1 and self._is_averaging(before, after, model):
                 return True
             else:
                 strange += 1
         self.unrelated = strange >= _REVIEW_EVERY and not self.resembles_model
+        # A rest is noticed to be over at a review, so this leaves a whole stretch between two.
+        if self.moves >= _OTHER_MOVES and steps[-1] >= self.rests_until + 2 * _REVIEW_EVERY:
+            self.rests_until = steps[-1] + min(steps[-1] - self._found_at, _LONGEST_REST)
         return False
 
     def _is_averaging(self, before: Tensor, after: Tensor, model: Tensor) -> bool:
@@ -146,7 +154,7 @@ class WeightAverages:
                 if self._may_have_new_copy() and watched >= self._search_due:
                     self._search_due = _SEARCH_BACKOFF * watched
                     self._search()
-            elif any(self._new or copy.moves for copy in self._undecided()):
+            elif self._needs_each_step():
                 self._sample([c for c in self._copies if self._new or c.moves or c.in_snapshots])
 
     def view(self) -> Tree:
@@ -164,7 +172,8 @@ class WeightAverages:
             known = list(self._copies)
             self._search()
             for copy in self._undecided():
-                copy.has_discarded_steps = copy.moves or copy not in known
+                copy.has_discarded_steps = copy.moves > 0 or copy not in known
+                copy.rests_until = step
         return bool(self._undecided()) and self._train_state.damage() is not None
 
     def load(self, saved: Tree, model_was_damaged: bool = False) -> None:
@@ -180,6 +189,11 @@ class WeightAverages:
 
     def _undecided(self) -> list[_WatchedCopy]:
         return [c for c in self._copies if not (c.name or c.in_snapshots or c.unrelated)]
+
+    def _needs_each_step(self) -> bool:
+        """Only two samples in a row can show a move to be an average's."""
+        undecided = self._undecided()
+        return any(self._new or (c.moves and self._step >= c.rests_until) for c in undecided)
 
     def _may_have_new_copy(self) -> bool:
         if self._tensor_count is None:
@@ -201,7 +215,7 @@ class WeightAverages:
             }
             for match in matches:
                 try:
-                    copy = _WatchedCopy(match, model, trained)
+                    copy = _WatchedCopy(match, model, trained, self._step)
                     copy.sample(self._step)
                     places = {private.local(t).data_ptr() for t in self._followers(copy).values()}
                     copy.in_snapshots = places <= held
@@ -287,8 +301,7 @@ class WeightAverages:
                 f"weight averages cannot be followed ({type(error).__name__}: {error}); to have "
                 'one rolled back, pass it as state={"ema": ema}'
             )
-        needs_samples = any(self._new or copy.moves for copy in self._undecided())
-        self.watch_at = 0 if needs_samples else self._review_due
+        self.watch_at = 0 if self._needs_each_step() else self._review_due
 
 
 def _spread_over(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import autopilot
 from autopilot._torch.tensors import tensors_in
-from autopilot.state import model_copies
+from autopilot.state import averages, model_copies
 from tests import toy
 
 ROLLBACK = {"when": "nan", "do": "rollback"}
@@ -249,6 +249,34 @@ def test_a_job_without_a_copy_is_searched_only_at_its_start(monkeypatch):
     with toy.wrap(model, optimizer) as pilot:
         toy.train(pilot, model, optimizer, 200)
     assert len(searches) <= 2
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_a_moving_copy_that_is_no_average_is_sampled_less_and_less(every, monkeypatch):
+    def target_network(model):
+        target = copy.deepcopy(model)
+        return [], lambda step: step % every or target.load_state_dict(model.state_dict())
+
+    steps, sample = [], averages._WatchedCopy.sample
+    monkeypatch.setattr(
+        averages._WatchedCopy, "sample", lambda *a: steps.append(a[1]) or sample(*a)
+    )
+    run(target_network, steps=600, ruin_at=0)
+    assert 0 < sum(step > 200 for step in steps) < 150
+
+
+def test_an_average_with_a_long_warm_up_is_recognized_as_it_begins():
+    def late(model):
+        shadows = [p.detach().clone() for p in model.parameters()]
+
+        def update(step):
+            for shadow, p in zip(shadows, model.parameters(), strict=True):
+                shadow.copy_(p.detach() if step < 380 else shadow.lerp(p.detach(), 0.05))
+
+        return shadows, update
+
+    _, history, pilot = run(late, steps=470, ruin_at=470)
+    assert pilot.decisions[0].restored_step == 450 and same(history[470][0], history[450][0])
 
 
 @pytest.mark.parametrize("make", [averaged_model, shadow_list_with_warm_up])
