@@ -102,6 +102,11 @@ class Patch:
         warn_runs(*_failed[self])
 
 
+def around(stand_in: Callable[..., Any], *first: Any) -> Callable[[Any], Any]:
+    """The wrapper for an instance's method that calls `stand_in(*first, original, ...)`."""
+    return lambda original: functools.partial(stand_in, *first, original)
+
+
 class Listeners(Generic[Listener]):
     """Those who hear of some `patches`, which are in place for as long as anyone does.
 

@@ -8,14 +8,13 @@ keeps its bits: autopilot only reads before it, and changes its settings for one
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot._torch.private import foreach_norm
 from autopilot._torch.tensors import copy_data
 from autopilot.backends import deepspeed_private as private
@@ -190,9 +189,9 @@ class EngineHooks(UpdateHooks):
         self._backend, self._engine, self._listener = backend, backend.engine, listener
         self._inside = False
         self._patches = [
-            Patch(self._engine, "backward", _around(self._backward)),
-            Patch(self._engine, private.BACKWARD_PROLOGUE, _around(self._backward_begins)),
-            Patch(self._engine, private.TAKE_MODEL_STEP, _around(self._update)),
+            Patch(self._engine, "backward", around(self._backward)),
+            Patch(self._engine, private.BACKWARD_PROLOGUE, around(self._backward_begins)),
+            Patch(self._engine, private.TAKE_MODEL_STEP, around(self._update)),
         ]
         for patch in self._patches:
             patch.apply()
@@ -248,8 +247,7 @@ class EngineHooks(UpdateHooks):
                 undo.enter_context(private.clip_limit_replaced(engine, backend.clip_limit))
             backend.forget_gradients()  # DeepSpeed frees them as it goes
             step = undo.enter_context(contextlib.ExitStack())
-            stand_in = partial(self._step, step, allowed)
-            step.enter_context(Patch(engine.optimizer, "step", _around(stand_in)))
+            step.enter_context(Patch(engine.optimizer, "step", around(self._step, step, allowed)))
             take_step(*args, **kwargs)
             if not allowed:
                 private.mark_skipped(engine)
@@ -267,8 +265,3 @@ class EngineHooks(UpdateHooks):
         finally:
             self._inside = False
             self._listener.exit_update()
-
-
-def _around(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
-    """The wrapper for a `Patch` that calls `stand_in` with the original first."""
-    return lambda original: partial(stand_in, original)

@@ -6,27 +6,16 @@ optimizer, where a run that opens afterwards still finds it. `client_state` woul
 
 import json
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot.backends import deepspeed_private as private
 from autopilot.errors import AutopilotError
 
+if TYPE_CHECKING:
+    from autopilot.pilot import Pilot
+
 _KEY = "autopilot"
-
-
-class Run(Protocol):
-    """The part of `Pilot` that is used here."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-    def expect_change(self, reason: str) -> None: ...
-
-    def long_phase(self) -> AbstractContextManager[None]: ...
 
 
 def take_loaded_state(engine: Any) -> dict[str, Any] | None:
@@ -52,11 +41,11 @@ def _first_group(engine: Any) -> Any:
 class EngineCheckpoints:
     """Follows an engine's checkpoints until `close`."""
 
-    def __init__(self, engine: Any, run: Run, warn: Callable[[str], None]) -> None:
-        self._engine, self._run, self._warn = engine, run, warn
+    def __init__(self, engine: Any, pilot: "Pilot", warn: Callable[[str], None]) -> None:
+        self._engine, self._pilot, self._warn = engine, pilot, warn
         self._patches = [
-            Patch(engine, "save_checkpoint", lambda save: partial(self._save, save)),
-            Patch(engine, "load_checkpoint", lambda load: partial(self._load, load)),
+            Patch(engine, "save_checkpoint", around(self._save)),
+            Patch(engine, "load_checkpoint", around(self._load)),
         ]
         for patch in self._patches:
             patch.apply()
@@ -66,8 +55,8 @@ class EngineCheckpoints:
             patch.revert()
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._run.long_phase():
-            stored = {"global_steps": self._engine.global_steps, "state": self._run.state_dict()}
+        with self._pilot.long_phase():
+            stored = {"global_steps": self._engine.global_steps, "state": self._pilot.state_dict()}
             _first_group(self._engine)[_KEY] = json.dumps(stored)
             try:
                 return save(*args, **kwargs)
@@ -75,17 +64,17 @@ class EngineCheckpoints:
                 del _first_group(self._engine)[_KEY]
 
     def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._run.long_phase():
+        with self._pilot.long_phase():
             path, client_state = load(*args, **kwargs)
         if path is not None and not self._resume():
-            self._run.expect_change("a DeepSpeed checkpoint was loaded")
+            self._pilot.expect_change("a DeepSpeed checkpoint was loaded")
         return path, client_state
 
     def _resume(self) -> bool:
         if (state := take_loaded_state(self._engine)) is None:
             return False
         try:
-            self._run.load_state_dict(state)
+            self._pilot.load_state_dict(state)
         except AutopilotError as error:
             self._warn(f"autopilot's state in the checkpoint is left out: {error}")
             return False

@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,13 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Listeners, Patch
 from autopilot._torch.wrappers import plain_name, wrapper_chain
 from autopilot.backends import deepspeed_private as private
 from autopilot.errors import AutopilotError
 from autopilot.state.live_objects import live_instances
-
-_waiting: "weakref.WeakSet[EngineWait]" = weakref.WeakSet()
 
 
 def is_imported() -> bool:
@@ -124,12 +121,9 @@ class EngineWait:
     ) -> None:
         self.optimizer, self.around = optimizer, around
         _waiting.add(self)
-        _BUILD_ENGINE.apply()
 
     def close(self) -> None:
-        _waiting.discard(self)
-        if not _waiting:
-            _BUILD_ENGINE.revert()
+        _waiting.remove(self)
 
 
 def _announcing(build: Callable[..., None]) -> Callable[..., None]:
@@ -143,3 +137,4 @@ def _announcing(build: Callable[..., None]) -> Callable[..., None]:
 
 
 _BUILD_ENGINE = Patch(f"{private.ENGINE_MODULE}.DeepSpeedEngine", "__init__", _announcing)
+_waiting = Listeners[EngineWait]([_BUILD_ENGINE])

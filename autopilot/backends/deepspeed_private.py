@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from autopilot._torch.patching import Patch
 from autopilot._torch.wrappers import parameters_of
@@ -129,14 +128,14 @@ def refresh_master_weights(engine: Any) -> None:
 
 
 @contextlib.contextmanager
-def state_in_reach(engine: Any) -> Iterator[Optimizer]:
+def state_in_reach(engine: Any) -> Iterator[None]:
     """A context in which the inner optimizer's state can be read or replaced as torch's is."""
     outer = engine.optimizer
     with contextlib.ExitStack() as undo:
         if _kind(engine) == _ZERO_3:  # between updates its groups are empty
             outer._set_fp32_optimizer_param_groups()
             undo.callback(outer._clear_fp32_optimizer_param_groups)
-        yield inner_optimizer(engine)
+        yield
     if _kind(engine) in (_ZERO_1_AND_2, _BF16):  # `safe_get_full_optimizer_state` reads these links
         outer._hp_optimizer_states_linked = False
 

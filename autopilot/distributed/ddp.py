@@ -161,21 +161,6 @@ class Follower(Protocol):
         """The join is over, and has copied the weights of the last rank to finish to all."""
 
 
-_followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-
-
-def register(follower: Follower) -> None:
-    """Has `follower` run in each join of all ranks, until `unregister`."""
-    _followers.add(follower)
-    _patch.apply()
-
-
-def unregister(follower: Follower) -> None:
-    _followers.discard(follower)
-    if not _followers:
-        _patch.revert()
-
-
 class _FollowerHook(JoinHook):
     """Runs a follower, and has the join wait for it before the final weights are broadcast."""
 
@@ -205,13 +190,13 @@ def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
     def exit_join(join: Join, kind: Any, error: Any, traceback: Any) -> None:
         joinables = private.shadowed_joinables(join) if kind is None else []
         size = dist.get_world_size(joinables[0].join_process_group) if joinables else 0
-        followers = list(_followers) if size == dist.get_world_size() else []
-        hooks = [_FollowerHook(follower, joinables) for follower in followers]
+        present = list(followers) if size == dist.get_world_size() else []
+        hooks = [_FollowerHook(follower, joinables) for follower in present]
         for hook in hooks:
             private.prepend_join_hook(join, hook)
         try:
             original(join, kind, error, traceback)
-            for follower in followers:
+            for follower in present:
                 follower.end_following()
         finally:  # the follower's error is the cause of any that the join has met
             if cause := next((hook.error for hook in hooks if hook.error), None):
@@ -220,4 +205,5 @@ def _with_followers(original: Callable[..., None]) -> Callable[..., None]:
     return exit_join
 
 
-_patch = patching.JOIN_EXIT(_with_followers)
+# Each of them is run in every join of all ranks.
+followers = patching.Listeners[Follower]([patching.JOIN_EXIT(_with_followers)])

@@ -84,10 +84,6 @@ class Fit:
         if loss is not None:
             self.pilot.observe(loss=loss)
 
-    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Reports training metrics, which go with the next update."""
-        self.pilot.updates.meter.training.add(metrics)
-
     def heartbeat(self) -> None:
         if self.open:
             self.pilot.updates.heartbeat.beat()
@@ -131,6 +127,17 @@ class Fit:
     def _forget_model(self) -> None:
         """The callback outlives the fit, and must not keep a finished trial's model alive."""
         del self.micro_batcher
+
+
+class FitCallback:
+    """What the callbacks of both trainers have."""
+
+    fit: Fit | None = None  # the present or the latest one
+
+    @property
+    def pilot(self) -> Pilot | None:
+        """The pilot of the present or the latest training. It is None before the first."""
+        return self.fit.pilot if self.fit else None
 
 
 def run_options(

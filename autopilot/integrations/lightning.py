@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from autopilot._torch.batch_rows import Weight
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.errors import AutopilotError
 from autopilot.integrations import lightning_private as private
 from autopilot.integrations.fit import (
     Fit,
+    FitCallback,
     Opening,
     RunDir,
     load_states,
@@ -27,7 +28,6 @@ from autopilot.integrations.fit import (
 from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.oom.errors import SHRINK
 from autopilot.loop.update import guards_of
-from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
 from autopilot.signals import Terminated
 from autopilot.state.objects import TrainingObjects
@@ -51,7 +51,7 @@ _OOM_ADVICE = (
 _MANUAL_OOM_ADVICE = f"With manual optimization only the model's call can be retried. {SHRINK}"
 
 
-class AutopilotCallback(Callback):
+class AutopilotCallback(FitCallback, Callback):
     """Guards and logs each `trainer.fit()`.
 
     Args:
@@ -72,18 +72,12 @@ class AutopilotCallback(Callback):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         self._config, self._run_dir, self._weight, self._state = config, run_dir, weight, state
-        self._fit: Fit | None = None
         self._resumed: str | None = None
         self._data_errors: DataErrors | None = None  # Lightning fetches before training starts
 
-    @property
-    def pilot(self) -> Pilot | None:
-        """The pilot of the present or the latest fit. It is None before the first."""
-        return self._fit.pilot if self._fit else None
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            self._fit = self._resumed = None
+            self.fit = self._resumed = None
             _refuse_unserved_strategy(trainer)
             self._data_errors = DataErrors(partial(load_config, self._config, strict=False))
 
@@ -98,7 +92,7 @@ class AutopilotCallback(Callback):
             **_tracker_runs(trainer),
         )
         clip_norm = _plain_clip_norm(trainer, pl_module)
-        self._fit = fit = Fit(objects, self._config, options, clip_norm)
+        self.fit = fit = Fit(objects, self._config, options, clip_norm)
         self._data_errors = None
         if clip_norm and fit.replaces_clip:
             fit.patch(trainer, "gradient_clip_val", lambda _: None, "its clip may hide explosions")
@@ -106,29 +100,25 @@ class AutopilotCallback(Callback):
             fit.patch(
                 private.optimization_loop(trainer),
                 private.MAKE_CLOSURE,
-                lambda make: partial(_closure, fit, trainer, self._weight, make),
+                around(_closure, fit, trainer, self._weight),
                 "a batch can be neither split when memory runs out nor tested on a snapshot",
             )
         elif len(trainer.optimizers) == 1:  # several may each have a loss, which `backward` tells
             # `on_before_backward` gets the loss only after the scaler has multiplied it.
-            fit.patch(
-                trainer.strategy,
-                "backward",
-                lambda backward: partial(_manual_backward, fit, backward),
-                "the loss of manual optimization may go unseen",
-            )
+            loses = "the loss of manual optimization may go unseen"
+            fit.patch(trainer.strategy, "backward", around(_manual_backward, fit), loses)
         self._stop_if_told(trainer)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._stop_if_told(trainer)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._fit:
-            self._fit.heartbeat()
+        if self.fit:
+            self.fit.heartbeat()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:  # there is none yet during the sanity check
-            self._fit.report_validation(private.metrics_of_this_stage(trainer))
+        if self.fit:  # there is none yet during the sanity check
+            self.fit.report_validation(private.metrics_of_this_stage(trainer))
             self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -142,7 +132,7 @@ class AutopilotCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         objects = {"objects": read_states(self._state)} if self._state else {}
-        return {"state": self._fit.state(), **objects} if self._fit else {}
+        return {"state": self.fit.state(), **objects} if self.fit else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict["state"]
@@ -150,24 +140,24 @@ class AutopilotCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned ranks get a copy of the callback."""
-        return vars(self) | {"_fit": None, "_data_errors": None}
+        return vars(self) | {"fit": None, "_data_errors": None}
 
     def _stop_if_told(self, trainer: Any) -> None:
-        if self._fit and self._fit.open and self._fit.must_stop():
+        if self.fit and self.fit.open and self.fit.must_stop():
             trainer.should_stop = True
             # A stop is final, and Lightning would train on until these are met.
             loop, loses = trainer.fit_loop, "a stop may come late"
-            self._fit.patch(loop, "min_epochs", lambda _: 0, loses)
-            self._fit.patch(loop.epoch_loop, "min_steps", lambda _: None, loses)
+            self.fit.patch(loop, "min_epochs", lambda _: 0, loses)
+            self.fit.patch(loop.epoch_loop, "min_steps", lambda _: None, loses)
 
     def _close(self, trainer: Any, error: BaseException | None) -> None:
         self._data_errors = None
-        if not self._fit:
+        if not self.fit:
             return
         # They run after this callback and may still save, so the best weights go to disk now.
         if trainer.checkpoint_callbacks:
-            self._fit.state()
-        self._fit.close(error)
+            self.fit.state()
+        self.fit.close(error)
 
 
 class LaunchedCallback(AutopilotCallback):
@@ -180,10 +170,6 @@ class LaunchedCallback(AutopilotCallback):
         super().__init__(config, run_dir)
         self._opening = opening
         self._refusal: AutopilotError | None = None
-
-    @property
-    def fit(self) -> Fit | None:
-        return self._fit
 
     @property
     def state_key(self) -> str:
@@ -325,7 +311,7 @@ def _closure(
         fit.report_batch(batch, None if loss is None else loss * trainer.accumulate_grad_batches)
         if wanted := fit.watched.difference(MEASURED):
             logged = private.metrics_of_this_stage(trainer)
-            fit.add_metrics({name: logged[name] for name in wanted if name in logged})
+            fit.pilot.updates.meter.training.add({n: logged[n] for n in wanted if n in logged})
         return result_class(loss, extra=extra)
 
     return closure_class(run_batch)

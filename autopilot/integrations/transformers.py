@@ -20,7 +20,7 @@ except ModuleNotFoundError as missing:
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from autopilot._torch.batch_rows import count_rows
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.config.loading import ConfigSource
 from autopilot.diagnostics.model_state import preserve_state
@@ -28,6 +28,7 @@ from autopilot.errors import AutopilotError
 from autopilot.integrations import transformers_private as private
 from autopilot.integrations.fit import (
     Fit,
+    FitCallback,
     Opening,
     RunDir,
     load_states,
@@ -36,7 +37,6 @@ from autopilot.integrations.fit import (
     unserved,
 )
 from autopilot.loop.update import guards_of
-from autopilot.pilot import Pilot
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file, save_file
 
@@ -56,7 +56,7 @@ _OOM_ADVICE = (
 )
 
 
-class AutopilotCallback(TrainerCallback):
+class AutopilotCallback(FitCallback, TrainerCallback):
     """Guards and logs each `trainer.train()`.
 
     Args:
@@ -78,20 +78,13 @@ class AutopilotCallback(TrainerCallback):
     ) -> None:
         self._config, self._run_dir, self._state = config, run_dir, state
         self._split_batches = split_batches
-        self._fit: Fit | None = None
-
-    @property
-    def pilot(self) -> Pilot | None:
-        """The pilot of the present or the latest training. It is None before the first."""
-        return self._fit.pilot if self._fit else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = _calling_trainer()
+        trainer, resumed = _calling_trainer()
         self._close()
         _refuse_unserved(trainer)
         _open_tracker_runs(trainer)
-        resumed = _resumed_folder() if self._state else None
-        if resumed and (resumed / _OBJECTS_FILE).exists():
+        if self._state and resumed and (resumed / _OBJECTS_FILE).exists():
             load_states(self._state, load_file(resumed / _OBJECTS_FILE))
         model, scaler = trainer.model_wrapped, trainer.accelerator.scaler
         objects = TrainingObjects.of(
@@ -100,11 +93,12 @@ class AutopilotCallback(TrainerCallback):
         saved = state.stateful_callbacks.pop(_STATE_KEY, None)
         steps_left = state.max_steps - state.global_step
         options = run_options(self._run_dir, saved, steps_left, _OOM_ADVICE)
-        own_clip = objects.deepspeed is not None or _overrides(trainer, private.CLIP_GRAD_NORM)
-        clip_norm = objects.backend.clip_norm if own_clip else max(args.max_grad_norm or 0, 0)
-        self._fit = fit = Fit(objects, self._config, options, clip_norm)
+        # A subclass keeps its own clip. Under DeepSpeed the method only reads the engine's norm.
+        clips = objects.deepspeed is None and not _overrides(trainer, private.CLIP_GRAD_NORM)
+        clip_norm = max(args.max_grad_norm or 0, 0) if clips else objects.backend.clip_norm
+        self.fit = fit = Fit(objects, self._config, options, clip_norm)
         _patch_trainer(fit, trainer, self._split_batches)
-        if fit.replaces_clip:
+        if clips and fit.replaces_clip:
             norm = partial(_unclipped_norm, trainer, objects)
             fit.patch(trainer, private.CLIP_GRAD_NORM, lambda _: norm, "its clip hides explosions")
         self._stop_if_told(state, control)
@@ -118,31 +112,31 @@ class AutopilotCallback(TrainerCallback):
             save_file(read_states(self._state), folder / _OBJECTS_FILE)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._fit:
-            self._fit.heartbeat()
+        if self.fit:
+            self.fit.heartbeat()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._fit:
+        if not self.fit:
             return
         metrics = {}
         for name, value in kwargs["metrics"].items():
-            if name in self._fit.watched:
+            if name in self.fit.watched:
                 metrics[name] = value
             if not _TIMINGS.fullmatch(name):
                 metrics[re.sub("^eval_", "val_", name)] = value
-        self._fit.report_validation(metrics)
+        self.fit.report_validation(metrics)
         self._stop_if_told(state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
 
     def _stop_if_told(self, state: Any, control: Any) -> None:
-        if self._fit and self._fit.open and _must_stop(self._fit, state):
+        if self.fit and self.fit.open and _must_stop(self.fit, state):
             control.should_training_stop = True
 
     def _close(self) -> None:
-        if self._fit:
-            self._fit.close()
+        if self.fit:
+            self.fit.close()
 
 
 class LaunchedCallback(AutopilotCallback):
@@ -154,10 +148,6 @@ class LaunchedCallback(AutopilotCallback):
     def __init__(self, config: ConfigSource, run_dir: RunDir, opening: Opening) -> None:
         super().__init__(config, run_dir)
         self._opening = opening
-
-    @property
-    def fit(self) -> Fit | None:
-        return self._fit
 
     @contextlib.contextmanager
     def added_to(self, trainer: Any) -> Iterator[None]:
@@ -172,19 +162,21 @@ class LaunchedCallback(AutopilotCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()  # of an earlier attempt, as under auto_find_batch_size
-        self._fit = None
+        self.fit = None
         optimizer = optimizer_chain(kwargs["optimizer"])[-1]
         if not guards_of(optimizer):
             with self._opening(self, "the Trainer", [optimizer]):
                 super().on_train_begin(args, state, control, **kwargs)
 
 
-def _calling_trainer() -> Any:
-    """The Trainer up the stack. It gives its callbacks everything but itself."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer
-    raise AutopilotError("this AutopilotCallback works only inside transformers.Trainer.train()")
+def _calling_trainer() -> tuple[Any, Path | None]:
+    """The Trainer up the stack, and the checkpoint that it has resumed. No callback gets these."""
+    names = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    calls = [one for one in names if isinstance(one.get("self"), Trainer)]
+    if not calls:
+        raise AutopilotError("an AutopilotCallback works only inside transformers.Trainer.train()")
+    given = (call.get("resume_from_checkpoint") for call in calls)
+    return calls[0]["self"], next((Path(one) for one in given if isinstance(one, str | Path)), None)
 
 
 def _must_stop(fit: Fit, state: Any) -> bool:
@@ -194,15 +186,6 @@ def _must_stop(fit: Fit, state: Any) -> bool:
 
 def _overrides(trainer: Any, method: str) -> bool:
     return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
-
-
-def _resumed_folder() -> Path | None:
-    """The checkpoint that the calling Trainer has resumed, of which it tells no callback."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        folder = frame.f_locals.get("resume_from_checkpoint")
-        if isinstance(frame.f_locals.get("self"), Trainer) and isinstance(folder, str | Path):
-            return Path(folder)
-    return None
 
 
 def _refuse_unserved(trainer: Any) -> None:
@@ -266,9 +249,6 @@ def _patch_trainer(fit: Fit, trainer: Any, split_batches: bool) -> None:
         _must_stop(fit, trainer.state)
         fit.close()
         return finalize(*args, **kwargs)
-
-    def around(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
-        return lambda method: partial(stand_in, method)
 
     step = partial(TrainingStep, fit, trainer, split_batches)
     fit.patch(trainer, "training_step", step, "a batch can be neither split nor tested")

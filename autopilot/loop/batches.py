@@ -79,10 +79,10 @@ class JoinFollower:
     def __init__(self, updates: UpdatePath) -> None:
         self._updates = updates
         if updates.ranks.size > 1:
-            ddp.register(self)
+            ddp.followers.add(self)
 
     def close(self) -> None:
-        ddp.unregister(self)
+        ddp.followers.remove(self)
 
     def begin_following(self, joinables: list[Any]) -> bool:
         self._updates.following = True

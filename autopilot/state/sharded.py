@@ -129,16 +129,8 @@ def load(objects: TrainingObjects, path: Path, plain: dict[str, Any]) -> None:
 
 def full_tensor(like: Tensor, shard: Tensor) -> Tensor:
     """The full tensor of which each rank holds a `shard`. A collective."""
-    if not isinstance(like, DTensor):
-        return shard
-    spread = DTensor.from_local(
-        private.local(shard).detach().to(like.device),
-        like.device_mesh,
-        like.placements,
-        shape=like.shape,
-        stride=like.stride(),
-    )
-    return spread.full_tensor().cpu()
+    spread = sharded_like(like, private.local(shard).detach().to(like.device))
+    return spread.full_tensor().cpu() if isinstance(spread, DTensor) else shard
 
 
 def shard_of(like: Any, full: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ def reset_accelerate():
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 
 
-def accelerate_keeps_its_bits_and_skips_a_nan():
-    def trained(wrapped, steps, bad_step=None):
+def accelerate_keeps_its_bits_skips_and_rolls_back():
+    def trained(wrapped, steps, bad_step=None, ruin_at=None):
         reset_accelerate()
         plugin = DeepSpeedPlugin(hf_ds_config=settings(2, accumulate=2, clip=0.3))
         accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
@@ -44,6 +44,8 @@ def accelerate_keeps_its_bits_and_skips_a_nan():
             x, y = batch(number)
             if number // 2 + 1 == bad_step and dist.get_rank() == 1:
                 x = x * math.nan
+            if number == ruin_at and dist.get_rank() == 1:
+                job.model[0].weight.data.fill_(math.nan)
             with accelerator.accumulate(model):
                 losses.append(loss := toy.loss_of(model)((x, y)))
                 accelerator.backward(loss)
@@ -57,6 +59,9 @@ def accelerate_keeps_its_bits_and_skips_a_nan():
     assert finish(pilot) == [(5, "nan", ["skip_step"])]
     assert toy.logged(pilot, "loss")[1] == pytest.approx(first_loss)
     assert_same_bits(weights, trained(False, 4)[1])
+    pilot, weights, _ = trained(True, 6, ruin_at=6)
+    assert finish(pilot) == [(4, "nan", ["rollback", "scale_lr"])]
+    assert all(weight.isfinite().all() for weight in weights.values())
 
 
 class Classifier(torch.nn.Module):
@@ -117,6 +122,9 @@ def the_trainer_keeps_its_bits_resumes_and_rolls_back():
         for name in ("loss", "grad_norm"):
             own = {one["step"]: one[name] for one in bare.state.log_history if name in one}
             assert toy.logged(callback.pilot, name) == pytest.approx(own, rel=1e-3)
+            assert [one[name] for one in trainer.state.log_history if name in one] == [
+                *own.values()
+            ]
         assert toy.logged(callback.pilot, "clip_norm")[1] == 0.3
         assert toy.logged(callback.pilot, "val_loss").keys() == {5, 10}
 
@@ -157,7 +165,7 @@ def autopilot_run_finds_the_engine():
 
 
 SCENES = [
-    accelerate_keeps_its_bits_and_skips_a_nan,
+    accelerate_keeps_its_bits_skips_and_rolls_back,
     the_trainer_keeps_its_bits_resumes_and_rolls_back,
     autopilot_run_finds_the_engine,
 ]

@@ -37,6 +37,6 @@ def test_the_trainers_unserved_backends_and_optimizers(kind, optimizer, named, m
     trainer = object.__new__(for_transformers.Trainer)
     trainer.accelerator = SimpleNamespace(distributed_type=kind, is_fsdp2=False)
     trainer.args = SimpleNamespace(optim=optimizer)
-    monkeypatch.setattr(for_transformers, "_calling_trainer", lambda: trainer)
+    monkeypatch.setattr(for_transformers, "_calling_trainer", lambda: (trainer, None))
     with pytest.raises(autopilot.AutopilotError, match=f"cannot serve {named}"):
         kit.Transformers.Callback().on_train_begin(trainer.args, None, None)
