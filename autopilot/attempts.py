@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 _VARIABLE = "AUTOPILOT_JOB"
 
-Event = Literal["start", "restart", "run", "error", "fit", "checkpoint"]
+Event = Literal["start", "restart", "journalled", "run", "error", "fit", "checkpoint"]
 
 
 class Job(NamedTuple):
@@ -45,14 +45,18 @@ class Job(NamedTuple):
                     found.append(json.loads(line))
         return [one for one in found if one["event"] in kinds]
 
-    def untold_restart(self) -> dict[str, Any] | None:
-        """The restart that began this attempt, unless a run has been opened since."""
-        latest = self.events("restart", "run")[-1:]
-        return latest[0] if latest and latest[0]["event"] == "restart" else None
+    def take_deaths(self) -> list[Any]:
+        """The `Facts` of each death that has led to a restart, and that no journal has yet."""
+        taken = sum(one["count"] for one in self.events("journalled"))
+        if deaths := [one["facts"] for one in self.events("restart")[taken:]]:
+            self.add("journalled", count=len(deaths))
+        return deaths
 
-    def latest_run(self) -> Path | None:
-        runs = self.events("run")
-        return Path(runs[-1]["folder"]) if runs else None
+    def join(self, run_dir: Path, resumes: bool) -> Path | None:
+        """Makes a run known to later attempts. This attempt's first gets the run before it."""
+        earlier = [one for one in self.events("run")[-1:] if one["attempt"] < self.attempt]
+        self.add("run", folder=str(run_dir), resumes=resumes)
+        return Path(earlier[0]["folder"]) if earlier else None
 
     # A process that is frozen, or stuck with the interpreter lock held, cannot report its own hang.
 

@@ -13,6 +13,7 @@ Kind = Literal[
     "hang",
     "no_updates",
     "data",
+    "died",
     "check",
     "test",
     "change",
@@ -109,6 +110,11 @@ class Facts(TypedDict, total=False):
     handled: bool  # the script catches the error
     share: float  # of the data that is bad so far
     times: int  # that workers were lost at this batch
+    # About an attempt of the job that has died, besides `error`:
+    death: Literal["killed", "crashed", "error", "hang", "exit"]
+    repeated: bool  # an earlier one ended the same way at the same step
+    restarts: int  # before this death
+    notified: bool  # by the process that restarts the job
     # About a check of the loop:
     check: str  # the detector that judges it
     measured: dict[str, Any]
@@ -128,10 +134,10 @@ class Observation:
 
     Kinds: `step` is an attempted update; `eval` is validation after `step`; `oom`, `hang` and
     `no_updates` interrupt the update that would be `step`; `failed` reports an action that could
-    not be carried out; `data` is a loader's failure; `check` is what a check of the loop measured,
-    up to the update `step`, which is still in hand; `test` compares the weights at `step` with a
-    snapshot; `change` is the user's deliberate change after `step`; `aside` holds metrics that are
-    logged but not judged.
+    not be carried out; `data` is a loader's failure; `died` is the end of the job's attempt before;
+    `check` is what a check of the loop measured, up to the update `step`, which is still in hand;
+    `test` compares the weights at `step` with a snapshot; `change` is the user's deliberate change
+    after `step`; `aside` holds metrics that are logged but not judged.
     """
 
     kind: Kind

@@ -45,6 +45,10 @@ _SKIP_ONLY_BAD_BATCHES = (
     {"when": "nan", "if": {"lasting": False, "weights_at_fault": False}, "do": "skip_step"},
 )
 _LET_IT_DIVERGE = {"when": "nan", "do": "mute"}
+_RESTARTS = (
+    {"when": "hang", "do": "restart"},
+    {"when": "job_died", "if": {"repeated": False}, "do": "restart"},
+)
 
 
 def load_config(
@@ -165,13 +169,14 @@ def narrowed(config: Config, kind: RunKind | None) -> Config:
     return config.model_copy(update={"policies": policies})
 
 
-def restarting_on_hang(config: Config) -> Config:
-    """A resolved config for a job that is restarted: by default a hang then ends the attempt."""
+def for_restarts(config: Config) -> Config:
+    """A resolved config for a job that is restarted. By default a hang then ends the attempt."""
     defaults = [policy for policy in config.policies if isinstance(policy, DefaultPolicy)]
-    if "hang" not in _detectors(defaults):
-        return config
-    others = _only_for(_detectors(defaults) - {"hang"}, defaults)
-    policies = (*own_policies(config), *others, *_read({"when": "hang", "do": "restart"}))
+    answered = {"hang"} & _detectors(defaults)
+    if not config.guards("job_died"):  # whatever the preset, since the user has asked for restarts
+        answered.add("job_died")
+    others = _only_for(_detectors(defaults) - answered, defaults)
+    policies = (*own_policies(config), *others, *_only_for(answered, _read(*_RESTARTS)))
     return config.model_copy(update={"policies": policies})
 
 

@@ -10,7 +10,18 @@ from autopilot.engine.detectors import (
     nan,
     overfitting,
     resources,
+    restarts,
     stall,
 )
 
-__all__ = ["actions", "damage", "data", "learning_rate", "nan", "overfitting", "resources", "stall"]
+__all__ = [
+    "actions",
+    "damage",
+    "data",
+    "learning_rate",
+    "nan",
+    "overfitting",
+    "resources",
+    "restarts",
+    "stall",
+]

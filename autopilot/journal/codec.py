@@ -162,6 +162,7 @@ _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that the code reads,
     "hang": {"where": (str,), "seconds": _NUMBER},
     "no_updates": {"batches": (int,)},
     "data": {"fault": (str,), "dataset": (str,), "indices": (list,), "error": (str,)},
+    "died": {"death": (str,), "error": (str,)},
     "failed": {
         "decision": (int,),
         "error": (str,),

@@ -18,7 +18,7 @@ from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exit_status
 from autopilot.loop.backward import ChanceLoss
-from autopilot.loop.earlier_attempt import starting_over
+from autopilot.loop.restarts import starting_over
 from autopilot.records import (
     Decision,
     End,
@@ -140,20 +140,10 @@ class Recorder:
             if self.protection:
                 self._console.inform(self.protection)
         if job and self._rank == 0:
-            self._join_job(job, start.step)
-
-    def _join_job(self, job: Job, step: int) -> None:
-        """Makes the run known to the job's later attempts, and records the restart, if any."""
-        restart, earlier = job.untold_restart(), job.latest_run()
-        job.add("run", folder=str(self.run_dir), resumes=self.resumes_own_checkpoint)
-        if restart is None:
-            return
-        self.announce(restart["message"])
-        if self._notifier is not None and not restart["told"]:
-            cause = "" if self._private else redact(restart["message"])
-            self._notifier.send(notify.Message("restarted", self.run_dir.name, step, cause))
-        if earlier and earlier != self.run_dir and not step and (words := starting_over(earlier)):
-            self.warn(words)
+            earlier = job.join(self.run_dir, self.resumes_own_checkpoint)
+            is_new = earlier != self.run_dir and not start.step
+            if earlier and is_new and (words := starting_over(earlier)):
+                self.warn(words)
 
     def reopen(self) -> None:
         """Opens the journal of a run that has ended, to add how the script then failed."""
@@ -349,7 +339,8 @@ class Recorder:
                 status, message = "failed", cause
             self._show_steps()
             if words := self._rates.in_words():
-                self.announce(words)
+                resumed = (start := self._summary.start) and start.step
+                self.announce(f"since step {resumed:,}, {words}" if resumed else words)
             self.write(self._end_record(*(self._status or (status, redact(message)))))
             self.closed = True
             writer, self._writer = self._writer, None

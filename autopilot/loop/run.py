@@ -11,7 +11,7 @@ from autopilot._torch import patching
 from autopilot.attempts import Job
 from autopilot.backends import deepspeed_engines
 from autopilot.backends.deepspeed_checkpoints import take_loaded_state
-from autopilot.config.loading import narrowed, restarting_on_hang
+from autopilot.config.loading import for_restarts, narrowed
 from autopilot.config.model import Config
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
@@ -106,7 +106,7 @@ class Run:
         kind = run_kinds.kind_of_run(objects, ranks, in_trial)
         config = narrowed(config, kind)
         if job := Job.current():
-            config = restarting_on_hang(config)
+            config = for_restarts(config)
         self.monitored = sorted({"val_loss", config.monitor[0]} - {"loss"})
         self._oom_advice, self._resumes = options.oom_advice, options.resume
         self.recorder = recorder = Recorder(run_dir, config, ranks.rank, in_trial)

@@ -16,15 +16,20 @@ from typing import NoReturn
 import psutil
 
 from autopilot.attempts import Job
+from autopilot.config.loading import for_restarts
 from autopilot.config.model import Config
+from autopilot.engine.commands import records_in
+from autopilot.engine.engine import Engine
 from autopilot.integrations.restarts.deaths import (
     OPERATORS_SIGNALS,
     Death,
     judge_death,
     record_death,
+    record_refusal,
     record_success,
 )
 from autopilot.integrations.script.process import adopt_orphans
+from autopilot.records import Decision, Facts, Observation
 from autopilot.redact import redact, remember_secrets
 from autopilot.trackers import PRIVATE
 from autopilot.views import notify, wording
@@ -37,7 +42,6 @@ Command = Callable[[Job], tuple[list[str], dict[str, str]]]
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0  # seconds; it doubles while the job gets no further
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 30.0  # for the processes that a dead attempt leaves, which may be saving
-_MAX_CAUSE = 300  # characters
 _PASSED_ON = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
@@ -46,12 +50,13 @@ class Supervisor:
 
     def __init__(self, command: Command, restarts: int, config: Config) -> None:
         self._command, self._restarts, self._config = command, restarts, config
+        self._engine = Engine(for_restarts(config), {})
         self._addresses = [address.get_secret_value() for address in config.notify]
         remember_secrets(self._addresses, os.environ)
         self._script: subprocess.Popen[bytes] | None = None
         self._received: list[int] = []
-        self._notifier: notify.Notifier | None = None
         self._link = ""
+        self._notifier: notify.Notifier | None = None
         # Only the terminal's own process group may read from it, and all of that gets its Ctrl-C.
         self._shares_group = _has_terminal()
 
@@ -77,10 +82,13 @@ class Supervisor:
             _end_descendants()
             death = judge_death(job, status, hung)
             unreported = record_death(job, death)
-            if death.meant or self._is_told_to_end or -status in self._received:
+            if not death.kind or self._is_told_to_end or -status in self._received:
                 return status
-            if reason := self._reason_to_end(death, deaths):
-                _say(f"{_short(death)}; the job is not started again, since {reason}")
+            facts = death.facts(job.attempt, deaths)
+            if reason := self._reason_to_end(facts, death.step or 0):
+                words = f"the job is not started again, since {reason}"
+                _say(f"{death.in_words}; {words}")
+                record_refusal(death, words)
                 if unreported or death.run_dir is None:
                     self._notify("crashed", death, f"gave up, since {reason}")
                 return status
@@ -89,9 +97,9 @@ class Supervisor:
             deaths.append(death)
             job = Job(folder, job.attempt + 1)
             count = f"restart {job.attempt} of {self._restarts}"
-            _say(f"{_short(death)}; {count} in {wait:.0f} s")
-            told = self._notify("restarted", death, count)
-            job.add("restart", message=f"{count}: {_short(death)}", told=told)
+            _say(f"{death.in_words}; {count} in {wait:.0f} s")
+            facts["notified"] = self._notify("restarted", death, count)
+            job.add("restart", facts=facts)
             until = time.monotonic() + wait
             while time.monotonic() < until and not self._is_told_to_end:
                 time.sleep(_POLL_SECONDS / 10)
@@ -129,10 +137,14 @@ class Supervisor:
             return script.wait(_POLL_SECONDS)
         return None
 
-    def _reason_to_end(self, death: Death, earlier: list[Death]) -> str | None:
-        if any(map(death.repeats, earlier)):
-            return "it has ended the same way at the same step twice"
-        if len(earlier) == self._restarts:
+    def _reason_to_end(self, facts: Facts, step: int) -> str | None:
+        """Asks the policies. The next attempt's engine hears the same, and has it journalled."""
+        commands = self._engine.observe(Observation("died", step, time.time(), {}, facts))
+        decisions = (one for one in records_in(commands) if isinstance(one, Decision))
+        if not any("restart" in decision.actions for decision in decisions):
+            twice = "it has ended the same way at the same step twice"
+            return twice if facts["repeated"] else "no policy for job_died restarts it"
+        if facts["restarts"] == self._restarts:
             return f"it has had its {wording.plural(self._restarts, 'restart')}"
         return None
 
@@ -150,20 +162,16 @@ class Supervisor:
         """Returns whether there is anyone to tell."""
         run_dir = death.run_dir or Path.cwd()
         self._link = str(run_dir)
-        if self._notifier is None:
+        if self._notifier is None:  # not before, since its threads could take a SIGINT of `_wait`
             self._notifier = notify.Notifier(
                 self._addresses, run_dir, RunReport(), lambda: self._link, _say
             )
-        cause = "" if (run_dir / PRIVATE).exists() else wording.shorten(death.cause, _MAX_CAUSE)
+        cause = "" if (run_dir / PRIVATE).exists() else death.in_words
         message = notify.Message(event, wording.clean(run_dir.name), death.step or 0, cause)
         message.action = action
         if event == "crashed":
             message.verdict, message.level = "Needs attention", "bad"
         return self._notifier.send(message)
-
-
-def _short(death: Death) -> str:
-    return death._replace(cause=wording.shorten(death.cause, _MAX_CAUSE)).in_words
 
 
 def _say(line: str) -> None:

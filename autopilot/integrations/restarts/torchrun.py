@@ -32,6 +32,6 @@ def join_job() -> Job | None:
     if job.attempt and rank == "0":
         from autopilot.integrations.restarts.deaths import judge_death
 
-        cause = judge_death(Job(folder, job.attempt - 1), None).in_words
-        job.add("restart", message=f"torchrun's restart {job.attempt}: {cause}", told=False)
+        death = judge_death(Job(folder, job.attempt - 1), None)
+        job.add("restart", facts=death._replace(kind=death.kind or "exit").facts(job.attempt - 1))
     return job

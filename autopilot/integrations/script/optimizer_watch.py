@@ -239,7 +239,7 @@ class OptimizerWatch:
             pilot = open_pilot(optimizer, scaler, config, settings().run_dir, engine)
             run = ProtectedRun(pilot, trackers)
             if entry.first is not None:
-                run.continue_update(entry.first)
+                entry.first.hand_over(pilot.updates)
             if entry.held_back:
                 run.record_unprotected(
                     "start", f"its first {entry.held_back} updates went unwatched"

@@ -31,8 +31,8 @@ from autopilot.integrations.script.process import rank
 from autopilot.journal.io import LOCK_FILE, is_live
 from autopilot.loop.backward import LossCapture
 from autopilot.loop.crashes import is_crash
-from autopilot.loop.earlier_attempt import starting_over
 from autopilot.loop.oom.recovery import CallRecovery
+from autopilot.loop.restarts import starting_over
 from autopilot.loop.resume import RunOptions
 from autopilot.loop.update import UpdatePath
 from autopilot.pilot import Pilot
@@ -64,16 +64,9 @@ def launch_config(path: str | None) -> LaunchConfig:
     Checkpoints and SIGTERM are left to the script, which could not resume from autopilot's. No
     tracker run is started, since that could race with the script's own first use of the same store.
     """
-    given = without_default_checkpoints(_as_written(path))
+    given = without_default_checkpoints(load_unresolved(Path(path)) if path else Config())
     tracker = given.tracker.model_copy(update={"auto": False})
     return LaunchConfig(given.model_copy(update={"tracker": tracker}), given.tracker)
-
-
-def _as_written(path: str | None) -> Config:
-    if path is None:
-        return Config()
-    load_config(path, strict=False)  # for its errors, which name the line
-    return load_unresolved(Path(path))
 
 
 class FirstUpdate(LossCapture):
@@ -108,6 +101,14 @@ class FirstUpdate(LossCapture):
     def after_clip(self, call: loop_hooks.ClipCall) -> None:
         super().after_clip(call)
         self.clips.append(call)
+
+    def hand_over(self, updates: UpdatePath) -> None:
+        """Gives a run that has just opened the backward passes and clips that came before it."""
+        updates.meter.loss_capture.continue_from(self)
+        updates.memory.continue_from(self.memory)
+        for call in self.clips:  # each still holds the norms from before it
+            updates.meter.loop_clip.before_clip(call)
+            updates.meter.loop_clip.after_clip(call)
 
 
 def _reset_broken_statistics(model: nn.Module) -> list[str]:
@@ -226,15 +227,6 @@ class ProtectedRun:
     def is_open(self) -> bool:
         return self._open_pilot() is not None
 
-    def continue_update(self, first: FirstUpdate) -> None:
-        """Takes in the backward passes and clips that came before the run was opened."""
-        if updates := self._updates():
-            updates.meter.loss_capture.continue_from(first)
-            updates.memory.continue_from(first.memory)
-            for call in first.clips:  # each still holds the norms from before it
-                updates.meter.loop_clip.before_clip(call)
-                updates.meter.loop_clip.after_clip(call)
-
     def expect(self, optimizer: Optimizer) -> None:
         """Stays open to judge the weights that an optimizer leaves, if it cannot be guarded."""
         if (pilot := self._open_pilot()) and self.trains_any(parameters_of(optimizer)):
@@ -250,8 +242,9 @@ class ProtectedRun:
 
     def record_unprotected(self, part: Unprotected, message: str) -> None:
         """Before an unprotected optimizer takes over, the weights are saved as they are."""
-        if (updates := self._updates()) is None:
+        if (pilot := self._open_pilot()) is None:
             return
+        updates = pilot.updates
         if part == "optimizer" and updates.ranks.size == 1:
             with updates.recorder.guarded("saving the last protected weights"):
                 path = updates.controller.ending.weights.save(LAST_PROTECTED, together=False)
@@ -269,8 +262,7 @@ class ProtectedRun:
 
     def use_open_runs(self, mlflow_run: MlflowRun | None = None) -> bool:
         """Logs to the script's open runs, one of each tracker. Returns whether one is new."""
-        pilot = self._open_pilot()
-        if pilot is None or threading.get_ident() != self._thread:
+        if (pilot := self._pilot_of_this_thread()) is None:
             return False
         is_new = pilot.updates.recorder.use_open_runs(self._trackers, mlflow_run)
         if self._awaits_wandb and (wandb_run := WandbSink.users_run()) is not None:
@@ -279,9 +271,7 @@ class ProtectedRun:
         return is_new
 
     def script_logged(self, logged: Mapping[Any, Any]) -> None:
-        """A call from another thread is left out, since the weights may be changing under it."""
-        pilot = self._open_pilot()
-        if pilot is None or self._metrics is None or threading.get_ident() != self._thread:
+        if self._metrics is None or (pilot := self._pilot_of_this_thread()) is None:
             return
         pilot.updates.heartbeat.beat()
         if not pilot.should_stop and (metrics := self._metrics.select(logged, pilot.steps)):
@@ -290,8 +280,7 @@ class ProtectedRun:
 
     def script_saves(self, saved: object) -> None:
         """The script is about to write `saved`. A trainer's checkpoint holds the run's state."""
-        pilot = self._open_pilot()
-        if pilot is None or self._metrics is None or threading.get_ident() != self._thread:
+        if self._metrics is None or (pilot := self._pilot_of_this_thread()) is None:
             return
         objects = pilot.updates.objects
         if rank() == 0 and objects.deepspeed is None and saves.holds_weights(saved, objects.model):
@@ -322,9 +311,9 @@ class ProtectedRun:
         if threading.get_ident() == self._thread:
             self.close_for_now(sys.exception())
 
-    def _updates(self) -> UpdatePath | None:
-        pilot = self._open_pilot()
-        return pilot.updates if pilot else None
+    def _pilot_of_this_thread(self) -> Pilot | None:
+        """A call from another thread is left out, since the weights may be changing under it."""
+        return self._open_pilot() if threading.get_ident() == self._thread else None
 
     def _open_pilot(self) -> Pilot | None:
         pilot = self._pilot()

@@ -49,6 +49,13 @@ def test_only_a_death_that_may_pass_is_answered(body, status, attempts):
     assert (done.returncode, len(seen)) == (status, attempts), done.stderr
 
 
+@pytest.mark.parametrize(("death", "attempts"), [("os.kill(os.getpid(), 9)", 2), ("1 / 0", 1)])
+def test_a_policy_says_which_deaths_are_answered(death, attempts):
+    Path("only.yaml").write_text("policies: [{when: job_died, if: {kind: killed}, do: restart}]")
+    _, seen = run(f"if attempt < 2: {death}", "--restarts", 5, "--config", "only.yaml")
+    assert len(seen) == attempts
+
+
 def test_a_restart_is_told_and_gets_the_arguments_as_text(monkeypatch):
     received, secret = [], "tok-8Hq2LmZ41x"
 

@@ -1,14 +1,28 @@
-"""Says what an attempt that died has left, to a run that starts over in its place."""
+"""What a run hears of the attempts before it: how they died, and what they have left."""
 
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from autopilot.attempts import Job
 from autopilot.errors import AutopilotError
 from autopilot.journal.run_facts import read_facts
+from autopilot.records import Observation
 from autopilot.state.checkpoint_folder import MODEL, CheckpointDirectory
+
+if TYPE_CHECKING:
+    from autopilot.loop.controller import Controller
+
+
+def report_deaths(controller: "Controller") -> None:
+    """Before the first update, on all ranks: has the restarts that led to it journalled."""
+    if job := Job.current():
+        for facts in controller.ranks.run_on_rank0(job.take_deaths):
+            controller.decide(Observation("died", controller.steps + 1, time.time(), {}, facts))
 
 
 def starting_over(earlier: Path) -> str | None:
-    """The warning, or None if the run in that folder came to its end."""
+    """The warning for a run that starts over, or None if the earlier one came to its end."""
     try:
         facts = read_facts(earlier)
     except (OSError, AutopilotError):
