@@ -108,7 +108,8 @@ class Series:
         unmerged = np.zeros(len(steps), dtype=bool)
         for first, last in self._full_detail:
             unmerged[steps.searchsorted(first) : steps.searchsorted(last, "right")] = True
-        return np.where(unmerged, steps + 0.5, np.floor(steps / self._width) * self._width)
+        keys: Floats = np.where(unmerged, steps + 0.5, np.floor(steps / self._width) * self._width)
+        return keys
 
 
 def merge(buckets: Floats, keys: Floats) -> Floats:
