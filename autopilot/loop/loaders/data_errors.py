@@ -160,7 +160,7 @@ class DataErrors:
         if decision.evidence["can_leave_out"]:
             key = dataset_key(facts)
             self._left_out.setdefault(key, {})[facts["indices"][0]] = facts["fault"]
-            LOADERS.has_left_out = True
+            LOADERS.note_left_out()
 
 
 def _tell(untold: list[str], pid: int) -> None:
@@ -226,7 +226,7 @@ class RunDataErrors(DataErrors):
         """Takes in the samples that other ranks, or the run before a resume, have left out."""
         for dataset, samples in self._controller.engine.left_out.items():
             self._left_out[dataset] = self._left_out.get(dataset, {}) | samples
-            LOADERS.has_left_out = True
+            LOADERS.note_left_out()
 
     def blame_samples(self, call: tuple[Any, ...] | None) -> None:
         """After an update that was skipped as not finite. `call` has the fields of a `Call`."""

@@ -42,7 +42,7 @@ def rewind(saved: Generators) -> None:
 def _numpy_state() -> bytes:
     """NumPy takes 50 µs to give it, so it is asked only when the generator's memory has changed."""
     global _numpy_cache
-    bits, memory = np.random.get_bit_generator(), b""
+    bits, memory = np.random.mtrand.get_bit_generator(), b""
     if type(bits) is np.random.MT19937:
         memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
     known, packed = _numpy_cache

@@ -60,6 +60,9 @@ class Loaders:
         first, *others = [run.left_out_of(loader) for run in self.runs]
         return {k: v for one in (*others, first) for k, v in one.items()} if others else first
 
+    def note_left_out(self) -> None:
+        self.has_left_out = True
+
     def adopt(self, iterator: Any) -> LoaderPass | None:
         """Begins to follow an iterator, which may be under way already."""
         if not (private.is_served(iterator) and (run := self.run()) and run.is_on()):

@@ -94,7 +94,8 @@ class LoaderPass:
             task = self._task if self.pool is None else self._handed_out(iterator, self.pool)
             self._task = None
         self._given += 1
-        indices, worker = (), None
+        indices: Any = ()
+        worker = None
         if task is not None and (task.report or not self.is_stream):
             indices = task.request.asked if loader.is_batched else [task.request.asked]
         if task is not None and (report := task.report):

@@ -89,7 +89,7 @@ class StreamReader:
             with contextlib.suppress(Exception):
                 self._replay(1, {})
         elif others:  # the stream may be live, so nothing of it is passed over
-            self._ahead = [(self._position, *others)]
+            self._ahead = [(self._position, others[0])]
             self._position += 1
         if old.generators:
             rewind(old.generators)

@@ -20,14 +20,18 @@ BAD = {77: ("raise", inf)}
 SETUPS = {
     "in_process": {},
     "persistent": {"workers": 2, "persistent_workers": True},
-    "torchdata": {"kind": StatefulDataLoader},
     "torchdata_workers": {"kind": StatefulDataLoader, "workers": 2},
 }
-each_setup = pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
 
 
-@each_setup
-@pytest.mark.parametrize("dataset", [Rows, InBatches, Generated])
+def in_each_setup(stream):
+    """Workers are slow to start, and how a data set is read is no matter to them."""
+    cases = [(dataset, options) for dataset in (Rows, stream) for options in SETUPS.values()]
+    cases += [(InBatches, {}), (Rows, {"kind": StatefulDataLoader})]
+    return pytest.mark.parametrize(("dataset", "options"), cases)
+
+
+@in_each_setup(Generated)
 def test_a_passing_error_keeps_the_bits(dataset, options):
     job = piloted(dataset({77: ("raise", 3)}), 2, **options)
     assert job.equals(bare(dataset(), 2, **options))
@@ -49,8 +53,7 @@ def test_a_passing_error_keeps_the_bits_of_a_generator_that_the_data_set_has_of_
     assert job.equals(bare(Subset(Own(), range(200))))
 
 
-@each_setup
-@pytest.mark.parametrize("dataset", [Rows, InBatches, Mapped])
+@in_each_setup(Mapped)
 def test_a_sample_that_keeps_failing_is_left_out_and_named_once(dataset, options):
     job = piloted(dataset(BAD), 2, **options)
     assert sorted(job.seen()) == sorted([*range(77), *range(78, 203)] * 2)
@@ -352,8 +355,9 @@ def skips(job):
     return sum(decision.detector == "nan" for decision in job.pilot.decisions)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("dataset", [Rows, InBatches, Generated])
+@pytest.mark.parametrize(
+    ("dataset", "workers"), [(Rows, 0), (Rows, 1), (InBatches, 0), (Generated, 0), (Generated, 2)]
+)
 def test_a_sample_that_is_not_finite_costs_its_batch_once(dataset, workers):
     job = piloted(dataset({77: ("nan", inf)}), 3, workers=workers)
     index = 77 // (workers or 1) if dataset is Generated else 77

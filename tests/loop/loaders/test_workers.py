@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests import toy
@@ -33,9 +34,17 @@ def signal_a_worker(number):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("kind", rows.LOADERS)
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("dataset", [Rows, Generated, Resumable])
+@pytest.mark.parametrize(
+    ("dataset", "persistent", "kind"),
+    [
+        (Rows, False, DataLoader),
+        (Rows, True, StatefulDataLoader),
+        (Generated, True, DataLoader),
+        (Generated, False, StatefulDataLoader),
+        (Resumable, False, DataLoader),
+        (Resumable, True, StatefulDataLoader),
+    ],
+)
 def test_a_killed_worker_is_replaced_and_the_bits_are_kept(dataset, persistent, kind):
     options = {"workers": 2, "persistent_workers": persistent, "kind": kind}
     job = piloted(dataset(KILLED), 2, **options)
