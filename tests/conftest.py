@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -14,6 +15,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
+
+# gloo's network thread spins whenever it has preempted the thread that holds its lock, which with
+# few cores doubles the cost of a collective. Under this policy, a thread that wakes preempts none.
+with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
