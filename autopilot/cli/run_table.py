@@ -83,10 +83,11 @@ def _print_table(runs: list[tuple[str, Overview]]) -> None:
     rows += [_cells(name, overview, metric) for name, overview in runs]
     rows = [[wording.encodable(cell, console.encoding) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    room = console.width - sum(widths[1:-1]) - len(_GAP) * (len(widths) - 1)
-    for_cause = min(widths[-1], _LEAST_CAUSE_WIDTH)
-    widths[0] = min(widths[0], max(room - for_cause, _LEAST_NAME_WIDTH))
-    widths[-1] = max(room - widths[0], 8)
+    if console.is_terminal or "COLUMNS" in os.environ:  # a pipe gets whole names, for grep
+        room = console.width - sum(widths[1:-1]) - len(_GAP) * (len(widths) - 1)
+        for_cause = min(widths[-1], _LEAST_CAUSE_WIDTH)
+        widths[0] = min(widths[0], max(room - for_cause, _LEAST_NAME_WIDTH))
+        widths[-1] = max(room - widths[0], 8)
     styles = ["bold", *(_COLOURS[overview.level] for _, overview in runs)]
     lines = [_line(row, widths, style) for row, style in zip(rows, styles, strict=True)]
     statuses = Counter(wording.words(overview.status) for _, overview in runs)

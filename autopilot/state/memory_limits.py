@@ -1,8 +1,9 @@
-"""How much host memory this process can still take, under the limits of cgroups and Slurm."""
+"""How much host memory this process can still take under its cgroups, Slurm and ulimit."""
 
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -21,11 +22,23 @@ def host_free(processes: int = 1) -> float:
     Where nothing states a job's usage, it is taken to be `processes` times this process's.
     """
     own = processes * psutil.Process().memory_info().rss
-    free = min(float(psutil.virtual_memory().available), _slurm_limit() - own)
+    free = min(float(psutil.virtual_memory().available), _slurm_limit() - own, _addresses_free())
     for group in _cgroups():
         if (limit := _limit(group)) < math.inf:
             free = min(free, limit - (_usage(group) or own))
     return max(free, 0.0)
+
+
+def _addresses_free() -> float:
+    """What `ulimit -v` leaves, by which Grid Engine and PBS enforce a job's memory."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return (
+        math.inf if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().vms
+    )
 
 
 def _cgroups() -> Iterator[Path]:

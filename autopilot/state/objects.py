@@ -213,7 +213,8 @@ def dropouts(model: nn.Module) -> list[tuple[nn.Module, str]]:
         for name in (
             ("p",) if isinstance(module, private.Dropout) else ("dropout", "attention_dropout")
         )
-        if type(getattr(module, name, None)) in (float, int)
+        # Not `getattr`: diffusers answers it from the model's config, with a warning.
+        if type(vars(module).get(name)) in (float, int)
     ]
 
 

@@ -37,6 +37,7 @@ _RETRY_STEPS = 5  # at least, after a state that could not become a snapshot
 
 _MEMORY_SHARE = 0.25
 _DISK_SHARE = 0.5  # the rest is for checkpoints
+_SHARE_WORTH_A_LINE = 0.1  # of the memory budget
 _MB = 2**20
 _RESERVE = 32 * _MB  # for the modules that `wrap` imports, and for temporaries
 
@@ -147,12 +148,12 @@ def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:
 def protection_line(store: SnapshotStore, settings: Snapshots, size: int) -> str:
     """What snapshots of `size` bytes cost, and how many steps a rollback loses.
 
-    It is empty for a small state that memory holds, which costs nothing worth a line.
+    It is empty where they take so little of their memory budget that it is not worth a line.
     """
     memory, disk = store.limits
     in_memory = int(min(memory / max(size, 1), settings.keep))
     on_disk = int(min(disk / max(size, 1), settings.keep - in_memory))
-    if size <= SMALL_BYTES and in_memory == settings.keep:
+    if size * settings.keep <= _SHARE_WORTH_A_LINE * memory:
         return ""
     if not in_memory + on_disk:
         return (
@@ -164,9 +165,11 @@ def protection_line(store: SnapshotStore, settings: Snapshots, size: int) -> str
     shared = ", one copy for each machine" if store.is_shared else ""
     every = settings.every_steps or (LATER_INTERVAL if size <= SMALL_BYTES else LONGEST_INTERVAL)
     back = max(every, settings.trust_after) + settings.trust_after
-    slower = ", or more if they are very slow" * (size > SMALL_BYTES and not settings.every_steps)
+    is_spaced_by_cost = size > SMALL_BYTES and not settings.every_steps
+    slower = ", or more if taking one is very slow" if is_spaced_by_cost else ""
     return (
-        f"snapshots of about {_in_units(size)}: {' and '.join(places)}{shared}; "
+        f"snapshots to roll back to, of about {_in_units(size)}: "
+        f"{' and '.join(places)}{shared}; "
         f"a rollback loses up to {back:,} steps{slower}"
     )
 

@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import re
+import sys
 import threading
 import time
 from collections import defaultdict, deque
@@ -401,6 +402,10 @@ def _notify(service: Any, message: Message) -> None:
         raise SendError("Apprise reported a failure", transient=True)
 
 
+def _is_not_on_the_console(entry: logging.LogRecord) -> bool:
+    return not hasattr(entry, "autopilot_record")
+
+
 def log_record(record: Record, run: str) -> None:
     """Logs a record. Handlers get it as `autopilot_record`, and `run` as `autopilot_run`."""
     match record:
@@ -423,5 +428,8 @@ def log_record(record: Record, run: str) -> None:
         case _:
             return
     if _logger.isEnabledFor(level):
+        for handler in logging.getLogger().handlers:
+            if getattr(handler, "stream", None) is sys.stderr:  # as after `logging.basicConfig`
+                handler.addFilter(_is_not_on_the_console)
         extra = {"autopilot_run": run, "autopilot_record": record}
         _logger.log(level, "%s, step %d: %s", run, record.step, wording.clean(text), extra=extra)

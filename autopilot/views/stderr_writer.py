@@ -65,6 +65,9 @@ class StderrWriter:
         message = "\n".join(lines) + "\n"
         if terminal and not os.environ.get("NO_COLOR"):
             message = f"\x1b[{_COLOURS[tone]}m{_PREFIX}\x1b[0m{message[len(_PREFIX) :]}"
+        if terminal and os.name == "posix" and not (self._shown or _active_tqdm()):
+            # A line of spaces wraps only after another's text, such as a library's own bar.
+            message = f"{' ' * (self.width() + 1)}\r{_ERASE}{message}"
         self._write(message)
 
     def status(self, line: str) -> None:

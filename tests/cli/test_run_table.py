@@ -45,6 +45,12 @@ def listed(*arguments):
     return {run["name"]: run for run in json.loads(table(*arguments, "--json"))["runs"]}
 
 
+def test_a_pipe_gets_whole_names():
+    name = "SentenceTransformer-" * 4
+    write(f"all/{name}", rescued_run())
+    assert name in CliRunner().invoke(app, ["runs", "all"], env={"COLUMNS": None}).output
+
+
 def test_trouble_comes_first_in_80_columns():
     trained = [start(), *steps(1, 40), evaluation(40, 0.52), *steps(41, 80)]
     restore = decision(1, 80, "overfitting", ["restore_best", "stop"], restored_step=40)

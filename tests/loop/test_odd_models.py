@@ -76,3 +76,20 @@ def test_preflight_takes_an_automatic_clip():
     arguments = (model, optimizer, toy.loss_of(model), toy.batch(0))
     report = autopilot.preflight(*arguments, config={"clip_norm": "auto"})
     assert report.ok and "clip_norm is auto" in str(report)
+
+
+def test_a_dropout_that_only_the_models_config_has_is_not_read():
+    asked = []
+
+    class Configured(nn.Sequential):
+        def __getattr__(self, name):
+            if name == "dropout":  # diffusers warns here
+                asked.append(name)
+                return 0.1
+            return super().__getattr__(name)
+
+    model = Configured(*toy.network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with toy.wrap(model, optimizer) as pilot:
+        toy.train(pilot, model, optimizer, 5)
+    assert not asked

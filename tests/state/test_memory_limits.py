@@ -74,3 +74,10 @@ def test_slurm_limits_count_without_a_cgroup(variables, megabytes, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert memory_limits.host_free(processes=2) == megabytes * MB
+
+
+def test_a_limit_on_the_address_space_counts(monkeypatch):
+    used = types.SimpleNamespace(rss=100 * MB, vms=700 * MB)
+    memory_limits.psutil.Process().memory_info = lambda: used
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024 * MB, -1))
+    assert memory_limits.host_free() == 324 * MB

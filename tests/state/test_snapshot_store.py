@@ -1,5 +1,6 @@
 import os
 import shutil
+import types
 import weakref
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 import autopilot
+from autopilot.config.model import Snapshots
 from autopilot.state import snapshot_plan
 from autopilot.state.host_memory import HostBudget, HostBuffer
-from autopilot.state.snapshot_plan import SnapshotSchedule
+from autopilot.state.snapshot_plan import SnapshotSchedule, protection_line
 from autopilot.state.snapshot_store import SnapshotStore
 from tests import toy
 
@@ -240,3 +242,9 @@ def test_the_banner_says_what_snapshots_cost_and_how_far_back_they_go(capfd):
     said = " ".join(capfd.readouterr().err.split())
     assert "kB: 2 in memory (room for 10 kB) and 2 on disk (room for 1 MB)" in said
     assert "loses up to 210 steps" in said
+
+
+@pytest.mark.parametrize(("megabytes", "is_said"), [(20, False), (30, True)])
+def test_snapshots_get_a_line_only_if_they_take_much_of_their_budget(megabytes, is_said):
+    store = types.SimpleNamespace(limits=(1000 * 2**20, 0), is_shared=False)
+    assert bool(protection_line(store, Snapshots(), megabytes * 2**20)) == is_said

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from autopilot.records import End, Note, Observation, Outcome
 from autopilot.views.console import ConsoleReporter, ProgressLine
 from autopilot.views.report import RunReport
+from autopilot.views.stderr_writer import StderrWriter
 from tests.views.records import (
     decision,
     evaluation,
@@ -163,6 +164,14 @@ def test_only_auto_redraws_on_a_terminal(monkeypatch, mode, redrawn):
     report_live([start(total_steps=200), *steps(1, 3)], mode)
     assert "step 1/200" in sys.stderr.getvalue()
     assert ("\rstep 1/200" in sys.stderr.getvalue()) == redrawn
+
+
+def test_a_message_does_not_run_on_from_a_bar_that_a_library_draws_itself(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    writer = StderrWriter()
+    writer.say("step 1")
+    padding, _, message = sys.stderr.getvalue().partition("\r")
+    assert padding == " " * (writer.width() + 1) and "step 1" in message
 
 
 def test_an_open_tqdm_bar_keeps_the_line(monkeypatch):

@@ -216,3 +216,15 @@ def test_events_reach_pythons_logging_and_a_broken_handler_harms_nothing(caplog)
         assert train(10, toy.bad_batches(5), "other").steps == 10
     finally:
         logging.getLogger("autopilot").removeHandler(broken)
+
+
+def test_a_root_handler_on_stderr_does_not_repeat_the_console(capsys, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    handler, root = logging.StreamHandler(), logging.getLogger()
+    handler.setFormatter(logging.Formatter("logged by %(name)s"))
+    monkeypatch.setattr(root, "handlers", [*root.handlers, handler])
+    train(10, toy.bad_batches(5))
+    logging.getLogger("script").info("its own")
+    said = capsys.readouterr().err
+    assert "logged by script" in said and "logged by autopilot" not in said
+    assert any(record.name == "autopilot" for record in caplog.records)

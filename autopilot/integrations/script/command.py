@@ -2,12 +2,15 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import uuid
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +23,11 @@ from autopilot.integrations.script.process import LaunchSettings
 
 _STARTUP_FOLDER = Path(__file__).absolute().with_name("startup")
 _CAN_EXEC = os.name == "posix"
+_HINTS = {
+    "python": "; leave it out, as in: autopilot run train.py",
+    "torchrun": "; use: torchrun OPTIONS -m autopilot run train.py",
+    "accelerate": "; use: accelerate launch OPTIONS -m autopilot run train.py",
+}
 
 
 def launch(
@@ -29,13 +37,13 @@ def launch(
     restarts: int = 0,
     resume_args: str = "",
 ) -> NoReturn:
-    """Becomes `python ARGUMENTS`, where they begin with a script or with `-m MODULE`.
+    """Becomes `python ARGUMENTS`, where they begin with a script, a command or `-m MODULE`.
 
     Python itself runs the script, so `__main__`, `sys.argv`, `sys.path`, signals and the exit
     status need no imitation. Only for `restarts` does this process stay, as the script's parent.
     A bad option raises `AutopilotError` before the script starts.
     """
-    _check_target(arguments)
+    arguments = _with_target_found(arguments)
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise AutopilotError("autopilot run cannot work under python -I, -E or -S")
     # What the model lacks is not known yet.
@@ -101,21 +109,23 @@ def _check_restarts(restarts: int, resume_args: str, job: Job | None) -> None:
         raise AutopilotError("--resume-args needs --restarts N, or torchrun's --max-restarts N")
 
 
-def _check_target(arguments: list[str]) -> None:
+def _with_target_found(arguments: list[str]) -> list[str]:
+    """A command that a package has installed, such as `yolo`, is replaced by its script."""
     if arguments in ([], ["-m"]):
         raise AutopilotError("name a script or -m MODULE, as in: autopilot run train.py --lr 0.1")
     first = arguments[0]
     if first.startswith("-m"):
-        return
+        return arguments
     if first.startswith("-"):
         raise AutopilotError(f"no such option: {first}; the script's own options go after its name")
-    if not Path(first).exists():
-        hint = {
-            "python": "; leave it out, as in: autopilot run train.py",
-            "torchrun": "; use: torchrun OPTIONS -m autopilot run train.py",
-            "accelerate": "; use: accelerate launch OPTIONS -m autopilot run train.py",
-        }.get(first.rstrip("0123456789."), "")
+    if Path(first).exists():
+        return arguments
+    hint = _HINTS.get(first.rstrip("0123456789."), "")
+    # This environment's own comes first, since it need not be activated.
+    script = shutil.which(first, path=sysconfig.get_path("scripts")) or shutil.which(first)
+    if hint or not (script and entry_points(group="console_scripts", name=first)):
         raise AutopilotError(f"there is no script named {first}{hint}")
+    return [script, *arguments[1:]]
 
 
 def _interpreter_options() -> list[str]:

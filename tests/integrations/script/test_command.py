@@ -59,6 +59,12 @@ def test_the_script_cannot_tell(arguments, tmp_path):
         assert "nothing was protected" in line
 
 
+def test_a_command_that_a_package_has_installed_is_run_as_a_script():
+    done = python(*RUN, "pygmentize", "-l", "text", stdin="typed")
+    assert (done.returncode, done.stdout) == (0, "typed\n")
+    assert "nothing was protected" in done.stderr
+
+
 def test_a_signal_ends_the_script_as_it_would():
     Path("train.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     assert python(*RUN, "train.py").returncode == -signal.SIGTERM
@@ -70,6 +76,7 @@ def test_a_signal_ends_the_script_as_it_would():
         ([], {}, "name a script or -m MODULE"),
         (["-m"], {}, "name a script or -m MODULE"),
         (["tarin.py"], {}, "no script named tarin.py"),
+        (["ls"], {}, "no script named ls"),
         (["python3", "train.py"], {}, "leave it out"),
         (["torchrun", "train.py"], {}, "torchrun OPTIONS -m autopilot run"),
         (["--lr", "3", "train.py"], {}, "no such option: --lr"),
