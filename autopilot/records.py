@@ -167,12 +167,13 @@ class Suspicion:
     level: float = math.nan  # the loss before it
     least: float = 0.0  # a smaller rise above that level is no matter
     serious: float = math.inf  # a rise that would undo a large part of what was learned
+    most: float = math.inf  # a greater rise is the data's, whatever the test says
     patience: int = 1  # steps to test
-    long_steps: int = 0  # steps that the rise must last, unless the weights have jumped
-    kind: Literal["rise", "opening", "harmful_data", "not_finite", "absurd"] = "rise"
-    against_best: bool = False  # test the snapshot with the lowest loss, not the latest
-    one_batch: bool = False  # `level` is a single batch's loss, which may have been lucky
-    only_after_cut: bool = False  # worth a test only in a run that has just been rolled back
+    long_steps: int = 0  # steps that the rise must last, unless something explains it
+    # The snapshot to test: the last before the onset, the one with the lowest loss, the one that
+    # the run began with, or the last before the data changed.
+    against: Literal["recent", "best", "first", "before_shift"] = "recent"
+    routine: bool = False  # nothing has risen, so only damage is worth a report
     remark: str = ""  # what to tell the user if it passes by itself
     message: str = ""  # what was seen, where that is not a rise in the loss
     evidence: dict[str, Any] = field(default_factory=dict)

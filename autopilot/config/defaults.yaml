@@ -7,29 +7,17 @@ policies:
   - {when: nan, if: {lasting: false}, do: skip_step}
   - {when: gradient_explosion, if: {absurd: true}, do: skip_step}
 
-  # A finding is `lasting` when the state is not finite, or a test has blamed the weights.
+  # Damage is `lasting`: the state is not finite, or a test has blamed the weights. Roll back, and
+  # lower the rate unless the cause is bad data or memory (`unprovoked`) or a `mistake` in the loop.
   - when: &damage [nan, gradient_explosion, divergence, loss_spike]
-    if: {lasting: true, lr_jump: {at_least: 3}}
-    do: [rollback, undo_lr_jump]
-    limit: 5
-  # Where the rate is not the cause, it is not cut.
-  - {when: *damage, if: {lasting: true, unprovoked: true}, do: rollback, limit: 20}
+    if: {lasting: true, unprovoked: true}
+    do: rollback
+    limit: 20
   - {when: *damage, if: {lasting: true, mistake: true}, do: rollback, limit: 2}
-  - {when: *damage, if: {lasting: true, mistake: true}, do: [rollback, stop]}
-  # A rate that wrecks the first weights is usually 10 to 100 times too high.
   - when: *damage
-    if: {overdriven: true, moved: {at_least: 20}}
-    do: [rollback, scale_lr: 0.03]
-    limit: 2
-  - {when: *damage, if: {overdriven: true, relapses: 0}, do: [rollback, scale_lr: 0.1]}
-  - {when: *damage, if: {lasting: true, lr_rise: {at_least: 3}}, do: [rollback, cap_lr], limit: 2}
-  - when: *damage
-    if: {lasting: true, overdriven: false, relapses: {below: 2}}
-    do: [rollback, scale_lr: {factor: 0.5, give_back: 20}]
-  - when: *damage
-    if: {lasting: true}
-    do: [rollback, scale_lr: {factor: 0.3, to_proven: true}]
-    limit: 6
+    if: {lasting: true, mistake: false, relapses: {below: 10}}
+    do: [rollback, scale_lr: auto]
+  - {when: *damage, if: {lasting: true}, do: [rollback, stop]}
 
   # Where the loop's rate has already wrecked the run, a cut that was too small is carried on.
   - {when: learning_rate, if: {kind: too_high, relapses: {at_least: 1}}, do: tune_lr, limit: 2}

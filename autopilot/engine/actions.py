@@ -4,12 +4,26 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from autopilot.config.settings import Settings
 from autopilot.engine.baseline import RunStats
 from autopilot.engine.overrides import Overrides, Recomputation, TemporaryScale
 from autopilot.engine.registry import ACTIONS, register
+from autopilot.engine.thresholds import (
+    BRIEF_CUT,
+    BRIEF_CUTS,
+    BRIEF_STEPS,
+    LASTING_CUT,
+    RATE_ROSE,
+)
 from autopilot.records import Decision, Finding, Observation
 
 if TYPE_CHECKING:
@@ -207,6 +221,9 @@ class ScaleLr(_Scale):
 
     name = "scale_lr"
 
+    factor: PositiveFloat | Literal["auto"]  # type: ignore[assignment]
+    """What to multiply by. After a rollback, `auto` [backs off](judgement.md#the-back-off) by as
+    much as the damage calls for."""
     min: PositiveFloat | None = None
     """Cut no further than to this rate."""
     max: PositiveFloat | None = None
@@ -217,9 +234,19 @@ class ScaleLr(_Scale):
     """Cut further, if need be, to the highest rate that the weights have done well at. After a
     rollback, those are the restored ones."""
 
+    @field_validator("factor", mode="before")
+    @classmethod
+    def _one_error(cls, value: Any) -> Any:
+        """A union would report a bad number once for each of its types."""
+        if value != "auto":
+            TypeAdapter(PositiveFloat, config={"allow_inf_nan": False}).validate_python(value)
+        return value
+
     def plan(self, context: ActionContext) -> str:
         overrides = context.overrides
         now = overrides.capped(context.stats.lr.rate) * overrides.lr_factor
+        if self.factor == "auto":
+            return self._back_off(context, now).plan(context)
         factor, proven = self.factor, context.stats.loss_stats.proven_rate
         if self.to_proven and 0 < proven < factor * now:
             factor = proven / now
@@ -235,6 +262,25 @@ class ScaleLr(_Scale):
         words = f"{'cut' if factor < 1 else 'raised'} the learning rate"
         words += f" from {now:.3g} to {now * factor:.3g}" if now else f" by a factor of {factor:g}"
         return words + (f" for {self.give_back} healthy steps" if self.give_back else "")
+
+    def _back_off(self, context: ActionContext, rate: float) -> Action:
+        """Holds a rate that has risen at what has worked, and cuts one that has not."""
+        known = context.decision.guard_inputs | context.decision.evidence
+        relapses, proven = known.get("relapses", 0), context.stats.loss_stats.proven_rate
+        if known.get("lr_jump", 1.0) >= RATE_ROSE:
+            return UndoLrJump()
+        # One NaN during a warm-up says nothing against the higher rate.
+        tested, learned = known.get("cause") == "weights", context.stats.loss_stats.learned
+        if (tested or relapses) and learned and rate >= RATE_ROSE * proven > 0:
+            return CapLr()
+        came_back_with_the_rate = tested and relapses and not context.overrides.temporary_lr_scales
+        cut: dict[str, Any] = {"factor": LASTING_CUT}
+        if known.get("overdriven"):
+            if context.overrides.scale_of("lr") >= 1:  # only the first cut is a deep one
+                cut["factor"] = known.get("factor", LASTING_CUT)
+        elif relapses < BRIEF_CUTS and not came_back_with_the_rate:
+            cut = {"factor": BRIEF_CUT, "give_back": BRIEF_STEPS}
+        return self.model_copy(update=cut)
 
 
 @register

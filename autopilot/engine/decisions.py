@@ -27,7 +27,6 @@ from autopilot.engine.state import EngineState
 from autopilot.records import Decision, Facts, Finding, Observation, Outcome, Verdict
 
 OPERATOR = "operator"  # the detector's name in an operator's decisions
-_AS_GOOD = 0.02  # of the run's gain
 _WRITTEN = "the loop has changed the weights"
 _LOST_ADVICE = (
     "Check that nothing else deletes files in the run folder, and that its disk is sound."
@@ -180,7 +179,8 @@ class Decider:
             if not decision.gave_up:  # with nothing to go back to, the rest would be moot
                 decision.changes.append(action.plan(context))
             restorer.commands.append(RunAction(action, decision))
-        decision.gave_up = context.stop and (decision.gave_up or fatal)
+        unmended = finding.lasting and decision.restored_step is not None
+        decision.gave_up = context.stop and bool(decision.gave_up or fatal or unmended)
         decision.effects = state.overrides.in_force()
         if context.mute or (dry_run and context.stop):
             progress.muted_detectors.append(finding.detector)
@@ -379,7 +379,7 @@ class SnapshotRestorer:
         )
         untested = self._finding.lasting and self._finding.better_snapshot is None
         if entry and returned and untested and "stop" not in self._decision.actions:
-            entry = self._one_further_back(entry)
+            entry = self._state.as_good_and_older(entry)
         if entry is None:
             return None
         if not self._decision.dry_run:
@@ -419,9 +419,3 @@ class SnapshotRestorer:
         if lr.jump_behind(finding.onset or finding.step, progress.relapses(finding.step) > 0) > 1:
             onset = min(onset, lr.jump_step)
         return snapshots.target(onset, progress.healthy_steps)
-
-    def _one_further_back(self, entry: SnapshotEntry) -> SnapshotEntry:
-        """Damage that returns may lie in the last target, so an equally good older one serves."""
-        older = self._state.snapshots.previous(entry)
-        little = self._state.stats.loss_stats.share_of_progress(entry.loss, _AS_GOOD)
-        return older if older and older.loss < entry.loss + little else entry

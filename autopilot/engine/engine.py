@@ -88,7 +88,7 @@ class Engine:
     @property
     def wants_paired_test(self) -> bool:
         """Whether the next step's batches will be needed for one."""
-        return self._state.investigation is not None and self._state.investigation.confirming
+        return self._state.investigation is not None and self._state.investigation.pairing
 
     @property
     def held_by_clip(self) -> bool:

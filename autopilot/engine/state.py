@@ -28,6 +28,7 @@ from autopilot.engine.snapshot_index import (
     SnapshotIndex,
     SnapshotKey,
 )
+from autopilot.engine.thresholds import LEAST_SHARE, RELAPSE_STEPS
 from autopilot.errors import AutopilotError
 
 # The revision of the rules by which the engine decides. Raise it whenever the same observations
@@ -35,7 +36,6 @@ from autopilot.errors import AutopilotError
 # journals are then not derived again, and older states lose only their cache.
 RULES_REVISION = 3
 STATE_FORMAT = 3
-_RELAPSE_STEPS = 300  # long enough for a temporary cut of the rate to have ended
 _POLICIES_REPLACED = "the config's policies have changed, and replace those that `steer` loaded"
 
 
@@ -50,7 +50,7 @@ class Progress(Stored):
     decisions: int = 0
     healthy_steps: int = 0  # steps with neither a fault nor a suspicion
     healthy_steps_at_last_fault: int = 0
-    rollbacks_in_a_row: int = 0  # each within `_RELAPSE_STEPS` of the one before
+    rollbacks_in_a_row: int = 0  # each within `RELAPSE_STEPS` of the one before
     last_rollback_step: int = 0
     healthy_steps_at_last_rollback: int = 0
     best_step: int | None = None
@@ -78,7 +78,7 @@ class Progress(Stored):
 
     def relapses(self, step: int) -> int:
         """How many rollbacks in a row have led up to a fault at `step`."""
-        return self.rollbacks_in_a_row if step - self.last_rollback_step <= _RELAPSE_STEPS else 0
+        return self.rollbacks_in_a_row if step - self.last_rollback_step <= RELAPSE_STEPS else 0
 
     def note_rollback(self, step: int, counts: bool) -> bool:
         """Returns whether the fault came back, which puts the last rollback's target in doubt."""
@@ -148,6 +148,12 @@ class EngineState:
         """Describes the present state, as that after `step` updates."""
         stats = self.stats.loss_stats
         return SnapshotEntry(step, self.detectors.memory(), 0, stats.steps_kept, stats.level)
+
+    def as_good_and_older(self, entry: SnapshotEntry) -> SnapshotEntry:
+        """Damage that returns may lie in `entry`, so an older snapshot serves if it is as good."""
+        older = self.snapshots.previous(entry)
+        little = self.stats.loss_stats.share_of_progress(entry.loss, LEAST_SHARE)
+        return older if older and older.loss < entry.loss + little else entry
 
     def rewind_to(self, step: int, memory: DetectorMemory) -> None:
         """Forgets what was learned after `step`, as the weights are about to."""

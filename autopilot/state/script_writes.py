@@ -18,7 +18,7 @@ from torch import Tensor
 from autopilot._torch import private
 from autopilot._torch.tensors import read_all
 from autopilot.engine.baseline import WINDOW
-from autopilot.engine.blame import FAR
+from autopilot.engine.thresholds import FAR
 from autopilot.records import Facts
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.weight_aliases import WeightAliases

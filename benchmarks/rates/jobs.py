@@ -4,11 +4,19 @@ from dataclasses import replace
 from functools import cache, partial
 
 import torch
-from torch import Generator, nn
-from torch.optim import SGD, Adam
+from torch import Generator, Tensor, nn
+from torch.optim import SGD, Adam, AdamW, RMSprop
 
-from benchmarks.faults.data import Diabetes, Digits
-from benchmarks.faults.jobs import MATRIX_JOBS, WIDER_JOBS, Job, constant, perceptron, stairs
+from benchmarks.faults.data import Diabetes, Digits, Friedman, Text
+from benchmarks.faults.jobs import (
+    MATRIX_JOBS,
+    WIDER_JOBS,
+    Job,
+    constant,
+    one_cycle,
+    perceptron,
+    stairs,
+)
 from benchmarks.faults.quiet_jobs import QUIET_JOBS
 
 
@@ -50,6 +58,32 @@ _long_adam = Job(
     cache(Teacher), perceptron(16, 48, 48, 48, 10, norm=nn.LayerNorm), Adam, 16, 2000, 0, constant
 )
 
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = x + super().forward(x)
+        return output
+
+
+def residual() -> nn.Module:
+    block = Residual(nn.LayerNorm(32), nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 32))
+    return nn.Sequential(nn.Linear(16, 32), block, nn.Linear(32, 10))
+
+
+def plain_convolutional() -> nn.Module:
+    layers = nn.Unflatten(1, (1, 8)), nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, 10))
+
+
+def bigrams() -> nn.Module:
+    size = Text.vocabulary
+    return nn.Sequential(nn.Embedding(size, 16), nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, size))
+
+
+def linear(progress: float) -> float:
+    return 1 - progress
+
+
 JOBS = {
     "cnn": at_rate(_KNOWN["cnn"], 0.03),
     "transformer": at_rate(_KNOWN["transformer"], 1e-2),
@@ -59,11 +93,21 @@ JOBS = {
     "autoencoder": at_rate(_KNOWN["autoencoder"], 1e-2),
     "long_sgd": at_rate(_long, 0.03),
     "full_batch": at_rate(_full_batch, 1e-2),
-}
-# These were not looked at until the rules were settled.
-HELD_OUT_JOBS = {
     "lstm": at_rate(_KNOWN["lstm"], 3e-2),
     "gru": at_rate(_KNOWN["gru"], 1e-2),
     "lora": at_rate(_KNOWN["lora_transformer"], 3e-2),
     "long_adam": at_rate(_long_adam, 1e-3),
+}
+# These were not run under autopilot until the rules were settled.
+HELD_OUT_JOBS = {
+    "residual": Job(cache(Teacher), residual, partial(AdamW, lr=1e-2), 32, 500, 25, linear),
+    "plain_cnn": Job(
+        cache(Digits), plain_convolutional, partial(Adam, lr=3e-2), 16, 400, 0, constant
+    ),
+    "bigrams": Job(cache(Text), bigrams, partial(SGD, lr=0.3, momentum=0.9, nesterov=True), 4, 400),
+    "rmsprop": Job(
+        cache(Friedman), perceptron(10, 48, 1), partial(RMSprop, lr=3e-2), 16, 500, 0, one_cycle
+    ),
+    "sgd_fine_tune": replace(_KNOWN["tuned_mlp"], optimizer=partial(SGD, lr=3e-2, momentum=0.9)),
+    "lora_mlp": at_rate(_KNOWN["lora_mlp"], 1e-2),
 }

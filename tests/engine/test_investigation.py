@@ -1,12 +1,12 @@
 """Suspect, test, then act: the same curve leads to different decisions by what the tests find."""
 
+import itertools
 import json
 import math
 import random
 
 import pytest
 
-from autopilot.engine.blame import GradientTest, attribute, confirm
 from autopilot.engine.commands import Inform, RunTest, SkipUpdate, records_in
 from autopilot.records import Observation, from_plain, to_plain
 from tests.engine.synthetic import blaming, commands_for, curve, engine_for, feed, findings, step_of
@@ -26,29 +26,84 @@ def acted(decisions):
     return [(d.step, d.actions[0], d.restored_step) for d in decisions if d.intervention]
 
 
+def answering(slopes, moved, gains=()):
+    """Answers the tests in turn, and repeats the last of each list. Slopes are in rises."""
+    calls = itertools.count()
+
+    def answer(rise):
+        call = next(calls)
+        slope, far = (each[min(call, len(each) - 1)] for each in (slopes, moved))
+        facts = {"slope": slope * rise, "distance": far, "reference_distance": 1.0}
+        paired = {"can_pair": True, "paired_gain": gains[call % len(gains)]} if gains else {}
+        return facts | paired
+
+    return answer
+
+
+def causes(answer, run=None):
+    engine = engine_for(defaults=False, policies={"when": "loss_spike", "do": "alert"})
+    found = feed(engine, run or rising(steps=460), answer)
+    return [one.evidence["cause"] for one in found if "cause" in one.evidence]
+
+
 @pytest.mark.parametrize(
     ("slopes", "moved", "cause"),
     [
-        ([2.0, 1.8, 2.1], [1, 1, 1], "weights"),
-        ([0.0, 0.0, 0.0], [40, 40, 40], "weights"),  # a dead network
-        ([0.1, -0.8, -2.0], [1, 6, 20], "data"),  # the run sets off after new data
-        ([0.0, 2.0, 2.0], [1, 2, 3], "data"),  # and may overshoot
-        ([0.0, 3.0, 3.0], [1, 900, 900], "weights"),  # but not so far
-        ([0.4, 0.3, 0.4], [1, 1, 1], "unknown"),
-        ([], [], "unknown"),
+        ([0.6], [1], "weights"),
+        ([0.4], [1], "unknown"),
+        ([0.2], [1], "data"),
+        ([0.0], [4], "data"),
+        ([0.0], [6], "weights"),  # a dead network has no gradient
+        ([-3, 9, -8, 2, -1, 7, -6, 3], [200], "weights"),  # and a wrecked one's is noise
+        ([-0.8], [6, 20], "data"),  # the run sets off after new data
+        ([0.0, 2.0], [1, 2, 30], "data"),  # and may overshoot
+        ([0.0, 2.0], [1, 60], "weights"),  # but not so far
     ],
 )
 def test_the_cause_follows_from_slope_and_distance(slopes, moved, cause):
-    tests = [GradientTest(1.0, *each, False) for each in zip(slopes, moved, strict=True)]
-    assert attribute(tests, serious=0.5) == cause
+    assert causes(answering(slopes, moved)) == [cause]
 
 
 @pytest.mark.parametrize(
     ("gains", "cause"),
-    [([1, 2, 900, 1], "weights"), ([-1, 900, -1, 1], "data"), ([0.1] * 4, "unknown")],
+    [
+        ([1, 2, 900, 1], "weights"),
+        ([0, 3, 0, 3], "weights"),  # damage that only some batches meet
+        ([-0.1, 900, -0.1, 0.1], "data"),  # one huge batch decides nothing
+        ([0.3], "unknown"),
+    ],
 )
-def test_the_paired_test_goes_by_signs_so_one_huge_batch_decides_nothing(gains, cause):
-    assert confirm(gains, rise=1.0) == cause
+def test_the_loss_function_overrules_the_gradient(gains, cause):
+    assert causes(answering([2.0], [1], gains)) == [cause]
+
+
+@pytest.mark.parametrize(("height", "found"), [(0.05, []), (0.25, ["weights"])])
+def test_a_small_rise_is_no_matter_however_far_the_weights_went(height, found):
+    flat = curve(noise=0)
+    run = (step_of(s, {"loss": flat(s) + height * (s >= 600)}) for s in range(1, 660))
+    assert causes(JUMPED, run) == found
+
+
+@pytest.mark.parametrize(("changes", "cause"), [(1, "weights"), (2, "data")])
+def test_where_the_data_keeps_changing_a_better_snapshot_is_not_enough(changes, cause):
+    healthy = curve()
+    engine = engine_for(defaults=False, policies={"when": "loss_spike", "do": "alert"})
+
+    def steps(first, last):
+        loss = lambda step: healthy(step) * 3 ** (step // 200)  # noqa: E731
+        return (step_of(step, {"loss": loss(step)}) for step in range(first, last))
+
+    feed(engine, steps(1, 200 * changes + 150), blaming("data"))
+    found = feed(engine, steps(200 * changes + 150, 200 * changes + 260), answering([2], [1]))
+    assert [one.evidence["cause"] for one in found if "cause" in one.evidence] == [cause]
+
+
+@pytest.mark.parametrize(("height", "rollbacks"), [(1.0, 0), (1.8, 1)])
+def test_a_warm_restart_may_undo_much_of_the_gain_but_not_all(height, rollbacks):
+    run = list(rising(height=height, end=408, steps=420))
+    for seen in run:
+        seen.metrics["lr"] = 0.1 * (1 - seen.step % 400 / 400)
+    assert len(acted(feed(engine_for(), run, JUMPED))) == rollbacks
 
 
 @pytest.mark.parametrize(("noise", "height"), [(0.03, 20), (0.1, 0.6), (0.3, 1.3), (0.5, 1.5)])
@@ -81,18 +136,6 @@ def test_a_test_that_cannot_be_run_alerts_and_changes_nothing():
     assert decision.actions == ["alert"] and "no snapshot could be tested" in decision.message
 
 
-@pytest.mark.parametrize(("gain", "expected"), [(1.4, [(409, "rollback", 375)]), (-0.1, [])])
-def test_the_paired_test_has_the_last_word(gain, expected):
-    engine = engine_for()
-
-    def answer(rise):
-        paired = {"paired_gain": gain} if engine.latest_metrics["step"] > 407 else {}
-        return JUMPED(rise) | {"can_pair": True} | paired
-
-    run = (step_of(seen.step, seen.metrics | {"step": seen.step}) for seen in rising(end=410))
-    assert acted(feed(engine, run, answer)) == expected
-
-
 def test_a_users_policy_acts_whatever_the_cause():
     engine = engine_for(policies={"when": "loss_spike", "if": {"cause": "data"}, "do": "stop"})
     assert acted(feed(engine, rising(), blaming("data"))) == [(407, "stop", None)]
@@ -114,7 +157,7 @@ def test_a_rate_that_creeps_up_is_capped():
             yield step_of(step, {"loss": loss, "lr": used, "scheduled_lr": rate})
 
     (decision,) = feed(engine, run(), blaming("weights"))
-    assert decision.actions == ["rollback", "cap_lr"] and decision.restored_step <= 450
+    assert decision.effects["lr_cap"] and decision.restored_step <= 450
     assert 0.005 <= 100 * engine.lr_factor(100) <= 0.02
 
 
@@ -175,7 +218,7 @@ def test_overfitting_on_new_data_does_not_restore_the_best_of_the_old():
     assert [(d.detector, d.actions) for d in decisions] == [("overfitting", ["alert"])]
 
 
-@pytest.mark.parametrize(("norm", "cause"), [(0.05, "unknown"), (2.0, "data")])
+@pytest.mark.parametrize(("norm", "cause"), [(0.2, "unknown"), (0.4, "data")])
 def test_a_rise_with_a_vanishing_gradient_is_not_put_down_to_the_data(norm, cause):
     healthy = curve()
 
@@ -196,15 +239,86 @@ def test_a_network_that_dies_after_a_cut_goes_back_to_when_it_was_alive():
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause", "actions"),
+    ("steps", "cause", "cuts"),
     [
-        ((30, 32), "weights", [["rollback", "scale_lr"]]),
+        ((30, 32), "weights", [0.03]),
         ((30,), "weights", []),
         ((30, 32), "data", []),
     ],
 )
-def test_repeated_blow_ups_of_the_first_weights_are_damage(steps, cause, actions):
+def test_repeated_blow_ups_of_the_first_weights_are_damage(steps, cause, cuts):
     healthy = curve()
     run = (step_of(s, {"loss": 50.0 if s in steps else healthy(s)}) for s in range(1, 39))
     found = feed(engine_for(), run, blaming(cause))
-    assert [one.actions for one in found if one.intervention] == actions
+    assert [one.effects["lr_factor"] for one in found if one.intervention] == cuts
+
+
+@pytest.mark.parametrize(
+    ("loss", "slope", "travel", "wrecked"),
+    [
+        (3.0, 0.0, 5.0, True),  # no better, and far
+        (3.0, 0.0, 3.0, False),
+        (3.0, 1.0, 3.0, True),  # the gradient points back as well
+        (3.0, -1.0, 9.0, False),  # a model that began tiny
+        (2.0, 0.0, 30.0, False),
+    ],
+)
+def test_the_first_weights_are_tested_if_the_loss_has_not_halved(loss, slope, travel, wrecked):
+    run = (step_of(s, {"loss": 3.0 if s == 1 else loss, "lr": 1.0}) for s in range(1, 60))
+    facts = {"slope": slope, "distance": 1.0, "relative_distance": travel}
+    found = [one for one in feed(engine_for(), run, lambda rise: facts) if one.intervention]
+    assert [(one.step, one.restored_step) for one in found] == [(45, 0)] * wrecked
+    assert all(one.evidence["overdriven"] for one in found)
+    assert all(one.effects["lr_factor"] == pytest.approx(0.4 / travel) for one in found)
+
+
+@pytest.mark.parametrize(
+    ("damaged", "height", "rollbacks"), [(False, 3.0, 0), (True, 1.5, 1), (True, 3.0, 2)]
+)
+def test_after_a_rollback_one_blown_up_batch_is_a_relapse(damaged, height, rollbacks):
+    run = list(rising(height, start=500, end=501, steps=520))
+    run[399].facts["damaged"] = damaged
+    assert len(acted(feed(engine_for(), run, blaming("weights")))) == rollbacks
+
+
+def factors_after_nans(*steps):
+    """The factor on the rate after each rollback, and at the end."""
+    healthy, engine = curve(), engine_for()
+    run = (step_of(s, {"loss": healthy(s), "lr": 0.1}, damaged=s in steps) for s in range(1, 900))
+    return [one.effects["lr_factor"] for one in feed(engine, run)] + [engine.lr_factor(0.1)]
+
+
+def test_the_back_off_is_brief_twice_and_then_lasts():
+    assert factors_after_nans(200, 215) == pytest.approx([0.5, 0.25, 1])
+    assert factors_after_nans(200, 250, 500, 600) == pytest.approx([0.5, 0.5, 0.3, 0.09, 0.09])
+    assert factors_after_nans(100, 150, 500) == pytest.approx([0.5, 0.5, 0.5, 1])
+
+
+def test_damage_that_comes_back_with_the_rate_gets_a_lasting_cut():
+    engine = engine_for()
+    feed(engine, rising(end=408, steps=500), JUMPED)
+    later = (seen for seen in rising(start=520, end=528) if seen.step >= 500)
+    feed(engine, later, JUMPED)
+    assert engine.lr_factor(0.1) == pytest.approx(0.3)
+
+
+def test_damage_that_a_low_rate_does_not_slow_is_not_put_down_to_the_rate():
+    engine, healthy = engine_for(), curve()
+
+    def run():
+        for step in range(1, 700):
+            metrics = {"loss": healthy(step) + 1.5 * (400 <= step < 500), "scheduled_lr": 0.1}
+            yield step_of(step, metrics | {"lr": 0.1 * engine.lr_factor(0.1)})
+
+    rollbacks = [one for one in feed(engine, run(), JUMPED) if one.intervention]
+    assert len(rollbacks) > 10 and rollbacks[-1].evidence["unprovoked"]
+    assert not engine.gave_up and engine.lr_factor(0.1) == 1
+
+
+def test_a_jump_in_the_rate_is_divided_out_so_that_the_decay_goes_on():
+    engine = engine_for()
+    run = list(rising(end=408, steps=420))
+    for seen in run[398:]:
+        seen.metrics["lr"] = 10.0
+    feed(engine, run, JUMPED)
+    assert engine.lr_factor(10.0) == engine.lr_factor(5.0) == pytest.approx(0.01)

@@ -8,10 +8,16 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from autopilot.engine.baseline import WINDOW
 from autopilot.engine.detectors.base import TESTED_EVIDENCE, Detector
 from autopilot.engine.registry import register
+from autopilot.engine.thresholds import (
+    ABSURD,
+    ALARM,
+    LEAST_SHARE,
+    MEMORY,
+    NEVER_MEANT,
+    OPENING_STEPS,
+)
 from autopilot.records import Finding, Observation, Suspicion
 
-_MEMORY = 30  # values in the running level and noise
-_ALARM = 5.0  # standard deviations by which values must, between them, exceed the level
 _SD_PER_MEAN_RISE = math.sqrt(math.pi)  # for independent normal values
 
 
@@ -52,15 +58,15 @@ class ChangeDetector:
         unit = max(self.base_noise, least_rise, 1e-30)
         if self.count > self.warm_up:
             height = value - self.base
-            most = _ALARM if height > 1.5 * self.record else _ALARM / 2.5
+            most = ALARM if height > 1.5 * self.record else ALARM / 2.5
             if self.score or not height <= unit:  # otherwise the score stays at zero
-                self.score = min(max(self.score + min(height / unit - 1, most), 0.0), _ALARM)
+                self.score = min(max(self.score + min(height / unit - 1, most), 0.0), ALARM)
             if height > self.record:
                 self.record = height
             if value > (highest := self.level + 3 * unit):  # an outlier must not drag the level up
                 value = highest
-        settled = self.count > _MEMORY
-        memory, rises = (_MEMORY, _MEMORY) if settled else (self.count, self.count - 1)
+        settled = self.count > MEMORY
+        memory, rises = (MEMORY, MEMORY) if settled else (self.count, self.count - 1)
         rise = value - self.previous if value > self.previous else 0.0
         self.noise += (_SD_PER_MEAN_RISE * rise - self.noise) / rises
         self.previous = value
@@ -68,10 +74,7 @@ class ChangeDetector:
             self.level += (value - self.level) / memory
         else:
             self.level = min(self.level, value)
-        return self.score == _ALARM
-
-
-LEAST_SHARE = 0.04  # of the run's gain, or of its level: a smaller rise is not worth a test
+        return self.score == ALARM
 
 
 @register
@@ -155,9 +158,6 @@ class LossSpike(Detector):
         )
 
 
-OPENING_STEPS = 2 * WINDOW
-
-
 @register
 class Divergence(Detector):
     """Reports a loss that has climbed slowly, or that is far above its starting value.
@@ -166,9 +166,9 @@ class Divergence(Detector):
     `blocks` windows in a row have climbed away from the best one. The rise is then
     [tested](judgement.md) for `patience` steps, and reported with its `cause`.
 
-    Two more cases are tested. If the loss has not halved after 40 steps, the rate may be far too
-    high. If the validation loss stays high after the data has changed, that data may have been
-    harmful.
+    Two more cases are tested. If the first 40 updates have not halved the loss, or followed a
+    cut, the rate may be far too high. If the validation loss stays high after the
+    data has changed, that data may have been harmful.
     """
 
     class Settings(Detector.Settings):
@@ -212,7 +212,7 @@ class Divergence(Detector):
             return None
         if stats.losses_seen < OPENING_STEPS:
             return self._against_start()
-        return self._suspicion(seen.step, stats.level) if stats.learned else None
+        return self._suspicion(seen.step, stats.level) if stats.learned and stats.windows else None
 
     def _check_window(self, seen: Observation) -> Suspicion | None:
         stats, climb = self.run.loss_stats, self.climb
@@ -224,15 +224,13 @@ class Divergence(Detector):
             2 * least, 1.5 * self.tested_rise
         ):
             self.tested_rise = rise
-            return replace(self._suspicion(climb.onset - WINDOW, climb.base), against_best=True)
-        if stats.losses_seen == OPENING_STEPS:
+            return replace(self._suspicion(climb.onset - WINDOW, climb.base), against="best")
+        was_cut = seen.metrics.get("lr", math.nan) < self.run.lr.rate  # perhaps not far enough
+        if stats.losses_seen == OPENING_STEPS and (was_cut or not stats.level < stats.start / 2):
             message = (
                 f"the loss is {stats.sign * stats.level:.4g} after {stats.losses_seen} updates"
             )
-            halved = stats.level < stats.start / 2
-            return replace(
-                self._against_start(), kind="opening", message=message, only_after_cut=halved
-            )
+            return replace(self._against_start(), routine=True, serious=math.inf, message=message)
         return None
 
     def _check_validation(self, seen: Observation) -> Suspicion | None:
@@ -246,15 +244,19 @@ class Divergence(Detector):
         if not (stats.shifts and change.onset < seen.step and both_high):
             return None
         message = f"val_loss has gone from {change.base:.4g} to {value:.4g} since the data changed"
-        suspicion = self._suspicion(change.onset, change.base)
-        # On sound data, the training loss is no further above its old level than validation is.
-        most = 1.5 * (value - change.base)
-        return replace(suspicion, kind="harmful_data", message=message, least=serious, serious=most)
+        return replace(
+            self._suspicion(change.onset, change.base),
+            against="before_shift",
+            routine=True,
+            message=message,
+            least=serious,
+            serious=math.inf,
+            # On sound data, the training loss is no further above its old level than validation.
+            most=1.5 * (value - change.base),
+        )
 
     def _against_start(self) -> Suspicion:
-        """One batch's loss is no baseline, so the bar allows for the spread of those after it."""
-        suspicion = self._suspicion(1, self.run.loss_stats.start)
-        return replace(suspicion, one_batch=True)
+        return replace(self._suspicion(1, self.run.loss_stats.start), against="first")
 
     def _suspicion(self, onset: int, level: float) -> Suspicion:
         stats = self.run.loss_stats
@@ -271,8 +273,6 @@ class Divergence(Detector):
 
 
 _BASELINE = 3  # norms before anything is judged
-_ABSURD = 100.0  # times the peak: one such update would ruin SGD's weights or Adam's second moment
-_NEVER_MEANT = 1000.0
 
 
 @register
@@ -326,25 +326,23 @@ class GradientExplosion(Detector):
             self.streak = 0
             return None
         times = norm / self.peak if self.peak and self.count > _BASELINE else 0.0
-        absurd = times > _ABSURD or "variance_leap" in facts
+        absurd = times > ABSURD or "variance_leap" in facts
         message = self._describe(seen, norm, times) if self.streak < WINDOW else None
         self.streak = self.streak + 1 if message else 0
         peak = self.peak
         if not (message and absurd):
             self.peak = max(peak, norm)
-        elif self.streak == 1 and _ABSURD < times < _NEVER_MEANT:
+        elif self.streak == 1 and ABSURD < times < NEVER_MEANT:
             self.peak *= 2  # one that keeps coming, as a rare class's does, becomes normal
         if not message and not risen:
             return None
         evidence = {"grad_norm": norm, "peak": peak, "streak": self.streak, "absurd": absurd}
         suspicion = self._suspicion(self.change.onset if risen else seen.step, norm)
         if absurd and self.streak == self.settings.patience:
-            suspicion = replace(
-                suspicion,
-                onset=seen.step - self.streak + 1,
-                kind="absurd",
-                patience=1,
-                message=message or "",
+            # With no level, whatever the loss says: a saturated network's can be low.
+            onset = seen.step - self.streak + 1
+            suspicion = Suspicion(
+                self.name, onset, message=message or "", evidence=suspicion.evidence
             )
         self.change.score = 0.0
         if not message:

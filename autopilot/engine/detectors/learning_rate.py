@@ -14,7 +14,7 @@ from autopilot.records import Finding, Observation
 _STRETCHES = 8  # a stretch of the path is about this many times shorter than the run so far
 _EARLY = 2000  # updates that are judged in a run of unknown length
 
-_STRAIGHT = 0.7  # a cosine; noise alone gives 0.3 under a momentum of 0.9
+_STRAIGHT = 0.75  # a cosine; noise alone gives 0.3 under a momentum of 0.9
 _GOOD_REACH = 20.0  # times their own size that well-tuned weights cover in a whole run
 _SHORT_RUN, _LONG_RUN = 600, 2000  # an unknown length is taken to lie between these
 _STEADY = 1.3  # a pace that grows by more in one stretch is still warming up
@@ -49,8 +49,8 @@ def stretch_after(updates: int) -> int:
 class LearningRate(Detector):
     """Reports a learning rate that is far [too low or too high](learning-rate.md).
 
-    The evidence `kind` is `too_low` if the weights move in a straight line, so slowly that they
-    would cover under `least_reach` times their own size in the whole run. It is `too_high` if the
+    The evidence `kind` is `too_low` if the weights move in a straight line, at a pace that would
+    cover under `least_reach` times their own size in the whole run. It is `too_high` if the
     first updates have thrown them `most_travel` times their own size, and the loss has stuck.
     `factor` is the suggested change, and `rate` is the loop's own highest rate.
 
@@ -60,7 +60,7 @@ class LearningRate(Detector):
     """
 
     class Settings(Detector.Settings):
-        least_reach: PositiveFloat = 4.0
+        least_reach: PositiveFloat = 6.0
         """Times their own size that weights on a straight path should cover in the whole run."""
         most_travel: PositiveFloat = 3.0
         """Times their own size that the weights may move in the first 100 updates."""
@@ -122,7 +122,9 @@ class LearningRate(Detector):
         lowered = schedule.rate < schedule.peak / 2 or (may_rise and path.share_of_rate < 0.5)
         if schedule.warming_up or lowered or losses.rises or self._held_by_clip():
             return False
-        reach = self.fastest * (planned or max(_LONG_RUN, 2 * step))
+        if losses.steps_kept < step / 2:  # since a change, trained weights have had little to learn
+            return False
+        reach = path.pace * (planned or max(_LONG_RUN, 2 * step))
         slow = 0 < reach < self.settings.least_reach and path.cosine > _STRAIGHT
         return slow and losses.level > _LOSS_LEFT * max(losses.start, losses.opening)
 
@@ -145,7 +147,7 @@ class LearningRate(Detector):
 
     def _too_low(self, seen: Observation, path: Path, planned: float) -> Finding:
         steps = planned or max(_SHORT_RUN, 2 * seen.step)
-        reach = self.fastest * steps
+        reach = path.pace * steps
         factor = _rounded(min(_GOOD_REACH / reach, _MOST_RAISE))
         message = (
             f"for the training loss, the rate looks about {factor:.0f} times too low: the weights "

@@ -153,9 +153,7 @@ class Nan(Detector):
         else:
             advice = "Look in this batch for NaN, a fully masked target, or a log or division at 0."
         facts = {"what": what, "damaged": False, "streak": streak}
-        suspicion = Suspicion(
-            self.name, self.onset, kind="not_finite", message=message, evidence=facts
-        )
+        suspicion = Suspicion(self.name, self.onset, message=message, evidence=facts)
         return self._finding(
             seen,
             message,
