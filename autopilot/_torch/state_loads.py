@@ -29,7 +29,7 @@ class Load(NamedTuple):
     matched: int
     forms: Forms  # of the tensors that it was given
     first_key: str
-    where: str | None  # if it matched nothing
+    where: str | None
 
 
 loads: deque[Load] = deque(maxlen=_KEPT_LOADS)
@@ -61,8 +61,8 @@ def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(self, state_dict, *args, **kwargs)
         with contextlib.suppress(Exception):  # an exotic state must not end the script
             matched = len(state_dict.keys() - set(result.unexpected_keys))
-            key, where = str(next(iter(state_dict))), None if matched else user_line()
-            loads.append(Load(weakref.ref(self), matched, forms_of(state_dict), key, where))
+            key = str(next(iter(state_dict)))
+            loads.append(Load(weakref.ref(self), matched, forms_of(state_dict), key, user_line()))
         return result
 
     return load_state_dict

@@ -77,14 +77,6 @@ def preserve_state(roots: Iterable[Any], undo: ExitStack, written: Iterable[Tens
     return walk.restores_all
 
 
-def preserve_attributes(model: nn.Module, undo: ExitStack) -> None:
-    """The quick part of `preserve_state`: which object each attribute of each module is."""
-    for module in model.modules():
-        for table in private.attribute_tables(module):
-            if isinstance(table, dict):  # TorchScript keeps its own kind
-                undo.callback(_refill, dict, table, _items(dict, table))
-
-
 class _Walk:
     """Visits each object once, and registers what restores it."""
 

@@ -31,11 +31,8 @@ class ManagedStep:
     """Runs zero_grad, forward, backward and the optimizer for the user."""
 
     def __init__(self, updates: UpdatePath) -> None:
-        self._updates, self._controller, self._objects = (
-            updates,
-            updates.controller,
-            updates.objects,
-        )
+        self._updates, self._controller = updates, updates.controller
+        self._objects = updates.objects
         self._runner = MicroBatchRunner(updates.objects, updates.ranks.size, updates.memory)
         self._planner = SplitPlanner(updates.controller, updates.memory)
 

@@ -4,42 +4,25 @@ Config validation and `replay` import the families for their detectors, and must
 a family takes these modules from here, and uses them only inside the functions that measure.
 """
 
+# mypy: implicit-reexport
+
+from functools import cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-__all__ = [
-    "data",
-    "data_position",
-    "detached",
-    "graph",
-    "loaders",
-    "loop_hooks",
-    "loss_terms",
-    "lr_scheduler",
-    "next_token",
-    "np",
-    "objects",
-    "private",
-    "probes",
-    "replicas",
-    "row_mixing",
-    "tensors",
-    "torch",
-    "unloaded",
-    "wrappers",
-]
 
 
 class _LazyModule:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._module: ModuleType | None = None
+
+    @cached_property
+    def _module(self) -> ModuleType:
+        return import_module(self._name)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("__"):  # `inspect` and the like probe whatever they meet
             raise AttributeError(attribute)
-        self._module = self._module or import_module(self._name)
         return getattr(self._module, attribute)
 
 

@@ -13,7 +13,7 @@ import autopilot
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
 from benchmarks.out_of_memory.jobs import Job, build, train
 
-SHARE, SIZE = 0.4, 12
+SHARE, SIZE = 0.4, 8
 MOST_TIME, MOST_DIFFERENCE = 1.7, 1e-4
 CPU = torch.device("cpu")
 

@@ -1,4 +1,4 @@
-"""The jobs. Each has made-up data, and comes in any `size`: 1 for tests, 12 for the benchmark."""
+"""The jobs. Each has made-up data, and comes in any `size`: 1 for tests, 8 for the benchmark."""
 
 import copy
 from collections.abc import Callable

@@ -127,6 +127,15 @@ def test_a_recomputation_has_the_same_bits_and_counts_once(remedy):
     torch.testing.assert_close(run(remedy), run(Recomputation()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stretches", [3, 4, 5])
+def test_each_stretch_but_the_last_costs_one_repetition(stretches, capsys):
+    model = jobs.FlatNetwork(4)
+    model.first.register_forward_hook(lambda *_: print("called"))
+    call = Call(model, jobs.labelled(64)[:1], {})
+    run_with(Recomputation(stretches=stretches), call, None).sum().backward()
+    assert capsys.readouterr().out.count("called") == stretches
+
+
 @pytest.mark.parametrize("remedy", WHOLE)
 def test_a_cache_among_the_arguments_is_filled_once(remedy):
     def run(remedy):

@@ -386,9 +386,8 @@ def test_a_classifier_whose_units_have_died_has_collapsed():
             nn.init.constant_(model[0].bias, -50.0)
         return toy.batch(step)
 
-    assert "same_output" in [
-        d.evidence.get("kind") for d in train(model, 60, None, batch).decisions
-    ]
+    [found] = [d for d in train(model, 60, None, batch).decisions if d.detector == "collapse"]
+    assert "test_model_and_data.py" in found.evidence["where"]
 
 
 def test_sorted_batches_without_a_loader():

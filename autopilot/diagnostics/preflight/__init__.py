@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from autopilot._torch import rng
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.diagnostics.capture import StepCapture
-from autopilot.diagnostics.model_state import preserve_attributes
 from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
 from autopilot.diagnostics.preflight.model_and_data import check_calls, check_collapse
 from autopilot.diagnostics.preflight.optimizer import (
@@ -67,7 +66,8 @@ def preflight(
     why_skipped = "Needs a finite loss and gradients."
     try:
         with torch.inference_mode(False), ExitStack() as undo:
-            preserve_attributes(model, undo)
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
             stash_gradients(capture.parameters.values(), undo)  # they are of another batch
             if not model.training:
                 model.train()

@@ -108,21 +108,24 @@ class Ladder:
         return True
 
     def _rungs(self, call: Call, may_split: bool) -> Iterator[Recomputation]:
-        """In the order of their cost. It measures the rows only if a plain call will not do."""
+        """In the order of their cost. The rows are measured only once they are of use."""
         yield PLAIN
+        has_blocks = torch.is_grad_enabled() and blocks_of(call.module)
+        by_block = [Recomputation(blocks=True)] if has_blocks else []
+        yield from by_block  # which costs what parts do, and keeps the bits
         rows = self.rows = self._row_tests.of(call) if may_split else None
         halvings = (call.rows - 1).bit_length() if rows else 0
         in_parts = [Recomputation(parts=2**count) for count in range(1, halvings + 1)]
         if not torch.is_grad_enabled():
             yield from in_parts
             return
-        by_block = [Recomputation(blocks=True)] if blocks_of(call.module) else []
-        cheap = by_block + [Recomputation(stretches=count) for count in _FEW_STRETCHES]
+        cheap = [Recomputation(stretches=count) for count in _FEW_STRETCHES]
         on_device = any(not parameter.is_cpu for parameter in call.module.parameters())
         dear = [replace(one, offload=True) for one in (*by_block, PLAIN) if on_device]
         dear += [Recomputation(stretches=count) for count in _MANY_STRETCHES]
         # Parts draw other dropout masks, and the weights of their own losses are only inferred.
         stays_whole = rows is not None and (rows.draws or rows.has_means)
         yield from cheap + in_parts if stays_whole else in_parts + cheap
-        row_by_row = [replace(one, parts=2**halvings) for one in cheap + dear if halvings]
+        whole = by_block + cheap + dear if halvings else []
+        row_by_row = [replace(one, parts=2**halvings) for one in whole]
         yield from row_by_row[: len(by_block)] + dear + row_by_row[len(by_block) :]

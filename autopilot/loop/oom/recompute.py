@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from autopilot._torch import call_hook, forward_hooks, private, rng
 from autopilot._torch.batch_rows import split
 from autopilot._torch.tensors import children, map_tensors, rebuild, tensors_in
-from autopilot.diagnostics.model_state import preserve_attributes, storage_if_any
+from autopilot.diagnostics.model_state import storage_if_any
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.rows import Call, IndependentRows
 
@@ -105,13 +105,13 @@ class _Repeatable:
 
     def __init__(self, call: Call, run: Callable[..., Any]) -> None:
         self._first: Call | None = call
-        self._module, self._run = call.module, run
+        self._run = run
         inputs = call.args, call.kwargs
         # The caller keeps the tensors, which may so be offloaded.
         places = {id(tensor): place for place, tensor in enumerate(_distinct_tensors(inputs))}
         self._places = [places[id(tensor)] for tensor in tensors_in(inputs)]
         self._inputs = _copied(map_tensors(lambda _: _PLACEHOLDER, inputs))
-        self._tables = [table for m in call.module.modules() for table in _state_tables(m)]
+        self._tables = _state_tables(call.module)
         self._state = _cloned(self._tables)
         self._trained = {p: p.requires_grad for p in call.module.parameters()}
         self._devices = [*{t.device for t in (*self._trained, *tensors_in(inputs))}]
@@ -137,8 +137,8 @@ class _Repeatable:
         places = iter(self._places)
         args, kwargs = map_tensors(lambda _: tensors[next(places)], _copied(self._inputs))
         with ExitStack() as undo:
-            preserve_attributes(self._module, undo)
             for table, then in zip(self._tables, _cloned(self._state), strict=True):
+                undo.callback(table.update, table.copy())
                 table.update(then)
             for parameter, was_trained in self._trained.items():
                 if parameter.requires_grad != was_trained:  # as a GAN's loop freezes and thaws
@@ -231,8 +231,9 @@ class _Stretches:
             saved.tensor = tensor.detach()
             self._kept.append(index)
             self._kept_bytes += self._sizes[index]
-            while self._kept_bytes * self._count > self._total_bytes and (
-                self._kept[0] < needed_from
+            # A stretch is at least its share, or one more repetition would be left over.
+            while self._kept[0] < needed_from and self._total_bytes <= self._count * (
+                self._kept_bytes - self._sizes[self._kept[0]]
             ):
                 self._release_oldest()
 
@@ -258,9 +259,9 @@ def _distinct_tensors(inputs: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors_in(inputs)}.values())
 
 
-def _state_tables(module: nn.Module) -> list[dict[str, Any]]:
-    tables = vars(module), private.buffer_table(module)
-    return [table for table in tables if isinstance(table, dict)]  # TorchScript has its own kind
+def _state_tables(model: nn.Module) -> list[dict[str, Any]]:
+    tables = (t for module in model.modules() for t in (vars(module), private.buffer_table(module)))
+    return [table for table in tables if isinstance(table, dict) and table]  # not TorchScript's
 
 
 def _cloned(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -273,7 +274,7 @@ def _cloned(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
             return value if value.requires_grad else value.clone()
         return value.copy() if type(value) in (list, dict, set, deque) else value
 
-    kept = [{k: v for k, v in table.items() if k not in _TORCHS_TABLES} for table in tables]
+    kept = [{name: table[name] for name in table.keys() - _TORCHS_TABLES} for table in tables]
     distinct = {id(value): value for table in kept for value in table.values()}
     clones = {key: clone(value) for key, value in distinct.items()}
     return [{name: clones[id(value)] for name, value in table.items()} for table in kept]

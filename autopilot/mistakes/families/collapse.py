@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import NEVER, LoopCheck, Measurement, Mistake, MistakeDetector, Values
 from autopilot.mistakes.lazy import graph, loss_terms, torch
@@ -118,6 +119,7 @@ class CollapseCheck(LoopCheck):
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self._spread.add_loss(loss)
+        self._where = user_line()
 
     def before_update(self) -> dict[str, torch.Tensor]:
         return self._spread.take()
@@ -129,7 +131,7 @@ class CollapseCheck(LoopCheck):
         measurement = self._spread.judge(values) if values else None
         self._alike = self._alike + 1 if measurement else 0
         if measurement and self._alike == _LOOKS:
-            self.report(measurement)
+            self.report(replace(measurement, where=self._where))
         if self._alike == _LOOKS or not self._heard:
             return self.sleep(NEVER)
         age = self.loop.step - self.loop.first_step

@@ -112,10 +112,7 @@ def measure_loss_graph(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[M
     """Yields each pattern in the loss that is known to be a mistake."""
     for node in loss_terms.loss_nodes(loss):
         name = graph.operation(node)
-        if (
-            name in _TAKES_LOGITS
-            and (squashing := graph.operation(loss_terms.source_of(node))) in _SQUASHING
-        ):
+        if name in _TAKES_LOGITS and (squashing := _fed_by(node)) in _SQUASHING:
             last, module = wrappers.named_modules(model).popitem()
             names = [last] if isinstance(module, getattr(torch.nn, squashing)) else []
             yield ActivatedTwice(squashing.lower(), _TAKES_LOGITS[name], names)
@@ -124,13 +121,13 @@ def measure_loss_graph(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[M
         elif broadcast := _broadcast(node):
             yield broadcast
     for node in list(graph.rescalings(loss))[-1:]:
-        given = (
-            graph.operation(loss_terms.source_of(node))
-            if graph.operation(node).startswith("NllLoss")
-            else ""
-        )
-        if given in ("Softmax", "Addmm"):
+        is_nll = graph.operation(node).startswith("NllLoss")
+        if is_nll and (given := _fed_by(node)) in ("Softmax", "Addmm"):
             yield NotLogProbabilities(probabilities=given == "Softmax")
+
+
+def _fed_by(node: Node) -> str:
+    return graph.operation(loss_terms.source_of(node))
 
 
 def _wrong_dimension(node: Node) -> WrongDimension | None:
@@ -150,34 +147,28 @@ def _wrong_dimension(node: Node) -> WrongDimension | None:
 
 
 def _broadcast(node: Node) -> Broadcast | None:
-    if graph.operation(node) in ("Mean", "Sum") and not private.output_shape(node):
-        error = loss_terms.source_of(node)
-        if error is None or graph.operation(error) not in ("Pow", "Abs", *loss_terms.REGRESSIONS):
-            return None
-        node = (
-            error
-            if graph.operation(error) in loss_terms.REGRESSIONS
-            else loss_terms.source_of(error) or error
-        )
-    elif graph.operation(node) not in loss_terms.REGRESSIONS or private.output_shape(node):
+    operation, regressions = graph.operation, loss_terms.REGRESSIONS
+    if operation(node) not in ("Mean", "Sum", *regressions) or private.output_shape(node):
         return None
+    if operation(node) not in regressions:  # the errors are reduced by hand
+        if _fed_by(node) not in ("Pow", "Abs", *regressions):
+            return None
+        error = loss_terms.source_of(node) or node
+        node = error if operation(error) in regressions else loss_terms.source_of(error) or error
     # In a pairwise loss both sides have a gradient, or a dimension was added on purpose.
-    if (
-        graph.operation(node) not in ("Sub", *loss_terms.REGRESSIONS)
-        or len(graph.operands(node)) != 1
-    ):
+    if operation(node) not in ("Sub", *regressions) or len(graph.operands(node)) != 1:
         return None
     output = graph.operands(node)[0]
-    if graph.operation(output) == "Expand":
+    if operation(output) == "Expand":
         node, output = output, graph.operands(output)[0]
-    if graph.operation(output) == "Unsqueeze" and graph.operation(node) == "Sub":
+    if operation(output) == "Unsqueeze" and operation(node) == "Sub":
         return None
     shape, result = private.output_shape(output), private.output_shape(node)
     rows = result[0] if result else 0
     if rows < 2 or result != (rows, rows) or shape not in ((rows,), (rows, 1)):
         return None
     # A parameter, or a mean over the batch, has no rows of its own.
-    predicted = graph.operation(output) != "Mean" and _follows_layer(output)
+    predicted = operation(output) != "Mean" and _follows_layer(output)
     return Broadcast(list(shape), rows) if predicted else None
 
 

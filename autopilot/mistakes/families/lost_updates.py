@@ -101,11 +101,8 @@ class WeightMovement:
 
     def __init__(self, parameters: dict[str, torch.Tensor], optimizer: Optimizer) -> None:
         # Other optimizers may round at random, or keep the remainder, and so move a weight late.
-        plain = [
-            m
-            for m in wrappers.members_of(optimizer)
-            if type(m).__module__.startswith("torch.optim")
-        ]
+        members = wrappers.members_of(optimizer)
+        plain = [m for m in members if type(m).__module__.startswith("torch.optim")]
         moving = {id(p) for m in plain for g in m.param_groups if g.get("lr") for p in g["params"]}
         half = [
             (name, p)
@@ -118,9 +115,7 @@ class WeightMovement:
         vectors, others = ([x for x in half if (x[1].ndim < 2) == flat] for flat in (True, False))
         self.parameters = dict(spread(vectors, 4) + spread(others, 4))
         self.updates = 0
-        self._before: list[
-            tuple[torch.Tensor, torch.Tensor]
-        ] = []  # each slice, and where it has a gradient
+        self._before: list[tuple[torch.Tensor, torch.Tensor]] = []  # values, and where pushed
         self._pushed: dict[str, torch.Tensor] = {}
         self._moved: dict[str, torch.Tensor] = {}
 

@@ -118,10 +118,9 @@ class ParameterCensus:
         self.held = {n: p for n, p in own.items() if id(p) in held and p.requires_grad}
         self.left_out = {n: p for n, p in own.items() if id(p) not in held and p.requires_grad}
         hidden = wrappers.parameters_by_name(_in_plain_containers(modules))
+        placed = known | held.keys()
         self.unregistered = {
-            n: p
-            for n, p in hidden.items()
-            if id(p) not in held and id(p) not in known and p.requires_grad
+            n: p for n, p in hidden.items() if id(p) not in placed and p.requires_grad
         }
         self.foreign = [p for key, p in held.items() if key not in known]  # not in the model
 
@@ -133,21 +132,15 @@ class ParameterCensus:
             # One that also has this optimizer's parameters is an earlier one, and no partner.
             if theirs.isdisjoint(map(id, self.held.values())):
                 anywhere |= theirs
-        if any(
-            self._gradient_of(parameter) is not None for parameter in self.foreign
-        ):  # master weights
+        orphans = sum(self._gradient_of(parameter) is None for parameter in self.foreign)
+        if orphans < len(self.foreign):  # the others are master weights
             anywhere |= {id(p) for p in self.left_out.values() if p.element_size() < 4}
         for kind, among in ((Unregistered, self.unregistered), (LeftOut, self.left_out)):
             lost = [name for name in names if name in among and id(among[name]) not in anywhere]
             if lost:
                 size = sum(among[name].numel() for name in lost)
-                return kind(
-                    names=lost[:MAX_NAMES],
-                    count=len(lost),
-                    share=size / (size + sum(p.numel() for p in self.held.values())),
-                    orphans=sum(self._gradient_of(parameter) is None for parameter in self.foreign),
-                    unfrozen=unfrozen,
-                )
+                share = size / (size + sum(p.numel() for p in self.held.values()))
+                return kind(lost[:MAX_NAMES], len(lost), share, orphans, unfrozen)
         return None
 
 
@@ -234,11 +227,8 @@ class UntrainedParametersCheck(LoopCheck):
 
     def _report(self) -> None:
         still = {n for n, p in self._suspects.items() if private.version(p) == self._versions[n]}
-        fed = [
-            n
-            for n, mark in self._outside.items()
-            if _is_new(self.gradient(self._suspects[n]), mark)
-        ]
+        marks = self._outside.items()
+        fed = [n for n, mark in marks if _is_new(self.gradient(self._suspects[n]), mark)]
         if names := [name for name in fed if name in still]:
             unfrozen = not self._once_frozen.isdisjoint(names)
             if measurement := self._census.measure(names, unfrozen):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     NEVER,
@@ -94,6 +95,7 @@ class LoadCheck(LoopCheck):
     """Judges the loads up to the first update, and then compares two counts of steps."""
 
     def setup(self) -> None:
+        self._wrapped_at = user_line()
         self._early_loads = unloaded.loads_into(self.objects.outer)
         self._unloaded = measure_loads(self.objects.outer)
         # Where a run opens at its first update, a count with no load is of a late start.
@@ -110,7 +112,9 @@ class LoadCheck(LoopCheck):
             return None
         if any("step" in one and "exp_avg" in one for one in state.values()):
             optimizer, scheduler = self.objects.optimizer, self.objects.scheduler
-            self.report(measure_resume(optimizer, scheduler, self._stepped, self._per_update))
+            found = measure_resume(optimizer, scheduler, self._stepped, self._per_update)
+            lines = [load.where for load in unloaded.loads_into(self.objects.outer)]
+            self.report(replace(found, where=lines[-1] if lines else self._wrapped_at))
         return self.sleep(NEVER)
 
     def _judge_loads(self) -> None:

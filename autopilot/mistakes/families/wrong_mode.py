@@ -116,9 +116,7 @@ class TrainingModeCheck(LoopCheck):
     """Notices that the modes in which the model is trained have changed since the first update."""
 
     def setup(self) -> None:
-        self._expected: list[
-            tuple[torch.nn.Module, bool]
-        ] = []  # one module in each of the two modes
+        self._expected: list[tuple[torch.nn.Module, bool]] = []  # one module in each mode
 
     def triggered(self) -> bool:
         for module, training in self._expected:  # noqa: SIM110 (a generator costs more)
