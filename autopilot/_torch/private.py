@@ -171,11 +171,6 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def attribute_tables(module: nn.Module) -> tuple[Any, ...]:
-    """Every table in which a module looks its attributes up."""
-    return vars(module), module._buffers, module._parameters, module._modules
-
-
 def is_compiled(module: nn.Module) -> bool:
     """Whether this module itself is under `torch.compile`, in any of the three ways."""
     return (

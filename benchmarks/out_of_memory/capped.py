@@ -15,6 +15,7 @@ from benchmarks.out_of_memory.jobs import Job, build, train
 
 SHARE, SIZE = 0.4, 8
 MOST_TIME, MOST_DIFFERENCE = 1.7, 1e-4
+CODE_BYTES = 4 << 20
 CPU = torch.device("cpu")
 
 
@@ -40,12 +41,12 @@ def measure(name: str, steps: int) -> None:
         tempfile.TemporaryDirectory() as folder,
         autopilot.wrap(job.model, optimizer, config=config, run_dir=folder) as pilot,
     ):
-        # The gradients, the momentum and autopilot's snapshots of both are no activations.
-        state = 12 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
-        cap = psutil.Process().memory_info().vms + int(SHARE * needed) + state
+        # The first step also makes the gradients and the momentum, and loads code.
+        state = CODE_BYTES + 2 * sum(p.nbytes for p in job.model.parameters() if p.requires_grad)
         for step in range(steps):  # in turn, so that both meet the same load on the machine
             bare_seconds.append(timed_step(bare, bare_optimizer, step, resource.RLIM_INFINITY))
-            seconds.append(timed_step(job, optimizer, step, cap))
+            held = psutil.Process().memory_info().vms + (0 if step else state)
+            seconds.append(timed_step(job, optimizer, step, held + int(SHARE * needed)))
     ratio, usual = sum(seconds) / sum(bare_seconds), median(seconds) / median(bare_seconds)
     pairs = zip(job.model.state_dict().values(), bare.model.state_dict().values(), strict=True)
     difference = max(float((one - other).abs().max()) for one, other in pairs)

@@ -182,7 +182,7 @@ def one_long_row(size: int) -> Job:
 
 
 def accumulation_and_autocast(size: int) -> Job:
-    return batch_norm_without_blocks(size)._replace(accumulation=2, autocast=True)
+    return padded_language_model(size)._replace(accumulation=2, autocast=True)
 
 
 JOBS: dict[str, Callable[[int], Job]] = {

@@ -201,10 +201,8 @@ def test_layer_families():
 def test_a_modules_tables_are_live():
     module = nn.BatchNorm1d(2)
     buffers, children = private.buffer_table(module), private.child_table(module)
-    module.running_mean, module.child, module.note = torch.ones(2), nn.ReLU(), "text"
+    module.running_mean, module.child = torch.ones(2), nn.ReLU()
     assert buffers["running_mean"] is module.running_mean and children == {"child": module.child}
-    names = {name for table in private.attribute_tables(module) for name in table}
-    assert {"running_mean", "child", "note", "weight"} <= names
 
 
 def test_each_wrapper_holds_its_module_under_the_known_name(world):
