@@ -39,4 +39,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     text = str(error)
     # Triton puts the code and the name of a HIP error between these two.
     from_triton = "Triton Error [HIP]" in text and "out of memory" in text
-    return from_triton or any(message in text for message in _MESSAGES)
+    # oneDNN names no cause. With "descriptor" after these words, it lacks the operation.
+    from_onednn = text.partition("\n")[0] == "could not create a primitive"
+    return from_triton or from_onednn or any(message in text for message in _MESSAGES)

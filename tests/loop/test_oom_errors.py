@@ -13,6 +13,8 @@ from tests import toy
         ("Triton Error [CUDA]: out of memory", True),
         ("Triton Error [HIP]:  Code: 2, Messsage: out of memory", True),
         ("Triton Error [CUDA]: an illegal memory access was encountered", False),
+        ("could not create a primitive", True),
+        ("could not create a primitive descriptor for a matmul primitive", False),
         ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", False),
     ],
 )
