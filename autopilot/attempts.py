@@ -62,8 +62,10 @@ class Job(NamedTuple):
 
     def beat(self, watcher: int, seconds: float) -> None:
         """Promises another beat within `seconds`, unless `end_beats` comes first."""
+        draft = self.folder / f"draft-{os.getpid()}-{watcher}"  # it may freeze while it writes
         with contextlib.suppress(OSError):
-            self._beat_file(watcher).write_text(json.dumps([os.getpid(), seconds, time.time()]))
+            draft.write_text(json.dumps([os.getpid(), seconds, time.time()]))
+            draft.replace(self._beat_file(watcher))
 
     def end_beats(self, watcher: int) -> None:
         with contextlib.suppress(OSError):

@@ -1,22 +1,24 @@
 """What watching a healthy DataLoader adds to each fetch: `python -m benchmarks.fetch`.
 
-Passes with and without an open run take turns, and each figure is the fastest pass. The samples are
-64 numbers that cost next to nothing to read, so the share is far higher than on real data.
+Short passes with and without autopilot take turns, and the median difference counts. The figures
+are processor time, in the loop's process and in the worker together. The samples are 64 numbers
+that cost next to nothing to read, so the added share is far higher than on real data.
 """
 
 import random
-import tempfile
 import time
+from statistics import median
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-import autopilot
+from autopilot.config.loading import load_config
+from autopilot.loop.loaders.data_errors import DataErrors
 
-ROUNDS, BATCHES, BATCH = 9, 150, 32
+ROUNDS = {0: 61, 1: 9}  # by the number of workers
+BATCHES, BATCH = 40, 32
 ROWS = torch.zeros(BATCHES * BATCH, 64)
-CONFIG = {"progress": "off", "tracker": "none", "report": False}
 
 
 class Plain(Dataset):
@@ -39,27 +41,26 @@ class Stream(IterableDataset):
         return (ROWS[index] for index in range(len(ROWS)))
 
 
-def microseconds(loader: DataLoader) -> float:
-    """For each fetch but the first, which waits for any workers to start."""
-    batches = iter(loader)
-    next(batches)
-    began = time.perf_counter()
-    for _ in range(BATCHES - 1):
-        next(batches)
-    return (time.perf_counter() - began) / (BATCHES - 1) * 1e6
+def with_readers_clock(samples):
+    return default_collate(samples), time.process_time()
+
+
+def microseconds(dataset: Dataset, workers: int) -> float:
+    """The median fetch of one pass."""
+    loader = DataLoader(dataset, BATCH, num_workers=workers, collate_fn=with_readers_clock)
+    clocks = [time.process_time() + workers * readers for _, readers in loader]
+    return float(np.median(np.diff(clocks))) * 1e6
 
 
 def compare(dataset: Dataset, workers: int) -> tuple[float, float]:
-    model, bare, watched = torch.nn.Linear(1, 1), [], []
-    optimizer = torch.optim.SGD(model.parameters())
-    for _ in range(ROUNDS):
-        bare.append(microseconds(DataLoader(dataset, BATCH, num_workers=workers)))
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            autopilot.wrap(model, optimizer, config=CONFIG, run_dir=folder),
-        ):
-            watched.append(microseconds(DataLoader(dataset, BATCH, num_workers=workers)))
-    return min(bare), min(watched)
+    """A bare fetch, and what watching adds to it."""
+    config, bare, added = load_config(None), [], []
+    for _ in range(ROUNDS[workers]):
+        bare.append(microseconds(dataset, workers))
+        watch = DataErrors(lambda: config)  # as a run has, without the time to open one
+        added.append(microseconds(dataset, workers) - bare[-1])
+        watch.close()
+    return median(bare), median(added)
 
 
 def main() -> None:
@@ -67,8 +68,8 @@ def main() -> None:
     print(f"{'data set':12}{'workers':>8}{'bare, µs':>10}{'added, µs':>11}")
     for workers in (0, 1):
         for dataset in (Plain(), Augmented(), Stream()):
-            bare, watched = compare(dataset, workers)
-            print(f"{type(dataset).__name__:12}{workers:8}{bare:10.0f}{watched - bare:11.0f}")
+            bare, added = compare(dataset, workers)
+            print(f"{type(dataset).__name__:12}{workers:8}{bare:10.0f}{added:11.0f}")
 
 
 if __name__ == "__main__":

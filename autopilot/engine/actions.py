@@ -146,7 +146,10 @@ class Stop(Action):
 
 @register
 class Restart(Action):
-    """Exits, so that torchrun or Slurm starts the job again from its last checkpoint."""
+    """Exits, so that torchrun or Slurm starts the job again from its last checkpoint.
+
+    For `job_died`, it lets `autopilot run --restarts` start the next attempt.
+    """
 
     name = "restart"
     while_stuck = True
@@ -155,11 +158,15 @@ class Restart(Action):
     """The process's exit status."""
 
     def plan(self, context: ActionContext) -> str:
+        if context.seen.kind == "died":
+            context.decision.dry_run = False  # `--restarts` holds in a dry run too
+            return f"started the job again, from step {context.seen.updates_done:,}"
         context.skip_update = True
         return f"exited with status {self.exit_code}, to be restarted"
 
     def apply(self, run: Run, decision: Decision) -> None:
-        run.restart(self.exit_code)
+        if decision.detector != "job_died":
+            run.restart(self.exit_code)
 
 
 @register

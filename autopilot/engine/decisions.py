@@ -199,7 +199,7 @@ class Decider:
         state.emit(*restorer.commands, *[SkipUpdate()] * context.skip_update)
         if context.stop:
             self._stop(decision, seen)
-        elif decision.intervention and seen.kind != "data":  # which the loss says nothing about
+        elif decision.intervention and seen.kind not in ("data", "died"):  # no loss judges those
             state.outcomes.pending.append(pending)
         return context.skip_update
 

@@ -73,6 +73,7 @@ class Monitor:
         )
         self._stopped, self._releasing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="autopilot-monitor", daemon=True)
+        self._beat()  # the process may freeze before the first poll
         self._thread.start()
         _running.add(self)
         exit_status.watch_process()
@@ -100,8 +101,7 @@ class Monitor:
         if (updates := self._updates()) is None:
             self._release_if_dropped(None)
             return
-        if self._job and self._watchdog:
-            self._job.beat(id(self), 2 * self._watchdog.timeout + _RESTART_SECONDS)
+        self._beat()
         updates.steering.poll()
         self._warn_if_deleted()
         self._enforce_sigterm_deadline(updates)
@@ -110,6 +110,10 @@ class Monitor:
             if crash := updates.ranks.peer_crash():
                 self._recorder.note_crash(crash)
         self._look_for_hang(updates)
+
+    def _beat(self) -> None:
+        if self._job and self._watchdog:
+            self._job.beat(id(self), 2 * self._watchdog.timeout + _RESTART_SECONDS)
 
     def _warn_if_deleted(self) -> None:
         path = self._recorder.run_dir / journal.FILE_NAME

@@ -32,6 +32,7 @@ from autopilot.loop.loaders.data_errors import RunDataErrors
 from autopilot.loop.oom.reports import OomReport, RunRecovery
 from autopilot.loop.operator_commands import Steering
 from autopilot.loop.optimizers import OptimizerTurns
+from autopilot.loop.restarts import report_deaths
 from autopilot.loop.run_kinds import OPACUS
 from autopilot.loop.snapshot_probes import BatchLoss, NanProbe
 from autopilot.mistakes.base import LoopState
@@ -212,6 +213,7 @@ class UpdatePath:
         self.meter.follow_devices()
         self.snapshots.follow_devices()
         self.snapshots.retake_first(step - 1)
+        report_deaths(self.controller)
 
     def _complete(self, step: int, reading: StepMetrics, snapshot_due: bool) -> str | None:
         """Adds what this rank knows besides the meter's numbers.

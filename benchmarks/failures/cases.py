@@ -73,7 +73,7 @@ class Case:
             ours += [f"--restarts={restarts}"]
         return [sys.executable, *launcher, *(ours if self.kind else ()), str(JOB), self.style]
 
-    def start(self, folder: Path, restarts: int = 2, **sizes: str) -> subprocess.Popen[bytes]:
+    def start(self, folder: Path, restarts: int = 2, **sizes: str) -> subprocess.Popen:
         folder.mkdir(parents=True)
         hangs = self.kind in KINDS and KINDS[self.kind].hangs
         config = f"detectors: {{hang: {{seconds: {_HANG_SECONDS}}}}}" if hangs else "{}"
@@ -87,11 +87,16 @@ class Case:
 
 
 def run(case: Case, root: Path) -> str | None:
+    return judge(case, root, case.start(root / case.name).wait())
+
+
+def judge(case: Case, root: Path, status: int) -> str | None:
     """What is wrong with the outcome, or None."""
     kind, folder = KINDS[case.kind], root / case.name
-    status = case.start(folder).wait()
     if (status != 0) != (kind.outcome == "ends"):
         return f"exit status {status}"
+    if not (folder / "run" / journal.FILE_NAME).exists():
+        return "no journal"
     replayed = replay(journal.read(folder / "run"))
     if not replayed.verified:
         return f"the journal does not replay: {replayed.problem or replayed.difference}"
@@ -104,6 +109,9 @@ def run(case: Case, root: Path) -> str | None:
         return None if named and _is_finite(folder / "final.pt") else "the sample is not named"
     if not (folder / "struck").exists():
         return "the fault never struck"
+    decided = {one.detector for one in replayed.decisions if one.acted}
+    if decided.isdisjoint({"data_error", "job_died"}):
+        return "no decision answered it"
     bare = Case(case.style, case.ranks)
     if not (root / bare.name).exists():
         bare.start(root / bare.name).wait()

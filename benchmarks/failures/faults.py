@@ -10,7 +10,9 @@ from pathlib import Path
 FAULT = os.environ.get("FAULT", "")
 STEP = 45  # in the third epoch on one rank, and the fifth on two
 SAMPLE = 123
-LAST_RANK = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+# The last rank meets the fault, but only the first writes checkpoints.
+IS_STRUCK = int(os.environ.get("RANK", 0)) == (0 if FAULT == "killed_while_saving" else RANKS - 1)
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
@@ -29,6 +31,12 @@ def _die_in_the_next_large_write() -> None:
     resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
 
 
+def _ctrl_c() -> None:
+    """An operator signals the launcher, which passes it on."""
+    os.kill(os.getppid(), signal.SIGINT)
+    threading.Event().wait()
+
+
 def _cuda_error() -> None:
     raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
@@ -45,12 +53,12 @@ _ONCE_AT_A_STEP = {
     "deadlock": lambda: threading.Event().wait(),
     "frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "killed_while_saving": _die_in_the_next_large_write,
-    "ctrl_c": lambda: os.kill(os.getpid(), signal.SIGINT),
+    "ctrl_c": _ctrl_c,
 }
 
 
 def before_step(done: int) -> None:
-    if done != STEP or not LAST_RANK:
+    if done != STEP or not IS_STRUCK:
         return
     if FAULT == "bug":
         raise KeyError("warmup_steps")

@@ -1,5 +1,6 @@
 """A script that resumes by itself goes on with its run, and one that does not is told so."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 from autopilot.attempts import Job
 from autopilot.config.model import Config
+from autopilot.integrations.restarts.deaths import judge_death
 from autopilot.integrations.script import runs
 from tests import toy
 from tests.survival.launch import verified, warnings
@@ -76,3 +78,23 @@ def test_a_restart_with_other_arguments_needs_no_optimizer(start, monkeypatch, t
     start(error=OSError())
     monkeypatch.setattr(sys, "orig_argv", [*sys.orig_argv, "--resume"])
     assert start(["model"]).steps == 12
+
+
+def test_the_supervisor_has_a_beat_as_soon_as_a_run_is_open(monkeypatch, tmp_path):
+    monkeypatch.setattr(Job, "current", lambda: Job(tmp_path, 0))
+    model = toy.network()
+    with toy.wrap(model, torch.optim.SGD(model.parameters())):
+        assert len(Job(tmp_path, 0).beats()) == 1
+
+
+def test_a_restart_is_a_decision_of_the_next_attempt_which_goes_on(start, monkeypatch, tmp_path):
+    job = Job(tmp_path, 0)
+    monkeypatch.setattr(Job, "current", lambda: job)
+    start(error=OSError())
+    death = judge_death(job, -signal.SIGKILL)
+    (job := Job(tmp_path, 1)).add("restart", facts=death.facts(0))
+    second = start(["model"])
+    restart = second.decisions[-1]
+    verified(second.run_dir)
+    assert (restart.detector, restart.actions, restart.step) == ("job_died", ["restart"], 7)
+    assert second.steps == 12 and restart.outcome is None and not job.take_deaths()
