@@ -15,8 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from autopilot.config.model import Config
 from autopilot.config.steering import fingerprint, with_policies
 from autopilot.engine.baseline import LrHistory, RunStats
-from autopilot.engine.blame import Investigation
 from autopilot.engine.commands import Command, Warn
+from autopilot.engine.investigation import Investigation
 from autopilot.engine.migrations import from_format_1, from_format_2
 from autopilot.engine.outcomes import OutcomeTracker, PendingOutcome
 from autopilot.engine.overrides import Overrides

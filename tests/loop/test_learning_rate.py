@@ -11,9 +11,11 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 import autopilot
 from autopilot import journal
+from autopilot.engine.detectors.learning_rate import Path
 from autopilot.state.weight_path import WeightPath
 from autopilot.views.report import RunReport
 from tests import toy
+from tests.engine.synthetic import findings
 
 LOW, TUNED, HIGH = 1e-4, 1e-2, 1.0
 
@@ -180,3 +182,17 @@ def test_the_sample_of_a_large_model_crosses_its_columns():
             layer.weight.data[:, 256:] = start.weight.data[:, 256:] * (1 + updates / 40)
         measured = path.measure(updates, updates + 1)
     assert measured.cosine == pytest.approx(1) and measured.travel == pytest.approx(0.7, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("reaches", "steps"), [([2, 2], [61]), ([9, 5, 5], [81]), ([9, 5, 9, 5], []), ([9, 7, 7], [])]
+)
+def test_a_rate_that_is_only_just_too_low_must_look_so_twice(reaches, steps):
+    def facts(step):
+        if step % 20 != 1 or not 0 <= (index := step // 20 - 2) < len(reaches):
+            return {}
+        path = Path(0.9, reaches[index] / 2000, 0.01, 0.1, 1.0, 0.0)
+        return {"path": path._asdict(), "sampled": True}
+
+    found = findings("learning_rate", lambda step: {"loss": 2.0, "lr": LOW}, 150, facts_at=facts)
+    assert [one.step for one in found] == steps

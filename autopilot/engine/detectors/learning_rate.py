@@ -14,7 +14,7 @@ from autopilot.records import Finding, Observation
 _STRETCHES = 8  # a stretch of the path is about this many times shorter than the run so far
 _EARLY = 2000  # updates that are judged in a run of unknown length
 
-_STRAIGHT = 0.75  # a cosine; noise alone gives 0.3 under a momentum of 0.9
+_STRAIGHT = 0.7  # a cosine; noise alone gives 0.3 under a momentum of 0.9
 _GOOD_REACH = 20.0  # times their own size that well-tuned weights cover in a whole run
 _SHORT_RUN, _LONG_RUN = 600, 2000  # an unknown length is taken to lie between these
 _STEADY = 1.3  # a pace that grows by more in one stretch is still warming up
@@ -74,6 +74,7 @@ class LearningRate(Detector):
 
     def reset(self) -> None:
         self.fastest = 0.0  # the highest pace so far
+        self.looked_low = False  # at the point before
         self.told_at = 0.0  # the factor that was in force on the rate at the last report
 
     def check(self, seen: Observation) -> Finding | None:
@@ -88,9 +89,13 @@ class LearningRate(Detector):
         moves = losses.signed or losses.shifts or losses.objective_moves
         if moves or not early or math.isclose(in_force, self.told_at):
             return None
+        low = path.pace < _STEADY * fastest and self._is_too_low(seen.step, path, planned)
+        # A run that is settling can pass through a slow, straight stretch, so a near case waits.
+        plain = self.fastest * (planned or _LONG_RUN) < self.settings.least_reach / 2
+        confirmed, self.looked_low = low and (plain or self.looked_low), low
         if self._is_too_high(path):
             finding = self._too_high(seen, path)
-        elif path.pace < _STEADY * fastest and self._is_too_low(seen.step, path, planned):
+        elif confirmed:
             finding = self._too_low(seen, path, planned)
         else:
             return None
