@@ -5,7 +5,13 @@ import gc
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from autopilot.state.live_objects import live_instances
 
@@ -14,6 +20,14 @@ def loaders() -> list[DataLoader[Any]]:
     """All that the script still holds. The search is slow, so it needs a suspicion."""
     gc.collect()
     return live_instances(DataLoader)
+
+
+def batch_sizes() -> list[tuple[int | None, bool]]:
+    """Those that the script draws, each with whether its samples are drawn at random."""
+    held = [(batch_size(loader), not reads_in_order(loader)) for loader in loaders()]
+    # Of a loader that is made in the `for` line, only the sampler lives on.
+    lone = [vars(one) for one in live_instances(BatchSampler)]
+    return held + [(v.get("batch_size"), isinstance(v.get("sampler"), RandomSampler)) for v in lone]
 
 
 def batch_size(loader: DataLoader[Any]) -> int | None:

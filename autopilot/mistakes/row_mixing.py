@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autopilot._torch.tensors import tensors_in
 from autopilot._torch.user_code import user_line
-from autopilot.mistakes.loaders import batch_size, loaders, reads_in_order
+from autopilot.mistakes.loaders import batch_sizes
 from autopilot.mistakes.probes import CannotProbe, Comparison, KeptCall, Probe, distance
 
 How = Literal["reshape", "softmax", "sequence"]
@@ -88,10 +88,8 @@ def _run_on_few_rows(kept: KeptCall, shape: torch.Size) -> tuple[Probe, list[Ten
 
 def _is_a_loaders_batch(shape: torch.Size, time_first: bool) -> bool:
     """Whether a DataLoader draws so many samples at random, which are then unrelated."""
-    found = loaders()
-    if time_first and any(batch_size(loader) == shape[1] for loader in found):
-        return False
-    return any(batch_size(loader) == shape[0] and not reads_in_order(loader) for loader in found)
+    found = batch_sizes()
+    return (shape[0], True) in found and not (time_first and shape[1] in dict(found))
 
 
 class _Trace:

@@ -13,11 +13,10 @@ PACKAGE = Path(autopilot.__file__).parent
 EXEMPT = {
     "_torch/wrappers.py": "finds and joins the torch optimizers that a backend is then built on",
     "distributed/ddp.py": "drives DDP's own reducer",
-    "loop/oom/additivity.py": "runs its own backward passes, in a sandbox",
     "loop/oom/recovery.py": "asks only whether gradients take memory, also before there is a run",
     "loop/oom/rehearsal.py": "runs its own backward pass, on stand-ins for the parameters",
     "diagnostics/sandbox.py": "sets the loop's gradients aside for such passes",
-    "diagnostics/capture.py": "runs its own backward pass",
+    "diagnostics/gradients.py": "runs its own backward pass",
     "diagnostics/preflight/training.py": "trains by itself, before there is a run",
     "diagnostics/preflight/optimizer.py": "checks a bare optimizer, before there is a run",
     "diagnostics/inspection.py": "public functions of a bare model or optimizer",

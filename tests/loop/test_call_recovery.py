@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from autopilot._torch import private
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.recompute import run_with
-from autopilot.loop.oom.recovery import FIRST_RETRY, is_retry_due
+from autopilot.loop.oom.recovery import FIRST_RETRY, CallRecovery, is_retry_due
 from autopilot.loop.oom.rows import Call
 from benchmarks.out_of_memory import jobs
 from benchmarks.out_of_memory.allocations import Allocations, activation_bytes
@@ -331,6 +331,22 @@ def test_the_remedy_survives_a_resume():
         resumed.load_state_dict(pilot.state_dict())
         step(model, optimizer, toy.batch(1))
     assert max(limit.seen) == 8 and resumed.steps == 2
+
+
+def test_a_restart_that_runs_short_before_its_run_opens_does_not_decide_again():
+    model = toy.network()
+    RowLimit(model[0], 8)
+    with toy.wrap(model, optimizer := sgd(model)) as pilot:
+        step(model, optimizer, toy.batch(0))
+    early = CallRecovery(model.parameters, lambda: True)
+    toy.loss_of(model)(toy.batch(1)).backward()
+    early.close()
+    with toy.wrap(model, optimizer) as resumed:
+        resumed.load_state_dict(pilot.state_dict())
+        resumed.updates.memory.continue_from(early)
+        known = len(resumed.decisions)
+        optimizer.step()
+    assert early.is_short and len(resumed.decisions) == known
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -313,6 +313,13 @@ def test_batch_statistics_and_a_softmax_over_a_set_are_no_leak(mix):
     assert train(model).decisions == []
 
 
+def test_a_softmax_over_the_batch_of_a_loader_that_nobody_holds():
+    rows = torch.utils.data.TensorDataset(*toy.batch(0, rows=8 * 29))
+    batches = iter(torch.utils.data.DataLoader(rows, 29, shuffle=True))
+    model = nn.Sequential(nn.Linear(8, 12), nn.Softmax(0), nn.Linear(12, 3))
+    assert kinds(train(model, batch=lambda _: next(batches))) == ["rows_mixed"]
+
+
 @pytest.mark.parametrize("validation", [[1.08, 0.044, 1.0], [-0.1, 0.06, -0.2], [1.9, 0.6, 1.0]])
 def test_the_end_of_a_scaled_series_is_not_prepared_differently(validation):
     assert PreparedDifferently([0.43, 0.29, 0.0], validation).judge() is None

@@ -181,6 +181,9 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
             self._forget_failures()
             for claimed in filter(None, self._modules.values()):
                 claimed.row_tests.forget()
+        if self._stored:  # a resumed script may find it again before its run is open
+            known = dataclasses.asdict(self._stored[0])
+            self.unreported = [one for one in self.unreported if one["recomputation"] != known]
         return self.unreported.pop(0) if self.unreported else None
 
     # For `pilot.step` and the trainers, which can run a whole batch again.
