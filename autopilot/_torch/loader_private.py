@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,46 +24,29 @@ _SAME_ORDER = (data.SequentialSampler, data.DistributedSampler, list, range)
 
 WorkerError = ExceptionWrapper  # an error with its traceback, on its way from a worker
 
+# Each of these takes an iterator.
+dataset: Callable[[Any], Any] = attrgetter("_dataset")
+# What yields the indices of each batch: the batch sampler, or without one the sampler.
+index_sampler: Callable[[Any], Any] = attrgetter("_index_sampler")
+is_batched: Callable[[Any], bool] = attrgetter("_auto_collation")
+world_size: Callable[[Any], int] = attrgetter("_world_size")
+worker_count: Callable[[Any], int] = attrgetter("_num_workers")
+own_timeout: Callable[[Any], float] = attrgetter("_timeout")
+batches_given: Callable[[Any], int] = attrgetter("_num_yielded")  # in this pass
+
 
 def is_served(iterator: Any) -> bool:
     return type(iterator).__module__ in _SERVED_MODULES
 
 
-def dataset(iterator: Any) -> Any:
-    return iterator._dataset
-
-
-def index_sampler(iterator: Any) -> Any:
-    """What yields the indices of each batch: the batch sampler, or without one the sampler."""
-    return iterator._index_sampler
-
-
-def is_batched(iterator: Any) -> bool:
-    return bool(iterator._auto_collation)
-
-
-def world_size(iterator: Any) -> int:
-    return int(iterator._world_size)
-
-
-def worker_count(iterator: Any) -> int:
-    return int(iterator._num_workers)
-
-
-def own_timeout(iterator: Any) -> float:
-    return float(iterator._timeout)
-
-
-def batches_given(iterator: Any) -> int:
-    """In this pass. Persistent workers use one iterator for every pass."""
-    return int(iterator._num_yielded)
-
-
 # The rest is about iterators with workers. A task is one batch's indices, sent to one worker.
 
-
-def workers(iterator: Any) -> list[Any]:
-    return list(iterator._workers)
+workers: Callable[[Any], list[Any]] = attrgetter("_workers")
+init_function: Callable[[Any], Callable[[int], None] | None] = attrgetter("_worker_init_fn")
+replies: Callable[[Any], Any] = attrgetter("_data_queue")  # the queue of the workers' replies
+next_task_number: Callable[[Any], int] = attrgetter("_send_idx")
+# The live table of the tasks whose batch has not been handed out, by number.
+open_tasks: Callable[[Any], dict[int, Any]] = attrgetter("_task_info")
 
 
 def needed_workers(iterator: Any) -> list[int]:
@@ -77,16 +61,6 @@ def is_active(iterator: Any, worker: int) -> bool:
 
 def has_lost_pinning(iterator: Any) -> bool:
     return bool(iterator._pin_memory) and not iterator._pin_memory_thread.is_alive()
-
-
-def next_task_number(iterator: Any) -> int:
-    return int(iterator._send_idx)
-
-
-def open_tasks(iterator: Any) -> dict[int, Any]:
-    """The live table of the tasks whose batch has not been handed out, by number."""
-    table: dict[int, Any] = iterator._task_info
-    return table
 
 
 def unanswered_tasks(iterator: Any) -> dict[int, int]:
@@ -121,11 +95,6 @@ def batch_in(iterator: Any, reply: Any) -> Any:
 def carries_state(iterator: Any, reply: Any) -> bool:
     """Whether torchdata has got the worker's state with this batch."""
     return _is_torchdata(iterator) and reply[1][2] is not None
-
-
-def replies(iterator: Any) -> Any:
-    """The queue from which the iterator takes its workers' replies."""
-    return iterator._data_queue
 
 
 def set_replies(iterator: Any, source: Any) -> None:
@@ -168,11 +137,6 @@ def worker_state(iterator: Any, worker: int) -> dict[str, Any] | None:
     return None if state["dataset_state"] is None and of_iterator is None else state
 
 
-def init_function(iterator: Any) -> Callable[[int], None] | None:
-    function: Callable[[int], None] | None = iterator._worker_init_fn
-    return function
-
-
 def start_new_workers(iterator: Any, init_functions: Mapping[int, Callable[[int], None]]) -> Any:
     """Replaces these workers, which must be dead, and returns the new queue of replies.
 
@@ -191,7 +155,9 @@ def start_new_workers(iterator: Any, init_functions: Mapping[int, Callable[[int]
         arguments = [it._dataset_kind, it._dataset, tasks, it._worker_result_queue]
         arguments += [it._workers_done_event, it._auto_collation, it._collate_fn, it._drop_last]
         arguments += [it._base_seed, init, worker, it._num_workers, it._persistent_workers]
-        arguments += [it._shared_seed, *[worker_state(it, worker)] * _is_torchdata(it)]
+        arguments.append(it._shared_seed)
+        if _is_torchdata(it):
+            arguments.append(worker_state(it, worker))
         process = context.Process(target=loop, args=arguments, daemon=True)
         process.start()
         it._workers[worker] = process

@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 
 Hook = Callable[[ModuleType], None]
 
@@ -15,11 +14,11 @@ Hook = Callable[[ModuleType], None]
 def when_imported(name: str, hook: Hook) -> None:
     """Calls `hook` with the module, at once if it has been imported already."""
     if module := sys.modules.get(name):
-        return hook(module)
+        hook(module)
+        return
     _FINDER.hooks.setdefault(name, []).append(hook)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-    return None
 
 
 class PostImportHooks:
@@ -54,7 +53,7 @@ class PostImportHooks:
             for hook in self.hooks.pop(name, ()):
                 hook(module)
 
-        patch = Patch(loader, "exec_module", lambda execute: partial(execute_and_hook, execute))
+        patch = Patch(loader, "exec_module", around(execute_and_hook))
         patch.apply()
 
 

@@ -185,9 +185,10 @@ class EngineGradients(TorchGradients):
 class EngineHooks(UpdateHooks):
     """Asks a listener before each update of an engine, and sees the loss in its `backward`."""
 
+    mid_update = False
+
     def __init__(self, backend: DeepSpeedBackend, listener: UpdateListener) -> None:
         self._backend, self._engine, self._listener = backend, backend.engine, listener
-        self._inside = False
         self._patches = [
             Patch(self._engine, "backward", around(self._backward)),
             Patch(self._engine, private.BACKWARD_PROLOGUE, around(self._backward_begins)),
@@ -196,10 +197,6 @@ class EngineHooks(UpdateHooks):
         for patch in self._patches:
             patch.apply()
 
-    @property
-    def mid_update(self) -> bool:
-        return self._inside
-
     def add(self, optimizer: Optimizer) -> None:
         raise AutopilotError("a DeepSpeed engine needs a pilot of its own")
 
@@ -207,7 +204,7 @@ class EngineHooks(UpdateHooks):
         raise AutopilotError("only engine.step() can update a model under DeepSpeed")
 
     def abandon(self) -> None:
-        self._inside = False
+        self.mid_update = False
 
     def remove(self) -> None:
         for patch in self._patches:
@@ -255,7 +252,7 @@ class EngineHooks(UpdateHooks):
     def _step(self, patch: contextlib.ExitStack, allowed: bool, step: Callable[[], Any]) -> None:
         """Stands in for one `step`. The scheduler, which comes next, must see no trace of it."""
         patch.close()
-        self._inside = True
+        self.mid_update = True
         try:
             self._listener.enter_update()
             if allowed:
@@ -263,5 +260,5 @@ class EngineHooks(UpdateHooks):
             else:
                 private.discard_gradients(self._engine)
         finally:
-            self._inside = False
+            self.mid_update = False
             self._listener.exit_update()

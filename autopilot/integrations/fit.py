@@ -50,10 +50,8 @@ class Fit:
         taken_over = None if objects.sharded else clip_norm
         loaded = without_default_checkpoints(load_config(config, objects.lacks(), taken_over))
         self.replaces_clip = clip_norm is not None and loaded.clip_norm is not None
-        requested = (
-            None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
-        )
-        options.run_dir, options.resume = _folder(requested, options.saved)
+        asked = None if options.run_dir is None else Path(options.run_dir).expanduser().resolve()
+        options.run_dir, options.resume = _folder(asked, options.saved)
         self.pilot = pilot = Pilot(objects, loaded, options)
         self._advice = options.oom_advice
         self._patches = contextlib.ExitStack()
@@ -61,9 +59,9 @@ class Fit:
         self._wants_val_loss = loaded.guards("overfitting") and self._monitor == "val_loss"
         self.micro_batcher = TrainerMicroBatcher(pilot.updates, options.oom_advice)
         pilot.on_close.append(self._forget_model)
-        if requested and not options.resume and requested != pilot.run_dir:
+        if asked and not options.resume and asked != pilot.run_dir:
             pilot.updates.recorder.warn(
-                f"{requested} holds another run, so this one is in {pilot.run_dir}"
+                f"{asked} holds another run, so this one is in {pilot.run_dir}"
             )
 
     @property

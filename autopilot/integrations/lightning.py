@@ -73,7 +73,8 @@ class AutopilotCallback(FitCallback, Callback):
     ) -> None:
         self._config, self._run_dir, self._weight, self._state = config, run_dir, weight, state
         self._resumed: str | None = None
-        self._data_errors: DataErrors | None = None  # Lightning fetches before training starts
+        # Held only to keep it listening: Lightning fetches batches before the run opens.
+        self._data_errors: DataErrors | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -227,10 +228,8 @@ class SwaState:
 
 
 def _refuse_unserved_strategy(trainer: Any) -> None:
-    strategies, name = (
-        private.package_module(trainer, "strategies"),
-        type(trainer.strategy).__name__,
-    )
+    strategies = private.package_module(trainer, "strategies")
+    name = type(trainer.strategy).__name__
     if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) or "XLA" in name:
         raise unserved(name, "it reduces and applies the gradients out of autopilot's sight")
     if isinstance(trainer.strategy, strategies.FSDPStrategy):

@@ -92,9 +92,8 @@ class CheckpointFiles:
                 loaded.validation,
                 bool(manifest.get(RECURRING_WRITES)),
             )
-        self.snapshots.ranks.run_on_rank0(
-            lambda: self._directory.tidy(path)
-        )  # before any rank writes
+        # Before any rank writes.
+        self.snapshots.ranks.run_on_rank0(lambda: self._directory.tidy(path))
         return state
 
     def write(self, state: SavedProgress, last: bool) -> None:
@@ -140,11 +139,8 @@ class Checkpointer:
     ) -> None:
         """`will_resume` says that the script resumes from these checkpoints."""
         self._controller, self.files = controller, files
-        self._ranks, self._run, self._recorder = (
-            controller.ranks,
-            controller.run,
-            controller.recorder,
-        )
+        self._ranks, self._run = controller.ranks, controller.run
+        self._recorder = controller.recorder
         config = controller.engine.config
         self._settings, self._close_seconds = config.checkpoint, config.close_seconds
         self.sigterm = Sigterm()
@@ -169,6 +165,11 @@ class Checkpointer:
     @property
     def is_resumable(self) -> bool:
         return self._in_use or self.files.newest_name() is not None
+
+    @property
+    def _is_terminating(self) -> bool:
+        """Whether a SIGTERM is being held for a checkpoint."""
+        return self.sigterm.received_at is not None and self._settings.on_sigterm
 
     def watch_sigterm(self, before_own_handler: bool) -> None:
         """Installs the handler, and warns if the launcher would not wait for the checkpoint."""
@@ -206,7 +207,7 @@ class Checkpointer:
         return bool(asked) or step >= self._due_step or time.monotonic() >= self._due_time
 
     def own_request(self) -> CheckpointRequest:
-        if self.sigterm.received_at is not None and self._settings.on_sigterm:
+        if self._is_terminating:
             return CheckpointRequest.TERMINATE
         if self._run.checkpoint_wanted:
             return CheckpointRequest.NOW
@@ -248,11 +249,10 @@ class Checkpointer:
     def write_after_error(self) -> None:
         """Writes the state of the last update, as a clean point would have had it."""
         step = self._controller.steps
-        terminated = self.sigterm.received_at is not None and self._settings.on_sigterm
-        # One rank has not the others' generators and loaders, so a resume from it is not exact.
+        # One rank lacks the others' generators and loaders, so a resume from it is not exact.
         inexact = (self._ranks.size > 1 and self._ranks.is_alone) or self.position.is_ahead(step)
         has_better = inexact and self._will_resume and self.files.newest_name() is not None
-        wanted = terminated or (self._settings.on_error and not has_better)
+        wanted = self._is_terminating or (self._settings.on_error and not has_better)
         if not wanted or self.wrote_last or self._written_step == step:
             return
         clean = self._clean if self._clean and self._clean.step == step else None
@@ -287,8 +287,8 @@ class Checkpointer:
         return self._controller.steps - getattr(scheduler, "last_epoch", math.nan)
 
     def after_loader_error(self) -> None:
-        """A SIGTERM to the whole job ends the loader's workers, and the loader then raises."""
-        if self.sigterm.received_at is not None and self._settings.on_sigterm:
+        """Saves and exits if a SIGTERM is the cause: one to the whole job ends the workers too."""
+        if self._is_terminating:
             with contextlib.nullcontext() if self._all_ranks_arrive() else self._ranks.alone():
                 self._write_and_exit(Terminated())
 

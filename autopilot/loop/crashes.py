@@ -13,7 +13,7 @@ from autopilot._torch.tensors import size_of, tensors_in
 from autopilot.errors import TrainingStopped
 from autopilot.loop.checkpoints import CheckpointFiles
 from autopilot.loop.exit_status import error_text, places_of
-from autopilot.loop.hangs import user_line
+from autopilot.loop.hangs import users_place
 from autopilot.loop.recorder import Recorder
 from autopilot.redact import redact
 from autopilot.state.weights_files import LAST
@@ -46,11 +46,6 @@ def in_words(error: BaseException) -> str:
     return redact(lead + error_text(error))[:_MAX_ERROR] + notes
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    """The error and the user's line, as `Note.crash` has them."""
-    return {"error": in_words(error), "line": user_line(reversed(places_of(error)))}
-
-
 class CrashSaver:
     """Saves what is left of a run, within the disk budget. No rank needs another to answer."""
 
@@ -69,7 +64,8 @@ class CrashSaver:
         self, error: BaseException, batch: dict[str, Any], write_checkpoint: Callable[[], None]
     ) -> None:
         """Writes the weights, then a checkpoint, and records the crash."""
-        ranks, crash = self._ranks, describe(error) | batch
+        ranks = self._ranks
+        crash = {"error": in_words(error), "line": users_place(reversed(places_of(error))), **batch}
         if ranks.size > 1:
             crash["rank"] = ranks.rank
         # Of several that fail, the first has the cause, and may be the only one to get this far.

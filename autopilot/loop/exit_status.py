@@ -9,11 +9,11 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 
 _NO_STATUS = "a run whose process fails may be recorded as finished"
 # A frame of the traceback that torch puts into the text of an error from another process.
@@ -25,7 +25,7 @@ _thread_errors: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakK
 
 
 def process_error() -> BaseException | None:
-    """For an exit hook. It is None, or a `SystemExit` of status 0, where the script ended well."""
+    """What is ending the process, for an exit hook: None or `SystemExit(0)` if all went well."""
     # In a shell, the last error is only the last one shown, and ended nothing.
     shown = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = sys.exception() or _process_error or shown
@@ -117,7 +117,7 @@ def _noting_worker_error(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
                 error.__traceback__ = error.__traceback__.tb_next  # hides this frame
                 raise
 
-        Patch(process, "run", lambda run: partial(run_and_note, run)).apply()
+        Patch(process, "run", around(run_and_note)).apply()
         return bootstrap(process, *args, **kwargs)
 
     return note_and_bootstrap

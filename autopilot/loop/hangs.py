@@ -21,6 +21,10 @@ from autopilot.redact import redact
 from autopilot.signals import thread_frames
 from autopilot.state.memory_limits import host_free
 
+_MAX_PERIOD = 1.0
+_EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
+_PEER_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
+
 _PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
 # Long and silent, but working; or waiting for a person.
 _SAVING = (
@@ -89,7 +93,7 @@ def place(frames: list[FrameType]) -> str | None:
     return None
 
 
-def user_line(places: Iterable[tuple[str, int, str]]) -> str:
+def users_place(places: Iterable[tuple[str, int, str]]) -> str:
     """The first of these files, lines and functions that is not a library's."""
     library = ("site-packages", "dist-packages", "/lib/python", "<frozen")
     for path, line, function in places:
@@ -109,9 +113,9 @@ def dump_all() -> str:
     return redact(stacks)
 
 
-_MAX_PERIOD = 1.0
-_EVAL_PATIENCE = 5  # times the timeout, while the model is in eval mode
-_PEER_SECONDS = 5.0  # for the other ranks' watchdogs to say where they wait
+def hang_timeout(settings: Any, longest_pause: float) -> float:
+    """The seconds of silence that count as a hang, by the settings of the `hang` detector."""
+    return float(settings.seconds or max(settings.min_seconds, settings.factor * longest_pause))
 
 
 class Heartbeat:
@@ -152,9 +156,7 @@ class Watchdog:
 
     @property
     def timeout(self) -> float:
-        settings = self._settings
-        learned = max(settings.min_seconds, settings.factor * self._longest_pause)
-        return float(settings.seconds or learned)
+        return hang_timeout(self._settings, self._longest_pause)
 
     def poll(self, model: nn.Module, step: int) -> dict[str, Any] | None:
         """Returns the facts of a hang, once for each hang, and otherwise None."""
@@ -220,9 +222,10 @@ class Watchdog:
             with contextlib.suppress(psutil.Error):
                 states.append(f"{worker.status()}, {worker.memory_info().rss >> 20} MB")
         phase = self._heartbeat.phase
+        places = ((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
         facts = {
             "where": phase if phase == "data" else place(frames) or phase,
-            "line": user_line((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames),
+            "line": users_place(places),
             "seconds": waited,
             "host_memory": psutil.Process().memory_info().rss,
             "host_free": host_free(),

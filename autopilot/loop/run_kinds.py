@@ -44,7 +44,7 @@ def refuse_step_if_private(objects: TrainingObjects) -> None:
 
 def in_trial() -> bool:
     """Whether the caller is a trial of a search, and not merely in a process that has one."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = _calling_frames()
     return (
         "WANDB_SWEEP_ID" in os.environ
         or _in_hydra_multirun()
@@ -53,6 +53,10 @@ def in_trial() -> bool:
         or any(map(_fits_a_candidate, frames))
         or ("optuna" in sys.modules and _has_running_optuna_trial())
     )
+
+
+def _calling_frames() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 
 def _module(frame: FrameType) -> str:
@@ -96,12 +100,9 @@ def _has_running_optuna_trial() -> bool:
 
 def stop_error_class() -> type[TrainingStopped]:
     """Optuna ends the whole study at any error but its own `TrialPruned`, so there it is both."""
-    return _with_base(sys.modules["optuna"].TrialPruned) if _in_optuna_trial() else TrainingStopped
-
-
-def _in_optuna_trial() -> bool:
-    frames = traceback.walk_stack(None) if "optuna" in sys.modules else ()
-    return any(_module(frame).startswith("optuna.") for frame, _ in frames)
+    if any(_module(frame).startswith("optuna.") for frame in _calling_frames()):
+        return _with_base(sys.modules["optuna"].TrialPruned)
+    return TrainingStopped
 
 
 @functools.cache

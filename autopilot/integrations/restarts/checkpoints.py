@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 import time
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,9 @@ class FitCheckpoints:
             job.add("fit", fit=self._fit, restart=restart)
 
     def newest(self, is_whole: Callable[[Path], bool]) -> Path | None:
-        fits = [(e["attempt"], e["restart"]) for e in self._job.events("fit") if self._is_ours(e)]
+        """The last checkpoint of this fit that was written to its end, and not replaced since."""
+        ours = (event for event in self._job.events("fit") if event["fit"] == self._fit)
+        fits = [(event["attempt"], event["restart"]) for event in ours]
         if len(set(fits)) < len(fits):  # several processes train, and cannot be told apart
             return None
         replaced = set()
@@ -50,7 +51,7 @@ class FitCheckpoints:
             path = Path(saved["path"])
             if path not in replaced and _written_at(saved["last_file"]) != saved["before"]:
                 replaced.add(path)
-                if self._is_ours(saved) and is_whole(path):
+                if saved["fit"] == self._fit and is_whole(path):
                     return path
         return None
 
@@ -90,9 +91,6 @@ class FitCheckpoints:
             for old in by_age[:-_KEEP]:
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
 
-    def _is_ours(self, event: dict[str, Any]) -> bool:
-        return bool(event["fit"] == self._fit)
-
     def _plan_next(self, step: int, began: float, agree: Callable[[Any], Any]) -> None:
         self._interval = agree(self._affordable_steps(step, time.monotonic() - began))
         self._postpone(step)
@@ -110,11 +108,6 @@ class FitCheckpoints:
         seconds = min(seconds, 60 * (self._settings.every_minutes or math.inf))
         steps = step - self._first_step
         return max(1.0, seconds * steps / max(lasted - cost, 1e-9))
-
-
-def is_whole_archive(path: Path) -> bool:
-    """Whether `torch.save` came to the end of this file, where it writes the index."""
-    return zipfile.is_zipfile(path)
 
 
 def _written_at(path: str | Path) -> int:

@@ -3,17 +3,17 @@
 import contextlib
 import os
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot.integrations import lightning_private as private
 from autopilot.integrations.lightning import Callback  # type: ignore[attr-defined]
-from autopilot.integrations.restarts.checkpoints import FitCheckpoints, is_whole_archive
+from autopilot.integrations.restarts.checkpoints import FitCheckpoints
 from autopilot.state.data_position import RandomSources
 from autopilot.state.serialization import pack, unpack
 
@@ -50,14 +50,11 @@ class RestartCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._checkpoints.begin(trainer.global_step)
-        self._patches = patches = contextlib.ExitStack()
-        loop = trainer.fit_loop.epoch_loop
-        saving = Patch(
-            trainer, "save_checkpoint", lambda f: partial(self._save, trainer, f), _LOSES
-        )
-        opening = Patch(loop, "on_run_start", lambda f: partial(self._open, trainer, f), _LOSES)
-        patches.enter_context(saving)
-        patches.enter_context(opening)
+        self._patches, loop = contextlib.ExitStack(), trainer.fit_loop.epoch_loop
+        saving = Patch(trainer, "save_checkpoint", around(self._save, trainer), _LOSES)
+        opening = Patch(loop, "on_run_start", around(self._open, trainer), _LOSES)
+        self._patches.enter_context(saving)
+        self._patches.enter_context(opening)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -72,9 +69,9 @@ class RestartCallback(Callback):
         self._add_checkpoint_if_due(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        patches, self._patches = self._patches, None
-        if patches is not None:
-            patches.close()
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
@@ -140,5 +137,5 @@ def _sources(trainer: Any) -> RandomSources:
 
 
 def _is_whole(path: Path) -> bool:
-    """A sharded checkpoint is a folder, whose `meta.pt` is written last."""
-    return is_whole_archive(path / "meta.pt" if path.is_dir() else path)
+    """`torch.save` writes the zip's index last, and a sharded checkpoint its `meta.pt`."""
+    return zipfile.is_zipfile(path / "meta.pt" if path.is_dir() else path)

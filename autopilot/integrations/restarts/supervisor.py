@@ -188,8 +188,10 @@ def _has_terminal() -> bool:
 
 
 def _reap_orphans(script: int) -> None:
-    flags = os.WEXITED | os.WNOHANG | os.WNOWAIT if sys.platform == "linux" else 0
-    while flags and (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid != script:
+    if sys.platform != "linux":  # no orphans are adopted elsewhere
+        return
+    flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+    while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid != script:
         os.waitpid(ended.si_pid, 0)
 
 

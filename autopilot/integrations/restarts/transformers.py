@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
 
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot.integrations import transformers_private as private
-from autopilot.integrations.restarts.checkpoints import FitCheckpoints, is_whole_archive
+from autopilot.integrations.restarts.checkpoints import FitCheckpoints
 
 _LOSES = "a restarted Trainer may start from the beginning"
 
@@ -31,8 +32,8 @@ def resuming(
         arguments["resume_from_checkpoint"] = str(newest)
     saver = _Saver(trainer, checkpoints)
     with (
-        Patch(trainer, private.SAVE_CHECKPOINT, lambda save: partial(saver.save, save), _LOSES),
-        Patch(trainer, "get_batch_samples", lambda get: partial(saver.fetch, get), _LOSES),
+        Patch(trainer, private.SAVE_CHECKPOINT, around(saver.save), _LOSES),
+        Patch(trainer, "get_batch_samples", around(saver.fetch), _LOSES),
     ):
         yield
 
@@ -67,9 +68,8 @@ class _Saver:
 
     def _add_checkpoint(self) -> None:
         trainer, args = self._trainer, self._trainer.args
-        with self._checkpoints.adding(
-            trainer.optimizer, args.output_dir, args.should_save
-        ) as folder:
+        adding = self._checkpoints.adding(trainer.optimizer, args.output_dir, args.should_save)
+        with adding as folder:
             ours = {
                 "output_dir": str(folder),
                 "save_strategy": SaveStrategy.NO,  # so that it is never taken for the best
@@ -99,4 +99,4 @@ def _is_whole(ranks: int, folder: Path) -> bool:
     except (OSError, ValueError, SafetensorError):
         return False
     archives = [path for path in folder.iterdir() if path.suffix in (".pt", ".pth", ".bin")]
-    return len(list(folder.glob("rng_state*"))) >= ranks and all(map(is_whole_archive, archives))
+    return len(list(folder.glob("rng_state*"))) >= ranks and all(map(zipfile.is_zipfile, archives))

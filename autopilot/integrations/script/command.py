@@ -31,11 +31,7 @@ _HINTS = {
 
 
 def launch(
-    arguments: list[str],
-    config: Path | None,
-    run_dir: Path | None,
-    restarts: int = 0,
-    resume_args: str = "",
+    arguments: list[str], config: Path | None, run_dir: Path | None, restarts: int, resume_args: str
 ) -> NoReturn:
     """Becomes `python ARGUMENTS`, where they begin with a script, a command or `-m MODULE`.
 
@@ -51,7 +47,8 @@ def launch(
     if run_dir is not None and run_dir.expanduser().is_file():
         raise AutopilotError(f"--run-dir {run_dir} is a file")
     job = torchrun.join_job() if torchrun.is_a_rank() else None
-    _check_restarts(restarts, resume_args, job)
+    if job is None:
+        _check_restarts(restarts, resume_args)
     supervised = restarts > 0 and job is None
     settings = LaunchSettings(
         config=_absolute(config),
@@ -97,9 +94,7 @@ def _split(resume_args: str) -> list[str]:
         raise AutopilotError(f"--resume-args cannot be read: {str(error).lower()}") from None
 
 
-def _check_restarts(restarts: int, resume_args: str, job: Job | None) -> None:
-    if job is not None:
-        return
+def _check_restarts(restarts: int, resume_args: str) -> None:
     if restarts and torchrun.is_a_rank():
         raise AutopilotError(
             f"one rank cannot be restarted without the others; use: torchrun --max-restarts "

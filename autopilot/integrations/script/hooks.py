@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from autopilot._torch import patching
 from autopilot._torch.foreign_optimizers import foreign_reason
-from autopilot._torch.patching import Patch
+from autopilot._torch.patching import Patch, around
 from autopilot._torch.post_import import when_imported
 from autopilot.attempts import Job
 from autopilot.integrations.script.process import join_job, notices, settings
@@ -40,14 +40,14 @@ def install() -> None:
     atexit.register(notices().at_exit)
     if job := Job.current():
         join_job(job)
-    hooks = {
+    hooks: dict[str, Callable[[ModuleType], None]] = {
         "torch": _hook_torch,
-        "torch.distributed.checkpoint": _hook_distributed_checkpoint,
-        "safetensors.torch": _hook_safetensors,
+        "torch.distributed.checkpoint": partial(_hook_saves, ["save", "async_save"]),
+        "safetensors.torch": partial(_hook_saves, ["save_file"]),
         "multiprocessing.pool": _hook_pool,
-        "lightning.pytorch.trainer.trainer": _hook_lightning,
-        "pytorch_lightning.trainer.trainer": _hook_lightning,
-        "transformers.trainer": _hook_transformers,
+        "lightning.pytorch.trainer.trainer": partial(_hook_trainer, "lightning", "fit"),
+        "pytorch_lightning.trainer.trainer": partial(_hook_trainer, "lightning", "fit"),
+        "transformers.trainer": partial(_hook_trainer, "transformers", "train"),
         "deepspeed.runtime.engine": _hook_deepspeed,
         "keras": _hook_keras,
         "fastai.optimizer": _hook_fastai,
@@ -73,7 +73,7 @@ def _hook_torch(torch: ModuleType) -> None:
     patching.UNPICKLE_OPTIMIZER(_announcing).apply()
     _COUNT_BACKWARD.apply()
     patching.BINARY_CROSS_ENTROPY(_passing_nan_on).apply()
-    Patch(torch, "save", _noting_save, _NO_SAVES, protects=False).apply()
+    _hook_saves(["save"], torch)
     # pickle finds a function by its module, as when it is the target of another process.
     Patch(torch.serialization, "save", lambda _: torch.save, None).apply()
     if torch.distributed.is_available():
@@ -195,13 +195,9 @@ def _passing_nan_on(loss: Callable[..., Any]) -> Callable[..., Any]:
 # The script's own checkpoints
 
 
-def _hook_distributed_checkpoint(module: ModuleType) -> None:
-    Patch(module, "save", _noting_save, _NO_SAVES, protects=False).apply()
-    Patch(module, "async_save", _noting_save, _NO_SAVES, protects=False).apply()
-
-
-def _hook_safetensors(module: ModuleType) -> None:
-    Patch(module, "save_file", _noting_save, _NO_SAVES, protects=False).apply()
+def _hook_saves(functions: list[str], module: ModuleType) -> None:
+    for name in functions:
+        Patch(module, name, _noting_save, _NO_SAVES, protects=False).apply()
 
 
 def _noting_save(save: Callable[..., Any]) -> Callable[..., Any]:
@@ -303,7 +299,7 @@ def _ending_runs_with_tasks(worker: Callable[..., None]) -> Callable[..., None]:
     @wraps(worker)
     def work(tasks: Any, results: Any, *args: Any, **kwargs: Any) -> None:
         if threading.current_thread() is threading.main_thread():  # not so in a ThreadPool
-            Patch(results, "put", lambda put: partial(_end_runs_and_put, put)).apply()
+            Patch(results, "put", around(_end_runs_and_put)).apply()
         worker(tasks, results, *args, **kwargs)
 
     return work
@@ -319,12 +315,8 @@ def _end_runs_and_put(put: Callable[[Any], None], result: Any) -> None:
 # Trainers. Each gets the callback for the length of one training, unless the script has added it.
 
 
-def _hook_lightning(module: ModuleType) -> None:
-    Patch(module.Trainer, "fit", partial(_with_callback, "lightning"), _NO_CALLBACK).apply()
-
-
-def _hook_transformers(module: ModuleType) -> None:
-    Patch(module.Trainer, "train", partial(_with_callback, "transformers"), _NO_CALLBACK).apply()
+def _hook_trainer(library: str, method: str, module: ModuleType) -> None:
+    Patch(module.Trainer, method, partial(_with_callback, library), _NO_CALLBACK).apply()
 
 
 def _with_callback(library: str, train: Callable[..., Any]) -> Callable[..., Any]:
@@ -417,7 +409,7 @@ def _reading(metrics_in: Callable[[Mapping[str, Any]], Mapping[Any, Any]]) -> Ca
                 with notices().guarded("reading the script's metrics"):
                     given = signature.bind(*args, **kwargs).arguments
                     metrics = metrics_in(given)
-                    if metrics and not _is_autopilots_own(metrics):
+                    if metrics and not str(next(iter(metrics))).startswith("autopilot/"):
                         watch.script_logged(metrics, _mlflow_run(given))
             return result
 
@@ -426,10 +418,6 @@ def _reading(metrics_in: Callable[[Mapping[str, Any]], Mapping[Any, Any]]) -> Ca
     return wrapper
 
 
-def _is_autopilots_own(metrics: Mapping[Any, Any]) -> bool:
-    return str(next(iter(metrics))).startswith("autopilot/")
-
-
 def _mlflow_run(given: Mapping[str, Any]) -> tuple[str | None, str] | None:
-    """A script that uses the client directly has no active run."""
+    """The run that a call of MLflow's client logs to, which need not be the active one."""
     return (given["self"].tracking_uri, given["run_id"]) if "run_id" in given else None

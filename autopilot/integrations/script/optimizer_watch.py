@@ -4,11 +4,11 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
@@ -81,6 +81,7 @@ class OptimizerWatch:
         self._recent: list[_Entry] = []  # given a run since any optimizer last proved to be lasting
         self._clock = self._latest_built = 0
         self._pid: int | None = None
+        # Held only to keep it listening: it answers for the loaders until a run opens.
         self._data_errors = DataErrors(lambda: load_config(self.launch.config, strict=False))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_parents_runs)
@@ -195,8 +196,8 @@ class OptimizerWatch:
         close_dropped_runs(error)
 
     def _may_recover(self) -> bool:
-        """From a lack of memory, before any run is open. A search for a batch size needs it."""
-        if may_become_private() or _is_probing(sys._getframe(1)):
+        """Whether to mend a lack of memory before a run is open. A search must see the error."""
+        if may_become_private() or _is_probing():
             return False
         return may_halve(load_config(self.launch.config, strict=False))
 
@@ -212,10 +213,9 @@ class OptimizerWatch:
         return list(dict.fromkeys(entry.run for entry in self._active if entry.run))
 
     def _open(self, entry: _Entry, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
-        caller = sys._getframe(1)
-        if _is_probing(caller) or any(map(private.is_fake, parameters_of(optimizer))):
+        if _is_probing() or any(map(private.is_fake, parameters_of(optimizer))):
             return False  # it is no training, but a search for a rate or an estimate of memory
-        if guards_of(optimizer) or self._is_stepped_by_another(optimizer, caller):
+        if guards_of(optimizer) or self._is_stepped_by_another(optimizer):
             notices().has_run |= bool(guards_of(optimizer))
             self._settle(entry, None)
             return False
@@ -275,15 +275,14 @@ class OptimizerWatch:
         short = sum(entry.updates < _SHORT_RUN_UPDATES for entry in ended)
         return short >= _MOST_SHORT_RUNS
 
-    def _is_stepped_by_another(self, optimizer: Optimizer, frame: FrameType | None) -> bool:
+    def _is_stepped_by_another(self, optimizer: Optimizer) -> bool:
         """Whether an outer optimizer, such as ZeRO, calls this one and has the run for both."""
-        while frame is not None:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
             outer = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
             if isinstance(outer, Optimizer) and optimizer_chain(outer)[-1] is not optimizer:
                 entry = self._entries.get(outer)
                 if entry is not None and entry.settled:
                     return True
-            frame = frame.f_back
         return False
 
     def _close_superseded(self, newer: _Entry) -> None:
@@ -311,10 +310,9 @@ class OptimizerWatch:
         self.close(exit_status.process_error())
 
 
-def _is_probing(frame: FrameType | None) -> bool:
-    while frame is not None:
+def _is_probing() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_PROBING_MODULES) or frame.f_code.co_name in _PROBING_FUNCTIONS:
             return True
-        frame = frame.f_back
     return False

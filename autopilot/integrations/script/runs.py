@@ -31,6 +31,7 @@ from autopilot.integrations.script.process import rank
 from autopilot.journal.io import LOCK_FILE, is_live
 from autopilot.loop.backward import LossCapture
 from autopilot.loop.crashes import is_crash
+from autopilot.loop.loaders.non_finite import is_broken
 from autopilot.loop.oom.recovery import CallRecovery
 from autopilot.loop.restarts import starting_over
 from autopilot.loop.resume import RunOptions
@@ -120,15 +121,11 @@ def _reset_broken_statistics(model: nn.Module) -> list[str]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, private.BatchNorm)
-        if any(not buffer.isfinite().all() for buffer in module.buffers() if _has_values(buffer))
+        if any(is_broken(one) for one in module.buffers() if not nn.parameter.is_lazy(one))
     }
     for module in broken.values():
         module.reset_running_stats()
     return list(broken)
-
-
-def _has_values(buffer: Any) -> bool:
-    return not (nn.parameter.is_lazy(buffer) or buffer.is_meta)
 
 
 def open_pilot(
@@ -136,7 +133,7 @@ def open_pilot(
     scaler: GradScaler | None,
     config: Config,
     run_dir: str | None,
-    engine: Any = None,
+    engine: Any,
 ) -> Pilot:
     """As `wrap`, with the gradients of the first update in hand. Raises `AutopilotError`."""
     model, scheduler = find_model_and_scheduler(optimizer) if engine is None else (engine, None)
@@ -215,7 +212,9 @@ class ProtectedRun:
         self._thread = threading.get_ident()
         self._saved_best: tuple[int, float] | None = None
         self._write_after = 0.0
-        self._pinned: Pilot | None = None  # while it has best weights that are not on disk
+        # These two only keep the pilot alive: while it has best weights that are not on disk, and
+        # while an optimizer that cannot be guarded trains its model.
+        self._pinned: Pilot | None = None
         self._outlives_optimizer: Pilot | None = None
         # On several ranks only one finishes W&B's run, and a trainer's callback closes in time.
         publishes = trackers.auto or trackers.wandb is not None

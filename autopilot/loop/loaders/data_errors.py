@@ -21,20 +21,20 @@ from autopilot.config.model import Config
 from autopilot.engine.commands import records_in
 from autopilot.engine.detectors.data import MENDING_ACTIONS, dataset_key, is_mended
 from autopilot.engine.engine import Engine
+from autopilot.loop.hangs import Heartbeat, hang_timeout
 from autopilot.loop.loaders.hooks import LOADERS
 from autopilot.loop.loaders.loader import Loader
 from autopilot.loop.loaders.reading import Key, Patience
 from autopilot.loop.oom.rows import Call
 from autopilot.records import DataFault, Decision, Facts, Observation
 from autopilot.redact import redact_within
+from autopilot.signals import Sigterm
 from autopilot.state.live_objects import live_instances
 from autopilot.views.stderr_writer import StderrWriter
 from autopilot.views.wording import clean
 
 if TYPE_CHECKING:
     from autopilot.loop.controller import Controller
-    from autopilot.loop.hangs import Heartbeat
-    from autopilot.signals import Sigterm
 
 _BEFORE_THE_ALERT = 0.75  # of the time after which `hang` would report, workers are replaced
 _MAX_ERROR = 500  # characters
@@ -47,14 +47,15 @@ class DataErrors:
     """
 
     is_open_run = False
+    _has_journal = False  # which gets what is still `waiting` when the run closes
 
     def __init__(self, config: Callable[[], Config]) -> None:
         self._load_config = config
         self.waiting: list[Facts] = []  # answered, and not yet journalled
         self._untold: list[str] = []  # in words, what was done about those
         self.trained_on: set[Any] = set()  # the `likeness` of each loader that has fed updates
-        self._copy: Engine | None = None  # which has heard of them
-        self._left_out: dict[str, dict[Key, DataFault]] = {}  # by those, for each data set
+        self._copy: Engine | None = None  # it answers for the engine, and has heard `waiting`
+        self._left_out: dict[str, dict[Key, DataFault]] = {}  # by `dataset_key`
         self._refused: set[tuple[Any, ...]] = set()
         self._lock = threading.RLock()
         weakref.finalize(self, _tell, self._untold, os.getpid())
@@ -82,8 +83,7 @@ class DataErrors:
     def patience(self) -> Patience:
         config = self._config
         settings = config.settings_for("data_error")
-        actions = {action.name for policy in config.policies for action in policy.do}
-        mends = not (config.dry_run or actions.isdisjoint(MENDING_ACTIONS))
+        mends = not config.dry_run and any(map(config.uses, MENDING_ACTIONS))
         seconds = min(settings.outage_seconds, self.hang_seconds(0.0) / 2)
         return Patience(mends, settings.retries, seconds)
 
@@ -93,9 +93,7 @@ class DataErrors:
         return self._config.settings_for("hang").seconds is not None
 
     def hang_seconds(self, longest_wait: float) -> float:
-        hang = self._config.settings_for("hang")
-        seconds: float = hang.seconds or max(hang.min_seconds, hang.factor * longest_wait)
-        return _BEFORE_THE_ALERT * seconds
+        return _BEFORE_THE_ALERT * hang_timeout(self._config.settings_for("hang"), longest_wait)
 
     def model_is_training(self) -> bool:
         modules = (one for one in live_instances(nn.Module) if vars(one).get("training"))
@@ -105,7 +103,7 @@ class DataErrors:
         return False
 
     def warn(self, message: str) -> None:
-        """Before a run is open, only a worker's first batches can differ."""
+        """Does nothing: before a run is open, only a worker's first batches can differ."""
 
     def left_out_of(self, loader: Loader) -> dict[Key, DataFault]:
         return self._left_out.get(loader.key, {})
@@ -124,11 +122,14 @@ class DataErrors:
             if same in self._refused and "times" not in facts:  # it has been named
                 return False
             decision = self._decide(facts, error, after_update)
-            if decision is not None and is_mended(decision):
-                self._note_left_out(facts, decision)
-                return True
-            self._refused.add(same)
-            return False
+            if decision is None or not is_mended(decision):
+                self._refused.add(same)
+                return False
+            if decision.evidence["can_leave_out"]:
+                left_out = self._left_out.setdefault(dataset_key(facts), {})
+                left_out[facts["indices"][0]] = facts["fault"]
+                LOADERS.has_left_out = True
+            return True
 
     def would_mend(self, facts: Facts) -> bool:
         """As `answer`, but it leaves no record."""
@@ -146,25 +147,16 @@ class DataErrors:
         decision = self._ask(self._copy, facts)
         if decision is not None and is_mended(decision):
             self._untold.append(f"{decision.message}; {' and '.join(decision.changes)}")
-        elif decision is not None and error is not None:
-            self._before_raising(error, decision)
+        elif decision is not None and error is not None and not self._has_journal:
+            error.add_note(f"autopilot: {decision.message}")
         return decision
 
     def _copy_of_engine(self) -> Engine:
         return Engine(self._config, {})
 
-    def _before_raising(self, error: Exception, decision: Decision) -> None:
-        error.add_note(f"autopilot: {decision.message}")  # no journal may ever get it
-
-    def _note_left_out(self, facts: Facts, decision: Decision) -> None:
-        if decision.evidence["can_leave_out"]:
-            key = dataset_key(facts)
-            self._left_out.setdefault(key, {})[facts["indices"][0]] = facts["fault"]
-            LOADERS.note_left_out()
-
 
 def _tell(untold: list[str], pid: int) -> None:
-    """What no journal has got, as where no run was opened, must not pass in silence."""
+    """Prints the repairs that no journal has got, as where no run was ever opened."""
     for line in untold if os.getpid() == pid else ():
         StderrWriter().say(clean(line), tone="warn")
 
@@ -174,9 +166,9 @@ class RunDataErrors(DataErrors):
 
     is_open_run = True
 
-    def __init__(self, controller: "Controller", heartbeat: "Heartbeat", sigterm: "Sigterm"):
+    def __init__(self, controller: "Controller", heartbeat: Heartbeat, sigterm: Sigterm):
         self._controller, self._heartbeat, self._sigterm = controller, heartbeat, sigterm
-        self._ranks = controller.ranks
+        self._ranks, self._has_journal = controller.ranks, controller.ranks.rank == 0
         self.last_batch: dict[str, Any] = {}  # after `close`: its `samples` and `shapes`
         early = [run for run in LOADERS.runs if not run.is_open_run]
         super().__init__(lambda: controller.engine.config)
@@ -191,10 +183,10 @@ class RunDataErrors(DataErrors):
 
     def close(self) -> None:
         recorder = self._controller.recorder
-        if not recorder.closed:  # as it is in a forked child
+        if not recorder.closed:  # in a forked child it is closed
             with recorder.guarded("recording the loader's state"), contextlib.suppress(SystemExit):
                 self.last_batch = LOADERS.latest.in_hand(self.step) if LOADERS.latest else {}
-                if self._ranks.rank == 0:
+                if self._has_journal:
                     self.record(self.take_waiting(), self.step + 1)
         super().close()
 
@@ -226,7 +218,7 @@ class RunDataErrors(DataErrors):
         """Takes in the samples that other ranks, or the run before a resume, have left out."""
         for dataset, samples in self._controller.engine.left_out.items():
             self._left_out[dataset] = self._left_out.get(dataset, {}) | samples
-            LOADERS.note_left_out()
+            LOADERS.has_left_out = True
 
     def blame_samples(self, call: tuple[Any, ...] | None) -> None:
         """After an update that was skipped as not finite. `call` has the fields of a `Call`."""
@@ -263,7 +255,3 @@ class RunDataErrors(DataErrors):
         copy = Engine(engine.config, engine.stats.setup)
         copy.load_state_dict(self._controller.engine_state())
         return copy
-
-    def _before_raising(self, error: Exception, decision: Decision) -> None:
-        if self._ranks.rank:  # rank 0 journals what is waiting when it closes
-            super()._before_raising(error, decision)

@@ -27,7 +27,7 @@ def script_handles(kind: type[BaseException]) -> bool:
                 return False
             if isinstance(block, ast.FunctionDef | ast.AsyncFunctionDef):
                 break
-            if isinstance(block, ast.Try) and line < _end_of_body(block):
+            if isinstance(block, ast.Try) and line <= (block.body[-1].end_lineno or 0):
                 handler = next((one for one in block.handlers if _catches(one, kind)), None)
                 if handler and not _gives_up(handler.body[-1]):
                     return True
@@ -49,10 +49,6 @@ def _blocks_around(node: ast.AST, line: int) -> Iterator[ast.AST]:
         if is_block and child.lineno <= line <= child.end_lineno:  # type: ignore[attr-defined]
             yield child
             yield from _blocks_around(child, line)
-
-
-def _end_of_body(block: ast.Try) -> int:
-    return (block.body[-1].end_lineno or 0) + 1
 
 
 def _gives_up(last: ast.stmt) -> bool:

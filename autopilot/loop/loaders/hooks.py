@@ -56,12 +56,9 @@ class Loaders:
         return list({*self._by_sampler.values(), *filter(None, [self.latest])})
 
     def left_out_of(self, loader: Loader) -> dict[Key, DataFault]:
-        """By any run, since the optimizers of a GAN may have one each."""
+        """What any run has left out, since the optimizers of a GAN may have one each."""
         first, *others = [run.left_out_of(loader) for run in self.runs]
         return {k: v for one in (*others, first) for k, v in one.items()} if others else first
-
-    def note_left_out(self) -> None:
-        self.has_left_out = True
 
     def adopt(self, iterator: Any) -> LoaderPass | None:
         """Begins to follow an iterator, which may be under way already."""

@@ -140,8 +140,7 @@ def _harmful_rows(call: Call, rows: set[int]) -> set[int]:
             return mended
 
         with call_sandbox(call.module), torch.no_grad():
-            mended = call.with_inputs(map_tensors(mend, call.copy().inputs))
-            return holds_broken(call.module(*mended.args, **mended.kwargs))
+            return holds_broken(call.with_inputs(map_tensors(mend, call.copy().inputs)).run())
 
     with contextlib.suppress(Exception):  # a model that cannot be run so shows nothing
         if rows and holds_broken(call.inputs) and not is_spoiled([]):

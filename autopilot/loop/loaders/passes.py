@@ -50,8 +50,8 @@ class LoaderPass:
     def ask(self, iterator: Any, index: Any, run: "DataErrors") -> Task:
         """What the fetcher gets in place of a batch's indices."""
         if self.pool is None:
-            task = self._task = self.task_for(run, index, private.batches_given(iterator))
-            return task
+            self._task = self.task_for(run, index, private.batches_given(iterator))
+            return self._task
         if not (number := private.next_task_number(iterator)):
             self.epoch, self._given = self.epoch + 1, 0
             self.pool.begin_pass()
@@ -69,9 +69,8 @@ class LoaderPass:
 
     def _known(self, run: "DataErrors", index: Any) -> dict[Key, DataFault]:
         loader = self._loader
-        known = {}
-        if (left_out := self._loaders.left_out_of(loader)) and self._trains(run):
-            known = left_out
+        left_out = self._loaders.left_out_of(loader)
+        known = left_out if left_out and self._trains(run) else {}
         if self.is_stream:
             return {key: kind for key, kind in known.items() if kind == "not_finite"}
         keys = loader.keys(index)
@@ -154,7 +153,10 @@ class LoaderPass:
                     raise
 
     def _handed_out(self, iterator: Any, pool: WorkerPool) -> Task | None:
-        """Those that found a stream at its end are done too, and have no report."""
+        """Removes the finished tasks from the pool, and returns the one that gave this batch.
+
+        The others have found a stream at its end, and have no report.
+        """
         still_open = private.open_tasks(iterator)
         done = [pool.tasks.pop(number) for number in pool.tasks.keys() - still_open.keys()]
         return max(done, key=lambda task: task.report is not None, default=None)
@@ -237,7 +239,8 @@ class LoaderPass:
             return True
         # A validation may leave out `eval()`, and have its `no_grad()` inside the loop.
         is_idle = self._given > 1 and self._backward_calls == loop_hooks.backward_calls
-        return is_idle + loader.is_sequential + bool(run.trained_on) < 2
+        signs_of_validation = [is_idle, loader.is_sequential, bool(run.trained_on)]
+        return sum(signs_of_validation) < 2
 
 
 def _as_raised(error: Any) -> Exception:

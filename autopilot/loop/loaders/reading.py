@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tenacity
 import torch
+from tenacity import retry_if_exception_type, retry_if_not_exception_type
 
 from autopilot.loop.loaders.generators import Generators
 from autopilot.records import DataFault
@@ -83,8 +84,9 @@ class Bookmark:
         self.is_known, self.epoch = True, -1
         if has_state:
             self.restored_position = report.position
-        for failure in report.failures if report.position else ():
-            self.lost.update(map(int, failure.indices) if failure.kind == "unreadable" else ())
+        for failure in report.failures:
+            if report.position and failure.kind == "unreadable":
+                self.lost.update(map(int, failure.indices))
 
 
 class Request(NamedTuple):
@@ -107,7 +109,7 @@ class Retries:
         self._deadline = time.monotonic() + patience.seconds
 
     def run(
-        self, read: Callable[[], Result], hurry: int, persists: Callable[[], bool] = bool
+        self, read: Callable[[], Result], hurry: int, persists: Callable[[], bool] = lambda: False
     ) -> Result:
         """Calls `read`, which has failed once already, until it works. Raises its last error.
 
@@ -125,7 +127,7 @@ class Retries:
 
         time.sleep(min(_FIRST_WAIT / (1 + hurry), self._time_left()))
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_failure),
+            retry=retry_if_exception_type(Exception) & retry_if_not_exception_type(StopIteration),
             wait=lambda state: min(backoff(state), self._time_left()),
             stop=is_spent,
             reraise=True,
@@ -133,10 +135,6 @@ class Retries:
 
     def _time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.0)
-
-
-def _is_failure(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, StopIteration)
 
 
 def key_of(index: Any) -> Key:
@@ -147,7 +145,7 @@ def key_of(index: Any) -> Key:
 
 
 class _ByValue(pickle.Pickler):
-    """torch's own pickles hold each tensor's address."""
+    """Pickles a tensor as its bytes, since torch's own pickles hold its address."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -45,12 +45,12 @@ class SampleReader:
             return _Repair(self, request, indices, before).read_with_care()
         try:
             if self.reads_whole:
-                batch = self._collate(self.dataset.__getitems__(indices))
+                batch = self.read_plainly(indices)
             else:
                 dataset = self.dataset
                 for index in indices:
                     samples.append(dataset[index])
-                batch = self._collate(samples if self.is_batched else samples[0])
+                batch = self.collate(samples)
         except StopIteration:
             raise
         except Exception as error:
@@ -102,7 +102,7 @@ class _Repair:
         self._asked = list(indices)
         self._retries = Retries(request.patience)
         self._failures: dict[Key, Failure] = {}  # of single samples
-        self._of_batch: Failure | None = None
+        self._has_retried_batch = False
         self._bad: set[Key] = set()
         self._rows: list[Any] = []
 
@@ -120,7 +120,7 @@ class _Repair:
         return self._build(samples if capture() == self._before else [])
 
     def read_with_care(self) -> tuple[Any, Report]:
-        """For a batch that has cost a worker its life."""
+        """Reads a batch on which a worker has died, without the samples known to be bad."""
         known = self._request.known
         self._bad.update(key for key in known if known[key] != "unreadable")
         return self._build([])
@@ -156,9 +156,9 @@ class _Repair:
     def _retry_batch(self, failure: Failure) -> tuple[Any, Report]:
         """For an error of `__getitems__` or of the collate function, which names no sample."""
         reader, known = self._reader, self._request.known
-        if self._of_batch is not None:
+        if self._has_retried_batch:
             return None, Report.without_batch(failure)
-        self._of_batch = failure
+        self._has_retried_batch = True
         if "unreadable" not in known.values():
             with contextlib.suppress(Exception):
                 batch = self._retries.run(
@@ -266,7 +266,7 @@ class _Repair:
         return good + list(islice(cycle(spares), size - len(good)))
 
     def _neighbours(self) -> list[Any]:
-        """For a first batch whose only sample is bad."""
+        """A readable index next to the one asked for, for a first batch of one bad sample."""
         key = key_of(self._asked[0])
         near = [abs(key - 1)] if isinstance(key, int) and len(self._asked) == 1 else []
         return [index for index in near if self._error_of([index, index]) is None]

@@ -23,8 +23,8 @@ from autopilot.loop.loaders.streams import StreamReader
 _READER = "autopilot_reader"  # its attribute on torch's fetcher, which lasts for one pass
 
 _FIELDS = attrgetter(*(field.name for field in dataclasses.fields(Report)))
-_numbers = count()
-_away: "weakref.WeakValueDictionary[int, Task]" = weakref.WeakValueDictionary()
+_tickets = count()
+_sent: "weakref.WeakValueDictionary[int, Task]" = weakref.WeakValueDictionary()
 
 
 class Task:
@@ -39,13 +39,13 @@ class Task:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With plain values only, which pickle several times faster than classes."""
-        _away[ticket := next(_numbers)] = self
+        _sent[ticket := next(_tickets)] = self
         index, patience, *rest = self.request
         return _arrive, (ticket, index, tuple(patience), *rest)
 
 
 class _Reply:
-    """It unpickles as the bare batch, so torch, and its thread that pins memory, see no more."""
+    """A batch with its report. It unpickles as the bare batch, which is all that torch sees."""
 
     def __init__(self, ticket: int, report: Report, batch: Any) -> None:
         self._parts = ticket, _FIELDS(report), batch
@@ -61,7 +61,7 @@ def _arrive(ticket: int, index: Any, patience: tuple[Any, ...], *rest: Any) -> T
 
 
 def _come_back(ticket: int, fields: tuple[Any, ...], batch: Any) -> Any:
-    if task := _away.get(ticket):
+    if task := _sent.get(ticket):
         task.report = Report(*fields)
     return batch
 
@@ -92,7 +92,7 @@ class _Worker:
 _worker = _Worker()
 
 
-def succeed(init: Callable[[int], None] | None, old: Bookmark, worker: int) -> None:
+def init_replacement(init: Callable[[int], None] | None, old: Bookmark, worker: int) -> None:
     """The `worker_init_fn` of a worker that replaces another."""
     if init is not None:
         init(worker)

@@ -20,7 +20,7 @@ import psutil
 from autopilot._torch import loader_private as private
 from autopilot._torch import patching
 from autopilot.loop.loaders.reading import Bookmark, Key
-from autopilot.loop.loaders.tasks import Task, succeed
+from autopilot.loop.loaders.tasks import Task, init_replacement
 from autopilot.records import DataFault
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class WorkerPool:
         self._iterator, self._owner = weakref.ref(iterator), weakref.proxy(owner)
         self._replies = private.replies(iterator)
         self.tasks: dict[int, Task] = {}  # of this pass, by number, until they are handed out
-        self._places = [Bookmark() for _ in range(private.worker_count(iterator))]
+        self._marks = [Bookmark() for _ in range(private.worker_count(iterator))]
         self._confirming: list[Any] = []  # persistent workers' answers to a new pass
         self._confirmed: list[Any] = []
         self._unguarded: set[int] = set()  # tasks that were sent before autopilot began
@@ -52,7 +52,7 @@ class WorkerPool:
         self._blamed: Counter[Key] = Counter()
         self._trails: tempfile.TemporaryDirectory[str] | None = None
         self._refused: Any = None  # the loss about which the policies did nothing
-        self._child_signals = _watch.child_signals - 1
+        self._child_signals = -1  # `_watch`'s count when the workers were last looked at
         self._waiting = self._hung = False
         self._waited = self._longest_wait = self._extra_seconds = 0.0
         self._cpu_before: float | None = None
@@ -61,8 +61,8 @@ class WorkerPool:
 
     def adopt_tasks(self, iterator: Any, run: "DataErrors") -> None:
         """Takes in the tasks that an iterator sent before autopilot began."""
-        for place in self._places:
-            place.is_known = False
+        for mark in self._marks:
+            mark.is_known = False
         if sent := private.indices_sent(iterator):
             for number in private.open_tasks(iterator):
                 self.tasks[number] = self._owner.task_for(run, sent[number], number)
@@ -70,12 +70,12 @@ class WorkerPool:
             for number, worker in private.unanswered_tasks(iterator).items():
                 size = len(sent[number]) if private.is_batched(iterator) else 1
                 position = self.tasks[number].request.reads_before * size
-                place = self._places[worker]
-                place.position = min(place.position or position, position)
+                mark = self._marks[worker]
+                mark.position = min(mark.position or position, position)
 
     def begin_pass(self) -> None:
         self.tasks, self._unguarded, self._began = {}, set(), time.monotonic()
-        self._places = [Bookmark(p.generators, p.generators, p.is_known) for p in self._places]
+        self._marks = [Bookmark(m.generators, m.generators, m.is_known) for m in self._marks]
 
     def get(self, timeout: float) -> Any:
         """As the queue's own. Where nothing is mended, torch then raises its usual error."""
@@ -88,7 +88,7 @@ class WorkerPool:
             if not private.confirms_new_pass(reply):
                 return reply
             self._confirming.append(reply)
-            if len(self._confirming) == len(self._places):
+            if len(self._confirming) == len(self._marks):
                 self._confirmed, self._confirming = self._confirming, []
         return self._confirmed.pop(0)
 
@@ -143,15 +143,15 @@ class WorkerPool:
             return True
         if task.report is not None and task.report.worker is not None:
             has_state = private.carries_state(iterator, reply)
-            self._places[task.report.worker].follow(task.report, has_state)
-            if self._extra_seconds and all(place.epoch < 0 for place in self._places):
+            self._marks[task.report.worker].follow(task.report, has_state)
+            if self._extra_seconds and all(mark.epoch < 0 for mark in self._marks):
                 self._extra_seconds = 0.0  # all have caught up
         elif reply[0] in self._unguarded and not private.is_between_passes(iterator):
             self._unguarded.remove(reply[0])
             worker = private.open_tasks(iterator)[reply[0]][0]
             if self._owner.is_stream:
                 size = len(task.request.asked) if private.is_batched(iterator) else 1
-                self._places[worker].position = (task.request.reads_before + 1) * size
+                self._marks[worker].position = (task.request.reads_before + 1) * size
             elif isinstance(private.batch_in(iterator, reply), private.WorkerError):
                 private.send_task(iterator, worker, reply[0], task)
                 return False
@@ -175,8 +175,8 @@ class WorkerPool:
             dead, hung, self._hung = self._dead(), self._hung, False
         if not dead:
             return False
-        worker, code = next(iter(dead.items()))
-        if not hung and not self._may_replace("worker_died", list(dead), _how(worker, code)):
+        words = _exit_in_words(*next(iter(dead.items())))
+        if not hung and not self._may_replace("worker_died", list(dead), words):
             return False
         self._kill()
         self._start_again(self._iterator())
@@ -185,8 +185,7 @@ class WorkerPool:
     def _may_replace(
         self, kind: DataFault, lost: list[int], words: str, timed_out: bool = False
     ) -> bool:
-        iterator = self._iterator()
-        unanswered = private.unanswered_tasks(iterator)
+        unanswered = private.unanswered_tasks(self._iterator())
         awaited = self._owner.epoch, min(unanswered, default=None)
         if self._refused == (kind, awaited):
             return False
@@ -206,9 +205,10 @@ class WorkerPool:
         """A sample is to blame once two workers have been lost while they read it."""
         found = False
         for task in tasks:
-            request = task.request
+            if (request := task.request).trail is None:
+                continue
             try:
-                key = pickle.loads(Path(request.trail or "").read_bytes())
+                key = pickle.loads(Path(request.trail).read_bytes())
             except (OSError, EOFError):
                 continue
             self._blamed[key] += 1
@@ -230,15 +230,15 @@ class WorkerPool:
         was_cut_short = between_passes and any(not task.report for task in self.tasks.values())
         init_functions = {}
         for worker in private.needed_workers(iterator):
-            place = self._places[worker]
+            mark = self._marks[worker]
             mid_stream = owner.is_stream and private.is_active(iterator, worker)
-            place.is_known &= not was_cut_short
-            place.epoch = owner.epoch if mid_stream and not between_passes else -1
+            mark.is_known &= not was_cut_short
+            mark.epoch = owner.epoch if mid_stream and not between_passes else -1
             has_state = private.worker_state(iterator, worker) is not None
-            restored = (place.restored_position or 0) if has_state else None
-            old = dataclasses.replace(place, restored_position=restored)
+            restored = (mark.restored_position or 0) if has_state else None
+            old = dataclasses.replace(mark, restored_position=restored)
             init_functions[worker] = functools.partial(
-                succeed, private.init_function(iterator), old
+                init_replacement, private.init_function(iterator), old
             )
         self._replies = private.start_new_workers(iterator, init_functions)
         self._waited, self._cpu_before, self._unguarded = 0.0, None, set()
@@ -353,7 +353,7 @@ def _hook_child_signal(raise_if_any_died: Any) -> Any:
 CHILD_SIGNAL_PATCH = patching.WORKER_DEATH(_hook_child_signal)
 
 
-def _how(worker: int, code: int) -> str:
+def _exit_in_words(worker: int, code: int) -> str:
     if code >= 0:
         return f"worker {worker} has exited with status {code}"
     names = {int(one): one.name for one in signal.Signals}

@@ -33,9 +33,8 @@ class OomInfo:
     def facts(self) -> dict[str, Any]:
         """The facts of the `oom` observation."""
         facts = {"rows": self.rows, "phase": self.phase, "error": self.text[:300]}
-        special: dict[str, Any] = {"obstacle": self.obstacle, "stranded": self.stranded}
-        special |= {"row_size": self.row_size, "thriftier": self.thriftier}
-        return facts | {name: value for name, value in special.items() if value}
+        optional = ("obstacle", "stranded", "row_size", "thriftier")
+        return facts | {name: value for name in optional if (value := getattr(self, name))}
 
 
 def free_memory() -> None:

@@ -10,11 +10,10 @@ import torch
 from autopilot._torch.out_of_memory import is_out_of_memory
 from autopilot.diagnostics.sandbox import NeedsOtherRanks
 from autopilot.engine.overrides import Recomputation
-from autopilot.loop.oom.recompute import blocks_of
+from autopilot.loop.oom.recompute import PLAIN, blocks_of
 from autopilot.loop.oom.rehearsal import rehearse
 from autopilot.loop.oom.rows import Call, IndependentRows, RowTests
 
-PLAIN = Recomputation()
 _FEW_STRETCHES = (3, 4)  # which cost about as much as blocks do
 _MANY_STRETCHES = (5, 6, 8, 12, 16, 24)
 

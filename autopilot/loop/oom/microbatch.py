@@ -151,8 +151,7 @@ class SplitPlanner:
         self._measured: dict[Hashable, tuple[Additivity, list[int]]] = {}
 
     def next_remedy(self, oom: OomInfo, batch: Any, loss: SharedLoss, weight: Weight) -> OomInfo:
-        """Completes a failure of `batch`: it is to be halved, or its calls are to keep less, or
-        else the `obstacle` says why neither can help."""
+        """Returns `oom` as `thriftier`, with an `obstacle`, or with neither for a halving."""
         rows = oom.rows and min(oom.rows, self.limit.of(batch) or oom.rows)
         oom = replace(oom, rows=rows, row_size=row_size(batch))
         if (why := self._obstacle(batch, loss, weight, rows)) is None:

@@ -4,10 +4,9 @@ import contextlib
 import copy
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -18,10 +17,13 @@ from torch.utils.checkpoint import checkpoint
 
 from autopilot._torch import call_hook, forward_hooks, private, rng
 from autopilot._torch.batch_rows import split
+from autopilot._torch.patching import around
 from autopilot._torch.tensors import children, map_tensors, rebuild, tensors_in
 from autopilot.diagnostics.model_state import storage_if_any
 from autopilot.engine.overrides import Recomputation
 from autopilot.loop.oom.rows import Call, IndependentRows
+
+PLAIN = Recomputation()  # the call as it is
 
 _NESTING = 6  # deep enough for the keys in the layers of a cache among the keywords
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -36,7 +38,7 @@ def run_with(
 
     A `mock` only takes the same memory: two parts are run, and copies stand for the others.
     """
-    if remedy == Recomputation():
+    if remedy == PLAIN:
         return call.run()
     with _eager():
         if remedy.parts == 1 or rows is None:
@@ -83,7 +85,7 @@ def _run_whole(remedy: Recomputation, call: Call) -> Any:
         if remedy.offload:
             stack.enter_context(save_on_cpu())
         for block in blocks_of(call.module) if remedy.blocks else ():
-            stack.enter_context(private.call_wrapped(block, partial(partial, _checkpointed, block)))
+            stack.enter_context(private.call_wrapped(block, around(_checkpointed, block)))
         return call.run()
 
 
@@ -248,11 +250,9 @@ class _Stretches:
             self._release_oldest()
 
 
-@contextlib.contextmanager
-def _eager() -> Iterator[None]:
-    """Compiled code saves all its tensors at once, and CUDA graphs overwrite their outputs."""
-    with torch.compiler.set_stance("force_eager") if private.has_compiled() else ExitStack():
-        yield
+def _eager() -> Any:
+    """A context without compiled code, which saves all its tensors at once or overwrites them."""
+    return torch.compiler.set_stance("force_eager") if private.has_compiled() else ExitStack()
 
 
 def _distinct_tensors(inputs: Any) -> list[Tensor]:

@@ -29,8 +29,8 @@ from autopilot.distributed.ddp import CutShortBackward
 from autopilot.engine.overrides import Overrides, Recomputation
 from autopilot.loop.oom import errors
 from autopilot.loop.oom.errors import OomInfo, free_memory, without_tensors
-from autopilot.loop.oom.ladder import PLAIN, Ladder, Size
-from autopilot.loop.oom.recompute import run_with
+from autopilot.loop.oom.ladder import Ladder, Size
+from autopilot.loop.oom.recompute import PLAIN, run_with
 from autopilot.loop.oom.rehearsal import leaves_room_for_a_loss
 from autopilot.loop.oom.rows import Call, RowTests
 from autopilot.loop.oom.spill import spill_saved_tensors
@@ -421,8 +421,7 @@ class CallRecovery(call_hook.CallListener, loop_hooks.LoopListener):
 
 def may_halve(config: Config) -> bool:
     """Whether any policy answers a lack of memory with `halve_batch`."""
-    actions = (action for policy in config.policies for action in policy.do)
-    return not config.dry_run and any(action.name == "halve_batch" for action in actions)
+    return not config.dry_run and config.uses("halve_batch")
 
 
 def is_retry_due(updates: int) -> bool:

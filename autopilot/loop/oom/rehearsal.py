@@ -25,9 +25,7 @@ _HEADROOM = 1 / 8  # of the activations, for the loss and for an allocator's cha
 _LOSS_COPIES = 2  # of the output: the loss's own values, such as a log-softmax, and their gradient
 
 
-def rehearse(
-    remedy: Recomputation, call: Call, rows: IndependentRows | None, calls: int = 1
-) -> None:
+def rehearse(remedy: Recomputation, call: Call, rows: IndependentRows | None, calls: int) -> None:
     """Raises unless `calls` such calls and their backward pass fit, and can be made this way."""
     with_gradient = {p for p in call.module.parameters() if p.grad is not None}
     with call_sandbox(call.module):

@@ -22,8 +22,7 @@ from autopilot.loop.oom.microbatch import SplitPlanner
 from autopilot.loop.oom.recovery import Rewind
 from autopilot.loop.update import UpdatePath
 
-# Runs forward and backward on a part with its loss times a share, and returns that product.
-PiecePass = Callable[[Any, float], Tensor | None]
+# Each parameter, with its gradient and that tensor's version before a pass.
 _Marks = list[tuple[Tensor, Tensor | None, int]]
 # How often a failed pass has added to each gradient. Under reentrant checkpointing, a weight that
 # several blocks share is added to once for each.
@@ -37,7 +36,7 @@ class TrainerMicroBatcher:
     """
 
     def __init__(self, updates: UpdatePath, advice: str) -> None:
-        self._updates, self._controller, self._advice = updates, updates.controller, advice
+        self._updates, self._advice = updates, advice
         self._planner = SplitPlanner(updates.controller, updates.memory)
         self._rewind = Rewind(updates.objects.model)
         self._begun_at = -1  # the step count when a gradient was last added
@@ -46,18 +45,18 @@ class TrainerMicroBatcher:
     def run(
         self,
         batch: Any,
-        attempt: PiecePass,
+        attempt: SharedLoss,
         forward: SharedLoss,
         weight: Weight,
         splits: bool = True,
     ) -> Tensor | None:
         """Adds the batch's gradients and returns its loss.
 
-        `forward` is an attempt that logs nothing and has no backward pass. Its loss is not divided
-        for accumulation. Where the step cannot be run again, as on several ranks, which wait in
-        its collectives, the model's call is served as in any loop.
+        `attempt` runs forward and backward on a part. `forward` logs nothing and has no backward
+        pass, and its loss is not divided for accumulation. Where the step cannot be run again, as
+        on several ranks, the model's call is served as in any loop.
         """
-        controller, objects = self._controller, self._updates.objects
+        controller, objects = self._updates.controller, self._updates.objects
         total, self.has_advised = None, False
         if not splits or self._updates.ranks.size > 1:
             return attempt(batch, 1.0)
@@ -95,12 +94,11 @@ class TrainerMicroBatcher:
         return total
 
     def offer(self, batch: Any, forward: SharedLoss, weight: Weight, splits: bool = True) -> None:
-        """Before `run`, for the paired test."""
+        """Before `run`: tells the paired test how the batch's loss can be computed again."""
+        splits = splits and self._updates.ranks.size == 1
 
         def loss_of(whole: Any) -> Tensor | None:
-            most = (
-                self._planner.limit.of(whole) if splits and self._updates.ranks.size == 1 else None
-            )
+            most = self._planner.limit.of(whole) if splits else None
             pieces = self._planner.pieces(whole, forward, weight, most)
             found = (forward(part, share) for part, _, share in pieces)
             losses = [loss for loss in found if loss is not None]

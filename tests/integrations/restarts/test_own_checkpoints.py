@@ -28,7 +28,7 @@ def start(monkeypatch):
         parts = {"model": model, "optimizer": optimizer_class(model.parameters(), 0.01)}
         for name in load:
             parts[name].load_state_dict(torch.load("own.pt")[name])
-        pilot = runs.open_pilot(parts["optimizer"], None, CONFIG, run_dir)
+        pilot = runs.open_pilot(parts["optimizer"], None, CONFIG, run_dir, None)
         protected = runs.ProtectedRun(pilot, CONFIG.tracker)
         toy.train(None, model, parts["optimizer"], 6)
         protected.script_saves(saved := {name: one.state_dict() for name, one in parts.items()})

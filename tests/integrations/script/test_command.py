@@ -87,10 +87,11 @@ def test_a_signal_ends_the_script_as_it_would():
 )
 def test_a_bad_command_is_refused_before_the_script_starts(arguments, options, words, monkeypatch):
     monkeypatch.setattr("os.execve", lambda *_: pytest.fail("the script was started"))
+    defaults = {"config": None, "run_dir": None, "restarts": 0, "resume_args": ""}
     Path("train.py").touch()
     Path("bad.yaml").write_text("clip_nrom: 1\n")
     with pytest.raises(AutopilotError, match=words):
-        launch(arguments, **{"config": None, "run_dir": None} | options)
+        launch(arguments, **defaults | options)
 
 
 @pytest.mark.parametrize(
