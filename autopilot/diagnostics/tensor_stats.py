@@ -75,7 +75,7 @@ class TensorStats:
 
 def measure(tensor: Tensor, divisor: float = 1.0) -> TensorStats:
     """The statistics of `tensor / divisor`. Reads from the device."""
-    return read_stats({"": chunk_stats(tensor)}, divisor)[""]
+    return _combine(read_all(chunk_stats(tensor)), divisor)
 
 
 def measure_all(tensors: Mapping[str, Tensor], divisor: float = 1.0) -> dict[str, TensorStats]:

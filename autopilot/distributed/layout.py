@@ -25,11 +25,10 @@ from autopilot._torch.tensors import (
 )
 from autopilot._torch.wrappers import zero_shard
 from autopilot.distributed.ranks import Ranks
-from autopilot.distributed.step_metrics import StepMetrics
+from autopilot.distributed.step_metrics import NORM_TOLERANCE, StepMetrics
 from autopilot.state.objects import TrainingObjects
 
 _SAMPLED_ELEMENTS = 64
-_TOLERANCE = 1e-4  # of the norm; unlike devices may round differently
 
 
 class _Holding(NamedTuple):
@@ -154,7 +153,7 @@ class RankLayout:
         return self._ranks.size > 1 and self._weights_differ(self._objects.named_parameters())
 
     def optimizers_differ(self) -> bool:
-        """The same for the optimizer's state, which ZeRO and others divide. A collective."""
+        """Whether the ranks' optimizer states differ, as under ZeRO. A collective."""
         objects = self._objects
         if self._ranks.size == 1 or objects.sharded:
             return False
@@ -232,7 +231,7 @@ class Replicas:
             self.comparable, norms = False, None
         if not norms or merged.facts.get("damaged") or any(map(math.isnan, norms)):
             return
-        if max(norms) - min(norms) <= _TOLERANCE * min(norms):
+        if max(norms) - min(norms) <= NORM_TOLERANCE * min(norms):
             self._last_common_norm, self._drifted = norms[0], False
         elif merged.gradients_differ:  # not damage, and no rollback would mend it
             self._drifted = True
@@ -248,13 +247,12 @@ class Replicas:
             )
 
     def _norm(self) -> float:
-        with torch.no_grad():
-            trained = (p for p in self._objects.model.parameters() if p.requires_grad)
-            parts = [t for p in trained for t in plain_tensors(p) if t.element_size() > 1]
-            try:
-                return fine_norm(t for t in parts if t.is_floating_point())
-            except RuntimeError:  # no norm exists for these tensors, so they are not compared
-                return math.nan
+        trained = (p for p in self._objects.model.parameters() if p.requires_grad)
+        parts = [t for p in trained for t in plain_tensors(p) if t.element_size() > 1]
+        try:
+            return fine_norm(t for t in parts if t.is_floating_point())
+        except RuntimeError:  # no norm exists for these tensors, so they are not compared
+            return math.nan
 
 
 def _ranks_by_contents(holdings: list[_Holding]) -> list[list[int]]:

@@ -78,7 +78,7 @@ class Ranks:
         return self._meet("met", step, seconds)
 
     def fail_together(self, step: int, seconds: float) -> bool:
-        """The same for ranks that an error is ending, which those that close normally are not."""
+        """A `barrier` of its own for ranks that end on an error, apart from those that close."""
         return self._meet("failed", step, seconds)
 
     def _meet(self, key: str, step: int, seconds: float) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 Combine = Callable[[list[float]], float]  # one number from every rank's
 
-_NORM_TOLERANCE = 1e-4  # unlike devices may round the same gradient differently
+NORM_TOLERANCE = 1e-4  # the share by which different devices may round one norm apart
 _OUTLIER_FACTOR = 3
 
 
@@ -119,7 +119,7 @@ class MetricsRow:
         if len(fields["weight_norm"]) == len(rows):
             merged.weight_norms = [*fields["weight_norm"].values()]
         norms = metrics["grad_norm"].values()
-        merged.gradients_differ = bool(norms) and min(norms) < (1 - _NORM_TOLERANCE) * max(norms)
+        merged.gradients_differ = bool(norms) and min(norms) < (1 - NORM_TOLERANCE) * max(norms)
         losses = metrics["loss"] or fields["captured_loss"]
         return merged, _outliers(losses) or _outliers(metrics["grad_norm"])
 

@@ -12,14 +12,11 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from autopilot.engine.detectors.base import Detector
-from autopilot.mistakes.lazy import probes
+from autopilot.mistakes.lazy import model_calls, probes, torch
 from autopilot.records import Finding, Observation
+from autopilot.views.wording import listed
 
 if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.nn import Module
-
-    from autopilot.mistakes.model_calls import FinishedCall
     from autopilot.state.objects import TrainingObjects
 
 Values = dict[str, list[float]]  # the tensors of `before_update`, once they have been read
@@ -69,7 +66,7 @@ def named(names: list[str], count: int | None = None) -> str:
     shown = [f"layer {name}" if name.isdigit() else name or "the model" for name in names[:3]]
     if more := (count or len(names)) - len(shown):
         shown.append(f"{more} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    return listed(shown)
 
 
 @dataclass(slots=True)
@@ -92,6 +89,11 @@ class LoopState:
     began_in_train_mode: bool = False
     compiled: bool = False  # some of the model runs under `torch.compile`
 
+    @property
+    def age(self) -> int:
+        """The updates that this process has made before the one that is under way."""
+        return self.step - self.first_step
+
 
 class LoopCheck:
     """Measures one invariant of the loop, on a few sampled updates.
@@ -113,6 +115,7 @@ class LoopCheck:
         self.hears_inference = False  # whether `before_inference` is called
         self.armed = False  # whether `triggered` has anything to test
         self.measurements: list[Measurement] = []  # reported, and not yet taken by the runner
+        self.where: str | None = None  # the user's line, which goes with what is reported
         self.setup()
 
     def setup(self) -> None:
@@ -131,28 +134,28 @@ class LoopCheck:
     def gradients_differ(self, step: int) -> None:
         """The ranks' gradients differ in this update. This is also called between samples."""
 
-    def before_inference(self, module: Module, inputs: Any) -> None:
+    def before_inference(self, module: torch.nn.Module, inputs: Any) -> None:
         """As `before_forward`, for a call without gradients. It comes between samples too.
 
         Setting `wake_at` to `SOON` here begins a sample after the update that is under way.
         """
 
-    def before_forward(self, module: Module, inputs: Any) -> None:
+    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         """The model, or one of its direct parts, is being called with these arguments."""
 
-    def after_forward(self, call: FinishedCall) -> None:
+    def after_forward(self, call: model_calls.FinishedCall) -> None:
         """That call has returned or raised."""
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: torch.Tensor) -> None:
         """`backward` is being called on `loss`, which may be another model's."""
 
     def after_backward(self) -> None:
         """That call has returned."""
 
-    def before_clip(self, parameters: list[Tensor], limit: float) -> None:
+    def before_clip(self, parameters: list[torch.Tensor], limit: float) -> None:
         """The loop is clipping the gradients of `parameters`."""
 
-    def before_update(self) -> dict[str, Tensor]:
+    def before_update(self) -> dict[str, torch.Tensor]:
         """The gradients are final. Returns the small tensors that `after_read` is to get."""
         return {}
 
@@ -168,12 +171,12 @@ class LoopCheck:
         return first
 
     def report(self, measurement: Measurement) -> None:
+        measurement.where = measurement.where or self.where
         self.measurements.append(measurement)
 
     def sleep(self, until: int | None = None) -> None:
         """Ends the sample. By default the next comes when the run is four times as old."""
-        age = self.loop.step - self.loop.first_step
-        self.wake_at = until or self.loop.first_step + max(_SECOND_SAMPLE, 4 * age)
+        self.wake_at = until or self.loop.first_step + max(_SECOND_SAMPLE, 4 * self.loop.age)
         self.watches_forward = False
 
 
@@ -195,15 +198,15 @@ class ProbingCheck(LoopCheck):
         self.watches_forward = True
         self._keeper = probes.CallKeeper(self.objects.model)
 
-    def before_forward(self, module: Module, inputs: Any) -> None:
+    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         with suppress(Exception):
             self._keeper.begin_call(module, inputs)
 
-    def after_forward(self, call: FinishedCall) -> None:
+    def after_forward(self, call: model_calls.FinishedCall) -> None:
         with suppress(Exception):
             self._keeper.add_call(call)
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: torch.Tensor) -> None:
         with suppress(Exception):
             self._keeper.add_loss(loss)
 

@@ -1,6 +1,6 @@
 """Finds the `detach` that keeps a gradient from some parameters."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,14 +58,11 @@ class DetachFinder(TorchFunctionMode):
             self.cuts += [cut] if cut else []
             return
         if _detaches(func) and inputs[0].grad_fn is not None:
-            names = self._suspects_among(leaves(inputs[0]))
+            behind = set(map(id, leaves(inputs[0])))
+            names = tuple(name for key, name in self._names.items() if key in behind)
             cut = Cut(names, user_line()) if names else cut
         if cut:
             self._origin.update(dict.fromkeys(outputs, cut))
-
-    def _suspects_among(self, tensors: Iterable[Tensor]) -> tuple[str, ...]:
-        found = set(map(id, tensors))
-        return tuple(name for key, name in self._names.items() if key in found)
 
 
 def _detaches(func: Any) -> bool:

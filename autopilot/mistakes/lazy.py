@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         detached,
         loaders,
         loss_terms,
+        model_calls,
         next_token,
         probes,
         row_mixing,
@@ -58,6 +59,7 @@ else:
     detached = _LazyModule("autopilot.mistakes.detached")
     loaders = _LazyModule("autopilot.mistakes.loaders")
     loss_terms = _LazyModule("autopilot.mistakes.loss_terms")
+    model_calls = _LazyModule("autopilot.mistakes.model_calls")
     next_token = _LazyModule("autopilot.mistakes.next_token")
     probes = _LazyModule("autopilot.mistakes.probes")
     row_mixing = _LazyModule("autopilot.mistakes.row_mixing")

@@ -16,15 +16,15 @@ from torch.utils.data import (
 from autopilot.state.live_objects import live_instances
 
 
-def loaders() -> list[DataLoader[Any]]:
-    """All that the script still holds. The search is slow, so it needs a suspicion."""
+def live_loaders() -> list[DataLoader[Any]]:
+    """The loaders that the script still holds. The search is slow, so ask only on a suspicion."""
     gc.collect()
     return live_instances(DataLoader)
 
 
 def batch_sizes() -> list[tuple[int | None, bool]]:
-    """Those that the script draws, each with whether its samples are drawn at random."""
-    held = [(batch_size(loader), not reads_in_order(loader)) for loader in loaders()]
+    """The size of each loader's batches, and whether it draws their samples at random."""
+    held = [(batch_size(loader), not reads_in_order(loader)) for loader in live_loaders()]
     # Of a loader that is made in the `for` line, only the sampler lives on.
     lone = [vars(one) for one in live_instances(BatchSampler)]
     return held + [(v.get("batch_size"), isinstance(v.get("sampler"), RandomSampler)) for v in lone]

@@ -42,8 +42,7 @@ def alignments(kept: KeptCall) -> list[Alignment]:
     """Each way in which a loss's targets equal the call's inputs."""
     tokens = tokens_of(kept)
     if tokens and not kept.terms and torch.Size() in kept.shapes:
-        kept = _with_own_loss(kept, len(next(iter(tokens.values()))))
-        return alignments(kept)
+        return alignments(_with_own_loss(kept, len(next(iter(tokens.values())))))
     found = []
     for term in (term for term in kept.terms if term.ignored is not None):
         for place, ids in tokens.items():
@@ -55,7 +54,7 @@ def alignments(kept: KeptCall) -> list[Alignment]:
 
 
 def _with_own_loss(kept: KeptCall, batch: int) -> KeptCall:
-    """A model that returns its loss may hide its scores or, if it is compiled, its targets."""
+    """The call on a few rows, with the loss terms that the model computes inside itself."""
     probe = Probe(kept, batch, min(batch, _ROWS))
     probe.run()
     rows = iter(probe.inputs)
@@ -130,8 +129,10 @@ class TokenProbe:
             for tensor in filter(self._is_per_token, outputs):
                 differs = comparison.differs(tensor)
                 dims = [dim for dim, size in enumerate(tensor.shape) if size == length]
-                if differs is not None and dims:
-                    seeing.extend([name] * all(differs.narrow(d, 0, earlier).any() for d in dims))
+                if differs is None or not dims:
+                    continue
+                if all(differs.narrow(dim, 0, earlier).any() for dim in dims):
+                    seeing.append(name)
 
         def observe(operation: str, given: Tensor | None, results: list[Tensor]) -> None:
             if operation in _ROUTING and given is not None and given.is_floating_point():
@@ -180,17 +181,16 @@ class TokenProbe:
 
 def find_lookahead(found: list[Alignment]) -> tuple[str, float] | None:
     """The module where a next-token model first sees its target, and that token's `influence`."""
-    for alignment in [one for one in found if one.offset == 1][:1]:
-        if not TokenProbe(alignment).influence(1):
-            return None
-        # Some models mask only in training.
-        probe = TokenProbe(alignment, training=True)
-        # Where a decoder reads the targets too, these tokens are its encoder's.
-        others = [one for one in found if one.inputs != alignment.inputs]
-        if not probe.repeats() or any(TokenProbe(one).influence(-1) for one in others):
-            return None
-        if (share := probe.influence(1)) and (name := probe.first_to_see_ahead()) is not None:
-            return name, share
+    alignment = next((one for one in found if one.offset == 1), None)
+    if alignment is None or not TokenProbe(alignment).influence(1):
+        return None
+    probe = TokenProbe(alignment, training=True)  # some models mask only in training
+    # Where a decoder reads the targets too, these tokens are its encoder's.
+    others = [one for one in found if one.inputs != alignment.inputs]
+    if not probe.repeats() or any(TokenProbe(one).influence(-1) for one in others):
+        return None
+    if (share := probe.influence(1)) and (name := probe.first_to_see_ahead()) is not None:
+        return name, share
     return None
 
 

@@ -127,8 +127,8 @@ class Probe:
     ) -> list[Tensor]:
         """The outputs, with `changed` in the place of some of `inputs`.
 
-        They are followed by the scores in each of `own_terms`. It runs in evaluation mode, or with
-        `training` only the BatchNorm layers do.
+        They are followed by the scores in each of `own_terms`. The pass is in evaluation mode; with
+        `training`, every layer but BatchNorm keeps the mode that it has.
         """
         if self.kept.spent.seconds > MAX_SECONDS:
             raise CannotProbe
@@ -242,5 +242,5 @@ class Comparison:
 
 
 def distance(one: Tensor, other: Tensor) -> Tensor:
-    """Between each row of the two."""
+    """The Euclidean distance between each row of `one` and the same row of `other`."""
     return (one.float() - other.float()).reshape(len(one), -1).square().sum(1).sqrt()

@@ -54,7 +54,7 @@ def find_heard(model: nn.Module) -> Unloaded | None:
 
 
 def find_unheard(model: nn.Module) -> Unloaded | None:
-    """The same for a load that came before `import autopilot`.
+    """A load that matched nothing, and came before `import autopilot`.
 
     That leaves no mark on the model. So the script must have such a call, and still hold a state
     dict that fits an untrained module under another prefix, whose values no module has taken.

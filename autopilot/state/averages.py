@@ -142,11 +142,11 @@ class WeightAverages:
         self._search_due = 0  # in updates since then
 
     def watch(self, step: int, snapshot_due: bool) -> None:
-        """Before a snapshot, or an update from `watch_at` on. Averages have the one before it."""
+        """Samples and reviews the copies. Call it before a snapshot, and from `watch_at` on."""
         if not self._began_at:
             self._began_at = step
         self._step = step
-        with self._at_work():
+        with self._guarded():
             self._copies = [copy for copy in self._copies if copy.holder.is_alive()]
             if step >= self._review_due or snapshot_due:
                 self._review()
@@ -160,14 +160,14 @@ class WeightAverages:
     def view(self) -> Tree:
         """The part of a snapshot that holds the averages, as references."""
         saved = {}
-        with self._at_work():
+        with self._guarded():
             saved = {copy.name: self._followers(copy) for copy in self._copies if copy.name}
         return {"averages": saved} if saved else {}
 
     def before_rollback(self, step: int) -> bool:
-        """Has a last look while the model is as the averages saw it. Returns whether it is NaN."""
+        """Reviews the copies before the model changes. Returns `model_was_damaged` for `load`."""
         self._step = step
-        with self._at_work():
+        with self._guarded():
             self._review()
             known = list(self._copies)
             self._search()
@@ -178,7 +178,7 @@ class WeightAverages:
 
     def load(self, saved: Tree, model_was_damaged: bool = False) -> None:
         """Restores a copy of `view()`, after the model. What that lacks starts from the model."""
-        with self._at_work():
+        with self._guarded():
             for copy in self._copies:
                 if copy.name:
                     self._restore(copy, saved.get("averages", {}).get(copy.name, {}))
@@ -291,8 +291,8 @@ class WeightAverages:
         return bool(damaged - _not_finite({name: model[name] for name in damaged}))
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
-        """Surrounds each look at the copies: an error ends them all, else the next is planned."""
+    def _guarded(self) -> Iterator[None]:
+        """Surrounds each look at the copies, and plans the next. An error stops the watching."""
         try:
             yield
         except Exception as error:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
@@ -27,13 +27,7 @@ _MANIFEST = "manifest.json"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)(-replaced)?")
 
 
-class _Strict(BaseModel):
-    """A part of the manifest, in which no value is converted from another type."""
-
-    model_config = ConfigDict(strict=True)
-
-
-class _Layout(_Strict):
+class _Layout(BaseModel, strict=True):
     """What `describe_layout` returns, and the same for each rank where they differ."""
 
     shapes: dict[str, list[int]]
@@ -43,7 +37,7 @@ class _Layout(_Strict):
     ranks: list["_Layout"] = []
 
 
-class _Manifest(_Strict):
+class _Manifest(BaseModel, strict=True):
     """The keys that a resume reads. The engine checks its own state."""
 
     step: NonNegativeInt
@@ -172,7 +166,7 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
-def _read_manifest(folder: Path, step: int) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     """Raises `ValueError` if it is damaged, and `AutopilotError` if it is of a later release."""
     stored = json.loads((folder / _MANIFEST).read_text())
     if not isinstance(stored, dict) or stored.pop("crc32", None) != _crc(stored):
@@ -190,7 +184,7 @@ def _read_manifest(folder: Path, step: int) -> dict[str, Any]:
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"])) or "checkpoint"
         raise ValueError(f"'{where}' in {_MANIFEST} is missing or invalid") from None
-    if read.step != step:
+    if read.step != _step_of(folder):
         raise ValueError(f"{_MANIFEST} is of step {read.step}")
     _check_file_list(read)
     return manifest
@@ -217,7 +211,7 @@ def _step_of(path: Path) -> int:
 
 def _manifest_or_problem(path: Path) -> tuple[dict[str, Any], str | None]:
     try:
-        return _read_manifest(path, _step_of(path)), None
+        return _read_manifest(path), None
     except AutopilotError:
         raise
     except Exception as error:

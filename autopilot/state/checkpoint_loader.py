@@ -1,7 +1,7 @@
 """Loading a checkpoint into the live run, once it is known to be of this model and optimizer."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopilot._torch import private, rng
-from autopilot._torch.tensors import (
-    copy_data,
-    is_wrapper_subclass,
-    map_tensors,
-    same_form,
-)
+from autopilot._torch.tensors import copy_data, is_wrapper_subclass, map_tensors, same_form
 from autopilot._torch.wrappers import members_of, parameters_of, plain_name, zero_shard
 from autopilot.backends import deepspeed_engines
 from autopilot.distributed.ddp import DdpReduction
@@ -27,7 +22,7 @@ from autopilot.state.host_memory import host_copy, placed_like
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file
 from autopilot.state.snapshots import SnapshotManager
-from autopilot.state.train_state import Tree, follows_data, load_state
+from autopilot.state.train_state import Tree, keeps_its_place, load_state
 
 OTHER_OPTIMIZERS = "other_optimizers"
 DEEPSPEED = "deepspeed"
@@ -86,9 +81,7 @@ class CheckpointLoader:
         if position["generators"]:
             rng.restore(position["generators"], objects.devices)
         loaded = [item for name, item in objects.state.items() if name in own["objects"]]
-        position["keeps_its_place"] = any(
-            follows_data(item) and isinstance(item, Iterable) for item in loaded
-        )
+        position["keeps_its_place"] = any(map(keeps_its_place, loaded))
         return LoadedParts(position, own["validation"], bucket_order)
 
     def _check_layout(self, path: Path, stored: dict[str, Any]) -> None:

@@ -101,9 +101,8 @@ class CheckpointWriter:
         state, weights = sum(sizes.values()), size_of(tensors_in(self._train_state.state_dict()))
         snapshots = state * len(self._store.steps)
         copies = 3 if "best" in self._store else 1  # `best.pt` is also beside the checkpoints
-        return (
-            copies * weights + state - sizes["weights"] + snapshots * (snapshots <= _SNAPSHOT_BYTES)
-        )
+        stored_snapshots = snapshots if snapshots <= _SNAPSHOT_BYTES else 0
+        return copies * weights + state - sizes["weights"] + stored_snapshots
 
     def _collect(self, manifest: dict[str, Any], loop: Tree, with_best: bool) -> _Contents:
         objects, ranks = self._objects, self._ranks
@@ -175,10 +174,8 @@ class CheckpointWriter:
         from autopilot.state import sharded
 
         best = self._train_state.state_dict(best) if best else {}
-        if (
-            best
-            and sum(t.numel() * t.element_size() for t in tensors_in(weights)) <= _GATHERED_BYTES
-        ):
+        whole_bytes = sum(t.numel() * t.element_size() for t in tensors_in(weights))
+        if best and whole_bytes <= _GATHERED_BYTES:
             # Every rank takes part in each gather, and only rank 0 keeps the result.
             whole = ((name, sharded.full_tensor(weights[name], t)) for name, t in best.items())
             contents.files[BEST] = {name: t for name, t in whole if self._ranks.rank == 0}

@@ -8,7 +8,7 @@ import torch
 
 from autopilot._torch import private, rng
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.train_state import follows_data
+from autopilot.state.train_state import keeps_its_place
 
 # From a loader, or a progress bar around one, to whatever shuffles for it.
 _LINKS = ("iterable", "sampler", "batch_sampler", "dataset")
@@ -101,8 +101,7 @@ class DataPosition:
         self._open = False
 
     def _has_stateful_loader(self) -> bool:
-        state = self._objects.state.values()
-        return any(follows_data(item) and isinstance(item, Iterable) for item in state)
+        return any(map(keeps_its_place, self._objects.state.values()))
 
     def _used(self, step: int) -> int:
         return self._trained[1] if step == self._trained[0] else self._fetched

@@ -52,7 +52,7 @@ def save_file(tree: Any, path: Path, durable: bool = True) -> None:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-    except BaseException as error:
+    except RuntimeError as error:
         # torch reports a full disk as a failed check of its own, with the real error behind it.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None

@@ -326,7 +326,7 @@ class SnapshotStore:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    wraps = private.is_dtensor(tensor) or private.inner_tensors(tensor) is not None
+    wraps = private.inner_tensors(tensor) is not None  # as a DTensor or a quantized one does
     return tensor.layout == torch.strided and not (wraps or tensor.is_meta)
 
 

@@ -16,13 +16,6 @@ from autopilot.state import snapshot_plan
 from autopilot.state.averages import WeightAverages
 from autopilot.state.host_memory import bytes_needed, host_copy
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.snapshot_plan import (
-    SnapshotSchedule,
-    expected_sizes,
-    is_standard,
-    open_store,
-    protection_line,
-)
 from autopilot.state.snapshot_store import Key
 from autopilot.state.train_state import UNCHECKED, TrainState, Tree
 from autopilot.state.trial_settings import TrialSettings
@@ -55,8 +48,8 @@ class SnapshotManager:
         self.train_state = TrainState(objects, warn)
         self.averages = WeightAverages(objects, self.train_state, warn)
         view = self.train_state.view()
-        self.store = open_store(objects, ranks, config.snapshots, view, run_dir, warn)
-        self.schedule = SnapshotSchedule(config.snapshots.every_steps)
+        self.store = snapshot_plan.open_store(objects, ranks, config.snapshots, view, run_dir, warn)
+        self.schedule = snapshot_plan.SnapshotSchedule(config.snapshots.every_steps)
         self.trial = TrialSettings(objects, self.store)
         self.rolls_back = config.needs_snapshots
         self.lost: list[int] = []  # steps that the engine lists and has yet to be told of
@@ -77,8 +70,8 @@ class SnapshotManager:
         """What snapshots will cost and how far back a rollback would go, for the banner."""
         if not self.rolls_back:
             return ""
-        size = sum(expected_sizes(self.objects, self.train_state.view()).values())
-        return protection_line(self.store, self._settings, size)
+        size = sum(snapshot_plan.expected_sizes(self.objects, self.train_state.view()).values())
+        return snapshot_plan.protection_line(self.store, self._settings, size)
 
     # When snapshots are taken.
 
@@ -89,10 +82,8 @@ class SnapshotManager:
         """
         if not self.rolls_back or self.train_state.damage():
             return False
-        if (
-            self.store.is_shared
-            or bytes_needed(self.train_state.view()) > snapshot_plan.SMALL_BYTES
-        ):
+        is_large = bytes_needed(self.train_state.view()) > snapshot_plan.SMALL_BYTES
+        if is_large or self.store.is_shared:
             self._promised = [step]
         else:
             self.save(step)
@@ -177,9 +168,9 @@ class SnapshotManager:
         except Exception as error:
             cause = getattr(error, "strerror", None) or re.split(r"\n|\. ", str(error))[0]
             problem = f"could not be read ({cause})"
-        if problem := next(
-            filter(None, self.ranks.gather(problem) if together else [problem]), None
-        ):
+        if together:
+            problem = next(filter(None, self.ranks.gather(problem)), None)
+        if problem:
             self.store.drop(key)
             raise SnapshotLost(f"{_NAMES.get(key, f'the snapshot of step {key}')} {problem}")
         was_damaged = key != "best" and self.averages.before_rollback(self._step)
@@ -221,7 +212,7 @@ class SnapshotManager:
     def absorb(self, other: "SnapshotManager") -> None:
         """Adds to every snapshot what `other`, whose optimizer this run takes over, began with."""
         self.train_state.refresh()
-        if not is_standard(self.objects.optimizer):
+        if not snapshot_plan.is_standard(self.objects.optimizer):
             self.store.stop_sharing()
         if not other.steps:
             return

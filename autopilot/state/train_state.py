@@ -48,6 +48,11 @@ def follows_data(item: Any) -> bool:
     return data or hasattr(item, "last_epoch")
 
 
+def keeps_its_place(item: Any) -> bool:
+    """Whether a `state` object is a loader that saves its own position in the data."""
+    return isinstance(item, Iterable) and follows_data(item)
+
+
 def read_state(item: Any) -> Any:
     """The state of a `state` object, for a checkpoint."""
     return item.get_state() if isinstance(item, torch.Generator) else item.state_dict()
@@ -108,9 +113,9 @@ class TrainState:
         return new
 
     def reject_used_placeholders(self) -> bool:
-        """While `tries_left`: a NaN weight that ruins every update is damage after all.
+        """Whether a weight that was NaN from the start ruins every update, and so is damage.
 
-        One update cannot tell that from a bad batch. Returns whether there is such a weight.
+        One update cannot tell that from a bad batch, so call it at each while `tries_left`.
         """
         self._review_placeholders()
         gradients = {name: self._objects.backend.gradient(p) for name, p in self.owned.items()}
@@ -134,7 +139,7 @@ class TrainState:
             "weights": dict(self.owned),
             "buffers": self.buffers.settled(),
             **self._objects.backend.state_view(self.owned),
-            "objects": self._read_objects(self._state_objects),
+            "objects": self._read_objects(),
             UNCHECKED: self._probe_failed,
         }
 
@@ -233,11 +238,11 @@ class TrainState:
         members = optimizer.members if isinstance(optimizer, OptimizerGroup) else []
         return {n: item for n, item in state.items() if getattr(item, "optimizer", None) in members}
 
-    def _read_objects(self, names: Iterable[str]) -> Tree:
+    def _read_objects(self) -> Tree:
         states = {}
-        for name in names:
+        for name, item in self._state_objects.items():
             try:
-                states[name] = self._state_objects[name].state_dict()
+                states[name] = item.state_dict()
             except Exception as error:
                 self._warn(f"state['{name}'] is left out of a snapshot: {error}")
         return states
@@ -439,10 +444,7 @@ def _floats_in(tensor: Tensor) -> list[Tensor]:
 
 def _has_only_plain_tensors(state: Tree) -> bool:
     """Whether a state dict has only ordinary tensors, and so none that a module would keep."""
-    return all(
-        isinstance(t, Tensor) and not private.is_dtensor(t) and private.inner_tensors(t) is None
-        for t in state.values()
-    )
+    return all(isinstance(t, Tensor) and private.inner_tensors(t) is None for t in state.values())
 
 
 def _in_words(path: KeyPath) -> str:

@@ -70,7 +70,7 @@ class WeightAliases:
         return written
 
     def changed(self) -> set[int]:
-        """The same for those that share their memory in another way, whatever has changed it."""
+        """The ids of the weights with otherwise shared memory whose values have changed since."""
         changed = set()
         for key, then in list(self._fingerprints.items()):
             now = self._fingerprints[key] = _fingerprint(self._by_id[key])

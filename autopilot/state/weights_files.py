@@ -137,6 +137,7 @@ class WeightsFiles:
         for number, average in enumerate(values.get("averages", {}).values(), 1):
             name = f"{stem}-average-{number}.pt" if number > 1 else f"{stem}-average.pt"
             with contextlib.suppress(OSError):  # the file of the trained weights stands
+                # What is given as a buffer takes the place of any tensor of that name.
                 self._write(values | {"buffers": values["buffers"] | average}, name)
 
     def _write_gathered(self, values: Tree, name: str) -> Path:

@@ -28,7 +28,6 @@ from autopilot.diagnostics.preflight.training import (
 )
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy, stash_gradients
 from autopilot.errors import AutopilotError
-from autopilot.state.objects import direction_of
 
 __all__ = ["PreflightReport", "preflight"]
 
@@ -75,11 +74,11 @@ def preflight(
             if is_finite(capture):
                 with suppress(Exception):  # a probe that cannot run finds nothing
                     checks += check_calls(capture, loss_fn)
-                trial = OneBatchTrainer(capture, loss_fn, direction_of(optimizer).sign)
+                trial = OneBatchTrainer(capture, loss_fn)
                 checks += _check_learning(trial)
             checks.append(rate := check_rate(trial, capture, peaks, fixed_clip))
             if trial and rate.status == "ok":
-                checks += check_collapse(trial, loss_fn)
+                checks += check_collapse(capture, loss_fn)
     except NeedsOtherRanks as reason:
         why_skipped = f"Not run: {reason}."
         checks.append(check_rate(None, capture, peaks, fixed_clip))

@@ -29,15 +29,15 @@ def check_data(capture: StepCapture, tolerated: bool) -> list[Check]:
     if not tensors:
         return [Check("data", "skipped", "The batch holds no tensors.")]
     found = [c for name, t in tensors.items() for c in _check_tensor(name, t, tolerated)]
-    described = join_names(
-        [f"{name} is {_shape_and_type(t)}" for name, t in tensors.items()], limit=4
-    )
-    return found[:8] or [Check("data", "ok", f"{described}.")]
+    return found[:8] or [Check("data", "ok", f"{_shapes_and_types(tensors)}.")]
 
 
-def _shape_and_type(tensor: Tensor) -> str:
-    shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
-    return f"{shape} {dtype_name(tensor)} on {tensor.device}"
+def _shapes_and_types(tensors: dict[str, Tensor]) -> str:
+    described = []
+    for name, tensor in tensors.items():
+        shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
+        described.append(f"{name} is {shape} {dtype_name(tensor)} on {tensor.device}")
+    return join_names(described, limit=4)
 
 
 def _check_tensor(name: str, tensor: Tensor, tolerated: bool) -> Iterator[Check]:
@@ -88,7 +88,7 @@ def _fix_for(error: Exception, capture: StepCapture, module: nn.Module | None) -
             return f"Convert {join_names(odd)} to {dtype_name(weights[0])}, like the weights."
         kinds = join_names([f"{name} is {dtype_name(t)}" for name, t in tensors.items()], limit=4)
         return f"{kinds}. Features must be floats; class labels and ids must be int64."
-    shapes = join_names([f"{name} is {_shape_and_type(t)}" for name, t in tensors.items()], limit=4)
+    shapes = _shapes_and_types(tensors)
     return f"Check that the batch is what the code expects{shapes and ': '}{shapes}."
 
 
@@ -110,8 +110,8 @@ def check_pass(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     if unusable := _unusable(loss):
         yield unusable
         return
-    misuse = failures("loss", measure_loss_graph(loss, capture.model))
-    problems = list(misuse)[:1] or [*_broadcast_warnings(warned), *_implausible(loss)]
+    misuse = failures("loss", *measure_loss_graph(loss, capture.model))
+    problems = misuse[:1] or [*_broadcast_warnings(warned), *_implausible(loss)]
     capture.leaf_ids = set(map(id, leaves(loss)))
     del loss
     try:

@@ -11,21 +11,16 @@ from autopilot._torch.wrappers import wrapper_chain
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.preflight.report import Check, failures
 from autopilot.diagnostics.preflight.training import OneBatchTrainer
-from autopilot.diagnostics.sandbox import (
-    LossFn,
-    clone_without_hooks,
-    copy_batch,
-    memo_sharing_parameters,
-    sandbox,
-)
+from autopilot.diagnostics.sandbox import LossFn, copy_batch, sandbox
 from autopilot.mistakes.families.collapse import OutputSpread, SameOutput
 from autopilot.mistakes.families.data_misuse import class_labels, measure_order, measure_shift
-from autopilot.mistakes.families.input_leak import measure_leaks
+from autopilot.mistakes.families.input_leak import measure_leak
 from autopilot.mistakes.model_calls import FinishedCall, ModelCalls
 from autopilot.mistakes.probes import CallKeeper
 
 _MANY_ROWS = 8  # of one class, which a shuffled batch rarely is
-_GRACE, _STEPS = 20, 200  # embeddings that have drawn together by the first get the second
+_GRACE = 20  # steps in which the spread of embeddings must halve, for the trial to go on
+_STEPS = 200
 
 
 def check_calls(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
@@ -38,15 +33,15 @@ def check_calls(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     calls = keeper.kept
     del keeper, heard_loss, loss  # and with them the graph
     for kept in calls:
-        yield from failures("input_leak", measure_leaks(kept))
-        yield from failures("data_misuse", [measure_shift(kept)])
+        yield from failures("input_leak", measure_leak(kept))
+        yield from failures("data_misuse", measure_shift(kept))
     if labelled:
         yield from _check_order(*labelled, capture.batch)
 
 
 def _check_order(labels: Tensor, classes: int, batch: Any) -> Iterator[Check]:
     if sorted_data := measure_order(labels, classes):
-        yield from failures("data_misuse", [sorted_data])
+        yield from failures("data_misuse", sorted_data)
     elif len(labels) >= _MANY_ROWS and classes > 2 and bool((labels == labels[0]).all()):
         given = (t.flatten().tolist() for t in tensors_in(batch) if t.numel() == len(labels))
         if labels.tolist() not in given:  # the loss makes them up, as a contrastive one does
@@ -56,9 +51,9 @@ def _check_order(labels: Tensor, classes: int, batch: Any) -> Iterator[Check]:
         yield Check("data_misuse", "warning", message, fix)
 
 
-def check_collapse(trial: OneBatchTrainer, loss_fn: LossFn) -> Iterator[Check]:
+def check_collapse(capture: StepCapture, loss_fn: LossFn) -> Iterator[Check]:
     """Trains embeddings on the batch, to see whether the loss is content with one for all."""
-    capture, spread = trial.capture, OutputSpread()
+    spread = OutputSpread()
     heard_loss = _heard(capture.model, loss_fn, spread.add_call)
     latest: SameOutput | None = None
     spreads: list[float] = []
@@ -67,7 +62,7 @@ def check_collapse(trial: OneBatchTrainer, loss_fn: LossFn) -> Iterator[Check]:
         nonlocal latest
         spread.add_loss(loss := heard_loss(batch))
         if "embedding" not in (measured := spread.take()):
-            raise _StaysApart  # targets see to that, on one batch
+            raise _StaysApart  # on one batch, targets keep the outputs apart
         latest = spread.judge({name: tensor.tolist() for name, tensor in measured.items()})
         spreads.append(float(measured["outputs"][0]))
         if len(spreads) > _GRACE and spreads[-1] > spreads[0] / 2:
@@ -75,9 +70,8 @@ def check_collapse(trial: OneBatchTrainer, loss_fn: LossFn) -> Iterator[Check]:
         return loss
 
     with suppress(Exception):  # a probe that cannot run finds nothing
-        copied = clone_without_hooks(capture.optimizer, memo_sharing_parameters(capture.optimizer))
-        OneBatchTrainer(capture, measured_loss, trial.sign).try_optimizer(copied, None, _STEPS)
-        yield from failures("collapse", [latest])
+        OneBatchTrainer(capture, measured_loss).try_optimizer(steps=_STEPS)
+        yield from failures("collapse", latest)
 
 
 class _StaysApart(Exception):

@@ -38,8 +38,7 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
         fix = (
             "None if they are to stay as they are; requires_grad=False then saves their gradients."
         )
-        mistakes = list(failures("parameters", [missing]))
-        yield from mistakes or [Check("parameters", "warning", message, fix)]
+        yield from failures("parameters", missing) or [Check("parameters", "warning", message, fix)]
     if repeated:
         message = f"In the optimizer twice, and so updated twice: {join_names(repeated, 6)}."
         yield Check("parameters", "failed", message, "List each tied parameter once.")
@@ -58,10 +57,10 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
 def check_loaded(capture: StepCapture, scheduler: Any) -> Iterator[Check]:
     """Call it before any trial, after which the weights look trained."""
     optimizer = capture.optimizer
-    found: list[Any] = [measure_loads(capture.model)]
+    yield from failures("weights_not_loaded", measure_loads(capture.model))
     if isinstance(optimizer, torch.optim.Adam) and not optimizer.state:
-        found.append(measure_resume(optimizer, scheduler, steps_of(scheduler)))
-    yield from failures("weights_not_loaded", found)
+        resume = measure_resume(optimizer, scheduler, steps_of(scheduler))
+        yield from failures("weights_not_loaded", resume)
 
 
 def check_weight_decay(capture: StepCapture, peaks: list[float]) -> list[Check]:

@@ -1,7 +1,6 @@
 """The report that preflight returns, and its lines."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,8 +74,7 @@ def describe(error: Exception) -> str:
     return redact(f"{type(error).__name__}: {error}").split("\n")[0][:300].rstrip(".") + "."
 
 
-def failures(name: str, measurements: Iterable[Measurement | None]) -> Iterator[Check]:
-    """Yields a failed check for each of the measurements that shows a mistake."""
-    for measured in measurements:
-        if measured and (mistake := measured.mistake()):
-            yield Check(name, "failed", sentence(mistake.message), mistake.fix)
+def failures(name: str, *measurements: Measurement | None) -> list[Check]:
+    """A failed check for each of the measurements that shows a mistake."""
+    mistakes = (measured.mistake() for measured in measurements if measured)
+    return [Check(name, "failed", sentence(one.message), one.fix) for one in mistakes if one]

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from statistics import fmean
 
@@ -30,6 +30,7 @@ from autopilot.mistakes.detached import Cut, DetachFinder
 from autopilot.mistakes.families.lost_updates import WeightMovement
 from autopilot.mistakes.families.scaler_misuse import measure_eps
 from autopilot.mistakes.families.untrained_parameters import Detached
+from autopilot.state.objects import direction_of
 from autopilot.views.wording import plural
 
 FIT_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
@@ -42,9 +43,9 @@ _ADAPTIVE = (torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim
 class OneBatchTrainer:
     """Trains on one batch for a few steps inside a sandbox, and notes which weights learn."""
 
-    def __init__(self, capture: StepCapture, loss_fn: LossFn, sign: float) -> None:
+    def __init__(self, capture: StepCapture, loss_fn: LossFn) -> None:
         self.capture = capture
-        self.sign = sign  # -1 under `maximize=True`; the losses that it returns are times this
+        self.sign = direction_of(capture.optimizer).sign  # the losses it returns are times this
         self._loss_fn = loss_fn
         self.trainable = {name: p for name, p in capture.parameters.items() if p.requires_grad}
         self.partly_frozen = len(self.trainable) < len(capture.parameters)
@@ -66,9 +67,13 @@ class OneBatchTrainer:
         return losses
 
     def try_optimizer(
-        self, optimizer: Optimizer, clip_norm: float | None, steps: int = RATE_STEPS
+        self, rates: Sequence[float] = (), clip_norm: float | None = None, steps: int = RATE_STEPS
     ) -> tuple[list[float], Measurement | None]:
-        """The losses under `optimizer`, and how its half-precision weights moved."""
+        """The losses under a copy of the optimizer, and how half-precision weights moved."""
+        original = self.capture.optimizer
+        optimizer = clone_without_hooks(original, memo_sharing_parameters(original))
+        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
         movement, losses = WeightMovement(self.trainable, optimizer), []
         with sandbox(self.capture.model, self.trainable.values()):
             for loss in islice(self._train(optimizer, clip_norm, dense=False), steps):
@@ -156,16 +161,10 @@ def check_rate(
     if not rate > 0:
         return Check("rate", "failed", f"{subject} changes nothing.", "Set a positive rate.")
     high = isinstance(optimizer, _ADAPTIVE) and rate > 0.05
-    if underflow := list(failures("rate", [measure_eps(capture.parameters, optimizer)])):
+    if underflow := failures("rate", measure_eps(capture.parameters, optimizer)):
         return underflow[0]
-    losses: list[float] = []
-    movement = None
     try:
-        if trial is not None:
-            copied = clone_without_hooks(optimizer, memo_sharing_parameters(optimizer))
-            for group, peak in zip(copied.param_groups, peaks, strict=True):
-                group["lr"] = peak
-            losses, movement = trial.try_optimizer(copied, clip_norm)
+        losses, movement = trial.try_optimizer(peaks, clip_norm) if trial else ([], None)
     except Exception as error:
         message = f"A trial of {kind} raised {describe(error)}"
         if "does not support" in str(error):
@@ -180,7 +179,7 @@ def check_rate(
             if max(rates_of(optimizer)) < rate:  # the trial had no warm-up, and the run has
                 return Check("rate", "warning", message, "Lower it, unless the warm-up is long.")
             return Check("rate", "failed", message, "Lower it tenfold or more, or add a warm-up.")
-    if rounded := list(failures("rate", [movement])):
+    if rounded := failures("rate", movement):
         return rounded[0]
     if high or rate < 1e-7:
         message = f"{subject} is very {'high' if high else 'low'} for {kind}."
@@ -211,7 +210,7 @@ def check_gradients(trial: OneBatchTrainer) -> list[Check]:
 
 def _check_unreached(trial: OneBatchTrainer, names: list[str]) -> Iterator[Check]:
     if names and (cut := trial.find_cut(names)):
-        yield from failures("gradients", [Detached.behind(cut)])
+        yield from failures("gradients", Detached.behind(cut))
         names = [name for name in names if name not in cut.names]
     if names:
         fix = "None if they serve other batches or are not needed; else use them in the loss."

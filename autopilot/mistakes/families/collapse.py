@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import NEVER, LoopCheck, Measurement, Mistake, MistakeDetector, Values
-from autopilot.mistakes.lazy import graph, loss_terms, torch
+from autopilot.mistakes.lazy import graph, loss_terms, model_calls, torch
 from autopilot.mistakes.sampling import is_dense, table_of
-
-if TYPE_CHECKING:
-    from autopilot.mistakes.model_calls import FinishedCall
 
 # The spread of collapsed outputs over their size, and how many times it has fallen. The second
 # is needed since values near a large constant have a small spread all along.
@@ -64,7 +60,7 @@ class OutputSpread:
         self._outputs: torch.Tensor | None = None
         self._measured: dict[str, torch.Tensor] = {}
 
-    def add_call(self, call: FinishedCall) -> None:
+    def add_call(self, call: model_calls.FinishedCall) -> None:
         """Of a model that is called in parts, the last part counts."""
         for output in call.outputs:
             if output.grad_fn and output.ndim and is_dense(output) and len(output) >= _MIN_ROWS:
@@ -114,12 +110,12 @@ class CollapseCheck(LoopCheck):
     def start(self) -> None:
         self.watches_forward = True
 
-    def after_forward(self, call: FinishedCall) -> None:
+    def after_forward(self, call: model_calls.FinishedCall) -> None:
         self._spread.add_call(call)
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self._spread.add_loss(loss)
-        self._where = user_line()
+        self.where = user_line()
 
     def before_update(self) -> dict[str, torch.Tensor]:
         return self._spread.take()
@@ -131,11 +127,11 @@ class CollapseCheck(LoopCheck):
         measurement = self._spread.judge(values) if values else None
         self._alike = self._alike + 1 if measurement else 0
         if measurement and self._alike == _LOOKS:
-            self.report(replace(measurement, where=self._where))
+            self.report(measurement)
         if self._alike == _LOOKS or not self._heard:
             return self.sleep(NEVER)
-        age = self.loop.step - self.loop.first_step
-        return self.sleep(self.loop.step + max(_MIN_GAP, age // (8 if self._alike else 2)))
+        gap = self.loop.age // (8 if self._alike else 2)
+        return self.sleep(self.loop.step + max(_MIN_GAP, gap))
 
 
 @register

@@ -134,7 +134,7 @@ class ShiftCheck(ProbingCheck):
 
     def before_backward(self, loss: torch.Tensor) -> None:
         super().before_backward(loss)
-        self._where = user_line()
+        self.where = user_line()
 
     def probe(self, calls: list[probes.KeptCall]) -> int | None:
         found = next(filter(None, map(measure_shift, calls)), None)
@@ -142,7 +142,7 @@ class ShiftCheck(ProbingCheck):
             self._first = found
             return 1
         if found and found == self._first:
-            self.report(WrongShift(found.offset, where=self._where))
+            self.report(found)
         return None
 
 
@@ -155,7 +155,7 @@ def class_labels(loss: torch.Tensor) -> tuple[torch.Tensor, int] | None:
 
 
 def measure_order(labels: torch.Tensor, classes: int) -> SortedByClass | None:
-    """For one batch alone: reads all the labels of a data set that begins with these."""
+    """Judges from one batch, by the stored labels of a data set that begins with its labels."""
     if len(labels) < _MIN_RUN * len(labels.unique_consecutive()):
         return None
     for loader in _loaders_in_order(len(labels)) or ():
@@ -171,7 +171,7 @@ def measure_order(labels: torch.Tensor, classes: int) -> SortedByClass | None:
 
 def _loaders_in_order(rows: int) -> list[Any] | None:
     """The DataLoaders with batches of this size. None if one of them chooses its own order."""
-    found = [loader for loader in loaders.loaders() if loaders.batch_size(loader) == rows]
+    found = [loader for loader in loaders.live_loaders() if loaders.batch_size(loader) == rows]
     return found if all(map(loaders.reads_in_order, found)) else None
 
 
@@ -183,7 +183,6 @@ class ClassOrderCheck(LoopCheck):
         self._runs = self._samples = self._rows = self._classes = 0
         self._judge_at = _MIN_UPDATES  # the run's age
         self._counted_to = self._latest_run_at = self.loop.first_step - 1
-        self._where: str | None = None
 
     def start(self) -> None:
         self._batches: list[torch.Tensor] = []
@@ -192,7 +191,7 @@ class ClassOrderCheck(LoopCheck):
         if len(self._batches) < _MAX_BATCHES and (found := class_labels(loss)):
             labels, self._classes = found
             self._batches.append(labels)
-            self._rows, self._where = max(self._rows, len(labels)), user_line()
+            self._rows, self.where = max(self._rows, len(labels)), user_line()
 
     def before_update(self) -> dict[str, torch.Tensor]:
         if not self._batches:
@@ -203,8 +202,7 @@ class ClassOrderCheck(LoopCheck):
         return {"ends": torch.stack([labels[0], labels[-1]]), "changes": torch.stack(changes)}
 
     def after_read(self, values: Values) -> None:
-        step = self.loop.step
-        age = step - self.loop.first_step
+        step, age = self.loop.step, self.loop.age
         if not values:  # `autopilot run` opens its run after the first backward pass
             return self.sleep(NEVER) if age else None
         if not self._goes_on(*values["ends"], *values["changes"]):
@@ -217,8 +215,7 @@ class ClassOrderCheck(LoopCheck):
             self._judge_at = 2 * age
             if self._is_sorted():
                 agreement = 1 - (self._runs - 1) / (self._samples - 1)
-                chance, where = 1 / self._classes, self._where
-                self.report(SortedByClass(agreement, chance, self._samples, where=where))
+                self.report(SortedByClass(agreement, 1 / self._classes, self._samples))
                 return self.sleep(NEVER)
         return self.sleep(NEVER if lasted > _LONGEST_RUN else step + 1 + lasted // 8)
 
@@ -256,11 +253,10 @@ class ValidationInputsCheck(LoopCheck):
         self._source: tuple[Any, ...] | None = None  # the module, and the form of its input
         self._pending: dict[str, list[torch.Tensor]] = {"training": [], "validation": []}
         self._seen: dict[str, list[list[float]]] = {"training": [], "validation": []}
-        self._where: str | None = None
 
     def before_inference(self, module: torch.nn.Module, inputs: Any) -> None:
         if self._source is None:
-            self.wake_at, self._where = SOON, user_line()
+            self.wake_at, self.where = SOON, user_line()
         self._measure("validation", module, inputs)
 
     def start(self) -> None:
@@ -298,7 +294,7 @@ class ValidationInputsCheck(LoopCheck):
             return
         training, validation = map(_summary, self._seen.values())
         if training and validation and self._supervised:
-            measurement = PreparedDifferently(training, validation, where=self._where)
+            measurement = PreparedDifferently(training, validation)
             if measurement.judge():  # so a sound run's journal says nothing of its data
                 self.report(measurement)
         self.sleep(NEVER)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -64,22 +63,19 @@ class SeesFuture(Measurement):
         )
 
 
-def measure_leaks(kept: probes.KeptCall, rows: bool = True) -> Iterator[Measurement]:
-    """Yields the first leak that the probes find. One that cannot run finds nothing."""
-    aligned, lookahead, mixing = [], None, None
+def measure_leak(kept: probes.KeptCall, rows: bool = True) -> Measurement | None:
+    """The first leak that the probes find. One that cannot run finds nothing."""
+    aligned = []
     with suppress(Exception):
         aligned = next_token.alignments(kept)
     axes = {one.axis for one in aligned if one.offset}  # targets move along time, never the batch
     with suppress(Exception):
-        if rows and 1 not in axes:
-            mixing = row_mixing.find_mixing(kept, rows_are_samples=0 in axes)
+        if rows and 1 not in axes and (mix := row_mixing.find_mixing(kept, 0 in axes)):
+            return RowsMixed([mix.module], mix.how, mix.operation, mix.share, where=mix.where)
     with suppress(Exception):
-        lookahead = None if mixing else next_token.find_lookahead(aligned)
-    if mixing:
-        share, where = mixing.share, mixing.where
-        yield RowsMixed([mixing.module], mixing.how, mixing.operation, share, where=where)
-    elif lookahead:
-        yield SeesFuture([lookahead[0]], lookahead[1])
+        if lookahead := next_token.find_lookahead(aligned):
+            return SeesFuture([lookahead[0]], lookahead[1])
+    return None
 
 
 class LeakCheck(ProbingCheck):
@@ -91,11 +87,11 @@ class LeakCheck(ProbingCheck):
     def probe(self, calls: list[probes.KeptCall]) -> int | None:
         self._looks += 1
         for kept in calls:
-            for measurement in measure_leaks(kept, rows=self._looks == 1):
+            if measurement := measure_leak(kept, rows=self._looks == 1):
                 self.report(measurement)
                 return None
         has_tokens = any(next_token.tokens_of(kept) for kept in calls)
-        age = self.loop.step - self.loop.first_step
+        age = self.loop.age
         return next((look - age for look in _LATER_LOOKS if look > age and has_tokens), None)
 
 

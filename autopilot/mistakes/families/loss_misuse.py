@@ -5,16 +5,12 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDetector, Values, named
 from autopilot.mistakes.lazy import graph, loss_terms, private, torch, wrappers
-
-if TYPE_CHECKING:
-    from torch.autograd.graph import Node
 
 _READ_GRAPHS = 4
 _KEPT_UPDATES = 16  # in a row; fewer may be a logging interval
@@ -126,11 +122,11 @@ def measure_loss_graph(loss: torch.Tensor, model: torch.nn.Module) -> Iterator[M
             yield NotLogProbabilities(probabilities=given == "Softmax")
 
 
-def _fed_by(node: Node) -> str:
+def _fed_by(node: torch.autograd.graph.Node) -> str:
     return graph.operation(loss_terms.source_of(node))
 
 
-def _wrong_dimension(node: Node) -> WrongDimension | None:
+def _wrong_dimension(node: torch.autograd.graph.Node) -> WrongDimension | None:
     """Where the batch is as large as the classes are many, as in CLIP, either may be meant."""
     softmax = loss_terms.source_of(node)
     while softmax is not None and graph.operation(softmax) in _AROUND_SOFTMAX:
@@ -146,7 +142,7 @@ def _wrong_dimension(node: Node) -> WrongDimension | None:
     return None
 
 
-def _broadcast(node: Node) -> Broadcast | None:
+def _broadcast(node: torch.autograd.graph.Node) -> Broadcast | None:
     operation, regressions = graph.operation, loss_terms.REGRESSIONS
     if operation(node) not in ("Mean", "Sum", *regressions) or private.output_shape(node):
         return None
@@ -172,7 +168,7 @@ def _broadcast(node: Node) -> Broadcast | None:
     return Broadcast(list(shape), rows) if predicted else None
 
 
-def _follows_layer(node: Node | None) -> bool:
+def _follows_layer(node: torch.autograd.graph.Node | None) -> bool:
     while node is not None and not graph.operation(node).startswith(loss_terms.LAYERS):
         node = next(iter(graph.operands(node)), None)
     return node is not None
@@ -189,10 +185,9 @@ class LossGraphCheck(LoopCheck):
         self._read = 0
         self._kinds: set[str] = set()
         self._witnesses: dict[int, weakref.ref[_Witness]] = {}  # of one loss in each update
-        self._where: str | None = None
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        self._where = user_line()
+        self.where = user_line()
         for node in list(graph.rescalings(loss))[-1:]:
             witness = node.metadata.setdefault("autopilot", _Witness())  # type: ignore[attr-defined]
             self._witnesses[self.updates] = weakref.ref(witness)
@@ -202,7 +197,7 @@ class LossGraphCheck(LoopCheck):
         for measurement in measure_loss_graph(loss, self.objects.model):
             if measurement.kind not in self._kinds and self._trains(loss):
                 self._kinds.add(measurement.kind)
-                self.report(replace(measurement, where=self._where))
+                self.report(measurement)
 
     def after_read(self, values: Values) -> None:
         if self.updates < _READ_GRAPHS or (
@@ -212,7 +207,7 @@ class LossGraphCheck(LoopCheck):
         if self._all_alive():
             gc.collect()  # a reference cycle keeps a graph only until the next collection
             alive = sum(witness() is not None for witness in self._witnesses.values())
-            self.report(GraphKept(alive, self.updates, where=self._where))
+            self.report(GraphKept(alive, self.updates))
         self.sleep()
 
     def _all_alive(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
@@ -12,9 +11,6 @@ from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDete
 from autopilot.mistakes.families.schedule_misuse import peak_rate
 from autopilot.mistakes.lazy import private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
 
 _CLEARED_UPDATES = 6
 _ROUNDED_UPDATES = 12
@@ -53,7 +49,7 @@ class ClearedGradientsCheck(LoopCheck):
         self._after_backward = norms(grads) if grads else None
 
     def before_update(self) -> dict[str, torch.Tensor]:
-        self._where = user_line()
+        self.where = user_line()
         sizes, self._after_backward = self._after_backward, None
         return {} if sizes is None else {"norms": sizes}
 
@@ -65,7 +61,7 @@ class ClearedGradientsCheck(LoopCheck):
         if self._cleared == self._sampled < _CLEARED_UPDATES and self.updates <= _CLEARED_UPDATES:
             return
         if self._cleared:
-            self.report(Cleared(self._cleared, where=self._where))
+            self.report(Cleared(self._cleared))
         self.sleep()
 
 
@@ -99,7 +95,9 @@ class Rounded(Measurement):
 class WeightMovement:
     """Follows a slice of some half-precision weights across updates, on the device."""
 
-    def __init__(self, parameters: dict[str, torch.Tensor], optimizer: Optimizer) -> None:
+    def __init__(
+        self, parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer
+    ) -> None:
         # Other optimizers may round at random, or keep the remainder, and so move a weight late.
         members = wrappers.members_of(optimizer)
         plain = [m for m in members if type(m).__module__.startswith("torch.optim")]

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from autopilot._torch.user_code import user_line
+from autopilot.distributed.step_metrics import NORM_TOLERANCE
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
     NEVER,
@@ -19,7 +20,6 @@ from autopilot.mistakes.base import (
 from autopilot.mistakes.lazy import replicas, torch
 
 _MIN_UPDATES = 3
-_MIN_GAP = 1e-4  # of the norm; unlike devices may round differently
 
 
 @dataclass
@@ -37,7 +37,7 @@ class NotAveraged(Measurement):
     gaps: list[float]
 
     def judge(self) -> Mistake | None:
-        gaps = [gap for gap in self.gaps if gap > _MIN_GAP]
+        gaps = [gap for gap in self.gaps if gap > NORM_TOLERANCE]
         if len(gaps) < _MIN_UPDATES:
             return None
         return Mistake(
@@ -64,18 +64,17 @@ class GradientSyncCheck(LoopCheck):
     def start(self) -> None:
         self._norms: list[float] = []
         self._unsynced = False  # the last backward pass was under `no_sync`, as in local SGD
-        self._where: str | None = None
 
     def before_backward(self, loss: torch.Tensor) -> None:
         ddp = self.objects.ddp
         assert ddp is not None
         self._unsynced = not (ddp.require_backward_grad_sync and ddp.require_forward_param_sync)
-        self._where = user_line()
+        self.where = user_line()
 
     def after_read(self, values: Values) -> None:
         self._norms.append(math.nan if self._unsynced else self.loop.grad_norm)
         if self.updates == RANK_UPDATES:
-            self.report(NormsOnRank(self._norms, where=self._where))
+            self.report(NormsOnRank(self._norms))
             self.sleep()
 
     def combine(self, by_rank: dict[int, NormsOnRank]) -> NotAveraged | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
@@ -19,9 +18,6 @@ from autopilot.mistakes.base import (
 )
 from autopilot.mistakes.lazy import graph, private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, optimized_parameters, spread
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
 
 _UPDATES = 3
 _MIN_SCALE = 16.0  # a smaller factor may be meant
@@ -50,7 +46,9 @@ class EpsUnderflow(Measurement):
         )
 
 
-def measure_eps(parameters: dict[str, torch.Tensor], optimizer: Optimizer) -> EpsUnderflow | None:
+def measure_eps(
+    parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer
+) -> EpsUnderflow | None:
     optim = torch.optim
     add_eps = (optim.Adam, optim.AdamW, optim.NAdam, optim.Adamax, optim.RMSprop, optim.Adagrad)
     members = [member for member in wrappers.members_of(optimizer) if type(member) in add_eps]
@@ -152,9 +150,9 @@ class ScaledGradientsCheck(LoopCheck):
         if values and values["then"] == values["now"] and max(values["now"]) > 0:
             [scale] = values["scale"]
             if self._limit is None:
-                self.report(SteppedScaled(scale, where=self._where))
+                self.report(SteppedScaled(scale))
             else:
-                self.report(ClippedScaled(self._limit, scale, where=self._where))
+                self.report(ClippedScaled(self._limit, scale))
             self.sleep()
         elif self.updates >= (10 * _UPDATES if values else _UPDATES):
             self.sleep()  # the first updates often overflow, and then prove nothing
@@ -167,7 +165,7 @@ class ScaledGradientsCheck(LoopCheck):
             return
         present = all(self.gradient(parameter) is not None for parameter in self._sampled)
         if present and self.objects.backend.gradients_are_scaled():
-            self._limit, self._where = limit, user_line()
+            self._limit, self.where = limit, user_line()
             self._tensors = {"then": self._after_backward, "now": self._norms(), "scale": scale}
 
     def _norms(self) -> torch.Tensor:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import LoopCheck, Measurement, Mistake, MistakeDetector, Values
-from autopilot.mistakes.lazy import lr_scheduler
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
+from autopilot.mistakes.lazy import lr_scheduler, torch
 
 _MIN_GAP = 4  # updates between two looks, which then grow with the run's age
 _GAPS_PER_AGE = 32
@@ -130,7 +127,7 @@ class Restarted(SchedulePosition):
         )
 
 
-def peak_rate(optimizer: Optimizer) -> float:
+def peak_rate(optimizer: torch.optim.Optimizer) -> float:
     """The highest rate that a scheduler has noted in the optimizer's groups, or else 0."""
     rates = [group.get(key) for group in optimizer.param_groups for key in ("initial_lr", "max_lr")]
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
@@ -167,25 +164,21 @@ class ScheduleCheck(LoopCheck):
         # A plateau scheduler lowers the rate only once the run has stopped improving.
         on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
         stepped = None if count is None else count - self._first_count
-        if on_plateau and (stepped or 0) * 2 < self._age:
+        if on_plateau and (stepped or 0) * 2 < loop.age:
             stepped = None
         elif self._peak > 0 and loop.rate <= _LOW * self._peak:
             return self._follow_low_rate(stepped)
         self._low_for = 0
-        if stepped is not None and self._age:
+        if stepped is not None and loop.age:
             self._compare_with_horizon(stepped)
-        return self.sleep(loop.step + max(_MIN_GAP, self._age // _GAPS_PER_AGE))
+        return self.sleep(loop.step + max(_MIN_GAP, loop.age // _GAPS_PER_AGE))
 
-    @property
-    def _age(self) -> int:
-        return self.loop.step - self.loop.first_step
-
-    def _progress(self, stepped: int | None) -> SchedulePosition:
+    def _position(self, stepped: int | None) -> SchedulePosition:
         scheduler = self.objects.scheduler
         return SchedulePosition(
             scheduler=type(scheduler).__name__ if scheduler is not None else None,
             stepped=stepped,
-            updates=self._age,
+            updates=self.loop.age,
             position=max(self.loop.step - 1, getattr(scheduler, "last_epoch", 0)),
             total_steps=self.loop.total_steps,
             rate=self.loop.rate,
@@ -196,7 +189,7 @@ class ScheduleCheck(LoopCheck):
         self._low_for += 1
         doublings, rest = divmod(self._low_for, _FIRST_REPORT)
         if not rest and doublings.bit_count() == 1:
-            self.report(Vanished(low_for=self._low_for, **vars(self._progress(stepped))))
+            self.report(Vanished(low_for=self._low_for, **vars(self._position(stepped))))
 
     def _compare_with_horizon(self, stepped: int) -> None:
         loop, scheduler = self.loop, self.objects.scheduler
@@ -204,7 +197,7 @@ class ScheduleCheck(LoopCheck):
         # A loop that sets the rate by hand, as in a warm-up, may step the scheduler later.
         if not stepped and not self._first_count and self._constant:
             # It is reported at the first look, and again with each pass over the data.
-            if self._age >= _GRACE and self._passes != (loop.epochs, loop.validations > 1):
+            if loop.age >= _GRACE and self._passes != (loop.epochs, loop.validations > 1):
                 self._passes = (loop.epochs, loop.validations > 1)
                 by_batch = lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR
                 never_stepped = NeverStepped(
@@ -212,14 +205,14 @@ class ScheduleCheck(LoopCheck):
                     by_batch=isinstance(scheduler, by_batch),
                     epochs=loop.epochs,
                     validations=loop.validations,
-                    **vars(self._progress(stepped)),
+                    **vars(self._position(stepped)),
                 )
                 self.report(never_stepped)
         elif (
             horizon and scheduler.last_epoch > horizon + _GRACE / 2 and self._overrun_due <= stepped
         ):
             self._overrun_due = 2 * stepped
-            self.report(Overrun(horizon=horizon, **vars(self._progress(stepped))))
+            self.report(Overrun(horizon=horizon, **vars(self._position(stepped))))
 
     def _look_for_restart(self) -> None:
         """A loaded optimizer brings its rate along, and a new scheduler does not know of it."""
@@ -230,7 +223,7 @@ class ScheduleCheck(LoopCheck):
         expected = [rate for rate in scheduler.get_last_lr() if isinstance(rate, float)]
         steps = next(iter(state.values())).get("step", 1)  # Adagrad starts with a state
         if expected and max(expected) != self.loop.rate and steps > 0:
-            self.report(Restarted(expected=max(expected), **vars(self._progress(0))))
+            self.report(Restarted(expected=max(expected), **vars(self._position(0))))
 
 
 @register

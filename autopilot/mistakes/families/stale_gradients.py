@@ -52,7 +52,6 @@ class StaleGradientsCheck(LoopCheck):
     def start(self) -> None:
         self._parameters = optimized_parameters(self.objects)
         self._stale: Counter[str] = Counter()  # in how many updates, for each parameter
-        self._where: str | None = None
         self._begin_update()
 
     def _begin_update(self) -> None:
@@ -72,7 +71,7 @@ class StaleGradientsCheck(LoopCheck):
         sizes = norms(self._kept.values())
         self._smallest = sizes if self._smallest is None else self._smallest.minimum(sizes)
         self._versions = [private.version(grad) for grad in self._kept.values()]
-        self._where = user_line()
+        self.where = user_line()
 
     def after_backward(self) -> None:
         for (name, grad), version in zip((self._kept or {}).items(), self._versions, strict=False):
@@ -92,7 +91,7 @@ class StaleGradientsCheck(LoopCheck):
             return
         if self._stale:
             names, updates = list(self._stale)[:MAX_NAMES], max(self._stale.values())
-            self.report(NotCleared(names, updates, sampled=self.updates, where=self._where))
+            self.report(NotCleared(names, updates, sampled=self.updates))
         self.sleep()
 
     def _still_in_place(self) -> bool:

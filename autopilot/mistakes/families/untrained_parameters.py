@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autopilot.engine.registry import register
 from autopilot.mistakes.base import (
@@ -18,14 +18,9 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import detached, private, torch, wrappers
+from autopilot.mistakes.lazy import detached, model_calls, private, torch, wrappers
 from autopilot.mistakes.sampling import is_dense, norms, spread
 from autopilot.state.live_objects import live_instances
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
-    from autopilot.mistakes.model_calls import FinishedCall
 
 _UPDATES = 10
 _MAX_TRIGGERED_SAMPLES = 8
@@ -106,7 +101,7 @@ class ParameterCensus:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: Optimizer,
+        optimizer: torch.optim.Optimizer,
         gradient_of: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
         self._gradient_of = gradient_of
@@ -172,7 +167,7 @@ class UntrainedParametersCheck(LoopCheck):
             finder = detached.DetachFinder(self._gradientless)
             self._cuts, self._is_tracing = self._tracing.enter_context(finder).cuts, True
 
-    def after_forward(self, call: FinishedCall) -> None:
+    def after_forward(self, call: model_calls.FinishedCall) -> None:
         """Where a whole part gets no gradient, its output is followed into the loop's own code."""
         trained = [id(p) for p in call.module.parameters() if p.requires_grad]
         is_cut_off = trained and set(trained) <= set(map(id, self._gradientless.values()))
@@ -233,7 +228,7 @@ class UntrainedParametersCheck(LoopCheck):
             unfrozen = not self._once_frozen.isdisjoint(names)
             if measurement := self._census.measure(names, unfrozen):
                 self.report(measurement)
-        for cut in self._cuts[:1]:
+        for cut in self._cuts:  # the finder stops at its first
             if behind := tuple(n for n in cut.names if n in still and n in self._gradientless):
                 self.report(Detached.behind(replace(cut, names=behind)))
 

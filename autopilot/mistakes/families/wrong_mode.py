@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from statistics import mode
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from autopilot._torch.user_code import user_line
 from autopilot.engine.registry import register
@@ -19,11 +19,17 @@ from autopilot.mistakes.base import (
     Values,
     named,
 )
-from autopilot.mistakes.lazy import loop_hooks, objects, private, probes, tensors, torch, wrappers
+from autopilot.mistakes.lazy import (
+    loop_hooks,
+    model_calls,
+    objects,
+    private,
+    probes,
+    tensors,
+    torch,
+    wrappers,
+)
 from autopilot.mistakes.sampling import table_of
-
-if TYPE_CHECKING:
-    from autopilot.mistakes.model_calls import FinishedCall
 
 _CONFIRMING_UPDATES = 3
 _BASELINE_UPDATES = 5
@@ -127,12 +133,11 @@ class TrainingModeCheck(LoopCheck):
     def start(self) -> None:
         self._changed_in_pass = False
         self._confirmed = 0
-        self._where: str | None = None
         self._after_validation = self.loop.validated_at == self.loop.step
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self._changed_in_pass = self.triggered()
-        self._where = user_line()
+        self.where = user_line()
 
     def after_read(self, values: Values) -> None:
         self._confirmed += self._changed_in_pass and self.triggered()
@@ -153,16 +158,16 @@ class TrainingModeCheck(LoopCheck):
         self.armed = bool(chosen)
 
     def _report(self) -> None:
-        validated, where = self._after_validation, self._where
+        validated = self._after_validation
         thawed = [name for name, m in self._frozen.items() if m.training and _is_frozen(m)]
         if thawed:
-            self.report(FrozenNormInTrain(thawed[:MAX_NAMES], len(thawed), validated, where=where))
+            self.report(FrozenNormInTrain(thawed[:MAX_NAMES], len(thawed), validated))
         elif self._training and not any(module.training for module in self._training.values()):
             names = list(self._training)
             parent = wrappers.named_modules(self.objects.model)[names[-1].rpartition(".")[0]]
             # `eval()` on the norm layers alone, or on a frozen part, is how a model is frozen.
             if not self.objects.model.training or not (parent.training or _is_frozen(parent)):
-                self.report(LeftInEval(names[:MAX_NAMES], len(names), validated, where=where))
+                self.report(LeftInEval(names[:MAX_NAMES], len(names), validated))
 
 
 class BatchNormPassesCheck(LoopCheck):
@@ -252,7 +257,6 @@ class ValidationModeCheck(LoopCheck):
         self._affected: list[str] = []
         self._inputs: list[torch.Tensor] = []  # a fingerprint of each pass's
         self._passes = self._rows = 0
-        self._where: str | None = None
         self.wake_at, self.hears_inference = NEVER, bool(_mode_dependent(self.objects.model))
 
     def before_inference(self, module: torch.nn.Module, inputs: Any) -> None:
@@ -261,7 +265,7 @@ class ValidationModeCheck(LoopCheck):
         if not (affected := self._in_training_mode(module)):  # the loop knows of `eval`
             return self._end()
         self._affected, self.wake_at = affected, SOON
-        self._where = self._where or user_line()
+        self.where = self.where or user_line()
         self._passes += 1
         if data := _first_batch(inputs):
             self._rows += len(data[0])
@@ -285,10 +289,10 @@ class ValidationModeCheck(LoopCheck):
         self.watches_forward = self.hears_inference
         self._keeper = probes.CallKeeper(self.objects.model)
         self._trained_rows = 0
-        self._age = self.loop.step - self.loop.first_step
+        self._age = self.loop.age
         self._reported = self.loop.validated_at == self.loop.step
 
-    def after_forward(self, call: FinishedCall) -> None:
+    def after_forward(self, call: model_calls.FinishedCall) -> None:
         if torch.is_grad_enabled() and not self.updates:
             self._keeper.add_call(call)
             self._trained_rows += sum(map(len, _first_batch(call.inputs)))
@@ -313,7 +317,6 @@ class ValidationModeCheck(LoopCheck):
                 passes=self._passes,
                 usual=0,
                 after_validation=self._reported,
-                where=self._where,
             )
             self.report(measurement)
         self._end()
