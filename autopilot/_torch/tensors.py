@@ -63,6 +63,19 @@ def copy_data(target: Tensor, source: Tensor) -> None:
         mine.copy_(theirs)
 
 
+@contextlib.contextmanager
+def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """A context in which these parameters begin with no `.grad`. Theirs come back after it."""
+    hidden = [(parameter, parameter.grad) for parameter in parameters]
+    try:
+        for parameter, _ in hidden:
+            parameter.grad = None
+        yield
+    finally:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+
+
 KeyPath = tuple[Any, ...]
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})

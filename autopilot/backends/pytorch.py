@@ -23,7 +23,15 @@ from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import loop_hooks, private
 from autopilot._torch.stepping import ScalerStep, step_bypassed
-from autopilot._torch.tensors import are_tiny, chunks, extremes, joined_norms, read_all, total_norm
+from autopilot._torch.tensors import (
+    are_tiny,
+    chunks,
+    extremes,
+    joined_norms,
+    read_all,
+    total_norm,
+    without_gradients,
+)
 from autopilot._torch.wrappers import delegates_of, members_of, parameters_of
 from autopilot.backends import optimizer_state as states
 from autopilot.backends.base import (
@@ -85,7 +93,7 @@ class TorchBackend(Backend):
         return marks
 
     def without_gradients(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
-        return _without_gradients(parameters)
+        return without_gradients(parameters)
 
     def own_gradients(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters if private.has_compiled() else ():
@@ -156,18 +164,6 @@ class TorchBackend(Backend):
         if (scaler := self._objects.scaler) is None:
             return [None, None]
         return [private.loss_scale(scaler), private.growth_tracker(scaler)]
-
-
-@contextlib.contextmanager
-def _without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
-    hidden = [(parameter, parameter.grad) for parameter in parameters]
-    try:
-        for parameter, _ in hidden:
-            parameter.grad = None
-        yield
-    finally:
-        for parameter, gradient in hidden:
-            parameter.grad = gradient
 
 
 class TorchGradients(Gradients):
@@ -486,5 +482,5 @@ def _skipped_step(optimizer: Optimizer) -> Iterator[None]:
         if parameter.grad is not None:
             parameter.grad.detach().zero_()
     # Where the body cannot be left out, it runs with nothing to do.
-    with step_bypassed(optimizer) as bypassed, _without_gradients(() if bypassed else parameters):
+    with step_bypassed(optimizer) as bypassed, without_gradients(() if bypassed else parameters):
         yield

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopilot._torch.graph import graph_nodes, leaves
-from autopilot.diagnostics.sandbox import stash_gradients
+from autopilot._torch.tensors import without_gradients
 
 T = TypeVar("T")
 
@@ -20,9 +20,8 @@ def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | No
         return [None] * len(parameters)
     if not _has_reentrant_checkpoint(loss):
         return list(torch.autograd.grad(loss, parameters, allow_unused=True))
-    with ExitStack() as undo:  # such a checkpoint works only with backward()
-        stash_gradients((*parameters, *leaves(loss)), undo)
-        loss.backward()
+    with without_gradients([*parameters, *leaves(loss)]):
+        loss.backward()  # such a checkpoint works in no other way
         return [parameter.grad for parameter in parameters]
 
 

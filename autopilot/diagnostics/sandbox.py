@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from autopilot._torch import call_hook, forward_hooks, loop_hooks, patching, private, rng
-from autopilot._torch.tensors import map_tensors, tensors_in
+from autopilot._torch.tensors import map_tensors, tensors_in, without_gradients
 from autopilot._torch.wrappers import is_sharded, parameters_of
 from autopilot.diagnostics.model_state import preserve_state
 from autopilot.errors import AutopilotError
@@ -58,7 +58,7 @@ def sandbox(
         undo.enter_context(loop_hooks.unheard())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(rng.preserved(parameter.device for parameter in model.parameters()))
-        stash_gradients({*model.parameters(), *updated}, undo)
+        undo.enter_context(without_gradients({*model.parameters(), *updated}))
         if not preserve_state(model.modules(), undo, updated) and strict:
             raise LeavesTrace
         _hide_buffer_writes(model)
@@ -110,12 +110,6 @@ def _hide_buffer_writes(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(table := private.buffer_table(module), dict):
             table.update({name: b.data for name, b in table.items() if type(b) is Tensor})
-
-
-def stash_gradients(parameters: Iterable[Tensor], undo: ExitStack) -> None:
-    for parameter in parameters:
-        undo.callback(setattr, parameter, "grad", parameter.grad)
-        parameter.grad = None
 
 
 def _without_sync(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from autopilot.engine.detectors.base import Detector
 from autopilot.mistakes.lazy import model_calls, probes, torch
 from autopilot.records import Finding, Observation
-from autopilot.views.wording import listed
 
 if TYPE_CHECKING:
     from autopilot.state.objects import TrainingObjects
@@ -66,7 +65,7 @@ def named(names: list[str], count: int | None = None) -> str:
     shown = [f"layer {name}" if name.isdigit() else name or "the model" for name in names[:3]]
     if more := (count or len(names)) - len(shown):
         shown.append(f"{more} more")
-    return listed(shown)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 @dataclass(slots=True)

@@ -73,9 +73,7 @@ class TrainState:
     A check that cannot be made is reported through `warn`, and never raises.
     """
 
-    def __init__(
-        self, objects: TrainingObjects, warn: Callable[[str], None] = lambda _: None
-    ) -> None:
+    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
         self._objects = objects
         self._warn = warn
         self.buffers = Buffers(objects.model)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.profiler import profile
 
 from autopilot._torch import tensors
-from autopilot.diagnostics.capture import measure_gradients
-from autopilot.diagnostics.tensor_stats import count_non_finite, measure
+from autopilot.diagnostics.gradients import summarize_gradients
+from autopilot.diagnostics.tensor_stats import chunk_stats, count_non_finite, measure, read_stats
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.train_state import TrainState
 
@@ -48,7 +48,8 @@ def test_chunks_cover_each_element_once(layout):
 @pytest.mark.parametrize("layout", ["transposed", "float16"])
 def test_a_nan_is_found_and_measured_without_a_temporary_of_the_tensors_size(layout):
     model = nn.ParameterDict({"big": LAYOUTS[layout]()})
-    state = TrainState(TrainingObjects.of(model, torch.optim.SGD(model.parameters()), None, None))
+    objects = TrainingObjects.of(model, torch.optim.SGD(model.parameters()), None, None)
+    state = TrainState(objects, pytest.fail)
     data = model["big"].data
     data[:40], data[-1, -1], data[100] = math.nan, 0.0, data[100] + 50
     (damage, stats, count), peak = with_peak_bytes(
@@ -66,8 +67,8 @@ def test_a_nan_is_found_and_measured_without_a_temporary_of_the_tensors_size(lay
 
 def test_a_diagnosis_holds_no_second_set_of_gradients():
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(24)))
-    named, x = dict(model.named_parameters()), torch.randn(1, 64)
-    stats, peak = with_peak_bytes(lambda: measure_gradients(model(x).sum(), named, 1.0))
-    assert peak < sum(p.nbytes for p in named.values()) / 3
+    weights, x = list(model.parameters()), torch.randn(1, 64)
+    rows, peak = with_peak_bytes(lambda: summarize_gradients(model(x).sum(), weights, chunk_stats))
+    assert peak < sum(p.nbytes for p in weights) / 3
     model(x).sum().backward()
-    assert stats == {name: measure(p.grad) for name, p in named.items()}
+    assert read_stats(rows) == {place: measure(p.grad) for place, p in enumerate(weights)}

@@ -146,7 +146,7 @@ def test_state_comes_back_in_its_own_form_after_a_rollback_to_the_start(name):
         return [(type(t), t.stride()) for s in optimizer.state.values() for t in s.values()]
 
     model, optimizer = SETUPS[name]()
-    state = train_state.TrainState(TrainingObjects.of(model, optimizer, None, None))
+    state = train_state.TrainState(TrainingObjects.of(model, optimizer, None, None), pytest.fail)
     first = host_copy(state.view())
     model(torch.randn(2, 64)).sum().backward()
     optimizer.step()
@@ -161,7 +161,7 @@ def test_damage_to_quantized_state_is_found_in_its_scales():
     model, optimizer = torchao_adamw(8)
     model(torch.randn(2, 64)).sum().backward()
     optimizer.step()
-    state = train_state.TrainState(TrainingObjects.of(model, optimizer, None, None))
+    state = train_state.TrainState(TrainingObjects.of(model, optimizer, None, None), pytest.fail)
     assert state.damage() is None
     optimizer.state[model[2].weight]["exp_avg"].scale[0] = torch.nan
     assert state.damage() == "the optimizer's exp_avg for '2.weight'"

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopilot._torch import rng
+from autopilot._torch.tensors import without_gradients
 from autopilot.config.loading import ConfigSource, load_config
 from autopilot.diagnostics.capture import StepCapture
 from autopilot.diagnostics.preflight.forward import check_data, check_mode, check_pass, is_finite
@@ -26,7 +27,7 @@ from autopilot.diagnostics.preflight.training import (
     check_overfit,
     check_rate,
 )
-from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy, stash_gradients
+from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, refuse_lazy
 from autopilot.errors import AutopilotError
 
 __all__ = ["PreflightReport", "preflight"]
@@ -67,7 +68,7 @@ def preflight(
         with torch.inference_mode(False), ExitStack() as undo:
             for module in model.modules():
                 undo.callback(setattr, module, "training", module.training)
-            stash_gradients(capture.parameters.values(), undo)  # they are of another batch
+            undo.enter_context(without_gradients(capture.parameters.values()))  # another batch's
             if not model.training:
                 model.train()
             checks += check_pass(capture, loss_fn)
