@@ -25,7 +25,6 @@ from autopilot.config.yaml_file import parse_value
 from autopilot.engine.registry import is_built_in
 from autopilot.errors import AutopilotError, ConfigError
 from autopilot.journal.io import is_live
-from autopilot.redact import redact
 
 FOLDER = "steering"
 _LIVE = "live"
@@ -34,6 +33,11 @@ _POLL_SECONDS = 0.05
 _SIGN_OF_LIFE_SECONDS = 3.0  # the run looks for commands at least once a second
 _ANSWER_SECONDS = 600.0  # once it has taken a command, which may restore a large snapshot
 _DIED_WITH_IT = "it died before it answered; `autopilot replay` shows whether it was applied"
+
+TAG = "autopilot.steer"
+ANSWER_TAG = "autopilot.steer.answer"
+_TAG_POLL_SECONDS = 10.0
+_TAG_TIMEOUT_SECONDS = 3600.0  # nobody is waiting at a shell, so a long validation may pass
 
 
 class SteeringError(AutopilotError):
@@ -211,7 +215,7 @@ def validate(data: Any) -> SteeringCommand:
         keys = [str(part) for part in first["loc"] if part != "actions" and isinstance(part, str)]
         message = first["msg"].removeprefix("Value error, ")
         problem = message[:1].lower() + message[1:]
-        raise ConfigError(redact(f"{'.'.join(keys)}: {problem}" if keys else problem)) from None
+        raise ConfigError(f"{'.'.join(keys)}: {problem}" if keys else problem) from None
 
 
 def _command(fields: dict[str, Any], trial: int | None) -> SteeringCommand:
@@ -228,12 +232,6 @@ def _rejoin(words: Sequence[str]) -> list[str]:
         else:
             joined.append(word)
     return joined
-
-
-TAG = "autopilot.steer"
-ANSWER_TAG = "autopilot.steer.answer"
-POLL_SECONDS = 10.0
-_TIMEOUT_SECONDS = 3600.0  # nobody is waiting at a shell, so a long validation may pass
 
 
 class TagWatcher:
@@ -262,7 +260,7 @@ class TagWatcher:
 
     def _run(self) -> None:
         found = None
-        while not self._stopped.wait(POLL_SECONDS):
+        while not self._stopped.wait(_TAG_POLL_SECONDS):
             try:
                 if found := found or self._find_run():
                     self._poll(*found)
@@ -284,7 +282,7 @@ class TagWatcher:
             command = parse_actions([text], source=f"the MLflow tag {TAG}")
             if not all(is_built_in(type(action)) for action in command.actions):
                 raise ConfigError("a tag can name only built-in actions")
-            answer = send(self._run_dir, command, _TIMEOUT_SECONDS)
+            answer = send(self._run_dir, command, _TAG_TIMEOUT_SECONDS)
         except AutopilotError as error:
             return f"refused: {error}"
         prefix = f"at step {answer.step}" if answer.applied else "refused:"

@@ -234,9 +234,10 @@ def init(
 @app.command()
 def schema(imports: Imports = None) -> None:
     """Print the JSON Schema of a policy file."""
-    from autopilot.cli import configs
+    from autopilot.cli import support
+    from autopilot.config.schema import json_schema
 
-    configs.schema()
+    support.print_json(json_schema())
 
 
 def main() -> None:

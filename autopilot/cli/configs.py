@@ -1,11 +1,10 @@
-"""The commands for policy files: `init`, `validate` and `schema`."""
+"""The commands for policy files: `init` and `validate`."""
 
 from pathlib import Path
 
 from autopilot.cli import support
 from autopilot.config.loading import DEFAULTS_FILE, load_config
 from autopilot.config.policy import MetricTest, Policy, trigger_name
-from autopilot.config.schema import json_schema
 from autopilot.errors import AutopilotError
 from autopilot.redact import printable, redact, redact_within
 from autopilot.views import notify
@@ -35,18 +34,16 @@ policies:
   # - when: {{metric: loss, above: 0.6, after_step: 5000}}
   #   do: stop
 
+# The defaults, to copy from:
+#
 """
 
 
 def init(file: Path, force: bool) -> None:
     if file.exists() and not force:
         raise AutopilotError(f"{file} exists; choose another name, or replace it with --force")
-    defaults = "".join(
-        f"# {line}".rstrip() + "\n" for line in DEFAULTS_FILE.read_text().splitlines()
-    )
-    file.write_text(
-        _HEAD.format(name=file) + "# The defaults, to copy from:\n#\n" + defaults, "utf-8"
-    )
+    defaults = [f"# {line}".rstrip() + "\n" for line in DEFAULTS_FILE.read_text().splitlines()]
+    file.write_text(_HEAD.format(name=file) + "".join(defaults), "utf-8")
     print(f"wrote {file}")
 
 
@@ -70,10 +67,6 @@ def validate(file: Path, as_json: bool) -> None:
         print(*(printable(redact(line)) for line in lines), sep="\n")
     if count := len(config.notify):
         print(f"\nNotifications go to {count} address{'es' * (count > 1)}.")
-
-
-def schema() -> None:
-    support.print_json(json_schema())
 
 
 def _describe(policy: Policy) -> str:

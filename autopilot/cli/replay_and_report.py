@@ -63,9 +63,9 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
     """Shows a run, and returns whether its journal is verified."""
     other = load_config(config, strict=False) if config else None
     console = support.console()
-    if follow and (as_json or other or not Path(run).exists()):
-        raise AutopilotError("--follow takes a run folder, and neither --json nor --config")
     if follow:
+        if as_json or other or not Path(run).exists():
+            raise AutopilotError("--follow takes a run folder, and neither --json nor --config")
         support.wait_for_journal(run, math.inf)
     with _journal_of(run) as path:
         if follow:
@@ -81,22 +81,22 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
         else:
             if not follow:
                 _print_run(imagined if alternative else recorded, alternative, console)
-            _print_verdict(result, recorded, console)
+            _print_checks(result, recorded, console)
     return result.verified
 
 
 def report(run: str, output: Path) -> None:
     from autopilot.views.html import write_report
 
-    summary = RunReport()
+    recorded = RunReport()
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")
-        summary.live = _is_live(run, path)
+        recorded.live = _is_live(run, path)
         for record in journal.read(path):
-            summary.add(record)
+            recorded.add(record)
         name = path.resolve().parent.name if Path(run).exists() else run
-    write_report(summary, output, name)
+    write_report(recorded, output, name)
     print(f"wrote {output}")
 
 
@@ -139,7 +139,7 @@ def _print_parting(alternative: WhatIf, console: Console) -> None:
     console.print(_NO_PREDICTION, style="yellow")
 
 
-def _print_verdict(result: Replay, run: RunReport, console: Console) -> None:
+def _print_checks(result: Replay, run: RunReport, console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     for check in result.checks:
         style = {"failed": "red", "skipped": "dim"}.get(check.result)

@@ -159,10 +159,10 @@ def _print_run(run: _ScannedRun, console: Console) -> None:
     taken = ", ".join(f"{role}={name}" for role, name in run.columns.items())
     for line in (f"{run.format}, {result.rows:,} rows", f"columns: {taken}", *run.notes):
         console.print(wording.clean(line))
-    print_chart(result.summary, console)
+    print_chart(result.report, console)
     answered = {(decision.detector, decision.step) for decision in result.decisions}
     others = [found for found in result.findings if (found.detector, found.step) not in answered]
     if result.decisions:
-        print_timeline(result.summary, console)
+        print_timeline(result.report, console)
     if others or not result.decisions:
         print_findings(others, console)

@@ -7,7 +7,6 @@ from autopilot import journal, steering
 from autopilot.cli import support
 from autopilot.config.trackers import tracker_in
 from autopilot.errors import AutopilotError
-from autopilot.steering import parse_actions, parse_policies
 from autopilot.views import wording
 
 
@@ -25,9 +24,9 @@ def steer(
         raise AutopilotError("steer takes the run's folder, since the command travels through it")
     ignored: list[str] = []
     if config is None:
-        command = parse_actions(actions, trial)
+        command = steering.parse_actions(actions, trial)
     else:
-        command, ignored = parse_policies(config, trial)
+        command, ignored = steering.parse_policies(config, trial)
     support.wait_for_journal(run, timeout)
     answer = steering.send(journal.find(run).parent, command, timeout)
     if not answer.applied:

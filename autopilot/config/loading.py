@@ -164,20 +164,27 @@ def narrowed(config: Config, kind: RunKind | None) -> Config:
     """A resolved config, with its default policies replaced by those for this kind of run."""
     if kind is None:
         return config
-    defaults = [policy for policy in config.policies if isinstance(policy, DefaultPolicy)]
-    policies = (*own_policies(config), *_only_for(_detectors(defaults), _preset(kind)))
-    return config.model_copy(update={"policies": policies})
+    return replace_defaults(config, _answered_by_default(config), _preset(kind))
 
 
 def for_restarts(config: Config) -> Config:
     """A resolved config for a job that is restarted. By default a hang then ends the attempt."""
-    defaults = [policy for policy in config.policies if isinstance(policy, DefaultPolicy)]
-    answered = {"hang"} & _detectors(defaults)
+    detectors = {"hang"} & _answered_by_default(config)
     if not config.guards("job_died"):  # whatever the preset, since the user has asked for restarts
-        answered.add("job_died")
-    others = _only_for(_detectors(defaults) - answered, defaults)
-    policies = (*own_policies(config), *others, *_only_for(answered, _read(*_RESTARTS)))
+        detectors.add("job_died")
+    return replace_defaults(config, detectors, _read(*_RESTARTS))
+
+
+def replace_defaults(config: Config, detectors: set[str], new: Iterable[Policy] = ()) -> Config:
+    """A resolved config, with what `new` has for these detectors in place of their defaults."""
+    defaults = [policy for policy in config.policies if isinstance(policy, DefaultPolicy)]
+    kept = _only_for(_detectors(defaults) - detectors, defaults)
+    policies = (*own_policies(config), *kept, *_only_for(detectors, new))
     return config.model_copy(update={"policies": policies})
+
+
+def _answered_by_default(config: Config) -> set[str]:
+    return _detectors(policy for policy in config.policies if isinstance(policy, DefaultPolicy))
 
 
 def own_policies(config: Config) -> list[Policy]:

@@ -31,7 +31,6 @@ from autopilot.redact import redact
 
 FILE_NAME = "decisions.jsonl"
 FORMAT = 3
-ROUTINE_KINDS = ("step", "aside")  # the observations that are written in batches
 
 _TYPES: dict[str, type[Record]] = {
     cls.__name__.lower(): cls for cls in (Start, Observation, Decision, Outcome, Note, End)
@@ -133,7 +132,8 @@ def _other_record(data: dict[str, Any]) -> Record:
         if name in data
     }
     values = upgraded(cls, values)
-    _check_fields(cls, values)
+    for name, value in values.items():
+        _check_field(cls, name, value)
     return cls(**values)
 
 
@@ -142,13 +142,6 @@ _LAST_TIME = 1e11  # in the year 5138; later times overflow the calendar
 
 _Step = Annotated[int, Field(ge=0, le=_LAST_STEP)]
 _Count = Annotated[float, Field(ge=0)]
-_NARROWER: dict[str, Any] = {
-    **dict.fromkeys(("step", "id", "decision"), _Step),
-    **dict.fromkeys(("format", "rules"), Annotated[int, Field(ge=1)]),
-    **dict.fromkeys(("restored_step", "policy"), _Step | None),
-    "time": Annotated[float, Field(ge=0, le=_LAST_TIME)],
-    "effects": dict[str, Scalar | list[Scalar]],
-}
 _NUMBER = (int, float)
 _DISTANCES = ("distance", "reference_distance", "relative_distance")
 _FACTS: dict[str, dict[str, tuple[type, ...]]] = {  # those that the code reads, by kind
@@ -199,12 +192,16 @@ class _Config(_Part):
     detectors: dict[str, dict[str, Any]] = {}
 
 
-def _check_fields(cls: type, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        _check(name, _adapter(cls, name), value)
-    if cls is Start:
-        _check("setup", _adapter_of(_Setup), values["setup"])
-        _check("config", _adapter_of(_Config), values["config"])
+# The fields that are checked against more than their annotation.
+_NARROWER: dict[str, Any] = {
+    **dict.fromkeys(("step", "id", "decision"), _Step),
+    **dict.fromkeys(("format", "rules"), Annotated[int, Field(ge=1)]),
+    **dict.fromkeys(("restored_step", "policy"), _Step | None),
+    "time": Annotated[float, Field(ge=0, le=_LAST_TIME)],
+    "effects": dict[str, Scalar | list[Scalar]],
+    "setup": _Setup,
+    "config": _Config,
+}
 
 
 def _check_facts(kind: str, facts: Any) -> Any:
@@ -219,18 +216,13 @@ def _check_facts(kind: str, facts: Any) -> Any:
 
 
 @cache
-def _adapter_of(model: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(model)
-
-
-@cache
 def _adapter(cls: Any, name: str) -> TypeAdapter[Any]:
     return TypeAdapter(_NARROWER.get(name) or get_type_hints(cls)[name])
 
 
-def _check(name: str, adapter: TypeAdapter[Any], value: Any) -> None:
+def _check_field(cls: Any, name: str, value: Any) -> None:
     try:
-        adapter.validate_python(value, strict=True)
+        _adapter(cls, name).validate_python(value, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         # pydantic also lists the member of a union that it tried.

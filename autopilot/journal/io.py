@@ -16,14 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from zlib import crc32
 
-from autopilot.journal.codec import (
-    FILE_NAME,
-    ROUTINE_KINDS,
-    JournalError,
-    decode,
-    encode,
-    encode_step,
-)
+from autopilot.journal.codec import FILE_NAME, JournalError, decode, encode, encode_step
 from autopilot.records import Observation, Record, Start
 
 _CRC_KEY = b',"crc32":"'
@@ -31,6 +24,7 @@ _CRC_SUFFIX = _CRC_KEY + b'%08x"}\n'
 _CRC_LENGTH = len(_CRC_SUFFIX % 0)
 _DECISION_PREFIX = b'{"type":"decision"'
 _STEP_PREFIX = b'{"type":"observation","kind":"step"'
+_ROUTINE_KINDS = ("step", "aside")  # the observations that are written in batches
 
 LOCK_FILE = ".lock"  # in the run folder, held by the process that writes the journal
 # Steps lost to a failing disk are replaced by one `aside` with this fact: [first, last].
@@ -102,7 +96,7 @@ class Writer:
 
     def write(self, record: Record) -> None:
         self._waiting.append(record)
-        routine = type(record) is Observation and record.kind in ROUTINE_KINDS
+        routine = type(record) is Observation and record.kind in _ROUTINE_KINDS
         if not routine or len(self._waiting) >= self._most_waiting:
             self.flush()
 
@@ -133,7 +127,7 @@ class Writer:
         lines = bytearray()
         while waiting:
             record = waiting.popleft()
-            if full and type(record) is Observation and record.kind in ROUTINE_KINDS:
+            if full and type(record) is Observation and record.kind in _ROUTINE_KINDS:
                 self._drop(record)
                 continue
             if self._gap is not None:
@@ -143,7 +137,7 @@ class Writer:
                 lines += encode_step(record)
                 continue
             lines += encode(record)
-            if type(record) is not Observation or record.kind not in ROUTINE_KINDS:
+            if type(record) is not Observation or record.kind not in _ROUTINE_KINDS:
                 self._seal(lines)
         if lines:
             self._seal(lines)
@@ -176,16 +170,12 @@ def _prepare_to_append(path: Path) -> int:
     """Cuts off the half line that a kill can leave, and returns the CRC of the lines before it."""
     if not path.is_file():
         return 0
-    running = position = end = checksum = 0
+    size = checksum = 0
     with path.open("r+b") as file:
-        while block := file.read(_READ_BYTES):
-            if whole := block.rfind(b"\n") + 1:
-                end, checksum = position + whole, crc32(block[:whole], running)
-                running = crc32(block[whole:], checksum)
-            else:
-                running = crc32(block, running)
-            position += len(block)
-        file.truncate(end)
+        for line in file:
+            if line.endswith(b"\n"):
+                size, checksum = size + len(line), crc32(line, checksum)
+        file.truncate(size)
     return checksum
 
 
@@ -301,7 +291,7 @@ def _records(run: str | Path, checksums: ChecksumVerifier) -> Iterator[Record]:
                 opened, sealed = True, record.format >= 2
             elif not opened:
                 break
-            routine = type(record) is Observation and record.kind in ROUTINE_KINDS
+            routine = type(record) is Observation and record.kind in _ROUTINE_KINDS
             verify(line, sealed and not routine)
             yield record
     if not opened:
@@ -323,7 +313,7 @@ def skim(
     last_step, position = None, 0
     with path.open("rb", buffering=_READ_BYTES) as file:
         for number, line in enumerate(file, 1):
-            if line[-1] != 10 or (end is not None and (position := position + len(line)) > end):
+            if line[-1:] != b"\n" or (end is not None and (position := position + len(line)) > end):
                 break  # a line without its newline is still being written
             if line.startswith(_STEP_PREFIX):
                 last_step = line

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,7 @@ class RunFacts:
         """Whether a real run, having acted earlier, would not have come to this decision."""
         if not (decision.dry_run and decision.intervention):
             return False
-        counts = self.timeline.decision_counts()
+        counts = self.timeline.counts()
         return any(c.dry_run and c.intervention and c.first_step < decision.step for c in counts)
 
     @property
@@ -181,10 +182,10 @@ class RunFacts:
             self.checkpoint_step = min(self.checkpoint_step, start.step) or None
 
 
-def read_facts(run_dir: Path) -> RunFacts:
-    """The facts of the run in a folder. Damaged lines are passed over."""
+def read_facts(run_dir: Path, on_damage: Callable[[str], None] | None = None) -> RunFacts:
+    """The facts of the run in a folder. Damaged lines are passed over, as in `skim`."""
     facts = RunFacts()
-    for record in skim(run_dir / FILE_NAME):
+    for record in skim(run_dir / FILE_NAME, on_damage=on_damage):
         facts.add(record)
     return facts
 

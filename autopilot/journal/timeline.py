@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal, NamedTuple
 
+from autopilot.engine.registry import DETECTORS
 from autopilot.records import Decision, End, Note, Outcome, Start, Verdict
 
 _KEPT = 100  # of each kind of event, this many of the first and as many of the latest
@@ -38,6 +39,10 @@ class DecisionCount:
     outcomes: dict[str, int]  # by verdict; decisions without an outcome are absent
     after: dict[str, int] = field(default_factory=dict)  # the actions that episodes tried first
     informational: bool = False  # these decisions report no fault; see `is_informational`
+
+    @property
+    def acted(self) -> bool:
+        return self.intervention and not self.dry_run
 
 
 def add_up(counts: Iterable[DecisionCount | None]) -> DecisionCount | None:
@@ -130,6 +135,11 @@ def is_informational(decision: Decision) -> bool:
     return harmless and not decision.intervention
 
 
+def names_a_mistake(decision: Decision) -> bool:
+    """Whether a decision is about a mistake in the script, and not about the course of training."""
+    return getattr(DETECTORS.get(decision.detector), "names_a_mistake", False)
+
+
 def end_status(decision: Decision) -> Literal["gave_up", "stopped"] | None:
     """The status with which a decision ends the run, or in a dry run would have."""
     if decision.gave_up:
@@ -160,6 +170,11 @@ class _EventsOfOneKind:
 
     def valid_decisions(self) -> list[Event]:
         return [e for e in self.kept() if isinstance(e.record, Decision) and not e.superseded]
+
+    def total(self, episodes: bool) -> DecisionCount | None:
+        counted = Event.as_episode_count if episodes else Event.as_count
+        omitted = self.omitted_episodes if episodes else self.omitted
+        return add_up([*map(counted, self.valid_decisions()), omitted])
 
 
 class Timeline:
@@ -211,17 +226,24 @@ class Timeline:
         kept = (event for events in list(self._by_kind.values()) for event in events.kept())
         return sorted(kept, key=lambda event: event.order)
 
+    def decisions(self) -> list[Event]:
+        """The events of the kept decisions in order, superseded ones included."""
+        return [event for event in self.in_order() if isinstance(event.record, Decision)]
+
+    def notes(self) -> list[Note]:
+        """The kept notes in order, also those about steps that a resume has repeated."""
+        return [event.record for event in self.in_order() if isinstance(event.record, Note)]
+
     def episodes(self) -> list[Episode]:
         """The kept episodes, superseded ones included. An alert is an episode of one decision."""
         earlier: dict[tuple[int, bool], list[Event]] = {}
         episodes = []
-        for event in self.in_order():
-            if isinstance(event.record, Decision):
-                key = (event.opener or event).order, event.superseded  # a resume can split one
-                if event.continued_by is None:
-                    episodes.append(Episode(event, earlier.pop(key, [])))
-                else:
-                    earlier.setdefault(key, []).append(event)
+        for event in self.decisions():
+            key = (event.opener or event).order, event.superseded  # a resume can split one
+            if event.continued_by is None:
+                episodes.append(Episode(event, earlier.pop(key, [])))
+            else:
+                earlier.setdefault(key, []).append(event)
         return episodes
 
     def count_group(self, group: list[Event], episodes: bool = False) -> DecisionCount:
@@ -234,22 +256,9 @@ class Timeline:
         assert total is not None
         return total
 
-    def decision_counts(self) -> list[DecisionCount]:
-        """The number of decisions of each kind, without the superseded ones."""
-        totals = (
-            add_up([*map(Event.as_count, events.valid_decisions()), events.omitted])
-            for events in list(self._by_kind.values())
-        )
-        return [total for total in totals if total]
-
-    def episode_counts(self) -> list[DecisionCount]:
-        """The number of episodes, by the kind of decision that ended them."""
-        totals = (
-            add_up(
-                [*map(Event.as_episode_count, events.valid_decisions()), events.omitted_episodes]
-            )
-            for events in list(self._by_kind.values())
-        )
+    def counts(self, episodes: bool = False) -> list[DecisionCount]:
+        """The number of decisions or episodes of each kind, without the superseded ones."""
+        totals = (events.total(episodes) for events in list(self._by_kind.values()))
         return sorted(filter(None, totals), key=lambda total: total.first_step)
 
     def _add_outcome(self, outcome: Outcome) -> None:
@@ -265,12 +274,12 @@ class Timeline:
 
         The step alone would not do: a validation is judged before or after its step's checkpoint.
         """
-        for event in self.in_order():
-            if not isinstance(event.record, Decision) or event.superseded:
+        for event in self.decisions():
+            if event.superseded:
                 continue
-            if event.record.id > decisions:
+            if event.decision.id > decisions:
                 event.superseded = True
-                self._superseded[_identity(event.record)] = event
+                self._superseded[_identity(event.decision)] = event
             elif (event.continued_by or 0) > decisions:
                 event.continued_by = event.outcome = None
             elif event.outcome and event.outcome.step > step and not event.continued_by:
@@ -300,12 +309,11 @@ class DiscardedSteps:
     def add(self, record: Decision | Outcome) -> None:
         if record.restored_step is None:
             return
+        step, restored = record.step, record.restored_step
         if isinstance(record, Outcome):
-            self._restores.append(
-                _Restore(record.step, record.restored_step, record.decision, True)
-            )
+            self._restores.append(_Restore(step, restored, record.decision, undoes=True))
         elif not record.dry_run:
-            self._restores.append(_Restore(record.step, record.restored_step, record.id, False))
+            self._restores.append(_Restore(step, restored, record.id, undoes=False))
 
     def cancel(self, decision_id: int | None) -> None:
         """Forgets the latest restore if it was that decision's, since it could not be loaded."""

@@ -92,7 +92,7 @@ def replay(
     return result
 
 
-def describe(record: Decision | Outcome | None) -> str:
+def _describe(record: Decision | Outcome | None) -> str:
     """A few words that tell one decision or outcome from another."""
     if isinstance(record, Decision):
         return f"{record.detector} at step {record.step}: {', '.join(record.actions)}"
@@ -190,7 +190,7 @@ class _Sequence:
             raise _SequenceError(seen.step, cause, "every step, without which nothing is verified")
 
     def _decision_or_outcome(self, record: Decision | Outcome) -> None:
-        self._require_current(record.step, describe(record))
+        self._require_current(record.step, _describe(record))
         if isinstance(record, Decision):
             self._id += 1
             if record.id != self._id:
@@ -275,7 +275,7 @@ class _Rederivation:
             if isinstance(record, Outcome) and not self._derived:  # it was judged at close
                 self._derived += records_in(self._engine.finish(record.step, record.time))
             derived = self._derived.popleft() if self._derived else None
-            if derived is None or self._compared_fields(derived) != self._compared_fields(record):
+            if derived is None or _compared_fields(derived) != _compared_fields(record):
                 self._differ(record, derived)
             self.decisions += isinstance(record, Decision)
         elif isinstance(record, End) and self._derived:
@@ -304,25 +304,26 @@ class _Rederivation:
         self, recorded: Decision | Outcome | None, derived: Decision | Outcome | None
     ) -> None:
         step = min(record.step for record in (recorded, derived) if record)
-        words = describe(recorded), describe(derived)
+        words = _describe(recorded), _describe(derived)
         if recorded and derived and words[0] == words[1]:
-            ours, theirs = self._compared_fields(recorded), self._compared_fields(derived)
+            ours, theirs = _compared_fields(recorded), _compared_fields(derived)
             key = next(key for key in ours if ours[key] != theirs[key])
             words = f"{words[0]}, {key} {ours[key]}", f"{words[1]}, {key} {theirs[key]}"
         self.difference = Difference(step, *words)
         self._engine = None
 
-    def _compared_fields(self, record: Decision | Outcome) -> dict[str, Any]:
-        """The fields that must agree. Wording may change, and a diagnosis is not derived."""
-        if isinstance(record, Outcome):
-            names = ["decision", "step", "verdict", "restored_step"]
-            return {name: getattr(record, name) for name in names}
-        names = ["id", "step", "detector", "actions", "restored_step"]
-        names += ["gave_up", "intervention", "dry_run", "policy", "effects"]
-        evidence = {
-            key: redact(value) if isinstance(value, str) else value
-            for key, value in record.evidence.items()
-            if isinstance(value, int | float | str) and key != "diagnosis"
-        }
-        essence = {name: getattr(record, name) for name in names} | {"evidence": evidence}
-        return {name: to_plain(value) for name, value in essence.items()}
+
+def _compared_fields(record: Decision | Outcome) -> dict[str, Any]:
+    """The fields that must agree. Wording may change, and a diagnosis is not derived."""
+    if isinstance(record, Outcome):
+        names = ["decision", "step", "verdict", "restored_step"]
+        return {name: getattr(record, name) for name in names}
+    names = ["id", "step", "detector", "actions", "restored_step"]
+    names += ["gave_up", "intervention", "dry_run", "policy", "effects"]
+    evidence = {
+        key: redact(value) if isinstance(value, str) else value
+        for key, value in record.evidence.items()
+        if isinstance(value, int | float | str) and key != "diagnosis"
+    }
+    compared = {name: getattr(record, name) for name in names} | {"evidence": evidence}
+    return {name: to_plain(value) for name, value in compared.items()}

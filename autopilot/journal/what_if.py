@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from autopilot.config.model import Config
 from autopilot.engine.commands import records_in
 from autopilot.engine.engine import Engine
-from autopilot.journal.verify import Difference, Replay, describe
+from autopilot.journal.verify import Difference, Replay
 from autopilot.records import Decision, Observation, Record, Start
 
 
@@ -69,16 +70,15 @@ def _surviving(records: Iterable[Record], starts: list[Start]) -> Iterator[Obser
 
 
 def _first_difference(recorded: list[Decision], derived: list[Decision]) -> Difference | None:
-    done = [d for d in recorded if d.intervention and not d.dry_run]
+    done = [d for d in recorded if d.acted]
     would = [d for d in derived if d.intervention]
-    for index in range(max(len(done), len(would))):
-        pair = [side[index] if index < len(side) else None for side in (done, would)]
+    for pair in zip_longest(done, would):
         step = min(decision.step for decision in pair if decision)
         ours, theirs = (d if d and d.step == step else None for d in pair)
         if not (ours and theirs and ours.changes == theirs.changes):
-            return Difference(step, *(_in_full(decision) for decision in (ours, theirs)))
+            return Difference(step, _in_full(ours), _in_full(theirs))
     return None
 
 
 def _in_full(decision: Decision | None) -> str:
-    return f"{decision.detector}: {', '.join(decision.changes)}" if decision else describe(None)
+    return f"{decision.detector}: {', '.join(decision.changes)}" if decision else "nothing"

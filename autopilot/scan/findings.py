@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from autopilot.config.loading import own_policies
+from autopilot.config.loading import own_policies, replace_defaults
 from autopilot.config.model import Config
 from autopilot.config.policy import Policy
 from autopilot.engine.commands import records_in
@@ -28,7 +28,7 @@ _VALIDATION_NAN = Policy.model_validate(
 class Scan:
     """What the detectors suspect in one run's curve, and what the policies would have done."""
 
-    summary: RunReport = field(default_factory=RunReport)
+    report: RunReport = field(default_factory=RunReport)
     findings: list[Finding] = field(default_factory=list)  # the first of each episode
     decisions: list[Decision] = field(default_factory=list)
     rows: int = 0
@@ -46,7 +46,7 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
     last_found: dict[str, int] = {}
     for result.rows, (step, metrics) in enumerate(rows, start=1):
         for seen in _observations(step, metrics, monitor):
-            result.summary.add(seen)
+            result.report.add(seen)
             records = records_in(engine.observe(seen))
             for finding in engine.findings:
                 if last_found.get(finding.detector, -2) < result.rows - 2:
@@ -55,7 +55,7 @@ def scan(rows: Iterable[tuple[int, dict[str, float]]], config: Config) -> Scan:
             for record in records:
                 if isinstance(record, Decision):
                     _append_or_count(result, result.decisions, record)
-                    result.summary.add(record)
+                    result.report.add(record)
     return result
 
 
@@ -68,13 +68,7 @@ def for_moving_objective(config: Config) -> Config:
     off = set(_CURVE_DETECTORS)
     if config.settings_for("overfitting").monitor == "val_loss":
         off.add("overfitting")
-    off -= {str(trigger) for policy in own_policies(config) for trigger in policy.when}
-    policies = [
-        policy.model_copy(update={"when": when})
-        for policy in config.policies
-        if (when := tuple(trigger for trigger in policy.when if str(trigger) not in off))
-    ]
-    return config.model_copy(update={"policies": tuple(policies)})
+    return replace_defaults(config, off)
 
 
 def _append_or_count(result: Scan, items: list[Any], item: Any) -> None:

@@ -18,14 +18,7 @@ from autopilot.scan.columns import ColumnRoles, RowStore, choose_columns, split_
 from autopilot.scan.console_logs import is_console_log, read_console
 from autopilot.scan.csv_files import find_downloads, name_download, read_table
 from autopilot.scan.json_files import read_json
-from autopilot.scan.source import (
-    Cells,
-    Entry,
-    HistoryError,
-    Location,
-    Source,
-    open_bytes,
-)
+from autopilot.scan.source import Cells, Entry, HistoryError, Location, Source, open_bytes
 from autopilot.scan.steps import StepResolver
 from autopilot.scan.stores import (
     MLFLOW_DATABASE,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from autopilot.config.trackers import TrackerSettings
-from autopilot.errors import AutopilotError
 from autopilot.records import Start
 from autopilot.redact import redact
 from autopilot.trackers.points import Batch
@@ -45,7 +44,6 @@ class Retry(Protocol):
 class Sink(ABC, Generic[SettingsT]):
     """One run in one tracker. It is built on the caller's thread and used on the upload's.
 
-    A subclass implements the abstract methods, and overrides others for what its tracker offers.
     After a failure a method is called again with the same arguments, so each must be repeatable.
     It imports the tracker's client inside its methods, so that only those who use it pay for it.
     """
@@ -65,9 +63,9 @@ class Sink(ABC, Generic[SettingsT]):
     # Choosing the run
 
     @staticmethod
+    @abstractmethod
     def users_run() -> Any:
         """The run that the user has open, if any. This must not import the client."""
-        return None
 
     @classmethod
     def can_share(cls, settings: SettingsT, run: Any) -> bool:
@@ -75,18 +73,16 @@ class Sink(ABC, Generic[SettingsT]):
         return settings.join
 
     @classmethod
+    @abstractmethod
     def for_training(cls, settings: SettingsT, run: Any, state: SyncState, run_dir: Path) -> Self:
         """The sink of a live run. `run` is the user's to log to, or None for one of autopilot's."""
-        known = state.latest(cls.name)
-        cursor = known if known and known.owned else SyncCursor(tracker=cls.name)
-        return cls(settings, state.use(cursor), run_dir)
 
     @classmethod
+    @abstractmethod
     def for_sync(
         cls, settings: SettingsT, uri: str | None, state: SyncState, run_dir: Path
     ) -> Self:
         """The sink that `autopilot sync` brings up to date."""
-        return cls.for_training(settings, None, state, run_dir)
 
     # Starting
 
@@ -114,9 +110,11 @@ class Sink(ABC, Generic[SettingsT]):
     def log(self, batch: Batch, retry: Retry) -> list[str]:
         """Sends a batch, and returns the names of the metrics that the tracker refused."""
 
+    @abstractmethod
     def describe(self, summary: TrackerSummary, retry: Retry) -> None:
         """Publishes the verdict, the table of decisions and the final metrics."""
 
+    @abstractmethod
     def attach(self, file: Path, retry: Retry) -> None:
         """Uploads a file, in place of any earlier one of that name."""
 
@@ -127,25 +125,25 @@ class Sink(ABC, Generic[SettingsT]):
         """Ends the run if it is autopilot's own."""
         self.set_end_status(summary, retry)
 
+    @abstractmethod
     def is_transient(self, error: BaseException) -> bool:
         """Whether a request that failed so is worth repeating at once."""
-        return isinstance(error, ConnectionError | TimeoutError)
 
     # Telling where the run is
 
     @property
+    @abstractmethod
     def destination(self) -> str:
         """A short phrase for people, without credentials."""
-        return self.title
 
     @property
     def reference(self) -> str:
         """What `autopilot replay` takes for this run."""
         return f"{self.name}:{self.cursor.run_id}"
 
+    @abstractmethod
     def link(self) -> Link | None:
         """Where a browser shows the run, once it is open."""
-        return None
 
     def left_to_do(self) -> str | None:
         """What the user must still do after a `sync` for the run to reach the tracker."""
@@ -158,14 +156,14 @@ class Sink(ABC, Generic[SettingsT]):
     # Reading back
 
     @classmethod
+    @abstractmethod
     def download(cls, run: str, name: str, folder: Path) -> Path | None:
         """Downloads the run's file `name` into `folder`. Returns None if it has no such file."""
-        raise AutopilotError(f"files cannot be read back from {cls.title}")
 
     @classmethod
+    @abstractmethod
     def read_metrics(cls, run: str) -> Rows:
         """The metrics of any run, also of one that never used autopilot."""
-        raise AutopilotError(f"metrics cannot be read back from {cls.title}")
 
 
 def once(request: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

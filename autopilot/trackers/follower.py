@@ -44,8 +44,8 @@ class UploadProgress:
     done: bool = False
 
 
-class _PastDeadline(Exception):
-    """Ends the upload when `close`'s time is up. `autopilot sync` takes over from there."""
+class _PastDeadline(BaseException):
+    """Ends the upload when `close`'s time is up, past every handler of a failed request."""
 
 
 class Follower:
@@ -101,8 +101,6 @@ class Follower:
                     return
                 cost = 0.0 if began is None else time.thread_time() - began
                 self._rest(max(_POLL_SECONDS, min(cost / _CPU_SHARE, _SLOWEST_POLL_SECONDS)))
-            except _PastDeadline:
-                raise
             except Exception as error:
                 self._progress.problem = error_text(error)
                 if final or (self._closing.is_set() and self.sink.is_transient(error)):
@@ -127,8 +125,6 @@ class Follower:
             """Notes a failure and goes on, so a store that refuses files still gets the rest."""
             try:
                 task(*args)
-            except _PastDeadline:
-                raise
             except Exception as error:
                 problems.append(error_text(error))
 

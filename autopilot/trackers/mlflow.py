@@ -27,7 +27,7 @@ from autopilot.redact import redact
 from autopilot.trackers import mlflow_private, mlflow_store
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, error_text
 from autopilot.trackers.mlflow_private import DESCRIPTION_TAG, TABLES_TAG, own_settings
-from autopilot.trackers.points import Batch, safe_name
+from autopilot.trackers.points import Batch, chartable, safe_name
 from autopilot.trackers.summary import COLUMNS, FINAL, TOTAL, TrackerSummary
 from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 
@@ -197,14 +197,9 @@ class MlflowSink(Sink[MlflowSettings]):
             retry(client.update_run, self._run, status="RUNNING")
 
     def _is_gone(self) -> bool:
-        from mlflow.exceptions import MlflowException
-
-        try:
+        with _suppress("RESOURCE_DOES_NOT_EXIST"):
             return bool(self._client.get_run(self._run).info.lifecycle_stage == "deleted")
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return True
+        return True
 
     def _find_experiment(self) -> str:
         """Finds or creates the experiment. A deleted one keeps its name, so NAME-2 follows it."""
@@ -217,18 +212,13 @@ class MlflowSink(Sink[MlflowSettings]):
         return str(found.experiment_id)
 
     def _get_or_create_experiment(self, name: str) -> Any:
-        from mlflow.exceptions import MlflowException
-
         if found := self._client.get_experiment_by_name(name):
             return found
         file = mlflow_store.sqlite_file(self._uri)
         # MLflow would put the files under whatever the working directory is by now.
         location = (file.parent / "mlruns" / safe_name(name)).as_uri() if file else None
-        try:
+        with _suppress("RESOURCE_ALREADY_EXISTS"):
             self._client.create_experiment(name, location, mlflow_private.TRAINING_EXPERIMENT_TAGS)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
         return self._client.get_experiment_by_name(name)
 
     def _find_or_create_run(self, experiment: str, start: Start) -> str:
@@ -250,10 +240,8 @@ class MlflowSink(Sink[MlflowSettings]):
         by_name = defaultdict(list)
         for name, step, value, seconds in batch.points:
             if name not in self._refused:
-                value = _chartable(value)
-                by_name[name].append(
-                    Metric(self.cursor.prefix + name, value, int(seconds * 1e3), step)
-                )
+                metric = Metric(self.cursor.prefix + name, value, int(seconds * 1e3), step)
+                by_name[name].append(metric)
         if self._accepts([metric for metrics in by_name.values() for metric in metrics], retry):
             return []
         # One bad metric fails a whole request. So does a deleted run, and that must raise.
@@ -263,16 +251,11 @@ class MlflowSink(Sink[MlflowSettings]):
         return refused
 
     def _accepts(self, metrics: list[Any], retry: Retry) -> bool:
-        from mlflow.exceptions import MlflowException
-
-        try:
+        with _suppress("INVALID_PARAMETER_VALUE"):
             if metrics:
                 retry(self._client.log_batch, self._run, metrics, synchronous=True)
-        except MlflowException as error:
-            if error.error_code != "INVALID_PARAMETER_VALUE":
-                raise
-            return False
-        return True
+            return True
+        return False
 
     @own_settings()
     def describe(self, summary: TrackerSummary, retry: Retry) -> None:
@@ -314,7 +297,7 @@ class MlflowSink(Sink[MlflowSettings]):
         ours = self.cursor.prefix + FINAL
         # MLflow cannot delete those of an earlier end, which a resume has made untrue.
         values = {name: math.nan for name in present if name.startswith(ours)}
-        values |= {ours + safe_name(k): _chartable(v) for k, v in summary.final_metrics().items()}
+        values |= {ours + safe_name(k): chartable(v) for k, v in summary.final_metrics().items()}
         # MLflow shows the value with the highest step, and a resumed run may end at a lower one.
         step = max([summary.steps, *self.cursor.newest.values()])
         changed = {k: v for k, v in values.items() if repr(present.get(k)) != repr(v)}
@@ -341,10 +324,9 @@ class MlflowSink(Sink[MlflowSettings]):
 
     @own_settings()
     def attach(self, file: Path, retry: Retry) -> None:
+        """Uploads a copy, since a file that grows breaks the request."""
         with tempfile.TemporaryDirectory(prefix="autopilot-") as scratch:
-            copy = shutil.copyfile(
-                file, Path(scratch, file.name)
-            )  # a growing file breaks a request
+            copy = shutil.copyfile(file, Path(scratch, file.name))
             folder = self.cursor.prefix.rstrip("/")
             path = mlflow_store.upload_artifact(self._client, self._run, copy, folder, retry)
         self._attached[file.name] = path
@@ -424,9 +406,16 @@ def merge_description(present: str, slot: int, text_within: Callable[[int], str]
     return text if len(text) <= _MAX_TAG_LENGTH else present
 
 
-def _chartable(value: float) -> float:
-    """Turns an infinity into NaN. MLflow would store 1.8e308, which flattens the chart."""
-    return float(value) if math.isfinite(value) else math.nan
+@contextlib.contextmanager
+def _suppress(code: str) -> Iterator[None]:
+    """Suppresses the MLflow errors that have this code."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
 
 
 def _active_experiment_id(uri: str) -> str | None:

@@ -103,7 +103,12 @@ def _extremes(values: list[float]) -> Iterator[int]:
             yield len(values) - 1 - backwards.index(extreme)
 
 
-def metric_name(name: str) -> str:
+def chartable(value: float) -> float:
+    """Turns an infinity into NaN, since it would flatten a tracker's chart."""
+    return float(value) if math.isfinite(value) else math.nan
+
+
+def _metric_name(name: str) -> str:
     """The name for an observed metric. One that autopilot uses itself gets an underscore."""
     return safe_name(f"{name}_" if _RESERVED.fullmatch(name) else name)
 
@@ -148,7 +153,7 @@ class BatchReader:
     def __init__(self, journal: Path, offset: int, newest: dict[str, int], thin: bool) -> None:
         """`newest` has the last step of each metric among the bytes before `offset`."""
         self.summary = read_summary(journal, offset)
-        self.step = 0  # the highest seen
+        self._step = 0  # the highest seen
         self._time = 0.0
         self._tail = Tail(journal, offset)
         self._thin = thin
@@ -166,22 +171,11 @@ class BatchReader:
     def read(self, final: bool) -> Batch:
         """The next batch. With `final`, no point is held back for a later one."""
         batch, count = self._batch, 0
-        for count, record in enumerate(self._tail.records(on_damage=_ignore_damage), 1):
-            if type(record) is Observation and record.kind not in CHARTED_KINDS:
-                self.summary.add(record)
-            elif type(record) is Observation:
-                self.summary.add(record)
-                if self._thin and record.kind != "eval" and record.metrics.keys() - self._names:
-                    record = self._limit_names(record)
-                decided_at = 0
-                if record.step > self.step:
-                    self.step, self._time = record.step, record.time
-                    decided_at, self._decided_at = self._decided_at, 0
-                if decided_at:  # a step's counts are known only once the next has begun
-                    self._count(decided_at, self.summary.counts)
-                # The step after a decision is drawn too, so that a cut shows as an edge.
-                if self._downsampler.add(record) or decided_at:
-                    self._close_window()
+        # A damaged line must not hold back the rest. A resume and `replay` report it.
+        records = self._tail.records(on_damage=lambda damage: None)
+        for count, record in enumerate(records, 1):
+            if type(record) is Observation:
+                self._add_observation(record)
             else:
                 self._add_event(record)
             if count >= _BATCH_RECORDS or len(batch.points) >= _BATCH_POINTS:
@@ -190,9 +184,25 @@ class BatchReader:
         if not batch.more and (final or not count):
             self._close_window(keep_last=True)
             if final:
-                self._count(self.step, self.summary.counts)
+                self._count(self._step, self.summary.counts)
         self._batch = Batch(offset=batch.offset, newest=dict(batch.newest))
         return batch
+
+    def _add_observation(self, seen: Observation) -> None:
+        self.summary.add(seen)
+        if seen.kind not in CHARTED_KINDS:
+            return
+        if self._thin and seen.kind != "eval" and seen.metrics.keys() - self._names:
+            seen = self._limit_names(seen)
+        decided_at = 0
+        if seen.step > self._step:
+            self._step, self._time = seen.step, seen.time
+            decided_at, self._decided_at = self._decided_at, 0
+        if decided_at:  # a step's counts are known only once the next has begun
+            self._count(decided_at, self.summary.counts)
+        # The step after a decision is drawn too, so that a cut shows as an edge.
+        if self._downsampler.add(seen) or decided_at:
+            self._close_window()
 
     def _limit_names(self, seen: Observation) -> Observation:
         room = MAX_METRIC_NAMES + len(MEASURED) - len(self._names)
@@ -210,20 +220,20 @@ class BatchReader:
         is_new = self.summary.add(record)
         if isinstance(record, Decision) and is_new:
             self._batch.decisions.append(record)
-            if record.step > self.step:
-                self.step, self._time = record.step, record.time
-            self._count(self.step - 1, before)  # so that the counter rises as a stair, not a ramp
-            self._decided_at = self.step
+            if record.step > self._step:
+                self._step, self._time = record.step, record.time
+            self._count(self._step - 1, before)  # so that the counter rises as a stair, not a ramp
+            self._decided_at = self._step
         if is_new and not isinstance(record, Start | Note):
             self._close_window(keep_last=True)
 
     def _close_window(self, keep_last: bool = False) -> None:
         for point in self._downsampler.take(keep_last):
-            self._emit(point._replace(name=metric_name(point.name)))
+            self._emit(point._replace(name=_metric_name(point.name), value=chartable(point.value)))
         self._batch.offset = self._tail.offset
         # Counters are flat between decisions, so they need far fewer points.
-        if self.step > 1.05 * self._batch.newest.get(TOTAL, 0) + 5:
-            self._count(self.step - 1, self.summary.counts)
+        if self._step > 1.05 * self._batch.newest.get(TOTAL, 0) + 5:
+            self._count(self._step - 1, self.summary.counts)
 
     def _count(self, step: int, counts: Counter[str]) -> None:
         for name in self.summary.counts:
@@ -233,7 +243,3 @@ class BatchReader:
         if point.step > self._batch.newest.get(point.name, -1):
             self._batch.newest[point.name] = point.step
             self._batch.points.append(point)
-
-
-def _ignore_damage(damage: str) -> None:
-    """Ignores a damaged line, which must not hold back the rest. Resume and replay report it."""

@@ -10,7 +10,6 @@ from typing import Any
 
 from autopilot import journal
 from autopilot.errors import AutopilotError
-from autopilot.redact import redact
 from autopilot.trackers.base import Rows, Sink, error_text
 from autopilot.trackers.mlflow import MlflowSink
 from autopilot.trackers.sync_state import prefix
@@ -73,7 +72,7 @@ def _parse(run: str) -> tuple[type[Sink[Any]], str, int]:
         if match := re.fullmatch(rf"{kind.name}:({parts})(?:/([1-9]\d*))?", run.strip()):
             return kind, match[1], int(match[2] or 1)
     forms = " nor ".join(f"{kind.name}:{kind.run_form}" for kind in SINKS)
-    raise AutopilotError(f"{redact(run)} is neither {forms}")
+    raise AutopilotError(f"{run} is neither {forms}")
 
 
 @contextlib.contextmanager

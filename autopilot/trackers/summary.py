@@ -60,8 +60,7 @@ class TrackerSummary(RunFacts):
 
     def table(self) -> list[list[Any]]:
         """A row of `COLUMNS` for each of the newest decisions."""
-        events = self.timeline.in_order()
-        shown = [one for one in events if isinstance(one.record, Decision) and not one.retaken]
+        shown = [event for event in self.timeline.decisions() if not event.retaken]
         return [_row(event) for event in shown[-_MAX_ROWS:]]
 
     def markdown(self, links: dict[str, str], limit: int, prefix: str = "") -> str:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from autopilot.errors import AutopilotError
@@ -57,7 +57,7 @@ class SyncState:
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / FILE_NAME
         self._writing = threading.Lock()
-        self.lock: BaseFileLock = FileLock(run_dir / ".trackers.lock", thread_local=False)
+        self.lock = FileLock(run_dir / ".trackers.lock", thread_local=False)
         self.cursors: list[SyncCursor] = []
 
     def load(self) -> None:
@@ -74,9 +74,7 @@ class SyncState:
             ) from None
 
     def latest(self, tracker: str) -> SyncCursor | None:
-        return next(
-            (cursor for cursor in reversed(self.cursors) if cursor.tracker == tracker), None
-        )
+        return next((one for one in reversed(self.cursors) if one.tracker == tracker), None)
 
     def use(self, wanted: SyncCursor) -> SyncCursor:
         """The known cursor for the same tracker run, else `wanted`. It becomes the latest."""

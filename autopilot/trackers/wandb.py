@@ -9,14 +9,15 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 from autopilot import journal
 from autopilot.config.trackers import WandbSettings
 from autopilot.errors import AutopilotError
-from autopilot.records import Decision, Start
+from autopilot.records import NON_FINITE, Decision, Start
 from autopilot.redact import redact
 from autopilot.trackers import wandb_private
 from autopilot.trackers.base import REPORT, Link, Retry, Rows, Sink, once
@@ -30,7 +31,6 @@ _CURVES = ("loss", "val_loss", "grad_norm", "lr", "interventions")
 _CURVE_POINTS = 2000
 _FINISH_SECONDS = 20.0
 _RECEIVED = "journal_bytes"  # in the summary, so that the server can say how much has arrived
-_SPELLED = ("NaN", "Infinity", "-Infinity")
 
 _opening = threading.Lock()  # pilots that share a run pick their slots in turn
 
@@ -82,7 +82,9 @@ class WandbSink(Sink[WandbSettings]):
         if run is not None:
             cursor = SyncCursor(tracker=cls.name, address=_address(run), run_id=run.id, owned=False)
             return cls(settings, state.use(cursor), run_dir, run)
-        sink = super().for_training(settings, None, state, run_dir)
+        known = state.latest(cls.name)
+        cursor = known if known and known.owned else SyncCursor(tracker=cls.name)
+        sink = cls(settings, state.use(cursor), run_dir)
         if not settings.join and wandb_private.is_in_sweep(sink._defaults):
             with wandb_private.outside_sweep():  # only the caller's thread is safe in a sweep
                 sink._start_run(journal.read_start(run_dir), once)
@@ -110,9 +112,8 @@ class WandbSink(Sink[WandbSettings]):
 
     @property
     def destination(self) -> str:
-        where = (
-            f"project {self._project}" if self.cursor.owned else f"your run {self.cursor.run_id}"
-        )
+        cursor = self.cursor
+        where = f"project {self._project}" if cursor.owned else f"your run {cursor.run_id}"
         return f"W&B ({where}{'' if self._mode == 'online' else f', {self._mode}'})"
 
     def before_finish(self, callback: Callable[[], None]) -> None:
@@ -206,7 +207,7 @@ class WandbSink(Sink[WandbSettings]):
         else:
             rows: dict[int, dict[str, float]] = defaultdict(dict)
             for name, step, value, _ in batch.points:
-                rows[step][self.cursor.prefix + name] = value if math.isfinite(value) else math.nan
+                rows[step][self.cursor.prefix + name] = value
             for step in sorted(rows):
                 self._run.log({f"{self.cursor.prefix}step": step, **rows[step]})
             if self.cursor.owned and batch.offset != self.cursor.offset:
@@ -288,7 +289,7 @@ class WandbSink(Sink[WandbSettings]):
             numbers = {
                 name: float(value)
                 for name, value in row.items()
-                if name[:1] != "_" and (type(value) in (int, float) or value in _SPELLED)
+                if name[:1] != "_" and (type(value) in (int, float) or str(value) in NON_FINITE)
             }
             if numbers and row.get(axis) is not None:
                 rows[int(row[axis])].update(numbers)
@@ -324,29 +325,15 @@ class _SharedRunLogger:
             self._row_number, self._peaks = number, {}
         row: dict[str, float] = {"step": max(point.step for point in points)}
         for name, step, value, _ in points:
-            row[name] = value if math.isfinite(value) else math.nan
+            row[name] = value
             if name in _PEAKS and math.isfinite(value):
                 self._peaks[name] = max(value, self._peaks.get(name, value))
             if name in _CURVES and math.isfinite(value):
-                self._remember(self._curves[name], (step, value))
+                self._curves[name].append((step, value))
+                if len(self._curves[name]) > _CURVE_POINTS:
+                    self._curves[name] = _thinned(self._curves[name])
         row |= {f"peak/{name}": value for name, value in self._peaks.items()}
         self._run.log({self._prefix + name: value for name, value in row.items()}, commit=False)
-
-    @staticmethod
-    def _remember(curve: list[tuple[int, float]], point: tuple[int, float]) -> None:
-        curve.append(point)
-        if len(curve) > _CURVE_POINTS:
-            width = (curve[-1][0] - curve[0][0]) * 4 // _CURVE_POINTS + 1
-            groups: dict[int, list[tuple[int, float]]] = {}
-            for step, value in curve:
-                groups.setdefault(step // width, []).append((step, value))
-            curve[:] = sorted(
-                {
-                    pick(group, key=lambda p: p[1])
-                    for group in groups.values()
-                    for pick in (min, max)
-                }
-            )
 
     def draw_curves(self) -> None:
         import wandb
@@ -359,3 +346,10 @@ class _SharedRunLogger:
                     table, "step", name, title=self._prefix + name
                 )
         self._run.log(charts, commit=False)
+
+
+def _thinned(curve: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Half of `_CURVE_POINTS`: the lowest and the highest of each stretch of steps."""
+    width = (curve[-1][0] - curve[0][0]) * 4 // _CURVE_POINTS + 1
+    stretches = [list(points) for _, points in groupby(curve, lambda point: point[0] // width)]
+    return sorted({pick(one, key=itemgetter(1)) for one in stretches for pick in (min, max)})

@@ -8,7 +8,6 @@ from plotille import Canvas
 from rich.console import Console
 from rich.text import Text
 
-from autopilot.records import Decision
 from autopilot.views import wording
 from autopilot.views.curves import BAD, FIRST, HIGH, LAST, LOW, Floats, means, merge, middles
 from autopilot.views.report import RunReport
@@ -177,26 +176,21 @@ def _step_axis(axes: _Axes) -> list[Text]:
 
 def _marks(run: RunReport, curves: list[Floats], axes: _Axes) -> tuple[Text, list[Text]]:
     """The row under the axis and its legend. Later kinds of mark cover earlier ones."""
-    decisions = [
-        event.record
-        for event in run.timeline.in_order()
-        if isinstance(event.record, Decision) and not event.superseded
-    ]
+    decisions = [event.decision for event in run.timeline.decisions() if not event.superseded]
     acted = [(d.step, d.step) for d in decisions if d.intervention]
     told = [(d.step, d.step) for d in decisions if not d.intervention]
     bad = [(step, step) for curve in curves for step in middles(curve)[curve[BAD] > 0]]
     real = run.start is not None and not any(d.dry_run for d in decisions)
     row: list[str | tuple[str, str]] = [" "] * axes.width
-    keys = []
-    for mark, name, style, stretches in (
+    kinds = (
         ("░", "discarded", "magenta", run.discarded),
         ("x", "not finite", "red", bad),
         ("!", "alert", "bold yellow", told),
         ("▲", "intervention" if real else "would intervene", "bold magenta", acted),
-    ):
+    )
+    for mark, _, style, stretches in kinds:
         for first, last in stretches:
             for column in range(axes.column(first), axes.column(last) + 1):
                 row[column] = mark, style
-        keys.append((mark, name, style))
-    shown = [Text(f"{mark} {name}", style) for mark, name, style in keys if (mark, style) in row]
-    return Text.assemble(*row), shown[::-1]
+    keys = [Text(f"{mark} {name}", style) for mark, name, style, _ in kinds if (mark, style) in row]
+    return Text.assemble(*row), keys[::-1]

@@ -9,8 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-from autopilot.engine.registry import DETECTORS
-from autopilot.journal.timeline import is_informational
+from autopilot.journal.timeline import is_informational, names_a_mistake
 from autopilot.records import Decision, End, Note, Observation, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.curves import Learning
@@ -24,12 +23,10 @@ _VALIDATION_SECONDS = 5.0
 _PLAIN_SECONDS = (5.0, 60.0)  # between progress lines in a log: at first, and at most
 _LEARNING_GROWTH = 1.05  # the loss is judged anew when the run is longer by this factor
 _WATCH_STEPS = 200  # how long the progress line names a decision that has no outcome yet
-
 _GAP = "  "
-
 _FLAT = 0.005  # a relative change below this is no change
-_MEMORY_GROWTH = 0.05
-_MAX_OWN = 4
+_MEMORY_GROWTH = 0.05  # a smaller relative rise between two validations is stable
+_MAX_OWN = 4  # of the user's metrics, in a validation's line
 
 
 class ConsoleReporter:
@@ -80,7 +77,7 @@ class ConsoleReporter:
     def inform(self, message: str) -> None:
         """Prints a line that needs no attention, such as a link. Any thread may call it."""
         if self._mode != "off":
-            self._stderr.say(wording.clean(message))
+            self.announce(message)
 
     def announce(self, message: str) -> None:
         """As `inform`, for a line that matters too much to be left out in the mode `off`."""
@@ -153,7 +150,7 @@ class ConsoleReporter:
         return "healthy" if self._learning.has_learned else "no fault"
 
     def _tell_decision(self, decision: Decision) -> None:
-        if getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
+        if names_a_mistake(decision):
             self._mistake = decision.detector
         informational = is_informational(decision)
         has_outcome = decision.detector not in ("operator", "data_error", "job_died")
@@ -303,7 +300,7 @@ def _speed(metrics: dict[str, float], pace: float) -> str:
 class ValidationLine:
     """Builds the line for a validation, and remembers its values for the next comparison."""
 
-    def __init__(self, run: RunReport, perplexity: bool = False) -> None:
+    def __init__(self, run: RunReport, perplexity: bool) -> None:
         self.checkpoint_saved = False
         self._run = run
         self._perplexity = perplexity

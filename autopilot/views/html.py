@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
 from autopilot.journal.timeline import DecisionCount, Event, Timeline
-from autopilot.records import Decision, Note, Start
+from autopilot.records import Decision, Start
 from autopilot.redact import redact_within
 from autopilot.views import wording
 from autopilot.views.curves import BAD, FIRST, HIGH, LAST, LOW, Floats, Series, means, middles
@@ -49,10 +49,9 @@ def write_report(run: RunReport, out: Path, name: str | None = None) -> None:
 
     `name` is the run's. A report that is written into a run folder takes the folder's by default.
     """
-    out = Path(out)
     if name is None and out.with_name(FILE_NAME).exists():
         name = out.absolute().parent.name
-    page = render(run, name or "")
+    page = _render(run, name or "")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.is_symlink() or (out.exists() and not out.is_file()):  # such as /dev/stdout
@@ -66,7 +65,7 @@ def write_report(run: RunReport, out: Path, name: str | None = None) -> None:
         raise AutopilotError(f"cannot write the report to {out}: {error.strerror}") from None
 
 
-def render(run: RunReport, name: str = "") -> str:
+def _render(run: RunReport, name: str) -> str:
     summary, events = run.summary(), run.timeline.in_order()
     cards, marks = _cards_and_marks(run.timeline)
     own = list(summary.metrics)
@@ -91,8 +90,8 @@ def render(run: RunReport, name: str = "") -> str:
         cards=cards,
         notes=[
             (f"{note.step:,}", note.topic, wording.clean(note.message))
-            for note in (event.record for event in events)
-            if isinstance(note, Note) and note.topic != "checkpoint"
+            for note in run.timeline.notes()
+            if note.topic != "checkpoint"
         ],
         config=_as_yaml(start.config) if start else "",
         # With no "<" in it, nothing in the data can end its script element.
@@ -139,9 +138,8 @@ def _date(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC" if moment else ""
 
 
-@cache
 def _asset(name: str) -> str:
-    return files(__package__).joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
+    return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
 @cache

@@ -17,9 +17,8 @@ from typing import Any, Literal
 
 import tenacity
 
-from autopilot.engine.registry import DETECTORS
 from autopilot.errors import AutopilotError
-from autopilot.journal.timeline import end_status, is_informational
+from autopilot.journal.timeline import end_status, is_informational, names_a_mistake
 from autopilot.records import Decision, End, Note, Outcome, Record, Start
 from autopilot.views import wording
 from autopilot.views.report import RunReport
@@ -36,7 +35,6 @@ EventName = Literal[
     "intervention",
 ]
 
-_MAX_TEXT = 400  # characters of each part; a phone shows little more
 _HEADLINES: dict[EventName, str] = {
     "gave_up": "gave up",
     "stopped": "was stopped",
@@ -49,7 +47,7 @@ _HEADLINES: dict[EventName, str] = {
 }
 _ENDINGS: dict[str, EventName] = {"gave_up": "gave_up", "stopped": "stopped", "failed": "crashed"}
 
-VARIABLE = "AUTOPILOT_NOTIFY"
+_VARIABLE = "AUTOPILOT_NOTIFY"
 _LIMIT, _LIMIT_SECONDS = 5, 3600.0  # of each kind of event; the end of a run is always sent
 _ATTEMPTS = 6  # over about a minute
 _ATTEMPTS_AT_CLOSE = 3
@@ -57,7 +55,7 @@ _WAIT_AT_CLOSE_SECONDS = 0.5
 # Apprise's URLs can hold commas, so only one before the next scheme separates two addresses.
 _SEPARATOR = re.compile(r"\s+|,(?=\s|$|[A-Za-z][\w+.-]*://)")
 
-THREAD_NAME = "autopilot-notify"
+_THREAD_NAME = "autopilot-notify"
 _TIMEOUT_SECONDS = 10.0
 # The webhooks of Discord, Google Chat and Teams, which refuse any JSON but their own.
 _CHAT = re.compile(
@@ -142,9 +140,10 @@ class MessagePicker:
         if (event := self._event_of(decision)) is None:
             return None
         cause = ". ".join(filter(None, (decision.message, wording.cause(decision))))
-        message = Message(event, self._name, decision.step, _short(cause), decision.detector)
-        message.action, message.dry_run = _short(wording.done(decision)), decision.dry_run
-        message.advice = _short(next(iter(wording.advice(decision)), ""))
+        message = Message(event, self._name, decision.step, wording.shorten(cause))
+        message.detector, message.dry_run = decision.detector, decision.dry_run
+        message.action = wording.shorten(wording.done(decision))
+        message.advice = wording.shorten(next(iter(wording.advice(decision)), ""))
         if (status := end_status(decision)) and not decision.dry_run:
             return self._with_verdict(message, self._run.verdict((status, decision.message)))
         return message
@@ -157,9 +156,9 @@ class MessagePicker:
             event, cause = "needs_attention", verdict.cause
         else:
             return None
-        message = Message(event, self._name, end.step, _short(cause))
+        message = Message(event, self._name, end.step, wording.shorten(cause))
         if self._run.weights_file:
-            message.action = _short(f"saved the weights in {self._run.weights_file}")
+            message.action = wording.shorten(f"saved the weights in {self._run.weights_file}")
         return self._with_verdict(message, verdict)
 
     def _with_verdict(self, message: Message, verdict: RunVerdict) -> Message:
@@ -177,19 +176,15 @@ class MessagePicker:
         if decision.detector == "job_died":
             return None if decision.evidence.get("notified") else "restarted"
         wrong_rate = decision.detector == "learning_rate" and not decision.intervention
-        if wrong_rate or getattr(DETECTORS.get(decision.detector), "names_a_mistake", False):
+        if wrong_rate or names_a_mistake(decision):
             is_new = decision.detector not in self._named_mistakes
             self._named_mistakes.add(decision.detector)
             return "mistake" if is_new else None
-        if decision.detector == "operator" or is_informational(decision):
+        if decision.detector == "operator":
             return None
         event = self._run.timeline.find(decision.id)
         opens_episode = event is None or event.opener is None
         return "intervention" if decision.intervention and opens_episode else None
-
-
-def _short(text: str) -> str:
-    return wording.shorten(text, _MAX_TEXT)
 
 
 class Notifier:
@@ -212,9 +207,9 @@ class Notifier:
         self._pid = os.getpid()
         self._outboxes: list[_Outbox] = []
         labels = {address: f"notify[{index}]" for index, address in enumerate(addresses)}
-        from_variable = filter(None, _SEPARATOR.split(os.environ.get(VARIABLE, "")))
+        from_variable = filter(None, _SEPARATOR.split(os.environ.get(_VARIABLE, "")))
         for number, address in enumerate(from_variable, 1):
-            labels.setdefault(address, f"address {number} of {VARIABLE}")
+            labels.setdefault(address, f"address {number} of {_VARIABLE}")
         for address, label in labels.items():
             try:
                 sender = make_sender(address)
@@ -235,11 +230,11 @@ class Notifier:
         now, sent_at = time.monotonic(), self._sent_at[message.event]
         if not message.is_final and len(sent_at) == _LIMIT and now - sent_at[0] < _LIMIT_SECONDS:
             self._omitted += 1
-            return bool(self._outboxes)
-        sent_at.append(now)
-        message.omitted, self._omitted = self._omitted, 0
-        for outbox in self._outboxes:
-            outbox.put(message)
+        else:
+            sent_at.append(now)
+            message.omitted, self._omitted = self._omitted, 0
+            for outbox in self._outboxes:
+                outbox.put(message)
         return bool(self._outboxes)
 
     def close(self, seconds: float) -> None:
@@ -264,7 +259,7 @@ class _Outbox:
         self._closing = threading.Event()
         self._queued = self._handled = 0
         # Started now, since a crash is reported at exit, when no thread can be started.
-        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
         self._thread.start()
 
     def put(self, message: Message) -> None:
@@ -327,7 +322,7 @@ class _KeepAddressesOut(logging.Filter):
         self.checking: set[int] = set()  # threads that are handing an address to Apprise
 
     def filter(self, record: logging.LogRecord) -> bool:
-        ours = threading.current_thread().name == THREAD_NAME
+        ours = threading.current_thread().name == _THREAD_NAME
         return not ours and threading.get_ident() not in self.checking
 
 

@@ -11,11 +11,11 @@ from pydantic import TypeAdapter
 
 from autopilot.errors import AutopilotError
 from autopilot.journal import FILE_NAME
-from autopilot.journal.io import is_live, skim
-from autopilot.journal.run_facts import RunFacts
+from autopilot.journal.io import is_live
+from autopilot.journal.run_facts import read_facts
 from autopilot.records import to_plain
 from autopilot.views import wording
-from autopilot.views.verdict import Level, RunVerdict, judge
+from autopilot.views.verdict import NO_FAULT, Level, RunVerdict, judge
 
 OVERVIEW_FILE = "overview.json"
 _FORMAT = 2  # raised when the verdict's rules change, so that older runs are judged anew
@@ -76,9 +76,8 @@ def _stored(run_dir: Path) -> Overview | None:
 
 def _from_journal(run_dir: Path) -> Overview:
     # The lock is tested before and after, since a run may end or resume while it is being read.
-    facts, damage, was_live = RunFacts(), list[str](), is_live(run_dir)
-    for record in skim(run_dir / FILE_NAME, on_damage=damage.append):
-        facts.add(record)
+    damage, was_live = list[str](), is_live(run_dir)
+    facts = read_facts(run_dir, damage.append)
     if facts.start is None and not damage:
         return _starting_or_damaged(run_dir, "the journal has no start")
     facts.live = was_live or is_live(run_dir)
@@ -90,6 +89,7 @@ def _from_journal(run_dir: Path) -> Overview:
 
 def overview_of(verdict: RunVerdict) -> Overview:
     validation = verdict.final.validation
+    metrics = validation.metrics if validation else {}
     return Overview(
         status=verdict.status,
         level=verdict.level,
@@ -100,15 +100,13 @@ def overview_of(verdict: RunVerdict) -> Overview:
         interventions=verdict.interventions,
         weights_step=verdict.final.step,
         validation_step=validation.step if validation else None,
-        validation={wording.clean(k): v for k, v in validation.metrics.items()}
-        if validation
-        else {},
+        validation={wording.clean(name): value for name, value in metrics.items()},
     )
 
 
 def _starting_or_damaged(run_dir: Path, fault: str) -> Overview:
     if is_live(run_dir):
-        return Overview("live", "good", "No fault found", "The run is starting.", "starting")
+        return Overview("live", "good", NO_FAULT, "The run is starting.", "starting")
     return _damaged(fault)
 
 

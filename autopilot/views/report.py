@@ -14,7 +14,7 @@ import numpy as np
 
 from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import DecisionCount
-from autopilot.records import MEASURED, Decision, End, Note, Observation, Record, Start, Status
+from autopilot.records import MEASURED, Decision, End, Observation, Record, Start, Status
 from autopilot.views import wording
 from autopilot.views.curves import LAST, Learning, Series
 from autopilot.views.verdict import RunVerdict, judge
@@ -195,19 +195,16 @@ class RunReport(RunFacts):
         """What `pilot.summary()` returns. `ending` is as for `verdict`."""
         with self._lock:
             facts = self._as_ended(ending)
-            series, counts = self.series(), self.timeline.decision_counts()
+            series, counts = self.series(), self.timeline.counts()
             step_time = series["step_time"].mean() if "step_time" in series else None
             tokens = series["tokens"].mean() if "tokens" in series else None
             best_val_loss, best_step = self.best or (None, None)
-            notes = (event.record for event in self.timeline.in_order())
-            warnings = (n.message for n in notes if isinstance(n, Note) and n.topic == "warning")
+            warnings = [note.message for note in self.timeline.notes() if note.topic == "warning"]
             verdict = judge(facts)
             restored = verdict.final.step if verdict.final.restored else None
             # Validation comes first, since a view has room for only so many metrics.
             names = sorted(series, key=lambda name: name not in self._validated)
             own = {name: _reading(series[name], restored) for name in names if name not in MEASURED}
-            episodes = self.timeline.episode_counts()
-            faults = [c for c in counts if not c.informational]
             return Summary(
                 steps=self.steps,
                 status=facts.end.status if facts.end else "running",
@@ -221,9 +218,9 @@ class RunReport(RunFacts):
                 discarded_steps=sum(last - first for first, last in self.discarded),
                 restored_step=restored,
                 resumes=self.resumes,
-                interventions=[c for c in counts if c.intervention and not c.dry_run],
-                episodes=[c for c in episodes if c.intervention and not c.dry_run],
-                alerts=[c for c in faults if c.dry_run or not c.intervention],
+                interventions=[c for c in counts if c.acted],
+                episodes=[c for c in self.timeline.counts(episodes=True) if c.acted],
+                alerts=[c for c in counts if not (c.acted or c.informational)],
                 warnings=list(dict.fromkeys(warnings)),
                 metrics={name: value for name, (_, value) in own.items()},
                 metric_steps={name: step for name, (step, _) in own.items()},

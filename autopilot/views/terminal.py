@@ -1,5 +1,6 @@
 """Prints a recorded run, or follows a live one. Text from the run is never read as markup."""
 
+from collections import Counter
 from pathlib import Path
 from time import monotonic, sleep, time
 
@@ -20,13 +21,12 @@ from autopilot.views.report import RunReport
 _FULL_REPEATS = 3
 _MAX_EVIDENCE = 12
 _STEP_WIDTH = 5
-
-Rows = list[tuple[str, str]]
-
 _POLL_SECONDS = 0.25
 _PLAIN_SECONDS = 30.0  # between status lines where they cannot be redrawn
 _SILENT_SECONDS = 60.0
 _SILENT_STEPS = 20  # a pause is flagged once it exceeds both this many steps and those seconds
+
+Rows = list[tuple[str, str]]
 
 
 def print_timeline(run: RunReport, console: Console) -> None:
@@ -39,28 +39,26 @@ def print_timeline(run: RunReport, console: Console) -> None:
         else:
             timeline.print(group[0])
     if not any(isinstance(event.record, Decision) for event in events):
-        timeline.remark("No decision was taken.")
+        console.print(Text("No decision was taken.", "dim"))
 
 
 def print_findings(findings: list[Finding], console: Console) -> None:
     """Prints findings in step order. A detector that keeps firing is counted after a few."""
     timeline = TimelinePrinter(console, max((finding.step for finding in findings), default=0))
     ordered = sorted(findings, key=lambda finding: finding.step)
-    by_detector: dict[str, list[Finding]] = {}
+    seen: Counter[str] = Counter()
     for finding in ordered:
-        by_detector.setdefault(finding.detector, []).append(finding)
-    for finding in ordered:
-        alike = by_detector[finding.detector]
-        if any(finding is one for one in alike[:_FULL_REPEATS]):
+        seen[finding.detector] += 1
+        if seen[finding.detector] <= _FULL_REPEATS:
             began = [] if finding.onset is None else [("began", f"at step {finding.onset:,}")]
             rows = began + _reasons(finding) + timeline.new_advice(finding)
             timeline.entry(finding.step, finding.detector, finding.message, rows, "yellow")
-        elif finding is alike[_FULL_REPEATS]:
-            more = len(alike) - _FULL_REPEATS
-            text = f"{more:,} more in {wording.span(finding.step, alike[-1].step)}"
+        elif seen[finding.detector] == _FULL_REPEATS + 1:
+            rest = [one.step for one in ordered if one.detector == finding.detector][_FULL_REPEATS:]
+            text = f"{len(rest):,} more in {wording.span(rest[0], rest[-1])}"
             timeline.entry(finding.step, finding.detector, text, [], "yellow")
     if not findings:
-        timeline.remark("No detector fired.")
+        console.print(Text("No detector fired.", "dim"))
 
 
 def print_summary(run: RunReport, console: Console) -> None:
@@ -123,9 +121,6 @@ class TimelinePrinter:
             grid.add_row("", _details(console, rows, len("evidence")))
         _print_trimmed(console, grid)
 
-    def remark(self, text: str) -> None:
-        self._console.print(Text(text, "dim"))
-
     def new_advice(self, about: Decision | Finding) -> Rows:
         lines = [line for line in wording.advice(about) if line not in self._advised]
         self._advised.update(lines)
@@ -170,7 +165,7 @@ def _text(console: Console, text: str, style: str = "") -> Text:
 
 def follow(journal_path: Path, console: Console) -> RunReport:
     """Prints the run so far, then each new record, until the run ends or its process is gone."""
-    run, tail, repeats = RunReport(), Tail(Path(journal_path)), RateLimiter()
+    run, tail, repeats = RunReport(), Tail(journal_path), RateLimiter()
     for record in tail.records():
         run.add(record)
     print_timeline(run, console)

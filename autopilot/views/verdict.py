@@ -29,6 +29,7 @@ _MAX_METRICS = 6
 _MAX_REMARKS = 3
 _MAX_ADVICE = 4
 _MAX_SAMPLES = 10
+_MAX_SENTENCE = 800  # characters
 _ADVICE_PER_INCIDENT = 2
 _ENDINGS = {
     "finished": "Finished after",
@@ -40,7 +41,6 @@ _ENDINGS = {
     "live": "Running for",
     "died": "Died after",
 }
-_MAX_PART = 400  # characters of a message or a cause
 # The detectors and kinds of finding that say only that the loss is not falling.
 _FLAT_LOSS = {"stall": "never_learned", "slow_convergence": "slow"}
 _OUTCOMES = {
@@ -74,14 +74,14 @@ class _Incident:
     """The episodes that ended in the same kind of decision."""
 
     state: _State
-    detector: str  # in words, such as "loss spike"
+    detector: str
     text: str  # complete sentences: when, what was seen, why, what was done, and how it went
     advice: list[str]
 
 
 def judge(facts: RunFacts) -> RunVerdict:
     """The verdict on a run. It reads no step but the last, so that every view can afford it."""
-    status, final = facts.status, facts.final_weights()
+    final = facts.final_weights()
     learning = Learning.from_stored(facts.end.learning if facts.end else {})
     found = _incidents(facts, learning)
     level, label, reason, cause = (
@@ -90,20 +90,17 @@ def judge(facts: RunFacts) -> RunVerdict:
         or _doubts(facts, found)
         or _all_is_well(facts, found)
     )
-    interventions, episodes = (
-        sum(one.count for one in counts if one.intervention and not one.dry_run)
-        for counts in (facts.timeline.decision_counts(), facts.timeline.episode_counts())
-    )
+    interventions = sum(one.count for one in facts.timeline.counts() if one.acted)
     advice = [] if level == "bad" else _rate_to_set(facts)
     advice += [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
     return RunVerdict(
-        status=status,
+        status=facts.status,
         level=level,
         label=label,
         reason=wording.sentence(reason),
         cause=cause,
-        headline=_headline(status, facts.steps, interventions, episodes),
-        weights=_weights(facts, status, final),
+        headline=_headline(facts, interventions),
+        weights=_weights(facts, final),
         happened=_batch_of_crash(facts) + [one.text for one in found] + _remarks(facts),
         advice=list(dict.fromkeys(advice))[:_MAX_ADVICE],
         final=final,
@@ -112,24 +109,23 @@ def judge(facts: RunFacts) -> RunVerdict:
     )
 
 
-def _headline(status: str, steps: int, interventions: int, episodes: int) -> str:
-    ending = f"{_ENDINGS.get(status, 'Ended after')} {wording.plural(steps, 'step')}"
+def _headline(facts: RunFacts, interventions: int) -> str:
+    ending = f"{_ENDINGS[facts.status]} {wording.plural(facts.steps, 'step')}"
     if not interventions:
         return f"{ending}, with no intervention"
+    episodes = sum(one.count for one in facts.timeline.counts(episodes=True) if one.acted)
     grouped = f" in {wording.plural(episodes, 'episode')}" if 0 < episodes < interventions else ""
     return f"{ending}, with {wording.plural(interventions, 'intervention')}{grouped}"
 
 
 def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
-    status, message = (
-        facts.status,
-        wording.shorten(facts.end.message, _MAX_PART) if facts.end else "",
-    )
+    status = facts.status
+    message = wording.shorten(facts.end.message) if facts.end else ""
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
     elif status == "failed" or (status == "died" and facts.crash):
-        cause = message or wording.shorten(facts.crash.get("error", ""), _MAX_PART)
+        cause = message or wording.shorten(facts.crash.get("error", ""))
         reason = f"an error ended the run{_place_of_crash(facts)}: {cause or 'see its output'}"
     elif status == "died":
         reason = "the process is gone and recorded no end, as after a kill"
@@ -141,12 +137,12 @@ def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
 
 def _place_of_crash(facts: RunFacts) -> str:
     line = facts.crash.get("line")
-    return f" at {wording.shorten(line, _MAX_PART)}" if line else ""
+    return f" at {wording.shorten(line)}" if line else ""
 
 
 def _batch_of_crash(facts: RunFacts) -> list[str]:
     parts = [
-        f"the {name} {wording.shorten(facts.crash[name], _MAX_PART)}"
+        f"the {name} {wording.shorten(facts.crash[name])}"
         for name in ("samples", "shapes")
         if facts.crash.get(name)
     ]
@@ -200,7 +196,7 @@ def _fault_at_the_end(facts: RunFacts) -> str | None:
 
 def _unprotected(facts: RunFacts) -> list[str]:
     notes = [note for note in facts.notes() if note.unprotected]
-    return [wording.shorten(note.message, _MAX_PART) for note in notes[:_MAX_REMARKS]]
+    return [wording.shorten(note.message) for note in notes[:_MAX_REMARKS]]
 
 
 def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
@@ -218,7 +214,7 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
         cause = ", ".join(dict.fromkeys(causes + unresolved + alerts))
         return "warn", "Worth a look", "; ".join(reasons), cause
     if facts.end and status == "interrupted":
-        message = wording.shorten(facts.end.message, _MAX_PART)
+        message = wording.shorten(facts.end.message)
         reason = f"the run was interrupted{_place_of_crash(facts)}: {message}".rstrip(": ")
         return "warn", "Unfinished", reason, message
     if status == "running":
@@ -227,9 +223,9 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
 
 
 def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
-    repaired, stopped = _detectors(found, "repaired"), _detectors(found, "stopped")
-    steered = _detectors(found, "steered")
-    repaired = [name for name in repaired if name != wording.words("job_died")]  # counted below
+    faults = [one for one in found if one.detector != "job_died"]  # restarts are counted below
+    repaired = _detectors(faults, "repaired")
+    stopped, steered = _detectors(found, "stopped"), _detectors(found, "steered")
     reasons = [f"autopilot repaired what it found ({', '.join(repaired)})"] if repaired else []
     if restarts := facts.start and facts.start.setup.get("restarts"):
         reasons.append(f"the job died, and has had {wording.plural(restarts, 'restart')}")
@@ -247,7 +243,8 @@ def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
 
 
 def _detectors(found: list[_Incident], *states: _State) -> list[str]:
-    return list(dict.fromkeys(one.detector for one in found if one.state in states))
+    """The detectors of the incidents in these states, in words, such as "loss spike"."""
+    return list(dict.fromkeys(wording.words(i.detector) for i in found if i.state in states))
 
 
 def _rate_to_set(facts: RunFacts) -> list[str]:
@@ -271,16 +268,16 @@ def _remarks(facts: RunFacts) -> list[str]:
     """The latest informational notes, such as that updates ran at another rate than was set."""
     notes = [note for note in facts.notes() if note.topic == "info" and not note.weights_file]
     return [
-        wording.sentence(f"Step {note.step:,}: {wording.shorten(note.message, _MAX_PART)}")
+        wording.sentence(f"Step {note.step:,}: {wording.shorten(note.message)}")
         for note in notes[-_MAX_REMARKS:]
     ]
 
 
-def _weights(facts: RunFacts, status: str, final: FinalWeights) -> str:
+def _weights(facts: RunFacts, final: FinalWeights) -> str:
     which = f"the weights of step {final.step:,}" if final.step else "its initial weights"
     if facts.end and facts.end.weights_finite is False:
         return f"The model holds values that are not finite. {_saved(facts, True)}".rstrip()
-    cut_off = status in ("failed", "interrupted", "died")
+    cut_off = facts.status in ("failed", "interrupted", "died")
     text = f"The model {'held' if cut_off else 'holds'} {which}"
     if any(note.unprotected == "optimizer" for note in facts.notes()):
         text += ", as changed by an optimizer that ran unprotected"
@@ -335,14 +332,13 @@ def _incidents(facts: RunFacts, learning: Learning) -> list[_Incident]:
     found = []
     for group in groups:
         decision = group[-1].last.decision
-        detector = wording.words(decision.detector)
         state = _state(decision, last_acted.get(decision.detector), learning)
         diagnosed = _latest_diagnosed(group[-1])
         total = facts.timeline.count_group([one.last for one in group], episodes=True)
         text = _story(group, total, wording.cause(diagnosed), learning)
         tuned = decision.acted and "tune_lr" in decision.actions  # see `_rate_to_set`
         advice = [] if state == "noted" or tuned else wording.advice(diagnosed)
-        found.append(_Incident(state, detector, text, advice))
+        found.append(_Incident(state, decision.detector, text, advice))
     return sorted(found, key=lambda incident: get_args(_State).index(incident.state))
 
 
@@ -352,7 +348,7 @@ def _story(group: list[Episode], total: DecisionCount, cause: str, learning: Lea
     decision = first.last.decision
     where = wording.span(total.first_step, total.last_step).capitalize()
     times = f", {total.count:,} times. The first time" if total.count > 1 else ""
-    seen = wording.shorten(decision.message, _MAX_PART)
+    seen = wording.shorten(decision.message)
     sentences = [f"{where}, {wording.words(decision.detector)}{times}: {seen}", cause]
     sentences.append(_what_was_done(first))
     if "leave_out" in decision.actions:  # each is about another sample
@@ -360,7 +356,7 @@ def _story(group: list[Episode], total: DecisionCount, cause: str, learning: Lea
     elif _what_was_done(last) != sentences[-1]:
         sentences.append(f"the last time, {_what_was_done(last)}")
     sentences.append(_how_it_went(last.last, learning))
-    return " ".join(wording.sentence(wording.shorten(s, 2 * _MAX_PART)) for s in sentences if s)
+    return " ".join(wording.sentence(wording.shorten(s, _MAX_SENTENCE)) for s in sentences if s)
 
 
 def _last_interventions(events: list[Event]) -> dict[str, Event]:
@@ -448,7 +444,7 @@ def _how_it_went(event: Event, learning: Learning) -> str:
         return "That ended the fault, but the run did not go on to learn"
     if event.verdict in ("no_effect", "worse") and worked and event.outcome.restored_step is None:
         return "The run recovered, though not at once"
-    text = _OUTCOMES.get(event.outcome.verdict, wording.words(event.outcome.verdict))
+    text = _OUTCOMES[event.outcome.verdict]
     if event.outcome.verdict == "recurred":
         text += f" at step {event.outcome.step:,}"
     return text if event.outcome.restored_step is None else f"{text}, so it was undone"

@@ -10,6 +10,7 @@ from autopilot.records import Decision, Finding, Start
 from autopilot.redact import printable, redact
 
 _MAX_TEXT = 2000
+_MAX_PART = 400  # characters of a message or a cause within a longer text
 _MAX_ITEMS = 8
 
 
@@ -20,7 +21,7 @@ def clean(text: object) -> str:
     return line if len(line) <= _MAX_TEXT else line[:_MAX_TEXT] + "..."
 
 
-def shorten(text: object, limit: int) -> str:
+def shorten(text: object, limit: int = _MAX_PART) -> str:
     """`clean(text)` in at most `limit` characters. It cuts between words, never in a number."""
     line = clean(text)
     if len(line) <= limit:
@@ -36,9 +37,9 @@ def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
-def listed(items: list[str], last: str = "and") -> str:
+def listed(items: list[str]) -> str:
     """For example `a, b and c`."""
-    return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def encodable(text: str, encoding: str) -> str:

@@ -132,10 +132,10 @@ def test_an_ended_run_is_listed_without_its_journal_being_read(monkeypatch):
         pilot.observe(val_loss=math.inf)
     shutil.copytree("autopilot-runs/run", "autopilot-runs/uncached")
     Path("autopilot-runs/uncached/overview.json").unlink()
-    read, skim = [], overview.skim
-    monkeypatch.setattr(overview, "skim", lambda path, **k: read.append(path) or skim(path, **k))
+    read, facts = [], overview.read_facts
+    monkeypatch.setattr(overview, "read_facts", lambda *args: read.append(args[0]) or facts(*args))
     cached, uncached = listed().values()
-    assert [path.parent.name for path in read] == ["uncached"]
+    assert [folder.name for folder in read] == ["uncached"]
     assert cached | {"name": "", "run_dir": ""} == uncached | {"name": "", "run_dir": ""}
     assert (cached["steps"], cached["cause"]) == (10, "val_loss not finite")
 

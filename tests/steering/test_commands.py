@@ -225,7 +225,7 @@ def test_a_tag_on_the_mlflow_run_takes_built_in_actions_only(monkeypatch):
     from autopilot.engine.registry import ACTIONS
 
     monkeypatch.setitem(ACTIONS, "explode", Explode)
-    monkeypatch.setattr(steering, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(steering, "_TAG_POLL_SECONDS", 0.1)
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     uri = Path("mlruns").absolute().as_uri()
     client = mlflow.MlflowClient(uri)
