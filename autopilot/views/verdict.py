@@ -121,15 +121,17 @@ def _headline(facts: RunFacts, interventions: int) -> str:
 def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     status = facts.status
     message = wording.shorten(facts.end.message) if facts.end else ""
+    faults = _detectors(found, "unresolved", "alert", "repaired")
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
     elif status == "failed" or (status == "died" and facts.crash):
         cause = message or wording.shorten(facts.crash.get("error", ""))
         reason = f"an error ended the run{_place_of_crash(facts)}: {cause or 'see its output'}"
+        cause = "; ".join(filter(None, [cause, *faults]))
     elif status == "died":
         reason = "the process is gone and recorded no end, as after a kill"
-        cause = ", ".join([*_detectors(found, "unresolved", "alert"), "no end recorded"])
+        cause = ", ".join([*faults, "no end recorded"])
     else:
         return None
     return "bad", "Needs attention", reason, cause

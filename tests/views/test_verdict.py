@@ -94,6 +94,12 @@ def test_a_resume_takes_back_the_remarks_on_the_steps_that_it_repeats():
     assert len(verdict.happened) == 1 and "kept" in verdict.happened[0]
 
 
+def test_a_run_that_crashed_or_died_also_names_its_earlier_faults():
+    left_out = [decision(1, 2, "data_error", ["leave_out"])]
+    assert judged(left_out, "failed", message="KeyError: 3").cause == "KeyError: 3; data error"
+    assert judged(left_out, None, live=False).cause == "data error, no end recorded"
+
+
 def test_a_run_that_died_names_its_last_checkpoint():
     verdict = judged([evaluation(3, 0.5), Note("checkpoint", 4, 0, "")], None, live=False)
     assert (verdict.status, verdict.level) == ("died", "bad")
