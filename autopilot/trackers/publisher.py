@@ -223,13 +223,18 @@ def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
     """Tells the trackers of a run that had ended that its script then failed.
 
     Python is exiting by then, when a client can no longer start, so another process runs `sync`.
+    A run of the user's that `sync` cannot add to is told from here, if it is still open.
     """
+    if (run_dir / PRIVATE).exists():
+        return
     state, environment = SyncState(run_dir), environment_for_helper()
-    state.load()
     if settings.mlflow and settings.mlflow.uri:  # it may hold credentials, which are not stored
         environment["MLFLOW_TRACKING_URI"] = settings.mlflow.uri
     for kind in SINKS:
-        if (cursor := state.latest(kind.name)) and (cursor.owned or kind.reopens_users_run):
+        state.load()  # anew, since `sync` rewrites it
+        if (cursor := state.latest(kind.name)) is None:
+            continue
+        if cursor.owned or kind.reopens_users_run:
             command = ["-P", "-m", "autopilot", "sync", str(run_dir), "--tracker", kind.name]
             subprocess.run(
                 [sys.executable, *command],
@@ -238,6 +243,10 @@ def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
                 check=True,
                 capture_output=True,
             )
+        elif run := kind.users_run():
+            sink = kind.for_training(_settings_of(kind, settings), run, state, run_dir)
+            if sink.cursor is cursor:  # and not a run that the script has opened since
+                _catch_up(sink, state)
 
 
 def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 import wandb
 
-from autopilot import trackers
+from autopilot import journal, trackers
+from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
-from tests.trackers.support import OfflineRun, Run, until
+from autopilot.records import End
+from tests.trackers.support import EPOCH, PATIENCE, OfflineRun, Run, until
 
 
 def test_an_own_run_gets_curves_summary_alerts_and_files():
@@ -43,6 +45,21 @@ def test_the_summary_describes_the_weights_that_were_kept():
     summary = OfflineRun(mine.id).summary
     assert summary["autopilot/final/val_loss"] == 0.52
     assert summary["autopilot/weights"].startswith("The model holds the weights of step 4, rest")
+
+
+@pytest.mark.parametrize(("private", "status"), [(False, "failed"), (True, "finished")])
+def test_a_joined_run_that_is_still_open_hears_of_a_crash_after_the_close(private, status):
+    with wandb.init() as mine:
+        run = Run(tracker="auto").train(5).end()
+        if private:
+            (run.dir / trackers.PRIVATE).touch()
+        writer = journal.Writer(run.journal, pytest.fail)
+        writer.write(End(5, EPOCH + 1, "failed", "NameError: tpyo"))
+        writer.close()
+        trackers.publish_late_end(Trackers(), run.dir, PATIENCE)
+    found = OfflineRun(mine.id)
+    assert found.summary["autopilot/status"] == status and found.exit_codes == [0]
+    assert ("tpyo" in found.summary["autopilot/verdict"]) != private
 
 
 def test_each_metric_gets_its_axis_by_name_beside_a_trainers_pattern():
