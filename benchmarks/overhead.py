@@ -94,8 +94,8 @@ def language_model(pretrained: bool) -> tuple[nn.Module, Loss]:
 JOBS = {
     "1ms": (perceptron, 50, 300, 1000),
     "batchnorm": (lambda: perceptron(batch_norm=True), 50, 100, 1000),
-    "tensors": (lambda: ensemble(2000), 5, 10, 30),
-    "100ms": (lambda: language_model(False), 2, 100, 10),
+    "tensors": (lambda: ensemble(20_000), 1, 20, 44),
+    "100ms": (lambda: language_model(False), 2, 60, 44),
     "1s": (lambda: language_model(True), 1, 30, 2),
 }
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.join import Join, JoinHook
@@ -55,6 +56,12 @@ def test_foreach_operators():
     private.foreach_mul_(tensors, torch.tensor(3.0))
     assert torch.stack(private.foreach_norm(tensors)).tolist() == [6.0, 3.0]
     assert private.flatten([torch.eye(2), tensors[1]]).tolist() == [1, 0, 0, 1, 3]
+
+
+def test_a_tensor_without_values_is_known():
+    with FakeTensorMode():
+        fake = torch.ones(2)
+    assert private.is_fake(fake) and not private.is_fake(torch.ones(2))
 
 
 def test_pinning_registers_a_range_for_all_devices_and_raises_if_refused(monkeypatch):
@@ -487,7 +494,7 @@ ELSEWHERE = {
 }
 # Strings that name no attribute of another library: endings, W&B's keys, and our own.
 MERE_TEXT = {"_like", "_scale", "_memory", "_mask", "_run", "_vs_iterations"}
-MERE_TEXT |= {"_step", "_epoch", "_registry"}
+MERE_TEXT |= {"_step", "_epoch", "_loss", "_registry"}
 
 
 def private_names(source):
