@@ -17,7 +17,13 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from autopilot.distributed.ranks import Ranks
 from autopilot.errors import AutopilotError
 from autopilot.records import from_plain, to_plain
-from autopilot.state.serialization import Fingerprints, fingerprint, load_file, replacing
+from autopilot.state.serialization import (
+    Fingerprints,
+    fingerprint,
+    load_file,
+    place_for_weights,
+    replacing,
+)
 
 FORMAT = 3
 MODEL = "model.pt"
@@ -141,7 +147,8 @@ class CheckpointDirectory:
 
     def _publish_best(self, source: Path) -> None:
         # A copy and not a link: whoever overwrites it must not ruin the checkpoint.
-        with replacing(self._run_dir / BEST, self._folder) as draft:
+        target = place_for_weights(self._run_dir / BEST, load_file(source))
+        with replacing(target, self._folder) as draft:
             shutil.copyfile(source, draft)
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())

@@ -5,9 +5,10 @@ import copy
 import io
 import os
 import pickle
+import zipfile
 import zlib
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,20 @@ def save_file(tree: Any, path: Path, durable: bool = True) -> None:
 def load_file(path: Path) -> Any:
     """Reads what `save_file` wrote. The tensors are on the host, and memory-mapped."""
     return unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
+
+
+def place_for_weights(path: Path, names: Iterable[str]) -> Path:
+    """`path`, or `NAME-autopilot.pt` beside it if the script keeps a file of its own there.
+
+    `names` are those of the model's weights.
+    """
+    if not path.exists():
+        return path
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
+        # torch names the archive after the path that it is given, and `save_file` gives it none.
+        if "archive/data.pkl" in file.namelist() and load_file(path).keys() & set(names):
+            return path
+    return path.with_stem(f"{path.stem}-autopilot")
 
 
 def pack(item: Any) -> Any:

@@ -10,13 +10,12 @@ from autopilot.backends import deepspeed_engines
 from autopilot.distributed.layout import RankLayout
 from autopilot.errors import AutopilotError
 from autopilot.state.checkpoint_folder import BEST
-from autopilot.state.serialization import load_file, save_file
+from autopilot.state.serialization import load_file, place_for_weights, save_file
 from autopilot.state.snapshots import SnapshotManager
 from autopilot.state.train_state import Tree
 
 LAST = "last.pt"
 LAST_PROTECTED = "last-protected.pt"
-_LAST_BESIDE_THE_SCRIPTS = "last-autopilot.pt"
 
 BestValidation = tuple[int, float]  # its step and value
 
@@ -56,14 +55,13 @@ class WeightsFiles:
         values = snapshot or {"buffers": state.buffers.settled()} | self._snapshots.averages.view()
         together, stem = together and not ranks.is_alone, Path(name).stem
         try:
+            name = place_for_weights(self._run_dir / name, self._state_dict(values)).name
             if self.sharded and self._objects.backend.shards and together:
                 return self._write_gathered(values, name)
             if self._objects.sharded:
                 return self._write_shards(values, f"{stem}-sharded", together)
             if self._layout.splits_model:
                 return self._write(values, f"{stem}-rank-{ranks.rank}.pt")
-            if name == LAST and self._is_the_scripts(self._run_dir / name):
-                name = _LAST_BESIDE_THE_SCRIPTS
             if ranks.rank == 0:
                 self._write(values, name)
                 self._write_averages(values, stem)
@@ -116,13 +114,6 @@ class WeightsFiles:
     def _path_for_resume(self, run_dir: Path, best: BestValidation) -> Path:
         # The value is in the name, since a run that is resumed further back passes a step twice.
         return run_dir / "best" / f"step-{best[0]}-{best[1]:.9g}-rank-{self._part}.pt"
-
-    def _is_the_scripts(self, path: Path) -> bool:
-        """The run folder may be where the script keeps a checkpoint of its own under that name."""
-        try:
-            return path.exists() and load_file(path).keys() != self._state_dict(None).keys()
-        except Exception:
-            return True
 
     def _state_dict(self, values: Tree | None) -> dict[str, Any]:
         reshard(self._objects.model)

@@ -106,6 +106,19 @@ def test_a_checkpoint_that_the_script_calls_last_is_not_overwritten():
     assert toy.same(torch.load("run/last-autopilot.pt"), toy.weights(model))
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_scripts_own_best_weights_are_not_overwritten(nested):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with autopilot.wrap(model, optimizer, config=toy.QUIET, run_dir="run", resume=True) as pilot:
+        torch.save({"model": model.state_dict()} if nested else model.state_dict(), "run/best.pt")
+        own = Path("run/best.pt").read_bytes()
+        toy.train(pilot, model, optimizer, 3)
+        pilot.observe(val_loss=1.0)
+    assert Path("run/best.pt").read_bytes() == own
+    assert toy.same(torch.load("run/best-autopilot.pt"), toy.weights(model))
+
+
 def train_by_epochs(run_dir, per, fail=None):
     model = toy.network(batch_norm=True, dropout=0.2)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
