@@ -127,9 +127,6 @@ class LoopCheck:
     def start(self) -> None:
         """Begins a sample."""
 
-    def validated(self) -> None:
-        """The loop has reported a validation. This is also called between samples."""
-
     def gradients_differ(self, step: int) -> None:
         """The ranks' gradients differ in this update. This is also called between samples."""
 

@@ -94,8 +94,6 @@ class CheckRunner(loop_hooks.LoopListener):
         loop = self.loop
         if loop.validated_at != steps + 1:
             loop.validated_at, loop.validations = steps + 1, loop.validations + 1
-            for check in self._checks:
-                check.validated()
             self._plan()
 
     def gradients_differ(self, step: int) -> None:

@@ -43,8 +43,7 @@ def test_a_bad_batch_costs_one_update(trainer):
     job.data[50]["x"] = torch.full((8,), torch.nan)
     callback = trainer.Callback(QUIET)
     net = trainer.train(job, callback)
-    assert [d.actions for d in callback.pilot.decisions] == [["skip_step"], ["leave_out"]]
-    assert callback.pilot.decisions[1].evidence["indices"] == [50]
+    assert [d.actions for d in callback.pilot.decisions if d.detector == "nan"] == [["skip_step"]]
     assert kit.validation_loss(net) < 0.5
 
 

@@ -67,12 +67,9 @@ def test_the_files_by_which_the_watchdog_knows_a_stack_exist():
 
 
 def test_default_folders_never_collide(monkeypatch):
-    names = iter(["aaaa", "aaaa", "aaaa", "bbbb"])
     monkeypatch.setattr(run_folder, "time", SimpleNamespace(strftime=lambda form: "now"))
-    ids = SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=next(names)))
-    monkeypatch.setattr(run_folder, "uuid", ids)
     with wrapped()[0] as first, wrapped()[0] as second:
-        assert (first.run_dir.name, second.run_dir.name) == ("now-aaaa", "now-bbbb")
+        assert second.run_dir.name == f"{first.run_dir.name}-2"
 
 
 def test_a_deleted_folder_gets_a_warning(capsys):

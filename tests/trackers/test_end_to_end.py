@@ -107,6 +107,6 @@ def test_an_error_after_the_run_has_closed_reaches_its_tracker(client):
         model, optimizer, config={"close_seconds": PATIENCE}, run_dir="run"
     ) as pilot:
         pilot.step(lambda x: model(x).square().mean(), torch.ones(2, 4))
-    pilot._late_errors.save(KeyError("a typo in the last line"))
+    pilot._run._late_errors.save(KeyError("a typo in the last line"))
     found = client.get_run(*run_ids())
     assert found.info.status == "FAILED" and "last.pt" in found.data.tags["mlflow.note.content"]

@@ -106,7 +106,8 @@ class WorkerPool:
                 left -= _POLL_SECONDS
                 if left <= 0 and is_empty and private.own_timeout(iterator):
                     self._end_if_allowed(timed_out=True)
-                is_lost = bool(self._dead())
+                with _watch.lock:  # the thread that killed a worker may hold its exit code
+                    is_lost = bool(self._dead())
                 if is_lost and self.replace_if_lost():
                     left = timeout + self._extra_seconds
                 elif is_lost or left <= 0 or not is_empty:
