@@ -47,7 +47,7 @@ def stretch_after(updates: int) -> int:
 
 @register
 class LearningRate(Detector):
-    """Reports a learning rate that is far [too low or too high](learning-rate.md).
+    """Reports a [learning rate](judgement.md#a-wrong-learning-rate) far too low or too high.
 
     The evidence `kind` is `too_low` if the weights move in a straight line, at a pace that would
     cover under `least_reach` times their own size in the whole run. It is `too_high` if the

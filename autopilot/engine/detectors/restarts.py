@@ -14,7 +14,7 @@ class JobDied(Detector):
     The job is started again if the policy has `restart`, which by default it has unless `repeated`:
     an earlier attempt ended the same way at the same step. `kind` is `killed` (by SIGKILL),
     `crashed` (by another signal), `error`, `hang` or `exit`, and `restarts` counts the earlier
-    ones. The next attempt journals the decision. See [restarts](restarts.md).
+    ones. The next attempt journals the decision. See [restarts](resume.md#restarts).
     """
 
     name = "job_died"
