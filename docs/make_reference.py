@@ -10,7 +10,11 @@ from autopilot.config.trackers import MlflowSettings, WandbSettings
 from autopilot.engine.registry import ACTIONS, DETECTORS
 
 
-def table(model: type[BaseModel]) -> str:
+def one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def key_rows(model: type[BaseModel], prefix: str = "") -> list[str]:
     rows = []
     for name, field in model.model_fields.items():
         default = field.default
@@ -22,9 +26,17 @@ def table(model: type[BaseModel]) -> str:
             shown = {None: "`null`", True: "`true`", False: "`false`"}[default]
         else:
             shown = f"`{default:g}`" if isinstance(default, float) else f"`{default}`"
-        meaning = " ".join((field.description or "").split())
-        rows.append(f"| `{field.alias or name}` | {shown} | {meaning} |")
+        key = prefix + (field.alias or name)
+        rows.append(f"| `{key}` | {shown} | {one_line(field.description)} |")
+    return rows
+
+
+def key_table(rows: list[str]) -> str:
     return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) if rows else ""
+
+
+def table(model: type[BaseModel]) -> str:
+    return key_table(key_rows(model))
 
 
 def built_in(registered: dict[str, type]) -> list[tuple[str, type]]:
@@ -49,16 +61,24 @@ def reference() -> str:
         "A detector's settings go under `detectors: {NAME: {...}}`. A *window* is 20 consecutive "
         "values, and the run's\n*gain* is how far its loss has come down from the start. A "
         "policy's `if` can test the keys listed as evidence;\n[judgement](judgement.md) explains "
-        "those that come from a test of the weights.",
+        "those that come from a test of the weights. The detectors of [mistakes](mistakes.md) "
+        "have only `kind`.",
     ]
     for name, detector in built_in(DETECTORS):
         evidence = "Evidence: " + ", ".join(f"`{key}`" for key in detector.evidence) + "."
         fatal = " When its policies have reached their limits, the run ends." * detector.fatal
-        parts += [f"### `{name}`", inspect.getdoc(detector), evidence + fatal]
+        parts += [f"### `{name}`", inspect.getdoc(detector)]
+        if not detector.names_a_mistake:
+            parts.append(evidence + fatal)
         parts.append(table(detector.Settings))
-    parts += ["## Actions", "`name: value` sets an action's first key; `name: {...}` sets any."]
-    for name, action in built_in(ACTIONS):
-        parts += [f"### `{name}`", inspect.getdoc(action), table(action)]
+    actions = built_in(ACTIONS)
+    effects = [f"| `{name}` | {one_line(inspect.getdoc(action))} |" for name, action in actions]
+    parts += [
+        "## Actions",
+        "\n".join(["| Action | What it does |", "|---|---|", *effects]),
+        "Some actions have keys. `name: value` sets the first, and `name: {...}` sets any.",
+        key_table([row for name, action in actions for row in key_rows(action, f"{name}.")]),
+    ]
     return "\n\n".join(filter(None, parts))
 
 

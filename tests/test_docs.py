@@ -12,7 +12,8 @@ from autopilot.journal.verify import replay
 from autopilot.records import Outcome
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 
 def blocks(page, language):
@@ -54,6 +55,13 @@ def test_every_yaml_block_loads(page):
     for text in blocks(page, "yaml"):
         Path("block.yaml").write_text(text)
         assert load_config("block.yaml") != load_config(None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_every_policy_in_the_text_loads(page):
+    for policy in re.findall(r"`(\{when: .*?\})`", page.read_text()):
+        Path("policy.yaml").write_text(f"policies: [{policy}]")
+        assert load_config("policy.yaml") != load_config(None)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda p: p.name)
