@@ -56,8 +56,8 @@ def _move_helped(tests: list[GradientTest]) -> bool:
 class Investigation(Stored):
     """The losses and the test results that have been gathered for a suspicion.
 
-    The gradient is tested only at the onset, since a run soon adapts to new data. Before the
-    weights are blamed, the loss function measures what the gradient estimated, if there is one.
+    The gradient is tested only at the onset, since a run soon adapts to new data. Before a
+    serious rise is put down to anything, a loss function measures what the gradient estimated.
     """
 
     suspicion: Suspicion
@@ -149,7 +149,9 @@ class Investigation(Stored):
         if self._first_weights_wrecked() or self._blow_ups() > (0 if self.relapse else 1):
             return "weights"
         conclusion = self._judge()
-        self.pairing = self.pairing or conclusion in ("weights", "unknown")
+        # Whatever has spoiled the weights may have spoiled the gradient too.
+        doubtful = conclusion == "data" and self._serious() and not self.moving_objective
+        self.pairing = self.pairing or doubtful or conclusion in ("weights", "unknown")
         can_measure = self.can_pair and not self.awaiting
         if self.pairing and can_measure and len(self.paired_gains) < PAIRED_BATCHES:
             return None

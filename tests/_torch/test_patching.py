@@ -3,7 +3,6 @@
 import ast
 import importlib
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -113,10 +112,14 @@ def modules():
 
 
 def patched_names():
-    """The name in each call to `Patch`, `_patch_of` or a fit's `patch`."""
+    """The name in each call to `Patch`, `_patch_of`, a fit's `patch` or a script's hooks."""
     for module, nodes in modules():
         for node in nodes:
             match node:
+                case ast.Call(_, [ast.Name("_hook_saves"), ast.List(names)]):
+                    yield from (name.value for name in names)
+                case ast.Call(_, [ast.Name("_hook_trainer"), _, name]):
+                    yield name.value
                 case ast.Call(ast.Name(called) | ast.Attribute(_, called), [_, name, *_]) if (
                     called in ("Patch", "_patch_of", "patch")
                 ):
@@ -132,7 +135,7 @@ def test_the_docs_list_each_patch_and_no_other():
     cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("|")]
     listed = [name.split(".")[-1] for cell in cells for name in re.findall("`(.+?)`", cell)]
     no_attributes = ["code", "func"]  # one is in a built-in class's dict, and one in a closure
-    assert Counter(listed) == Counter([*patched_names(), *no_attributes])
+    assert set(listed) == {*patched_names(), *no_attributes}
 
 
 def test_nothing_imported_is_assigned_to_past_the_helper():

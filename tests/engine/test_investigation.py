@@ -119,6 +119,15 @@ def test_a_data_verdict_changes_nothing_and_is_said_once(noise, height):
     assert len(notes) == 1 if height == 20 else len(notes) <= 1
 
 
+def test_a_gradient_with_the_wrong_sign_does_not_acquit_the_weights():
+    healthy = curve()
+    climb = (
+        step_of(step, {"loss": healthy(step) + 0.1 * max(step - 400, 0), "lr": 0.1})
+        for step in range(1, 440)
+    )
+    assert causes(answering([-2.0], [1], gains=[2.0]), climb) == ["weights"]
+
+
 def test_weights_that_jumped_are_rolled_back_as_soon_as_the_tests_are_in():
     (decision,) = feed(engine_for(), rising(end=408), JUMPED)
     assert acted([decision]) == [(407, "rollback", 375)]

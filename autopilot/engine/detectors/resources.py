@@ -205,8 +205,8 @@ class Hang(Detector):
     `data`, `forward`, `backward`, `update`, `collective`, `between_epochs` or `loop`.
 
     The first long pause that does not call the model is reported, unless you declare it with
-    `pilot.long_phase()`. Native code that hangs while it holds the interpreter lock is missed,
-    because it stops the watchdog too.
+    `pilot.long_phase()`. Native code that hangs while it holds the interpreter lock stops the
+    watchdog too, so only `autopilot run --restarts` notices it.
     """
 
     class Settings(Detector.Settings):
