@@ -15,7 +15,7 @@ from autopilot.engine.detectors.learning_rate import Path
 from autopilot.state.weight_path import WeightPath
 from autopilot.views.report import RunReport
 from tests import toy
-from tests.engine.synthetic import findings
+from tests.engine.synthetic import engine_for, feed, findings, step_of
 
 LOW, TUNED, HIGH = 1e-4, 1e-2, 1.0
 
@@ -64,6 +64,21 @@ def test_a_low_rate_is_named_once_and_the_run_keeps_its_bits():
     assert 10 <= alert.evidence["factor"] <= 100 and alert.step < 75
     assert toy.same(toy.weights(model), toy.weights(bare(LOW, 150))) and toy.verified(pilot)
     assert verdict(pilot).level == "warn" and alert.advice[0] in verdict(pilot).advice
+
+
+@pytest.mark.parametrize(
+    ("loss", "travel", "kinds"), [(1.5, 1.5, ["too_high"]), (1.5, 0.5, []), (1.05, 1.5, [])]
+)
+def test_weights_that_have_moved_beyond_their_size_to_a_worse_loss_moved_too_far(
+    loss, travel, kinds
+):
+    path = Path(cosine=0.3, pace=0.02, churn=0.2, travel=travel, share_of_rate=1.0, planned=0.0)
+    steps = [
+        step_of(step, {"loss": 1.0 if step == 1 else loss + 0.2 * (step % 3 - 1), "lr": 0.1})
+        for step in range(1, 62)
+    ]
+    steps[-1].facts.update(path=path._asdict(), sampled=True)
+    assert [one.evidence["kind"] for one in feed(engine_for(**ONLY), steps)] == kinds
 
 
 def test_a_high_rate_is_named():

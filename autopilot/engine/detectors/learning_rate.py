@@ -51,7 +51,8 @@ class LearningRate(Detector):
 
     The evidence `kind` is `too_low` if the weights move in a straight line, at a pace that would
     cover under `least_reach` times their own size in the whole run. It is `too_high` if the
-    first updates have thrown them `most_travel` times their own size, and the loss has stuck.
+    first updates have thrown them `most_travel` times their own size and the loss has stuck, or
+    beyond their own size and the loss is clearly higher than at first.
     `factor` is the suggested change, and `rate` is the loop's own highest rate.
 
     It judges the first half of the run, or 2,000 updates if the length is unknown. It is silent
@@ -110,11 +111,13 @@ class LearningRate(Detector):
     def _is_too_high(self, path: Path) -> bool:
         losses = self.run.loss_stats
         drift = math.sqrt(max(losses.steps_kept / _SETTLING, 1.0))
+        before, now = losses.windows[-2:]
+        if path.travel > drift and now.loss > losses.start + now.spread:
+            return True  # as when a fine-tune has thrown away what the model knew
         if not path.travel > self.settings.most_travel * drift:
             return False
         if losses.level >= losses.start:
             return True
-        before, now = losses.windows[-2:]
         stuck = now.loss > max((1 - _FALLING) * before.loss, _LOSS_LEFT * losses.start)
         # Weights that have far to go keep their direction, and then they settle.
         churning = path.churn > _CHURNING and path.cosine < _STRAIGHT
@@ -141,7 +144,8 @@ class LearningRate(Detector):
 
     def _too_high(self, seen: Observation, path: Path) -> Finding:
         losses = self.run.loss_stats
-        factor = _rounded(max(_LEAST_CUT * self.settings.most_travel / path.travel, _MOST_CUT))
+        excess = max(path.travel / self.settings.most_travel, 1.0)
+        factor = _rounded(max(_LEAST_CUT / excess, _MOST_CUT))
         message = (
             f"the rate looks about {_rounded(1 / factor):.0f} times too high: in "
             f"{losses.steps_kept - 1} updates the weights have moved {path.travel:,.1f} times "
