@@ -183,8 +183,7 @@ def _finding_of(
     died_unseen = investigation.died and not investigation.paired_gains
     message = suspicion.message
     if not (suspicion.routine or math.isnan(rise)):
-        then, now = (stats.sign * (suspicion.level + by) for by in (0.0, rise))
-        message = f"the loss {'fell' if now < then else 'rose'} from {then:.4g} to about {now:.4g}"
+        message = _loss_in_words(investigation, stats.sign)
     if investigation.tests:
         evidence["tested_snapshot"] = investigation.snapshot
         message += f"; {_in_words(investigation, cause)}"
@@ -203,6 +202,15 @@ def _finding_of(
         unprovoked=unprovoked,
         better_snapshot=investigation.snapshot if cause == "weights" and not died_unseen else None,
     )
+
+
+def _loss_in_words(investigation: Investigation, sign: float) -> str:
+    level, rise = investigation.suspicion.level, investigation.rise
+    peak = max(filter(math.isfinite, investigation.rises))
+    then, now, worst = (sign * (level + by) for by in (0.0, rise, peak))
+    if rise < investigation.suspicion.serious < peak:
+        return f"on some batches the loss jumped from about {then:.4g} to as far as {worst:.4g}"
+    return f"the loss {'fell' if now < then else 'rose'} from {then:.4g} to about {now:.4g}"
 
 
 def _in_words(investigation: Investigation, cause: Conclusion) -> str:

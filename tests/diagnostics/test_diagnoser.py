@@ -216,6 +216,12 @@ def test_explosions_name_the_layer():
     )
 
 
+def test_a_frozen_layer_is_not_blamed_for_its_size():
+    case = Case(mlp())
+    case.model.head.weight.requires_grad_(False).mul_(1000)
+    assert case.explain("divergence", rerun=False).get("source") != "weight"
+
+
 def test_the_largest_gradient_alone_is_no_cause():
     found = Case(mlp()).explain("loss_spike")
     assert found["summary"].startswith("The cause is unknown")

@@ -137,7 +137,9 @@ def _large_input(capture: StepCapture) -> Cause | None:
 
 def _large_weights(capture: StepCapture) -> Cause | None:
     gains = _gains(capture)
-    large = sorted((n for n in gains if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
+    keys = _linear_weights(capture)
+    trained = [name for name in gains if capture.parameters[keys[name]].requires_grad]
+    large = sorted((n for n in trained if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
     if not large:
         return None
     name = large[0]
