@@ -34,6 +34,7 @@ _CLIP_EPSILON = 1e-6  # what torch adds to the norm before it divides by it
 _CHANCE_UPDATES = 8  # enough for a generator to get its turn among a critic's updates
 _MOST_PASSES = 256  # in case updates are rare
 _LAYERS = ("Addmm", "Mm", "Bmm", "Convolution")
+_LINEAR = ("Add", "Sub", "Neg", "Mean", "Sum", "Mul", "Div", "ToCopy")
 _MOST_NODES = 32  # between a cross-entropy's softmax and the loss
 _AGREEMENT = 0.03  # estimates that differ by more come from a loss with other terms
 
@@ -319,12 +320,13 @@ class _Pass:
 
     loss: Tensor
     classes: int
+    sign: float = -1.0  # with which the hooked node's output enters the loss
     weight: Tensor | None = None  # the sum of the factors on its rows' log-probabilities
 
     @private.never_compile_below  # `backward` may be called from compiled code
     def note_weight(self, gradients: Sequence[Tensor | None]) -> None:
         if type(gradient := gradients[0]) is Tensor:
-            self.weight = -gradient.detach().sum(dtype=torch.float32)
+            self.weight = self.sign * gradient.detach().sum(dtype=torch.float32)
 
 
 class ChanceLoss(loop_hooks.LoopListener):
@@ -388,7 +390,7 @@ class ChanceLoss(loop_hooks.LoopListener):
             in_turn = self._objectives > 1 or is_anothers
             self.objective_moves |= in_turn or _scores_actions(loss)
             self._foreign = foreign
-            self._passes.append(_follow_cross_entropy(loss))
+            self._passes.append(_follow_cross_entropy(loss) or _follow_logsumexp(loss))
 
     def failed(self, error: Exception) -> None:
         self._updates = []
@@ -415,6 +417,22 @@ def _follow_cross_entropy(loss: Tensor) -> _Pass | None:
     shape = private.output_shape(operands(labelled[0])[0])
     followed = _Pass(loss.detach().clone(), classes=shape[min(1, len(shape) - 1)])
     ends[0].register_prehook(followed.note_weight)
+    return followed
+
+
+def _follow_logsumexp(loss: Tensor) -> _Pass | None:
+    """The same for one that is written out, as contrastive losses are: `logsumexp - positive`."""
+    terms = ("Logsumexp", "Index", "Diagonal")
+    nodes = graph_nodes(loss, enter=lambda node: operation(node) not in terms)
+    found = list(islice(nodes, _MOST_NODES))
+    ends = [node for node in found if operation(node) in terms or not operands(node)]
+    sums = [node for node in ends if operation(node) == "Logsumexp"]
+    is_linear = all(operation(node) in (*terms, *_LINEAR) for node in found)
+    if not is_linear or (len(ends), len(sums)) != (2, 1) or type(loss) is not Tensor:
+        return None
+    scores, rows = (math.prod(private.output_shape(n)) for n in (*operands(sums[0]), sums[0]))
+    followed = _Pass(loss.detach().clone(), classes=scores // rows, sign=1.0)
+    sums[0].register_prehook(followed.note_weight)
     return followed
 
 

@@ -14,6 +14,10 @@ def by_reward(logits, labels):
     return (F.cross_entropy(logits, labels, reduction="none") * torch.rand(len(labels))).mean()
 
 
+def written_out(logits, labels):
+    return (logits.logsumexp(1) - logits[torch.arange(len(labels)), labels]).mean()
+
+
 @pytest.mark.parametrize(
     ("loss_of", "passes", "expected"),
     [
@@ -29,6 +33,9 @@ def by_reward(logits, labels):
         (lambda out, y: F.cross_entropy(out, torch.full_like(out, 1 / 3)), 1, None),
         (lambda out, y: out.square().mean(), 1, None),
         (by_reward, 1, None),
+        (written_out, 1, GUESS),
+        (lambda out, y: written_out(out, y) + out.square().mean(), 1, None),
+        (lambda out, y: (out.logsumexp(1).square() - out[:, 0]).mean(), 1, None),
     ],
 )
 def test_chance_is_known_for_a_plain_cross_entropy_on_any_scale(loss_of, passes, expected):
