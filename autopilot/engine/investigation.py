@@ -207,7 +207,11 @@ class Investigation(Stored):
 
     def _data_came_first(self) -> bool:
         """Whether the loss was already far up while the weights had neither moved nor got worse."""
-        if not self.tests or self.died or self.suspicion.against == "best":  # not seen at the onset
+        against = self.suspicion.against
+        # These may be tested long after the onset, when a dead network's gradient shows nothing.
+        if against == "best" or (against == "first" and self.paired_gains):
+            return False
+        if not self.tests or self.died:
             return False
         first = self.tests[0]
         unharmed = first.moved < FAR / 2 and first.gain < EXPLAINED / 2 * first.rise
@@ -246,6 +250,5 @@ class Investigation(Stored):
             return self.rise > suspicion.serious
         # The level is one batch's, which may have been lucky: the later ones must stand clear.
         known = [rise for rise in self.rises if not math.isnan(rise)]
-        return self.rise > 3 * moments(known)[1] or (
-            not self.tests and min(known) > 2 * suspicion.level
-        )
+        usual = typical(known) if self.tests else min(known)
+        return self.rise > 3 * moments(known)[1] or usual > 2 * suspicion.level

@@ -281,6 +281,19 @@ def test_the_first_weights_are_tested_if_the_loss_has_not_halved(loss, slope, tr
     assert all(one.effects["lr_factor"] == pytest.approx(0.4 / travel) for one in found)
 
 
+def test_a_fine_tune_that_is_wrecked_at_once_is_rolled_back_however_noisy_its_loss():
+    losses = itertools.chain([0.4, 0.4], itertools.cycle([1.5, 1.6, 6.0, 1.3, 1.3, 3.7]))
+    run = (step_of(s, {"loss": next(losses), "lr": 1.0}) for s in range(1, 30))
+    assert acted(feed(engine_for(), run, blaming("weights")))[0][1:] == ("rollback", 0)
+
+
+@pytest.mark.parametrize(("gain", "restored"), [(1.0, [0]), (0.0, [])], ids=["dead", "lucky"])
+def test_a_loss_that_has_settled_above_the_first_is_measured(gain, restored):
+    run = (step_of(s, {"loss": 1.0 if s < 3 else 2.0, "lr": 1.0}) for s in range(1, 70))
+    found = feed(engine_for(), run, answering([0.0], [0.1], [gain]))
+    assert [one.restored_step for one in found if one.detector == "divergence"] == restored
+
+
 @pytest.mark.parametrize(
     ("damaged", "height", "rollbacks"), [(False, 3.0, 0), (True, 1.5, 1), (True, 3.0, 2)]
 )

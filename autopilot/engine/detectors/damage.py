@@ -227,10 +227,13 @@ class Divergence(Detector):
             return replace(self._suspicion(climb.onset - WINDOW, climb.base), against="best")
         was_cut = seen.metrics.get("lr", math.nan) < self.run.lr.rate  # perhaps not far enough
         if stats.losses_seen == OPENING_STEPS and (was_cut or not stats.level < stats.start / 2):
+            suspicion = self._against_start()
+            if stats.level - stats.start > suspicion.serious and not stats.signed:
+                return suspicion
             message = (
                 f"the loss is {stats.sign * stats.level:.4g} after {stats.losses_seen} updates"
             )
-            return replace(self._against_start(), routine=True, serious=math.inf, message=message)
+            return replace(suspicion, routine=True, serious=math.inf, message=message)
         return None
 
     def _check_validation(self, seen: Observation) -> Suspicion | None:
