@@ -4,6 +4,7 @@
 """
 
 import copy
+import inspect
 import queue
 import sys
 import threading
@@ -149,10 +150,12 @@ def start_new_workers(iterator: Any, init_functions: Mapping[int, Callable[[int]
     it._worker_pids_set = False
     it._worker_result_queue, it._workers_done_event = context.Queue(), context.Event()
     loop = (sys.modules[_TORCHDATA] if _is_torchdata(it) else _utils.worker)._worker_loop
+    takes_list = "dataset_holder" in inspect.signature(loop).parameters  # in newer releases
     for worker, init in init_functions.items():
         it._index_queues[worker] = tasks = context.Queue()
         tasks.cancel_join_thread()
-        arguments = [it._dataset_kind, it._dataset, tasks, it._worker_result_queue]
+        dataset = [it._dataset] if takes_list else it._dataset
+        arguments = [it._dataset_kind, dataset, tasks, it._worker_result_queue]
         arguments += [it._workers_done_event, it._auto_collation, it._collate_fn, it._drop_last]
         arguments += [it._base_seed, init, worker, it._num_workers, it._persistent_workers]
         arguments.append(it._shared_seed)

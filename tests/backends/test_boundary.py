@@ -15,7 +15,7 @@ EXEMPT = {
     "distributed/ddp.py": "drives DDP's own reducer",
     "loop/oom/recovery.py": "asks only whether gradients take memory, also before there is a run",
     "loop/oom/rehearsal.py": "runs its own backward pass, on stand-ins for the parameters",
-    "diagnostics/sandbox.py": "sets the loop's gradients aside for such passes",
+    "_torch/tensors.py": "sets the loop's gradients aside for such passes",
     "diagnostics/gradients.py": "runs its own backward pass",
     "diagnostics/preflight/training.py": "trains by itself, before there is a run",
     "diagnostics/preflight/optimizer.py": "checks a bare optimizer, before there is a run",

@@ -35,6 +35,9 @@ class Stream:
         self.copies = []
         backend.streams.append(self)
 
+    def is_capturing(self):
+        return False
+
     def wait_stream(self, other):
         """Kernels run at once here, so there is nothing to wait for."""
         backend.open_context()

@@ -359,8 +359,10 @@ def test_the_model_is_copied_scripted_and_exported_as_before(updates):
         model.eval()
         pickled = pickle.dumps(model)
         assert b"autopilot" not in pickled
-        torch.jit.save(scripted := torch.jit.script(model), io.BytesIO())
-        others = [pickle.loads(pickled), copy.deepcopy(model), scripted, torch.jit.trace(model, x)]
+        others = [pickle.loads(pickled), copy.deepcopy(model)]
+        if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
+            torch.jit.save(scripted := torch.jit.script(model), io.BytesIO())
+            others += [scripted, torch.jit.trace(model, x)]
         others += [torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module()]
         assert all(torch.equal(other(x), model(x)) for other in others)
 
