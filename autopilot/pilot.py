@@ -72,7 +72,7 @@ class Pilot:
         pilot = cls(
             objects, load_config(source, objects.lacks(), objects.backend.clip_norm), options
         )
-        if options.may_get_engine:
+        if options.may_get_engine and pilot._own.successor is None:
             await_engine(pilot._own, source, options, pilot._open)
         return pilot
 

@@ -5,7 +5,7 @@ is shared in any other way, as with NumPy or a flat vector, is summed before and
 """
 
 import contextlib
-import sys
+import weakref
 from collections import Counter
 
 import torch
@@ -91,8 +91,11 @@ class WeightAliases:
             alias, version, weights = taken.pop()
             if private.version(alias) != version:
                 self._written.update(map(id, weights))
-            if sys.getrefcount(alias) > 2 or private.has_views(alias):  # 2: the name and that call
-                self._taken.append((alias, private.version(alias), weights))
+            held = weakref.ref(alias)
+            if not private.has_views(alias):
+                del alias
+            if (kept := held()) is not None:
+                self._taken.append((kept, private.version(kept), weights))
         self._review_at = _MOST_ALIASES + 2 * len(self._taken)
 
     def _still_shared(self) -> list[Tensor]:

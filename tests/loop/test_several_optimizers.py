@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +93,24 @@ def test_damage_to_either_rolls_both_back_once(style, broken, fault, target, cap
     job.close()
     assert [decision.restored_step for decision in job.pilots[-1].decisions] == [target]
     assert capsys.readouterr().err.count("rolled back") == 1 and toy.verified(job.pilots[0])
+
+
+def test_two_runs_join_in_a_script_that_has_imported_deepspeed(monkeypatch):
+    monkeypatch.setattr("autopilot.pilot.deepspeed_engines", mock.Mock(is_imported=lambda: True))
+    monkeypatch.setattr("autopilot.backends.deepspeed_engines._waiting", mock.Mock())
+    model = toy.network()
+    first, second = (torch.optim.SGD(model[i].parameters(), 0.1) for i in (0, -1))
+    config = toy.QUIET
+    for _ in range(2):  # the second time is a resume, which knows that the two belong together
+        with (
+            autopilot.wrap(model, first, config=config, run_dir="a", resume=True) as pilot,
+            autopilot.wrap(model, second, config=config, run_dir="b", resume=True) as other,
+        ):
+            for step in range(3):
+                model.zero_grad()
+                toy.loss_of(model)(toy.batch(step)).backward()
+                first.step(), second.step()
+    assert pilot.steps == other.steps == 6
 
 
 @STYLES

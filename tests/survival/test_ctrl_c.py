@@ -197,6 +197,10 @@ def test_ctrl_c_while_a_rollback_refills_the_optimizer_leaves_its_state_whole():
 
         armed = False
 
+        def __missing__(self, key):  # newer Pythons go past `__setitem__` here
+            self[key] = {}
+            return self[key]
+
         def __setitem__(self, key, value):
             super().__setitem__(key, value)
             if self.armed:
