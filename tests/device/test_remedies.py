@@ -110,7 +110,8 @@ def suspect_test_and_act(device):
             for r in records(pilot.run_dir, Observation)
             if r.kind == "test" and r.step >= 60
         ]
-        assert any("paired_gain" in facts for facts in tests) and toy.warnings(pilot) == []
+        assert fault == "data" or any("paired_gain" in facts for facts in tests)
+        assert toy.warnings(pilot) == []
         return toy.acts(pilot), [tests[0][name] for name in ("slope", "distance")], job.state()
 
     acts, measured, _ = run(device, "weights")

@@ -269,6 +269,10 @@ def be_rank(rank, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     torch.distributed.init_process_group("gloo")
+    # Older Trainers load the optimizer's state to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, place: storage if place.startswith("cpu") else None
+    )
     for folder in map(Path, sys.argv[1:]):
         name, layout = folder.parts
         stack = Stack(getattr(kit, name)(), rank, layout == "fsdp2")
