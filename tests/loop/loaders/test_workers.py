@@ -221,7 +221,7 @@ def test_pinning_goes_on_with_the_new_workers(monkeypatch):
     for name, value in (pretended | {"current_accelerator": torch.device("cpu")}).items():
         monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value, **__: value)
     pinned = []
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda one: pinned.append(one) or one)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda one, *_: pinned.append(one) or one)
     job = Job()
     with job.wrap() as pilot:
         for batch in rows.loader_of(Rows(KILLED | {7: ("raise", 1)}), workers=2, pin_memory=True):
