@@ -39,7 +39,7 @@ _MEMORY_SHARE = 0.25
 _DISK_SHARE = 0.5  # the rest is for checkpoints
 _SHARE_WORTH_A_LINE = 0.1  # of the memory budget
 _MB = 2**20
-_RESERVE = 32 * _MB  # for the modules that `wrap` imports, and for temporaries
+_RESERVE = 64 * _MB  # for the modules that `wrap` imports, and for temporaries
 
 
 class SnapshotSchedule:

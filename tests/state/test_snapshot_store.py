@@ -230,7 +230,7 @@ def test_with_room_for_one_snapshot_a_rollback_goes_to_it():
     assert [d.restored_step for d in pilot.decisions] == [50] and toy.verified(pilot)
 
 
-@pytest.mark.parametrize(("memory_mb", "room"), [(40, 20), (64, 32), (900, 868)])
+@pytest.mark.parametrize(("memory_mb", "room"), [(40, 20), (64, 32), (900, 836)])
 def test_part_of_the_budget_is_set_aside_for_autopilot_itself(memory_mb, room):
     with new_job(snapshots={"memory_mb": memory_mb})[2] as pilot:
         assert pilot.updates.snapshots.store.limits[0] == room * 2**20
