@@ -301,7 +301,8 @@ def measure(
 def take_turns_with(checkout: Path, rounds: Iterator[None]) -> None:
     """Runs this command on `checkout` too. Only one of the two processes works at a time."""
     command = [sys.executable, __file__, *sys.argv[1:], "--follow"]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as other:
