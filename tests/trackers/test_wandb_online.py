@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from autopilot import trackers
+from autopilot.trackers import wandb_private
 from tests.trackers.support import Run
 
 
@@ -87,6 +88,7 @@ def server(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.skipif(not wandb_private.finish_time_limit(1), reason="the client waits for good")
 def test_what_was_only_queued_during_an_outage_is_sent_by_sync(server, monkeypatch):
     tracker = {"wandb": {"thin": False}}
     Run(tracker=tracker).train(5).end("interrupted")
