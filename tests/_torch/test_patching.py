@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -113,13 +114,16 @@ def modules():
 
 def patched_names():
     """The name in each call to `Patch`, `_patch_of`, a fit's `patch` or a script's hooks."""
+    trainers = set()  # Lightning is hooked under both of its names
     for module, nodes in modules():
         for node in nodes:
             match node:
-                case ast.Call(_, [ast.Name("_hook_saves"), ast.List(names)]):
+                case ast.Call(_, [ast.Name("_hook_saves"), ast.List(names)]) | ast.Call(
+                    ast.Name("_hook_saves"), [ast.List(names), _]
+                ):
                     yield from (name.value for name in names)
-                case ast.Call(_, [ast.Name("_hook_trainer"), _, name]):
-                    yield name.value
+                case ast.Call(_, [ast.Name("_hook_trainer"), library, name]):
+                    trainers.add((library.value, name.value))
                 case ast.Call(ast.Name(called) | ast.Attribute(_, called), [_, name, *_]) if (
                     called in ("Patch", "_patch_of", "patch")
                 ):
@@ -127,6 +131,7 @@ def patched_names():
                         yield name.value
                     elif isinstance(name, ast.Attribute):  # a constant of a module of private names
                         yield eval(ast.unparse(name), vars(importlib.import_module(module)))
+    yield from (method for _, method in trainers)
 
 
 def test_the_docs_list_each_patch_and_no_other():
@@ -135,7 +140,7 @@ def test_the_docs_list_each_patch_and_no_other():
     cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("|")]
     listed = [name.split(".")[-1] for cell in cells for name in re.findall("`(.+?)`", cell)]
     no_attributes = ["code", "func"]  # one is in a built-in class's dict, and one in a closure
-    assert set(listed) == {*patched_names(), *no_attributes}
+    assert Counter(listed) == Counter([*patched_names(), *no_attributes])
 
 
 def test_nothing_imported_is_assigned_to_past_the_helper():
