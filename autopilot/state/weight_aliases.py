@@ -93,7 +93,7 @@ class WeightAliases:
                 self._written.update(map(id, weights))
             held = weakref.ref(alias)
             if not private.has_views(alias):
-                del alias
+                del alias  # which frees it, unless the script holds it too
             if (kept := held()) is not None:
                 self._taken.append((kept, private.version(kept), weights))
         self._review_at = _MOST_ALIASES + 2 * len(self._taken)

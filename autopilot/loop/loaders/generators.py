@@ -14,7 +14,7 @@ _MT19937_BYTES = 2500  # its 624 words, and its place among them
 
 
 class Generators(NamedTuple):
-    """Their states, as plain values that compare and pickle quickly."""
+    """The random generators' states, as plain values that compare and pickle quickly."""
 
     python: tuple[Any, ...]
     numpy: bytes

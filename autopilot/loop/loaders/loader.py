@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 class Loader:
-    """It outlives the loader's iterators, and holds none of them."""
+    """What is known of one DataLoader. It outlives that loader's iterators, and holds none."""
 
     def __init__(self, iterator: Any) -> None:
         dataset, sampler = private.dataset(iterator), private.index_sampler(iterator)

@@ -16,7 +16,7 @@ class OomReport(NamedTuple):
 
 
 class RunRecovery(CallRecovery):
-    """The recovery of an open run, whose policies decide on each remedy."""
+    """The recovery from a lack of memory in an open run, whose policies decide on each remedy."""
 
     def __init__(self, controller: Controller) -> None:
         self._controller, objects = controller, controller.objects

@@ -140,7 +140,7 @@ class Join(NamedTuple):
 
 
 class IndependentRows(NamedTuple):
-    """Shows that a call gives the same in parts as it does whole."""
+    """The finding that a model's call gives the same in parts of its rows as it does whole."""
 
     joins: tuple[Join, ...]  # one for each tensor of the output
     draws: bool  # random numbers, which in parts would go to other rows
