@@ -25,9 +25,9 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
+from autopilot.loop.guarded import guards_of
 from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.oom.errors import SHRINK
-from autopilot.loop.update import guards_of
 from autopilot.records import MEASURED
 from autopilot.signals import Terminated
 from autopilot.state.objects import TrainingObjects

@@ -36,7 +36,7 @@ from autopilot.integrations.fit import (
     run_options,
     unserved,
 )
-from autopilot.loop.update import guards_of
+from autopilot.loop.guarded import guards_of
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.serialization import load_file, save_file
 

@@ -211,6 +211,14 @@ class Controller:
                 update = Update.SKIP
         return update
 
+    def add_path(self, updates: int, step: int, facts: dict[str, Any]) -> None:
+        """Reports how the weights move, unless that says nothing about the rate."""
+        with self.recorder.guarded("measuring the weights' path"):
+            path = self.changes.path.measure(updates, step)
+            undecided = self.engine.has_open_trial or self.engine.suspicious
+            if path and not (undecided or self.recorder.objective_moves):
+                facts["path"], facts["sampled"] = path._asdict(), True
+
     def report_change(self, facts: Facts) -> None:
         """Tells the engine that the user has changed the weights, the data or the loss."""
         measured = self._tester.measure_change(self.engine.snapshot_steps, facts)

@@ -19,8 +19,9 @@ from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
 from autopilot.distributed.step_metrics import StepMetrics
 from autopilot.errors import AutopilotError
-from autopilot.loop.backward import ClipRecord, LoopClip, LossCapture
+from autopilot.loop.backward import LossCapture
 from autopilot.loop.hyperparams import HyperparamOverride
+from autopilot.loop.loop_clip import ClipRecord, LoopClip
 from autopilot.loop.memory import MemoryGauge
 from autopilot.redact import redact
 from autopilot.state.objects import TrainingObjects

@@ -17,7 +17,7 @@ from autopilot.attempts import Job
 from autopilot.config.model import Config
 from autopilot.config.trackers import Trackers
 from autopilot.loop import exit_status
-from autopilot.loop.backward import ChanceLoss
+from autopilot.loop.chance_loss import ChanceLoss
 from autopilot.loop.restarts import starting_over
 from autopilot.records import (
     Decision,

@@ -21,6 +21,7 @@ from autopilot.loop.batches import JoinFollower
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles
 from autopilot.loop.controller import Controller
 from autopilot.loop.final_weights import Ending
+from autopilot.loop.guarded import guards_of
 from autopilot.loop.late_errors import LateErrorWatch
 from autopilot.loop.monitor import Monitor
 from autopilot.loop.operator_commands import CommandSources, Steering
@@ -28,7 +29,7 @@ from autopilot.loop.pilot_step import ManagedStep
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.resume import Resumer, RunOptions
 from autopilot.loop.shutdown import shut_down
-from autopilot.loop.update import UpdatePath, guards_of
+from autopilot.loop.update import UpdatePath
 from autopilot.loop.weight_changes import WeightChanges
 from autopilot.signals import (
     InterruptHold,

@@ -9,7 +9,6 @@ import math
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,6 +26,7 @@ from autopilot.errors import AutopilotError
 from autopilot.loop.checkpoints import Checkpointer
 from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
+from autopilot.loop.guarded import add_guard, remove_guard
 from autopilot.loop.hangs import Heartbeat
 from autopilot.loop.loaders.data_errors import RunDataErrors
 from autopilot.loop.oom.reports import OomReport, RunRecovery
@@ -42,17 +42,6 @@ from autopilot.signals import InterruptHold
 from autopilot.state.objects import direction_of, refuse_engines
 
 _ACCUMULATION_MARGIN = 10  # `no_updates` waits this many times the longest accumulation so far
-
-# Weak on both sides, since only the optimizer's hooks may keep a run alive.
-_guards: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[UpdatePath]]" = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def guards_of(optimizer: Optimizer) -> list["UpdatePath"]:
-    """The open runs that guard this optimizer, or a member of it."""
-    held = (_guards[one] for one in members_of(optimizer) if one in _guards)
-    return [guard for reference in held if (guard := reference())]
 
 
 class UpdatePath:
@@ -105,22 +94,21 @@ class UpdatePath:
         self.memory = RunRecovery(controller)
         self.memory.on_inference = self.checks.before_inference
         self.hooks = objects.backend.hook_updates(self)
-        _guards.update(dict.fromkeys(members_of(objects.optimizer), weakref.ref(self)))
+        add_guard(objects.optimizer, self)
         self.meter.start(self.count_batch)
         self._turns = OptimizerTurns(controller) if members_of(objects.optimizer)[1:] else None
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Also guards an optimizer that has just been added to `objects`."""
         self.hooks.add(optimizer)
-        _guards.update(dict.fromkeys(members_of(optimizer), weakref.ref(self)))
+        add_guard(optimizer, self)
         self._turns = self._turns or OptimizerTurns(self.controller)
 
     def unhook(self) -> None:
         self.data.close()
         self.hooks.remove()
         self.memory.close()
-        for optimizer in members_of(self.objects.optimizer):
-            _guards.pop(optimizer, None)
+        remove_guard(self.objects.optimizer)
         for part in (self.meter, self.checks, self._nan_probe, self.controller.diagnoses):
             part.close()
         if self._turns is not None:
@@ -230,7 +218,7 @@ class UpdatePath:
             reading.numbers["dead_fraction"], dead_layer = dead
         updates = self.controller.engine.stats.loss_stats.steps_kept
         if updates >= self.changes.path.due and self._follows_path and not self.following:
-            self._add_path(updates, step, reading.facts)
+            self.controller.add_path(updates, step, reading.facts)
         if snapshot_due:
             step_time = self.controller.usual_step_time() or reading.numbers["step_time"]
             reading.snapshot_interval = snapshots.schedule.interval(step, step_time)
@@ -240,15 +228,6 @@ class UpdatePath:
         if self.steering.waiting or (OPACUS in sys.modules and self.steering.has_turned_private()):
             self.steering.offer(reading.facts)
         return dead_layer
-
-    def _add_path(self, updates: int, step: int, facts: dict[str, Any]) -> None:
-        """Reports how the weights move, unless that says nothing about the rate."""
-        with self.recorder.guarded("measuring the weights' path"):
-            path = self.changes.path.measure(updates, step)
-            engine = self.controller.engine
-            undecided = engine.has_open_trial or engine.suspicious
-            if path and not (undecided or self.recorder.objective_moves):
-                facts["path"], facts["sampled"] = path._asdict(), True
 
     def agree(self, mine: StepMetrics, attempt: Attempt | None) -> StepMetrics | Update | OomReport:
         """All ranks' measurements of the update, or else the reason that it cannot go ahead."""

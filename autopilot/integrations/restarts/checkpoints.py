@@ -13,7 +13,7 @@ from typing import Any
 from autopilot._torch.wrappers import optimizer_chain
 from autopilot.attempts import Job
 from autopilot.config.model import Checkpoints
-from autopilot.loop.update import guards_of
+from autopilot.loop.guarded import guards_of
 
 Guard = Callable[[str], contextlib.AbstractContextManager[Any]]  # turns an error into a warning
 

@@ -29,11 +29,11 @@ from autopilot.integrations.script.runs import (
     open_pilot,
 )
 from autopilot.loop import exit_status
+from autopilot.loop.guarded import guards_of
 from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.monitor import close_dropped_runs
 from autopilot.loop.oom.recovery import may_halve
 from autopilot.loop.run_kinds import may_become_private
-from autopilot.loop.update import guards_of
 
 # A script may build an optimizer for each sample or round. After this many short runs, a new
 # optimizer gets one only when it has outlived them.
