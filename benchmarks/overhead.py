@@ -3,16 +3,16 @@
     python -m benchmarks.overhead 1ms|batchnorm|tensors|100ms|1s [--rounds N] [--arms ...]
         [--beside CHECKOUT] [--cpu-time] [--calls]
 
-The arms take turns within one process, each on its own copy of the model. An arm's cost is the wall
-time of its turns plus the CPU time of the threads and child processes that it started, such as
-the helper that uploads to MLflow.
+Each arm has a process of its own, in which it takes turns with a bare loop on a copy of the model.
+The processes take turns too, round by round. An arm's cost is the wall time of its turns plus the
+CPU time of its other threads and its child processes, such as the helper that uploads to MLflow.
 
 `wrap` is that call alone, and the `autopilot` arms also call `pilot.observe(loss=...)`. An arm with
 `+clip` calls `clip_grad_norm_` in its loop, and is compared with a bare loop that does so too.
 `step` leaves the whole step to `pilot.step`.
 
-With `--beside`, a second process runs the same arms on another checkout's autopilot, and the two
-take turns round by round. `--calls` times nothing: it lists autopilot's calls in a healthy update.
+With `--beside`, autopilot's arms also run on another checkout. `--calls` times nothing: it lists
+autopilot's calls in a healthy update.
 """
 
 import argparse
@@ -25,11 +25,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import FrameType
@@ -165,52 +163,38 @@ def process_wide_hooks() -> Any:
     return next(found, None)
 
 
-@dataclass
-class Arm:
-    step: Step
-    threads: set[int] = field(default_factory=set)
-    processes: set[psutil.Process] = field(default_factory=set)
-    turns: list[float] = field(default_factory=list)
-    listeners: list[Any] = field(default_factory=list)
-
-    def take_turn(self, steps: range, clock: Callable[[], float] = time.perf_counter) -> float:
-        """Returns its seconds. The hooks on `backward` and the clip are on only meanwhile.
-
-        They are process-wide, so they would otherwise slow the other arms down.
-        """
-        loop_hooks = process_wide_hooks()
-        for listener in self.listeners:
-            loop_hooks.subscribe(listener)
-        began = clock()
-        for index in steps:
-            self.step(index)
-        seconds = clock() - began
-        self.listeners = loop_hooks.listeners() if loop_hooks else []
-        for listener in self.listeners:
-            loop_hooks.unsubscribe(listener)
-        return seconds
-
-    def wait_until_quiet(self) -> None:
-        """Waits for a tracker to start up and create its store, which is no cost of a step."""
-        for _ in range(30):
-            before = self.background_seconds()
-            time.sleep(3.5)  # a tracker polls every three seconds
-            if self.background_seconds() - before < 0.2:
-                return
-
-    def background_seconds(self) -> float:
-        threads = [t for t in psutil.Process().threads() if t.id in self.threads]
-        seconds = sum(thread.user_time + thread.system_time for thread in threads)
-        return seconds + sum(sum(p.cpu_times()[:2]) for p in self.processes if p.is_running())
-
-
 @contextlib.contextmanager
-def owning(threads: set[int], processes: set[psutil.Process]) -> Iterator[None]:
-    """Adds whatever is started inside the block."""
-    before = set(threading.enumerate()), set(psutil.Process().children(recursive=True))
+def hooks_off() -> Iterator[None]:
+    """The hooks on `backward` and the clip are process-wide, and must not slow the bare loop."""
+    hooks = process_wide_hooks()
+    listeners = hooks.listeners() if hooks else []
+    for listener in listeners:
+        hooks.unsubscribe(listener)
     yield
-    threads |= {t.native_id for t in set(threading.enumerate()) - before[0] if t.native_id}
-    processes |= set(psutil.Process().children(recursive=True)) - before[1]
+    for listener in listeners:
+        hooks.subscribe(listener)
+
+
+def seconds_of(step: Step, indices: range, clock: Callable[[], float]) -> float:
+    began = clock()
+    for index in indices:
+        step(index)
+    return clock() - began
+
+
+def background_seconds() -> float:
+    """The CPU time of the other threads, and of the child processes."""
+    children = psutil.Process().children(recursive=True)
+    return time.process_time() - time.thread_time() + sum(sum(p.cpu_times()[:2]) for p in children)
+
+
+def wait_for_tracker() -> None:
+    """Waits for it to start up and create its store, which is no cost of a step."""
+    for _ in range(30):
+        before = background_seconds()
+        time.sleep(3.5)  # a tracker polls every three seconds
+        if background_seconds() - before < 0.2:
+            return
 
 
 def calls_in(step: Step, index: int) -> list[tuple[str, str]]:
@@ -247,74 +231,77 @@ def print_calls(job: str, names: list[str]) -> None:
             print(f"{count:5} {file}: {', '.join(functions)}")
 
 
-def measure(
-    job: str, names: list[str], rounds: int | None, clock: Callable[[], float]
-) -> Iterator[None]:
-    """Yields before each round and at the end of the last, when another process may take a turn."""
-    build, turn, usual_rounds, warm_up = JOBS[job]
+def measure(job: str, arm: str, rounds: int, clock: Callable[[], float]) -> None:
+    """In an arm's own process: waits for its turn before each round, and prints its row."""
+    build, turn, _, warm_up = JOBS[job]
     torch.manual_seed(0)
     model, loss_of = build()
-    arms: dict[str, Arm] = {}
+    watched = copy.deepcopy(model)
+    # The hook on a model's call is on its class, and would slow the bare loop down.
+    watched.__class__ = type(type(model).__name__, (type(model),), {})
+    bare_turns, turns = [], []
     with contextlib.ExitStack() as stack:
-        for name in names:
-            threads: set[int] = set()
-            processes: set[psutil.Process] = set()
-            with owning(threads, processes):
-                own = copy.deepcopy(model)
-                # The hook on a model's call is on its class, and would slow the other arms down.
-                own.__class__ = type(type(model).__name__, (type(model),), {})
-                step = make_step(name, own, loss_of, stack)
-                arms[name] = Arm(step, threads, processes)
-                arms[name].take_turn(range(warm_up // 2))
-        # An arm takes the later ones' tensors for a new copy of its model, and searches for it.
-        for name, arm in arms.items():
-            with owning(arm.threads, arm.processes):
-                arm.take_turn(range(warm_up // 2, warm_up))
-                if name.endswith(("+mlflow", "+wandb")):
-                    arm.wait_until_quiet()
-        before = {name: arm.background_seconds() for name, arm in arms.items()}
-        for number in range(rounds or usual_rounds):
-            yield
-            first = warm_up + number * turn
-            shift = number % len(names)  # so that no arm always follows the same other
-            for name in names[shift:] + names[:shift]:
-                arms[name].turns.append(arms[name].take_turn(range(first, first + turn), clock))
-        yield
-        time.sleep(3)  # for what is still queued
-        behind = {name: arm.background_seconds() - before[name] for name, arm in arms.items()}
-    bare = arms["bare"].turns
+        bare = make_step("bare+clip" if "+clip" in arm else "bare", model, loss_of, stack)
+        seconds_of(bare, range(warm_up), clock)
+        step = make_step(arm, watched, loss_of, stack)
+        seconds_of(step, range(warm_up), clock)
+        if arm.endswith(("+mlflow", "+wandb")):
+            wait_for_tracker()
+        before = background_seconds()
+        for number in range(rounds):
+            input(f"{YOUR_TURN}\n")
+            indices = range(warm_up + number * turn, warm_up + (number + 1) * turn)
+            if number % 2:  # whichever comes first finds the caches cold
+                turns.append(seconds_of(step, indices, clock))
+            with hooks_off():
+                bare_turns.append(seconds_of(bare, indices, clock))
+            if not number % 2:
+                turns.append(seconds_of(step, indices, clock))
+        input(f"{YOUR_TURN}\n")
+        behind = (background_seconds() - before) / sum(bare_turns)
+    ratios = [mine / theirs for mine, theirs in zip(turns, bare_turns, strict=True)]
     print(
-        f"\n{PACKAGE.parent}. Bare step: {1000 * sum(bare) / len(bare) / turn:,.2f} ms, "
-        f"{len(bare) * turn} steps.\n"
+        f"| {PACKAGE.parent} | {arm} | {1000 * sum(bare_turns) / rounds / turn:,.2f} "
+        f"| {sum(turns) / sum(bare_turns) + behind:.3f} | {behind:.3f} "
+        f"| {statistics.stdev(ratios) / math.sqrt(rounds):.3f} |"
     )
-    print("| Arm | Ratio | Of which in the background | Standard error |\n|---|--:|--:|--:|")
-    for name, arm in arms.items():
-        if name.startswith("bare"):
-            continue
-        bare = arms["bare+clip" if "+clip" in name else "bare"].turns
-        share = behind[name] / sum(bare)
-        ratios = [mine / theirs for mine, theirs in zip(arm.turns, bare, strict=True)]
-        error = statistics.stdev(ratios) / math.sqrt(len(ratios))
-        print(f"| {name} | {sum(arm.turns) / sum(bare) + share:.3f} | {share:.3f} | {error:.3f} |")
 
 
-def take_turns_with(checkout: Path, rounds: Iterator[None]) -> None:
-    """Runs this command on `checkout` too. Only one of the two processes works at a time."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--follow"]
+def start(checkout: Path, options: list[str]) -> subprocess.Popen[str]:
+    """This command, on the autopilot of `checkout`."""
     path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path}
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as other:
-        assert other.stdin and other.stdout
-        for line in other.stdout:
-            if line.strip() == YOUR_TURN:
-                next(rounds)
-                print(file=other.stdin, flush=True)
-            else:
-                print(line, end="")
-    if other.returncode:
-        sys.exit(f"the measurement of {checkout} failed")
+    return subprocess.Popen(
+        [sys.executable, __file__, *sys.argv[1:], *options],
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def wait_for(process: subprocess.Popen[str]) -> None:
+    """Until it asks for its next turn."""
+    assert process.stdout
+    if not any(line.strip() == YOUR_TURN for line in process.stdout):
+        sys.exit("the measurement of an arm failed")
+
+
+def compare(arms: list[tuple[Path, str]], rounds: int) -> None:
+    """Lets one arm's process work at a time."""
+    processes = [start(checkout, ["--arm", arm]) for checkout, arm in arms]
+    for process in processes:
+        wait_for(process)
+    for _ in range(rounds):
+        for process in processes:
+            print(file=process.stdin, flush=True)
+            wait_for(process)
+    time.sleep(3)  # for what is still queued
+    print(
+        "| Checkout | Arm | Bare step, ms | Ratio | Of which in the background | Standard error |"
+    )
+    print("|---|---|--:|--:|--:|--:|")
+    for process in processes:
+        print(process.communicate("\n")[0].splitlines()[-1])
 
 
 def main() -> None:
@@ -329,7 +316,7 @@ def main() -> None:
     parser.add_argument("--beside", type=lambda path: Path(path).resolve(), metavar="CHECKOUT")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     parser.add_argument("--calls", action="store_true")
-    parser.add_argument("--follow", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--arm", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(
         WANDB_MODE="offline",
@@ -338,21 +325,21 @@ def main() -> None:
         MLFLOW_DISABLE_TELEMETRY="true",
     )
     torch.set_num_threads(1)
+    rounds = arguments.rounds or JOBS[arguments.job][2]
+    if not (arguments.arm or arguments.calls):
+        arms = [(PACKAGE.parent, arm) for arm in arguments.arms]
+        ours = [arm for arm in arguments.arms if not arm.startswith(("check", "arc"))]
+        compare(arms + [(arguments.beside, arm) for arm in ours if arguments.beside], rounds)
+        return
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.chdir(folder),
     ):
-        bare = ["bare", "bare+clip"] if "wrap+clip" in arguments.arms else ["bare"]
-        clock = time.thread_time if arguments.cpu_time else time.perf_counter
-        rounds = measure(arguments.job, [*bare, *arguments.arms], arguments.rounds, clock)
-        if arguments.beside and not arguments.follow:
-            take_turns_with(arguments.beside, rounds)
         if arguments.calls:
             print_calls(arguments.job, arguments.arms)
-            return
-        for _ in rounds:
-            if arguments.follow:
-                input(f"{YOUR_TURN}\n")
+        else:
+            clock = time.thread_time if arguments.cpu_time else time.perf_counter
+            measure(arguments.job, arguments.arm, rounds, clock)
 
 
 if __name__ == "__main__":
