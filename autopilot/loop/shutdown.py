@@ -61,13 +61,13 @@ def shut_down(
     last update was cut short, so that only a snapshot's may be.
     """
     recorder, controller, checkpointer = updates.recorder, updates.controller, updates.checkpointer
-    if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
+    if isinstance(error, Exception) and is_crash(error):
         updates.ranks.publish_error(in_words(error))
     crash = error if may_save and _has_unsaved_work(updates, error) else None
     if crash is not None:
         checkpointer.sigterm.hold()
     may_save = may_save and not torn
-    if may_save and isinstance(error, TrainingStopped | None):
+    if may_save and not is_crash(error):
         with recorder.guarded("the last checkpoint"):
             checkpointer.finish(lambda: _last_exchange(updates))
     # After a rank has died, the launcher's signal is no cause.
@@ -91,7 +91,7 @@ def shut_down(
     if may_save:
         controller.ending.save_at_close(stopped=controller.stop_reason is not None)
     unchecked = recorder.weights_finite is None
-    if may_save and unchecked and isinstance(error, TrainingStopped | SystemExit | None):
+    if may_save and unchecked and (isinstance(error, SystemExit) or not is_crash(error)):
         _check_final_weights(updates)
     controller.finish()
     resources.release(*_status(updates, error, signalled))
@@ -154,7 +154,9 @@ def _status(
 
 
 def _status_after(error: BaseException | None) -> tuple[Status, str]:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if isinstance(error, TrainingStopped):  # another run's, since the recorder knows of its own
+        return "failed", in_words(error)
+    if error is None or not is_crash(error):
         return "finished", ""
     if isinstance(error, SystemExit):  # Lightning answers Ctrl-C with `exit(1)`
         by_signal = isinstance(error.__context__, KeyboardInterrupt) or error.code in _SIGNALLED

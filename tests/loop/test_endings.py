@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import threading
 
+import optuna
 import pytest
 import torch
 
@@ -88,8 +89,6 @@ def test_the_best_weights_can_be_had_where_overfitting_only_alerts():
 
 
 def test_a_hopeless_trial_ends_only_itself():
-    import optuna
-
     errors, give_up = [], {"when": "nan", "do": "skip_step", "limit": 5}
 
     def objective(trial):
@@ -159,6 +158,17 @@ def test_an_exit_gives_the_status_that_its_code_means(code, status):
     with pytest.raises(SystemExit), setup()[0]:
         raise SystemExit(code)
     assert list(journal.read("run"))[-1].status == status
+
+
+@pytest.mark.parametrize("ending", [SystemExit(0), optuna.TrialPruned(), GeneratorExit()], ids=repr)
+def test_an_end_that_the_script_means_is_no_failure_and_gets_its_last_checkpoint(ending):
+    pilot, model, optimizer = setup(checkpoint={"every_steps": 5})
+    with pytest.raises(type(ending)), pilot:
+        toy.train(pilot, model, optimizer, 7)
+        raise ending
+    end = launch.ending("run")
+    assert (end.status, end.weights_finite) == ("finished", True)
+    assert launch.checkpoints("run") == [5, 7] and toy.verified(pilot)
 
 
 def test_a_forked_childs_updates_stay_out_of_the_parents_run():
