@@ -151,7 +151,7 @@ class Checkpointer:
         self._in_use = bool(
             self._settings.every_steps or (will_resume and self._settings.on_sigterm)
         )
-        self.wrote_last = False
+        self._last_step: int | None = None  # at which the run has saved itself in order to end
         self._will_resume = will_resume
         # Reading the generators at each update is not free, so only such a run does.
         self.marks_updates = self._in_use and self._settings.on_error
@@ -165,6 +165,11 @@ class Checkpointer:
     @property
     def is_resumable(self) -> bool:
         return self._in_use or self.files.newest_name() is not None
+
+    @property
+    def wrote_last(self) -> bool:
+        """Whether it has saved in order to end. A script may catch that error, and train on."""
+        return self._last_step == self._controller.steps
 
     @property
     def _is_terminating(self) -> bool:
@@ -294,7 +299,7 @@ class Checkpointer:
 
     def write_before_failing(self, together: bool) -> str:
         """For a batch that cannot be trained on. Returns where a restart would begin, in words."""
-        self.wrote_last = True
+        self._last_step = self._controller.steps
         if self._settings.on_sigterm or self._in_use:
             with contextlib.nullcontext() if together else self._ranks.alone():
                 self._write_last(without_stop=True)  # it may fit a smaller batch or larger device
@@ -326,7 +331,7 @@ class Checkpointer:
         return self._ranks.barrier(self._controller.steps, seconds)
 
     def _write_and_exit(self, exit_: SystemExit) -> NoReturn:
-        self.wrote_last = True
+        self._last_step = self._controller.steps
         self._write_last()
         raise exit_
 

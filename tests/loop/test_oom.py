@@ -14,6 +14,7 @@ from autopilot._torch import private
 from autopilot.diagnostics.sandbox import in_sandbox
 from autopilot.loop.oom.recovery import FIRST_RETRY
 from tests import toy
+from tests.survival import launch
 
 
 def allocate_too_much():
@@ -299,6 +300,19 @@ def test_other_devices_messages_count_and_other_errors_pass_untouched(error):
             assert raised.value is error and pilot.decisions == []
         else:
             assert pilot.step(loss_fn, toy.batch(0)).isfinite() and len(pilot.decisions) == 1
+
+
+@pytest.mark.parametrize("error", [None, KeyError("typo")])
+def test_a_script_that_catches_it_and_trains_on_still_gets_its_last_checkpoint(error):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    pilot = toy.wrap(model, optimizer)
+    toy.train(pilot, model, optimizer, 3, style="step")
+    with pytest.raises(RuntimeError):
+        pilot.step(lambda part: allocate_too_much(), toy.batch(0))
+    toy.train(pilot, model, optimizer, 4, style="step")
+    pilot.close(error)
+    assert launch.checkpoints(pilot.run_dir) == [3, 7]
 
 
 def test_a_failure_inside_the_update_leaves_no_half_updated_model():
