@@ -97,7 +97,7 @@ class Resumer:
         step = saved["step"] if saved else 0
         setup = objects.describe() | {
             "world_size": ranks.size,
-            "total_steps": options.total_steps or getattr(objects.scheduler, "total_steps", None),
+            "total_steps": options.total_steps or _planned_steps(objects.scheduler),
             _WRITES_KEY: at_wrap.writes,
             "snapshot": bool(snapshots.store.steps)
             or all(ranks.gather(snapshots.save_first(step))),
@@ -188,6 +188,15 @@ class Resumer:
                     f"the best weights, from step {best[0]}, are not in {saved['run_dir']}; "
                     "the best validation is sought anew from here on"
                 )
+
+
+def _planned_steps(scheduler: Any) -> int | None:
+    """A scheduler's `total_steps`, if that is a count. A user's own may hold anything there."""
+    try:
+        steps = int(scheduler.total_steps)
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None
+    return steps if steps > 0 else None
 
 
 class _WeightsAtWrap:

@@ -2,11 +2,13 @@
 
 import copy
 import json
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -150,6 +152,20 @@ def test_a_resume_after_a_torn_line_verifies_and_one_from_a_missing_step_does_no
     lines = load(path)
     remove(lines, lambda line: 55 < line["step"] <= 60 and line["type"] != "start")
     assert failing(lines) == {"sequence"}
+
+
+@pytest.mark.parametrize(
+    ("given", "recorded"), [(np.int64(9), 9), (torch.tensor(9), 9), (math.inf, None), (-1, None)]
+)
+def test_a_run_verifies_whatever_its_scheduler_calls_total_steps(given, recorded):
+    model = toy.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    scheduler.total_steps = given
+    with toy.wrap(model, optimizer, scheduler) as pilot:
+        toy.train(pilot, model, optimizer, 3, scheduler)
+    assert journal.read_start(pilot.run_dir).setup["total_steps"] == recorded
+    assert toy.verified(pilot)
 
 
 def test_names_and_kinds_that_this_release_does_not_know_verify_under_other_rules(todays):
