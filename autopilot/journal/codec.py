@@ -106,7 +106,7 @@ def _observation(data: dict[str, Any]) -> Observation:
         sum(metrics.values())
     except TypeError:
         metrics = {name: _number(name, value) for name, value in metrics.items()}
-    facts = _check_facts(kind, from_plain(data["facts"])) if "facts" in data else {}
+    facts = _facts(kind, data["facts"]) if "facts" in data else {}
     if facts:
         upgrade_facts(kind, facts)
     return Observation(kind, step, time + 0.0, metrics, facts)  # type: ignore[arg-type]
@@ -204,13 +204,15 @@ _NARROWER: dict[str, Any] = {
 }
 
 
-def _check_facts(kind: str, facts: Any) -> Any:
-    """Checks the types of an observation's facts, and returns them."""
+def _facts(kind: str, facts: Any) -> Any:
+    """Decodes an observation's facts in place, and checks their types."""
     if type(facts) is not dict:
         raise ValueError(f"its facts cannot be {facts!r:.40}")
     types = _FACTS.get(kind, {})
     for name, value in facts.items():
-        if name in types and not isinstance(value, types[name]):
+        if types.get(name) != (str,):  # in words, "NaN" is no number
+            facts[name] = from_plain(value)
+        if name in types and not isinstance(facts[name], types[name]):
             raise ValueError(f"its fact {name} cannot be {value!r:.40}")
     return facts
 

@@ -122,6 +122,13 @@ def test_values_that_json_writers_refuse_do_not_raise():
     assert (start.setup, step.metrics) == ({"total_steps": 1e30}, {"caf?": 1.0})
 
 
+def test_words_that_spell_a_number_stay_words():
+    facts = {"reason": "NaN", "distance": math.inf}
+    write([START, Observation("change", 1, 0.0, {}, facts)])
+    _, change = journal.read(".")
+    assert change.facts == facts
+
+
 def test_a_newer_format_asks_for_an_upgrade():
     write([Start(journal.FORMAT + 1, "9", "id", 0, 0.0, {}, {})])
     with pytest.raises(journal.JournalError, match="upgrade"):
