@@ -14,6 +14,7 @@ from autopilot.engine.commands import records_in
 from autopilot.engine.engine import Engine
 from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import ConfigError
+from autopilot.journal.codec import decode, encode
 from autopilot.journal.io import DROPPED_STEPS, Reader
 from autopilot.records import (
     Decision,
@@ -27,7 +28,6 @@ from autopilot.records import (
     keep_decisions,
     to_plain,
 )
-from autopilot.redact import redact
 
 
 @dataclass(slots=True)
@@ -320,9 +320,11 @@ def _compared_fields(record: Decision | Outcome) -> dict[str, Any]:
         return {name: getattr(record, name) for name in names}
     names = ["id", "step", "detector", "actions", "restored_step"]
     names += ["gave_up", "intervention", "dry_run", "policy", "effects"]
+    stored = decode(encode(record))  # the journal redacts, and spells out what JSON cannot hold
+    assert isinstance(stored, Decision)
     evidence = {
-        key: redact(value) if isinstance(value, str) else value
-        for key, value in record.evidence.items()
+        key: value
+        for key, value in stored.evidence.items()
         if isinstance(value, int | float | str) and key != "diagnosis"
     }
     compared = {name: getattr(record, name) for name in names} | {"evidence": evidence}

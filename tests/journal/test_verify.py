@@ -14,6 +14,7 @@ import torch
 
 import autopilot
 from autopilot import journal
+from autopilot.engine.registry import DETECTORS
 from autopilot.journal.verify import replay
 from tests import toy
 from tests.journal.editing import first, load, save
@@ -166,6 +167,19 @@ def test_a_run_verifies_whatever_its_scheduler_calls_total_steps(given, recorded
         toy.train(pilot, model, optimizer, 3, scheduler)
     assert journal.read_start(pilot.run_dir).setup["total_steps"] == recorded
     assert toy.verified(pilot)
+
+
+def test_evidence_that_json_cannot_hold_verifies(monkeypatch):
+    class Mine(autopilot.Detector):
+        name = "mine"
+
+        def check(self, seen):
+            return self.found(seen, "found", place=np.argmax([1, 2]), size=np.float32(0.1))
+
+    monkeypatch.setitem(DETECTORS, Mine.name, Mine)
+    train("run", 2, toy.QUIET | {"policies": {"when": "mine", "do": "alert"}})
+    result = replay(journal.read("run"))
+    assert result.verified and result.rederived and len(result.decisions) == 2
 
 
 def test_names_and_kinds_that_this_release_does_not_know_verify_under_other_rules(todays):
