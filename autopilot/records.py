@@ -86,7 +86,9 @@ class Facts(TypedDict, total=False):
     outside_write: bool  # values that no script would write have appeared between two updates
     tracked_write: bool  # the script's writes, and not the updates, have moved the weights
     reason: str  # for a change: the user's words; absent where a write showed it
-    ended: bool  # for an aside: the run has ended normally while a trial was open
+    # About an aside:
+    ended: bool  # the run has ended normally while a trial was open
+    dropped_steps: list[int]  # the first and the last of those that were lost to a failing disk
     # About running out of memory:
     rows: int | None
     phase: str

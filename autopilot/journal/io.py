@@ -17,7 +17,7 @@ from pathlib import Path
 from zlib import crc32
 
 from autopilot.journal.codec import FILE_NAME, JournalError, decode, encode, encode_step
-from autopilot.records import Observation, Record, Start
+from autopilot.records import Facts, Observation, Record, Start
 
 _CRC_KEY = b',"crc32":"'
 _CRC_SUFFIX = _CRC_KEY + b'%08x"}\n'
@@ -27,8 +27,6 @@ _STEP_PREFIX = b'{"type":"observation","kind":"step"'
 _ROUTINE_KINDS = ("step", "aside")  # the observations that are written in batches
 
 LOCK_FILE = ".lock"  # in the run folder, held by the process that writes the journal
-# Steps lost to a failing disk are replaced by one `aside` with this fact: [first, last].
-DROPPED_STEPS = "dropped_steps"
 
 _MOST_WAITING = 256  # encoding many steps at once costs a fraction of encoding each as it comes
 _READ_BYTES = 1 << 20
@@ -150,8 +148,8 @@ class Writer:
     def _drop(self, record: Observation) -> None:
         if record.kind == "step":
             first = self._gap.step if self._gap else record.step
-            facts = {DROPPED_STEPS: [first, record.step]}
-            self._gap = Observation("aside", first, record.time, {}, facts)  # type: ignore[arg-type]
+            facts = Facts(dropped_steps=[first, record.step])
+            self._gap = Observation("aside", first, record.time, {}, facts)
 
     def _write_pending(self, durable: bool) -> None:
         try:

@@ -15,7 +15,7 @@ from autopilot.engine.engine import Engine
 from autopilot.engine.state import RULES_REVISION
 from autopilot.errors import ConfigError
 from autopilot.journal.codec import decode, encode
-from autopilot.journal.io import DROPPED_STEPS, Reader
+from autopilot.journal.io import Reader
 from autopilot.records import (
     Decision,
     End,
@@ -184,8 +184,8 @@ class _Sequence:
                 raise _SequenceError(seen.step, f"step {seen.step}", f"step {self._step}")
         elif seen.kind == "eval":
             self._require_current(seen.step, "a validation")
-        elif seen.kind == "aside" and (dropped := dict(seen.facts).get(DROPPED_STEPS)):
-            steps = " to ".join(map(str, dropped))  # type: ignore[call-overload]
+        elif seen.kind == "aside" and (dropped := seen.facts.get("dropped_steps")):
+            steps = " to ".join(map(str, dropped))
             cause = f"a note that steps {steps} were dropped while the disk refused writes"
             raise _SequenceError(seen.step, cause, "every step, without which nothing is verified")
 

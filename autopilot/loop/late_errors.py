@@ -17,6 +17,7 @@ from autopilot.distributed.ranks import Ranks
 from autopilot.loop import crashes, exit_status
 from autopilot.loop.checkpoints import Checkpointer, CheckpointFiles, SavedProgress
 from autopilot.loop.recorder import Recorder
+from autopilot.records import Status
 from autopilot.state import run_folder
 from autopilot.state.objects import TrainingObjects
 from autopilot.state.snapshots import SnapshotManager
@@ -80,7 +81,7 @@ class LateErrorWatch:
                 files.write(self._progress, last=True)
 
         crashes.CrashSaver(files, recorder, torn=False).save(error, {}, write_checkpoint)
-        status: Any = "failed" if isinstance(error, Exception) else "interrupted"
+        status: Status = "failed" if isinstance(error, Exception) else "interrupted"
         recorder.close(status, crashes.in_words(error), self._config.close_seconds)
         with recorder.guarded("`autopilot sync`"):
             trackers.publish_late_end(self._config.tracker, run_dir, self._config.close_seconds)

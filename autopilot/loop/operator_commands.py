@@ -155,8 +155,7 @@ class Steering:
         old = self._config
         new = narrowed(load_config(policies | {"clip_norm": old.clip_norm}, lacks), self._run_kind)
         for name, detector in DETECTORS.items():
-            needs_setup = not _ALWAYS_MEASURED.issuperset(detector.sees)
-            needs_setup |= getattr(detector, "names_a_mistake", False)
+            needs_setup = detector.names_a_mistake or not _ALWAYS_MEASURED.issuperset(detector.sees)
             changed = not old.guards(name) or new.settings_for(name) != old.settings_for(name)
             if needs_setup and new.guards(name) and changed:
                 raise ConfigError(f"{name} cannot be switched on or tuned after the start")
