@@ -21,7 +21,7 @@ from autopilot.state.weights_files import LAST
 # For the other ranks to fail too, as they do of a bug that all have. It is longer than the time
 # between two polls of rank 0's monitor, which so learns of an error before the launcher kills it.
 _TOGETHER_SECONDS = 3.0
-_LOST_PEER = re.compile(r"gloo|nccl|by peer", re.IGNORECASE)
+_LOST_PEER = re.compile(r"gloo|nccl", re.IGNORECASE)
 _MAX_ERROR = 1000  # characters
 
 
@@ -34,7 +34,7 @@ def is_crash(error: BaseException | None) -> bool:
 
 
 def lost_a_rank(error: BaseException | None) -> bool:
-    """Whether it is a collective's error. gloo raises a plain `RuntimeError`."""
+    """Whether it is a collective's error. gloo raises a plain `RuntimeError` that names it."""
     return isinstance(error, dist.DistError) or (
         type(error) is RuntimeError and _LOST_PEER.search(str(error)) is not None
     )

@@ -96,6 +96,13 @@ def test_a_workers_error_is_given_with_its_own_line():
     assert crash()["line"].endswith(collate_badly.__name__)
 
 
+def test_a_dropped_connection_is_not_taken_for_a_lost_rank():
+    pilot, model, optimizer = setup()
+    toy.train(pilot, model, optimizer, 3)
+    pilot.close(error := RuntimeError("shard 7: Connection reset by peer"))
+    assert crash()["error"] == f"RuntimeError: {error}"
+
+
 def test_a_checkpoint_that_the_script_calls_last_is_not_overwritten():
     pilot, model, optimizer = setup()
     with pytest.raises(KeyError), pilot:
