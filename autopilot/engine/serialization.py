@@ -73,7 +73,10 @@ def _copy(value: Any) -> Any:
         return value
     if type(value) is list and _IMMUTABLE.issuperset(map(type, value)):
         return value[:]
-    return copy.deepcopy(value)
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # a lock or a generator in a user's detector must not end the run
+        return value
 
 
 def _encode(value: Any) -> Any:

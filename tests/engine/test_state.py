@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 
@@ -157,3 +158,19 @@ def test_a_users_detector_gets_its_attributes_back_or_a_warning(registered):
     second.observe(step_of(2, {}))
     assert {name: seen_by[-1][name] for name in values} == values
     assert seen_by[-1]["recent"].maxlen == 3 and seen_by[-1]["groups"] == {1: [1], 2: [1]}
+
+
+def test_an_attribute_that_cannot_be_copied_costs_only_itself(registered):
+    @registered
+    class Locking(autopilot.Detector):
+        name = "locking"
+
+        def reset(self):
+            self.lock, self.count = threading.Lock(), 0
+
+        def check(self, seen):
+            self.count += 1
+
+    engine = engine_for(policies={"when": "locking", "do": "alert"})
+    feed(engine, (step_of(step, {}) for step in range(1, 60)))
+    assert engine.state_dict()["detectors"]["custom"] == {"locking": {"count": 59}}
