@@ -136,6 +136,16 @@ def test_slow_convergence_and_a_long_warm_up():
         assert [d.evidence["kind"] for d in found] == kinds
 
 
+@pytest.mark.parametrize(("fall", "found_at"), [(1e-3, []), (1e-4, [2200])])
+def test_slow_convergence_counts_its_steps_from_a_deliberate_change(fall, found_at):
+    policy = {"when": "slow_convergence", "do": "alert"}
+    engine, healthy = engine_for({"trainable": 1}, defaults=False, policies=policy), curve()
+    before = [step_of(step, {"loss": healthy(step)}) for step in range(1, 1201)]
+    change = Observation("change", 1200, 0.0, {}, {"reason": "another task"})
+    after = [step_of(1200 + step, {"loss": 3 - fall * step}) for step in range(1, 1201)]
+    assert [decision.step for decision in feed(engine, [*before, change, *after])] == found_at
+
+
 def test_a_saw_and_sudden_swings_are_oscillation_and_noise_is_not():
     assert findings("oscillation", with_loss(lambda s, loss: loss + 0.6 * (s % 2) * (s > 400)))
     swings = with_loss(lambda s, loss: loss + (s > 400) * (1 + math.sin(s / 2)))

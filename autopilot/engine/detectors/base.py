@@ -89,6 +89,10 @@ class Detector:
         step = onset if type(onset) is int else None
         return self._finding(seen, message, *advice, evidence=evidence, onset=step)
 
+    def _is_live(self) -> bool:
+        """False for a recorded history, whose rows may be many steps or whole epochs."""
+        return "trainable" in self.run.setup
+
     def _finding(
         self, seen: Observation, message: str, *advice: str, evidence: dict[str, Any], **typed: Any
     ) -> Finding:

@@ -235,10 +235,6 @@ class Overfitting(Detector):
         swinging = self.change < 0 or (older < old < new and new - older < 2 * rise)
         return swinging and self._is_live() and 0 < self.run.loss_stats.losses_seen < _EARLY_VALUES
 
-    def _is_live(self) -> bool:
-        """False for a recorded history, whose rows may be whole epochs."""
-        return "trainable" in self.run.setup
-
     def _doubtful(self, loss: float) -> bool:
         """Whether the training loss or the rate suggests another cause than overfitting."""
         fall = max(0.05 * abs(self.loss_at_best), median(self._spreads()) / 2)

@@ -229,13 +229,15 @@ class SlowConvergence(Detector):
         fall, error = loss_stats.fall()
         planned = self.run.setup.get("total_steps")
         warming = self.run.lr.warming_up
-        slow = seen.step >= settings.after_steps and gain < settings.min_gain
+        # A deliberate change starts the gain again, and so the steps that it has had.
+        steps = loss_stats.steps_kept if self._is_live() else seen.step
+        slow = steps >= settings.after_steps and gain < settings.min_gain
         if warming and (slow or (planned and seen.step > settings.warmup_share * planned)):
             kind, advice = "warmup", "Shorten the warm-up to a few percent of the run."
             message = f"the rate is still warming up, and the loss has fallen by {gain:.1%}"
         elif slow and fall > 3 * error and not loss_stats.objective_moves:
             kind, advice = "slow", "Try a rate three to ten times higher."
-            message = f"the loss has fallen by only {gain:.1%} in {seen.step} steps"
+            message = f"the loss has fallen by only {gain:.1%} in {steps} steps"
         else:
             return None
         self.told = True
