@@ -6,6 +6,7 @@ of ours, and `torch.compile`, export and TorchScript, which never look there, se
 """
 
 import contextlib
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -55,6 +56,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _patches: dict[type, Patch] = {}
+_call_awaited = False
+awaited_calls = 0  # that have come
 
 
 def subscribe(listener: CallListener, classes: Iterable[type]) -> None:
@@ -65,6 +68,18 @@ def subscribe(listener: CallListener, classes: Iterable[type]) -> None:
 
 def unsubscribe(listener: CallListener) -> None:
     _listeners.remove(listener)
+
+
+def await_call(wanted: bool = True) -> None:
+    """From any thread: hooks all modules until one is called, which `awaited_calls` then counts.
+
+    A global forward hook would not do. Compiled code depends on those, and a compilation fails if
+    one is removed while it is under way.
+    """
+    global _call_awaited
+    with _listeners.lock:
+        _call_awaited = wanted
+        _patch_classes()
 
 
 def around_compiled(module: nn.Module) -> Patch:
@@ -84,6 +99,8 @@ def inside_call() -> Iterator[None]:
 
 def _patch_classes() -> None:
     wanted = {kind for listener in _listeners for kind in listener.hooked}
+    if _call_awaited:
+        wanted.add(nn.Module)
     for kind in _patches.keys() - wanted:
         if patch := _patches.pop(kind, None):  # a listener may be collected meanwhile
             patch.revert()
@@ -93,14 +110,18 @@ def _patch_classes() -> None:
 
 
 _listeners = Listeners[CallListener](on_change=_patch_classes)
+if hasattr(os, "register_at_fork"):  # a watchdog's thread may hold the lock at that moment
+    os.register_at_fork(after_in_child=lambda: setattr(_listeners, "lock", threading.RLock()))
 
 
 def _hook(compiled: Callable[..., Any] | None) -> Callable[..., Any]:
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = compiled or private.uncompiled_call(module)
-        if torch.compiler.is_compiling() or _thread.in_call:
+        if torch.compiler.is_compiling():
             return call(*args, **kwargs)
-        if (listener := _listener_of(module)) is None:
+        if _call_awaited:
+            _count_call()
+        if _thread.in_call or (listener := _listener_of(module)) is None:
             return call(*args, **kwargs)
         _thread.in_call = True
         try:
@@ -120,6 +141,13 @@ def _hook(compiled: Callable[..., Any] | None) -> Callable[..., Any]:
             _thread.in_call = False
 
     return private.never_compile(call_module)
+
+
+@private.never_compile_below
+def _count_call() -> None:
+    global awaited_calls
+    awaited_calls += 1
+    await_call(False)
 
 
 @private.never_compile_below

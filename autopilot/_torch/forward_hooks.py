@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_forward_pre_hook,
-    register_module_module_registration_hook,
-)
 from torch.utils.hooks import RemovableHandle
 
 from autopilot._torch import private
@@ -114,52 +110,3 @@ class _HiddenHooks:
 def _tables(handle: RemovableHandle) -> list[Any]:
     tables = (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref))
     return [table for table in tables if isinstance(table, OrderedDict)]
-
-
-class ForwardWatch:
-    """Counts the forward passes of all modules, with one global hook for a process's watchdogs.
-
-    Such a hook makes `torch.compile` recompile and a strict `torch.export` fail. So it is never
-    set beside compiled code. Both begin by putting the model into a module of their own, so the
-    hook is removed whenever a module is put into another, until the next `arm`.
-    """
-
-    def __init__(self) -> None:
-        self.passes = 0
-        self._users: set[int] = set()
-        self._hook: RemovableHandle | None = None
-        self._on_building: RemovableHandle | None = None
-        self._lock = threading.RLock()
-
-    def arm(self, user: object) -> None:
-        with self._lock:
-            self._users.add(id(user))
-            if self._hook is None and not private.has_compiled():
-                # This one stays: torch would raise if it were removed while it is being called.
-                self._on_building = self._on_building or register_module_module_registration_hook(
-                    self._make_way
-                )
-                self._hook = register_module_forward_pre_hook(self._count)
-
-    def disarm(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(id(user))
-            if not self._users:
-                self._remove_hook()
-
-    def _count(self, module: nn.Module, args: Any) -> None:
-        self.passes += 1
-
-    def _make_way(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not torch.compiler.is_dynamo_compiling() and self._hook is not None:
-            self.passes += 1  # in place of those that now go uncounted
-            self._remove_hook()
-
-    def _remove_hook(self) -> None:
-        with self._lock:
-            if self._hook is not None:
-                self._hook.remove()
-                self._hook = None
-
-
-FORWARD_WATCH = ForwardWatch()

@@ -11,11 +11,9 @@ from types import FrameType
 from typing import Any
 
 import psutil
-import torch
 from torch import nn
 
-from autopilot._torch import private
-from autopilot._torch.forward_hooks import FORWARD_WATCH
+from autopilot._torch import call_hook, private
 from autopilot.loop.memory import workers
 from autopilot.redact import redact
 from autopilot.signals import thread_frames
@@ -171,7 +169,7 @@ class Watchdog:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
             self._beats, self._reported = heartbeat.beats, False
             self._moved_at = self._beat_at = now
-            self.disarm()
+            self._forward_passes = None
         silent = now - self._beat_at >= self.timeout / 4
         if silent and self._is_working(frames_of(heartbeat.thread)):
             self._moved_at = now
@@ -189,15 +187,13 @@ class Watchdog:
         return self._gather(self._describe(frames_of(heartbeat.thread), waited, step))
 
     def disarm(self) -> None:
-        """Removes the forward hook that is set during a long silence."""
-        FORWARD_WATCH.disarm(self)
-        self._forward_passes = None
+        """Removes the hook that is set during a long silence, if no call has done so."""
+        call_hook.await_call(False)
 
     def _is_working(self, frames: list[Any]) -> bool:
         excused = self._heartbeat.long_phases > 0 or is_excused(frames)
-        before, self._forward_passes = self._forward_passes, FORWARD_WATCH.passes
-        if not (excused or torch.compiler.is_compiling()):
-            FORWARD_WATCH.arm(self)
+        before, self._forward_passes = self._forward_passes, call_hook.awaited_calls
+        call_hook.await_call()
         mark = forward_mark(frames)
         moved = mark is not None and self._forward_mark not in (None, mark)
         self._forward_mark = mark or self._forward_mark

@@ -1,5 +1,6 @@
 import io
 import os
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -99,49 +100,61 @@ def test_restart_exits_and_leaves_no_worker_behind():
     launch.wait_until(lambda: is_gone(int(Path("worker").read_text())))
 
 
-class SlowFile(io.BytesIO):
-    def write(self, data):
-        if not self.tell():
-            time.sleep(3 * SECONDS)
-        return super().write(data)
+class Clock:
+    """The watchdog's time. Only the long work moves it, so a busy machine adds no pause."""
 
+    def __init__(self):
+        self.now, self.read = 0.0, threading.Event()
 
-def validate(model, seconds):
-    until = time.monotonic() + seconds
-    with torch.no_grad():
-        while time.monotonic() < until:
-            model(toy.batch(0)[0])
-            time.sleep(0.02)
+    def monotonic(self):
+        self.read.set()
+        return self.now
 
-
-def slow_compiler(graph, inputs):
-    time.sleep(3 * SECONDS)
-    return graph
+    def spend(self, seconds, work=lambda: None):
+        for _ in range(round(10 * seconds / SECONDS)):
+            work()
+            self.now += SECONDS / 10
+            self.read.clear()
+            assert self.read.wait(launch.DEADLINE)
 
 
 def pause_for(reason):
-    model = toy.network()
+    hangs.time = clock = Clock()
+
+    class SlowFile(io.BytesIO):
+        def write(self, data):
+            if not self.tell():
+                clock.spend(3 * SECONDS)
+            return super().write(data)
+
+    def slow_compiler(graph, inputs):
+        clock.spend(3 * SECONDS)
+        return graph
+
+    model, x = toy.network(), toy.batch(0)[0]
     with wrap(model, reason) as pilot:
         pilot.step(toy.loss_of(model), toy.batch(0))
         if reason == "validation":
-            validate(model, 3 * SECONDS)
+            clock.spend(3 * SECONDS, torch.no_grad()(lambda: model(x)))
         elif reason == "scoring":
             model.eval()
-            time.sleep(2 * SECONDS)
+            clock.spend(3 * SECONDS)
         elif reason == "compilation":
-            torch.compile(model, backend=slow_compiler)(toy.batch(0)[0])
+            torch.compile(model, backend=slow_compiler)(x)
         elif reason == "saving":
             torch.save(model.state_dict(), SlowFile())
-        else:
+        elif reason == "long_phase":
             with pilot.long_phase():
-                time.sleep(3 * SECONDS)
+                clock.spend(3 * SECONDS)
+        else:
+            clock.spend(3 * SECONDS)
         pilot.step(toy.loss_of(model), toy.batch(1))
 
 
 def test_long_work_raises_no_alarm():
-    reasons = ("validation", "scoring", "compilation", "saving", "long_phase")
-    assert launch.finish(*(launch.start(pause_for, reason) for reason in reasons)) == [0] * 5
-    assert {reason: decided(reason, "hang") for reason in reasons} == {r: [] for r in reasons}
+    reasons = ("validation", "scoring", "compilation", "saving", "long_phase", "none")
+    assert launch.finish(*(launch.start(pause_for, reason) for reason in reasons)) == [0] * 6
+    assert [reason for reason in reasons if decided(reason, "hang")] == ["none"]
 
 
 def test_the_timeout_is_learned_from_the_longest_pause(monkeypatch, tmp_path):

@@ -25,22 +25,28 @@ def wrapped(**arguments):
     return autopilot.wrap(model, optimizer, config=toy.QUIET, **arguments), model, optimizer
 
 
-@pytest.fixture
-def dog(monkeypatch, tmp_path):
-    """Calling it lets time pass and polls a watchdog with a timeout of 5 s."""
+def watchdog(monkeypatch, folder):
+    """A function that lets time pass and polls a watchdog with a timeout of 5 s; its heartbeat."""
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: clock.now))
     heartbeat, model = hangs.Heartbeat(), toy.network()
     settings = DETECTORS["hang"].Settings(seconds=5)
-    polled = hangs.Watchdog(settings, heartbeat, tmp_path, rank=0, ranks=1)
+    polled = hangs.Watchdog(settings, heartbeat, folder, rank=0, ranks=1)
     heartbeat.beat()
 
     def after(seconds):
         clock.now += seconds
         return polled.poll(model, 1)
 
+    after.disarm = polled.disarm
+    return after, heartbeat
+
+
+@pytest.fixture
+def dog(monkeypatch, tmp_path):
+    after, _ = watchdog(monkeypatch, tmp_path)
     yield after
-    polled.disarm()
+    after.disarm()
 
 
 @pytest.mark.parametrize("suspended", [3, 8, 3600])
@@ -50,13 +56,47 @@ def test_the_time_that_a_process_is_suspended_is_no_hang(dog, suspended):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_strict_export_works_after_a_pause(dog, monkeypatch):
-    monkeypatch.setattr("autopilot._torch.private.has_compiled", lambda: False)
+def test_a_strict_export_works_after_a_pause(dog):
+    model, x = toy.network(), toy.batch(0)[0]
     for _ in range(6):
         dog(0.5)
-    assert torch.nn.modules.module._global_forward_pre_hooks
-    model, x = toy.network(), toy.batch(0)[0]
     assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+
+
+def compile_during_pauses(target):
+    """In a process that has compiled nothing yet."""
+    patch, graphs = pytest.MonkeyPatch(), []
+    dog, heartbeat = watchdog(patch, Path())
+
+    def pause():
+        heartbeat.beat()
+        assert not any(dog(0.5) for _ in range(6))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        pause()
+        return graph
+
+    model, x = toy.network(), toy.batch(0)[0]
+    compiled = torch.compile(model if target == "module" else lambda x: model(x), backend=backend)
+    expected = model(x)
+    pause()
+    assert torch.equal(compiled(x), expected) and torch.equal(compiled(x), expected)
+    pause()
+    assert torch.equal(compiled(x), expected) and len(graphs) == 1
+
+
+@pytest.mark.parametrize("target", ["module", "function"])
+def test_a_pause_neither_breaks_nor_repeats_a_compilation(target):
+    assert launch.run(compile_during_pauses, target) == 0
+
+
+def test_calls_of_any_module_are_progress_also_beside_compiled_code(dog):
+    scorer, x = torch.compile(toy.network(), backend="eager"), toy.batch(0)[0]
+    for _ in range(30):
+        scorer(x)
+        assert not dog(0.5)
+    assert any(dog(0.5) for _ in range(12))
 
 
 def test_the_files_by_which_the_watchdog_knows_a_stack_exist():
