@@ -91,7 +91,8 @@ def snapshot(folder: Path) -> None:
     sources = [tensor.detach() for tensor in state]
     copies = [tensor.clone() for tensor in sources]
     print(f"State: {sum(t.nbytes for t in sources) / 2**20:.0f} MB.\n\n| What | ms |\n|---|--:|")
-    print(f"| Plain copy | {milliseconds(lambda: torch._foreach_copy_(copies, sources)):.0f} |")
+    print(f"| Plain copy | {milliseconds(partial(torch._foreach_copy_, copies, sources)):.0f} |")
+    del sources, copies  # a rollback would search them for a weight average
     for where, megabytes in (("memory", None), ("disk", 0)):
         config = {"tracker": "none", "progress": "off", "snapshots": {"memory_mb": megabytes}}
         with autopilot.wrap(model, optimizer, config=config, run_dir=folder / where) as pilot:

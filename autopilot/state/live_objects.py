@@ -6,9 +6,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def live_instances(kind: type[T]) -> list[T]:
-    """Every object of this class in the process. It takes tens of milliseconds, so ask rarely."""
-    kinds, pending = set(), [kind]
+def live_instances(*classes: type[T]) -> list[T]:
+    """Every object of these classes. It takes tens of milliseconds, so ask rarely."""
+    kinds, pending = set(), list(classes)
     while pending:
         kinds.add(subclass := pending.pop())
         pending += subclass.__subclasses__()

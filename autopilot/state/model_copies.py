@@ -96,16 +96,17 @@ def find_copies(objects: TrainingObjects, known: list[Holder]) -> list[Match]:
     model = model_tensors(objects)
     parts = _parts_by_shapes(objects)
     taken = {_address(t) for holder in known for t in holder.tensors().values()}
+    taken |= set(map(_address, objects.optimized()))  # so a state dict brings on no further search
     anchors = _anchors(objects, parts, taken)
     if not anchors:
         return []
-    trained = [p for optimizer in live_instances(Optimizer) for p in _parameters(optimizer)]
-    taken |= set(map(_address, [*trained, *objects.optimized()]))
+    live: list[Any] = live_instances(nn.Module, Optimizer)
+    taken |= {_address(p) for one in live if isinstance(one, Optimizer) for p in _parameters(one)}
     optimized = set(map(id, objects.optimized()))
     buffer_names = {name.rpartition(".")[2] for name, _ in objects.model.named_buffers()}
     containers = [item for item in gc.get_referrers(*anchors) if isinstance(item, dict | list)]
     fitting = []
-    for held in (*live_instances(nn.Module), *containers):
+    for held in [one for one in live if isinstance(one, nn.Module)] + containers:
         if held is not anchors and (keys := _weight_keys(held, buffer_names, parts.__contains__)):
             fitting.append((held, keys))
     matches = []
@@ -151,10 +152,9 @@ def _anchors(
     objects: TrainingObjects, parts: dict[Shapes, list[Part]], taken: set[int]
 ) -> list[Tensor]:
     """A few tensors of which any copy holds one. In most jobs there is none."""
-    parameters = list(objects.optimized())
     state = tensors_in(list(objects.backend.optimizer_state.values()))
-    gradients = map(objects.backend.gradient, parameters)
-    ours = {*map(id, [*parameters, *state, *gradients]), *MAPPED_TENSORS}
+    gradients = map(objects.backend.gradient, objects.optimized())
+    ours = {*map(id, [*state, *gradients]), *MAPPED_TENSORS}
     wanted = {shape for shapes in parts for shape in shapes}
     kinds = _tensor_types(objects)
     others = defaultdict(list)
