@@ -147,7 +147,7 @@ class CheckpointDirectory:
 
     def _publish_best(self, source: Path) -> None:
         # A copy and not a link: whoever overwrites it must not ruin the checkpoint.
-        target = place_for_weights(self._run_dir / BEST, load_file(source))
+        target = place_for_weights(self._run_dir / BEST, partial(load_file, source))
         with replacing(target, self._folder) as draft:
             shutil.copyfile(source, draft)
             with draft.open("r+b") as file:

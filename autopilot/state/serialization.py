@@ -8,7 +8,7 @@ import pickle
 import zipfile
 import zlib
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,16 +65,16 @@ def load_file(path: Path) -> Any:
     return unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt"))
 
 
-def place_for_weights(path: Path, names: Iterable[str]) -> Path:
+def place_for_weights(path: Path, names: Callable[[], Iterable[str]]) -> Path:
     """`path`, or `NAME-autopilot.pt` beside it if the script keeps a file of its own there.
 
-    `names` are those of the model's weights.
+    `names` gives those of the model's weights, and is called only if there is a file.
     """
     if not path.exists():
         return path
     with contextlib.suppress(Exception), zipfile.ZipFile(path) as file:
         # torch names the archive after the path that it is given, and `save_file` gives it none.
-        if "archive/data.pkl" in file.namelist() and load_file(path).keys() & set(names):
+        if "archive/data.pkl" in file.namelist() and load_file(path).keys() & set(names()):
             return path
     return path.with_stem(f"{path.stem}-autopilot")
 

@@ -55,18 +55,19 @@ class WeightsFiles:
         values = snapshot or {"buffers": state.buffers.settled()} | self._snapshots.averages.view()
         together, stem = together and not ranks.is_alone, Path(name).stem
         try:
-            name = place_for_weights(self._run_dir / name, self._state_dict(values)).name
+            weights = self._state_dict(values)
+            name = place_for_weights(self._run_dir / name, weights.keys).name
             if self.sharded and self._objects.backend.shards and together:
-                return self._write_gathered(values, name)
+                return self._write_gathered(weights, name)
             if self._objects.sharded:
-                return self._write_shards(values, f"{stem}-sharded", together)
+                return self._write_shards(weights, f"{stem}-sharded", together)
             if self._layout.splits_model:
-                return self._write(values, f"{stem}-rank-{ranks.rank}.pt")
+                return self._write(weights, f"{stem}-rank-{ranks.rank}.pt")
             if ranks.rank == 0:
-                self._write(values, name)
+                self._write(weights, name)
                 self._write_averages(values, stem)
             elif ranks.is_alone:  # rank 0 may be dead, or be writing the same file
-                self._write(values, f"{stem}-rank-{ranks.rank}.pt").replace(self._run_dir / name)
+                self._write(weights, f"{stem}-rank-{ranks.rank}.pt").replace(self._run_dir / name)
             return self._run_dir / name
         finally:
             if together:  # the first rank to exit has the others killed
@@ -119,9 +120,9 @@ class WeightsFiles:
         reshard(self._objects.model)
         return self._snapshots.train_state.state_dict(values)
 
-    def _write(self, values: Tree, name: str) -> Path:
+    def _write(self, weights: dict[str, Any], name: str) -> Path:
         self._wait_for_checkpoint()
-        save_file(self._state_dict(values), self._run_dir / name)
+        save_file(weights, self._run_dir / name)
         return self._run_dir / name
 
     def _write_averages(self, values: Tree, stem: str) -> None:
@@ -129,24 +130,22 @@ class WeightsFiles:
             name = f"{stem}-average-{number}.pt" if number > 1 else f"{stem}-average.pt"
             with contextlib.suppress(OSError):  # the file of the trained weights stands
                 # What is given as a buffer takes the place of any tensor of that name.
-                self._write(values | {"buffers": values["buffers"] | average}, name)
+                buffers = values["buffers"] | average
+                self._write(self._state_dict(values | {"buffers": buffers}), name)
 
-    def _write_gathered(self, values: Tree, name: str) -> Path:
+    def _write_gathered(self, weights: dict[str, Any], name: str) -> Path:
         """ZeRO-3's shards are flat, and of no use until they are put together."""
         engine, gather = self._objects.deepspeed, self._ranks.gather_to_rank0
-        whole = deepspeed_engines.whole_weights(engine, self._state_dict(values), gather)
-        if self._ranks.rank == 0:
-            self._wait_for_checkpoint()
-            save_file(whole, self._run_dir / name)
-        return self._run_dir / name
+        whole = deepspeed_engines.whole_weights(engine, weights, gather)
+        return self._write(whole, name) if self._ranks.rank == 0 else self._run_dir / name
 
-    def _write_shards(self, values: Tree, name: str, together: bool) -> Path:
+    def _write_shards(self, weights: dict[str, Any], name: str, together: bool) -> Path:
         from autopilot.state.sharded import sharded_like, write_shards
 
         if self._ranks.size > 1 and not together:
             raise AutopilotError("one rank cannot save a sharded model without the others")
         self._wait_for_checkpoint()
         live = self._state_dict(None)
-        shards = {key: sharded_like(live[key], t) for key, t in self._state_dict(values).items()}
+        shards = {key: sharded_like(live[key], t) for key, t in weights.items()}
         write_shards(shards, self._run_dir / name, self._ranks.background_group)
         return self._run_dir / name

@@ -86,11 +86,11 @@ def _fan_in(weight: Tensor) -> int:
     return math.prod(whole_shape(weight)[1:])
 
 
-def _gains(capture: StepCapture) -> dict[str, float]:
-    """By how much each linear or convolutional layer scales a typical input."""
+def _gains(capture: StepCapture, keys: dict[str, str]) -> dict[str, float]:
+    """By how much each of these `_linear_weights` scales a typical input."""
     return {
         name: capture.weights[key].rms * math.sqrt(_fan_in(capture.parameters[key]))
-        for name, key in _linear_weights(capture).items()
+        for name, key in keys.items()
         if capture.weights[key].count
     }
 
@@ -136,10 +136,9 @@ def _large_input(capture: StepCapture) -> Cause | None:
 
 
 def _large_weights(capture: StepCapture) -> Cause | None:
-    gains = _gains(capture)
-    keys = _linear_weights(capture)
-    trained = [name for name in gains if capture.parameters[keys[name]].requires_grad]
-    large = sorted((n for n in trained if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
+    keys = _linear_weights(capture).items()
+    gains = _gains(capture, {n: key for n, key in keys if capture.parameters[key].requires_grad})
+    large = sorted((n for n in gains if gains[n] > LARGE_GAIN), key=lambda n: -gains[n])
     if not large:
         return None
     name = large[0]
@@ -260,7 +259,7 @@ def _saturated(capture: StepCapture) -> Cause | None:
 
 
 def _small_weights(capture: StepCapture) -> Cause | None:
-    for name, gain in reversed(_gains(capture).items()):
+    for name, gain in reversed(_gains(capture, _linear_weights(capture)).items()):
         if gain < SMALL_GAIN:
             summary = f"the weights of {capture.label(name)} scale what passes by about {gain:.2g}"
             advice = f"Check how {display_name(name)} is initialised, and lower the weight decay."
