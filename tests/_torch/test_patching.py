@@ -154,5 +154,4 @@ def test_nothing_imported_is_assigned_to_past_the_helper():
                     ast.Name("setattr"), [owner, ast.Constant(name), _]
                 ) if re.sub(r"(\.\w+)+$", "", ast.unparse(owner)) in imported:
                     assigned.add(f"{ast.unparse(owner)}.{name}")
-    # A hook that Python offers, and an object of our own.
-    assert assigned == {"threading.excepthook", "LOADERS.has_left_out"}
+    assert assigned == {"threading.excepthook"}  # a hook that Python offers

@@ -104,14 +104,13 @@ def suspect_test_and_act(device):
             return (x, (y + 1) % 3) if fault == "data" and step >= 60 else None
 
         with job.wrap(snapshots={}) as pilot:
-            job.train(70, before)
+            job.train(70 if fault == "weights" else 100, before)  # a doubt takes longer to settle
         tests = [
             r.facts
             for r in records(pilot.run_dir, Observation)
             if r.kind == "test" and r.step >= 60
         ]
-        assert fault == "data" or any("paired_gain" in facts for facts in tests)
-        assert toy.warnings(pilot) == []
+        assert any("paired_gain" in facts for facts in tests) and toy.warnings(pilot) == []
         return toy.acts(pilot), [tests[0][name] for name in ("slope", "distance")], job.state()
 
     acts, measured, _ = run(device, "weights")
@@ -122,7 +121,7 @@ def suspect_test_and_act(device):
     acts, _, tested = run(device, "data")
     untested = Job(device, dropout=0.0, scaled=False)
     with untested.wrap(defaults=False):
-        untested.train(70, lambda step, x, y: (x, (y + 1) % 3) if step >= 60 else None)
+        untested.train(100, lambda step, x, y: (x, (y + 1) % 3) if step >= 60 else None)
     assert acts == []
     assert_same_bits(tested, untested.state())
 

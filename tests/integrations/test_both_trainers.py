@@ -38,12 +38,15 @@ def test_a_skip_does_not_run_the_optimizers_body(trainer, monkeypatch):
     assert len(bodies) == 2
 
 
-def test_a_bad_batch_costs_one_update(trainer):
-    job = Job(10, accumulate=2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_bad_sample_costs_one_update_or_under_accumulation_two(trainer, accumulate):
+    job = Job(60 // accumulate, accumulate=accumulate)  # three epochs
     job.data[50]["x"] = torch.full((8,), torch.nan)
     callback = trainer.Callback(QUIET)
     net = trainer.train(job, callback)
-    assert [d.actions for d in callback.pilot.decisions if d.detector == "nan"] == [["skip_step"]]
+    *skips, last = callback.pilot.decisions
+    assert [d.actions for d in skips] in ([["skip_step"]], [["skip_step"]] * accumulate)
+    assert (last.actions, last.evidence["indices"]) == (["leave_out"], [50])
     assert kit.validation_loss(net) < 0.5
 
 

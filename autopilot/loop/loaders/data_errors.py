@@ -128,7 +128,6 @@ class DataErrors:
             if decision.evidence["can_leave_out"]:
                 left_out = self._left_out.setdefault(dataset_key(facts), {})
                 left_out[facts["indices"][0]] = facts["fault"]
-                LOADERS.has_left_out = True
             return True
 
     def would_mend(self, facts: Facts) -> bool:
@@ -218,7 +217,6 @@ class RunDataErrors(DataErrors):
         """Takes in the samples that other ranks, or the run before a resume, have left out."""
         for dataset, samples in self._controller.engine.left_out.items():
             self._left_out[dataset] = self._left_out.get(dataset, {}) | samples
-            LOADERS.has_left_out = True
 
     def blame_samples(self, call: tuple[Any, ...] | None) -> None:
         """After an update that was skipped as not finite. `call` has the fields of a `Call`."""

@@ -27,7 +27,6 @@ class Loaders:
     """The loaders of the process, and the runs that answer for them, which it holds weakly."""
 
     def __init__(self) -> None:
-        self.has_left_out = False  # whether any run has left a sample out
         self.latest: Loader | None = None  # that gave a batch while gradients were on
         self.runs: patching.Listeners[DataErrors] = patching.Listeners(_PATCHES, self._runs_changed)
         self._by_sampler = WeakIdKeyDictionary()  # an iterator does not know its loader
@@ -38,7 +37,6 @@ class Loaders:
             for loader in self.loaders():
                 loader.recent.clear()
             self.latest = None
-        self.has_left_out &= bool(self.runs.held)
         # A batch that is on its way may lack a sample, whose error must then be raised.
         if self.runs.held or any(one.pool and one.pool.tasks for one in self._passes):
             _HAND_OUT.apply()

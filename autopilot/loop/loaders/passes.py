@@ -60,16 +60,18 @@ class LoaderPass:
 
     def task_for(self, run: "DataErrors", index: Any, number: int) -> Task:
         loader = self._loader
-        known = self._known(run, index) if loader.bad or self._loaders.has_left_out else {}
+        left_out = self._loaders.left_out_of(loader)
+        known = self._known(run, index, left_out) if loader.bad or left_out else {}
         patience = run.patience
         if self._timeout:
             patience = patience._replace(seconds=min(patience.seconds, self._timeout / 2))
         reads_before = number // (self._workers or 1)
         return Task(Request(index, patience, loader.keeps_size, known, self.epoch, reads_before))
 
-    def _known(self, run: "DataErrors", index: Any) -> dict[Key, DataFault]:
+    def _known(
+        self, run: "DataErrors", index: Any, left_out: dict[Key, DataFault]
+    ) -> dict[Key, DataFault]:
         loader = self._loader
-        left_out = self._loaders.left_out_of(loader)
         known = left_out if left_out and self._trains(run) else {}
         if self.is_stream:
             return {key: kind for key, kind in known.items() if kind == "not_finite"}
