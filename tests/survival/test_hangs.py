@@ -1,5 +1,6 @@
 import io
 import os
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -74,7 +75,9 @@ def test_a_hang_is_recorded_while_the_loop_is_stuck_and_says_where():
         verified(place)
 
 
-def hang_for_good():
+def hang_for_good(scratch):
+    tempfile.tempdir = scratch  # such an exit tidies nothing
+
     def stall(_):
         Path("worker").write_text(str(os.getpid()))
         time.sleep(2 * launch.DEADLINE)
@@ -94,7 +97,8 @@ def is_gone(pid):
 
 
 def test_restart_exits_and_leaves_no_worker_behind():
-    assert launch.run(hang_for_good) == 75
+    with tempfile.TemporaryDirectory() as scratch:
+        assert launch.run(hang_for_good, scratch) == 75
     assert verified("run") == [(4, "hang", ["restart"])]
     assert ending("run").message == "exited to be restarted"
     launch.wait_until(lambda: is_gone(int(Path("worker").read_text())))

@@ -1,6 +1,8 @@
 """The attempts of a job that torchrun's `--max-restarts` starts again."""
 
+import contextlib
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -21,7 +23,9 @@ def join_job() -> Job | None:
         return None
     agent = psutil.Process(os.getppid())  # which outlives the attempts
     folder = Path(tempfile.gettempdir(), f"autopilot-job-{agent.pid}-{agent.create_time():.0f}")
-    folder.mkdir(mode=0o700, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+        _remove_after(agent.pid, folder)
     if os.name == "posix" and folder.lstat().st_uid != os.getuid():
         raise AutopilotError(f"{folder} belongs to another user; set TMPDIR")
     # An agent does not count the restarts that another machine's failure has caused.
@@ -35,3 +39,18 @@ def join_job() -> Job | None:
         death = judge_death(Job(folder, job.attempt - 1), None)
         job.add("restart", facts=death._replace(kind=death.kind or "exit").facts(job.attempt - 1))
     return job
+
+
+def _remove_after(agent: int, folder: Path) -> None:
+    """Leaves a shell to do it. No rank can, since even one that is exiting may yet be restarted."""
+    if os.name != "posix":
+        return
+    script = '(while kill -0 "$1"; do sleep 1; done; rm -rf "$2") <&- >/dev/null 2>&1 &'
+    with contextlib.suppress(OSError):
+        os.kill(agent, 0)  # the shell would take a refusal for the agent's end
+        subprocess.run(
+            ["sh", "-c", script, "autopilot-tidy", str(agent), folder],
+            cwd="/",
+            start_new_session=True,
+            check=False,
+        )

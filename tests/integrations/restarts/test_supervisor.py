@@ -23,6 +23,13 @@ attempt = len(open("starts").readlines())
 """
 
 
+@pytest.fixture(autouse=True)
+def own_temporary_folder(monkeypatch, tmp_path):
+    """A command that is killed cannot remove the job's folder."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+
+
 def run(body, *options):
     Path("train.py").write_text(SCRIPT + body)
     done = python(*RUN, *options, "train.py", "--lr", "3")
@@ -47,6 +54,7 @@ def starts():
 def test_only_a_death_that_may_pass_is_answered(body, status, attempts):
     done, seen = run(body, "--restarts", 5)
     assert (done.returncode, len(seen)) == (status, attempts), done.stderr
+    assert not any(Path("tmp").iterdir())
 
 
 @pytest.mark.parametrize(("death", "attempts"), [("os.kill(os.getpid(), 9)", 2), ("1 / 0", 1)])
@@ -103,12 +111,20 @@ def test_a_signal_to_the_command_ends_the_job(number):
     assert len(starts()) == 1
 
 
-def test_under_torchrun_its_agent_restarts(monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+AGENT = """
+import subprocess, sys, time
+while subprocess.run([sys.executable, *sys.argv[1:]]).returncode:
+    time.sleep(2)  # the job's folder must outlast a time without any rank
+"""
+
+
+def test_under_torchrun_its_agent_restarts_and_nothing_is_left(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "2")
+    Path("train.py").write_text(SCRIPT + "if attempt < 2: raise OSError")
     options = ("--restarts", 2, "--resume-args", "--resume")
-    assert run("raise OSError", *options)[1] == [["--lr", "3"]]
-    assert run("", *options)[1][1:] == [["--lr", "3", "--resume"]]
+    python("-c", AGENT, *RUN, *options, "train.py")
+    assert starts() == [[], ["--resume"]]
+    wait_until(lambda: not any(Path("tmp").iterdir()))
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "0")
     assert "--max-restarts 2" in run("", *options)[0].stderr
