@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     indices: Any  # empty where they are not known
     value: Any
     worker: int | None  # whose stream it is of
+    is_evaluated: bool  # so it says nothing about updates
+
+    @property
+    def is_evidence(self) -> bool:
+        return len(self.indices) > 0 and not self.is_evaluated
 
     def rows(self) -> Rows:
         return Rows([(self.worker, key_of(index)) for index in self.indices], self.value)
@@ -120,7 +125,7 @@ class Loader:
 
     def blame_samples(self, run: "RunDataErrors", call: Call | None) -> None:
         """The update in hand is not finite. Has the samples behind that left out from now on."""
-        near = [batch.rows() for batch in self.recent if len(batch.indices)]
+        near = [batch.rows() for batch in self.recent if batch.is_evidence]
         if run.has_refused(self, "not_finite"):  # so the model need not be run again
             call = None
         for (worker, key), (kind, field) in self.suspects.blame(near, call).items():

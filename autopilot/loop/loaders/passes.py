@@ -25,6 +25,8 @@ _RANDOMNESS_LOST = (
     "the random state of the workers that read {} could not be kept, so its batches may differ "
     "from here on from those of an undisturbed run"
 )
+_EVALUATION_LACKS = "an evaluation on the training loader lacks the unreadable samples of {}"
+_SPOIL_UPDATES = ("not_finite", "causes_nan")
 
 
 class LoaderPass:
@@ -73,6 +75,10 @@ class LoaderPass:
     ) -> dict[Key, DataFault]:
         loader = self._loader
         known = left_out if left_out and self._trains(run) else {}
+        if known and _evaluates(run):  # a sample that only spoils an update can still be given
+            known = {key: kind for key, kind in known.items() if kind not in _SPOIL_UPDATES}
+            if known:
+                run.warn(_EVALUATION_LACKS.format(loader.name))
         if self.is_stream:
             return {key: kind for key, kind in known.items() if kind == "not_finite"}
         keys = loader.keys(index)
@@ -107,7 +113,7 @@ class LoaderPass:
         if run is not None:
             if self._given == 1:
                 loader.keep_batches_like(batch)
-            loader.recent.append(Batch(indices, batch, worker))
+            loader.recent.append(Batch(indices, batch, worker, _evaluates(run)))
             self._loaders.latest = loader
         return batch
 
@@ -125,7 +131,7 @@ class LoaderPass:
             while len(recent) > 1:
                 done = recent.popleft()
                 suspects.batches += 1
-                if suspects.strikes and len(done.indices):
+                if suspects.strikes and done.is_evidence:
                     suspects.clear(done.rows())
         if loader.feeds_updates:
             run.trained_on.add(loader.likeness)
@@ -243,6 +249,11 @@ class LoaderPass:
         is_idle = self._given > 1 and self._backward_calls == loop_hooks.backward_calls
         signs_of_validation = [is_idle, loader.is_sequential, bool(run.trained_on)]
         return sum(signs_of_validation) < 2
+
+
+def _evaluates(run: "DataErrors") -> bool:
+    """Either sign alone is too little: a pass that renews BatchNorm's statistics has the first."""
+    return not torch.is_grad_enabled() and run.is_open_run and not run.model_is_training()
 
 
 def _as_raised(error: Any) -> Exception:

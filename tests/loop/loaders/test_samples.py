@@ -375,6 +375,37 @@ def test_a_finite_sample_is_found_as_the_one_that_the_nan_batches_share():
     assert job.found() == [("causes_nan", [77], "leave_out")] and skips(job) < 6
 
 
+@pytest.mark.parametrize("options", [{}, {"workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("dataset", [Rows, Mapped])
+def test_an_evaluation_on_the_training_loader_gets_the_nan_samples(dataset, options):
+    job = Job()
+    loader = rows.loader_of(dataset({77: ("nan", inf)}), shuffle=False, **options)
+
+    @torch.no_grad()
+    def seen(training):
+        job.model.train(training)
+        return [index for *_, indices in loader for index in indices.tolist()]
+
+    with job.wrap():
+        for _ in range(3):
+            for batch in loader:
+                job.update(batch)
+            assert seen(training=False) == [*range(203)]
+            assert 77 not in seen(training=True)  # as when BatchNorm's statistics are renewed
+    assert skips(job) == 1 and job.seen().count(77) == 1 and not toy.warnings(job.pilot)
+
+
+def test_an_evaluation_on_the_training_loader_warns_of_an_unreadable_sample():
+    job, loader = Job(), rows.loader_of(Rows(BAD))
+    with job.wrap():
+        for batch in loader:
+            job.update(batch)
+        assert not toy.warnings(job.pilot)
+        job.model.eval()
+        validate(job, loader, "no_grad")
+    assert len(toy.warnings(job.pilot)) == 1
+
+
 def prefetched(loader):
     batches = iter(loader)
     ahead = next(batches)
