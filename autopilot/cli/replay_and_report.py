@@ -23,7 +23,7 @@ from autopilot.journal.what_if import WhatIf, what_if
 from autopilot.views import wording
 from autopilot.views.chart import print_chart
 from autopilot.views.overview import overview_of
-from autopilot.views.report import RunReport
+from autopilot.views.report import RunReport, read_report
 from autopilot.views.terminal import follow as follow_journal
 from autopilot.views.terminal import print_summary, print_timeline
 
@@ -88,13 +88,10 @@ def replay(run: str, config: Path | None, follow: bool, as_json: bool) -> bool:
 def report(run: str, output: Path) -> None:
     from autopilot.views.html import write_report
 
-    recorded = RunReport()
     with _journal_of(run) as path:
         if output.exists() and output.samefile(path):
             raise AutopilotError(f"{output} is the journal itself; choose another file")
-        recorded.live = _is_live(run, path)
-        for record in journal.read(path):
-            recorded.add(record)
+        recorded = read_report(path, _is_live(run, path))
         name = path.resolve().parent.name if Path(run).exists() else run
     write_report(recorded, output, name)
     print(f"wrote {output}")

@@ -16,7 +16,7 @@ from autopilot import journal
 from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
 from autopilot.records import Decision, Observation
-from autopilot.trackers.base import PRIVATE, Sink, error_text
+from autopilot.trackers.base import PRIVATE, REPORT, Sink, error_text
 from autopilot.trackers.follower import Follower, UploadProgress
 from autopilot.trackers.sinks import SINKS, sink_named
 from autopilot.trackers.sync_state import SyncState
@@ -204,6 +204,7 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
         raise AutopilotError(f"cannot write in {file.parent}: {error.strerror}") from None
     try:
         state.load()
+        _renew_report(file)
         used = [kind for kind in SINKS if state.latest(kind.name)] or SINKS[:1]
         lines, failures = [], []
         for kind in [asked] if asked else used:
@@ -247,6 +248,18 @@ def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
             sink = kind.for_training(_settings_of(kind, settings), run, state, run_dir)
             if sink.cursor is cursor:  # and not a run that the script has opened since
                 _catch_up(sink, state)
+
+
+def _renew_report(file: Path) -> None:
+    """A killed run has left no report, or that of an earlier attempt."""
+    from autopilot.views.html import write_report
+    from autopilot.views.report import read_report
+
+    page = file.with_name(REPORT)
+    with contextlib.suppress(OSError, AutopilotError):  # the trackers still get what can be read
+        stale = not page.exists() or page.stat().st_mtime < file.stat().st_mtime
+        if stale and journal.read_start(file).config.get("report"):
+            write_report(read_report(file, live=False), page)
 
 
 def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
 from operator import itemgetter
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from autopilot import journal
 from autopilot.journal.run_facts import CHARTED_KINDS, RunFacts
 from autopilot.journal.timeline import DecisionCount
 from autopilot.records import MEASURED, Decision, End, Observation, Record, Start, Status
@@ -59,8 +61,9 @@ class Summary:
         if "val_loss" in final:
             ppl = f"perplexity {wording.perplexity(final['val_loss'])}" if perplexity else ""
             rows.append(("final val loss", wording.number(final["val_loss"]), ppl))
+        best = None if self.best_val_loss == final.get("val_loss") else self.best_val_loss
         for label, loss, where in (
-            ("best val loss", self.best_val_loss, [f"at step {self.best_step or 0:,}"]),
+            ("best val loss", best, [f"at step {self.best_step or 0:,}"]),
             ("final loss", self.final_loss, ["before the restore"] if restored else []),
         ):
             if loss is not None:
@@ -277,6 +280,14 @@ class RunReport(RunFacts):
             series.drop_after(start.step)
         while self._bests and self._bests[-1][1] > start.step:
             self._bests.pop()
+
+
+def read_report(journal_file: Path, live: bool | None) -> RunReport:
+    run = RunReport()
+    run.live = live
+    for record in journal.read(journal_file):
+        run.add(record)
+    return run
 
 
 def _reading(series: Series, restored: int | None) -> tuple[int, float]:

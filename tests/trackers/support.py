@@ -26,7 +26,7 @@ class Run:
         run_id = uuid.uuid4().hex if resume_at is None else next(journal.read(self.dir)).run_id
         settings = Trackers.model_validate(tracker)
         self.writer = journal.Writer(self.journal, self.warnings.append)
-        config = {"tracker": settings.model_dump()}
+        config = {"tracker": settings.model_dump(), "report": True}
         engine = engine_state(decisions) if resume_at else None
         setup = {"model": "Linear"}
         self.writer.write(Start(1, "0.1.0", run_id, self.step, EPOCH, config, setup, engine))

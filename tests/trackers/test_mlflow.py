@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 from urllib.parse import unquote
@@ -282,6 +283,18 @@ def test_sync_publishes_an_untracked_run_once(client):
     (run.dir / "trackers.json").unlink()
     trackers.sync(run.dir)
     assert run.id == run_id and curve(client, run_id, "autopilot/loss") == sent
+
+
+@pytest.mark.parametrize("earlier_attempt", [False, True])
+def test_sync_gives_a_killed_run_its_report(client, earlier_attempt):
+    run = Run().train(30).end(None)
+    page = run.dir / trackers.REPORT
+    if earlier_attempt:
+        page.touch()
+        os.utime(page, (0, 0))
+    trackers.sync(run.dir)
+    sent = {one.path: one.file_size for one in client.list_artifacts(run.id, "autopilot")}
+    assert sent["autopilot/report.html"] == page.stat().st_size > 0
 
 
 @pytest.mark.parametrize(("version", "accepted"), [(1, True), (2, False)])
