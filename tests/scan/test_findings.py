@@ -41,6 +41,27 @@ def test_a_loss_that_settles_at_an_even_guess_has_collapsed_and_not_converged(fl
     assert [one.detector for one in scan(rows, load_config(None)).findings] == found
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"val_loss": v}
+            for v in (1.9, 1.5, 1.3, 1.1, 0.9, 0.8, 0.7, 0.55, 0.46, 0.57, 0.68, 0.79)
+        ],
+        [
+            {"loss": loss, "val_loss": v}
+            for loss, v in zip(
+                (7, 95, 52, 26, 15, 24, 22, 21), (95, 50, 30, 16, 24, 26, 25, 22), strict=True
+            )
+        ],
+    ],
+    ids=["a bump in the validation alone", "a hot start"],
+)
+def test_early_noise_is_no_overfitting(rows):
+    settled = [{name: value / n for name, value in rows[-1].items()} for n in range(2, 20)]
+    assert scan(enumerate(rows + settled), load_config(None)).findings == []
+
+
 def test_overfitting_quotes_the_logs_own_training_losses():
     train = [0.9, 0.61, 0.43, 0.31, 0.22, 0.17, 0.12, 0.08, 0.06, 0.05]
     held_out = [0.8, 0.6, 0.63, 0.65, 0.66, 1.2, 1.3, 1.3, 1.4, 1.5]
