@@ -109,7 +109,7 @@ def _row(event: Event) -> list[Any]:
         _result(event),
         wording.clean(decision.message),
         wording.cause(decision),
-        ", ".join(f"{k}={wording.shorten(v, 200)}" for k, v in wording.evidence(decision)),
+        "; ".join(f"{k}: {wording.shorten(v, 200)}" for k, v in wording.evidence(decision)),
         " ".join(wording.advice(decision)),
     ]
 

@@ -169,7 +169,8 @@ class ConsoleReporter:
             rows.append(("note", "what follows from not acting is only in the journal"))
         if held:
             rows.append(("repeats", f"{seen:,} so far; {held:,} are only in the journal"))
-        head = f"step {decision.step:,}: {decision.detector}: {decision.message}"
+        when = wording.occasion(decision.detector, decision.step, decision.step)
+        head = ": ".join(filter(None, [when, decision.detector, decision.message]))
         tone: Tone = "bad" if decision.gave_up else "plain" if informational else "warn"
         self._stderr.say(wording.clean(head), rows, tone)
 

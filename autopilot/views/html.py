@@ -69,11 +69,13 @@ def _render(run: RunReport, name: str) -> str:
     summary, events = run.summary(), run.timeline.in_order()
     cards, marks = _cards_and_marks(run.timeline)
     own = list(summary.metrics)
+    restarts = {mark["step"] - 1 for mark in marks if mark["label"] == "job_died"}
+    resumes = [event.record.step for event in events[1:] if isinstance(event.record, Start)]
     data = {
         "steps": summary.steps,
         "charts": _charts(run.series(), own[:_MAX_OWN_CHARTS]),
         "discarded": run.discarded,
-        "resumes": [e.record.step for e in events[1:] if isinstance(e.record, Start)],
+        "resumes": [step for step in resumes if step not in restarts],  # those have their mark
         "marks": marks,
     }
     start = run.start
@@ -176,7 +178,7 @@ def _heading(event: Event, total: DecisionCount) -> dict[str, Any]:
     restored = decision.restored_step
     return {
         "detector": wording.words(decision.detector),
-        "where": wording.span(total.first_step, total.last_step),
+        "where": wording.occasion(decision.detector, total.first_step, total.last_step),
         "first": total.first_step if restored is None else min(restored, total.first_step),
         "last": total.last_step,
         "acted": decision.acted,

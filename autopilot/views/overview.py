@@ -18,7 +18,7 @@ from autopilot.views import wording
 from autopilot.views.verdict import NO_FAULT, Level, RunVerdict, judge
 
 OVERVIEW_FILE = "overview.json"
-_FORMAT = 2  # raised when the verdict's rules change, so that older runs are judged anew
+_FORMAT = 3  # raised when the verdict's rules change, so that older runs are judged anew
 _CHECKED_BYTES = 1 << 15  # at each end of the journal
 
 

@@ -117,7 +117,7 @@ class TimelinePrinter:
             self._headed = True
             grid.add_row(Text("step", "dim"))
         grid.add_row(Text(f"{step:,}", "bold"), head)
-        if rows:
+        if any(text for _, text in rows):
             grid.add_row("", _details(console, rows, len("evidence")))
         _print_trimmed(console, grid)
 
@@ -137,8 +137,8 @@ class TimelinePrinter:
 
 
 def _reasons(about: Decision | Finding) -> Rows:
-    evidence = [f"{key}={value}" for key, value in wording.evidence(about)[:_MAX_EVIDENCE]]
-    return [("evidence", "  ".join(evidence)), ("cause", wording.cause(about))]
+    evidence = [f"{label}: {value}" for label, value in wording.evidence(about)[:_MAX_EVIDENCE]]
+    return [("evidence", "; ".join(evidence)), ("cause", wording.cause(about))]
 
 
 def _details(console: Console, rows: Rows, label_width: int = 0) -> Table:

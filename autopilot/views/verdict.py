@@ -77,6 +77,7 @@ class _Incident:
     detector: str
     text: str  # complete sentences: when, what was seen, why, what was done, and how it went
     advice: list[str]
+    about_the_rate: bool  # the rate that the run ended at is then the only advice it needs
 
 
 def judge(facts: RunFacts) -> RunVerdict:
@@ -91,8 +92,9 @@ def judge(facts: RunFacts) -> RunVerdict:
         or _all_is_well(facts, found)
     )
     interventions = sum(one.count for one in facts.timeline.counts() if one.acted)
-    advice = [] if level == "bad" else _rate_to_set(facts)
-    advice += [line for incident in found for line in incident.advice[:_ADVICE_PER_INCIDENT]]
+    rate = [] if level == "bad" else _rate_to_set(facts)
+    open_to_advice = [one for one in found if not (rate and one.about_the_rate)]
+    advice = rate + [line for one in open_to_advice for line in one.advice[:_ADVICE_PER_INCIDENT]]
     return RunVerdict(
         status=facts.status,
         level=level,
@@ -121,13 +123,13 @@ def _headline(facts: RunFacts, interventions: int) -> str:
 def _bad_ending(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     status = facts.status
     message = wording.shorten(facts.end.message) if facts.end else ""
-    faults = _detectors(found, "unresolved", "alert", "repaired")
+    faults = _detectors(_without_restarts(found), "unresolved", "alert", "repaired")
     if status == "gave_up":
         cause = ", ".join(_detectors(found, "gave_up")) or message
         reason = f"autopilot could not repair the run: {message or cause or 'see the journal'}"
     elif status == "failed" or (status == "died" and facts.crash):
         cause = message or wording.shorten(facts.crash.get("error", ""))
-        reason = f"an error ended the run{_place_of_crash(facts)}: {cause or 'see its output'}"
+        reason = f"the run failed{_place_of_crash(facts)}: {cause or 'see its output'}"
         cause = "; ".join(filter(None, [cause, *faults]))
     elif status == "died":
         reason = "the process is gone and recorded no end, as after a kill"
@@ -225,12 +227,11 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
 
 
 def _all_is_well(facts: RunFacts, found: list[_Incident]) -> _Grade:
-    faults = [one for one in found if one.detector != "job_died"]  # restarts are counted below
-    repaired = _detectors(faults, "repaired")
+    repaired = _detectors(_without_restarts(found), "repaired")
     stopped, steered = _detectors(found, "stopped"), _detectors(found, "steered")
     reasons = [f"autopilot repaired what it found ({', '.join(repaired)})"] if repaired else []
     if restarts := facts.start and facts.start.setup.get("restarts"):
-        reasons.append(f"the job died, and has had {wording.plural(restarts, 'restart')}")
+        reasons.append(f"the job died, and went on after {wording.plural(restarts, 'restart')}")
         repaired.append("restart")
     if stopped == ["operator"]:
         label, reasons = "Stopped by operator", [*reasons, "an operator stopped the run"]
@@ -249,14 +250,19 @@ def _detectors(found: list[_Incident], *states: _State) -> list[str]:
     return list(dict.fromkeys(wording.words(i.detector) for i in found if i.state in states))
 
 
+def _without_restarts(found: list[_Incident]) -> list[_Incident]:
+    return [one for one in found if one.detector != "job_died"]
+
+
+def _mends_the_rate(decision: Decision) -> bool:
+    wrong = "tune_lr" in decision.actions or decision.evidence.get("overdriven")
+    return decision.acted and bool(wrong)
+
+
 def _rate_to_set(facts: RunFacts) -> list[str]:
     """The rate that the run ended at, where the loop's own was found to be wrong from the start."""
     decisions = [episode.last.decision for episode in facts.timeline.episodes()]
-    found = [
-        one.evidence
-        for one in decisions
-        if one.acted and ("tune_lr" in one.actions or one.evidence.get("overdriven"))
-    ]
+    found = [one.evidence for one in decisions if _mends_the_rate(one)]
     metrics = facts.latest.metrics if facts.latest else {}
     if not (found and metrics.get("scheduled_lr")):
         return []
@@ -335,28 +341,31 @@ def _incidents(facts: RunFacts, learning: Learning) -> list[_Incident]:
     for group in groups:
         decision = group[-1].last.decision
         state = _state(decision, last_acted.get(decision.detector), learning)
-        diagnosed = _latest_diagnosed(group[-1])
         total = facts.timeline.count_group([one.last for one in group], episodes=True)
-        text = _story(group, total, wording.cause(diagnosed), learning)
-        tuned = decision.acted and "tune_lr" in decision.actions  # see `_rate_to_set`
-        advice = [] if state == "noted" or tuned else wording.advice(diagnosed)
-        found.append(_Incident(state, decision.detector, text, advice))
+        text = _story(group, total, learning)
+        advised = (wording.advice(_latest_diagnosed(one)) for one in reversed(group))
+        tuned = decision.acted and "tune_lr" in decision.actions  # its advice has been tried
+        advice = [] if state == "noted" or tuned else next(filter(None, advised), [])
+        found.append(_Incident(state, decision.detector, text, advice, _mends_the_rate(decision)))
     return sorted(found, key=lambda incident: get_args(_State).index(incident.state))
 
 
-def _story(group: list[Episode], total: DecisionCount, cause: str, learning: Learning) -> str:
+def _story(group: list[Episode], total: DecisionCount, learning: Learning) -> str:
     """Tells episodes of one kind by the first, which met the user's own settings, and the last."""
     first, last = group[0], group[-1]
     decision = first.last.decision
-    where = wording.span(total.first_step, total.last_step).capitalize()
+    when = wording.occasion(decision.detector, total.first_step, total.last_step)
+    title = ", ".join(filter(None, [when, wording.words(decision.detector)]))
     times = f", {total.count:,} times. The first time" if total.count > 1 else ""
     seen = wording.shorten(decision.message)
-    sentences = [f"{where}, {wording.words(decision.detector)}{times}: {seen}", cause]
-    sentences.append(_what_was_done(first))
-    if "leave_out" in decision.actions:  # each is about another sample
+    early, late = _latest_diagnosed(first), _latest_diagnosed(last)
+    sentences = [f"{title}{times}: {seen}", wording.cause(early), _what_was_done(first)]
+    if "leave_out" in decision.actions or decision.detector == "job_died":  # each has its own cause
         sentences += [f"later, {one.last.decision.message}" for one in group[1:_MAX_SAMPLES]]
     elif _what_was_done(last) != sentences[-1]:
         sentences.append(f"the last time, {_what_was_done(last)}")
+    if _certainty(late) > _certainty(early):
+        sentences.append(f"found at step {late.step:,}: {wording.cause(late)}")
     sentences.append(_how_it_went(last.last, learning))
     return " ".join(wording.sentence(wording.shorten(s, _MAX_SENTENCE)) for s in sentences if s)
 
@@ -413,9 +422,11 @@ def _worked(event: Event, learning: Learning) -> bool:
 def _latest_diagnosed(episode: Episode) -> Decision:
     """The episode's decision with the best diagnosis: the latest that found a source, or any."""
     decisions = [event.decision for event in (episode.last, *reversed(episode.earlier))]
-    return max(
-        decisions, key=lambda d: (bool(wording.diagnosis(d).get("source")), bool(wording.cause(d)))
-    )
+    return max(decisions, key=_certainty)
+
+
+def _certainty(decision: Decision) -> tuple[bool, bool]:
+    return bool(wording.diagnosis(decision).get("source")), bool(wording.cause(decision))
 
 
 def _what_was_done(episode: Episode) -> str:

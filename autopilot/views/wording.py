@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autopilot.engine.registry import DETECTORS
 from autopilot.journal.timeline import DecisionCount, Event
 from autopilot.records import Decision, Finding, Start
 from autopilot.redact import printable, redact
@@ -12,6 +13,30 @@ from autopilot.redact import printable, redact
 _MAX_TEXT = 2000
 _MAX_PART = 400  # characters of a message or a cause within a longer text
 _MAX_ITEMS = 8
+# The built-in detectors' evidence that adds to their messages. The rest is for policies to test.
+_EVIDENCE = {
+    "cause": "put down to",
+    "lasting": "counts as damage",
+    "overdriven": "came with the first updates",
+    "unprovoked": "not caused by the updates",
+    "data_at_fault": "older weights fail too",
+    "others_gained": "another metric has improved",
+    "tested_snapshot": "compared with step",
+    "moved": "times the weights' usual movement",
+    "lr_rise": "times the rate that has worked",
+    "streak": "steps in a row",
+    "loss": "loss",
+    "grad_norm": "gradient norm",
+    "loss_scale": "loss scale",
+    "names": "concerns",
+    "where": "where",
+    "line": "your line",
+    "rank": "rank",
+    "stacks": "stacks are in",
+    "workers": "loader workers",
+    "host_memory": "bytes in use",
+    "host_free": "bytes free",
+}
 
 
 def clean(text: object) -> str:
@@ -134,7 +159,12 @@ def cause(about: Decision | Finding) -> str:
 
 
 def evidence(about: Decision | Finding) -> list[tuple[str, str]]:
-    return list(pairs({key: value for key, value in about.evidence.items() if key != "diagnosis"}))
+    """The evidence as (label, value). That of a user's own detector keeps its names."""
+    found = {key: value for key, value in about.evidence.items() if key != "diagnosis"}
+    if getattr(DETECTORS.get(about.detector), "__module__", "").startswith("autopilot."):
+        known = ((label, found.get(key)) for key, label in _EVIDENCE.items())
+        found = {label: value for label, value in known if value is not False}
+    return list(pairs(found))
 
 
 def advice(about: Decision | Finding) -> list[str]:
@@ -157,6 +187,11 @@ def advice(about: Decision | Finding) -> list[str]:
 def done(decision: Decision) -> str:
     """What a decision did, in words."""
     return clean("; ".join(decision.changes) or ", ".join(decision.actions) or "nothing")
+
+
+def occasion(detector: str, first: int, last: int) -> str:
+    """When a decision was taken. A death is decided on after the restart, and names its step."""
+    return "" if detector == "job_died" else span(first, last)
 
 
 def words(name: str) -> str:

@@ -71,7 +71,12 @@ def test_verdict_charts_and_card_in_a_sandbox(show):
         "Recovered Finished after 200 steps, with 1 intervention"
     )
     expect(page.locator(".caption b")).to_have_text(["Loss", "Gradient norm", "Learning rate"])
-    for text in ("fc1.weight holds NaN", "streak", "rolled back to step 50", "the loss is back"):
+    for text in (
+        "fc1.weight holds NaN",
+        "steps in a row",
+        "rolled back to step 50",
+        "the loss is back",
+    ):
         expect(page.locator("#card-1")).to_contain_text(text)
     page.get_by_text("More metrics").click()
     expect(page.locator("#more .caption b")).to_have_text(["Step time", "accuracy"])
@@ -198,6 +203,12 @@ def test_a_caption_reads_no_value_from_outside_the_view(show):
     expect(captions.last).to_have_text("val_loss")
 
 
+def test_a_restart_has_one_mark_and_another_resume_has_its_own(show):
+    died = decision(1, 51, "job_died", ["restart"])
+    page = show([start(), *steps(1, 60), start(50), died, *steps(51, 90), start(80, 1)])
+    assert page.evaluate("[run.resumes, run.marks.map(mark => mark.step)]") == [[80], [51]]
+
+
 def test_a_pin_marks_its_card(show):
     page = show([start(), *steps(1, 200), decision(1, 20), decision(2, 150, "stall")])
     for number in ("2", "1"):
@@ -215,7 +226,7 @@ def test_validation_is_charted_before_many_training_metrics_and_the_rest_are_nam
 
 
 def test_evidence_has_room_on_a_phone(show):
-    earlier = decision(1, 5, evidence={"a_rather_long_name": "some words of evidence"})
+    earlier = decision(1, 5, evidence={"moved": "some words of evidence"})
     page = show([start(), earlier, Outcome(1, 6, "recurred", ""), decision(2, 6)])
     page.set_viewport_size({"width": 360, "height": 700})
     page.get_by_text("Step 5: skip_step").click()

@@ -40,7 +40,7 @@ def test_timeline_gives_evidence_cause_action_and_outcome():
         " step",
         "    0  started: MLP, 2.4k parameters, AdamW",
         "   80  nan: loss is NaN",
-        "       evidence  streak=3",
+        "       evidence  steps in a row: 3",
         "       cause     fc1.weight holds NaN",
         "       action    rolled back to step 50; rate x0.5",
         "       outcome   recovered at step 150: the loss is back",
@@ -49,6 +49,13 @@ def test_timeline_gives_evidence_cause_action_and_outcome():
         "  150  warning: the disk is nearly full",
         "  200  finished",
     ]
+
+
+@pytest.mark.parametrize(("detector", "raw"), [("divergence", False), ("my_own", True)])
+def test_only_the_evidence_of_a_users_own_detector_keeps_its_names(detector, raw):
+    evidence = {"slope": 82.5, "grad_norm": 7.25, "unprovoked": False}
+    text = printed(print_timeline, summary_of([decision(1, 5, detector, evidence=evidence)]))
+    assert "7.25" in text and all((name in text) == raw for name in evidence)
 
 
 def test_timeline_collapses_repeats_and_accounts_for_all():
@@ -65,9 +72,11 @@ def test_text_from_the_run_stays_text(encoding):
 
 
 def test_findings():
-    spikes = [Finding("loss_spike", n, f"spike {n}", {"z": 9.5}, ["clip"]) for n in range(10, 20)]
+    spikes = [
+        Finding("loss_spike", n, f"spike {n}", {"loss": 9.5}, ["clip"]) for n in range(10, 20)
+    ]
     text = printed(print_findings, [Finding("stall", 50, "flat", onset=30), *spikes])
-    assert "z=9.5" in text and text.count("clip") == 1 and "7 more in steps 13-19" in text
+    assert "9.5" in text and text.count("clip") == 1 and "7 more in steps 13-19" in text
     assert text.index("spike 10") < text.index("flat") < text.index("at step 30")
     assert printed(print_findings, []) == "No detector fired.\n"
 

@@ -148,3 +148,25 @@ def test_repeated_episodes_are_told_from_the_users_own_setting_to_the_last():
     ]
     (story,) = judged(raised).happened
     assert all(words in story for words in ("1000-fold", "from 0.001", "to 1.0"))
+
+
+@pytest.mark.parametrize(("source", "told"), [(None, False), ("input", True)])
+def test_a_later_episodes_cause_is_told_after_the_firsts_and_only_if_it_is_surer(source, told):
+    found = [{"summary": "EARLY"}, {"summary": "LATE", "source": source}]
+    both = [decision(n, 2 * n, evidence={"diagnosis": one}) for n, one in enumerate(found, 1)]
+    (story,) = judged([both[0], Outcome(1, 3, "recovered", ""), both[1]]).happened
+    assert ("LATE" in story.split("EARLY")[1]) == told
+
+
+def test_each_death_is_told_with_its_cause_and_the_advice_of_an_earlier_one_stands():
+    killed = decision(1, 2, "job_died", ["restart"], "SIGKILL", advice=["Add memory."])
+    deaths = [killed, decision(2, 4, "job_died", ["restart"], "KeyError")]
+    verdict = judged(deaths, "failed", message="OSError")
+    assert all(cause in verdict.happened[0] for cause in ("SIGKILL", "KeyError"))
+    assert (verdict.advice, verdict.cause) == (killed.advice, "OSError")
+
+
+def test_the_rate_that_has_worked_replaces_the_guesses_about_a_rate_that_was_too_high():
+    cut = decision(1, 5, "divergence", ["rollback"], evidence={"overdriven": True}, advice=["Hm."])
+    (advice,) = judged([cut, RECOVERED, step(6, loss=1.0, lr=0.03, scheduled_lr=1.0)]).advice
+    assert "0.03" in advice
