@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from autopilot import journal
 from autopilot.config.trackers import Trackers
 from autopilot.errors import AutopilotError
+from autopilot.journal.io import is_live
 from autopilot.records import Decision, Observation
 from autopilot.trackers.base import PRIVATE, REPORT, Sink, error_text
 from autopilot.trackers.follower import Follower, UploadProgress
@@ -204,7 +205,7 @@ def sync(run_dir: Path, uri: str | None = None, tracker: str | None = None) -> l
         raise AutopilotError(f"cannot write in {file.parent}: {error.strerror}") from None
     try:
         state.load()
-        _renew_report(file)
+        renew_report(file)
         used = [kind for kind in SINKS if state.latest(kind.name)] or SINKS[:1]
         lines, failures = [], []
         for kind in [asked] if asked else used:
@@ -250,7 +251,7 @@ def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
                 _catch_up(sink, state)
 
 
-def _renew_report(file: Path) -> None:
+def renew_report(file: Path) -> None:
     """A killed run has left no report, or that of an earlier attempt."""
     from autopilot.views.html import write_report
     from autopilot.views.report import read_report
@@ -259,7 +260,7 @@ def _renew_report(file: Path) -> None:
     with contextlib.suppress(OSError, AutopilotError):  # the trackers still get what can be read
         stale = not page.exists() or page.stat().st_mtime < file.stat().st_mtime
         if stale and journal.read_start(file).config.get("report"):
-            write_report(read_report(file, live=False), page)
+            write_report(read_report(file, is_live(file.parent)), page)
 
 
 def _catch_up(sink: Sink[Any], state: SyncState) -> list[str]:
