@@ -11,7 +11,6 @@ from autopilot.engine.thresholds import (
     DIED,
     FAR,
     FIRST_CUT,
-    LASTING_CUT,
     MOVING_AFTER,
     OPENING_STEPS,
     RATE_ROSE,
@@ -176,9 +175,9 @@ def _finding_of(
         **suspicion.evidence,
         **{name: value for name, value in measured.items() if not math.isnan(value)},
     }
-    if overdriven:  # the distance grows with the rate, but says nothing once the loss blows up
-        measured_cut = FIRST_CUT * FAR / investigation.moved if suspicion.routine else 0.0
-        evidence["factor"] = min(max(measured_cut, DEEPEST_CUT), LASTING_CUT)
+    if overdriven:  # the distance grows with the rate
+        excess = investigation.moved / FAR if investigation.moved > FAR else 1.0
+        evidence["factor"] = max(FIRST_CUT / excess, DEEPEST_CUT)
     # Units die unseen, so the snapshot may be dead too, unless it was measured to be better.
     died_unseen = investigation.died and not investigation.paired_gains
     message = suspicion.message
