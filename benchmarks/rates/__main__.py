@@ -20,7 +20,8 @@ from benchmarks.faults.faults import Fault
 from benchmarks.faults.jobs import constant
 from benchmarks.faults.piloted import Wrapped
 from benchmarks.rates.arms import METHODS
-from benchmarks.rates.jobs import HELD_OUT_JOBS, JOBS, at_rate, rate_of
+from benchmarks.rates.held_out import HELD_OUT_JOBS
+from benchmarks.rates.jobs import JOBS, at_rate, rate_of
 
 FACTORS = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 HURT = 0.9  # of the tuned run's gain
@@ -42,7 +43,8 @@ def result_of(run: Run) -> loop.Result:
     if run.method == "bold" and not is_accused(watched := run._replace(method="autopilot")):
         return result_of(watched)  # the presets differ in nothing else here
     job, (arm, adapt) = (JOBS | HELD_OUT_JOBS)[run.job], METHODS[run.method]
-    sources = [Path(__file__).with_name(name).read_text("utf-8") for name in ("jobs.py", "arms.py")]
+    files = ["jobs.py", "arms.py", *["held_out.py"] * (run.job in HELD_OUT_JOBS)]
+    sources = [Path(__file__).with_name(name).read_text("utf-8") for name in files]
     entry = cache.entry(run, sources, cache.code_of("loop"), cache.code_of("quiet_jobs"))
     if entry.exists():
         return loop.Result(**json.loads(entry.read_bytes()))

@@ -97,9 +97,6 @@ JOBS = {
     "gru": at_rate(_KNOWN["gru"], 1e-2),
     "lora": at_rate(_KNOWN["lora_transformer"], 3e-2),
     "long_adam": at_rate(_long_adam, 1e-3),
-}
-# These were not run under autopilot until the rules were settled.
-HELD_OUT_JOBS = {
     "residual": Job(cache(Teacher), residual, partial(AdamW, lr=1e-2), 32, 500, 25, linear),
     "plain_cnn": Job(
         cache(Digits), plain_convolutional, partial(Adam, lr=3e-2), 16, 400, 0, constant
