@@ -304,8 +304,9 @@ class CapLr(Action):
         ceiling = self.factor * context.stats.loss_stats.proven_rate
         if not ceiling > 0:
             return "found no rate that has worked"
-        overrides.lr_cap = overrides.capped(ceiling / overrides.lr_factor)
-        return f"capped the learning rate at {overrides.lr_cap * overrides.lr_factor:.3g}"
+        lasting = overrides.scale_of("lr") / overrides.cancelled_lr_jump  # a brief cut eases out
+        overrides.lr_cap = overrides.capped(ceiling / lasting)
+        return f"capped the learning rate at {overrides.lr_cap * lasting:.3g}"
 
 
 @register

@@ -104,13 +104,9 @@ class Recorder:
         if path.exists():
             for record in journal.Tail(path).records(on_damage=self.warn):
                 first = first or (record if isinstance(record, Start) else None)
-                if isinstance(record, Start):  # it supersedes any later checkpoint
-                    self.checkpoint_step = min(self.checkpoint_step, record.step)
-                elif isinstance(record, Note) and record.topic == "checkpoint":
-                    self.checkpoint_step = record.step
-                elif isinstance(record, Note) and record.crash:
-                    self.has_crashed = True
+                self.has_crashed |= isinstance(record, Note) and bool(record.crash)
                 self._remember(record)
+        self.checkpoint_step = self._summary.checkpoint_step or 0
         return first
 
     def open(self, start: Start, tracker_runs: dict[str, Any]) -> None:
