@@ -130,17 +130,23 @@ class _Repair:
 
         The generators end as the whole batch left them, so later batches do not depend on it.
         """
-        known, keys = self._request.known, list(map(key_of, self._asked))
-        self._bad.update(key for key in keys if known.get(key) == "causes_nan")
-        if "not_finite" in known.values():
-            for rows in fields_not_finite(batch, len(keys), self._reader.is_batched).values():
-                self._bad.update(keys[row] for row in rows if known.get(keys[row]) == "not_finite")
-        if not self._bad:
+        if not self._finds_harmful(batch, self._asked):
             return batch, None
         after = capture()
         mended, report = self._build([])
         rewind(after)
         return (batch, None) if report.hopeless else (mended, report)
+
+    def _finds_harmful(self, batch: Any, indices: list[Any]) -> bool:
+        """Whether the batch has such samples, which then count as bad."""
+        known, keys = self._request.known, list(map(key_of, indices))
+        harmful = {key for key in keys if known.get(key) == "causes_nan"}
+        if "not_finite" in known.values():
+            for rows in fields_not_finite(batch, len(keys), self._reader.is_batched).values():
+                harmful.update(keys[row] for row in rows if known.get(keys[row]) == "not_finite")
+        is_new = not harmful <= self._bad
+        self._bad |= harmful
+        return is_new
 
     def _build(self, samples: list[Any]) -> tuple[Any, Report]:
         try:
@@ -272,6 +278,10 @@ class _Repair:
         return [index for index in near if self._error_of([index, index]) is None]
 
     def _finish(self, batch: Any, *passed: Failure) -> tuple[Any, Report]:
+        if self._finds_harmful(batch, self._rows):
+            after = capture()
+            batch = self._read_batch([])
+            rewind(after)
         if self._request.trail:
             Path(self._request.trail).unlink(missing_ok=True)
         self._reader.last_good = self._rows

@@ -498,3 +498,9 @@ def test_the_batch_in_hand_is_known_after_the_close():
             if pilot.steps == 3:
                 break
     assert data.last_batch == {"samples": [4, 5], "shapes": [[2, 8], [2], [2]]}
+
+
+@pytest.mark.parametrize("dataset", [Rows, InBatches])
+def test_a_nan_sample_stays_out_of_a_batch_that_has_an_unreadable_one(dataset):
+    job = piloted(dataset({77: ("raise", inf), 78: ("nan", inf)}, size=400), 3, shuffle=False)
+    assert job.seen().count(78) == 1
