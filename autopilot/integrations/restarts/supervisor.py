@@ -20,6 +20,7 @@ from autopilot.config.loading import for_restarts
 from autopilot.config.model import Config
 from autopilot.engine.commands import records_in
 from autopilot.engine.engine import Engine
+from autopilot.errors import AutopilotError
 from autopilot.integrations.restarts.deaths import (
     OPERATORS_SIGNALS,
     Death,
@@ -27,11 +28,13 @@ from autopilot.integrations.restarts.deaths import (
     record_death,
     record_refusal,
     record_success,
+    runs_of,
 )
 from autopilot.integrations.script.process import adopt_orphans
+from autopilot.journal import FILE_NAME
 from autopilot.records import Decision, Facts, Observation
 from autopilot.redact import redact, remember_secrets
-from autopilot.trackers import PRIVATE
+from autopilot.trackers import PRIVATE, publish_late_end, renew_report
 from autopilot.views import notify, wording
 from autopilot.views.report import RunReport
 from autopilot.views.stderr_writer import StderrWriter
@@ -89,6 +92,8 @@ class Supervisor:
                 words = f"the job is not started again, since {reason}"
                 _say(f"{death.in_words}; {words}")
                 record_refusal(death, words)
+                if unreported:
+                    self._publish(job)
                 if unreported or death.run_dir is None:
                     self._notify("crashed", death, f"gave up, since {reason}")
                 return status
@@ -105,6 +110,15 @@ class Supervisor:
                 time.sleep(_POLL_SECONDS / 10)
             if self._is_told_to_end:
                 return -self._received[-1]
+
+    def _publish(self, job: Job) -> None:
+        """A killed attempt has written no report, and told no tracker of its end."""
+        for folder in runs_of(job):
+            renew_report(folder / FILE_NAME)
+            try:
+                publish_late_end(self._config.tracker, folder, self._config.close_seconds)
+            except (OSError, subprocess.SubprocessError, AutopilotError):
+                _say(f"`autopilot sync {folder}` uploads what the trackers are missing")
 
     def _run_attempt(self, job: Job) -> tuple[int, bool]:
         """Returns its status, and whether it had to be killed for hanging."""

@@ -1,4 +1,4 @@
-"""Which deaths `autopilot run --restarts` answers, and how. None of these scripts loads torch."""
+"""Which deaths `autopilot run --restarts` answers, and how. Most of these scripts load no torch."""
 
 import json
 import os
@@ -128,3 +128,18 @@ def test_under_torchrun_its_agent_restarts_and_nothing_is_left(monkeypatch):
     wait_until(lambda: not any(Path("tmp").iterdir()))
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "0")
     assert "--max-restarts 2" in run("", *options)[0].stderr
+
+
+def test_a_job_whose_last_attempt_is_killed_has_a_report():
+    Path("no.yaml").write_text("policies: [{when: job_died, if: {kind: hung}, do: restart}]")
+    body = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    done, _ = run(body, "--restarts", 1, "--config", "no.yaml")
+    assert done.returncode == -signal.SIGKILL and list(Path().glob("autopilot-runs/*/report.html"))
