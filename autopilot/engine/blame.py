@@ -216,15 +216,15 @@ def _in_words(investigation: Investigation, cause: Conclusion) -> str:
     """What was measured."""
     older = f"the weights of step {investigation.snapshot}"
     gain, moved, batches = investigation.gain, investigation.moved, len(investigation.paired_gains)
-    by = f"{abs(gain):.3g} {'better' if gain > 0 else 'worse'}"
+    does = "better" if gain > 0 else "worse"
     if gain == math.inf:
         words = f"{older} have a finite loss on the same batches"
     elif batches:
-        words = f"on the same {batches} batches, {older} have a loss {by}"
+        words = f"on the same {batches} batches, {older} have a loss {abs(gain):.3g} {does}"
     elif investigation.died:
         words = "the gradient has all but vanished, as in a network whose units have died"
     elif gain > 0 or (gain < 0 and cause != "weights"):
-        words = f"by the gradient, {older} would have a loss about {by}"
+        words = f"the gradient suggests that {older} would do {does}"  # its size is too rough
     else:
         words = f"the gradient favours neither {older} nor today's"
     if cause == "weights" and moved >= FAR and investigation.reference is None:

@@ -15,10 +15,10 @@ from autopilot.engine.thresholds import (
     DIED,
     EXPLAINED,
     FAR,
+    FAR_AFTER_SHIFT,
     PAIRED_BATCHES,
     RATE_ROSE,
     USUAL_TRAVEL,
-    WILD,
 )
 from autopilot.records import Facts, Observation, Suspicion
 
@@ -149,7 +149,7 @@ class Investigation(Stored):
         if self._first_weights_wrecked() or self._blow_ups() > (0 if self.relapse else 1):
             return "weights"
         conclusion = self._judge()
-        # Whatever has spoiled the weights may have spoiled the gradient too.
+        # A measurement overrules the estimate: what spoils the weights may spoil the gradient.
         doubtful = conclusion == "data" and self._serious() and not self.moving_objective
         self.pairing = self.pairing or doubtful or conclusion in ("weights", "unknown")
         can_measure = self.can_pair and not self.awaiting
@@ -178,7 +178,7 @@ class Investigation(Stored):
             return "weights"
         if rise > suspicion.most or self.share < EXPLAINED / 2:
             return "data"
-        if not thrown and self._data_came_first():
+        if not self.paired_gains and self._data_came_first():
             return "data"
         # What is left may be a healthy run's blip, unless something has happened to explain it.
         explained = thrown or self.rate_rise >= RATE_ROSE or suspicion.against == "before_shift"
@@ -197,7 +197,7 @@ class Investigation(Stored):
 
         It also shows a dead network, which has no gradient to point back to the snapshot.
         """
-        far = 2 * WILD if self._data_came_first() else FAR  # new data can set off long updates
+        far = FAR_AFTER_SHIFT if self._data_came_first() else FAR
         for index, test in enumerate(self.tests):
             if test.moved >= far:
                 return not _move_helped(self.tests[index:])
@@ -207,11 +207,7 @@ class Investigation(Stored):
 
     def _data_came_first(self) -> bool:
         """Whether the loss was already far up while the weights had neither moved nor got worse."""
-        against = self.suspicion.against
-        # These may be tested long after the onset, when a dead network's gradient shows nothing.
-        if against == "best" or (against == "first" and self.paired_gains):
-            return False
-        if not self.tests or self.died:
+        if not self.tests or self.died or self.suspicion.against == "best":  # not seen at the onset
             return False
         first = self.tests[0]
         unharmed = first.moved < FAR / 2 and first.gain < EXPLAINED / 2 * first.rise
@@ -225,10 +221,9 @@ class Investigation(Stored):
         suspicion = self.suspicion
         if suspicion.against != "first" or len(self.rises) < suspicion.patience:
             return False
-        if self.moved >= WILD and not suspicion.routine:  # a dead network's loss may come down
-            return True
         # The more signs there are that the move was wasted, the shorter it may be.
-        signs = (self.rise > -suspicion.least, self.gain > suspicion.least / 2, self.relapse)
+        no_better, worse = self.rise > -suspicion.least, self.rise > suspicion.least
+        signs = (no_better, worse, self.gain > suspicion.least / 2, self.relapse)
         count = sum(signs) if self.noise_known else any(signs)  # Adam's first updates overshoot
         return self.moved * count >= FAR and not _move_helped(self.tests)
 

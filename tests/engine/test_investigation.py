@@ -77,6 +77,11 @@ def test_the_loss_function_overrules_the_gradient(gains, cause):
     assert causes(answering([2.0], [1], gains)) == [cause]
 
 
+def test_a_measurement_overrules_a_rise_that_seemed_to_come_before_any_harm():
+    assert causes(answering([0.0, 2.0], [1])) == ["data"]
+    assert causes(answering([0.0, 2.0], [1], gains=[1.5])) == ["weights"]
+
+
 @pytest.mark.parametrize(("height", "found"), [(0.05, []), (0.25, ["weights"])])
 def test_a_small_rise_is_no_matter_however_far_the_weights_went(height, found):
     flat = curve(noise=0)
@@ -170,6 +175,15 @@ def test_a_rate_that_creeps_up_is_capped():
     assert 0.005 <= 100 * engine.lr_factor(100) <= 0.02
 
 
+def test_a_cap_holds_once_a_brief_cut_has_eased_out():
+    brief = {"scale_lr": {"factor": 0.5, "give_back": 5}}
+    policy = {"when": "nan", "do": ["rollback", brief, "cap_lr"]}
+    engine, healthy = engine_for(defaults=False, policies=policy), curve()
+    run = (step_of(s, {"loss": healthy(s), "lr": 0.1}, damaged=s == 200) for s in range(1, 250))
+    feed(engine, run)
+    assert 0.1 * engine.lr_factor(0.1) == pytest.approx(0.05)
+
+
 def test_with_no_loss_the_gradient_norm_raises_the_suspicion():
     growth = lambda step: {"grad_norm": 2.0 ** max(step - 100, 0)}  # noqa: E731
     found = findings("gradient_explosion", growth, 112, answer=JUMPED)
@@ -250,7 +264,7 @@ def test_a_network_that_dies_after_a_cut_goes_back_to_when_it_was_alive():
 @pytest.mark.parametrize(
     ("steps", "cause", "cuts"),
     [
-        ((30, 32), "weights", [0.03]),
+        ((30, 32), "weights", [0.1]),
         ((30,), "weights", []),
         ((30, 32), "data", []),
     ],
@@ -268,6 +282,7 @@ def test_repeated_blow_ups_of_the_first_weights_are_damage(steps, cause, cuts):
         (3.0, 0.0, 5.0, True),  # no better, and far
         (3.0, 0.0, 3.0, False),
         (3.0, 1.0, 3.0, True),  # the gradient points back as well
+        (3.3, 0.0, 3.0, True),  # the loss is higher than at first
         (3.0, -1.0, 9.0, False),  # a model that began tiny
         (2.0, 0.0, 30.0, False),
     ],
@@ -278,7 +293,16 @@ def test_the_first_weights_are_tested_if_the_loss_has_not_halved(loss, slope, tr
     found = [one for one in feed(engine_for(), run, lambda rise: facts) if one.intervention]
     assert [(one.step, one.restored_step) for one in found] == [(45, 0)] * wrecked
     assert all(one.evidence["overdriven"] for one in found)
-    assert all(one.effects["lr_factor"] == pytest.approx(0.4 / travel) for one in found)
+    cut = min(0.4 / travel, 0.1)
+    assert all(one.effects["lr_factor"] == pytest.approx(cut) for one in found)
+
+
+@pytest.mark.parametrize(("travel", "cut"), [(0.5, 0.1), (4.0, 0.05), (100.0, 0.03)])
+def test_a_rate_that_blows_up_the_first_weights_is_cut_by_how_far_they_went(travel, cut):
+    run = (step_of(s, {"loss": 1.0 if s == 1 else 30.0, "lr": 1.0}) for s in range(1, 25))
+    facts = {"slope": 60.0, "distance": 1.0, "relative_distance": travel}
+    first, *_ = (one for one in feed(engine_for(), run, lambda rise: facts) if one.intervention)
+    assert first.effects["lr_factor"] == pytest.approx(cut)
 
 
 def test_a_fine_tune_that_is_wrecked_at_once_is_rolled_back_however_noisy_its_loss():

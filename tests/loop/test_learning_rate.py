@@ -81,6 +81,26 @@ def test_weights_that_have_moved_beyond_their_size_to_a_worse_loss_moved_too_far
     assert [one.evidence["kind"] for one in feed(engine_for(**ONLY), steps)] == kinds
 
 
+@pytest.mark.parametrize(
+    ("path", "fall", "kinds"),
+    [
+        ({"cosine": 0.65, "pace": 1e-4}, 0.0, ["too_low"]),
+        ({"cosine": 0.5, "pace": 1e-4}, 0.0, []),  # as a tuned run's may be
+        ({"travel": 6.0}, 0.0, ["too_high"]),
+        ({"travel": 6.0}, 0.15, []),  # the loss is still falling
+        ({"travel": 6.0, "cosine": 0.9}, 0.0, []),  # the weights have far to go
+        ({"travel": 6.0, "cosine": 0.9, "churn": 0.003}, 0.0, ["too_high"]),  # or only decay
+    ],
+)
+def test_the_path_tells_a_wrong_rate_from_a_good_one(path, fall, kinds):
+    usual = Path(cosine=0.3, pace=0.02, churn=0.008, travel=0.5, share_of_rate=1.0, planned=0.0)
+    losses = {s: 2.0 if s == 1 else 1.5 * (1 - fall) ** ((s - 1) // 20) for s in range(1, 62)}
+    steps = [step_of(step, {"loss": loss, "lr": 0.1}) for step, loss in losses.items()]
+    for seen in (steps[-21], steps[-1]):
+        seen.facts.update(path=usual._asdict() | path, sampled=True)
+    assert [one.evidence["kind"] for one in feed(engine_for(**ONLY), steps)] == kinds
+
+
 def test_a_high_rate_is_named():
     (alert,) = named(run(HIGH, before=noisy, **ONLY)[0])
     assert alert.evidence["kind"] == "too_high" and alert.evidence["factor"] <= 0.1

@@ -142,7 +142,7 @@ def _large_weights(capture: StepCapture) -> Cause | None:
     if not large:
         return None
     name = large[0]
-    advice = [f"Check how {display_name(name)} is initialised, and add weight decay.", LOWER_RATE]
+    advice = [LOWER_RATE, f"If {display_name(name)} began that large, initialise it smaller."]
     if len(large) > 1:
         advice = [f"The weights of {len(large)} layers have become very large. {LOWER_RATE}"]
     summary = f"the weights of {capture.label(name)} scale its input by about {gains[name]:.3g}"

@@ -233,6 +233,8 @@ class Divergence(Detector):
             message = (
                 f"the loss is {stats.sign * stats.level:.4g} after {stats.losses_seen} updates"
             )
+            if was_cut:
+                message = f"the rate still looks too high: {message}"
             return replace(suspicion, routine=True, serious=math.inf, message=message)
         return None
 

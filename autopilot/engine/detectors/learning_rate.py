@@ -158,7 +158,7 @@ class LearningRate(Detector):
         factor = _rounded(min(_GOOD_REACH / reach, _MOST_RAISE))
         message = (
             f"for the training loss, the rate looks about {factor:.0f} times too low: the weights "
-            f"move in a straight line (cosine {path.cosine:.2f}), and would cover only {reach:.2g} "
+            f"move in a straight line, and would cover only {reach:.2g} "
             f"times their own size in {steps:,.0f} steps"
         )
         # A curve flattens, so a trial must only outdo the share that went in a quarter as long.

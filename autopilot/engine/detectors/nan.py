@@ -144,6 +144,8 @@ class Nan(Detector):
                 message += "; the weights are intact"
         if damaged:
             advice = "The state was already ruined: lower the rate, clip or warm up longer."
+        elif seen.kind == "eval":
+            advice = "Look for NaN in the validation data, or a mean over no samples."
         elif data_at_fault:
             advice = "Older weights fail on this data too: look for NaN in the inputs or targets."
         elif streak > 1:
