@@ -115,7 +115,7 @@ class Stall(Detector):
                 "never_learned",
                 f"the loss is still {self._shown(now.mean)}; "
                 f"it began at {self._shown(loss_stats.opening)}",
-                "Run autopilot.preflight, and check that inputs and labels belong together.",
+                "Run autopilot.preflight. Check the rate, and that inputs and labels match.",
             )
         return self._plateau(seen, now)
 
