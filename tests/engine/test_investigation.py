@@ -8,6 +8,7 @@ import random
 import pytest
 
 from autopilot.engine.commands import Inform, RunTest, SkipUpdate, records_in
+from autopilot.engine.detectors.damage import ChangeDetector
 from autopilot.records import Observation, from_plain, to_plain
 from tests.engine.synthetic import blaming, commands_for, curve, engine_for, feed, findings, step_of
 
@@ -182,6 +183,22 @@ def test_a_cap_holds_once_a_brief_cut_has_eased_out():
     run = (step_of(s, {"loss": healthy(s), "lr": 0.1}, damaged=s == 200) for s in range(1, 250))
     feed(engine, run)
     assert 0.1 * engine.lr_factor(0.1) == pytest.approx(0.05)
+
+
+def test_a_rise_counts_from_the_level_of_the_last_few_dozen_steps():
+    change = ChangeDetector(warm_up=5)
+    losses = [2.0] * 200 + [1.0] * 60 + [1.5] * 3
+    alarms = [change.add(step, loss, least_rise=0.1) for step, loss in enumerate(losses)]
+    assert alarms[-1] and not any(alarms[:260])
+
+
+@pytest.mark.parametrize(("times", "becomes_normal"), [(700, True), (1500, False)])
+def test_a_huge_gradient_that_keeps_returning_is_a_rare_class_unless_absurd(times, becomes_normal):
+    healthy = curve()
+    norms = {step: 1.0 if step % 50 else times for step in range(1, 601)}
+    run = (step_of(s, {"loss": healthy(s), "grad_norm": norm}) for s, norm in norms.items())
+    skipped = [step for step, *_ in acted(feed(engine_for(), run, blaming("data")))]
+    assert 50 in skipped and (600 not in skipped) == becomes_normal
 
 
 def test_with_no_loss_the_gradient_norm_raises_the_suspicion():

@@ -11,7 +11,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 import autopilot
 from autopilot import journal
-from autopilot.engine.detectors.learning_rate import Path
+from autopilot.engine.detectors.learning_rate import Path, TuneLr
 from autopilot.state.weight_path import WeightPath
 from autopilot.views.report import RunReport
 from tests import toy
@@ -81,24 +81,45 @@ def test_weights_that_have_moved_beyond_their_size_to_a_worse_loss_moved_too_far
     assert [one.evidence["kind"] for one in feed(engine_for(**ONLY), steps)] == kinds
 
 
+STRAIGHT, THROWN = {"cosine": 0.9, "pace": 2e-3}, {"travel": 5.0}
+
+
+def judged(path, at=81, level=1.5, fall=0.0):
+    """The decisions on a loss that began at 2, with this path at the last three points."""
+    usual = Path(cosine=0.3, pace=0.02, churn=0.008, travel=0.5, share_of_rate=1.0, planned=0.0)
+    losses = [2.0] + [level * (1 - fall) ** (index // 20) for index in range(1, at)]
+    steps = [step_of(step, {"loss": loss, "lr": 0.1}) for step, loss in enumerate(losses, 1)]
+    for seen in steps[-41::20]:
+        seen.facts.update(path=usual._asdict() | path, sampled=True)
+    return feed(engine_for(**ONLY), steps)
+
+
 @pytest.mark.parametrize(
-    ("path", "fall", "kinds"),
+    ("path", "run", "factors"),
     [
-        ({"cosine": 0.65, "pace": 1e-4}, 0.0, ["too_low"]),
-        ({"cosine": 0.5, "pace": 1e-4}, 0.0, []),  # as a tuned run's may be
-        ({"travel": 6.0}, 0.0, ["too_high"]),
-        ({"travel": 6.0}, 0.15, []),  # the loss is still falling
-        ({"travel": 6.0, "cosine": 0.9}, 0.0, []),  # the weights have far to go
-        ({"travel": 6.0, "cosine": 0.9, "churn": 0.003}, 0.0, ["too_high"]),  # or only decay
+        (STRAIGHT, {}, [10]),
+        (STRAIGHT | {"pace": 1e-5}, {}, [30]),
+        (STRAIGHT | {"cosine": 0.65}, {}, [10]),
+        (STRAIGHT | {"cosine": 0.5}, {}, []),  # as a tuned run's may be
+        (STRAIGHT, {"level": 0.8}, [10]),
+        (STRAIGHT, {"level": 0.4}, []),  # most of the loss has gone
+        (STRAIGHT | {"pace": 1e-5}, {"at": 1901}, [30]),
+        (STRAIGHT | {"pace": 1e-5}, {"at": 2101}, []),  # too late, in a run of unknown length
+        (THROWN, {}, [0.1]),
+        ({"travel": 300.0}, {}, [0.01]),
+        (THROWN, {"fall": 0.15}, []),  # the loss is still falling
+        (THROWN, {"at": 401}, []),  # healthy weights drift off in time
+        (THROWN | {"cosine": 0.9}, {}, []),  # the weights have far to go
+        (THROWN | {"cosine": 0.9, "churn": 0.003}, {}, [0.1]),  # or they only decay
     ],
 )
-def test_the_path_tells_a_wrong_rate_from_a_good_one(path, fall, kinds):
-    usual = Path(cosine=0.3, pace=0.02, churn=0.008, travel=0.5, share_of_rate=1.0, planned=0.0)
-    losses = {s: 2.0 if s == 1 else 1.5 * (1 - fall) ** ((s - 1) // 20) for s in range(1, 62)}
-    steps = [step_of(step, {"loss": loss, "lr": 0.1}) for step, loss in losses.items()]
-    for seen in (steps[-21], steps[-1]):
-        seen.facts.update(path=usual._asdict() | path, sampled=True)
-    assert [one.evidence["kind"] for one in feed(engine_for(**ONLY), steps)] == kinds
+def test_the_path_tells_how_far_off_the_rate_is(path, run, factors):
+    assert [one.evidence["factor"] for one in judged(path, **run)] == factors
+
+
+def test_the_trial_of_a_higher_rate_grows_with_the_run():
+    finding = SimpleNamespace(evidence={"factor": 10.0})
+    assert [TuneLr().trial_steps(finding, updates) for updates in (60, 800)] == [79, 399]
 
 
 def test_a_high_rate_is_named():
