@@ -176,7 +176,8 @@ def _finding_of(
         **{name: value for name, value in measured.items() if not math.isnan(value)},
     }
     if overdriven:  # the distance grows with the rate
-        excess = investigation.moved / FAR if investigation.moved > FAR else 1.0
+        usual = FAR / 2  # the furthest that healthy first updates go
+        excess = investigation.moved / usual if investigation.moved > usual else 1.0
         evidence["factor"] = max(FIRST_CUT / excess, DEEPEST_CUT)
     # Units die unseen, so the snapshot may be dead too, unless it was measured to be better.
     died_unseen = investigation.died and not investigation.paired_gains

@@ -30,5 +30,5 @@ BRIEF_CUTS = 2  # in a row, before one is made for good: two faults can meet by 
 BRIEF_CUT = 0.5
 BRIEF_STEPS = 20
 LASTING_CUT = 0.3
-FIRST_CUT = 0.1  # where the first updates did the damage; in proportion more beyond `FAR`
+FIRST_CUT = 0.1  # where the first updates did the damage; more, the further they went
 DEEPEST_CUT = 0.03  # a rate that blows them up is usually 10 to 100 times too high

@@ -14,7 +14,7 @@ from autopilot._torch import loop_hooks, private
 from autopilot._torch.forward_hooks import ForwardHooks
 from autopilot._torch.graph import graph_nodes
 from autopilot._torch.tensors import copy_data, size_of, tensors_in
-from autopilot._torch.wrappers import is_compiled, is_sharded
+from autopilot._torch.wrappers import is_compiled, is_sharded, plain_name
 from autopilot.diagnostics.sandbox import NeedsOtherRanks, copy_batch, loss_sandbox
 from autopilot.distributed.layout import RankLayout
 from autopilot.distributed.ranks import Ranks
@@ -209,8 +209,10 @@ class SnapshotTester:
         scale = self._meter.grad_scale * abs(self._meter.loss_capture.multiple) or math.nan
         sign, opponents = direction_of(self._objects.optimizer, self._objects.backend)
         own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
-        sums, shares = {}, {}
+        sums, shares, embeddings = {}, {}, _embeddings(self._objects.model)
         for name, own in compare(weights, saved, self._objects.backend.gradient).items():
+            if name in embeddings:  # any size works for one, so it is no yardstick for a distance
+                own = own._replace(squared_norm=0.0)
             shares[name] = share = 1 / self._layout.copies_of(weights[name], name)
             slope = sign * own.slope / scale if name in own_side else 0.0
             sums[name] = TensorSums(*(part * share for part in (slope, *own[1:])))
@@ -364,3 +366,13 @@ class NanProbe(loop_hooks.LoopListener):
             saved = self._store.get(step)["weights"]
             self._swap.enter_context(snapshot_swapped_in(self._store, weights, saved))
             self._ran = True
+
+
+def _embeddings(model: nn.Module) -> set[str]:
+    """The names of the embedding tables."""
+    return {
+        plain_name(name)
+        for prefix, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for name, _ in module.named_parameters(prefix)
+    }

@@ -220,3 +220,19 @@ def test_a_healthy_step_walks_the_gradients_once(style):
                 toy.train(pilot, model, optimizer, 1, style=style, first=step)
             if step != OPENING_STEPS:  # there the weights are tested against the first snapshot
                 assert operations.walks == 1
+
+
+def test_embeddings_that_begin_small_may_grow_before_the_loss_falls():
+    """A matrix factorization, whose factors must first reach the size of the ratings."""
+    torch.manual_seed(1)
+    truth, table = torch.randn(200, 4), torch.nn.Embedding(200, 8)
+    torch.nn.init.normal_(table.weight, std=0.1)
+    optimizer = torch.optim.Adam(table.parameters(), 0.1)
+    with toy.wrap(table, optimizer) as pilot:
+        for _ in range(80):
+            pairs = torch.randint(100, (64, 2)) + torch.tensor([0, 100])
+            error = table(pairs).prod(1).sum(1) - truth[pairs].prod(1).sum(1) / 2
+            optimizer.zero_grad()
+            error.square().mean().backward()
+            optimizer.step()
+    assert not any(decision.intervention for decision in pilot.decisions)
