@@ -175,10 +175,8 @@ def _finding_of(
         **suspicion.evidence,
         **{name: value for name, value in measured.items() if not math.isnan(value)},
     }
-    if overdriven:  # the distance grows with the rate
-        usual = FAR / 2  # the furthest that healthy first updates go
-        excess = investigation.moved / usual if investigation.moved > usual else 1.0
-        evidence["factor"] = max(FIRST_CUT / excess, DEEPEST_CUT)
+    if overdriven:
+        evidence["factor"] = _first_cut(investigation.moved, state.stats.lr.rising_steps > 0)
     # Units die unseen, so the snapshot may be dead too, unless it was measured to be better.
     died_unseen = investigation.died and not investigation.paired_gains
     message = suspicion.message
@@ -202,6 +200,13 @@ def _finding_of(
         unprovoked=unprovoked,
         better_snapshot=investigation.snapshot if cause == "weights" and not died_unseen else None,
     )
+
+
+def _first_cut(moved: float, warmed_up: bool) -> float:
+    """The factor for a rate that has wrecked the first weights. The distance grows with it."""
+    if warmed_up:  # then a mere part of the rate was enough, and the distance says too little
+        return DEEPEST_CUT
+    return max(FIRST_CUT * FAR / moved, DEEPEST_CUT) if moved > FAR else FIRST_CUT
 
 
 def _loss_in_words(investigation: Investigation, sign: float) -> str:

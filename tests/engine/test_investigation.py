@@ -310,13 +310,16 @@ def test_the_first_weights_are_tested_if_the_loss_has_not_halved(loss, slope, tr
     found = [one for one in feed(engine_for(), run, lambda rise: facts) if one.intervention]
     assert [(one.step, one.restored_step) for one in found] == [(45, 0)] * wrecked
     assert all(one.evidence["overdriven"] for one in found)
-    cut = 0.2 / travel
+    cut = min(0.4 / travel, 0.1)
     assert all(one.effects["lr_factor"] == pytest.approx(cut) for one in found)
 
 
-@pytest.mark.parametrize(("travel", "cut"), [(0.5, 0.1), (2.0, 0.05), (100.0, 0.03)])
-def test_a_rate_that_blows_up_the_first_weights_is_cut_by_how_far_they_went(travel, cut):
-    run = (step_of(s, {"loss": 1.0 if s == 1 else 30.0, "lr": 1.0}) for s in range(1, 25))
+@pytest.mark.parametrize(
+    ("travel", "warm_up", "cut"), [(0.5, 1, 0.1), (4.0, 1, 0.05), (100.0, 1, 0.03), (0.5, 50, 0.03)]
+)
+def test_a_rate_that_blows_up_the_first_weights_is_cut_by_how_far_they_went(travel, warm_up, cut):
+    rates = {step: min(step / warm_up, 1.0) for step in range(1, 25)}
+    run = (step_of(s, {"loss": 1.0 if s == 1 else 30.0, "lr": rates[s]}) for s in rates)
     facts = {"slope": 60.0, "distance": 1.0, "relative_distance": travel}
     first, *_ = (one for one in feed(engine_for(), run, lambda rise: facts) if one.intervention)
     assert first.effects["lr_factor"] == pytest.approx(cut)

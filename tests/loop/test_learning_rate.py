@@ -86,7 +86,7 @@ STRAIGHT, THROWN = {"cosine": 0.9, "pace": 2e-3}, {"travel": 5.0}
 
 def judged(path, at=81, level=1.5, fall=0.0):
     """The decisions on a loss that began at 2, with this path at the last three points."""
-    usual = Path(cosine=0.3, pace=0.02, churn=0.008, travel=0.5, share_of_rate=1.0, planned=0.0)
+    usual = Path(cosine=0.3, pace=0.02, churn=0.2, travel=0.5, share_of_rate=1.0, planned=0.0)
     losses = [2.0] + [level * (1 - fall) ** (index // 20) for index in range(1, at)]
     steps = [step_of(step, {"loss": loss, "lr": 0.1}) for step, loss in enumerate(losses, 1)]
     for seen in steps[-41::20]:
@@ -110,6 +110,7 @@ def judged(path, at=81, level=1.5, fall=0.0):
         (THROWN, {"fall": 0.15}, []),  # the loss is still falling
         (THROWN, {"at": 401}, []),  # healthy weights drift off in time
         (THROWN | {"cosine": 0.9}, {}, []),  # the weights have far to go
+        (THROWN | {"churn": 0.008}, {}, []),  # or have got there
         (THROWN | {"cosine": 0.9, "churn": 0.003}, {}, [0.1]),  # or they only decay
     ],
 )

@@ -23,7 +23,8 @@ _RAISE_STRETCHES = 4  # in its trial, which must be long enough to leave a plate
 _LOSS_LEFT = 0.25  # of the first loss; below it, the rate has done most of what any rate could
 
 _SETTLING = 100  # updates, after which healthy weights drift off with the root of the time
-_DEAD = 0.005  # of the weights' size, in one stretch
+_CHURNING = 0.12  # of the weights' size, in one stretch
+_DEAD = 0.005  # the same
 _FALLING = 0.1  # of the loss, from one window to the next
 _LEAST_CUT, _MOST_CUT = 0.1, 0.01
 
@@ -118,8 +119,9 @@ class LearningRate(Detector):
         if losses.level >= losses.start:
             return True
         stuck = now.loss > max((1 - _FALLING) * before.loss, _LOSS_LEFT * losses.start)
-        # Weights that have far to go keep their direction. So do dead ones, by their decay.
-        return stuck and (path.cosine < _STRAIGHT or path.churn < _DEAD)
+        # Weights that have far to go keep their direction, and then they settle.
+        churning = path.churn > _CHURNING and path.cosine < _STRAIGHT
+        return stuck and (churning or path.churn < _DEAD)
 
     def _is_too_low(self, step: int, path: Path, planned: float) -> bool:
         losses, schedule = self.run.loss_stats, self.run.lr
