@@ -31,4 +31,4 @@ BRIEF_CUT = 0.5
 BRIEF_STEPS = 20
 LASTING_CUT = 0.3
 FIRST_CUT = 0.1  # where the first updates did the damage; more, the further they went
-DEEPEST_CUT = 0.03  # a rate that blows them up is usually 10 to 100 times too high
+DEEPEST_CUT = 0.03  # such a rate is usually 10 to 100 times too high

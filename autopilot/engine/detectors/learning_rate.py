@@ -160,8 +160,8 @@ class LearningRate(Detector):
         factor = _rounded(min(_GOOD_REACH / reach, _MOST_RAISE))
         message = (
             f"for the training loss, the rate looks about {factor:.0f} times too low: the weights "
-            f"move in a straight line, and would cover only {reach:.2g} "
-            f"times their own size in {steps:,.0f} steps"
+            f"move in a straight line, and would cover only {reach:.2g} times their own size in "
+            f"{steps:,.0f} steps"
         )
         # A curve flattens, so a trial must only outdo the share that went in a quarter as long.
         before, *_, now = self.run.loss_stats.windows[-3:]
