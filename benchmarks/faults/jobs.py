@@ -67,17 +67,17 @@ class Recurrent(nn.Module):
         return logits
 
 
-class CharacterGru(nn.Module):
+class CharacterModel(nn.Module):
     """A recurrent language model."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: type[nn.GRU | nn.RNN] = nn.GRU) -> None:
         super().__init__()
         self.tokens = nn.Embedding(Text.vocabulary, 16)
-        self.gru = nn.GRU(16, 32, batch_first=True)
+        self.rnn = layer(16, 32, batch_first=True)
         self.head = nn.Linear(32, Text.vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.gru(self.tokens(tokens))[0])
+        logits: Tensor = self.head(self.rnn(self.tokens(tokens))[0])
         return logits
 
 
@@ -183,7 +183,7 @@ WIDER_JOBS = {
         0,
         constant,
     ),
-    "gru": Job(cache(Text), CharacterGru, partial(RMSprop, lr=5e-3), 8, 450, 0, stairs),
+    "gru": Job(cache(Text), CharacterModel, partial(RMSprop, lr=5e-3), 8, 450, 0, stairs),
     "unshuffled": Job(cache(data.TextInOrder), Transformer, partial(AdamW, lr=3e-3), 8, 700, 30),
     "cancer": Job(
         cache(data.Cancer),

@@ -15,7 +15,15 @@ from torch import Generator, Tensor, nn
 from torch.optim import SGD, Adam, AdamW, NAdam, RAdam
 
 from benchmarks.faults.data import Diabetes, Digits, Friedman, SourceCode, Text
-from benchmarks.faults.jobs import Job, Transformer, constant, one_cycle, perceptron, stairs
+from benchmarks.faults.jobs import (
+    CharacterModel,
+    Job,
+    Transformer,
+    constant,
+    one_cycle,
+    perceptron,
+    stairs,
+)
 from benchmarks.faults.quiet_jobs import pretrained, transformer_weights
 from benchmarks.rates.jobs import Teacher, linear
 
@@ -67,26 +75,14 @@ class Ratings(Diabetes):
 
 
 class Factorization(nn.Embedding):
+    """A rating as the dot product of a user's vector and an item's."""
+
     def __init__(self) -> None:
         super().__init__(2 * Ratings.size, 8)
         nn.init.normal_(self.weight, std=0.1)
 
     def forward(self, pairs: Tensor) -> Tensor:
         return super().forward(pairs).prod(1).sum(1, keepdim=True)
-
-
-class Elman(nn.Module):
-    """A plain recurrent language model."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(Text.vocabulary, 16)
-        self.rnn = nn.RNN(16, 32, batch_first=True)
-        self.head = nn.Linear(32, Text.vocabulary)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.rnn(self.tokens(tokens))[0])
-        return logits
 
 
 def row_attention() -> nn.Module:
@@ -109,7 +105,9 @@ _wide = perceptron(16, 96, 10, norm=nn.BatchNorm1d, activation=nn.LeakyReLU)
 HELD_OUT_JOBS = {
     "minilm": Job(_snippets, MiniLm, partial(AdamW, lr=1e-3, fused=True), 8, 200, 10, linear),
     "factorization": Job(_ratings, Factorization, partial(Adam, lr=0.3), 64, 800),
-    "elman": Job(_text, Elman, partial(RAdam, lr=3e-2), 8, 400, 0, constant),
+    "elman": Job(
+        _text, partial(CharacterModel, nn.RNN), partial(RAdam, lr=3e-2), 8, 400, 0, constant
+    ),
     "row_attention": Job(_digits, row_attention, partial(AdamW, lr=3e-2), 16, 400),
     "group_norm": Job(_digits, group_normalized, partial(_momentum, lr=0.03), 16, 500, 30, stairs),
     "deep_tanh": Job(_friedman, _deep, partial(_momentum, lr=3e-3), 16, 1500, 0, linear),
