@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -195,6 +195,16 @@ class SnapshotTester:
             facts["snapshot"] = True
         return facts
 
+    @cached_property
+    def _embeddings(self) -> set[str]:
+        """The names of the embedding tables."""
+        return {
+            plain_name(name)
+            for prefix, module in self._objects.model.named_modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            for name, _ in module.named_parameters(prefix)
+        }
+
     def _affordable(self, now: float) -> bool:
         if self._spent < _ALLOWANCE_SECONDS + _TIME_SHARE * (now - self._began):
             return True
@@ -209,10 +219,8 @@ class SnapshotTester:
         scale = self._meter.grad_scale * abs(self._meter.loss_capture.multiple) or math.nan
         sign, opponents = direction_of(self._objects.optimizer, self._objects.backend)
         own_side = {name: p for name, p in weights.items() if id(p) not in opponents}
-        sums, shares, embeddings = {}, {}, _embeddings(self._objects.model)
+        sums, shares = {}, {}
         for name, own in compare(weights, saved, self._objects.backend.gradient).items():
-            if name in embeddings:  # any size works for one, so it is no yardstick for a distance
-                own = own._replace(squared_norm=0.0)
             shares[name] = share = 1 / self._layout.copies_of(weights[name], name)
             slope = sign * own.slope / scale if name in own_side else 0.0
             sums[name] = TensorSums(*(part * share for part in (slope, *own[1:])))
@@ -256,10 +264,12 @@ class SnapshotTester:
         if not sums:
             return {}
         slope = sum(each.slope for each in sums.values())
+        # Any size works for an embedding, so its own is no yardstick for a distance.
+        sized = {name: each for name, each in sums.items() if name not in self._embeddings}
         facts: Facts = {
             "slope": slope if self._layout.splits_gradient else slope / copies,
             "distance": math.sqrt(sum(each.squared_distance for each in sums.values()) / copies),
-            "relative_distance": relative_distance(sums),
+            "relative_distance": relative_distance(sized),
         }
         if not math.isnan(reference := sum(result.reference for result in results)):
             facts["reference_distance"] = math.sqrt(reference / copies)
@@ -366,13 +376,3 @@ class NanProbe(loop_hooks.LoopListener):
             saved = self._store.get(step)["weights"]
             self._swap.enter_context(snapshot_swapped_in(self._store, weights, saved))
             self._ran = True
-
-
-def _embeddings(model: nn.Module) -> set[str]:
-    """The names of the embedding tables."""
-    return {
-        plain_name(name)
-        for prefix, module in model.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        for name, _ in module.named_parameters(prefix)
-    }
