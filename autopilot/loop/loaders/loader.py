@@ -74,6 +74,7 @@ class Loader:
         self.bad: dict[Any, DataFault] = {}  # of a stream, only those of this pass
         self.read = self.read_before = 0  # a stream's samples, in this pass and in the last
         self.feeds_updates = False  # an update has come between two of its batches
+        self.trains_in_eval_mode = False  # the first of those was fetched under `model.eval()`
         self.recent: deque[Batch] = deque(maxlen=1)  # since the last update, and one before
         self.suspects = Suspects(self.is_batched, self.is_stream)
         self.looks_ahead = self.has_ended = False

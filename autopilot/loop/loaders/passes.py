@@ -25,7 +25,7 @@ _RANDOMNESS_LOST = (
     "the random state of the workers that read {} could not be kept, so its batches may differ "
     "from here on from those of an undisturbed run"
 )
-_EVALUATION_LACKS = "an evaluation on the training loader lacks the unreadable samples of {}"
+_PASS_LACKS = "a pass that does not train, such as an evaluation, lacks the left-out samples of {}"
 _SPOIL_UPDATES = ("not_finite", "causes_nan")
 
 
@@ -42,7 +42,9 @@ class LoaderPass:
         self._timeout = private.own_timeout(iterator)
         self._task: Task | None = None  # without workers, the one being read
         self._given = 0  # batches in this pass
-        self._backward_calls = loop_hooks.backward_calls
+        self._backward_calls = loop_hooks.backward_calls  # as this pass began
+        self._was_in_eval_mode = False  # the model, at the latest fetch
+        self._leaves_out = False  # samples, in this pass
         self.pool = WorkerPool(iterator, self) if self._workers else None
         if self.pool and private.next_task_number(iterator):
             self.pool.adopt_tasks(iterator, run)
@@ -55,7 +57,7 @@ class LoaderPass:
             self._task = self.task_for(run, index, private.batches_given(iterator))
             return self._task
         if not (number := private.next_task_number(iterator)):
-            self.epoch, self._given = self.epoch + 1, 0
+            self.epoch, self._given, self._leaves_out = self.epoch + 1, 0, False
             self.pool.begin_pass()
         task = self.pool.tasks[number] = self.task_for(run, index, number)
         return task
@@ -64,6 +66,7 @@ class LoaderPass:
         loader = self._loader
         left_out = self._loaders.left_out_of(loader)
         known = self._known(run, index, left_out) if loader.bad or left_out else {}
+        self._leaves_out |= bool(known)
         patience = run.patience
         if self._timeout:
             patience = patience._replace(seconds=min(patience.seconds, self._timeout / 2))
@@ -75,10 +78,10 @@ class LoaderPass:
     ) -> dict[Key, DataFault]:
         loader = self._loader
         known = left_out if left_out and self._trains(run) else {}
-        if known and _evaluates(run):  # a sample that only spoils an update can still be given
+        if known and self._evaluates(run):  # a sample that only spoils an update can be given
             known = {key: kind for key, kind in known.items() if kind not in _SPOIL_UPDATES}
-            if known:
-                run.warn(_EVALUATION_LACKS.format(loader.name))
+            if known and not torch.is_grad_enabled():  # or else the end of the pass will show
+                run.warn(_PASS_LACKS.format(loader.name))
         if self.is_stream:
             return {key: kind for key, kind in known.items() if kind == "not_finite"}
         keys = loader.keys(index)
@@ -96,6 +99,8 @@ class LoaderPass:
             batch = fetch(iterator) if self.pool is None else self._from_workers(iterator, fetch)
         except StopIteration:
             loader.has_ended, self._loaders.latest = True, loader if run else None
+            if run is not None and self._leaves_out and self._is_idle:
+                run.warn(_PASS_LACKS.format(loader.name))
             raise
         finally:
             task = self._task if self.pool is None else self._handed_out(iterator, self.pool)
@@ -113,7 +118,7 @@ class LoaderPass:
         if run is not None:
             if self._given == 1:
                 loader.keep_batches_like(batch)
-            loader.recent.append(Batch(indices, batch, worker, _evaluates(run)))
+            loader.recent.append(Batch(indices, batch, worker, self._evaluates(run)))
             self._loaders.latest = loader
         return batch
 
@@ -127,12 +132,14 @@ class LoaderPass:
             if self._given and not loader.feeds_updates and torch.is_grad_enabled():
                 # A loop may take one batch for validation now and then.
                 loader.feeds_updates = step == loader.step + 1 or run.model_is_training()
+            loader.trains_in_eval_mode |= self._given > 0 and self._was_in_eval_mode
             loader.step = step
             while len(recent) > 1:
                 done = recent.popleft()
                 suspects.batches += 1
                 if suspects.strikes and done.is_evidence:
                     suspects.clear(done.rows())
+        self._was_in_eval_mode = run.is_open_run and not run.model_is_training()
         if loader.feeds_updates:
             run.trained_on.add(loader.likeness)
         if loader.likeness not in run.trained_on and (
@@ -246,14 +253,22 @@ class LoaderPass:
         if loader.likeness in run.trained_on or (run.left_out_of(loader) and not run.trained_on):
             return True
         # A validation may leave out `eval()`, and have its `no_grad()` inside the loop.
-        is_idle = self._given > 1 and self._backward_calls == loop_hooks.backward_calls
-        signs_of_validation = [is_idle, loader.is_sequential, bool(run.trained_on)]
+        signs_of_validation = [self._is_idle, loader.is_sequential, bool(run.trained_on)]
         return sum(signs_of_validation) < 2
 
+    @property
+    def _is_idle(self) -> bool:
+        """Whether batches have gone by with no backward pass. A loop may fetch one ahead."""
+        return self._given > 1 and self._backward_calls == loop_hooks.backward_calls
 
-def _evaluates(run: "DataErrors") -> bool:
-    """Either sign alone is too little: a pass that renews BatchNorm's statistics has the first."""
-    return not torch.is_grad_enabled() and run.is_open_run and not run.model_is_training()
+    def _evaluates(self, run: "DataErrors") -> bool:
+        """Whether this pass only evaluates. If that is wrong, it costs a skipped update.
+
+        In training mode it is never taken to, since a NaN would spoil BatchNorm's statistics.
+        """
+        if not run.is_open_run or run.model_is_training():
+            return False
+        return not (self._loader.trains_in_eval_mode and torch.is_grad_enabled()) or self._is_idle
 
 
 def _as_raised(error: Any) -> Exception:

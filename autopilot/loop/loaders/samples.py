@@ -57,7 +57,7 @@ class SampleReader:
             failure = error  # the retries' errors are not to be chained to it
         else:
             if request.known:
-                return _Repair(self, request, indices, before).without_harmful(batch)
+                return _Repair(self, request, indices, before).without_harmful(batch, Report())
             self.last_good = indices
             return batch, None
         return _Repair(self, request, indices, before).after(failure, samples)
@@ -102,9 +102,10 @@ class _Repair:
         self._asked = list(indices)
         self._retries = Retries(request.patience)
         self._failures: dict[Key, Failure] = {}  # of single samples
+        self._passed: list[Failure] = []  # of the whole batch
         self._has_retried_batch = False
         self._bad: set[Key] = set()
-        self._rows: list[Any] = []
+        self._rows = self._asked  # of the batch that was read last
 
     def after(self, error: Exception, samples: list[Any]) -> tuple[Any, Report]:
         """Goes on after the first error, before which `samples` had been read."""
@@ -125,28 +126,23 @@ class _Repair:
         self._bad.update(key for key in known if known[key] != "unreadable")
         return self._build([])
 
-    def without_harmful(self, batch: Any) -> tuple[Any, Report | None]:
+    def without_harmful(self, batch: Any, report: Report) -> tuple[Any, Report]:
         """Drops the samples that have caused a NaN, unless they have been put right since.
 
         The generators end as the whole batch left them, so later batches do not depend on it.
         """
-        if not self._finds_harmful(batch, self._asked):
-            return batch, None
-        after = capture()
-        mended, report = self._build([])
-        rewind(after)
-        return (batch, None) if report.hopeless else (mended, report)
-
-    def _finds_harmful(self, batch: Any, indices: list[Any]) -> bool:
-        """Whether the batch has such samples, which then count as bad."""
-        known, keys = self._request.known, list(map(key_of, indices))
+        known, keys = self._request.known, list(map(key_of, self._rows))
         harmful = {key for key in keys if known.get(key) == "causes_nan"}
         if "not_finite" in known.values():
             for rows in fields_not_finite(batch, len(keys), self._reader.is_batched).values():
                 harmful.update(keys[row] for row in rows if known.get(keys[row]) == "not_finite")
-        is_new = not harmful <= self._bad
+        if harmful <= self._bad:
+            return batch, report
         self._bad |= harmful
-        return is_new
+        after = capture()
+        mended, mending = self._build([])
+        rewind(after)
+        return (batch, report) if mending.hopeless else (mended, mending)
 
     def _build(self, samples: list[Any]) -> tuple[Any, Report]:
         try:
@@ -170,7 +166,8 @@ class _Repair:
                 batch = self._retries.run(
                     lambda: self._read_batch([]), reader.lost + len(known), self._storage_is_down
                 )
-                return self._finish(batch, failure)
+                self._passed = [failure]
+                return self._finish(batch)
         suspects = [index for index in self._asked if key_of(index) not in self._bad]
         found = self._failing([index, index] for index in suspects)
         if not found and suspects:  # a sample of another shape fails only beside a good one
@@ -277,15 +274,12 @@ class _Repair:
         near = [abs(key - 1)] if isinstance(key, int) and len(self._asked) == 1 else []
         return [index for index in near if self._error_of([index, index]) is None]
 
-    def _finish(self, batch: Any, *passed: Failure) -> tuple[Any, Report]:
-        if self._finds_harmful(batch, self._rows):
-            after = capture()
-            batch = self._read_batch([])
-            rewind(after)
+    def _finish(self, batch: Any) -> tuple[Any, Report]:
         if self._request.trail:
             Path(self._request.trail).unlink(missing_ok=True)
         self._reader.last_good = self._rows
-        return batch, Report([*self._failures.values(), *passed], indices=self._rows)
+        report = Report([*self._failures.values(), *self._passed], indices=self._rows)
+        return self.without_harmful(batch, report)
 
 
 class _NoBatch(Exception):

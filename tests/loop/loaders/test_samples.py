@@ -377,32 +377,51 @@ def test_a_finite_sample_is_found_as_the_one_that_the_nan_batches_share():
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1, "persistent_workers": True}])
 @pytest.mark.parametrize("dataset", [Rows, Mapped])
-def test_an_evaluation_on_the_training_loader_gets_the_nan_samples(dataset, options):
+@pytest.mark.parametrize(("bad", "with_grad"), [(77, False), (77, True), (3, True)])
+def test_an_evaluation_on_the_training_loader_gets_the_nan_samples(
+    dataset, options, bad, with_grad
+):
     job = Job()
-    loader = rows.loader_of(dataset({77: ("nan", inf)}), shuffle=False, **options)
+    loader = rows.loader_of(dataset({bad: ("nan", inf)}), shuffle=False, **options)
 
-    @torch.no_grad()
     def seen(training):
         job.model.train(training)
-        return [index for *_, indices in loader for index in indices.tolist()]
+        with torch.set_grad_enabled(with_grad):  # its `no_grad()` may be inside the loop
+            return [index for *_, indices in loader for index in indices.tolist()]
 
     with job.wrap():
         for _ in range(3):
+            job.model.train()
             for batch in loader:
                 job.update(batch)
             assert seen(training=False) == [*range(203)]
-            assert 77 not in seen(training=True)  # as when BatchNorm's statistics are renewed
+        assert not toy.warnings(job.pilot)
+        assert bad not in seen(training=True)  # as when BatchNorm's statistics are renewed
+    assert skips(job) == 1 and job.seen().count(bad) == 1 and len(toy.warnings(job.pilot)) == 1
+
+
+@pytest.mark.parametrize("mode_in_body", [False, True])
+def test_a_loop_that_fetches_in_eval_mode_still_trains_without_the_nan_sample(mode_in_body):
+    job, loader = Job(), rows.loader_of(Rows({77: ("nan", inf)}), shuffle=False)
+    with job.wrap():
+        for _ in range(3):
+            job.model.eval()
+            for batch in loader:
+                job.model.train(mode_in_body)
+                job.update(batch)
+            job.model.eval()
+            assert sum(len(indices) for *_, indices in loader) == 203
     assert skips(job) == 1 and job.seen().count(77) == 1 and not toy.warnings(job.pilot)
 
 
-def test_an_evaluation_on_the_training_loader_warns_of_an_unreadable_sample():
+@pytest.mark.parametrize("style", ["eval", "no_grad", "neither"])
+def test_an_evaluation_on_the_training_loader_warns_of_an_unreadable_sample(style):
     job, loader = Job(), rows.loader_of(Rows(BAD))
     with job.wrap():
         for batch in loader:
             job.update(batch)
         assert not toy.warnings(job.pilot)
-        job.model.eval()
-        validate(job, loader, "no_grad")
+        validate(job, loader, style)
     assert len(toy.warnings(job.pilot)) == 1
 
 
