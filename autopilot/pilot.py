@@ -24,6 +24,7 @@ from autopilot.loop.resume import RunOptions
 from autopilot.loop.run import Run
 from autopilot.loop.shared_runs import offer_to_older_runs
 from autopilot.loop.update import UpdatePath
+from autopilot.loop.validation import add_validation
 from autopilot.records import Decision, is_validation_metric
 from autopilot.state.host_memory import host_copy
 from autopilot.state.objects import TrainingObjects
@@ -184,7 +185,7 @@ class Pilot:
             updates.heartbeat.beats += 1
             watched = updates.controller.engine.watched_metrics
             if any(name in watched or is_validation_metric(name) for name in metrics):
-                updates.add_validation(metrics)
+                add_validation(updates, metrics)
             else:
                 updates.meter.training.add(metrics)
             return
@@ -197,7 +198,7 @@ class Pilot:
         updates.meter.loss_capture.leave_counting_to_loop()
         updates.count_batch()
         if validation:
-            updates.add_validation(validation)
+            add_validation(updates, validation)
 
     def step(
         self,

@@ -20,6 +20,7 @@ from autopilot.config.model import Checkpoints, Config
 from autopilot.errors import AutopilotError
 from autopilot.loop.oom.trainer_retry import TrainerMicroBatcher
 from autopilot.loop.resume import RunOptions
+from autopilot.loop.validation import add_validation
 from autopilot.pilot import Pilot
 from autopilot.records import MEASURED
 from autopilot.state.objects import TrainingObjects
@@ -103,7 +104,7 @@ class Fit:
                 f"detectors.overfitting.monitor to one of: {', '.join(named) or '(none logged)'}"
             )
         self.heartbeat()
-        self.pilot.updates.add_validation(named, on_all_ranks=True)
+        add_validation(self.pilot.updates, named, on_all_ranks=True)
 
     def must_stop(self) -> bool:
         """Whether the run has stopped. Giving up raises, so that it cannot pass for success."""

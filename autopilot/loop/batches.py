@@ -16,58 +16,92 @@ Batch = TypeVar("Batch")
 
 def iterate_batches(updates: UpdatePath, iterable: Iterable[Batch]) -> Iterator[Batch]:
     """Yields the user's batches. A training pass keeps its place, and checkpoints on the way."""
-    if updates.in_batches or not torch.is_grad_enabled():  # validation: nothing to count or save
-        for batch in iterable:
-            updates.heartbeat.beats += 1
-            yield batch
+    if torch.is_grad_enabled():
+        yield from _Pass(updates, iterable)
         return
-    if updates.controller.stop_reason is not None:
-        return
-    updates.in_batches = True
-    updates.checks.begin_epoch(iterable)
-    updates.recorder.begin_progress(length_of(iterable))
-    try:
-        yield from _training_pass(updates, iterable)
-    finally:
-        updates.in_batches = False
-        updates.recorder.end_progress()
-
-
-def _training_pass(updates: UpdatePath, iterable: Iterable[Batch]) -> Iterator[Batch]:
-    controller, heartbeat, model = updates.controller, updates.heartbeat, updates.objects.model
-    checkpointer, position = updates.checkpointer, updates.checkpointer.position
-    trained, steps = position.mid_pass, controller.steps
-    heartbeat.phase = "data"
-    heartbeat.beats += 1
-    iterator = position.open(iterable, steps, heartbeat.beat)
-    checkpointer.mark_clean_point()
-    while controller.stop_reason is None:
-        if controller.steps != steps:  # an update has come, so no accumulation is under way
-            trained, steps = True, controller.steps
-            updates.between_updates()
-            if checkpointer.marks_updates:
-                checkpointer.mark_clean_point()
-        heartbeat.phase = "data"
-        try:
-            batch = next(iterator)
-        except StopIteration:
-            if trained or model.training:
-                checkpointer.mark_clean_point(ends_pass=True)
-                position.close()
-            break
-        except Exception:
-            checkpointer.after_loader_error()
-            raise
-        finally:
-            heartbeat.phase = "between_epochs"
-        heartbeat.phase = "loop"
-        heartbeat.beats += 1
-        position.advance(controller.steps)
-        if model.training:
-            updates.meter.count_rows(count_rows(batch))
-            updates.count_idle_batch()
+    for batch in iterable:  # a validation: nothing to count or save
+        updates.heartbeat.beats += 1
         yield batch
-        del batch
+
+
+class _Pass:
+    """A pass that may train. Of those that are open one leads, and checkpoints hold its place.
+
+    That is the oldest which the loop is still reading. So a nested validation or the second loader
+    of a `zip` only follows, and a pass that was left half-read loses the lead to a later one.
+    """
+
+    def __init__(self, updates: UpdatePath, iterable: Iterable[Any]) -> None:
+        self._updates, self._iterable = updates, iterable
+        self._controller, self._checkpointer = updates.controller, updates.checkpointer
+        self._position = self._checkpointer.position.for_next_pass()
+        self._opened_at = updates.controller.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        updates, controller, checkpointer = self._updates, self._controller, self._checkpointer
+        heartbeat, position, model = updates.heartbeat, self._position, updates.objects.model
+        steps = controller.steps
+        if not (updates.in_batches or checkpointer.position.expects_look(self._iterable)):
+            if controller.stop_reason is not None:
+                return
+            self._take_lead()
+        trained = position.mid_pass
+        try:
+            heartbeat.phase = "data"
+            heartbeat.beats += 1
+            iterator = position.open(self._iterable, steps, heartbeat.beat)
+            if checkpointer.position is position:
+                checkpointer.mark_clean_point()
+            while True:
+                updated, steps = controller.steps != steps, controller.steps
+                leads = checkpointer.position is position or self._claims_lead(updated)
+                if leads and controller.stop_reason is not None:
+                    return
+                if leads and updated:  # so no accumulation is under way
+                    trained = True
+                    updates.between_updates()
+                    if checkpointer.marks_updates:
+                        checkpointer.mark_clean_point()
+                heartbeat.phase = "data"
+                try:
+                    batch = next(iterator)
+                except StopIteration:
+                    if leads and (trained or model.training):
+                        checkpointer.mark_clean_point(ends_pass=True)
+                        position.close()
+                    return
+                except Exception:
+                    checkpointer.after_loader_error()
+                    raise
+                finally:
+                    heartbeat.phase = "between_epochs" if leads else "loop"
+                heartbeat.phase = "loop"
+                heartbeat.beats += 1
+                position.advance(controller.steps)
+                if leads and model.training:
+                    updates.meter.count_rows(count_rows(batch))
+                    updates.idle.count()
+                yield batch
+                del batch
+        finally:
+            position.leave()
+            if checkpointer.position is position:
+                updates.recorder.end_progress()
+
+    def _claims_lead(self, updated: bool) -> bool:
+        leader = self._checkpointer.position
+        # For the passes inside it, which it has now outlived.
+        was_waiting = self._position.has_led and self._position.number < leader.number
+        if was_waiting or (updated and leader.is_left_behind(self._controller.steps)):
+            self._take_lead()
+        return self._checkpointer.position is self._position
+
+    def _take_lead(self) -> None:
+        if not self._position.has_led:
+            self._position.follow(self._checkpointer.position, self._opened_at)
+        self._checkpointer.position = self._position
+        self._updates.checks.begin_epoch(self._iterable)
+        self._updates.recorder.begin_progress(length_of(self._iterable))
 
 
 class JoinFollower:

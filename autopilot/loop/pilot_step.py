@@ -47,7 +47,7 @@ class ManagedStep:
             if updates.checkpointer.may_be_due(controller.steps):
                 updates.between_updates()
             updates.meter.count_rows(count_rows(batch))
-        updates.end_idle_count()
+        updates.idle.end_count()
         if controller.paired.offered:
             controller.paired.forget_batches()  # of a step that ran out of memory
         self._updates.offer_batch(partial(self._loss_alone, loss_fn, weight), batch)

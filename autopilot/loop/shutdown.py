@@ -14,6 +14,7 @@ from autopilot.loop.oom.errors import STRANDED, OomInfo, validation_advice
 from autopilot.loop.operator_commands import CommandSources
 from autopilot.loop.recorder import Recorder
 from autopilot.loop.update import UpdatePath
+from autopilot.loop.validation import add_validation
 from autopilot.records import Status
 from autopilot.signals import Sigterm, Terminated
 from autopilot.state import run_folder
@@ -110,7 +111,7 @@ def _has_unsaved_work(updates: UpdatePath, error: BaseException | None) -> bool:
 
 def _last_exchange(updates: UpdatePath) -> None:
     """What the ranks tell each other at `close`, if they all come."""
-    updates.add_validation({}, on_all_ranks=True)
+    add_validation(updates, {}, on_all_ranks=True)
     if updates.ranks.size > 1:
         _check_final_weights(updates)
         if False in updates.ranks.gather(updates.recorder.weights_finite):

@@ -2,7 +2,7 @@
 
 `allows_update` is asked before each `optimizer.step()`. It measures the update, lets the ranks
 agree on the numbers, has the engine decide, and clips. `enter_update` and `exit_update` then
-surround the optimizer's own code. Validations follow at the end.
+surround the optimizer's own code.
 """
 
 import math
@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -28,6 +27,7 @@ from autopilot.loop.controller import Controller, Update
 from autopilot.loop.diagnosis import Attempt
 from autopilot.loop.guarded import add_guard, remove_guard
 from autopilot.loop.hangs import Heartbeat
+from autopilot.loop.idle_batches import IdleBatches
 from autopilot.loop.loaders.data_errors import RunDataErrors
 from autopilot.loop.oom.reports import OomReport, RunRecovery
 from autopilot.loop.operator_commands import Steering
@@ -35,17 +35,15 @@ from autopilot.loop.optimizers import OptimizerTurns
 from autopilot.loop.restarts import report_deaths
 from autopilot.loop.run_kinds import OPACUS
 from autopilot.loop.snapshot_probes import BatchLoss, NanProbe
+from autopilot.loop.validation import judge_validation
 from autopilot.mistakes.base import LoopState
 from autopilot.mistakes.runner import CheckRunner
-from autopilot.records import Facts, Observation
-from autopilot.signals import InterruptHold
+from autopilot.records import Observation
 from autopilot.state.objects import direction_of, refuse_engines
-
-_ACCUMULATION_MARGIN = 10  # `no_updates` waits this many times the longest accumulation so far
 
 
 class UpdatePath:
-    """Turns each update and each validation into an observation for the engine.
+    """Turns each update into an observation for the engine.
 
     The optimizer's hooks refer to it, and it refers to the pilot through `close_run`. So a run
     lives as long as its optimizer, whether or not the user keeps the pilot.
@@ -67,7 +65,6 @@ class UpdatePath:
         self._close_run = close_run
         # Set by `autopilot run`, whose run ends if the script wraps the optimizer itself.
         self.make_way: Callable[[], None] | None = None
-        self.in_batches = False  # a training pass through `pilot.batches` is open
         self.following = False  # this rank has run out of batches under DDP's `join()`
         self.ranks_joined = 0  # how many had, at the latest update
 
@@ -83,10 +80,7 @@ class UpdatePath:
         self._group_overrides: Mapping[str, GroupOverride] = {}
         self._overridden = False  # whether the optimizer's groups now carry those
         self._has_whole_norm = self.ranks.size == 1 or not objects.sharded
-        self._idle_batches = 0  # since the last update
-        self._idle_limit = math.inf
-        if config.guards("no_updates"):
-            self._idle_limit = config.settings_for("no_updates").batches
+        self.idle = IdleBatches(controller)
         self._follows_path = config.guards("learning_rate")
         self._synced_events = 0
         self._highest_before: int | None = None
@@ -134,7 +128,7 @@ class UpdatePath:
         steps = self.controller.steps
         if steps and not self.in_batches and self.checkpointer.may_be_due(steps):
             self.between_updates()
-        self.end_idle_count()
+        self.idle.end_count()
         return self.check_update(scale, scaled) is Update.APPLY
 
     def check_update(
@@ -239,7 +233,8 @@ class UpdatePath:
             self.recorder.write_unjudged(steps, merged.validation)
             merged.validation = {}
         instead: Update | OomReport | None = None
-        if merged.validation and self._decide_validation(merged.validation, attempt) is Update.SKIP:
+        validation = merged.validation
+        if validation and judge_validation(self.controller, validation, attempt) is Update.SKIP:
             instead = Update.SKIP  # the gradients are of weights that have been replaced
         if "oom" in merged.facts and self.controller.stop_reason is None:
             instead = self.memory.settle(merged.facts) or instead
@@ -390,6 +385,11 @@ class UpdatePath:
 
     # Between two updates.
 
+    @property
+    def in_batches(self) -> bool:
+        """Whether a pass through `pilot.batches` feeds the updates."""
+        return self.controller.steps < self.checkpointer.position.feeds_until
+
     def between_updates(self) -> None:
         """Writes a checkpoint if one is due, and exits after a SIGTERM or a `restart`."""
         if self.recorder.closed or self.ranks_joined:  # a checkpoint needs every rank's weights
@@ -410,20 +410,7 @@ class UpdatePath:
         """The loop has run a backward pass, or reported a loss."""
         self.heartbeat.beats += 1
         if not self.in_batches:  # which counts its own
-            self.count_idle_batch()
-
-    def count_idle_batch(self) -> None:
-        """Tells the engine once when too many batches have gone by without an update."""
-        if torch.is_grad_enabled():
-            self._idle_batches += 1
-            if self._idle_batches == self._idle_limit:
-                self.controller.report("no_updates", {"batches": self._idle_batches})
-
-    def end_idle_count(self) -> None:
-        """An update has used the batches so far."""
-        if self._idle_batches < self._idle_limit:
-            self._idle_limit = max(self._idle_limit, _ACCUMULATION_MARGIN * self._idle_batches)
-        self._idle_batches = 0
+            self.idle.count()
 
     def offer_batch(self, loss: BatchLoss, batch: Any) -> None:
         """Before a batch's pass: says how its loss can be computed again, for the paired test."""
@@ -450,46 +437,6 @@ class UpdatePath:
         self.data.follow_engine()
         self.changes.path.start_again()
         self.checkpointer.count_from(step)
-
-    # Validations.
-
-    def add_validation(self, metrics: Mapping[str, Any], on_all_ranks: bool = False) -> None:
-        """Decides on a validation as soon as all ranks can know of it.
-
-        That is at once in a single process, or where it is called `on_all_ranks`, as under a
-        trainer. Otherwise it is with the next update.
-        """
-        waiting = self.meter.validation
-        with InterruptHold():
-            waiting.add(metrics)
-            self.checks.validated(self.controller.steps)
-            for reported in self.ranks.gather(waiting.take()) if on_all_ranks else ():
-                waiting.add(reported)
-            for events in self.ranks.gather(self.data.take_waiting()) if on_all_ranks else ():
-                self.data.record(events, self.controller.steps + 1)
-            self.meter.restart_clock()
-            if not (waiting.size and (on_all_ranks or self.ranks.size == 1)):
-                return
-            if change := next(filter(None, self.ranks.gather(self.changes.take_expected())), None):
-                self.controller.report_change(change)
-            # The buffers count as validated, unless a batch yet to be checked has changed them.
-            if not self.meter.has_batch_in_hand():
-                self.buffers.keep()
-            self._decide_validation(waiting.take(), None)
-
-    def _decide_validation(self, metrics: dict[str, float], attempt: Attempt | None) -> Update:
-        controller, decisions = self.controller, self.recorder.decisions
-        facts: Facts = {}
-        if not math.isfinite(sum(metrics.values())):
-            damage = self.ranks.gather(self.snapshots.train_state.damage())
-            facts["damaged"] = next(filter(None, damage), False)
-            if not facts["damaged"]:
-                self.recorder.warn("a validation metric is not finite, though the weights are")
-        best, known = controller.engine.best, len(decisions)
-        seen = Observation("eval", controller.steps, time.time(), metrics, facts)
-        update = controller.decide(seen, attempt)
-        controller.ending.after_validation(decisions[known:], controller.engine.best != best)
-        return update
 
 
 def _means(by_rank: list[dict[str, float]]) -> dict[str, float]:

@@ -12,6 +12,9 @@ from autopilot.state.train_state import keeps_its_place
 
 # From a loader, or a progress bar around one, to whatever shuffles for it.
 _LINKS = ("iterable", "sampler", "batch_sampler", "dataset")
+# A pass is left behind when its latest batch has had this many times the updates of any other.
+_LEFT_BEHIND = 2
+_LEAST_WAIT = 50  # updates, for which checkpoints wait for a pass's next batch in any case
 
 
 def length_of(iterable: Iterable[Any]) -> int | None:
@@ -22,14 +25,23 @@ def length_of(iterable: Iterable[Any]) -> int | None:
 
 
 class DataPosition:
-    """The epoch and batch that the loop has reached.
+    """The epoch and batch that the loop has reached, by one pass over its data.
 
     A resume finds the place by starting the pass with the same seeds and skipping the batches that
     were trained on.
     """
 
-    def __init__(self, objects: TrainingObjects, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, objects: TrainingObjects, warn: Callable[[str], None], number: int = 0
+    ) -> None:
         self.epoch = 0  # passes finished
+        self.number = number  # higher than that of the pass which led when this one began
+        self.has_led = False
+        self.feeds_until = 0  # the step from which the run stops waiting for its next batch
+        self._most_updates = 0  # that have come between two batches
+        # The lengths of the passes that the loop began and left before its first update.
+        self._looks: list[int | None] = []
+        self._looks_to_come: list[int | None] = []  # after a resume
         self._objects = objects
         self._warn = warn
         self._open = False
@@ -66,15 +78,44 @@ class DataPosition:
             "warm": self._warm,
             "opening": self._opening,
             "generators": self._sources.capture(),
+            "most_updates": self._most_updates,
+            "looks": self._looks,
         }
 
     def resume(self, state: dict[str, Any]) -> None:
         self.epoch, self._resumed = state["epoch"], state
+        self._most_updates, self._looks = state.get("most_updates", 0), state.get("looks", [])
+        self._looks_to_come = list(self._looks)
+
+    # From one pass to the next.
+
+    def for_next_pass(self) -> "DataPosition":
+        return DataPosition(self._objects, self._warn, self.number + 1)
+
+    def expects_look(self, iterable: Iterable[Any]) -> bool:
+        """Whether a resumed script begins this pass only to look at it, as at its first start."""
+        is_look = self._looks_to_come[:1] == [length_of(iterable)]
+        self._looks_to_come = self._looks_to_come[1:] if is_look else []
+        return is_look
+
+    def is_left_behind(self, step: int) -> bool:
+        """Whether the loop has stopped asking this pass for batches."""
+        return not self.feeds_until or step - self._trained[0] > _LEFT_BEHIND * self._most_updates
+
+    def follow(self, before: "DataPosition", step: int) -> None:
+        """Takes the lead from a pass that has ended, or that the loop left at `step`."""
+        self.has_led, self._most_updates = True, before._most_updates
+        self.epoch, self._looks = before.epoch, before._looks
+        self._resumed = None if self._open else before._resumed
+        if before._open and before._used(step):  # the loop broke out of it
+            self.epoch += 1
+        elif before._open and not step:
+            self._looks = [*before._looks, before._length]
+
+    # The pass itself.
 
     def open(self, iterable: Iterable[Any], step: int, beat: Callable[[], None]) -> Iterator[Any]:
         """Starts a pass, or finds the place in the one that the checkpoint interrupted."""
-        if self._open and self._used(step):  # the loop broke out of it
-            self.epoch += 1
         resumed, self._resumed = self._resumed, None
         self._open, self._length, self._fetched = True, length_of(iterable), 0
         data = [iterable, *self._objects.state.values()]
@@ -87,13 +128,20 @@ class DataPosition:
                 self._follow_on(iterable, resumed)
             self._opening = self._sources.capture()
             iterator = iter(iterable)
-        self._trained = (step, self._fetched)
+        self._trained, self.feeds_until = (step, self._fetched), step + _LEAST_WAIT
         return iterator
 
     def advance(self, step: int) -> None:
         """Counts a batch that was fetched after `step` updates."""
+        if step - self._trained[0] > self._most_updates:
+            self._most_updates = step - self._trained[0]
         self._trained = (step, self._used(step))
         self._fetched += 1
+        self.feeds_until = step + _LEAST_WAIT + _LEFT_BEHIND * self._most_updates
+
+    def leave(self) -> None:
+        """The loop can ask for no more batches."""
+        self.feeds_until = 0
 
     def close(self) -> None:
         """Counts a finished pass."""

@@ -260,7 +260,7 @@ def waiting():
         if step == 6:
             deadlock()
         for _ in range(30 if job.rank == 1 and step == 7 else 0):  # only this rank sees it
-            job.pilot.updates.count_idle_batch()
+            job.pilot.updates.idle.count()
         return (x * torch.nan, y) if step == 8 else None
 
     detectors = {"hang": {"seconds": seconds}, "no_updates": {"batches": 20}}

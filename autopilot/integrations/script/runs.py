@@ -252,7 +252,7 @@ class ProtectedRun:
 
     def note_foreign_update(self) -> None:
         if pilot := self._open_pilot():
-            pilot.updates.end_idle_count()
+            pilot.updates.idle.end_count()
 
     def before_update(self) -> None:
         if pilot := self._open_pilot():
