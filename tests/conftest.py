@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -20,6 +21,9 @@ os.environ.update(
 # few cores doubles the cost of a collective. Under this policy, a thread that wakes preempts none.
 with contextlib.suppress(AttributeError, OSError):  # only Linux has it
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# A shell's background jobs ignore Ctrl-C, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

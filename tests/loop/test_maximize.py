@@ -1,5 +1,7 @@
 """Under `maximize=True` a run is judged as its mirror image is, and keeps its own numbers."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -40,18 +42,21 @@ def run(style, sign=-1, kind=torch.optim.Adam, rate=0.01, damaged=False, steps=2
     return pilot, model
 
 
+reference = functools.cache(run)
+
+
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("kind", "rate"), [(torch.optim.SGD, 0.05), (torch.optim.Adam, 0.01)])
 def test_a_healthy_ascent_is_untouched(style, kind, rate):
     pilot, model = run(style, kind=kind, rate=rate)
     assert pilot.decisions == []
-    assert toy.same(model.state_dict(), run(None, kind=kind, rate=rate)[1].state_dict())
+    assert toy.same(model.state_dict(), reference(None, kind=kind, rate=rate)[1].state_dict())
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_damage_is_rescued_as_in_a_descent(style):
     up, model = run(style, damaged=True)
-    down, mirrored = run("step" if style == "step" else "observe", sign=1, damaged=True)
+    down, mirrored = reference("step" if style == "step" else "observe", sign=1, damaged=True)
     assert [(d.restored_step, d.outcome) for d in up.decisions if d.acted] == [(125, "recovered")]
     assert toy.acts(up) == toy.acts(down) and toy.same(model.state_dict(), mirrored.state_dict())
 

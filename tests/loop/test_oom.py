@@ -1,10 +1,10 @@
 """Out of memory: the batch is split and tried again."""
 
-import subprocess
+import resource
 import sys
-import textwrap
 import weakref
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -339,26 +339,25 @@ def test_outside_the_models_call_it_is_recorded_with_advice():
     assert "pilot.step" in pilot.decisions[0].advice[0] and toy.verified(pilot)
 
 
+def step_under_a_real_limit():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8192), nn.Tanh(), nn.Linear(8192, 1))
+        return model, torch.optim.SGD(model.parameters(), 1e-3)
+
+    x = torch.randn(4096, 4)  # 128 MB for each activation
+    whole, optimizer = build()
+    whole(x).square().mean().backward()
+    optimizer.step()
+    model, optimizer = build()
+    pilot = toy.wrap(model, optimizer)
+    limit = psutil.Process().memory_info().vms + (200 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    pilot.step(lambda part: model(part).square().mean(), x)
+    assert pilot.decisions and "allocate" in pilot.decisions[0].evidence["error"]
+    torch.testing.assert_close(model.state_dict(), whole.state_dict())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS is only enforced on Linux")
 def test_a_real_memory_limit():
-    script = """
-        import resource, psutil, torch, autopilot
-        from torch import nn
-        def build():
-            torch.manual_seed(0)
-            model = nn.Sequential(nn.Linear(4, 8192), nn.Tanh(), nn.Linear(8192, 1))
-            return model, torch.optim.SGD(model.parameters(), 1e-3)
-        x = torch.randn(4096, 4)  # 128 MB for each activation
-        whole, optimizer = build()
-        whole(x).square().mean().backward()
-        optimizer.step()
-        model, optimizer = build()
-        pilot = autopilot.wrap(model, optimizer, config={"tracker": "none", "report": False})
-        limit = psutil.Process().memory_info().vms + (200 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
-        pilot.step(lambda part: model(part).square().mean(), x)
-        assert pilot.decisions and "allocate" in pilot.decisions[0].evidence["error"]
-        torch.testing.assert_close(model.state_dict(), whole.state_dict())
-    """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    assert launch.run(step_under_a_real_limit) == 0
