@@ -20,6 +20,7 @@ from autopilot.engine.registry import ACTIONS, DETECTORS
 from autopilot.records import MEASURED
 
 _SIGNS = {"above": ">", "at_least": ">=", "below": "<", "at_most": "<=", "equals": "="}
+_ANSWERS_ONLY = {"halve_batch": "oom", **dict.fromkeys(sorted(MENDING_ACTIONS), "data_error")}
 
 
 class Comparison(Settings):
@@ -231,13 +232,17 @@ class Policy(Settings):
                 if trigger == "hang" and not action.while_stuck:
                     usable = ", ".join(name for name, a in ACTIONS.items() if a.while_stuck)
                     reject(f"{action.name} cannot run during a hang; use {usable}", ("do", index))
-            if "halve_batch" in names and trigger != "oom":
-                reject("halve_batch answers only oom", at=("do",))
-            if (of_data := sorted(MENDING_ACTIONS.intersection(names))) and trigger != "data_error":
-                reject(f"{of_data[0]} answers only data_error", at=("do",))
+            require_answers(names, trigger, at=("do",))
         if self.trial and {"stop", "restart"} & set(names):
             reject("a policy that ends the run cannot be undone, so it is no trial", ("trial",))
         return self
+
+
+def require_answers(actions: list[str], trigger: str | Condition, at: tuple[str, ...] = ()) -> None:
+    """Rejects an action that reads the evidence of another detector than `trigger`."""
+    for action, detector in _ANSWERS_ONLY.items():
+        if action in actions and trigger != detector:
+            reject(f"{action} answers only {detector}", at)
 
 
 def trigger_name(trigger: str | Condition) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from autopilot.config.model import Config
-from autopilot.config.policy import Step, Trial
+from autopilot.config.policy import Step, Trial, require_answers
 from autopilot.config.settings import Settings, reject
 
 POLICY_KEYS = ("policies", "defaults", "detectors", "renew_after")
@@ -29,8 +29,7 @@ class SteeringCommand(Settings):
         names = [action.name for action in self.actions]
         if bool(names) == (self.policies is not None):
             reject("give either actions or new policies")
-        if "halve_batch" in names:
-            reject("halve_batch answers only oom")
+        require_answers(names, "operator")
         if self.policies is not None and not self.policies.keys() <= set(POLICY_KEYS):
             reject(f"a live run can load only {', '.join(POLICY_KEYS)}")
         if self.trial and (final := _NO_TRIAL.intersection(names)):

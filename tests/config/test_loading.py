@@ -7,6 +7,7 @@ import pytest
 import autopilot
 from autopilot.config.loading import DEFAULTS_FILE, load_config
 from autopilot.config.schema import json_schema
+from autopilot.config.steering import SteeringCommand
 from autopilot.config.yaml_file import YamlFile
 
 TEXT = """\
@@ -113,10 +114,18 @@ def test_an_action_that_cannot_apply_is_caught():
         load_config("p.yaml", lacks=["scaler"])
 
 
+@pytest.mark.parametrize("action", ["halve_batch", "retry", "leave_out", "replace_workers"])
+def test_an_action_for_one_detector_is_refused_to_any_other_and_to_an_operator(action):
+    with pytest.raises(autopilot.ConfigError, match=f"{action} answers only"):
+        load_config({"policies": [{"when": "nan", "do": action}]})
+    with pytest.raises(ValueError, match=f"{action} answers only"):
+        SteeringCommand(id="a", actions=[action])
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 
-@pytest.mark.parametrize("text", [BOMB, "a: &a [*a]", "[" * 5000, "#" * 2**20], ids=range(4))
+@pytest.mark.parametrize("text", [BOMB, "a: &a [*a]", "[\n" * 5000, "#" * 2**20], ids=range(4))
 def test_oversized_yaml_is_refused(text):
     with pytest.raises(autopilot.ConfigError, match=r"too large|over 256 KB"):
         load(text)
