@@ -115,6 +115,18 @@ def test_a_linear_probe_is_only_a_warning():
     assert "first.weight" in said(report, "parameters", "warning")
 
 
+@pytest.mark.parametrize(("used", "status"), [(True, "warning"), (False, "failed")])
+def test_a_parameter_outside_the_model_is_a_replaced_one_only_if_the_loss_ignores_it(used, status):
+    model, temperature = mlp(), nn.Parameter(torch.ones(()))
+
+    def loss_fn(batch):
+        return F.cross_entropy(model(batch[0]) / (temperature if used else 1), batch[1])
+
+    optimizer = Adam([*model.head.parameters(), temperature])
+    report = run(model, loss_fn=loss_fn, optimizer=optimizer)
+    assert ("after replacing the layer" in said(report, "parameters", status)) != used
+
+
 @pytest.mark.parametrize(
     ("dtype", "words"),
     [(torch.bfloat16, "rounds away the updates of norm.weight"), (torch.float16, "eps of 1e-08")],

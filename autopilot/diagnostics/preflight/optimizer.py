@@ -29,10 +29,12 @@ def check_parameters(capture: StepCapture) -> Iterator[Check]:
         name: p for name, p in capture.parameters.items() if held[id(p)] and p.requires_grad
     }
     repeated = [name for name, p in trainable.items() if held[id(p)] > 1]
-    census = ParameterCensus(capture.model, capture.optimizer, lambda weight: weight.grad)
+    census = ParameterCensus(capture.model, capture.optimizer)
     used = [n for n in census.left_out if capture.loss is None or n in capture.rerun_gradients]
     used += [name for name, p in census.unregistered.items() if id(p) in capture.leaf_ids]
-    missing = census.measure(used) if used else None
+    reached = {id(capture.parameters[name]) for name in capture.rerun_gradients}
+    orphans = sum(id(parameter) not in reached for parameter in census.foreign)
+    missing = census.measure(used, orphans) if used else None
     if missing:
         message = f"No optimizer holds {join_names(used, 6)}."
         fix = (

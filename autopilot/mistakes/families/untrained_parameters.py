@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -98,13 +97,7 @@ class Detached(Measurement):
 class ParameterCensus:
     """Sorts a model's parameters by whether the model registers them and the optimizer has them."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        gradient_of: Callable[[torch.Tensor], torch.Tensor | None],
-    ) -> None:
-        self._gradient_of = gradient_of
+    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         modules = wrappers.named_modules(model)
         held = {id(p): p for p in wrappers.parameters_of(optimizer)}
         own = wrappers.parameters_by_name(modules)
@@ -119,15 +112,17 @@ class ParameterCensus:
         }
         self.foreign = [p for key, p in held.items() if key not in known]  # not in the model
 
-    def measure(self, names: list[str], unfrozen: bool = False) -> LeftOut | None:
-        """Describes those of `names`, which get gradients, that no live optimizer holds."""
+    def measure(self, names: list[str], orphans: int, unfrozen: bool = False) -> LeftOut | None:
+        """Describes those of `names`, which get gradients, that no live optimizer holds.
+
+        `orphans` counts the `foreign` parameters that get none.
+        """
         anywhere: set[int] = set()
         for optimizer in live_instances(torch.optim.Optimizer):
             theirs = {id(p) for g in getattr(optimizer, "param_groups", ()) for p in g["params"]}
             # One that also has this optimizer's parameters is an earlier one, and no partner.
             if theirs.isdisjoint(map(id, self.held.values())):
                 anywhere |= theirs
-        orphans = sum(self._gradient_of(parameter) is None for parameter in self.foreign)
         if orphans < len(self.foreign):  # the others are master weights
             anywhere |= {id(p) for p in self.left_out.values() if p.element_size() < 4}
         for kind, among in ((Unregistered, self.unregistered), (LeftOut, self.left_out)):
@@ -205,9 +200,7 @@ class UntrainedParametersCheck(LoopCheck):
             self.sleep()
 
     def _list_suspects(self) -> None:
-        census = self._census = ParameterCensus(
-            self.objects.model, self.objects.optimizer, self.objects.backend.gradient
-        )
+        census = self._census = ParameterCensus(self.objects.model, self.objects.optimizer)
         outside = census.left_out | census.unregistered
         self._outside = {
             n: _mark(g) for n, p in outside.items() if (g := self.gradient(p)) is not None
@@ -226,7 +219,8 @@ class UntrainedParametersCheck(LoopCheck):
         fed = [n for n, mark in marks if _is_new(self.gradient(self._suspects[n]), mark)]
         if names := [name for name in fed if name in still]:
             unfrozen = not self._once_frozen.isdisjoint(names)
-            if measurement := self._census.measure(names, unfrozen):
+            orphans = sum(self.gradient(parameter) is None for parameter in self._census.foreign)
+            if measurement := self._census.measure(names, orphans, unfrozen):
                 self.report(measurement)
         for cut in self._cuts:  # the finder stops at its first
             if behind := tuple(n for n in cut.names if n in still and n in self._gradientless):
