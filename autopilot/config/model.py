@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from autopilot.config.policy import Policy, detector_name
-from autopilot.config.settings import Settings, reject, unknown, validate_under
+from autopilot.config.settings import Settings, reject, validate_under
 from autopilot.config.trackers import Trackers
 from autopilot.engine.registry import DETECTORS
 from autopilot.redact import redact
@@ -84,10 +84,7 @@ def _tuning(value: Any) -> dict[str, Settings]:
         reject("expected a mapping from detector names to their settings")
     tuned = {}
     for key, given in value.items():
-        try:
-            name = detector_name(key)
-        except ValueError:
-            reject(unknown("detector", key, DETECTORS), at=(str(key),))
+        name = detector_name(key, at=(str(key),))
         tuned[name] = validate_under(str(key), DETECTORS[name].Settings, given or {})
     return tuned
 

@@ -105,11 +105,11 @@ CIRCUMSTANCES = {
 }
 
 
-def detector_name(value: Any) -> str:
+def detector_name(value: Any, at: tuple[str, ...] = ()) -> str:
     # YAML reads `.nan` as a number, and people write NaN and loss-spike.
     name = str(value).strip().lower().replace("-", "_").replace(" ", "_")
     if name not in DETECTORS:
-        reject(unknown("detector", value, DETECTORS))
+        reject(unknown("detector", value, DETECTORS), at)
     return name
 
 

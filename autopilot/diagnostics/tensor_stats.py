@@ -107,7 +107,7 @@ def _by_chunk(summarize: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> l
     return rows
 
 
-def read_stats(rows: Mapping[str, list[Tensor]], divisor: float = 1.0) -> dict[str, TensorStats]:
+def read_stats(rows: Mapping[str, list[Tensor]], divisor: float) -> dict[str, TensorStats]:
     """Turns the `chunk_stats` of several tensors into their statistics."""
     read = iter(read_all([row for own in rows.values() for row in own]))
     return {name: _combine([next(read) for _ in own], divisor) for name, own in rows.items()}

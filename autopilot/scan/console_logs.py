@@ -144,13 +144,9 @@ def _is_number(cell: str) -> bool:
     return isinstance(parse_number(cell.strip('" \n'), "."), float)
 
 
-def _is_loss(name: str, role: str) -> bool:
-    return names.rank(name, role) is not None
-
-
 def _holds_metrics(line: _ConsoleLine) -> bool:
     counted = line.step is not None or line.epoch is not None
-    losses = (_is_loss(name, "loss") or _is_loss(name, "val_loss") for name in line.values)
+    losses = (names.rank(name, "loss") or names.rank(name, "val_loss") for name in line.values)
     return bool(line.values) and (counted or any(losses))
 
 
@@ -209,7 +205,7 @@ class _Log:
             self._drop_stale(line)
         self._has_inner |= "train_inner" in text
         is_summary = self._has_inner and "train_inner" not in text
-        if not (is_summary and any(_is_loss(name, "loss") for name in line.values)):
+        if not (is_summary and any(names.rank(name, "loss") for name in line.values)):
             yield number, self._row(line)
 
     def end_epoch(self) -> Iterator[Entry]:
@@ -224,7 +220,7 @@ class _Log:
             yield from self.end_epoch()  # the bar of an `evaluate` call
         if self._in_keras_epoch:
             self._running_mean = (total, (number, {**line.values, "epoch": self._heading}))
-            if any(_is_loss(name, "val_loss") for name in line.values):
+            if any(names.rank(name, "val_loss") for name in line.values):
                 yield from self.end_epoch()
 
     def _drop_stale(self, line: _ConsoleLine) -> None:
@@ -238,7 +234,7 @@ class _Log:
 
     def _row(self, line: _ConsoleLine) -> Cells:
         cells: Cells = dict(line.values)
-        training = [name for name in cells if _is_loss(name, "loss")]
+        training = [name for name in cells if names.rank(name, "loss")]
         step, total, epoch = line.step, line.step_total, line.epoch
         if step is None and line.counters:
             step, total = line.counters[-1]

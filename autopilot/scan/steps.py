@@ -139,7 +139,7 @@ class StepResolver:
     def __init__(self, store: RowStore, selected: ColumnRoles, notes: list[str]) -> None:
         self._store, self._notes = store, notes
         self._loss_column, self._epoch = selected.loss_column, selected.epoch
-        self._selected = selected
+        self._metrics = selected.metrics
         self._losses = {parts[0] for role, parts in selected.roles.items() if role.endswith("loss")}
         for column in (*selected.roles.get("step", ()), selected.epoch, None):
             self.column = column
@@ -239,7 +239,7 @@ class StepResolver:
                         pattern.lagging.add(name)
                     else:
                         pattern.lagging.discard(name)
-        pattern.lagging &= self._selected.metrics.keys() - {self.column, self._epoch}
+        pattern.lagging &= self._metrics.keys() - {self.column, self._epoch}
         if pattern.falls > pattern.rises / 4:
             pattern.lagging.clear()  # the order of the rows says nothing about time
         return pattern

@@ -1,7 +1,7 @@
 """Explains a decision when it is made, and saves the batch so that the fault can be reproduced."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Diagnoser:
 
     def __init__(self, objects: TrainingObjects, run_dir: Path) -> None:
         self._objects = objects
-        self._run_dir = Path(run_dir)
+        self._run_dir = run_dir
         self._trace: Trace | None = None
         self._trace_until = 0
         self._traces = 0
@@ -180,7 +180,7 @@ def _plain(value: Any) -> Any:
     parts = children(value)
     if parts is None:
         return f"<{type(value).__name__}>"
-    if isinstance(value, list | tuple) and not isinstance(value, Mapping):
+    if isinstance(value, list | tuple):
         items = [_plain(part) for part in parts.values()]
         return items if isinstance(value, list) else tuple(items)
     return {k if type(k) in (str, int) else str(k): _plain(part) for k, part in parts.items()}

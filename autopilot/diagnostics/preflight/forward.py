@@ -21,6 +21,7 @@ from autopilot.diagnostics.preflight.report import Check, describe, failures
 from autopilot.diagnostics.sandbox import LossFn, NeedsOtherRanks, copy_batch, sandbox
 from autopilot.diagnostics.tensor_stats import count_non_finite, dtype_name, measure
 from autopilot.mistakes.families.loss_misuse import measure_loss_graph
+from autopilot.mistakes.loss_terms import classes_of
 
 
 def check_data(capture: StepCapture, tolerated: bool) -> list[Check]:
@@ -174,7 +175,7 @@ def _implausible(loss: Tensor) -> Iterator[Check]:
     if not operation(node).startswith("NllLoss"):
         return
     scores = private.saved_input(node).detach()
-    classes = scores.shape[1 if scores.ndim > 1 else 0]
+    classes = classes_of(node)
     value, chance = float(loss.detach()), math.log(classes)
     if float(scores.max()) > 1e-3:  # log(p + epsilon) can be just above 0
         message = f"The loss is {value:.4g}: nll_loss is given scores, not log-probabilities."

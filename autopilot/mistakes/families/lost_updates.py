@@ -155,8 +155,7 @@ class RoundedUpdatesCheck(LoopCheck):
 
     def setup(self) -> None:
         # A loop that warms up by hand has usually built its optimizer with the peak rate.
-        rates = [group.get("lr") for group in self.objects.optimizer.param_groups]
-        self._peak = max((rate for rate in rates if isinstance(rate, float)), default=0.0)
+        self._peak = peak_rate(self.objects.optimizer, ("lr",))
 
     def start(self) -> None:
         self._movement = WeightMovement(optimized_parameters(self.objects), self.objects.optimizer)
@@ -164,7 +163,7 @@ class RoundedUpdatesCheck(LoopCheck):
     def before_update(self) -> dict[str, torch.Tensor]:
         if self.loop.applied:
             self._movement.after_update()
-        self._movement.before_update(self.objects.backend.gradient)
+        self._movement.before_update(self.gradient)
         return self._movement.counts() if self._movement.updates == _ROUNDED_UPDATES else {}
 
     def after_read(self, values: Values) -> None:

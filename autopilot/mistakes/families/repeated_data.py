@@ -188,13 +188,11 @@ class RepeatedDataCheck(LoopCheck):
     def after_read(self, values: Values) -> None:
         if values:
             self._seen[self.loop.step] = tuple(value for [value] in values.values())
-        opening = self._epoch is None
-        if opening and self.updates == RANK_UPDATES and self.objects.ddp is not None:
+        if self._epoch is None and self.updates == RANK_UPDATES and self.objects.ddp is not None:
             self.report(InputsOnRank([hash(seen) for seen in self._seen.values()]))
         if self.updates < _UPDATES:
             return
-        wake_at = self._compare_updates() if opening else self._compare_epochs()
-        self.sleep(wake_at)
+        self.sleep(self._compare_epochs(self._epoch) if self._epoch else self._compare_updates())
 
     def combine(self, by_rank: dict[int, Any]) -> Measurement | None:
         if not isinstance(by_rank[min(by_rank)], InputsOnRank):
@@ -230,14 +228,13 @@ class RepeatedDataCheck(LoopCheck):
             return NEVER
         return max(self.loop.step + 1, self.loop.first_step + self._epoch.updates)
 
-    def _compare_epochs(self) -> int:
-        assert self._epoch is not None
-        for period in (self._epoch.updates, self._epoch.updates - 1):  # a short last update
+    def _compare_epochs(self, epoch: SameOrder) -> int:
+        for period in (epoch.updates, epoch.updates - 1):  # a short last update
             pairs = [(seen, self._seen.get(step + period)) for step, seen in self._seen.items()]
             compared = [(first, again) for first, again in pairs if again is not None]
             same = {first for first, again in compared if first == again}
             if period and len(same) >= _RUN and all(first == again for first, again in compared):
-                self.report(replace(self._epoch, compared=len(compared)))
+                self.report(replace(epoch, compared=len(compared)))
                 break
         return NEVER
 

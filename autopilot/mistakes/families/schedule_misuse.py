@@ -17,6 +17,7 @@ _FIRST_REPORT = 10  # updates at a low rate; it is reported again each time that
 _TAIL = 0.1  # the share of a run that a decay may spend near zero
 _MIN_EPOCHS = 7  # a schedule is often held back for a few
 _MAX_EPOCHS = 1000  # a longer one-cycle schedule counts updates
+_NOTED_RATES = ("initial_lr", "max_lr")  # by a scheduler, in the parameter groups
 _BY_EPOCH = "Call scheduler.step() once an epoch, or give the schedule its lengths in updates."
 
 
@@ -127,9 +128,9 @@ class Restarted(SchedulePosition):
         )
 
 
-def peak_rate(optimizer: torch.optim.Optimizer) -> float:
-    """The highest rate that a scheduler has noted in the optimizer's groups, or else 0."""
-    rates = [group.get(key) for group in optimizer.param_groups for key in ("initial_lr", "max_lr")]
+def peak_rate(optimizer: torch.optim.Optimizer, keys: tuple[str, ...] = _NOTED_RATES) -> float:
+    """The highest rate under these keys of the optimizer's groups, or else 0."""
+    rates = [group.get(key) for group in optimizer.param_groups for key in keys]
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
 
 

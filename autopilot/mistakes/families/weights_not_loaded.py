@@ -100,13 +100,15 @@ class LoadCheck(LoopCheck):
         self._unloaded = measure_loads(self.objects.outer)
         # Where a run opens at its first update, a count with no load is of a late start.
         has_begun = any(self.gradient(p) is not None for p in self.objects.optimized())
-        self._stepped = self._count() if self._early_loads or not has_begun else 0
+        self._stepped = (
+            steps_of(self.objects.scheduler) if self._early_loads or not has_begun else 0
+        )
 
     def after_read(self, values: Values) -> None:
         if self.updates == 1:
             return self._judge_loads()
         if self.updates == 2:
-            self._per_update = self._count() - self._first_count
+            self._per_update = steps_of(self.objects.scheduler) - self._first_count
         state = self.objects.backend.optimizer_state
         if not state and self.updates < _UPDATES:
             return None
@@ -118,16 +120,13 @@ class LoadCheck(LoopCheck):
         return self.sleep(NEVER)
 
     def _judge_loads(self) -> None:
-        self._first_count = self._count()
+        self._first_count = steps_of(self.objects.scheduler)
         if unloaded.loads_into(self.objects.outer) != self._early_loads:
             self._unloaded, self._stepped = measure_loads(self.objects.outer), self._first_count
         if self._unloaded:
             self.report(self._unloaded)
         if self._stepped < 2 or self.objects.backend.optimizer_state:
             self.sleep(NEVER)
-
-    def _count(self) -> int:
-        return steps_of(self.objects.scheduler)
 
 
 @register
