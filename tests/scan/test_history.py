@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -126,12 +127,24 @@ def test_a_folder_of_downloads_is_joined_by_run(runs):
     assert runs("logs", "val_loss")["logs/a"] == {3: 7}
 
 
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    """Migrating a new database takes seconds; copying one does not."""
+    import mlflow
+
+    file = tmp_path_factory.mktemp("empty") / "mlflow.db"
+    mlflow.MlflowClient(f"sqlite:///{file}").get_experiment("0")
+    return file
+
+
 @pytest.mark.parametrize("store", ["mlruns", "mlflow.db"])
-def test_every_run_of_an_mlflow_store(runs, monkeypatch, store):
+def test_every_run_of_an_mlflow_store(runs, monkeypatch, empty_database, store):
     import mlflow
 
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     path = Path(store).absolute()
+    if path.suffix:
+        shutil.copyfile(empty_database, path)
     client = mlflow.MlflowClient(f"sqlite:///{path}" if path.suffix else path.as_uri())
     ids = {}
     for name, losses in (("a", A), ("b", {1: math.inf, 2: math.nan}), ("deleted", B)):
@@ -209,9 +222,10 @@ def test_a_trainer_folder_gives_its_newest_checkpoint(series):
     assert list(open_history("out").rows()) == [(10, {"loss": 2, "val_loss": 3})]
 
 
-def test_an_mlflow_run(monkeypatch, tmp_path):
+def test_an_mlflow_run(monkeypatch, tmp_path, empty_database):
     import mlflow
 
+    shutil.copyfile(empty_database, "mlflow.db")
     # A URI that was set in this process would come before the variable.
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
