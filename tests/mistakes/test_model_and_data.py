@@ -17,18 +17,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import autopilot
 from autopilot import journal
 from autopilot._torch import state_loads
-from autopilot.integrations.transformers import AutopilotCallback
 from autopilot.mistakes import probes
 from autopilot.mistakes.families.data_misuse import PreparedDifferently
 from autopilot.views import wording
-from benchmarks.mistakes import model_and_data, runner, tasks
+from benchmarks.mistakes import model_and_data, tasks
 from benchmarks.mistakes.runner import CASES
 from tests import toy
 
@@ -422,21 +420,6 @@ def test_a_load_before_the_import_is_inferred_from_the_state_dict(monkeypatch):
     monkeypatch.setattr(state_loads, "hears_all", False)
     [decision] = train(model).decisions
     assert (decision.evidence["kind"], decision.evidence["heard"]) == ("no_key_matched", False)
-
-
-@pytest.mark.parametrize("name", ["ViewForPermute", "KeysWithPrefix", "TrunkDetachedInTheLoop"])
-def test_under_lightning(name):
-    [decision] = runner.run(name, "lightning", ".").named
-    assert decision.detector == CASES[name].detector
-
-
-def test_labels_shifted_twice_under_the_hugging_face_trainer():
-    rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tasks.TEXT[:64]]
-    arguments = transformers.TrainingArguments("out", num_train_epochs=1)
-    callback = AutopilotCallback(toy.QUIET)
-    transformers.Trainer(tasks.gpt2(), arguments, train_dataset=rows, callbacks=[callback]).train()
-    [decision] = callback.pilot.decisions
-    assert (decision.detector, decision.evidence["offset"]) == ("data_misuse", 2)
 
 
 def test_autopilot_run_hears_a_load_whose_state_dict_is_gone():

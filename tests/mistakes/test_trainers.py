@@ -5,11 +5,17 @@ import torch
 import transformers
 
 from autopilot.integrations.transformers import AutopilotCallback
-from benchmarks.mistakes import runner
+from benchmarks.mistakes import runner, tasks
 from tests import toy
 
 
-@pytest.mark.parametrize("name", ["DetachedBranch", "OneCycleNeverStepped"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("DetachedBranch", "OneCycleNeverStepped"),
+        *("ViewForPermute", "KeysWithPrefix", "TrunkDetachedInTheLoop"),
+    ],
+)
 def test_under_lightning(name):
     [decision] = runner.run(name, "lightning", ".").named
     assert decision.detector == runner.CASES[name].detector
@@ -27,3 +33,12 @@ def test_under_the_hugging_face_trainer():
     transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[callback]).train()
     [decision] = callback.pilot.decisions
     assert decision.detector == "lost_updates" and "ln_1.weight" in decision.message
+
+
+def test_labels_shifted_twice_under_the_hugging_face_trainer():
+    rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tasks.TEXT[:64]]
+    arguments = transformers.TrainingArguments("out", num_train_epochs=1)
+    callback = AutopilotCallback(toy.QUIET)
+    transformers.Trainer(tasks.gpt2(), arguments, train_dataset=rows, callbacks=[callback]).train()
+    [decision] = callback.pilot.decisions
+    assert (decision.detector, decision.evidence["offset"]) == ("data_misuse", 2)
