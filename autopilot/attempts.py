@@ -36,14 +36,14 @@ class Job(NamedTuple):
         with contextlib.suppress(OSError), (self.folder / "events").open("ab", 0) as file:
             file.write(f"{line}\n".encode())
 
-    def events(self, *kinds: Event) -> list[dict[str, Any]]:
-        """Those of these kinds, of all attempts, oldest first."""
+    def events(self, kind: Event) -> list[dict[str, Any]]:
+        """Those of this kind, of all attempts, oldest first."""
         found = []
         with contextlib.suppress(OSError):
             for line in (self.folder / "events").read_bytes().splitlines():
                 with contextlib.suppress(ValueError):
                     found.append(json.loads(line))
-        return [one for one in found if one["event"] in kinds]
+        return [one for one in found if one["event"] == kind]
 
     def take_deaths(self) -> list[Any]:
         """The `Facts` of each death that has led to a restart, and that no journal has yet."""

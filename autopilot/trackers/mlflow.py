@@ -34,7 +34,7 @@ from autopilot.trackers.sync_state import SyncCursor, SyncState, prefix
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-UsersRun = tuple[str | None, str]  # its tracking URI, where that is known, and its id
+MlflowRun = tuple[str | None, str]  # its tracking URI, where that is known, and its id
 
 _TABLE = "interventions.json"
 _LOCAL_UI = "http://127.0.0.1:5000"  # where `mlflow ui` listens by default
@@ -71,7 +71,7 @@ class MlflowSink(Sink[MlflowSettings]):
         self._client: MlflowClient
 
     @staticmethod
-    def users_run() -> UsersRun | None:
+    def users_run() -> MlflowRun | None:
         """MLflow knows the user's run only on the thread that opened it."""
         mlflow = sys.modules.get("mlflow")
         run = mlflow.active_run() if mlflow else None
@@ -79,7 +79,7 @@ class MlflowSink(Sink[MlflowSettings]):
         return (None, run_id) if run_id else None
 
     @classmethod
-    def can_share(cls, settings: MlflowSettings, run: UsersRun) -> bool:
+    def can_share(cls, settings: MlflowSettings, run: MlflowRun) -> bool:
         store = mlflow_store.resolve(run[0])
         return settings.join and mlflow_store.same(
             store, mlflow_store.resolve(settings.uri or store)
@@ -87,7 +87,7 @@ class MlflowSink(Sink[MlflowSettings]):
 
     @classmethod
     def for_training(
-        cls, settings: MlflowSettings, run: UsersRun | None, state: SyncState, run_dir: Path
+        cls, settings: MlflowSettings, run: MlflowRun | None, state: SyncState, run_dir: Path
     ) -> Self:
         known = state.latest(cls.name)
         if known and not (known.owned or settings.join):

@@ -67,6 +67,7 @@ _SLACK = "https://hooks.slack.com/"
 _MENTION = re.compile(r"@(?=everyone|here)")  # in Discord, an error's text would call everyone
 # These log the URL of each request at the DEBUG level, and some at WARNING.
 _SENDERS_LOGGERS = ("apprise", "urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry")
+_checking: set[int] = set()  # threads that are handing an address to Apprise
 
 Sender = Callable[["Message"], None]
 
@@ -314,19 +315,10 @@ class SendError(Exception):
         self.transient = transient
 
 
-class _KeepAddressesOut(logging.Filter):
+def _keep_addresses_out(record: logging.LogRecord) -> bool:
     """Drops what the HTTP libraries log while they handle one of our addresses."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.checking: set[int] = set()  # threads that are handing an address to Apprise
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        ours = threading.current_thread().name == _THREAD_NAME
-        return not ours and threading.get_ident() not in self.checking
-
-
-_log_filter = _KeepAddressesOut()
+    ours = threading.current_thread().name == _THREAD_NAME
+    return not ours and threading.get_ident() not in _checking
 
 
 def make_sender(address: str) -> Sender:
@@ -336,8 +328,8 @@ def make_sender(address: str) -> Sender:
     hand out. Any other http(s) address gets autopilot's own JSON.
     """
     for name in _SENDERS_LOGGERS:
-        logging.getLogger(name).addFilter(_log_filter)
-    _log_filter.checking.add(threading.get_ident())
+        logging.getLogger(name).addFilter(_keep_addresses_out)
+    _checking.add(threading.get_ident())
     try:
         service = apprise_for(address)
         if service:
@@ -345,7 +337,7 @@ def make_sender(address: str) -> Sender:
         if address.lower().startswith(("http://", "https://")) and not _CHAT.match(address):
             return _webhook(address)
     finally:
-        _log_filter.checking.discard(threading.get_ident())
+        _checking.discard(threading.get_ident())
     if service is None:
         raise AddressError("this address needs Apprise: pip install 'torch-autopilot[notify]'")
     raise AddressError("Apprise does not accept it; check its scheme and its tokens")

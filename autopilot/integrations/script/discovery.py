@@ -4,7 +4,7 @@ import gc
 import inspect
 import sys
 import traceback
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch.distributed as dist
 from torch import nn
@@ -95,7 +95,7 @@ def _held_by(module: nn.Module, wanted: set[int]) -> set[int]:
         return set()
 
 
-def _is_ddp(module: nn.Module) -> bool:
+def _is_ddp(module: nn.Module) -> TypeGuard[DistributedDataParallel]:
     return isinstance(module, DistributedDataParallel)
 
 
@@ -108,9 +108,7 @@ def _refuse_unless_ranks_step_together(models: list[nn.Module]) -> None:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
     for model in models:
-        groups = [
-            m.process_group for m in model.modules() if isinstance(m, DistributedDataParallel)
-        ]
+        groups = [module.process_group for module in model.modules() if _is_ddp(module)]
         on_all_ranks = any(dist.get_world_size(group) == dist.get_world_size() for group in groups)
         if not (on_all_ranks or wrappers.is_sharded(model)):
             raise AutopilotError(

@@ -23,7 +23,6 @@ from autopilot.integrations.script.process import notices, settings
 from autopilot.integrations.script.runs import (
     FirstUpdate,
     LaunchConfig,
-    MlflowRun,
     ProtectedRun,
     launch_config,
     open_pilot,
@@ -34,6 +33,7 @@ from autopilot.loop.loaders.data_errors import DataErrors
 from autopilot.loop.monitor import close_dropped_runs
 from autopilot.loop.oom.recovery import may_halve
 from autopilot.loop.run_kinds import may_become_private
+from autopilot.trackers.mlflow import MlflowRun
 
 # A script may build an optimizer for each sample or round. After this many short runs, a new
 # optimizer gets one only when it has outlived them.

@@ -31,10 +31,6 @@ class LaunchSettings(NamedTuple):
     parent_pid: int  # of the script's first process, which tells it from the ones that it starts
     supervised: bool = False  # that parent is the command, which is to restart the script
 
-    @classmethod
-    def from_environment(cls) -> "LaunchSettings":
-        return cls(**json.loads(os.environ[_VARIABLE]))
-
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(self._asdict()), _PREFIX_VARIABLE: sys.prefix}
 
@@ -100,7 +96,7 @@ class Notices:
 
 @cache
 def settings() -> LaunchSettings:
-    return LaunchSettings.from_environment()
+    return LaunchSettings(**json.loads(os.environ[_VARIABLE]))
 
 
 @cache

@@ -42,9 +42,8 @@ from autopilot.state.objects import TrainingObjects, refuse_unserved
 from autopilot.state.run_folder import DEFAULT_PARENT
 from autopilot.state.weights_files import LAST_PROTECTED
 from autopilot.trackers import wandb_private
+from autopilot.trackers.mlflow import MlflowRun
 from autopilot.trackers.wandb import WandbSink
-
-MlflowRun = tuple[str | None, str]  # the tracking URI and the run's id
 
 _MOST_PASSES = 5000  # more than any accumulation, so the optimizer is not in use
 _WRITING_SHARE = 0.02  # of the time, at most, goes to writing the best weights during the run
