@@ -9,13 +9,14 @@ from transformers.integrations import MLflowCallback
 
 from tests.integrations import kit
 from tests.integrations.kit import Job
+from tests.trackers.support import new_store
 
 CONFIG = {"report": False}
 
 
 @pytest.fixture(scope="module")
 def uri(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+    return new_store(tmp_path_factory.mktemp("store") / "mlflow.db")
 
 
 @pytest.fixture

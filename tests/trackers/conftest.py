@@ -1,9 +1,7 @@
-import shutil
-
 import pytest
 
-from autopilot.trackers import follower, mlflow_store, publisher
-from tests.trackers.support import PATIENCE
+from autopilot.trackers import follower, publisher
+from tests.trackers.support import PATIENCE, new_store
 
 
 @pytest.fixture(autouse=True)
@@ -15,21 +13,12 @@ def brisk_but_patient(monkeypatch):
     monkeypatch.setattr(publisher, "_FLUSH_SECONDS", PATIENCE)
 
 
-@pytest.fixture(scope="session")
-def template(tmp_path_factory):
-    """Migrating a new database takes seconds; copying one does not."""
-    file = tmp_path_factory.mktemp("template") / "mlflow.db"
-    mlflow_store.connect(f"sqlite:///{file}")
-    return file
-
-
 @pytest.fixture
-def client(template, tmp_path):
+def client(tmp_path):
     """A client of the default store in the working directory."""
     import mlflow
 
-    shutil.copyfile(template, tmp_path / "mlflow.db")
-    return mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    return mlflow.MlflowClient(new_store(tmp_path / "mlflow.db"))
 
 
 @pytest.fixture

@@ -1,14 +1,19 @@
 """Writes journals as a pilot would, and reads trackers back."""
 
+import contextlib
 import json
+import sqlite3
 import struct
+import tempfile
 import time
 import uuid
+from functools import cache
 from pathlib import Path
 
 from autopilot import journal, trackers
 from autopilot.config.trackers import Trackers
 from autopilot.records import Decision, End, Observation, Start
+from autopilot.trackers import mlflow_store
 from tests.journal.editing import engine_state
 
 EPOCH = 1_800_000_000.0
@@ -68,6 +73,24 @@ class Run:
     @property
     def id(self):
         return self.cursor["run_id"]
+
+
+def new_store(file):
+    """The URI of an empty MLflow store. Migrating a database takes seconds; a copy does not."""
+    file = Path(file).absolute()
+    file.write_bytes(_empty_database())
+    with contextlib.closing(sqlite3.connect(file)) as database, database:
+        database.execute(
+            "UPDATE experiments SET artifact_location = ?", [f"{file.parent}/mlruns/0"]
+        )
+    return f"sqlite:///{file}"
+
+
+@cache
+def _empty_database():
+    with tempfile.TemporaryDirectory() as folder:
+        mlflow_store.connect(f"sqlite:///{folder}/mlflow.db")
+        return Path(folder, "mlflow.db").read_bytes()
 
 
 def until(condition):

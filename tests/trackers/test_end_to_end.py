@@ -2,16 +2,17 @@
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import mlflow
 import torch
 import wandb
+from typer.testing import CliRunner
 
 import autopilot
 from autopilot import trackers
+from autopilot.cli import app
+from tests.integrations.script.launch import forked_python
 from tests.trackers.support import PATIENCE, OfflineRun, curve
 
 
@@ -51,9 +52,9 @@ def test_a_run_reaches_both_trackers_and_replays_from_mlflow(client):
     assert offline.curve("autopilot/val_loss") == [(30, 0.25)] and offline.exit_codes == [0]
     assert all("up to date" in line for line in trackers.sync(Path("run"))[:2])
 
-    command = [sys.executable, "-m", "autopilot", "replay", f"mlflow:{mlflow_id}", "--json"]
-    replayed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert replayed["verified"]
+    done = CliRunner().invoke(app, ["replay", f"mlflow:{mlflow_id}", "--json"])
+    replayed = json.loads(done.stdout)
+    assert done.exit_code == 0 and replayed["verified"]
     assert [d["step"] for d in replayed["decisions"]] == [d.step for d in pilot.decisions] == [10]
 
 
@@ -91,7 +92,7 @@ raise KeyError("a bug in the script")
 
 
 def test_a_crashed_script_ends_its_runs_as_failed(client):
-    done = subprocess.run([sys.executable, "-c", NEVER_CLOSED], capture_output=True, text=True)
+    done = forked_python(NEVER_CLOSED)
     assert done.returncode == 1 and done.stderr.count("Traceback") == 1
     mlflow_id, wandb_id = run_ids()
     assert client.get_run(mlflow_id).info.status == "FAILED"

@@ -1,7 +1,6 @@
 import json
 import math
 import os
-import shutil
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,7 +12,7 @@ from autopilot.errors import AutopilotError
 from autopilot.records import End, Outcome
 from autopilot.trackers import follower
 from autopilot.trackers.mlflow import MlflowSink
-from tests.trackers.support import Run, curve, until
+from tests.trackers.support import Run, curve, new_store, until
 
 DESCRIPTION = "mlflow.note.content"
 
@@ -240,19 +239,19 @@ def test_a_resumed_run_whose_tracker_run_is_gone_is_published_afresh(client, fat
     assert [step for step, _ in curve(client, run.id, "autopilot/loss")] == list(range(1, 11))
 
 
-def test_the_active_experiment_counts_in_its_own_store_only(client, template, monkeypatch):
+def test_the_active_experiment_counts_in_its_own_store_only(client, monkeypatch):
     mine = client.create_experiment("mine", "mine")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", mine)
-    shutil.copyfile(template, "other.db")
+    new_store("other.db")
     here = Run("here", "mlflow").train(1).end()
     there = Run("there", {"mlflow": {"uri": "sqlite:///other.db"}}).train(1).end()
     assert client.get_run(here.id).info.experiment_id == mine and there.warnings == []
 
 
-def test_the_default_store_of_a_folder_with_a_percent_sign(template, tmp_path, monkeypatch):
+def test_the_default_store_of_a_folder_with_a_percent_sign(tmp_path, monkeypatch):
     (folder := tmp_path / "top%41").mkdir()
     monkeypatch.chdir(folder)
-    shutil.copyfile(template, "mlflow.db")
+    new_store("mlflow.db")
     run = Run(tracker="auto").train(1).end()
     assert list(tmp_path.iterdir()) == [folder] and run.warnings == []
     assert mlflow.MlflowClient().get_run(run.id).data.metrics["autopilot/loss"] == 1

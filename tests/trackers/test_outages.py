@@ -2,14 +2,15 @@ import contextlib
 import http.server
 import os
 import random
-import signal
 import socket
 import subprocess
 import sys
 import threading
 
 import mlflow
+import psutil
 import pytest
+from mlflow.server import constants
 
 from autopilot import trackers
 from autopilot.errors import AutopilotError
@@ -25,25 +26,53 @@ def port():
         yield held.getsockname()[1]
 
 
-@contextlib.contextmanager
-def mlflow_server(port, folder):
-    command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
-    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
-    server = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
+# What `mlflow server` runs in its worker. It is imported once, and forked for each line of input.
+SERVERS = """
+import gc, os, sys
+gc.disable()
+import uvicorn
+from mlflow.server.fastapi_app import app
+for port in sys.stdin:
+    if (server := os.fork()) == 0:
+        uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="warning")
+        os._exit(1)
+    print(server, flush=True)
+    os.waitpid(server, 0)
+os._exit(0)
+"""
+
+
+@pytest.fixture
+def mlflow_server(client, port, tmp_path):
+    """A context in which the client's store is served. The server is killed at its end."""
+    environment = os.environ | {
+        constants.BACKEND_STORE_URI_ENV_VAR: client.tracking_uri,
+        constants.ARTIFACT_ROOT_ENV_VAR: "mlflow-artifacts:/",
+        constants.ARTIFACTS_DESTINATION_ENV_VAR: str(tmp_path / "mlartifacts"),
+        constants.SERVE_ARTIFACTS_ENV_VAR: "true",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+    }
 
     def listening():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    try:
-        until(lambda: server.poll() is not None or listening())
-        assert server.poll() is None
-        yield
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        until(lambda: not listening())  # the socket is a child's
+    @contextlib.contextmanager
+    def serving():
+        print(port, file=servers.stdin, flush=True)
+        server = psutil.Process(int(servers.stdout.readline()))
+        try:
+            until(lambda: listening() or not server.is_running())
+            assert server.is_running()
+            yield
+        finally:
+            server.kill()
+            until(lambda: not listening())
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SERVERS], env=environment, **pipes) as servers:
+        yield serving
 
 
 @contextlib.contextmanager
@@ -65,20 +94,22 @@ def broken_server(status):
             server.shutdown()
 
 
-def test_a_real_server_that_comes_and_goes(client, port, tmp_path, monkeypatch, capsys):
+def test_a_real_server_that_comes_and_goes(
+    client, mlflow_server, port, tmp_path, monkeypatch, capsys
+):
     uri = f"http://ann:hunter2@127.0.0.1:{port}"
     settings = {"mlflow": {"uri": uri, "thin": False}}
     generator = random.getstate()
     survivor, casualty = (Run(name, settings).train(50).decide() for name in ("one", "two"))
     until(lambda: survivor.warnings and casualty.warnings)  # down at the start
-    with mlflow_server(port, tmp_path):
+    with mlflow_server():
         until(lambda: survivor.cursor["offset"] and casualty.cursor["offset"])
     survivor.train(50).decide()
     casualty.train(50).decide().end()
     with pytest.raises(AutopilotError, match="Connection refused"):
         trackers.sync(casualty.dir)
 
-    with mlflow_server(port, tmp_path):
+    with mlflow_server():
         survivor.end()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         lines = trackers.sync(casualty.dir)

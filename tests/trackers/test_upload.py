@@ -29,8 +29,9 @@ def run_script(script):
     return done
 
 
-def test_training_never_imports_mlflow_and_one_helper_serves_every_run(client):
+def test_training_never_imports_mlflow_and_one_helper_serves_every_run_until_it_is_idle(client):
     done = run_script("""
+from autopilot.trackers import upload
 def state():
     return random.getstate(), numpy.random.get_state()[1].tolist(), dict(os.environ)
 
@@ -44,31 +45,21 @@ until(lambda: said)
 (helper,) = helpers()
 helper.send_signal(signal.SIGTERM)  # as a scheduler does to a whole job
 run.train(5).validate(val_loss=0.5).end()
-second = Run("second", "mlflow").train(3).end("failed")
-assert helpers() == [helper] and run.warnings == second.warnings == []
+second = Run("second", "mlflow").train(3)
+assert helpers() == [helper]
+upload._IDLE_SECONDS = 0.05
+second.end("failed")
+until(lambda: not psutil.Process().children())
+third = Run("third", "mlflow").train(3).end()
+assert run.warnings == second.warnings == third.warnings == []
 assert not {"mlflow", "sqlalchemy", "wandb", "torch"} & set(sys.modules)
 assert state() == before and run.cursor["complete"] == run.journal.stat().st_size
-print(run.id, second.id)
+print(run.id, second.id, third.id)
 """)
-    first, second = map(client.get_run, done.stdout.decode().split())
-    assert (first.info.status, second.info.status) == ("FINISHED", "FAILED")
+    first, *later = map(client.get_run, done.stdout.decode().split())
+    assert [run.info.status for run in (first, *later)] == ["FINISHED", "FAILED", "FINISHED"]
     assert first.data.metrics["autopilot/loss"] == 0.1
     assert first.data.metrics["autopilot/final/val_loss"] == 0.5
-
-
-def test_an_idle_helper_exits_and_the_next_run_gets_another(client):
-    done = run_script("""
-from autopilot.trackers import upload
-
-upload._IDLE_SECONDS = 0.05
-first = Run("first", "mlflow").train(3).end()
-until(lambda: not psutil.Process().children())
-second = Run("second", "mlflow").train(3).end()
-assert first.warnings == second.warnings == []
-print(first.id, second.id)
-""")
-    runs = map(client.get_run, done.stdout.decode().split())
-    assert [run.info.status for run in runs] == ["FINISHED", "FINISHED"]
 
 
 def test_a_helper_that_dies_costs_one_warning_and_no_wait():

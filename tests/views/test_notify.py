@@ -1,7 +1,6 @@
 """Real runs that notify a server on loopback."""
 
 import logging
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ from autopilot.records import Decision, End
 from autopilot.views.notify import AddressError, Message, Notifier, apprise_for, make_sender
 from autopilot.views.report import RunReport
 from tests import toy
+from tests.integrations.script.launch import forked_python
 from tests.survival import launch
 
 
@@ -84,8 +84,7 @@ raise OSError("the disk is full")
 
 
 def test_a_hang_and_an_uncaught_error_are_told_by_a_real_process(hook):
-    command = [sys.executable, "-c", HANG_THEN_CRASH, hook.url, hook.url.replace("http", "json")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=launch.DEADLINE)
+    done = forked_python(HANG_THEN_CRASH, hook.url, hook.url.replace("http", "json"))
     assert done.returncode == 1 and hook.secret not in done.stderr + done.stdout
     plain = [message for message in hook.received if "event" in message]
     through_apprise = [message for message in hook.received if "event" not in message]

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import autopilot
 from autopilot import trackers
 from tests import toy
+from tests.trackers.support import new_store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ORDERS = ["wrap first", "make_private first"]
@@ -100,7 +101,7 @@ def test_a_run_that_turns_private_stops_publishing():
 
     model = toy.network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    store = f"sqlite:///{Path.cwd()}/mlflow.db"
+    store = new_store("mlflow.db")
     with toy.wrap(model, optimizer, tracker={"mlflow": {"uri": store}}, close_seconds=120) as pilot:
         toy.train(None, model, optimizer, 3)
         private = _opacus().optimizers.DPOptimizer(

@@ -24,6 +24,15 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 
+@contextlib.contextmanager
+def importing():
+    """A library's millions of objects are no garbage, and no run need search them."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def seed():
     random.seed(0)
     np.random.seed(0)
@@ -231,10 +240,10 @@ def phases():
 
 def trackers():
     """It opens its tracker runs after the first updates, and overfits to the end."""
-    import mlflow
-    import wandb
+    with importing():
+        import mlflow
+        import wandb
 
-    gc.freeze()
     model, (x, y), (val_x, val_y) = network(), batch(12), batch(128)
     y = y + torch.randn_like(y)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -244,7 +253,7 @@ def trackers():
         mse_loss(model(x), y).backward()
         optimizer.step()
         if step == 5:
-            mlflow.set_tracking_uri(f"sqlite:///{Path.cwd()}/theirs.db")
+            mlflow.set_tracking_uri(f"sqlite:///{Path.cwd().parent}/theirs.db")
             run_id = mlflow.start_run().info.run_id
         if step == 15:
             wandb_id = wandb.init(dir=".", settings=wandb.Settings(console="off", silent=True)).id
@@ -260,11 +269,10 @@ def trackers():
 
 
 def lightning():
-    from lightning.pytorch import LightningModule, Trainer
+    with importing():
+        from lightning.pytorch import LightningModule, Trainer
 
-    from autopilot.integrations.lightning import AutopilotCallback
-
-    gc.freeze()
+        from autopilot.integrations.lightning import AutopilotCallback
 
     class Module(LightningModule):
         def __init__(self):
@@ -295,7 +303,8 @@ def lightning():
 
 
 def hugging_face():
-    from transformers import Trainer, TrainingArguments
+    with importing():
+        from transformers import Trainer, TrainingArguments
 
     class Model(nn.Module):
         def __init__(self):
@@ -325,9 +334,9 @@ def hugging_face():
 
 
 def accelerate():
-    from accelerate import Accelerator
+    with importing():
+        from accelerate import Accelerator
 
-    gc.freeze()
     accelerator, model = Accelerator(cpu=True), network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)

@@ -11,7 +11,7 @@ from autopilot import journal
 from autopilot.journal.verify import replay
 from tests.integrations.script import scenes
 from tests.integrations.script.launch import RUN, journals, python
-from tests.trackers.support import OfflineRun, curve
+from tests.trackers.support import OfflineRun, curve, new_store
 
 SCENES = (
     "by_hand rounds forked pool dropped inherited prefetched healthy faults "
@@ -31,6 +31,7 @@ class Scene:
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
+    new_store(folder / "theirs.db")
     done = python(*RUN, scenes.__file__, *SCENES.split(), cwd=folder)
     assert done.returncode == 3, done.stderr
     assert "the script goes on" not in done.stderr and "nothing was protected" not in done.stderr
@@ -175,7 +176,7 @@ def test_tracker_runs_that_open_later_get_the_whole_run(played):
     import mlflow
 
     scene = played["trackers"]
-    client = mlflow.MlflowClient(f"sqlite:///{scene.folder}/theirs.db")
+    client = mlflow.MlflowClient(f"sqlite:///{scene.folder.parent}/theirs.db")
     (run,) = client.search_runs(
         [experiment.experiment_id for experiment in client.search_experiments()]
     )

@@ -6,7 +6,7 @@ import torch
 import autopilot
 from autopilot.views.overview import read_overview
 from tests import toy
-from tests.integrations.script.launch import RUN, python
+from tests.integrations.script.launch import RUN, forked_python, python
 from tests.survival.launch import verified
 
 SCRIPT = """
@@ -33,8 +33,7 @@ for factor in (1.0, torch.nan):
 
 
 def test_the_verdict_covers_the_unprotected_part_and_the_weights_before_it_are_kept(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    assert python(*RUN, "train.py", cwd=tmp_path).returncode == 0
+    assert forked_python(SCRIPT, protected=True).returncode == 0
     folders = list(tmp_path.glob("autopilot-runs/*"))
     assert {(run.level, run.cause) for run in map(read_overview, folders)} == {
         ("warn", "partly unprotected"),
@@ -71,7 +70,10 @@ def test_keras_and_fastai_are_named_once_and_show_in_the_verdict(tmp_path, after
     for name, text in (STAND_INS | {"train.py": FOREIGN}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    done = python(*RUN, "train.py", *["torch first"] * after_torch, cwd=tmp_path)
+    if after_torch:
+        done = forked_python(FOREIGN, "torch first", protected=True)
+    else:  # its run is written at exit, by a process that has loaded little of autopilot
+        done = python(*RUN, "train.py")
     said = [line.split()[1] for line in done.stderr.splitlines() if "runs unprotected" in line]
     assert done.returncode == 0 and said == ["fastai", "Keras"]
     (folder,) = tmp_path.glob("autopilot-runs/*")
