@@ -182,14 +182,3 @@ def test_report_and_schema(command, run):
 def test_bad_input_exits_with_2_and_the_cause(command, run, words, cause):
     code, text = command(*words.split())
     assert code == 2 and cause in text
-
-
-def test_reading_a_run_loads_neither_torch_nor_a_tracker(run):
-    script = (
-        "import sys, autopilot.cli as cli\n"
-        "for words in (['replay', 'run'], ['scan', 'run'], ['report', 'run'], ['schema']):\n"
-        "    cli.app(words, standalone_mode=False)\n"
-        "assert not {'torch', 'mlflow', 'wandb'} & set(sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -11,7 +11,9 @@ SCRIPT = """
 import sys
 from autopilot.cli import app
 
-for command in ("replay run", "replay run --config run.yaml", "report run", "scan run", "runs ."):
+from autopilot.views import console, notify
+reading = ("replay run", "replay run --config run.yaml", "report run", "scan run", "runs .")
+for command in (*reading, "schema"):
     assert not app(command.split(), standalone_mode=False), command
 loaded = {"torch", "mlflow", "wandb", "autopilot.trackers"} & set(sys.modules)
 assert not loaded, loaded

@@ -34,15 +34,27 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
 
 
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    """A new page costs a new process."""
+    return browser.new_page(offline=True)
+
+
 @pytest.fixture
-def show(browser, tmp_path):
+def show(shared_page, tmp_path):
     """Opens a run's report, and fails the test on any script error or request for more."""
-    page = browser.new_page(offline=True)
+    page, problems = shared_page, []
     page.set_default_timeout(PATIENCE_MS)
-    problems = []
-    page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda sent: sent.url.startswith("file:") or problems.append(sent.url))
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.emulate_media(color_scheme="light")
+    page.mouse.move(0, 0)
+    listeners = {
+        "pageerror": lambda error: problems.append(error.stack),
+        "console": lambda message: message.type == "error" and problems.append(message.text),
+        "request": lambda sent: sent.url.startswith("file:") or problems.append(sent.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
 
     def show(records, sandboxed=False):
         out = tmp_path / "report.html"
@@ -51,13 +63,15 @@ def show(browser, tmp_path):
             page.goto(out.as_uri())
             return page
         source = html.escape(out.read_text(encoding="utf-8"))
+        page.goto("about:blank")
         page.set_content(
             f'<iframe sandbox="allow-scripts" width=1000 height=700 srcdoc="{source}">'
         )
         return page.locator("iframe").element_handle().content_frame()
 
     yield show
-    page.close()
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert problems == []
 
 
@@ -136,6 +150,7 @@ def test_a_finger_zooms(show):
         points = [{"x": box["x"] + share * box["width"], "y": box["y"] + 50}] if share else []
         touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
     expect(page.locator("#range")).to_have_text("Steps 50 to 100")
+    touch.detach()  # which ends the emulation
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -1,8 +1,5 @@
 import io
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -139,13 +136,3 @@ def test_follow_prints_news_as_it_comes_and_returns_at_the_end(tmp_path, monkeyp
     assert "loss is NaN" not in screens[0] and "loss is NaN" in screens[1]
     assert "recovered: nan at step 5: fine" in screens[2]
     assert run.end.step == 7 and "Finished after 7 steps" in file.getvalue()
-
-
-def test_reports_load_neither_torch_nor_a_tracker():
-    script = """
-import sys
-from autopilot.views import console, html, notify, terminal
-print(sorted({"torch", "mlflow", "wandb"} & set(sys.modules)))
-"""
-    root = Path(__file__).parents[2]
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "[]\n"
