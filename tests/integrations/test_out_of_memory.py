@@ -1,5 +1,6 @@
 import math
 import weakref
+from functools import cache
 
 import pytest
 import torch
@@ -49,12 +50,23 @@ def short_of_memory(phase, fits, from_call=1):
     return prepare
 
 
+def uneven_job(accumulate):
+    return Job(4, accumulate, lr=0.5, sgd=True, dropout=0.0, data=kit.rows(93, 0))
+
+
+@cache
+def with_whole_batches(framework, accumulate):
+    """The weights and the losses."""
+    plain = framework.Callback(QUIET)
+    net = framework().train(uneven_job(accumulate), plain)
+    return kit.weights(net), kit.series(plain.pilot, "loss")
+
+
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(("accumulate", "from_call"), [(1, 3), (3, 4), (3, 5), (3, 6)])
 def test_the_update_is_that_of_the_whole_batch(trainer, phase, accumulate, from_call):
-    job = Job(4, accumulate, lr=0.5, sgd=True, dropout=0.0, data=kit.rows(93, 0))
-    plain = trainer.Callback(QUIET)
-    whole = kit.weights(trainer.train(job, plain))
+    whole, losses = with_whole_batches(type(trainer), accumulate)
+    job = uneven_job(accumulate)
     job.prepare = short_of_memory(phase, 3, from_call)
     callback = trainer.Callback(QUIET)
     split = kit.weights(trainer.train(job, callback))
@@ -64,7 +76,7 @@ def test_the_update_is_that_of_the_whole_batch(trainer, phase, accumulate, from_
         ["halved the micro-batch from 8 to 4 rows"],
         ["halved the micro-batch from 4 to 2 rows"],
     ]
-    assert kit.series(pilot, "loss") == pytest.approx(kit.series(plain.pilot, "loss"), rel=1e-5)
+    assert kit.series(pilot, "loss") == pytest.approx(losses, rel=1e-5)
     assert trainer.steps == pilot.steps == 4
     assert kit.replays(pilot)
 

@@ -1,10 +1,7 @@
 """What `two_ranks.py` found under each framework, with DDP and with FSDP2."""
 
+import contextlib
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,17 +10,20 @@ import torch
 from autopilot import journal
 from autopilot.journal.verify import replay
 from tests.integrations import kit
+from tests.survival import launch
 
 FRAMEWORKS = ("Lightning", "Transformers", "Accelerate")
 STACKS = [f"{name}/{layout}" for name in FRAMEWORKS for layout in ("ddp", "fsdp2")]
+START = "import gc; gc.disable(); from tests.integrations.two_ranks import main; main(stacks)"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-m", "tests.integrations.two_ranks", *STACKS, "Transformers/tp"]
-    subprocess.run(command, cwd=folder, env=environment, check=True)
+    with contextlib.chdir(folder):  # as text, so that the frameworks load with the collector off
+        process = launch.start(exec, START, {"stacks": [*STACKS, "Transformers/tp"]})
+    process.join()
+    assert process.exitcode == 0
     return folder
 
 

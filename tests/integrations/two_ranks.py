@@ -1,4 +1,4 @@
-"""Runs the stacks that its arguments name, such as `Lightning/fsdp2`, on one pair of ranks.
+"""Runs stacks, such as `Lightning/fsdp2`, on one pair of ranks.
 
 The ranks are forked, so that the imports are paid for once. Each writes what it found to a file.
 """
@@ -264,7 +264,7 @@ def scenarios_of(name, layout):
     return usual + [short_of_memory] * (layout == "ddp") + own.get((name, layout), [])
 
 
-def be_rank(rank, port):
+def be_rank(rank, port, stacks):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="job")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
@@ -273,7 +273,7 @@ def be_rank(rank, port):
     torch.serialization.register_package(
         0, lambda _: None, lambda storage, place: storage if place.startswith("cpu") else None
     )
-    for folder in map(Path, sys.argv[1:]):
+    for folder in map(Path, stacks):
         name, layout = folder.parts
         stack = Stack(getattr(kit, name)(), rank, layout == "fsdp2")
         folder.mkdir(parents=True, exist_ok=True)
@@ -282,14 +282,15 @@ def be_rank(rank, port):
             Path(f"rank-{rank}.json").write_text(json.dumps(found))
 
 
-if __name__ == "__main__":
+def main(stacks):
     import deepspeed  # noqa: F401  # Accelerate would import it on each rank
 
     gc.freeze()
+    gc.enable()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=be_rank, args=(rank, port), daemon=True) for rank in (0, 1)]
+    ranks = [fork.Process(target=be_rank, args=(r, port, stacks), daemon=True) for r in (0, 1)]
     for process in ranks:
         process.start()
     for process in ranks:

@@ -96,13 +96,10 @@ def test_a_model_is_found_after_the_collector_was_frozen_and_stays_frozen():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     gc.freeze()
-    try:
-        later = [model]
-        assert find_model_and_scheduler(optimizer) == (model, scheduler)
-        listed = set(map(id, gc.get_objects()))
-        assert id(later) in listed and id(model) not in listed
-    finally:
-        gc.unfreeze()
+    later = [model]
+    assert find_model_and_scheduler(optimizer) == (model, scheduler)
+    listed = set(map(id, gc.get_objects()))
+    assert id(later) in listed and id(model) not in listed
 
 
 def test_an_estimate_of_memory_on_fake_tensors_gets_no_run(capsys, monkeypatch):
