@@ -115,7 +115,6 @@ class LoopCheck:
         self.armed = False  # whether `triggered` has anything to test
         self.measurements: list[Measurement] = []  # reported, and not yet taken by the runner
         self.where: str | None = None  # the user's line, which goes with what is reported
-        self.setup()
 
     def setup(self) -> None:
         """Sets the state that lasts from one sample to the next."""

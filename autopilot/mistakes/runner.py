@@ -1,5 +1,6 @@
 """Runs the checks on their sampled updates, and collects what they measure."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -69,6 +70,8 @@ class CheckRunner(loop_hooks.LoopListener):
         loop.compiled = is_compiled(loop.objects.outer)
         self._all = {kind: kind(loop) for kind in self._detector_of}
         self._checks = list(self._all.values())  # those that have not failed
+        for check in self._checks:
+            self._guarded(check, lambda check: check.setup())
         self.end_update(applied=False)
 
     # The loop's events.
@@ -99,7 +102,7 @@ class CheckRunner(loop_hooks.LoopListener):
     def gradients_differ(self, step: int) -> None:
         """The ranks' gradients differ in this update."""
         for check in self._checks:
-            check.gradients_differ(step)
+            self._guarded(check, lambda check: check.gradients_differ(step))
         self._plan()
 
     def begin_epoch(self, loader: Iterable[Any]) -> None:
@@ -127,7 +130,7 @@ class CheckRunner(loop_hooks.LoopListener):
     ) -> bool:
         """`put` adds a check's tensor to the step's transfer. False where no check is awake."""
         for check in self._armed:
-            if check.triggered():
+            if self._guarded(check, lambda check: check.triggered()):
                 self.loop.step = step
                 self._wake(check)
         if not self._awake and step + 1 < self._next_wake:
@@ -234,19 +237,21 @@ class CheckRunner(loop_hooks.LoopListener):
             for check in self._awake:
                 self._guarded(check, call)
 
-    def _guarded(self, check: LoopCheck, call: Callable[[LoopCheck], object]) -> None:
+    def _guarded(self, check: LoopCheck, call: Callable[[LoopCheck], object]) -> object:
         try:
-            call(check)
+            return call(check)
         except Exception as error:  # an exotic model must not end training
-            self._awake, self._checks = (
+            self._awake, self._armed, self._checks = (
                 [other for other in checks if other is not check]
-                for checks in (self._awake, self._checks)
+                for checks in (self._awake, self._armed, self._checks)
             )
-            check.close()
+            with contextlib.suppress(Exception):  # it may be only half set up
+                check.close()
             problem = f"{type(error).__name__}: {error}"[:200]
             self._warn(
                 f"a check for {self._detector_of[type(check)]} failed ({problem}) and is now off"
             )
+            return None
 
 
 def _has_compiled_part(loss: Tensor) -> bool:

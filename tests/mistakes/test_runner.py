@@ -76,12 +76,14 @@ def test_momentum_without_zero_grad_is_not_blamed_on_the_rate():
         assert "stale_gradients" in wording.advice(decision)[0]
 
 
-def test_a_check_that_fails_costs_only_itself(monkeypatch):
-    monkeypatch.setattr(StaleGradientsCheck, "before_update", lambda self: 1 / 0)
+@pytest.mark.parametrize("method", ["setup", "before_update", "triggered"])
+def test_a_check_that_fails_costs_only_itself(monkeypatch, method):
+    monkeypatch.setattr(StaleGradientsCheck, "armed", property(bool, lambda *_: None), False)
+    monkeypatch.setattr(StaleGradientsCheck, method, lambda self: 1 / 0)
     model = nn.Sequential(toy.network(), nn.Softmax(1))
     optimizer = torch.optim.Adam(model.parameters())
     with toy.wrap(model, optimizer) as pilot:
-        toy.train(pilot, model, optimizer, 10)
+        toy.train(pilot, model, optimizer, 30)
     assert [decision.detector for decision in pilot.decisions] == ["loss_misuse"]
     [warning] = toy.warnings(pilot)
     assert re.match("a check for stale_gradients failed .ZeroDivisionError", warning)
