@@ -19,8 +19,8 @@ def json_schema() -> dict[str, Any]:
         return part
 
     def accept(owner: dict[str, Any], key: str, *forms: dict[str, Any]) -> None:
-        old = owner["properties"][key]
-        owner["properties"][key] = {"description": old["description"], "anyOf": list(forms)}
+        description = owner["properties"][key].get("description", "")
+        owner["properties"][key] = {"description": description, "anyOf": list(forms)}
 
     def one_or_many(*forms: dict[str, Any]) -> list[dict[str, Any]]:
         return [*forms, {"type": "array", "items": {"anyOf": list(forms)}}]
@@ -46,7 +46,10 @@ def json_schema() -> dict[str, Any]:
     accept(policy, "trial", {"$ref": "#/$defs/Trial"}, {"type": "integer"}, boolean, null)
     tuning = {name: inline(detector.Settings) for name, detector in DETECTORS.items()}
     accept(schema, "detectors", closed(tuning), null)
-    accept(schema, "clip_norm", {"type": "number", "exclusiveMinimum": 0}, {"const": "auto"}, null)
-    accept(schema, "checkpoint", {"$ref": "#/$defs/Checkpoints"}, boolean)
+    words = {"enum": ["auto", "off", "none", False, None]}
+    accept(schema, "clip_norm", {"type": "number", "exclusiveMinimum": 0}, words)
+    accept(schema, "policies", *one_or_many({"$ref": "#/$defs/Policy"}), null)
+    accept(schema, "snapshots", {"$ref": "#/$defs/Snapshots"}, {"enum": [True, None]})
+    accept(schema, "checkpoint", {"$ref": "#/$defs/Checkpoints"}, boolean, null)
     accept(schema, "progress", {"enum": ["auto", "plain", "off"]}, boolean)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -139,6 +139,15 @@ def test_the_schema_accepts_the_shipped_files_and_rejects_a_typo():
     assert not validator.is_valid({"detectors": {"stall": {"patiense": 1}}})
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["snapshots: true", "checkpoint:", "clip_norm: off", "policies: {when: nan, do: stop}"],
+)
+def test_the_schema_accepts_the_short_forms_that_load(text):
+    load(text)
+    jsonschema.validate(YamlFile(Path("p.yaml")).data, json_schema())
+
+
 def test_a_name_cannot_be_taken_twice():
     class Impostor(autopilot.Detector):
         name = "nan"
