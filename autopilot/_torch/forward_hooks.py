@@ -19,11 +19,12 @@ _muted_threads: set[int] = set()
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """A context in which no such hook hears of this thread's passes, which are autopilot's own."""
-    _muted_threads.add(thread := threading.get_ident())
+    added = {threading.get_ident()} - _muted_threads  # none, inside another such context
+    _muted_threads.update(added)
     try:
         yield
     finally:
-        _muted_threads.discard(thread)
+        _muted_threads.difference_update(added)
 
 
 class ForwardHooks:
