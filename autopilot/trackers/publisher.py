@@ -243,7 +243,8 @@ def publish_late_end(settings: Trackers, run_dir: Path, seconds: float) -> None:
                 env=environment,
                 timeout=seconds,
                 check=True,
-                capture_output=True,
+                stdout=subprocess.DEVNULL,  # with pipes, a timeout of over 24 days overflows
+                stderr=subprocess.DEVNULL,
             )
         elif run := kind.users_run():
             sink = kind.for_training(_settings_of(kind, settings), run, state, run_dir)

@@ -104,9 +104,8 @@ def test_a_crashed_script_ends_its_runs_as_failed(client):
 def test_an_error_after_the_run_has_closed_reaches_its_tracker(client):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    with autopilot.wrap(
-        model, optimizer, config={"close_seconds": PATIENCE}, run_dir="run"
-    ) as pilot:
+    config = {"close_seconds": 1e9}  # for "no limit", since an infinity is refused
+    with autopilot.wrap(model, optimizer, config=config, run_dir="run") as pilot:
         pilot.step(lambda x: model(x).square().mean(), torch.ones(2, 4))
     pilot._run._late_errors.save(KeyError("a typo in the last line"))
     found = client.get_run(*run_ids())
