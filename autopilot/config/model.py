@@ -127,7 +127,7 @@ class Config(Settings):
     """Show the exponential of the loss."""
     report: bool = True
     """Write report.html into the run folder at close."""
-    close_seconds: PositiveFloat = 20.0
+    close_seconds: float = Field(20.0, gt=0, le=1e9)  # a thread cannot wait ten times as long
     """How long `close` waits for trackers and notifications."""
 
     @field_validator("clip_norm", mode="plain")
