@@ -39,10 +39,9 @@ rows.bare(rows.Rows({0: ("raise", inf), 3: ("kill", 1)}), workers=1, shuffle=Fal
 """
 
 
-def test_under_autopilot_run_a_failure_before_the_first_update_is_journalled(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    done = launch.python(*launch.RUN, "--run-dir", "run", "train.py")
+def test_under_autopilot_run_a_failure_before_the_first_update_is_journalled():
+    done = launch.forked_python(SCRIPT, protected=True)
     assert done.returncode == 0, done.stderr
-    (run,) = launch.journals("run")
+    (run,) = launch.journals(".")
     assert [action for *_, action in found(run.decisions)] == ["replace_workers", "leave_out"]
     assert len(run.steps) == 13
