@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
 from autopilot._torch.private import local
@@ -23,7 +24,7 @@ from autopilot.errors import AutopilotError
 Fingerprints = dict[str, dict[str, int]]  # by each file's path inside the checkpoint
 
 _TAG = "__autopilot__"
-_SAFE = (int, float, bool, str, bytes, type(None), complex, torch.dtype, torch.device, torch.Size)
+_SAFE = (int, float, bool, str, type(None), complex, torch.dtype, torch.device, torch.Size)
 
 
 def fingerprint(path: Path) -> dict[str, int]:
@@ -83,10 +84,13 @@ def pack(item: Any) -> Any:
     """`item` in the types that `weights_only=True` accepts. Raises where there is no such form."""
     if isinstance(item, Tensor):
         item = local(item).detach()
-        if is_wrapper_subclass(item) and type(item) not in torch.serialization.get_safe_globals():
+        if type(item) is Tensor or type(item) in torch.serialization.get_safe_globals():
+            return item
+        if is_wrapper_subclass(item):
             raise _not_loadable(item)
-        return item
-    if type(item) in _SAFE:
+        has_own_memory = type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
+        return item.as_subclass(Tensor) if has_own_memory else item
+    if type(item) in _SAFE or (type(item) is bytes and item):  # b"" is pickled as a call
         return item
     if isinstance(item, dict):
         packed: dict[Any, Any] = copy.copy(item) if type(item) in (OrderedDict, Counter) else {}
@@ -95,11 +99,16 @@ def pack(item: Any) -> Any:
         return packed
     if isinstance(item, list | tuple):
         return (list if isinstance(item, list) else tuple)(map(pack, item))
-    if isinstance(item, np.generic):
-        return item.item()
+    if isinstance(item, np.generic) and not isinstance(value := item.item(), np.generic):
+        return pack(value)  # it may be a date
     if isinstance(item, np.ndarray) and not item.dtype.hasobject:
         data = torch.from_numpy(np.frombuffer(item.tobytes(), np.uint8).copy())
-        return {_TAG: "array", "data": data, "dtype": item.dtype.str, "shape": item.shape}
+        return {
+            _TAG: "array",
+            "data": data,
+            "dtype": dtype_to_descr(item.dtype),
+            "shape": item.shape,
+        }
     if isinstance(item, deque):
         return {_TAG: "deque", "items": pack(list(item)), "maxlen": item.maxlen}
     try:  # sets, and whatever the user has allowed with `add_safe_globals`
@@ -124,7 +133,7 @@ def unpack(item: Any) -> Any:
         tag = item.get(_TAG)
         if tag == "array":
             data = item["data"].numpy().tobytes()
-            return np.frombuffer(data, item["dtype"]).reshape(item["shape"]).copy()
+            return np.frombuffer(data, descr_to_dtype(item["dtype"])).reshape(item["shape"]).copy()
         if tag == "deque":
             return deque(unpack(item["items"]), item["maxlen"])
         for key, value in item.items():
