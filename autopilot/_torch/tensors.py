@@ -78,12 +78,12 @@ def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 KeyPath = tuple[Any, ...]
 
-_SCALARS = frozenset({int, float, bool, str, type(None)})
+SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's parts by key, field name or index. It is None for a leaf."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return None
     if isinstance(value, (dict, Mapping)):
         return value

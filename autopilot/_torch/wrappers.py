@@ -226,10 +226,5 @@ class _JointState(MutableMapping[Tensor, Any]):
 
     def _owner(self, parameter: Tensor) -> Optimizer:
         if id(parameter) not in self._owners:  # a parameter group may have been added
-            self._owners = {
-                id(p): member
-                for member in self._members
-                for group in member.param_groups
-                for p in group["params"]
-            }
+            self._owners = {id(p): one for one in self._members for p in parameters_of(one)}
         return self._owners[id(parameter)]

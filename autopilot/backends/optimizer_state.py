@@ -43,7 +43,8 @@ def restore_by_name(
         for key, value in saved.get(name, {}).items():
             if isinstance(value, Tensor) and live.get(key) is None:
                 on_host = key == "step" and id(parameter) not in step_on_device
-                value = _placed_for(parameter, value, on_host)
+                device = torch.device("cpu") if on_host else parameter.device
+                value = _as_shard_of(parameter, moved_to(device, value))
             else:
                 value = restored_into(live.get(key), value)
             optimizer.state[parameter][key] = value
@@ -114,12 +115,6 @@ def _with_dtensors(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any
         for number, values in saved["state"].items()
     }
     return saved | {"state": state}
-
-
-def _placed_for(parameter: Tensor, saved: Tensor, on_host: bool) -> Tensor:
-    copied = moved_to(torch.device("cpu") if on_host else parameter.device, saved)
-    placed: Tensor = _as_shard_of(parameter, copied)
-    return placed
 
 
 def _as_shard_of(parameter: Any, value: Any) -> Any:

@@ -17,7 +17,7 @@ from autopilot._torch import private
 from autopilot._torch.tensors import copy_data, is_wrapper_subclass, same_form, tensors_in
 from autopilot.state import model_copies
 from autopilot.state.objects import TrainingObjects
-from autopilot.state.train_state import TrainState, Tree, not_finite
+from autopilot.state.train_state import TrainState, Tree, names_not_finite
 
 _ELEMENTS = 64  # sampled of each of three tensors
 _FIRST_REVIEW = 4  # updates after a search; many averages begin by copying the model
@@ -270,7 +270,7 @@ class WeightAverages:
         }
 
     def _restore(self, copy: _WatchedCopy, saved: dict[str, Tensor]) -> None:
-        damaged = _not_finite(saved)
+        damaged = names_not_finite(saved)
         restored = self._train_state.owned | self._train_state.buffers.live()
         for key, tensor in copy.holder.tensors().items():
             name = copy.sources.get(key) or f"({key})"
@@ -287,8 +287,8 @@ class WeightAverages:
     def _is_damaged(self, copy: _WatchedCopy) -> bool:
         """Whether it is not finite somewhere that the model is."""
         model = model_copies.model_tensors(self._objects)
-        damaged = _not_finite(self._followers(copy)) & model.keys()
-        return bool(damaged - _not_finite({name: model[name] for name in damaged}))
+        damaged = names_not_finite(self._followers(copy)) & model.keys()
+        return bool(damaged - names_not_finite({name: model[name] for name in damaged}))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -315,7 +315,3 @@ def _equal(values: Tensor, other: Tensor) -> bool:
     return values.shape == other.shape and torch.allclose(
         values, other.to(values.dtype), rtol=0, atol=0, equal_nan=True
     )
-
-
-def _not_finite(tensors: dict[str, Tensor]) -> set[str]:
-    return {name for name, *_ in not_finite(tensors)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autopilot._torch import private
-from autopilot._torch.tensors import zip_chunks
+from autopilot._torch.tensors import read_all, zip_chunks
 
 
 class TensorSums(NamedTuple):
@@ -30,19 +30,16 @@ def compare(
 
     Without `gradient_of` the slopes are zero.
     """
-    sums: dict[torch.device, dict[str, Tensor]] = {}
+    sums: dict[str, Tensor] = {}
     for name, weight in weights.items():
         live, saved = private.local(weight), snapshot.get(name)
         if saved is None or not is_plain(live) or not is_plain(saved) or saved.shape != live.shape:
             continue
         gradient = gradient_of(weight) if gradient_of else None
-        sums.setdefault(live.device, {})[name] = _sums(live.detach(), saved, gradient)
+        sums[name] = _sums(live.detach(), saved, gradient)
     return {
         name: TensorSums(slope, distance, norm, private.local(weights[name]).numel())
-        for group in sums.values()
-        for name, (slope, distance, norm) in zip(
-            group, torch.stack(list(group.values())).tolist(), strict=True
-        )
+        for name, (slope, distance, norm) in zip(sums, read_all([*sums.values()]), strict=True)
     }
 
 

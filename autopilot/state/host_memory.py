@@ -18,6 +18,7 @@ from torch import Tensor
 
 from autopilot._torch import private
 from autopilot._torch.tensors import (
+    SCALARS,
     children,
     copy_data,
     map_plain,
@@ -32,7 +33,6 @@ _ALIGNMENT = 64
 _SLACK = 1.25  # a spare buffer serves a copy that is this much smaller
 _LINUX = sys.platform == "linux"
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
-_SCALARS = (int, float, bool, str, type(None))
 
 # Where a tensor lies in a buffer: its offset in bytes, shape, strides and dtype.
 Extent = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -262,7 +262,7 @@ class HostCopy:
     def _mirror(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             return map_plain(self._target, item)
-        if type(item) in _SCALARS:
+        if type(item) in SCALARS:
             return item
         if type(item) is dict:  # an optimizer has one for each parameter
             return {key: self._mirror(part) for key, part in item.items()}

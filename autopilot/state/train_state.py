@@ -117,7 +117,7 @@ class TrainState:
         """
         self._review_placeholders()
         gradients = {name: self._objects.backend.gradient(p) for name, p in self.owned.items()}
-        damaged = {path[0] for path in not_finite(gradients)}
+        damaged = names_not_finite(gradients)
         self.tries_left = self.tries_left - 1 if damaged else 0
         if self.tries_left or not damaged:
             return False
@@ -423,6 +423,10 @@ def not_finite(view: Tree) -> dict[KeyPath, float]:
             earlier = found.get(path, -math.inf)
             found[path] = earlier if math.isnan(earlier) or earlier > ends[1] else ends[1]
     return found
+
+
+def names_not_finite(tensors: Tree) -> set[str]:
+    return {name for name, *_ in not_finite(tensors)}
 
 
 def _count_nan(tensor: Tensor) -> int:
