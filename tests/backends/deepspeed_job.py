@@ -28,18 +28,26 @@ class Fused(torch.optim.AdamW):
     """Gets the flat master weights of DeepSpeed's FusedAdam, which itself needs a compiler."""
 
 
-def connect():
-    """Lets DeepSpeed use the ranks' process group, on any CPU and with no compiler."""
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
-    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=size)
+def import_deepspeed():
+    """Lets it run on any CPU, and with no compiler."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
+    import deepspeed.runtime.zero.muon.muon_optimizer  # which each rank's first engine would
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.runtime.engine.FusedAdam = deepspeed.ops.adam.fused_adam.FusedAdam = Fused
     deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None  # slow, and prints
     deepspeed.utils.logger.setLevel(logging.ERROR)
+
+
+def connect():
+    """Lets DeepSpeed use the ranks' process group."""
+    import deepspeed
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1")
     deepspeed.init_distributed("gloo")
 
 

@@ -24,13 +24,17 @@ EXEMPT = {
 }
 
 
+def has_such_a_string(call):
+    return any(isinstance(a, ast.Constant) and a.value in ("grad", "state") for a in call.args)
+
+
 def direct_uses(source):
     """The lines that name a `.grad` or an optimizer's `.state`, as an attribute or by a string."""
     lines = []
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute):
+        if isinstance(node, ast.Attribute) and node.attr in ("grad", "state"):
             owner, names = ast.unparse(node.value), [node.attr]
-        elif isinstance(node, ast.Call) and "attr" in ast.unparse(node):
+        elif isinstance(node, ast.Call) and has_such_a_string(node) and "attr" in ast.unparse(node):
             owner = ast.unparse(node.args[0]) if node.args else ""
             names = [one.value for one in node.args if isinstance(one, ast.Constant)]
         else:

@@ -15,11 +15,11 @@ It is as strict as CUDA where mistakes hide on a CPU:
 """
 
 import contextlib
+import functools
 import math
 import weakref
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "pretend"
@@ -227,6 +227,22 @@ class DeviceTensor(torch.Tensor):
         return _run(operator, args, kwargs)
 
 
+def _map(change, tree):
+    """Over an operator's arguments or results. torch's `tree_map` takes longer than most do."""
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, list | tuple):
+        return type(tree)([_map(change, part) for part in tree])
+    return {key: _map(change, part) for key, part in tree.items()} if type(tree) is dict else tree
+
+
+@functools.cache
+def _traits(operator):
+    """Whether it writes to an argument, and whether the host waits for its result."""
+    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
+    return operator._schema.is_mutable, bool(waits)
+
+
 def _hidden(item):
     return item.hidden if isinstance(item, DeviceTensor) else item
 
@@ -250,30 +266,27 @@ def _copy(target, source, non_blocking=False):
 
 
 def _run(operator, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors, (writes, waits) = [], _traits(operator)
+    _map(tensors.append, (args, kwargs))
     on_host = [tensor for tensor in tensors if not isinstance(tensor, DeviceTensor)]
     # As on CUDA, a host tensor of no dimensions may be an operand, though not a part or a target.
     as_operand = operator not in (aten.stack.default, aten.cat.default) and not (
-        operator._schema.is_mutable and any(args[0] is tensor for tensor in on_host)
+        writes and any(args[0] is tensor for tensor in on_host)
     )
     if operator not in _TAKE_HOST_INDICES and any(t.ndim or not as_operand for t in on_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
-    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}:
+    if waits:
         backend.current.synchronize()
     leaves = (device := kwargs.get("device")) is not None and device.type != NAME
     if device is not None and not leaves:
         kwargs = kwargs | {"device": torch.device("cpu")}
-    result = operator(*tree_map(_hidden, args), **tree_map(_hidden, kwargs))
-    given = (
-        {id(_hidden(tensor)): tensor for tensor in tensors} if operator._schema.is_mutable else {}
-    )
+    result = operator(*_map(_hidden, args), **_map(_hidden, kwargs))
+    given = {id(_hidden(tensor)): tensor for tensor in tensors} if writes else {}
 
     def on_device(item):
-        if leaves or not isinstance(item, torch.Tensor):
-            return item
         return given[id(item)] if id(item) in given else DeviceTensor(item)
 
-    return tree_map(on_device, result)
+    return result if leaves else _map(on_device, result)
 
 
 def install():

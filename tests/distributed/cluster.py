@@ -1,6 +1,9 @@
 """Ranks as real processes over gloo, and the runs that they share."""
 
 import gc
+import json
+import multiprocessing
+import os
 import uuid
 from pathlib import Path
 
@@ -23,11 +26,35 @@ def _enter(rank, size, meeting, target, args):
         dist.destroy_process_group()
 
 
-def run(size, target, *args):
-    """Every rank's exit code."""
+def keep_to_own_cores():
+    """gloo spins while a thread that it waits for is held up on another test worker's core."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[worker % len(cores) :: workers])
+
+
+def _fork_ranks(size, meeting, target, args, prepare):
+    """This process has imported the target's module, once for all ranks."""
+    keep_to_own_cores()
+    if prepare:
+        prepare()
+    gc.freeze()
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [fork(target=_enter, args=(rank, size, meeting, target, args)) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    meeting.with_suffix(".json").write_text(json.dumps([rank.exitcode for rank in ranks]))
+
+
+def run(size, target, *args, prepare=None):
+    """Every rank's exit code. `prepare` runs before they are forked, to import what all need."""
     meeting = Path(f"meeting-{uuid.uuid4().hex}").resolve()
-    ranks = [launch.start(_enter, rank, size, meeting, target, args) for rank in range(size)]
-    return launch.finish(*ranks)
+    assert launch.run(_fork_ranks, size, meeting, target, args, prepare) == 0
+    return json.loads(meeting.with_suffix(".json").read_text())
 
 
 def gather(value):
@@ -55,7 +82,7 @@ class Job:
         else:  # small buckets, so that some are on their way when a backward pass fails
             self.model = DistributedDataParallel(self.plain, bucket_cap_mb=1e-4, **ddp)
         torch.manual_seed(self.rank)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01, foreach=kind == "fsdp")
         self.loss_fn = toy.loss_of(self.model)
 
     def wrap(self, run_dir, resume=False, **config):

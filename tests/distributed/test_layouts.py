@@ -319,6 +319,11 @@ def a_real_pipeline():
         assert logged == pytest.approx(norms, rel=1e-5, nan_ok=True)
 
 
+def import_libraries():
+    import torch.distributed.pipelining  # noqa: F401
+    import torchao.optim  # noqa: F401
+
+
 def on_two_ranks():
     resumes_with_the_same_bits(stage, "stages")
     resumes_with_the_same_bits(equal_stage, "equal-stages")
@@ -385,7 +390,7 @@ def on_four_ranks():
 
 
 def test_stages_experts_and_zero_have_the_true_norm_and_their_own_state():
-    assert cluster.run(2, on_two_ranks) == [0, 0]
+    assert cluster.run(2, on_two_ranks, prepare=import_libraries) == [0, 0]
     files = {path.name for path in Path("stages/checkpoints/step-000000010").iterdir()}
     assert files == {"manifest.json", "training.pt", "rank-0.pt", "rank-1.pt"}
     assert not list(Path("unsharded/checkpoints").glob("*/rank-*"))

@@ -2,8 +2,6 @@ import os
 import pickle
 import resource
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -127,13 +125,24 @@ def test_rank_0_writes_the_last_checkpoint_once_the_group_is_gone():
     assert checkpoints("run") == [3]
 
 
+def torchrun(*arguments):
+    """Its ranks are forked, so that none imports torch anew. They get a new process's signals."""
+    from torch.distributed import run
+
+    def reset_signals():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=reset_signals)
+    run.main(["--run-path", "--start-method=fork", *arguments])
+
+
 def test_a_hung_loader_under_torchrun_is_restarted_and_finishes():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun += ["--max-restarts=1"]
-    script = [EXAMPLE, "--run-dir=run", "--tracker=none", "--hang-seconds=3", "--hang"]
-    done = subprocess.run([*torchrun, *script], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    options = ["--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    script = [str(EXAMPLE), "--run-dir=run", "--tracker=none", "--hang-seconds=3", "--hang"]
+    assert launch.run(torchrun, *options, *script) == 0
     (hang,) = launch.decided("run", "hang")
     assert (hang.actions, hang.evidence["where"], hang.evidence["rank"]) == (["restart"], "data", 1)
     assert [end.status for end in records("run", End)] == ["interrupted", "finished"]
