@@ -24,7 +24,7 @@ from autopilot.errors import AutopilotError
 Fingerprints = dict[str, dict[str, int]]  # by each file's path inside the checkpoint
 
 _TAG = "__autopilot__"
-_SAFE = (int, float, bool, str, type(None), complex, torch.dtype, torch.device, torch.Size)
+_SAFE = (float, bool, str, type(None), complex, torch.dtype, torch.device, torch.Size)
 
 
 def fingerprint(path: Path) -> dict[str, int]:
@@ -90,7 +90,7 @@ def pack(item: Any) -> Any:
             raise _not_loadable(item)
         has_own_memory = type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
         return item.as_subclass(Tensor) if has_own_memory else item
-    if type(item) in _SAFE or (type(item) is bytes and item):  # b"" is pickled as a call
+    if type(item) in _SAFE or (type(item) is int and item.bit_length() <= 64):
         return item
     if isinstance(item, dict):
         packed: dict[Any, Any] = copy.copy(item) if type(item) in (OrderedDict, Counter) else {}
@@ -111,7 +111,7 @@ def pack(item: Any) -> Any:
         }
     if isinstance(item, deque):
         return {_TAG: "deque", "items": pack(list(item)), "maxlen": item.maxlen}
-    try:  # sets, and whatever the user has allowed with `add_safe_globals`
+    try:  # bytes, sets, long integers, and whatever the user has allowed with `add_safe_globals`
         buffer = io.BytesIO()
         torch.save(item, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)

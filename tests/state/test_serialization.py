@@ -16,11 +16,18 @@ def reloaded(value, folder):
 
 
 @pytest.mark.parametrize(
-    "value", [b"", np.datetime64("2020-01-01"), np.timedelta64(3, "s"), np.longdouble(1)], ids=repr
+    "value",
+    [b"", 1 << 3000, np.datetime64("2020-01-01"), np.timedelta64(3, "s"), np.longdouble(1)],
+    ids=lambda value: type(value).__name__,
 )
 def test_what_would_make_the_whole_file_unloadable_is_refused(value, tmp_path):
     with pytest.raises(AutopilotError, match="add_safe_globals"):
         save_file({"value": value}, tmp_path / "state.pt")
+
+
+def test_bytes_and_a_generators_long_integers_come_back(tmp_path):
+    state = np.random.default_rng(0).bit_generator.state | {"seed": b"\xff"}
+    assert reloaded(state, tmp_path) == state
 
 
 def test_a_tensor_subclass_comes_back_plain_unless_it_is_allowed(tmp_path):
