@@ -65,13 +65,20 @@ class ChanceLoss(loop_hooks.LoopListener):
         self._updates: list[tuple[float, list[_Pass | None]]] = []  # each with its recorded loss
         self._seen = 0
         self._objectives = 1
-        self.objective_moves = False  # networks are trained in turn, or an agent learns to act
+        self._moves = False
+        self._pushes: list[Tensor] = []  # whether a pass moved its picked values both ways
         loop_hooks.subscribe(self)
         # Its result outlives a run that is dropped, but its hooks must not.
         self._unsubscribe = weakref.finalize(objects.optimizer, loop_hooks.unsubscribe, self)
 
     def close(self) -> None:
         self._unsubscribe()
+
+    @property
+    def objective_moves(self) -> bool:
+        """Whether networks are trained in turn, or an agent learns to act."""
+        self._moves, self._pushes = self._moves or any(self._pushes), []
+        return self._moves
 
     def result(self) -> tuple[float, int]:
         """The loss of a guess, and 2 objectives if networks are trained in turn, else 1."""
@@ -103,12 +110,31 @@ class ChanceLoss(loop_hooks.LoopListener):
                 self._objectives = 2
             is_anothers = bool(foreign) and foreign == reached and not self._sharded
             in_turn = self._objectives > 1 or is_anothers
-            self.objective_moves |= in_turn or _scores_actions(loss)
+            self._moves |= in_turn or self._scores_actions(loss)
             self._foreign = foreign
             self._passes.append(_follow_cross_entropy(loss) or _follow_logsumexp(loss))
 
     def failed(self, error: Exception) -> None:
         self._updates = []
+
+    def _scores_actions(self, loss: Tensor) -> bool:
+        """Whether it picks the chosen actions' values from the outputs, or clips PPO's ratio."""
+        after_model, _ = _nodes_down_to(_LAYERS, loss)
+        operations = set(map(operation, after_model))
+        if {"Exp", "Clamp"} <= operations and {"Minimum", "Maximum"} & operations:
+            return True
+        picks = [node for node in after_model if operation(node) == "Gather"]
+        if "LogSoftmax" not in operations:
+            return bool(picks)
+        # Labels pick log-probabilities too. But they raise all, where rewards also lower some.
+        for node in picks:
+            node.register_prehook(self._note_push)
+        return False
+
+    @private.never_compile_below
+    def _note_push(self, gradients: Sequence[Tensor | None]) -> None:
+        if type(gradient := gradients[0]) is Tensor:
+            self._pushes.append((gradient > 0).any() & (gradient < 0).any())
 
 
 def _nodes_down_to(operations: tuple[str, ...], loss: Tensor) -> tuple[list[Node], list[Node]]:
@@ -116,14 +142,6 @@ def _nodes_down_to(operations: tuple[str, ...], loss: Tensor) -> tuple[list[Node
     nodes = graph_nodes(loss, enter=lambda node: operation(node) not in operations)
     found = list(islice(nodes, _MOST_NODES))
     return found, [node for node in found if operation(node) in operations or not operands(node)]
-
-
-def _scores_actions(loss: Tensor) -> bool:
-    """Whether it picks the chosen actions' values from the outputs, or clips PPO's ratio."""
-    after_model, _ = _nodes_down_to(_LAYERS, loss)
-    operations = set(map(operation, after_model))
-    clips_ratio = {"Exp", "Clamp"} <= operations and bool({"Minimum", "Maximum"} & operations)
-    return clips_ratio or "Gather" in operations
 
 
 def _follow_cross_entropy(loss: Tensor) -> _Pass | None:

@@ -182,7 +182,23 @@ def ppo_loss(model, x, y):
     return 2 - torch.minimum(ratio, ratio.clamp(0.8, 1.2)).mean()
 
 
-@pytest.mark.parametrize("loss", [q_loss, ppo_loss])
+def picked(model, x, y):
+    return model(x).log_softmax(1).gather(1, y[:, None])
+
+
+def actor_critic_loss(model, x, y):
+    return 2 - (picked(model, x, y) * (x[:, 3:4] + 1)).mean()
+
+
+def test_a_cross_entropy_that_is_written_with_gather_is_judged():
+    model = toy.network()
+    with toy.wrap(model, Adam(model.parameters(), LOW)) as pilot:
+        for step in range(100):
+            pilot.step(lambda batch: -picked(model, *batch).mean(), toy.batch(step))
+    assert [decision.evidence["kind"] for decision in named(pilot)] == ["too_low"]
+
+
+@pytest.mark.parametrize("loss", [q_loss, ppo_loss, actor_critic_loss])
 def test_it_is_silent_in_reinforcement_learning(loss):
     model = toy.network()
     with toy.wrap(model, Adam(model.parameters(), LOW)) as pilot:
