@@ -59,6 +59,8 @@ def sandbox(
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(rng.preserved(parameter.device for parameter in model.parameters()))
         undo.enter_context(without_gradients({*model.parameters(), *updated}))
+        # A resume and the checks tell loaded weights from fresh ones by their count of writes.
+        undo.enter_context(private.preserve_versions(tuple(updated)))
         if not preserve_state(model.modules(), undo, updated) and strict:
             raise LeavesTrace
         _hide_buffer_writes(model)

@@ -141,6 +141,13 @@ def test_version_counts_tracked_writes_only():
     assert private.version(tensor) > before
 
 
+def test_versions_can_be_put_back():
+    tensor = torch.zeros(2)
+    with private.preserve_versions((tensor,)):
+        tensor.add_(1)
+    assert private.version(tensor) == 0
+
+
 def test_aliases_share_a_storage_and_are_counted():
     weight = nn.Parameter(torch.zeros(4))
     assert private.storage_users(weight) == 1

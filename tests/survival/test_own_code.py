@@ -103,6 +103,18 @@ def test_resume_warns_when_it_replaces_weights_that_the_script_loaded(loaded):
     assert any("was at step 35" in text for text in warnings) == ("optimizer" in loaded)
 
 
+def test_a_preflight_is_not_taken_for_a_load():
+    pilot, model, optimizer = setup("run", resume=True)
+    with pilot:
+        toy.train(None, model, optimizer, 5)
+
+    def preflight(model, optimizer):
+        autopilot.preflight(model, optimizer, toy.loss_of(model), toy.batch(0))
+
+    with setup("run", resume=True, load=preflight)[0] as pilot:
+        assert pilot.steps == 5 and not pilot.summary().warnings
+
+
 def train_with_own_handler(run_dir, resume=False, **config):
     flag = []
     signal.signal(signal.SIGTERM, lambda *_: flag.append(1))
