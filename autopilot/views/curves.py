@@ -221,10 +221,19 @@ class Learning:
         judged = self.count >= _ENOUGH_LOSSES and not (self.objective_moves or self.began_trained)
         return judged and self.best > 0 and self._fell_to(self.best) and self.last >= self.first
 
+    @property
+    def got_worse(self) -> bool:
+        """Whether a cross-entropy ended clearly above its start. Other losses may by design."""
+        judged = self.count >= _ENOUGH_LOSSES and self.chance > 0 and not self.objective_moves
+        return judged and self._exceeds_noise(self.last - self.first)
+
     def is_at_its_best_after(self, step: int) -> bool:
         """Whether the run went on from `step` to as low a loss as it has ever had."""
         near_best = self.last <= self.best + _NEAR_BEST * abs(self.first - self.best)
         return self.has_learned and near_best and self.last_since > step
 
     def _fell_to(self, level: float) -> bool:
-        return self.first - level > max(_SIGMAS * self.error, _LEAST_FALL * abs(self.first))
+        return self._exceeds_noise(self.first - level)
+
+    def _exceeds_noise(self, change: float) -> bool:
+        return change > max(_SIGMAS * self.error, _LEAST_FALL * abs(self.first))

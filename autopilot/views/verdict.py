@@ -88,7 +88,7 @@ def judge(facts: RunFacts) -> RunVerdict:
     level, label, reason, cause = (
         _bad_ending(facts, found)
         or _bad_model(facts, final, learning)
-        or _doubts(facts, found)
+        or _doubts(facts, found, learning)
         or _all_is_well(facts, found)
     )
     interventions = sum(one.count for one in facts.timeline.counts() if one.acted)
@@ -203,7 +203,7 @@ def _unprotected(facts: RunFacts) -> list[str]:
     return [wording.shorten(note.message) for note in notes[:_MAX_REMARKS]]
 
 
-def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
+def _doubts(facts: RunFacts, found: list[_Incident], learning: Learning) -> _Grade | None:
     status, reasons = facts.status, _unprotected(facts)
     causes = ["partly unprotected"] if reasons else []
     if reasons and not facts.steps:
@@ -213,7 +213,11 @@ def _doubts(facts: RunFacts, found: list[_Incident]) -> _Grade | None:
     if unresolved := _detectors(found, "gave_up", "unresolved"):
         reasons.append(f"no recovery was seen after {wording.listed(unresolved)}")
     if alerts := _detectors(found, "alert"):
-        reasons.append(f"autopilot reported {wording.listed(alerts)} and did not intervene")
+        reasons.append(f"autopilot only reported {wording.listed(alerts)}")
+    if learning.got_worse and not found:  # an incident, such as harder data, says more
+        first, last = wording.number(learning.first), wording.number(learning.last)
+        reasons.append(f"the loss rose from {first} to {last}, so the rate may be too high")
+        causes.append("loss rose")
     if reasons:
         cause = ", ".join(dict.fromkeys(causes + unresolved + alerts))
         return "warn", "Worth a look", "; ".join(reasons), cause

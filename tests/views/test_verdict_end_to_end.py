@@ -57,6 +57,19 @@ def test_a_run_that_stays_at_chance_needs_attention_although_its_fault_was_repai
     assert in_every_view(pilot.run_dir) == pilot.summary().verdict.label == "Needs attention"
 
 
+@pytest.mark.parametrize(("rate", "cause"), [(0.003, ""), (0.2, "loss rose")])
+def test_a_fine_tune_that_ends_worse_than_it_began_is_worth_a_look(rate, cause):
+    model = toy.network()
+    toy.train(None, model, torch.optim.Adam(model.parameters(), 0.02), 300, first=1000)
+    warm_up = lambda step: min((step / 100) ** 2, 1)  # noqa: E731
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up)
+    with toy.wrap(model, optimizer, scheduler, defaults=False) as pilot:
+        toy.train(pilot, model, optimizer, 120, scheduler)
+    assert pilot.summary().verdict.cause == cause
+    assert in_every_view(pilot.run_dir) == ("Worth a look" if cause else "No fault found")
+
+
 def test_the_progress_line_is_not_healthy_at_chance(capsys, monkeypatch):
     clock = iter(range(0, 10**6, 100))
     monkeypatch.setattr("autopilot.views.console.monotonic", lambda: next(clock))
