@@ -40,7 +40,7 @@ flatten = torch._C._nn.flatten_dense_tensors
 # A counter that each in-place operation raises. A write through `.data` leaves it alone.
 version: Callable[[Tensor], int] = attrgetter("_version")
 # A context that puts those counters back, for a tuple of tensors whose values are put back too.
-preserve_versions = torch.autograd._unsafe_preserve_version_counter
+preserve_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def is_fake(tensor: Tensor) -> bool:
