@@ -1,12 +1,16 @@
 """What the readers of a batch share. They run where the data set is read, so also in workers."""
 
+import contextlib
 import io
 import operator
+import os
 import pickle
 import time
+import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
 import tenacity
@@ -42,7 +46,29 @@ class Failure:
 
     @classmethod
     def of(cls, kind: DataFault, indices: list[Any], error: Exception) -> "Failure":
-        return cls(kind, list(map(key_of, indices)), f"{type(error).__name__}: {error}", error)
+        words = f"{type(error).__name__}: {error}"
+        if (file := _file_behind(error)) and file not in words:
+            words += f", in {file}"
+        return cls(kind, list(map(key_of, indices)), words, error)
+
+
+def _file_behind(error: Exception) -> str | None:
+    """The file in the hands of the innermost call that has any, if that is only one.
+
+    A decoder's error rarely names its file, and an index does not tell the user which it is.
+    """
+    with contextlib.suppress(Exception):  # the variables may be of any kind
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+            if frame.f_globals.get("__package__") == __package__:
+                break
+            attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+            held = [*frame.f_locals.values(), attributes.get("filename")]  # as PIL keeps it
+            paths = [one for one in held if isinstance(one, str | PurePath)]
+            held += attributes.values()
+            paths += [one.name for one in held if isinstance(one, io.BufferedReader)]
+            if files := set(filter(os.path.isfile, map(str, paths))):
+                return files.pop() if len(files) == 1 else None
+    return None
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """Samples that cannot be read, for a while or for good."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from math import inf
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -61,6 +63,45 @@ def test_a_sample_that_keeps_failing_is_left_out_and_named_once(dataset, options
     assert job.found() == [("unreadable", [index], "leave_out")]
     assert "no record 77" in job.pilot.decisions[0].evidence["error"]
     assert toy.verified(job.pilot) and job.pilot.summary().verdict.level == "good"
+
+
+class Pictures(Rows):
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
+    def __getitem__(self, index):
+        self.read(index == 77)
+        return super().__getitem__(index)
+
+
+def by_path(is_cut):
+    path = Path("cut.png" if is_cut else "whole.png")
+    Image.open(io.BytesIO(path.read_bytes())).load()
+
+
+def by_open_file(is_cut):
+    Image.open(Path("cut.png" if is_cut else "whole.png").open("rb")).load()  # noqa: SIM115
+
+
+def by_name(is_cut):
+    with Image.open("cut.png" if is_cut else "whole.png") as picture:
+        picture.load()
+
+
+def one_of_two(is_cut):
+    picture, mask = "whole.png", "cut.png" if is_cut else "whole.png"
+    for content in (Path(picture).read_bytes(), Path(mask).read_bytes()):
+        Image.open(io.BytesIO(content)).load()
+
+
+@pytest.mark.parametrize("read", [by_path, by_open_file, by_name, one_of_two])
+def test_the_file_is_named_where_it_is_certain(read):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16), np.uint8)).save("whole.png")
+    Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:150])
+    (decision,) = piloted(Pictures(read)).pilot.decisions
+    named = [name for name in ("cut.png", "whole.png") if name in decision.message]
+    assert named == ([] if read is one_of_two else ["cut.png"])
 
 
 def test_the_verdict_names_each_sample():
