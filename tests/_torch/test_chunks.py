@@ -71,4 +71,4 @@ def test_a_diagnosis_holds_no_second_set_of_gradients():
     rows, peak = with_peak_bytes(lambda: summarize_gradients(model(x).sum(), weights, chunk_stats))
     assert peak < sum(p.nbytes for p in weights) / 3
     model(x).sum().backward()
-    assert read_stats(rows) == {place: measure(p.grad) for place, p in enumerate(weights)}
+    assert read_stats(rows, 1.0) == {place: measure(p.grad) for place, p in enumerate(weights)}

@@ -18,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from tests import toy
 from tests.loop.loaders import rows
 from tests.loop.loaders.rows import Generated, Job, Resumable, Rows, bare, piloted
+from tests.survival.launch import wait_until
 
 KILLED = {121: ("kill", 1)}
 IMPATIENT = {"detectors": {"hang": {"seconds": 1}}}
@@ -169,13 +170,18 @@ def test_a_new_worker_passes_over_nothing_of_a_stream_that_does_not_repeat():
         def indices(self):
             while (index := int(Path("taken").stat().st_size)) < 64:
                 if index == 32 and rows.happens("kill", 1):
-                    time.sleep(0.2)  # for the earlier batches to arrive
+                    wait_until(Path("trained on 2").exists)  # a batch on its way would be lost
                     os.kill(os.getpid(), signal.SIGKILL)
                 Path("taken").write_text("." * (index + 1))
                 yield index
 
     Path("taken").touch()
-    assert piloted(Queued(), workers=1).seen() == list(range(64))
+    job = Job()
+    with job.wrap() as pilot:
+        for batch in rows.loader_of(Queued(), workers=1):
+            job.update(batch)
+            Path(f"trained on {pilot.steps}").touch()
+    assert job.seen() == list(range(64))
 
 
 def test_a_stopped_worker_whose_batches_are_on_their_way_is_replaced():
