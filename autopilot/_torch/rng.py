@@ -105,8 +105,9 @@ def shared_states() -> dict[str, bytes]:
 def shared_with_threads() -> set[str]:
     """The keys of `capture` whose library is imported by code that another thread is running."""
     frames, shared = thread_frames(), set()
+    del frames[threading.get_ident()]  # as a cycle, it would keep the callers' tensors alive
     for thread in threading.enumerate():
-        if thread is threading.current_thread() or thread.name.startswith("autopilot"):
+        if thread.name.startswith("autopilot"):
             continue
         for frame, _ in walk_stack(frames[thread.ident]) if thread.ident in frames else ():
             if str(frame.f_globals.get("__name__")).startswith("torch."):  # as in pinning batches

@@ -1,5 +1,7 @@
+import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +19,19 @@ def test_draws_in_a_preserved_block_leave_no_trace():
     with rng.preserved():
         inside = draw()
     assert draw() == inside
+
+
+def test_a_rewind_keeps_none_of_its_callers_tensors():
+    def caller():
+        batch = torch.ones(4)
+        rng.rewind(torch.get_rng_state(), {})
+        return weakref.ref(batch)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()
 
 
 def draws_around_a_block(in_block):
