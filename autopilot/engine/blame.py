@@ -50,6 +50,8 @@ class Investigator:
             investigation.alive_step, investigation.alive_norm = best.first_step, best.grad_norm
         if entry := self._snapshot_to_test(investigation):
             investigation.snapshot, investigation.snapshot_updates = entry.step, entry.updates
+            no_better = not (entry.updates or stats.learned)
+            investigation.unproven = no_better or suspicion.against == "first"
             earlier = state.snapshots.previous(entry)
             if earlier and not self._held_back_since(earlier.step):
                 investigation.reference = earlier.step

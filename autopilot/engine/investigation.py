@@ -65,6 +65,7 @@ class Investigation(Stored):
     relapse: bool  # a rollback came shortly before
     moving_objective: bool  # as in a GAN, where an older snapshot is often better
     noise_known: bool  # so `serious` allows for it
+    unproven: bool = False  # the first weights are tested, and the run has not yet outdone them
     alive_step: int = 0  # where the window with the lowest loss began
     alive_norm: float = math.nan  # the gradient's norm in it
     snapshot: int | None = None  # the step of the snapshot that is tested
@@ -146,7 +147,7 @@ class Investigation(Stored):
 
     def conclude(self) -> Conclusion | None:
         """The conclusion, or None while it is too early for one."""
-        if self._first_weights_wrecked() or self._blow_ups() > (0 if self.relapse else 1):
+        if self._first_weights_wrecked() or self._blew_up():
             return "weights"
         conclusion = self._judge()
         # A measurement overrules the estimate: what spoils the weights may spoil the gradient.
@@ -164,7 +165,7 @@ class Investigation(Stored):
             return None if self.moved >= FAR / 3 and steps < suspicion.patience else "passed"
         thrown = self._thrown()
         calm = steps > 1 and all(each < suspicion.least / 2 for each in self.rises[-2:])
-        if calm and not (thrown or self._blow_ups()):
+        if calm and not (thrown or self._has_blow_up()):
             return "passed"
         if steps < suspicion.patience:
             return None
@@ -227,17 +228,22 @@ class Investigation(Stored):
         count = sum(signs) if self.noise_known else any(signs)  # Adam's first updates overshoot
         return self.moved * count >= FAR and not _move_helped(self.tests)
 
-    def _blow_ups(self) -> int:
-        """Counts the batches with a huge loss that the snapshot would not have had.
+    def _blew_up(self) -> bool:
+        """Whether a blow-up is damage. It may be one odd batch's, so the others must agree."""
+        others = moments(sorted(test.gain for test in self.tests)[:-1])[0]
+        return self._has_blow_up() and (self.relapse or others > self.suspicion.serious)
+
+    def _has_blow_up(self) -> bool:
+        """Whether a batch had a huge loss that the snapshot would not have had.
 
         Damage may show on only a few batches. A run that has done well gets the benefit of the
         doubt, so they count only at the start, or after a rollback.
         """
-        in_doubt = self.relapse or self.suspicion.against == "first"
+        in_doubt = self.relapse or self.unproven
         if not (in_doubt and self.noise_known) or self.moving_objective or self._data_came_first():
-            return 0
+            return False
         huge = BLOW_UP * self.suspicion.serious
-        return sum(test.rise > huge and test.gain > EXPLAINED * test.rise for test in self.tests)
+        return any(test.rise > huge and test.gain > EXPLAINED * test.rise for test in self.tests)
 
     def _serious(self) -> bool:
         suspicion = self.suspicion

@@ -279,18 +279,30 @@ def test_a_network_that_dies_after_a_cut_goes_back_to_when_it_was_alive():
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause", "cuts"),
+    ("steps", "slopes", "cuts"),
     [
-        ((30, 32), "weights", [0.1]),
-        ((30,), "weights", []),
-        ((30, 32), "data", []),
+        ((30, 32), [2, 0, 2, 0], [0.1]),
+        ((30,), [2], [0.1]),  # the ordinary batches point back as well
+        ((30,), [2, 0], []),  # an outlier
+        ((30, 32), [0], []),
     ],
 )
-def test_repeated_blow_ups_of_the_first_weights_are_damage(steps, cause, cuts):
+def test_a_blow_up_of_the_first_weights_is_damage_if_other_batches_agree(steps, slopes, cuts):
     healthy = curve()
     run = (step_of(s, {"loss": 50.0 if s in steps else healthy(s)}) for s in range(1, 39))
-    found = feed(engine_for(), run, blaming(cause))
+    found = feed(engine_for(), run, answering(slopes, [1]))
     assert [one.effects["lr_factor"] for one in found if one.intervention] == cuts
+
+
+@pytest.mark.parametrize(("level", "restored"), [(3.0, [0]), (0.3, [])])
+def test_blow_ups_in_a_run_that_has_learned_nothing_are_damage_whichever_detector_saw_them(
+    level, restored
+):
+    """The loss may even vanish: a wrecked detector matches no object to any of its boxes."""
+    losses = [3.0] + [level + 0.01 * (step % 3) for step in range(28)] + [8.0, 8.0] + [0.01] * 8
+    run = (step_of(step, {"loss": loss}) for step, loss in enumerate(losses, 1))
+    found = feed(engine_for(), run, blaming("weights"))
+    assert [one.restored_step for one in found if one.restored_step is not None] == restored
 
 
 @pytest.mark.parametrize(
