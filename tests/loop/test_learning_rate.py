@@ -84,11 +84,12 @@ def test_weights_that_have_moved_beyond_their_size_to_a_worse_loss_moved_too_far
 STRAIGHT, THROWN = {"cosine": 0.9, "pace": 2e-3}, {"travel": 5.0}
 
 
-def judged(path, at=81, level=1.5, fall=0.0):
+def judged(path, at=81, level=1.5, fall=0.0, cut=1.0):
     """The decisions on a loss that began at 2, with this path at the last three points."""
     usual = Path(cosine=0.3, pace=0.02, churn=0.2, travel=0.5, share_of_rate=1.0, planned=0.0)
     losses = [2.0] + [level * (1 - fall) ** (index // 20) for index in range(1, at)]
-    steps = [step_of(step, {"loss": loss, "lr": 0.1}) for step, loss in enumerate(losses, 1)]
+    rates = {"lr": 0.1 * cut, "scheduled_lr": 0.1}
+    steps = [step_of(step, {"loss": loss} | rates) for step, loss in enumerate(losses, 1)]
     for seen in steps[-41::20]:
         seen.facts.update(path=usual._asdict() | path, sampled=True)
     return feed(engine_for(**ONLY), steps)
@@ -99,6 +100,8 @@ def judged(path, at=81, level=1.5, fall=0.0):
     [
         (STRAIGHT, {}, [10]),
         (STRAIGHT | {"pace": 1e-5}, {}, [30]),
+        (STRAIGHT | {"pace": 1e-5}, {"cut": 0.03}, [10]),  # not back to the rate that failed
+        (STRAIGHT | {"pace": 1e-5}, {"cut": 0.3}, []),
         (STRAIGHT | {"cosine": 0.65}, {}, [10]),
         (STRAIGHT | {"cosine": 0.5}, {}, []),  # as a tuned run's may be
         (STRAIGHT, {"level": 0.8}, [10]),

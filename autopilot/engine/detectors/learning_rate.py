@@ -9,6 +9,7 @@ from autopilot.engine.actions import Action, ActionContext
 from autopilot.engine.baseline import TIGHT_CLIP, WINDOW
 from autopilot.engine.detectors.base import Detector
 from autopilot.engine.registry import register
+from autopilot.engine.thresholds import LASTING_CUT
 from autopilot.records import Finding, Observation
 
 _STRETCHES = 8  # a stretch of the path is about this many times shorter than the run so far
@@ -96,8 +97,8 @@ class LearningRate(Detector):
         confirmed, self.looked_low = low and (plain or self.looked_low), low
         if self._is_too_high(path):
             finding = self._too_high(seen, path)
-        elif confirmed:
-            finding = self._too_low(seen, path, planned)
+        elif confirmed and _rounded(room := _room_to_raise(in_force)) > 1:
+            finding = self._too_low(seen, path, planned, room)
         else:
             return None
         self.told_at = in_force
@@ -154,10 +155,10 @@ class LearningRate(Detector):
         evidence = {"kind": "too_high", "factor": factor}
         return self._finding(seen, message, evidence=evidence, onset=1, normal_loss=losses.level)
 
-    def _too_low(self, seen: Observation, path: Path, planned: float) -> Finding:
+    def _too_low(self, seen: Observation, path: Path, planned: float, room: float) -> Finding:
         steps = planned or max(_SHORT_RUN, 2 * seen.step)
         reach = path.pace * steps
-        factor = _rounded(min(_GOOD_REACH / reach, _MOST_RAISE))
+        factor = _rounded(min(_GOOD_REACH / reach, room))
         message = (
             f"for the training loss, the rate looks about {factor:.0f} times too low: the weights "
             f"move in a straight line, and would cover only {reach:.2g} times their own size in "
@@ -174,6 +175,11 @@ class LearningRate(Detector):
             normal_loss=now.mean,
             pace=max(fall, 0.0) / _RAISE_STRETCHES,
         )
+
+
+def _room_to_raise(in_force: float) -> float:
+    """The highest factor to suggest. It stays well below a rate that had to be cut."""
+    return min(LASTING_CUT / in_force, _MOST_RAISE) if 0 < in_force < 1 else _MOST_RAISE
 
 
 def _rounded(factor: float) -> float:
