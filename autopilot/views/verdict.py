@@ -213,7 +213,7 @@ def _doubts(facts: RunFacts, found: list[_Incident], learning: Learning) -> _Gra
     if unresolved := _detectors(found, "gave_up", "unresolved"):
         reasons.append(f"no recovery was seen after {wording.listed(unresolved)}")
     if alerts := _detectors(found, "alert"):
-        reasons.append(f"autopilot only reported {wording.listed(alerts)}")
+        reasons.append(f"autopilot reported {wording.listed(alerts)}, and did not act on that")
     if learning.got_worse and not found:  # an incident, such as harder data, says more
         first, last = wording.number(learning.first), wording.number(learning.last)
         reasons.append(f"the loss rose from {first} to {last}, so the rate may be too high")
@@ -266,12 +266,14 @@ def _mends_the_rate(decision: Decision) -> bool:
 def _rate_to_set(facts: RunFacts) -> list[str]:
     """The rate that the run ended at, where the loop's own was found to be wrong from the start."""
     decisions = [episode.last.decision for episode in facts.timeline.episodes()]
-    found = [one.evidence for one in decisions if _mends_the_rate(one)]
+    found = [one for one in decisions if _mends_the_rate(one) or one.detector == "learning_rate"]
     metrics = facts.latest.metrics if facts.latest else {}
-    if not (found and metrics.get("scheduled_lr")):
+    if not (any(map(_mends_the_rate, found)) and metrics.get("scheduled_lr")):
         return []
+    if not _mends_the_rate(found[-1]):  # a later estimate, which allows for the change
+        return found[-1].advice[:1]
     factor = metrics.get("lr", math.nan) / metrics["scheduled_lr"]
-    if isinstance(rate := found[-1].get("rate"), float):
+    if isinstance(rate := found[-1].evidence.get("rate"), float):
         return [f"Set the learning rate to {rate * factor:.2g} in place of {rate:.2g}."]
     return [f"Multiply the learning rate by {factor:.2g}."]
 

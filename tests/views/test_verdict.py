@@ -35,7 +35,7 @@ def alert(detector, number=1, **rest):
             "after nan",
         ),
         ([alert("wrong_mode")], "finished", "Worth a look", "reported wrong mode"),
-        ([decision(1, 5, dry_run=True)], "finished", "Worth a look", "only reported nan"),
+        ([decision(1, 5, dry_run=True)], "finished", "Worth a look", "reported nan"),
         ([alert("divergence", evidence={"cause": "data"})], "finished", "No fault found", "No det"),
         ([alert("operator")], "finished", "No fault found", "No detector"),
         ([decision(1, 5, "operator", ["scale_lr"])], "finished", "No fault found", "an operator"),
@@ -170,3 +170,10 @@ def test_the_rate_that_has_worked_replaces_the_guesses_about_a_rate_that_was_too
     cut = decision(1, 5, "divergence", ["rollback"], evidence={"overdriven": True}, advice=["Hm."])
     (advice,) = judged([cut, RECOVERED, step(6, loss=1.0, lr=0.03, scheduled_lr=1.0)]).advice
     assert "0.03" in advice
+
+
+def test_a_later_estimate_of_the_rate_replaces_the_one_that_it_was_cut_to():
+    cut = decision(1, 5, "divergence", ["rollback"], evidence={"overdriven": True}, advice=["Hm."])
+    too_low = alert("learning_rate", 2, advice=["Try 0.3."])
+    events = [cut, RECOVERED, too_low, step(6, loss=1.0, lr=0.03, scheduled_lr=1.0)]
+    assert judged(events).advice == ["Try 0.3."]
