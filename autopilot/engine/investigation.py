@@ -147,7 +147,7 @@ class Investigation(Stored):
 
     def conclude(self) -> Conclusion | None:
         """The conclusion, or None while it is too early for one."""
-        if self._first_weights_wrecked() or self._blew_up():
+        if self._first_weights_wrecked() or (self._has_blow_up() and self._blow_up_confirmed()):
             return "weights"
         conclusion = self._judge()
         # A measurement overrules the estimate: what spoils the weights may spoil the gradient.
@@ -228,11 +228,6 @@ class Investigation(Stored):
         count = sum(signs) if self.noise_known else any(signs)  # Adam's first updates overshoot
         return self.moved * count >= FAR and not _move_helped(self.tests)
 
-    def _blew_up(self) -> bool:
-        """Whether a blow-up is damage. It may be one odd batch's, so the others must agree."""
-        others = moments(sorted(test.gain for test in self.tests)[:-1])[0]
-        return self._has_blow_up() and (self.relapse or others > self.suspicion.serious)
-
     def _has_blow_up(self) -> bool:
         """Whether a batch had a huge loss that the snapshot would not have had.
 
@@ -244,6 +239,11 @@ class Investigation(Stored):
             return False
         huge = BLOW_UP * self.suspicion.serious
         return any(test.rise > huge and test.gain > EXPLAINED * test.rise for test in self.tests)
+
+    def _blow_up_confirmed(self) -> bool:
+        """Whether it is more than one odd batch: it follows a rollback, or the others agree."""
+        others = sorted(test.gain for test in self.tests)[:-1]
+        return self.relapse or moments(others)[0] > self.suspicion.serious
 
     def _serious(self) -> bool:
         suspicion = self.suspicion

@@ -264,7 +264,7 @@ def _mends_the_rate(decision: Decision) -> bool:
 
 
 def _rate_to_set(facts: RunFacts) -> list[str]:
-    """The rate that the run ended at, where the loop's own was found to be wrong from the start."""
+    """The rate for the next run, where the loop's own was found to be wrong from the start."""
     decisions = [episode.last.decision for episode in facts.timeline.episodes()]
     found = [one for one in decisions if _mends_the_rate(one) or one.detector == "learning_rate"]
     metrics = facts.latest.metrics if facts.latest else {}

@@ -298,7 +298,7 @@ def test_a_blow_up_of_the_first_weights_is_damage_if_other_batches_agree(steps, 
 def test_blow_ups_in_a_run_that_has_learned_nothing_are_damage_whichever_detector_saw_them(
     level, restored
 ):
-    """The loss may even vanish: a wrecked detector matches no object to any of its boxes."""
+    """The loss may even vanish: a wrecked YOLO matches no object to any of its boxes."""
     losses = [3.0] + [level + 0.01 * (step % 3) for step in range(28)] + [8.0, 8.0] + [0.01] * 8
     run = (step_of(step, {"loss": loss}) for step, loss in enumerate(losses, 1))
     found = feed(engine_for(), run, blaming("weights"))

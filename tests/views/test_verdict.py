@@ -35,7 +35,7 @@ def alert(detector, number=1, **rest):
             "after nan",
         ),
         ([alert("wrong_mode")], "finished", "Worth a look", "reported wrong mode"),
-        ([decision(1, 5, dry_run=True)], "finished", "Worth a look", "reported nan"),
+        ([decision(1, 5, dry_run=True)], "finished", "Worth a look", "reported nan, and did not"),
         ([alert("divergence", evidence={"cause": "data"})], "finished", "No fault found", "No det"),
         ([alert("operator")], "finished", "No fault found", "No detector"),
         ([decision(1, 5, "operator", ["scale_lr"])], "finished", "No fault found", "an operator"),
